@@ -1,0 +1,233 @@
+"""Names to meanings, once: each becomes a column, a copied constant or a function."""
+
+import ast
+import builtins
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import TRANSFORMS
+
+from lsqformula.design import macros, syntax
+from lsqformula.design.functions import DATE_PARTS
+from lsqformula.design.nodes import Call, Column, Const, Foreign, Node, call, constant
+from lsqformula.design.text import unknown_column
+from lsqformula.errors import FormulaError, LsqError, nearest
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.Pow: "power",
+    ast.USub: "negative",
+    ast.UAdd: "positive",
+    ast.BitAnd: "logical_and",
+    ast.And: "logical_and",
+    ast.BitOr: "logical_or",
+    ast.Or: "logical_or",
+    ast.Invert: "logical_not",
+    ast.Not: "logical_not",
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+    ast.In: "isin",
+}
+_DEFAULTS: dict[str, Any] = {
+    "np": np,
+    "numpy": np,
+    "pd": pd,
+    "TRUE": True,
+    "FALSE": False,
+    "pi": np.pi,
+    **{name: TRANSFORMS[name] for name in ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")},
+}
+# Ordinary names that a caller's scope would not be expected to override in a formula.
+_BUILTINS = ("range", "list", "tuple", "dict", "len", "int", "float", "str", "bool", "sorted", "sum", "zip")
+# `from math import log` should not displace the built-in log.
+_LIBRARIES = ("numpy", "math", "builtins", "formulaic", "patsy", "statistics", "lsqformula")
+
+
+class Schema(NamedTuple):
+    """What binding may know of the data."""
+
+    columns: Mapping[str, Any]  # only the keys are read
+    holds_labels: Callable[[str], bool]
+    first_cells: Callable[[], Sequence[str]]
+
+    def require(self, name: str) -> Column:
+        if name not in self.columns:
+            raise unknown_column(name, list(self.columns), self.first_cells())
+        return Column(name)
+
+
+class Snippet:
+    """Python code that the package does not interpret, as a picklable function of its parts."""
+
+    def __init__(self, source: str, names: Sequence[str]) -> None:
+        self.source, self.names = source, names
+
+    def __call__(self, *values: Any) -> Any:
+        return eval(self.source, {"np": np, "pd": pd, **dict(zip(self.names, values))})
+
+
+class Binder:
+    """Turns syntax trees into nodes, against one frame and one scope."""
+
+    def __init__(self, schema: Schema, scope: Mapping[str, Any]) -> None:
+        self.schema, self.scope = schema, scope
+
+    def factor(self, expression: syntax.Expression) -> Node:
+        name, tree = expression
+        if isinstance(tree, ast.Name):
+            return self.schema.require(tree.id)
+        try:
+            node = self._bind(tree)
+        except LsqError as error:
+            raise type(error)(f"In the term {name}: {error}") from None
+        except Exception as error:
+            raise FormulaError(f"Cannot evaluate the term {name}: {error}") from error
+        inner = node.args[0] if isinstance(node, Call) and node.function in macros.OUTER else node
+        if isinstance(inner, Const):
+            for part in ast.walk(tree):
+                if isinstance(part, ast.Name) and part.id in self.scope and not callable(self.scope[part.id]) and part.id not in _DEFAULTS:
+                    self.schema.require(part.id)
+            raise FormulaError(f"The term {name} uses no column of the data. Remove it.")
+        return node
+
+    def _bind(self, tree: ast.expr) -> Node:
+        if isinstance(tree, ast.Constant):
+            return constant(tree.value)
+        if (name := syntax.dotted(tree)) in self.schema.columns:
+            return Column(str(name))
+        if isinstance(tree, ast.Name):
+            return constant(self._lookup(tree.id), tree.id)
+        if isinstance(tree, ast.Call) and self._is_plain(tree):
+            return self._call(tree)
+        if isinstance(tree, ast.Attribute):
+            if name and not self._knows(name.partition(".")[0]):
+                self.schema.require(name)
+            if isinstance(tree.value, ast.Attribute) and tree.value.attr == "dt":
+                if tree.attr in DATE_PARTS:
+                    return call(f"dt.{tree.attr}", self._bind(tree.value.value))
+                if tree.attr == "days":
+                    return call("floor", self._bind(tree.value.value))
+        return self._operator(tree) or self._snippet(tree)
+
+    def _knows(self, name: str) -> bool:
+        return name in self.schema.columns or name in self.scope or name in _DEFAULTS
+
+    def _lookup(self, name: str) -> Any:
+        for names in (self.scope, _DEFAULTS):
+            if name in names:
+                return names[name]
+        if name in _BUILTINS:
+            return getattr(builtins, name)
+        return self.schema.require(name)
+
+    def _operator(self, tree: ast.expr) -> Node | None:
+        def apply(symbol: ast.AST, *args: Node) -> Node:
+            name = _OPERATORS.get(type(symbol))
+            if name is None:
+                raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
+            return macros.expand(name, args, {}, self.schema.holds_labels)
+
+        if isinstance(tree, ast.BinOp):
+            return apply(tree.op, self._bind(tree.left), self._bind(tree.right))
+        if isinstance(tree, ast.UnaryOp):
+            return apply(tree.op, self._bind(tree.operand))
+        if isinstance(tree, ast.IfExp):
+            parts = tuple(map(self._bind, (tree.test, tree.body, tree.orelse)))
+            return macros.expand("where", parts, {}, self.schema.holds_labels)
+        if isinstance(tree, ast.Compare):
+            sides = [self._bind(side) for side in (tree.left, *tree.comparators)]
+            symbol: ast.AST = ast.And()
+            tests = [apply(op, a, b) for op, a, b in zip(tree.ops, sides, sides[1:])]
+        elif isinstance(tree, ast.BoolOp):
+            symbol, tests = tree.op, [self._bind(value) for value in tree.values]
+        else:
+            return None
+        while len(tests) > 1:
+            tests[:2] = [apply(symbol, *tests[:2])]
+        return tests[0]
+
+    @staticmethod
+    def _is_plain(tree: ast.Call) -> bool:
+        starred = any(isinstance(arg, ast.Starred) for arg in tree.args)
+        return not starred and all(keyword.arg for keyword in tree.keywords)
+
+    def _call(self, tree: ast.Call) -> Node:
+        name = syntax.dotted(tree.func)
+        built_in, function = self._function(name) if name else (None, None)
+        args = [self._bind(arg) for arg in tree.args]
+        options = {str(k.arg): self._bind(k.value) for k in tree.keywords}
+        if function is not None:
+            return macros.foreign(Foreign(name, function), args, options)
+        if built_in == "Q" and len(args) == 1 and isinstance(args[0], Const):
+            return self.schema.require(str(args[0].value))
+        if built_in is not None:
+            return macros.expand(built_in, args, options, self.schema.holds_labels)
+        if not isinstance(tree.func, ast.Attribute):
+            raise FormulaError(
+                f"No function {name!r}. {nearest(str(name), [*macros.NAMES, *self.scope])} "
+                "Define your own where you call fit, or pass it in context=."
+            )
+        if (method := macros.method(tree.func.attr, args, options)) is not None:
+            receiver = self._bind(tree.func.value)
+            if not isinstance(receiver, Const):
+                return macros.expand(method[0], [receiver, *method[1]], options, self.schema.holds_labels)
+        return self._snippet(tree)
+
+    def _function(self, name: str) -> tuple[str | None, Any]:
+        """A called name as a built-in function or as the caller's own."""
+        root, *path = name.split(".")
+        value = self.scope.get(root, _DEFAULTS.get(root))
+        if path and root in self.schema.columns and value is not np:
+            value = None
+        if value is np and len(path) == 1 and f"np.{path[0]}" in macros.NAMES:
+            return f"np.{path[0]}", None
+        for attribute in path:
+            value = getattr(value, attribute, None)
+        home = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
+        if callable(value) and not (name in macros.NAMES and str(home).startswith(_LIBRARIES)):
+            return None, value
+        if home == "numpy" and f"np.{name}" in macros.NAMES:
+            return f"np.{name}", None
+        if name in macros.NAMES:
+            return name, None
+        return None, getattr(builtins, name) if name in _BUILTINS else None
+
+    def _snippet(self, tree: ast.expr) -> Node:
+        """Hand the tree to Python, with the parts that we do understand as its arguments."""
+        parts: list[Node] = []
+        local = {n.arg for n in ast.walk(tree) if isinstance(n, ast.arg)} | {
+            n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+        }
+
+        def rewrite(node: Any, top: bool = False) -> Any:
+            if isinstance(node, list):
+                return [rewrite(item) for item in node]
+            if not isinstance(node, ast.AST):
+                return node
+            free = not any(isinstance(n, ast.Name) and n.id in local for n in ast.walk(node))
+            named = isinstance(node, ast.expr) and syntax.dotted(node) in self.schema.columns
+            whole = isinstance(node, ast.Name | ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare)
+            if not top and free and (named or whole):
+                if isinstance(node, ast.Name) and not named and (value := self._lookup(node.id)) is not None:
+                    if value is np or value is pd:
+                        return ast.Name(value.__name__.replace("numpy", "np").replace("pandas", "pd"))
+                    parts.append(constant(value, node.id))
+                else:
+                    parts.append(self._bind(node))
+                return ast.Name(f"_{len(parts) - 1}")
+            return type(node)(**{field: rewrite(value) for field, value in ast.iter_fields(node)})
+
+        source = ast.unparse(ast.fix_missing_locations(rewrite(tree, top=True)))
+        snippet = Snippet(source, [f"_{i}" for i in range(len(parts))])
+        return macros.foreign(Foreign(None, snippet, source), parts, {})

@@ -1,0 +1,188 @@
+"""Rows in time order, series by series: where lags come from, and what counts the steps."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import limits
+from lsqformula.design import calendar, dtypes
+from lsqformula.design.calendar import Grid
+from lsqformula.design.dtypes import Array
+from lsqformula.errors import DataError
+
+
+@dataclass(frozen=True)
+class Calendar:
+    """What a fit learned about time, so that new rows continue its count."""
+
+    time: str | None  # the column, or None for the index or row order
+    panel: str | None
+    spacing: str  # "grid", "trading days", "irregular" or "rows"
+    grid: Grid | None
+    labels: pd.Index  # of the series; one None without a panel
+    first: pd.Index  # each series' first and last time, or its index label if rows have no times
+    last: pd.Index
+    counts: Array
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The place in time of rows that are sorted by series and then by time."""
+
+    calendar: Calendar
+    times: pd.Index  # or the index labels, if rows have no times
+    edges: Array  # where each series starts, and the end
+    known: Array  # each series' position in the calendar, or -1
+    reach: int  # the furthest that any term looks back
+    steps: Array  # counts up within a series, by more than one across a hole
+    resumed: Array | None = None  # the steps before each series, where they are known outright
+
+    @cached_property
+    def series(self) -> Array:
+        return np.repeat(np.arange(len(self.edges) - 1), np.diff(self.edges))
+
+    @cached_property
+    def slots(self) -> Array | slice:
+        """Each row's place on one timeline, where holes and the breaks between series are empty."""
+        gaps = np.minimum(np.diff(self.steps, prepend=self.steps[:1]), self.reach + 1)
+        gaps[self.edges[1:-1]] = self.reach + 1
+        slots = gaps.cumsum() + self.reach
+        if not len(slots) or slots[-1] - slots[0] == len(slots) - 1:
+            return slice(self.reach, self.reach + len(slots))
+        limits.check(slots[-1], limits.MATRIX_CELLS, "The lags span {} steps over all series", "Use shorter lags.")
+        return slots
+
+    def timeline(self, values: Array, empty: Any = np.nan) -> Array:
+        slots = self.slots
+        line = np.full(slots.stop if isinstance(slots, slice) else slots[-1] + 1, empty)
+        line[slots] = values
+        return line
+
+    def lag(self, line: Array, steps: int) -> "Array | Lagged":
+        slots = self.slots
+        if isinstance(slots, slice):
+            return line[slots.start - steps : slots.stop - steps]
+        return Lagged(line, slots, steps)
+
+    def earlier(self, steps: int) -> Array:
+        """The row so many steps before each row, or -1."""
+        return self.lag(self.timeline(np.arange(len(self.steps)), -1), steps)[:]
+
+    def moving_average(self, line: Array, length: int) -> Array:
+        # Sums of doubling length, so nothing is subtracted and an outlier leaves no trace.
+        total, run, done = np.zeros(len(self.steps)), line.copy(), 0
+        for bit in range(length.bit_length()):
+            if length >> bit & 1:
+                total += self.lag(run, done + 1)[:]
+                done += 1 << bit
+            run[1 << bit :] = run[1 << bit :] + run[: -(1 << bit)]
+        return total / length
+
+    def counter(self, name: str) -> Array:
+        """`trend` counts from each series' start; `phase` from the first time of any."""
+        learned, series = self.calendar, self.series
+        if name == "elapsed" and learned.spacing != "rows":
+            return calendar.elapsed_units(self.times) - calendar.elapsed_units(learned.first).min()
+        if learned.grid is None:
+            return self.steps + self._before()[series] + float(name != "elapsed")
+        if name == "phase":
+            return self.steps + 1.0
+        starts = learned.grid.steps(learned.first, "")[self.known]
+        return self.steps + 1.0 - np.where(self.known < 0, self.steps[self.edges[:-1]], starts)[series]
+
+    def _before(self) -> Array:
+        """How many rows of each series came before these, where time is counted in rows."""
+        if self.resumed is not None:
+            return self.resumed
+        learned, known = self.calendar, self.known
+        first, counts = self.times[self.edges[:-1]], learned.counts[known]
+        again = (known < 0) | np.asarray(first.astype(object) == learned.first[known].astype(object))
+        before, placed = counts, np.zeros(len(known), bool)
+        if learned.spacing != "rows":
+            placed = np.asarray(first > learned.last[known])
+        else:
+            again &= (known < 0) | (np.diff(self.edges) >= counts)
+            if learned.panel is None and first.dtype.kind == learned.first.dtype.kind == "i":
+                before = (first - learned.first).to_numpy()
+                placed = (before > 0) & (learned.last - learned.first + 1 == counts)
+                placed &= self.times[-1] - self.times[0] + 1 == len(self.times)
+        if not (again | placed).all():
+            raise DataError(
+                "trend() and fourier() count rows here, so these rows cannot be placed in time. "
+                "Pass the series from its first row, use fit.forecast(), or fit with time= on a regular grid."
+            )
+        return np.where(again, 0, before)
+
+    @cached_property
+    def moments(self) -> Array:
+        """The rank of each row's time among the distinct times of all series."""
+        if self.calendar.spacing == "rows":
+            return self.steps
+        return np.unique(calendar.sort_keys(self.times), return_inverse=True)[1]
+
+
+@dataclass(frozen=True)
+class Lagged:
+    """A lagged column that is gathered block by block, so that many lags share one timeline."""
+
+    line: Array
+    slots: Array
+    steps: int
+    ndim = 1
+    dtype = np.dtype(float)
+
+    def __getitem__(self, rows: Any) -> Array:
+        return self.line[self.slots[rows] - self.steps]
+
+
+def arrange(
+    times: pd.Index | None,
+    index: pd.Index,
+    series: dtypes.Coded | None,
+    names: tuple[str | None, str | None],
+    reach: int,
+    distinct: bool,
+    learned: Calendar | None = None,
+) -> tuple[Array | None, Clock]:
+    """The order that sorts rows by series and time (None if they are), and their clock.
+
+    Rows that lack a time or a series are left out of the order.
+    """
+    codes = np.zeros(len(index), np.int8) if series is None else series.codes
+    present = codes >= 0 if times is None else (codes >= 0) & ~times.isna()
+    keys = np.arange(len(index)) if times is None else calendar.sort_keys(times)
+    same, order = codes[1:] == codes[:-1], None
+    if not (present.all() and np.where(same, keys[1:] >= keys[:-1], codes[1:] > codes[:-1]).all()):
+        order = np.flatnonzero(present)
+        order = order[keys[order].argsort(kind="stable")]
+        order = order[codes[order].argsort(kind="stable")]
+        codes, keys, same = codes[order], keys[order], np.diff(codes[order]) == 0
+    stamps = index if times is None else times
+    stamps = stamps if order is None else stamps[order]
+    if isinstance(stamps, pd.MultiIndex):
+        stamps = pd.RangeIndex(len(stamps))
+    if distinct and (repeated := same & (keys[1:] == keys[:-1])).any():
+        raise DataError(
+            f"{names[0] or 'The index'!r} has the time {stamps[1:][repeated][0]} more than once in "
+            "one series. If the frame stacks several series, name their column with panel=; "
+            "otherwise drop or average the repeats."
+        )
+    edges = np.flatnonzero(np.concatenate([[True], ~same, [True]]))[: len(codes) + 1]
+    labels = pd.Index([None], object)[: len(edges) - 1] if series is None else series.values[codes[edges[:-1]]]
+    resumed = None
+    if learned is None:
+        grid, spacing = None, "rows"
+        if times is not None:
+            grid, spacing = calendar.find_grid(stamps.unique().sort_values())
+        first, last = stamps[edges[:-1]], stamps[edges[1:] - 1]
+        learned = Calendar(*names, spacing, grid, labels, first, last, np.diff(edges))
+        resumed = np.zeros(len(labels), int)
+    known = np.zeros(len(labels), int) if series is None else dtypes.positions(labels, learned.labels)
+    if learned.grid is None:
+        steps = np.arange(len(codes)) - np.repeat(edges[:-1], np.diff(edges))
+    else:
+        steps = learned.grid.steps(stamps, names[0] or "index")
+    return order, Clock(learned, stamps, edges, known, reach, steps, resumed)

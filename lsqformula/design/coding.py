@@ -1,0 +1,210 @@
+"""Terms to columns: which factors drop a level, and how each level is coded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import contrasts as contr
+
+from lsqformula import limits
+from lsqformula.design.dtypes import Array
+from lsqformula.design.nodes import Node
+from lsqformula.design.parser import Term
+from lsqformula.errors import DataError, FormulaError, listing
+
+Scoped = tuple[tuple[int, bool], ...]  # factors, and whether each drops a column
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """One factor's columns: some columns of a basis, indicators of some levels, or contrasts."""
+
+    node: Node
+    name: str
+    picks: Array | None = None  # None for a single number
+    fields: Sequence[str] | None = None  # None to label indicators by their level
+    levels: pd.Index | None = None
+    matrix: Array | None = None  # (columns, levels)
+    prefix: str = ""
+
+    @property
+    def width(self) -> int:
+        return 1 if self.picks is None else len(self.picks)
+
+    @property
+    def indicators(self) -> bool:
+        return self.levels is not None and self.matrix is None
+
+    @cached_property
+    def labels(self) -> list[str]:
+        if self.picks is None:
+            return [self.name]
+        fields = self.fields
+        if fields is None:
+            assert self.levels is not None
+            fields = self.levels.take(self.picks).tolist()
+        return [f"{self.name}[{self.prefix}{field}]" for field in fields]
+
+    @cached_property
+    def identities(self) -> list[Any]:
+        """Keys that are equal where columns are, even if their labels differ."""
+        if self.matrix is not None:
+            return [(self.node, row.tobytes()) for row in self.matrix]
+        picks = [None] if self.picks is None else self.picks.tolist()
+        return [(self.node, self.levels is None, pick) for pick in picks]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """All products of some factors' columns, the first factor varying fastest."""
+
+    term: str
+    codings: tuple[Coding, ...]
+    scale: float = 1.0
+
+    @cached_property
+    def width(self) -> int:
+        return math.prod(coding.width for coding in self.codings)
+
+    @property
+    def labels(self) -> list[str]:
+        if len(self.codings) == 1:
+            return self.codings[0].labels
+        return [":".join(p[::-1]) for p in product(*(c.labels for c in self.codings[::-1]))]
+
+    @cached_property
+    def identities(self) -> list[Any]:
+        parts = product(*(coding.identities for coding in self.codings[::-1]))
+        return [(frozenset(p), self.scale) for p in parts]
+
+    @property
+    def is_category(self) -> bool:
+        return len(self.codings) == 1 and self.codings[0].levels is not None
+
+
+class Factor:
+    """A factor whose columns are known, coded in full or with one column dropped."""
+
+    def __init__(self, full: Coding, spans_intercept: bool = False, contrast: Any = None) -> None:
+        self.full, self.spans_intercept, self._contrast = full, spans_intercept, contrast
+
+    @classmethod
+    def category(cls, node: Node, name: str, levels: pd.Index, contrast: Any, spans: bool) -> "Factor":
+        contrast = as_contrast(contrast, name)
+        factor = cls(Coding(node, name, np.arange(len(levels)), None, levels), spans, contrast)
+        if isinstance(contrast, contr.CustomContrasts):
+            factor.full = factor.reduced
+        return factor
+
+    @cached_property
+    def reduced(self) -> Coding:
+        full, contrast = self.full, self._contrast
+        assert full.picks is not None
+        if full.levels is None:
+            return Coding(full.node, full.name, full.picks[1:], (full.fields or ())[1:])
+        if isinstance(contrast, contr.TreatmentContrasts):
+            picks = np.delete(full.picks, _baseline(contrast, full.levels, full.name))
+            return Coding(full.node, full.name, picks, None, full.levels, None, "T.")
+        if len(full.levels) == 1:
+            return Coding(full.node, full.name, full.picks[:0], None, full.levels)
+        most = limits.DEGREE if isinstance(contrast, contr.PolyContrasts) else limits.BASIS_COLUMNS
+        limits.check(len(full.levels), most, f"The term {full.name} has contrasts over {{}} levels", "Use the default treatment contrasts.")
+        levels = full.levels.tolist()
+        try:
+            matrix = np.array(contrast.get_coding_matrix(levels), float).T
+            fields = [str(field) for field in contrast.get_coding_column_names(levels)]
+            prefix = contrast.get_factor_format(levels).format(name="", field="")[1:-1]
+        except Exception as error:
+            raise FormulaError(f"The contrasts of {full.name} do not fit its {len(levels)} levels: {error}") from error
+        return Coding(full.node, full.name, np.arange(len(matrix)), fields, full.levels, matrix, prefix)
+
+
+def as_contrast(contrast: Any, name: str) -> Any:
+    if contrast is None:
+        return contr.TreatmentContrasts()
+    try:
+        contrast = contrast() if isinstance(contrast, type) else contrast
+        if isinstance(contrast, contr.Contrasts):
+            return contrast
+        custom = contr.CustomContrasts(contrast)
+        if custom.contrasts.ndim == 2:
+            return custom
+    except (TypeError, ValueError):
+        pass
+    raise FormulaError(
+        f"In the term {name}: contrasts are contr.treatment, contr.sum, contr.helmert, "
+        "contr.poly, contr.diff, contr.SAS or a matrix. For two columns, write C(a):C(b)."
+    )
+
+
+def fixes_levels(contrast: Any) -> bool:
+    """Whether a contrast was written for a set number of levels."""
+    return isinstance(contrast, contr.CustomContrasts) or bool(getattr(contrast, "scores", None))
+
+
+def _baseline(contrast: Any, levels: pd.Index, name: str) -> int:
+    if contrast.base is contr.TreatmentContrasts().base:
+        return len(levels) - 1 if isinstance(contrast, contr.SASContrasts) else 0
+    try:
+        return int(levels.tolist().index(contrast.base))
+    except ValueError:
+        raise DataError(
+            f"The baseline {contrast.base!r} of {name} is not in the rows used. Choose from {listing(levels.tolist())}."
+        ) from None
+
+
+def pieces_of(terms: Sequence[Term], factors: dict[int, Factor]) -> list[Piece]:
+    """The columns of every term but the intercept, with none that earlier terms span."""
+    spanning = frozenset(i for i, factor in factors.items() if factor.spans_intercept)
+    pieces = []
+    names = [":".join(factors[i].full.name for i in term.factors) for term in terms]
+    for term, name in zip(terms, names):
+        if len(term.factors) > limits.INTERACTION_CATEGORIES:
+            count = len(spanning.intersection(term.factors))
+            limits.check(count, limits.INTERACTION_CATEGORIES, f"The term {name} crosses {{}} categories", "Combine them into one column.")
+    for term, name, parts in zip(terms, names, _scopes(tuple(terms), spanning)):
+        for part in filter(None, parts):
+            codings = (factors[i].reduced if reduced else factors[i].full for i, reduced in part)
+            pieces.append(Piece(name, tuple(codings), term.scale))
+    return [piece for piece in pieces if piece.width]
+
+
+@lru_cache(maxsize=256)
+def _scopes(terms: tuple[Term, ...], spanning: frozenset[int]) -> list[list[Scoped]]:
+    """formulaic's rank reduction.
+
+    A factor that spans the intercept is the constant plus its reduced columns, so a term is a
+    sum of products of reduced factors. Each term keeps the products that are new.
+    """
+    seen: set[frozenset[int]] = set()
+    scopes = []
+    for term in terms:
+        fresh = []
+        for chosen in product(*((i, None) if i in spanning else (i,) for i in term.factors)):
+            present = [i for i in chosen if i is not None]
+            if frozenset(present) not in seen:
+                seen.add(frozenset(present))
+                fresh.append(tuple((i, i in spanning) for i in present))
+        scopes.append(_rejoin(fresh))
+    return scopes
+
+
+def _rejoin(parts: list[Scoped]) -> list[Scoped]:
+    """Where both a product and that product times a reduced factor are kept, code it in full."""
+    kept: list[Scoped] = []
+    for part in sorted(parts, key=len):
+        for other in kept:
+            if len(other) + 1 == len(part) and len(extra := set(part) - set(other)) == 1:
+                factor, reduced = extra.pop()
+                if reduced:
+                    joined = tuple((i, r and i != factor) for i, r in part)
+                    kept = _rejoin([*(k for k in kept if k is not other), joined])
+                    break
+        else:
+            kept.append(part)
+    return kept

@@ -1,0 +1,202 @@
+"""A learned formula: its columns, their names, and where each lies in a block of rows."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from lsqformula import limits
+from lsqformula.design.coding import Coding, Piece
+from lsqformula.design.dtypes import Array, Kind
+from lsqformula.design.nodes import Call, Const, Node, call
+from lsqformula.design.spec import Named
+from lsqformula.design.table import inputs
+from lsqformula.errors import FormulaError
+
+# "eliminated" allows the largest category to have no columns at all; "sparse" keeps wide sets of
+# indicators as codes; "dense" writes every column out.
+Storage = Literal["eliminated", "sparse", "dense"]
+SPARSE_WIDTH = 20
+ELIMINATED_LEVELS = 500
+
+
+class Placed(NamedTuple):
+    piece: Piece
+    start: int
+    sparse: bool
+
+
+class Layout(NamedTuple):
+    """A block's columns: the constant, dense pieces, targets, sparse pieces, and a spare one.
+
+    The spare column takes the sparse entries of baseline levels.
+    """
+
+    placed: tuple[Placed, ...]  # in the formula's order, without the eliminated piece
+    eliminated: Piece | None
+    targets: Array
+    dense: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Everything needed to turn new rows into the columns that a fit used.
+
+    A block holds `(column - shift) * scale`, which keeps large offsets out of the Gram.
+    """
+
+    responses: tuple[Named, ...]
+    offsets: tuple[Named, ...]
+    intercept: bool
+    pieces: tuple[Piece, ...]
+    storage: Storage
+    kinds: Mapping[str, Kind]
+    entangled: tuple[str, ...] = ()  # factors whose value in one row depends on the others
+    origin: tuple[Array, Array] | None = None
+
+    @property
+    def shift(self) -> Array:
+        return np.zeros(self.layout.size) if self.origin is None else self.origin[0]
+
+    @property
+    def scale(self) -> Array:
+        return np.ones(self.layout.size) if self.origin is None else self.origin[1]
+
+    @cached_property
+    def offset(self) -> Node | None:
+        total = None
+        for _, node in self.offsets:
+            total = node if total is None else call("add", total, node)
+        return total
+
+    @cached_property
+    def targets(self) -> list[Named]:
+        """What is regressed; after it, if there is an offset, the responses themselves."""
+        offset = self.offset
+        if offset is None:
+            return list(self.responses)
+        return [*(Named(n, call("subtract", y, offset)) for n, y in self.responses), *self.responses]
+
+    @cached_property
+    def codings(self) -> list[Coding]:
+        return list({id(c): c for piece in self.pieces for c in piece.codings}.values())
+
+    @cached_property
+    def categories(self) -> list[Coding]:
+        return list({c.node: c for c in self.codings if c.levels is not None}.values())
+
+    @cached_property
+    def predictors(self) -> list[Node]:
+        return [*(coding.node for coding in self.codings), *(node for _, node in self.offsets)]
+
+    @cached_property
+    def predictor_inputs(self) -> list[Node]:
+        return inputs(*self.predictors)
+
+    @cached_property
+    def layout(self) -> Layout:
+        eliminated = self._eliminated()
+        pieces = [piece for piece in self.pieces if piece is not eliminated]
+        total = sum(piece.width for piece in pieces)
+        if total > limits.COLUMNS:
+            widest = max(pieces, key=lambda piece: piece.width)
+            beside = f" Only {eliminated.term} can be eliminated." if eliminated else ""
+            what = f"With the term {widest.term}, the model's Gram would have {{}} columns"
+            limits.check(total, limits.COLUMNS, what, f"Merge rare levels or drop terms.{beside}")
+        sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]
+        first_target = 1 + sum(p.width for p, coded in zip(pieces, sparse) if not coded)
+        dense = first_target + len(self.targets)
+        placed, free = [], [1, dense]
+        for piece, coded in zip(pieces, sparse):
+            placed.append(Placed(piece, free[coded], coded))
+            free[coded] += piece.width
+        return Layout(tuple(placed), eliminated, np.arange(first_target, dense), dense, free[1] + any(sparse))
+
+    def _eliminated(self) -> Piece | None:
+        def qualifies(piece: Piece) -> bool:
+            coding = piece.codings[0]
+            if not (piece.is_category and coding.indicators and piece.scale == 1):
+                return False
+            return piece.width + self.intercept == len(coding.levels)  # type: ignore[arg-type]
+
+        large = [p for p in self.pieces if p.width >= ELIMINATED_LEVELS and qualifies(p)]
+        return max(large, key=lambda p: p.width) if large and self.storage == "eliminated" else None
+
+    @property
+    def groups(self) -> int:
+        """The number of levels of the eliminated category."""
+        eliminated = self.layout.eliminated
+        return 0 if eliminated is None else eliminated.width + self.intercept
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The coefficients' names, without those of the eliminated category."""
+        names = ["Intercept"] * self.intercept
+        for piece, _, _ in self.layout.placed:
+            names += ["`Intercept`" if n == "Intercept" else n for n in piece.labels]
+        if len(set(names)) < len(names):
+            twice = next(name for name, count in Counter(names).items() if count > 1)
+            raise FormulaError(f"Two coefficients would be named {twice!r}. Rename the column.")
+        return names
+
+    @cached_property
+    def terms(self) -> list[str]:
+        """The term of each of `names`."""
+        each = (piece.term for piece, _, _ in self.layout.placed for _ in range(piece.width))
+        return [*["Intercept"] * self.intercept, *each]
+
+    @cached_property
+    def positions(self) -> Array:
+        """The block column of each of `names`."""
+        return self._columns(self.layout.placed)
+
+    @cached_property
+    def eliminated_at(self) -> int:
+        """Where among `names` the eliminated category's coefficients belong."""
+        before = self.pieces[: self.pieces.index(self.layout.eliminated)]
+        return self.intercept + sum(piece.width for piece in before)
+
+    @cached_property
+    def order(self) -> Array:
+        """Block columns in the order that decides rank."""
+
+        def precedence(placed: Placed) -> int:
+            levels = placed.piece.codings[0].levels
+            return -len(levels) if placed.piece.is_category and levels is not None else 0
+
+        columns = self._columns(tuple(sorted(self.layout.placed, key=precedence)))
+        return columns[1:] if self.groups and self.intercept else columns
+
+    @cached_property
+    def counted(self) -> int:
+        """How many columns at the head of `order` hold only ones and zeros."""
+        categories = [piece for piece, _, _ in self.layout.placed if piece.is_category]
+        if not all(piece.codings[0].indicators for piece in categories):
+            return 0
+        return (self.intercept and not self.groups) + sum(piece.width for piece in categories)
+
+    def _columns(self, placed: tuple[Placed, ...]) -> Array:
+        each = (i for piece, start, _ in placed for i in range(start, start + piece.width))
+        return np.array([*[0] * self.intercept, *each], np.intp)
+
+    def centred_powers(self) -> Iterator[tuple[slice, Array]]:
+        """For each raw polynomial fitted in a shifted basis: its block columns, and the matrix
+        whose column k holds the coefficients of 1, x, x², ... in basis function k + 1."""
+        for piece, start, _ in self.layout.placed:
+            node = piece.codings[0].node
+            if isinstance(node, Call) and node.function == "powers" and len(piece.codings) == 1:
+                centre, scale = (arg.value for arg in node.args[2:] if isinstance(arg, Const))
+                if (centre, scale) != (0, 1):
+                    j, k = np.arange(piece.width + 1)[:, None], np.arange(1, piece.width + 1)
+                    choices = np.vectorize(math.comb, [float])(k, j)
+                    matrix = choices * (-centre / scale) ** np.maximum(k - j, 0) / scale**j
+                    yield slice(start, start + piece.width), matrix
+
+
+def _is_sparse(piece: Piece) -> bool:
+    return piece.width > SPARSE_WIDTH and math.prod(c.width for c in piece.codings if c.indicators) > SPARSE_WIDTH

@@ -1,0 +1,180 @@
+"""A `Spec` and the rows in use to a `Design`: means, knots and levels become constants."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from lsqformula.design import bases, levels, macros, transforms
+from lsqformula.design.coding import Coding, Factor, pieces_of
+from lsqformula.design.design import Design, Storage
+from lsqformula.design.dtypes import LABELS
+from lsqformula.design.nodes import Call, Const, Foreign, Node, calls, plain, walk, with_children
+from lsqformula.design.spec import Named, Spec, is_raw_poly
+from lsqformula.design.summaries import Moments, Scan, Summary, moments_of, not_finite
+from lsqformula.design.table import Rows, inputs
+from lsqformula.design.transforms import LEARNERS
+from lsqformula.errors import DataError, FormulaError, LsqError
+
+
+@contextmanager
+def in_term(name: str) -> Iterator[None]:
+    """Name the term in any error."""
+    try:
+        yield
+    except LsqError as error:
+        if repr(name) in str(error):
+            raise
+        raise type(error)(f"In the term {name}: {error}") from error.__cause__
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise FormulaError(f"Cannot evaluate the term {name}: {error}") from error
+
+
+def known_inputs(specs: Sequence[Spec]) -> list[Node]:
+    """The inputs whose absence is known before anything is learned."""
+    found = inputs(*(node for spec in specs for node in spec.nodes))
+    return [node for node in found if not calls(node, LEARNERS)]
+
+
+class Learner:
+    """Learns once for any number of formulas, so that they share their columns.
+
+    `centre` allows raw polynomials to be fitted in a shifted basis. `guess` takes levels from the
+    first partition alone; a later pass raises `UnknownLevel` if there are more.
+    """
+
+    def __init__(self, specs: Sequence[Spec], scan: Scan, centre: bool = True, guess: bool = False) -> None:
+        self._scan = scan
+        self._moments: dict[Node, tuple[Moments, int]] = {}
+        self._learned: dict[Node, Node] = {}
+        self._named = list(dict.fromkeys(spec.factors[i] for spec in specs for i in spec.used))
+        self._others = list(dict.fromkeys(p for spec in specs for p in (*spec.responses, *spec.offsets)))
+        # The span of raw powers survives a shift only as a main effect beside the intercept.
+        self._uncentred = {
+            spec.factors[i].node
+            for spec in specs
+            for term in spec.terms
+            for i in term.factors
+            if not (centre and spec.intercept and len(term.factors) == 1 and term.scale == 1)
+        }
+        nodes = {part: self._top(part) for part in (*self._named, *self._others)}
+        self._nodes = {part: _inner(node) for part, node in nodes.items()}
+        self.scan = scan.needing(inputs(*self._nodes.values()))
+        self._sample = self.scan.first_rows(1)
+        table = self._sample.table
+        self._entangled = [part for part, node in self._nodes.items() if table.entangled(node)]
+        for part in self._others:
+            self._check_number(part)
+        categories = {
+            part: node
+            for part in self._named
+            if _is_marked(node := nodes[part]) or table.kind(node) in LABELS
+        }
+        self.factors = levels.learn(categories, self.scan.first_partition() if guess else self.scan)
+        for part in self._named:
+            if part not in categories:
+                with in_term(part.name):
+                    self.factors[part] = _numeric(part, nodes[part], self._sample)
+
+    def design(self, spec: Spec, storage: Storage) -> Design:
+        factors = {i: self.factors[spec.factors[i]] for i in spec.used}
+        own = {*spec.responses, *spec.offsets, *(spec.factors[i] for i in spec.used)} if self._entangled else ()
+        return Design(
+            responses=tuple(Named(part.name, self._nodes[part]) for part in spec.responses),
+            offsets=tuple(Named(part.name, self._nodes[part]) for part in spec.offsets),
+            intercept=spec.intercept,
+            pieces=tuple(pieces_of(spec.terms, factors)),
+            storage=storage,
+            kinds={name: self.scan.kind(name) for name in spec.columns},
+            entangled=tuple(part.name for part in self._entangled if part in own),
+        )
+
+    def _check_number(self, part: Named) -> None:
+        node, table = self._nodes[part], self._sample.table
+        with in_term(part.name):
+            if table.kind(node) == "category" and table.coded(node).values.dtype.kind not in "biuf":
+                raise DataError(f"{part.name!r} is a category, but a response must be a number. Use a comparison such as I(y == 'a').")
+            if np.ndim(self._sample.evaluate(node)) != 1:
+                raise FormulaError("A response or offset is a single column. Join several responses with '+'.")
+
+    def _top(self, part: Named) -> Node:
+        node = part.node
+        if not calls(node, LEARNERS):
+            return node
+        with in_term(part.name):
+            if not (isinstance(node, Call) and node.function == "poly" and part in self._named):
+                return self._learn(node)
+            # Lower degrees are the first columns of the highest.
+            family = [n for _, n in self._named if _same_family(n, node)]
+            degree = max(_degree(n) for n in family)
+            x = self._learn(node.args[0])
+            if is_raw_poly(node) and self._uncentred.isdisjoint(family):
+                key = Call("centred", (x, Const(degree)))
+                if key not in self._learned:
+                    self._learned[key] = transforms.centred_powers(self._summary(x), degree)
+                return self._learned[key]
+            return self._learn(Call("poly", (x, Const(degree), node.args[2])))
+
+    def _learn(self, node: Node) -> Node:
+        if not calls(node, LEARNERS):
+            return node
+        if node not in self._learned:
+            inner = with_children(node, self._learn)
+            if isinstance(inner, Call) and inner.function in LEARNERS:
+                x, *settings = inner.args
+                if isinstance(x, Const) or not all(isinstance(s, Const) for s in settings):
+                    raise FormulaError(f"{inner.function}() takes one column, then constants.")
+                values = [plain(s) for s in settings if isinstance(s, Const)]
+                self._learned[node] = LEARNERS[str(inner.function)](self._summary(x), *values)
+            else:
+                self._learned[node] = macros.folded(inner)
+        return self._learned[node]
+
+    def _summary(self, node: Node) -> Summary:
+        return Summary(self._scan.needing(inputs(node)), node, self._moments_of)
+
+    def _moments_of(self, node: Node) -> Moments:
+        if node not in self._moments:
+            wanted = [node]
+            if self._scan.lazy:  # one pass serves every transform that can already be evaluated
+                parts = (p for _, n in (*self._named, *self._others) for p in walk(n))
+                found = (p.args[0] for p in parts if isinstance(p, Call) and p.function in LEARNERS)
+                wanted += [n for n in found if n not in self._moments and not isinstance(n, Const) and not calls(n, LEARNERS)]
+            wanted = list(dict.fromkeys(wanted))
+            self._moments |= zip(wanted, moments_of(self._scan.needing(inputs(node)), wanted))
+        moments, spoiled = self._moments[node]
+        if spoiled:
+            raise not_finite(spoiled)
+        return moments
+
+
+def _is_marked(node: Node) -> bool:
+    return isinstance(node, Call) and node.function == "C"
+
+
+def _inner(node: Node) -> Node:
+    return node.args[0] if isinstance(node, Call) and node.function == "C" else node
+
+
+def _same_family(a: Node, b: Call) -> bool:
+    return isinstance(a, Call) and a.function == "poly" and a.args[::2] == b.args[::2] and isinstance(a.args[1], Const)
+
+
+def _degree(node: Node) -> int:
+    assert isinstance(node, Call) and isinstance(node.args[1], Const)
+    return transforms.checked_degree(node.args[1].value)
+
+
+def _numeric(part: Named, node: Node, sample: Rows) -> Factor:
+    if isinstance(node, Const):
+        raise FormulaError("It is the same in every row. Remove it.")
+    values = sample.stored(node)
+    if values.ndim == 1:
+        return Factor(Coding(node, part.name))
+    assert isinstance(node, Call)
+    fields, spans = bases.fields(node.function, [getattr(a, "value", None) for a in node.args], len(values))
+    if isinstance(node.function, Foreign):
+        fields = [str(label) for label in sample.table.series(node).columns]
+    elif isinstance(part.node, Call) and part.node.function == "poly":
+        fields = fields[: _degree(part.node)]
+    return Factor(Coding(node, part.name, np.arange(len(fields)), fields), spans)

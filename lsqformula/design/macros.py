@@ -1,0 +1,254 @@
+"""What each function that users write means, in terms of the table in `functions`."""
+
+import datetime
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import limits
+from lsqformula.design import dtypes, transforms
+from lsqformula.design.functions import COMPARISONS, ON_SERIES, ROWWISE, UFUNCS
+from lsqformula.design.nodes import (
+    Call,
+    Column,
+    Const,
+    Foreign,
+    Node,
+    call,
+    children,
+    constant,
+    frozen,
+    plain,
+    walk,
+)
+from lsqformula.errors import FormulaError, whole_number
+
+# These say how a whole factor is used, so nothing can be computed from them.
+OUTER = ("C", "offset")
+_NONE, _ONE = Const(None), Const(1)
+
+
+def _count(node: Node, what: str, least: int = 1, most: int = limits.BASIS_COLUMNS) -> int:
+    count = whole_number(node.value if isinstance(node, Const) else "a column", what, least)
+    limits.check(count, most, f"{what} is {{}}", "Use a smaller one.")
+    return count
+
+
+def _category(data: Node, contrasts: Node = _NONE, *, levels: Node = _NONE, spans_intercept: Node = _ONE) -> Node:
+    if not all(isinstance(option, Const) for option in (contrasts, levels, spans_intercept)):
+        raise FormulaError("C() takes one column. For the combinations of two, write C(a):C(b).")
+    return call("C", data, contrasts, levels, spans_intercept)
+
+
+def _hashed(data: Node, levels: Node, contrasts: Node = _NONE) -> Node:
+    count = _count(levels, "levels", most=limits.COLUMNS)
+    return _category(call("hashed", data, count), contrasts)
+
+
+def _hinge(x: Node, knot: Node, *more: Node) -> Node:
+    knots: list[Node] = []
+    for node in (knot, *more):
+        values = frozen(plain(node)) if isinstance(node, Const) else None
+        knots += map(Const, values) if isinstance(values, tuple) else [node]
+    _count(Const(len(knots)), "The number of knots")
+    dated = [Const(pd.Timestamp(k.value)) if _is_text(k) else k for k in knots]  # type: ignore[union-attr]
+    return _numeric("hinge", [x, *dated])
+
+
+def _lag(x: Node, k: Node = _ONE) -> Node:
+    steps = _count(k, "A lag", least=0, most=limits.LOOKBACK)
+    return call("lag", x, steps) if steps else x
+
+
+def _lags(x: Node, M: Node) -> Node:
+    return call("lags", *(call("lag", x, k + 1) for k in range(_count(M, "The memory"))))
+
+
+def _fourier(period: Node, K: Node = _ONE) -> Node:
+    length = period.value if isinstance(period, Const) else None
+    harmonics = _count(K, "K")
+    if not isinstance(length, int | float) or not 2 * harmonics <= length < float("inf"):
+        raise FormulaError("fourier(period, K) needs a period, in steps, of at least 2K.")
+    return call("fourier", call("phase"), length, harmonics)
+
+
+def _isin(x: Node, values: Node) -> Node:
+    if not isinstance(values, Const) or not isinstance(listed := frozen(plain(values)), tuple):
+        raise FormulaError("Test membership in a list of values, as in x.isin(['a', 'b']).")
+    return call("isin", x, listed)
+
+
+def _log(x: Node, base: Node | None = None) -> Node:
+    logs = [_numeric("log", [node]) for node in (x, base) if node is not None]
+    return logs[0] if base is None else _numeric("divide", logs)
+
+
+def _clip(x: Node, lower: Node = _NONE, upper: Node = _NONE, *, a_min: Node = _NONE, a_max: Node = _NONE) -> Node:
+    return _numeric("clip", [x, a_min if lower == _NONE else lower, a_max if upper == _NONE else upper])
+
+
+def _reduction(name: str, *fixed: Any) -> Callable[..., Node]:
+    return lambda x: call(name, x, *fixed)
+
+
+def _spread(name: str, default: int) -> Callable[..., Node]:
+    return lambda x, ddof=Const(default): call(name, x, ddof)  # noqa: B008
+
+
+_MACROS: dict[str, Callable[..., Node]] = {
+    "I": lambda x: x,
+    "as.numeric": lambda x: _numeric("positive", [x]),
+    **dict.fromkeys(("C", "factor", "as.factor"), _category),
+    "hashed": _hashed,
+    "offset": lambda x: call("offset", x),
+    "hinge": _hinge,
+    "log": _log,
+    "clip": _clip,
+    "round": lambda x, decimals=Const(0): _numeric("round", [x, decimals]),  # noqa: B008
+    "c": lambda *values: Const(tuple(map(plain, values))),
+    "isin": _isin,
+    "fillna": lambda x, value: call("fillna", x, value),
+    **dict.fromkeys(("isna", "is.na", "np.isnan"), lambda x: call("isna", x)),
+    "notna": lambda x: call("notna", x),
+    "lag": _lag,
+    "lags": _lags,
+    "diff": lambda x, k=_ONE: call("subtract", x, _lag(x, Const(_count(k, "A lag", most=limits.LOOKBACK)))),
+    "moving_average": lambda x, k: call("moving_average", x, _count(k, "The length", most=limits.LOOKBACK)),
+    "trend": lambda: call("trend"),
+    "elapsed": lambda: call("elapsed"),
+    "fourier": _fourier,
+    **{f"{p}{n}": _reduction(n) for n in ("mean", "min", "max") for p in ("", "np.", "np.nan")},
+    **{f"{p}median": _reduction("quantile", 0.5) for p in ("", "np.", "np.nan")},
+    **{f"{p}quantile": lambda x, q: call("quantile", x, q) for p in ("", "np.", "np.nan")},
+    "np.percentile": lambda x, q: call("quantile", x, frozen(np.divide(plain(q), 100))),
+    **{f"{p}{n}": _spread(n, int(not p)) for n in ("std", "var") for p in ("", "np.", "np.nan")},
+    "sd": _spread("std", 1),
+}
+_MACROS |= {"np.clip": _MACROS["clip"], "np.round": _MACROS["round"], "np.isin": _isin}
+_ALIASES = {"pmax": "maximum", "pmin": "minimum", "ifelse": "where", "ceiling": "ceil", "cs": "cr"}
+_BARE = ("log2", "log10", "log1p", "exp", "exp2", "exp10", "expm1", "sqrt", "abs", "sign", "floor", "sin", "cos", "tan", "tanh")
+NAMES = frozenset(
+    {*_MACROS, *_ALIASES, *_BARE, *transforms.TRANSFORMS, "Q", "np.where"}
+    | {f"np.{name}" for name in UFUNCS}
+)
+_METHODS = {"mean", "median", "min", "max", "std", "var", "quantile", "abs", "clip", "round"} | {"isin", "isna", "notna"}
+
+
+def method(name: str, args: Sequence[Node], options: Mapping[str, Node]) -> tuple[str, Sequence[Node]] | None:
+    """The function, and its further arguments, that a pandas method stands for."""
+    target = plain(args[0]) if len(args) == 1 and isinstance(args[0], Const) else None
+    if name == "astype" and any(target is t or target == t.__name__ for t in (float, int)):
+        return "positive" if target in (float, "float") else "trunc", ()
+    if name == "fillna" and len(args) == 1 and not options:
+        return name, args
+    known = name in _METHODS and set(options) <= {"ddof", "q", "lower", "upper", "decimals"}
+    return (name, args) if known else None
+
+
+def expand(name: str, args: Sequence[Node], options: Mapping[str, Node], holds_labels: Callable[[str], bool]) -> Node:
+    """The node for a call of a built-in function or operator."""
+    _check_inner([*args, *options.values()])
+    name = _ALIASES.get(name, name)
+    if name in _MACROS:
+        _bound(name, _MACROS[name], args, options)
+        return _MACROS[name](*args, **options)
+    if name in transforms.TRANSFORMS:
+        values = _bound(name, transforms.TRANSFORMS[name], args, options)
+        return call(name, *values)
+    name = name.removeprefix("np.")
+    arity = UFUNCS[name].nin if name in UFUNCS else 3 if name == "where" else 1
+    if options or len(args) != arity:
+        raise FormulaError(f"{name}() takes {arity} argument(s) here, without keywords.")
+
+    def labels(node: Node) -> bool:
+        if isinstance(node, Call):
+            passed_on = node.function in ("lag", "fillna") and labels(node.args[0])
+            return passed_on or node.function == "labels.where"
+        return holds_labels(node.name) if isinstance(node, Column) else _is_text(node)
+
+    if any(map(labels, args)):
+        if name in COMPARISONS or name == "where":
+            return folded(Call(f"labels.{name}", tuple(args)))
+        if name == "add" and any(map(_is_text, args)):
+            return foreign(Foreign(None, _concatenate), args, {})
+    return _numeric(name, args)
+
+
+def _concatenate(a: Any, b: Any) -> Any:
+    return operator.add(*(v.astype(object) if isinstance(v, pd.Series) else v for v in (a, b)))
+
+
+def _is_text(node: Node) -> bool:
+    return isinstance(node, Const) and isinstance(node.value, str)
+
+
+def _bound(name: str, function: Callable[..., Any], args: Sequence[Node], options: Mapping[str, Node]) -> list[Any]:
+    signature = _signature(function)
+    try:
+        bound = signature.bind(*args, **options)
+    except TypeError as error:
+        hint = " To compare two values, use np.maximum or np.minimum." if name[-3:] in ("max", "min") else ""
+        raise FormulaError(f"{name}({', '.join(signature.parameters)}): {error}.{hint}") from None
+    bound.apply_defaults()
+    return list(bound.arguments.values())
+
+
+_SIGNATURES: dict[Any, inspect.Signature] = {}
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    if function not in _SIGNATURES:
+        _SIGNATURES[function] = inspect.signature(function)
+    return _SIGNATURES[function]
+
+
+def _check_inner(args: Sequence[Node]) -> None:
+    for node in args:
+        if isinstance(node, Call) and node.function in OUTER:
+            raise FormulaError(f"{node.function}() must be the outermost call of its factor.")
+
+
+def _numeric(name: str, args: Sequence[Node]) -> Node:
+    return folded(Call(name, tuple(_number(a) if isinstance(a, Const) else a for a in args)))
+
+
+def _number(node: Const) -> Const:
+    value = node.value
+    if isinstance(value, datetime.date | datetime.timedelta):
+        series = pd.Series([value])
+        return Const(float(dtypes.to_numbers(series, dtypes.kind_of(series, ""), "")[0]))
+    if isinstance(value, Foreign | str | tuple):
+        name = value.name or "A value" if isinstance(value, Foreign) else repr(value)
+        raise FormulaError(
+            f"{name} is neither a column nor a single number. If it has a value for each row, "
+            "add it to the frame as a column."
+        )
+    return node
+
+
+def foreign(function: Foreign, args: Sequence[Node], options: Mapping[str, Node]) -> Node:
+    """The node for a call of the caller's own function."""
+    _check_inner([*args, *options.values()])
+    return folded(Call(function, tuple(args), tuple(options.items())))
+
+
+def folded(node: Node) -> Node:
+    """A call of constants, replaced by its value."""
+    if not isinstance(node, Call) or not all(isinstance(c, Const) for c in children(node)):
+        return node
+    args = [plain(part) for part in walk(node) if isinstance(part, Const)]
+    if isinstance(node.function, Foreign):
+        options = dict(zip((key for key, _ in node.options), args[len(node.args) :]))
+        return constant(node.function.value(*args[: len(node.args)], **options))
+    if node.function in ROWWISE and node.function != "hinge":
+        with np.errstate(all="ignore"):
+            value = float(ROWWISE[node.function](*(a if node.function == "round" or a is None else np.float64(a) for a in args)))
+        whole = all(isinstance(a, int) for a in args) and value.is_integer()
+        return Const(int(value) if whole else value)
+    if node.function in ON_SERIES or node.function == "hinge":
+        raise FormulaError(f"{node.function.removeprefix('labels.')} needs a column here.")
+    return node

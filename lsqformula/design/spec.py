@@ -1,0 +1,110 @@
+"""A formula with its names resolved, before anything is learned from the rows."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lsqformula.design import parser
+from lsqformula.design.binding import Binder, Schema
+from lsqformula.design.functions import LOOKBACK, TEMPORAL
+from lsqformula.design.nodes import Call, Const, Node, call, calls, column_names, walk
+from lsqformula.design.parser import Term
+from lsqformula.design.transforms import LEARNERS
+from lsqformula.errors import FormulaError
+
+
+class Named(NamedTuple):
+    name: str
+    node: Node
+
+
+@dataclass(frozen=True)
+class Spec:
+    formula: str
+    responses: tuple[Named, ...]
+    factors: tuple[Named, ...]  # some may be in no term
+    terms: tuple[Term, ...]
+    offsets: tuple[Named, ...] = ()
+
+    @cached_property
+    def used(self) -> list[int]:
+        """The factors that are in some term."""
+        return list(dict.fromkeys(i for term in self.terms for i in term.factors))
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        named = (*self.responses, *(self.factors[i] for i in self.used), *self.offsets)
+        return [node for _, node in named]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return column_names(*self.nodes)
+
+    @cached_property
+    def temporal(self) -> bool:
+        return any(calls(node, TEMPORAL) for node in self.nodes)
+
+    @cached_property
+    def stateful(self) -> list[Named]:
+        """The parts whose columns depend on which rows are used, levels aside."""
+        named = (*self.responses, *(self.factors[i] for i in self.used), *self.offsets)
+        return [part for part in named if learns(part.node)]
+
+    @property
+    def intercept(self) -> bool:
+        return bool(self.terms) and not self.terms[0].factors
+
+    def term_name(self, term: Term) -> str:
+        return ":".join(self.factors[i].name for i in term.factors)
+
+    def with_terms(self, terms: Collection[Term], formula: str) -> "Spec":
+        return replace(self, formula=formula, terms=tuple(t for t in self.terms if t in terms))
+
+
+def is_raw_poly(node: Node) -> bool:
+    return isinstance(node, Call) and node.function == "poly" and node.args[2] in (Const(True),)
+
+
+def learns(node: Node) -> bool:
+    if not isinstance(node, Call):
+        return False
+    return any(isinstance(p, Call) and p.function in LEARNERS and not is_raw_poly(p) for p in walk(node))
+
+
+def reach(node: Node) -> int:
+    """How many steps back an expression looks."""
+    if not isinstance(node, Call):
+        return 0
+    inner = max((reach(arg) for arg in (*node.args, *(v for _, v in node.options))), default=0)
+    steps = node.args[1] if node.function in LOOKBACK else Const(0)
+    return inner + (steps.value if isinstance(steps, Const) else 0)
+
+
+def specify(formula: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str] = ()) -> Spec:
+    """Parse and bind. `.` leaves out the responses' columns and the `reserved` ones."""
+    parsed, binder = parser.parse(formula), Binder(schema, scope)
+    responses = tuple(Named(e.name, binder.factor(e)) for e in parsed.responses)
+    for name, node in responses:
+        if isinstance(node, Call) and node.function in ("C", "offset"):
+            raise FormulaError(f"The response {name} must be a number. Remove {node.function}().")
+    dot: tuple[str, ...] = ()
+    if parsed.has_dot:
+        taken = {*column_names(*(node for _, node in responses)), *reserved}
+        dot = tuple(name for name in schema.columns if name not in taken)
+    expansion = parser.expand(formula, dot)
+    factors = tuple(Named(e.name, binder.factor(e)) for e in expansion.factors)
+    terms, offsets = [], []
+    for term in expansion.terms:
+        name, node = factors[term.factors[0]] if term.factors else ("", Const(1))
+        if len(term.factors) == 1 and any(node == response for _, response in responses):
+            raise FormulaError(f"The response {name} is also a term. Remove it from the right side.")
+        if not any(calls(factors[i].node, ("offset",)) for i in term.factors):
+            terms.append(term)
+        elif len(term.factors) == 1 and isinstance(node, Call):
+            offsets.append(Named(name, call("multiply", node.args[0], term.scale)))
+        else:
+            raise FormulaError("offset() cannot be part of an interaction. Add it as its own term.")
+    if not terms:
+        raise FormulaError(f"The formula {formula!r} has nothing to fit. Add a term or an intercept.")
+    return Spec(formula, responses, factors, tuple(terms), tuple(offsets))

@@ -1,0 +1,103 @@
+"""The Python expression inside one factor, with R's spellings allowed."""
+
+import ast
+import keyword
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from lsqformula import limits
+from lsqformula.errors import FormulaError, LimitError
+
+_PIECES = re.compile(
+    r"""(?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
+      | `(?P<quoted>[^`]*)`
+      | (?P<name>(?<![\w.])[^\W\d]\w*(?:\.\w+)*)
+      | (?P<caret>\^)""",
+    re.VERBOSE,
+)
+_ALIAS = re.compile(r"_lsq\d+_")
+
+
+class Expression(NamedTuple):
+    """A factor's name, as formulaic spells it, and its syntax tree."""
+
+    name: str
+    tree: ast.expr
+
+
+def lookup(name: str) -> Expression:
+    return Expression(name, ast.Name(name, ast.Load()))
+
+
+@lru_cache(maxsize=4096)
+def read(source: str) -> Expression:
+    """Parse without running anything. Names that Python rejects are swapped for aliases."""
+    for keywords_are_names in (False, True):
+        try:
+            return _read(source.strip(), keywords_are_names)
+        except (RecursionError, MemoryError):
+            raise _too_deep(source) from None
+        except LimitError:
+            raise
+        except (SyntaxError, ValueError) as error:
+            reason = str(getattr(error, "msg", error))
+    if "nested" in reason:
+        raise _too_deep(source)
+    raise FormulaError(
+        f"Cannot read {_short(source)!r} ({reason}). Put a column name with spaces or symbols "
+        "in backticks."
+    )
+
+
+def _read(source: str, keywords_are_names: bool) -> Expression:
+    names: dict[str, str] = {}
+    shown: dict[str, str] = {}
+
+    def swap(match: re.Match[str], caret: str) -> str:
+        name = match["name"] if match["quoted"] is None else match["quoted"]
+        if name is None:
+            return caret if match["caret"] else match[0]
+        parts = name.split(".") if match["name"] else [name]
+        legal = all(p.isascii() and p.isidentifier() and not keyword.iskeyword(p) for p in parts)
+        syntax = keyword.iskeyword(name) and (name[0].isupper() or not keywords_are_names)
+        if legal or (match["name"] and syntax):
+            return name
+        alias = f"_lsq{match.start()}_"
+        bare = match["name"] or (name.isidentifier() and not keyword.iskeyword(name))
+        names[alias], shown[alias] = name, name if bare else f"`{name}`"
+        return f" {alias} "
+
+    def parse(caret: str) -> ast.expr:
+        return ast.parse(_PIECES.sub(lambda m: swap(m, caret), source).strip(), mode="eval").body
+
+    tree = parse("**")
+    level: list[ast.AST] = [tree]
+    for _ in range(limits.NESTING):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    if level:
+        raise _too_deep(source)
+    name = _ALIAS.sub(lambda m: shown.get(m[0], m[0]), ast.unparse(parse("^")))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+    return Expression(name, tree)
+
+
+def dotted(tree: ast.expr) -> str | None:
+    """`a.b.c` as text, if the tree is no more than that."""
+    if isinstance(tree, ast.Attribute):
+        head = dotted(tree.value)
+        return head and f"{head}.{tree.attr}"
+    return tree.id if isinstance(tree, ast.Name) else None
+
+
+def _short(source: str) -> str:
+    return source if len(source) < 60 else source[:57] + "..."
+
+
+def _too_deep(source: str) -> LimitError:
+    return LimitError(
+        f"The term {_short(source)!r} nests deeper than the limit of {limits.NESTING} levels. "
+        "Compute it as a column first."
+    )

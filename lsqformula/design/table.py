@@ -1,0 +1,266 @@
+"""The values of expressions on one partition of the data, and on blocks of its rows."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import parallel
+from lsqformula.design import dtypes, foreign
+from lsqformula.design.clock import Clock
+from lsqformula.design.dtypes import LABELS, Array, Coded, Kind
+from lsqformula.design.functions import INTEGRAL, LOOKBACK, ON_SERIES, ROWWISE, TEMPORAL, TESTS, TOLERANT
+from lsqformula.design.nodes import Call, Column, Const, Foreign, Node, children, describe, plain
+from lsqformula.errors import FormulaError, LsqError
+
+T = TypeVar("T")
+MISSING, UNSEEN = -1, -2
+
+
+def inputs(*nodes: Node) -> list[Node]:
+    """What a row must have for the expressions to be known: columns, and values from other rows."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if isinstance(node, Column) or (isinstance(node, Call) and node.function in TEMPORAL):
+            found[node] = None
+        elif isinstance(node, Call) and node.function not in TOLERANT:
+            found |= dict.fromkeys(inputs(*children(node)))
+            if isinstance(node.function, Foreign):
+                found[node] = None
+    return list(found)
+
+
+class Table:
+    """Named pandas columns, with a cache of what is computed on them whole.
+
+    `start` is the position of the first row in the whole data. Only expressions that need
+    pandas, the clock or the caller's code are held whole; the rest run block by block.
+    """
+
+    def __init__(self, columns: Mapping[str, pd.Series], size: int, start: int = 0, clock: Clock | None = None) -> None:
+        self.columns, self.size, self.start, self.clock = columns, size, start, clock
+        self._cache: dict[Any, Any] = {}
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.columns, self.size, self.start, self.clock)
+
+    def cached(self, key: Any, compute: Callable[[], T]) -> T:
+        if key not in self._cache:
+            with self._lock:
+                if key not in self._cache:
+                    self._cache[key] = compute()
+        return self._cache[key]
+
+    def rows(self, index: slice | Array | None = None) -> "Rows":
+        if index is None or isinstance(index, slice):
+            start, stop, _ = (index or slice(None)).indices(self.size)
+            return Rows(self, slice(start, stop), stop - start)
+        return Rows(self, index, len(index))
+
+    def kind(self, node: Node) -> Kind:
+        if isinstance(node, Const) or (isinstance(node, Call) and node.function in ROWWISE):
+            return "number"
+        if isinstance(node, Call) and node.function in TEMPORAL:
+            return self.kind(node.args[0]) if node.function == "lag" else "number"
+
+        def classify() -> Kind:
+            values = self.series(node)
+            return "number" if values.ndim == 2 else dtypes.kind_of(values, describe(node))
+
+        return self.cached(("kind", node), classify)
+
+    def series(self, node: Node) -> Any:
+        """The values as pandas holds them: a Series, or a frame for several columns."""
+        if isinstance(node, Column):
+            return self.columns[node.name]
+        if isinstance(node, Const):
+            return plain(node)
+        if isinstance(node.function, Foreign):
+            return self._foreign(node).values
+        return self.cached(("series", node), lambda: self._series(node))
+
+    def _series(self, node: Call) -> Any:
+        if node.function in ON_SERIES:
+            args = [self._argument(arg) for arg in node.args]
+            try:
+                return ON_SERIES[str(node.function)](*args)
+            except LsqError:
+                raise
+            except Exception as error:
+                raise FormulaError(f"Cannot evaluate {describe(node)}: {error}") from error
+        if node.function == "lag" and self.kind(node) != "number":
+            assert self.clock and isinstance(node.args[1], Const)
+            earlier = self.clock.earlier(node.args[1].value)
+            return pd.Series(self.series(node.args[0]).array.take(earlier, allow_fill=True))
+        values = self.rows().evaluate(node)
+        if values.ndim == 2:
+            return pd.DataFrame(values.T)
+        absent = self.missing(*inputs(node))
+        series = pd.Series(values if absent is None else np.where(absent, np.nan, values))
+        whole = (series.dropna().abs() < 2**53).all()
+        if node.function in TESTS and whole:
+            return series.astype("boolean" if series.hasnans else bool)
+        if self._integral(node) and whole and not (series % 1).any():
+            return series.astype("Int64" if series.hasnans else np.int64)
+        return series
+
+    def _argument(self, node: Node) -> Any:
+        values = self.series(node)
+        return values.reset_index(drop=True) if isinstance(node, Column) else values
+
+    def _integral(self, node: Node) -> bool:
+        if isinstance(node, Const):
+            return not isinstance(node.value, float)
+        if isinstance(node, Column) or node.function in ON_SERIES:
+            return self.series(node).dtype.kind in "iub"
+        if node.function == "where":
+            return all(map(self._integral, node.args[1:]))
+        return node.function in TESTS or node.function in ("trend", "trunc") or (node.function in INTEGRAL and all(map(self._integral, node.args)))
+
+    def _foreign(self, node: Call) -> foreign.Result:
+        def run() -> foreign.Result:
+            values = [self._argument(child) for child in children(node)]
+            by_row = [not isinstance(child, Const) for child in children(node)]
+            return foreign.evaluate(node, values, by_row, self.size)
+
+        return self.cached(("foreign", node), run)
+
+    def entangled(self, node: Node) -> bool:
+        """Whether a row's value depends on other rows in a way that cannot be learned."""
+        own = isinstance(node, Call) and isinstance(node.function, Foreign) and not self._foreign(node).rowwise
+        return own or any(map(self.entangled, children(node)))
+
+    def numbers(self, node: Node) -> Any:
+        """The whole column of an expression that does not run by block, in any numeric dtype."""
+        try:
+            return self._cache["numbers", node]
+        except KeyError:
+            return self.cached(("numbers", node), lambda: self._numbers(node))
+
+    def _numbers(self, node: Node) -> Any:
+        if isinstance(node, Call) and node.function in TEMPORAL:
+            assert self.clock
+            if node.function not in LOOKBACK:
+                return self.clock.counter(str(node.function))
+            source, steps = node.args[0], self.series(node.args[1])
+            line = self.cached(("timeline", source), lambda: self._timeline(source))
+            if node.function == "lag":
+                return self.clock.lag(line, steps)
+            return self.clock.moving_average(line, steps)
+        values = self.series(node)
+        if values.ndim == 2:
+            return values.to_numpy(float).T
+        return dtypes.to_numbers(values, self.kind(node), describe(node))
+
+    def _timeline(self, node: Node) -> Array:
+        assert self.clock
+        values = self.rows().evaluate(node)
+        if np.ndim(values) != 1:
+            raise FormulaError(f"A lag takes a single column, which {describe(node)} is not.")
+        absent = self.missing(*inputs(node))
+        # What a transform spoiled must stay an error, not pass for a missing value.
+        values = np.where(np.isnan(values), np.inf, values)
+        return self.clock.timeline(values if absent is None else np.where(absent, np.nan, values))
+
+    def coded(self, node: Node) -> Coded:
+        def factorize() -> Coded:
+            values = self.series(node)
+            if np.ndim(values) != 1:
+                raise FormulaError(f"A category is a single column, which {describe(node)} is not.")
+            return dtypes.factorize(values, describe(node))
+
+        return self.cached(("coded", node), factorize)
+
+    def codes(self, node: Node, levels: pd.Index) -> Array:
+        """Each row's position in `levels`, or MISSING, or UNSEEN."""
+
+        def translate() -> tuple[Array, pd.Index]:
+            codes, values, _ = self.coded(node)
+            if values is not levels:
+                lookup = dtypes.positions(values, levels)
+                if not np.array_equal(lookup, np.arange(len(values))):
+                    lookup = np.append(np.where(lookup < 0, UNSEEN, lookup), MISSING)
+                    codes = lookup.astype(dtypes.code_type(len(levels)))[codes]
+            return codes, levels  # holding the levels keeps their id in the key unique
+
+        return self.cached(("codes", node, id(levels)), translate)[0]
+
+    def missing(self, *nodes: Node) -> Array | None:
+        """The rows that lack any of these inputs, or None if none does."""
+        masks = [mask for mask in self.masks(nodes) if mask is not None]
+        if not masks:
+            return None
+        combined = masks[0].copy()
+        for mask in masks[1:]:
+            combined |= mask
+        return combined
+
+    def masks(self, nodes: Iterable[Node]) -> list[Array | None]:
+        nodes = list(nodes)
+        if self.size > dtypes.SCAN_ROWS // 4:
+            plain_ = [n for n in nodes if isinstance(n, Column) and ("missing", n) not in self._cache and self.kind(n) == "number"]
+            arrays = [self.numbers(node) for node in plain_]
+            for node, mask in zip(plain_, parallel.each(lambda a: dtypes.missing(a, self.size), arrays)):
+                self._cache["missing", node] = mask
+        return [self.cached(("missing", node), lambda: self._missing(node)) for node in nodes]  # noqa: B023
+
+    def _missing(self, node: Node) -> Array | None:
+        if isinstance(node, Call) and isinstance(node.function, Foreign):
+            # The first rows of x.shift() are missing; a NaN from a row-wise function is a fault.
+            if not self.entangled(node):
+                return None
+            mask = np.asarray(self.series(node).isna()).reshape(self.size, -1).any(axis=1)
+        elif self.kind(node) in LABELS:
+            mask = self.coded(node).codes < 0
+        else:
+            return dtypes.missing(self.numbers(node), self.size)
+        return mask if mask.any() else None
+
+
+class Rows(NamedTuple):
+    """Some rows of a table."""
+
+    table: Table
+    at: slice | Array
+    size: int
+
+    def positions(self) -> Array:
+        """Where the rows are in their table."""
+        return np.arange(self.at.start, self.at.stop) if isinstance(self.at, slice) else self.at
+
+    def where(self, mask: Array) -> "Rows":
+        if mask.all():
+            return self
+        chosen = np.flatnonzero(mask)
+        if isinstance(self.at, slice):
+            chosen += self.at.start
+            return self.table.rows(chosen)
+        return self.table.rows(self.at[chosen])
+
+    def of(self, values: Any) -> Array:
+        """These rows of an array that has one entry for each row of the table."""
+        return values[self.at] if values.ndim == 1 else values[:, self.at]
+
+    def stored(self, node: Node) -> Any:
+        """The values in whatever numeric dtype they have; a view where possible."""
+        if isinstance(node, Const):
+            return node.value
+        if isinstance(node, Column) or node.function not in ROWWISE:
+            return self.of(self.table.numbers(node))
+        args = [self.evaluate(arg) for arg in node.args]
+        try:
+            with np.errstate(all="ignore"):
+                return ROWWISE[str(node.function)](*args)
+        except (ValueError, TypeError, IndexError, OverflowError) as error:
+            raise FormulaError(f"Cannot evaluate {describe(node)[:200]}: {error}") from error
+
+    def evaluate(self, node: Node) -> Any:
+        """The values in float64: a vector, a row for each column of a basis, or a constant."""
+        values = self.stored(node)
+        return values.astype(float, copy=False) if isinstance(values, np.ndarray) else values
+
+    def codes(self, node: Node, levels: pd.Index) -> Array:
+        return self.table.codes(node, levels)[self.at]

@@ -1,0 +1,155 @@
+"""Signs that a frame came from a badly read file, and the messages that name the cause."""
+
+import re
+from collections.abc import Sequence
+
+import pandas as pd
+
+from lsqformula.errors import DataError, listing, nearest, warn
+
+_PLACEHOLDER = re.compile(
+    r"[\W_]*|#.*[!?]|#?n[./]?[ad]\.?|nan|nat|null|none|nil|missing|unknown|<na>|tb[ad]|no data"
+    r"|not (available|applicable)"
+)
+_CURRENCY = r"(?:[a-z]{0,2}[$€£¥₹₩₽]|usd|eur|gbp|chf|jpy)"
+_NUMBER = re.compile(
+    rf"['(]?[-+−–]?\s?{_CURRENCY}?\s?[-+−–]?[.,]?\d[\d.,'’_\s]*(e[-+]?\d+)?\s?(%|{_CURRENCY})?[-)]?"
+    r"|[-+]?inf"
+)
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY = r"\d{1,2}(?:st|nd|rd|th)?"
+_DATE = re.compile(
+    rf"(?:[a-z]{{3,9}},?\s)?(?:\d{{1,4}}[-/.]\s?\d{{1,2}}[-/.]\s?\d{{1,4}}"
+    rf"|(?:19|20)\d\d[-/](?:0?[1-9]|1[0-2])|\d{{1,2}}/\d{{4}}"
+    rf"|(?:{_DAY}[-/. ]+)?{_MONTH}[-/. ]*(?:{_DAY},?[-/ ]+)?\d{{2,4}})"
+    r"(?:,?[t ]\s?\d{1,2}:\d\d.*)?|\d{1,2}:\d\d(?::\d\d)?(?:\s?[ap]m)?"
+)
+_CODE = re.compile(r"0\d+(-\d+)?")
+_SAMPLE = 500
+_SIZEABLE = 30
+
+
+def _folded(value: object) -> str:
+    return " ".join(str(value).replace("\ufeff", "").casefold().split())
+
+
+def _reads_as(values: Sequence[object]) -> tuple[str, object] | None:
+    """Whether most values, placeholders aside, read as numbers or dates, with a sample."""
+    words = {v: word for v in values if not _PLACEHOLDER.fullmatch(word := _folded(v)[:60])}
+    dates = [value for value, word in words.items() if _DATE.fullmatch(word)]
+    numbers = [value for value, word in words.items() if _NUMBER.fullmatch(word)]
+    if 2 * len({*dates, *numbers}) <= len(words):
+        return None
+    return ("dates", dates[0]) if len(dates) >= len(numbers) else ("numbers", numbers[0])
+
+
+def _conversion(name: str, noun: str) -> str:
+    if noun == "dates":
+        return f"Convert it with pd.to_datetime(df[{name!r}], format=...)"
+    return (
+        f"Convert it with pd.to_numeric(df[{name!r}], errors='coerce'), or read the file with "
+        "decimal=, thousands= or na_values="
+    )
+
+
+def _obstacle(values: Sequence[object]) -> str:
+    odd = [v for v in values if not _NUMBER.fullmatch(word := _folded(v)[:60]) and not _DATE.fullmatch(word)]
+    return f", along with {listing(odd, 3)}" if odd else ""
+
+
+def not_numbers(series: pd.Series, name: str) -> DataError:
+    """The error for text where numbers are needed."""
+    values = list(dict.fromkeys(map(str, series.dropna().iloc[:20_000])))[:_SAMPLE]
+    if found := _reads_as(values):
+        return DataError(
+            f"Column {name!r} holds {found[0]} as text, such as {found[1]!r}{_obstacle(values)}. "
+            f"{_conversion(name, found[0])}."
+        )
+    return DataError(
+        f"Column {name!r} holds text, such as {values[0]!r}, where numbers are needed. Use a "
+        f"numeric column, or a comparison such as I({quoted(name)} == {values[0]!r})."
+    )
+
+
+def check_bare_text(levels: pd.Index, rows: int, name: str) -> None:
+    """Refuse text, not wrapped in C(), that is unlikely to be a category."""
+    values = levels[:: -(-len(levels) // _SAMPLE)].tolist()
+    otherwise = f"If each value really is a category, write C({quoted(name)})."
+    zero_padded = any(isinstance(v, str) and _CODE.fullmatch(v.strip()) for v in values)
+    if not zero_padded and (found := _reads_as(values)):
+        raise DataError(
+            f"Column {name!r} holds {found[0]} as text, such as {found[1]!r}{_obstacle(values)}. "
+            f"{_conversion(name, found[0])}. {otherwise}"
+        )
+    if not zero_padded and rows >= _SIZEABLE and len(levels) > 0.9 * rows:
+        raise DataError(
+            f"Column {name!r} holds text that differs in nearly every row, such as {values[0]!r}. "
+            f"Convert it to numbers, or leave it out. {otherwise}"
+        )
+
+
+def check_spellings(levels: pd.Index, name: str) -> None:
+    """Refuse levels that would share a name, and warn of ones that look like one level."""
+    if levels.dtype.kind not in "OU" or isinstance(levels, pd.IntervalIndex):
+        return
+    seen: dict[str, object] = {}
+    twins = []
+    for level in levels.tolist():
+        twin = seen.setdefault("".join(str(level).casefold().split()), level)
+        if twin is not level:
+            twins.append((twin, level))
+    for twin, level in twins:
+        if str(twin) == str(level):
+            raise DataError(
+                f"{name!r} has both {twin!r} and {level!r} as levels. Convert the column to one "
+                "type, for example with .astype(str)."
+            )
+    if twins:
+        warn(
+            f"Levels of {name!r} differ only by case or spaces: {twins[0][0]!r} and "
+            f"{twins[0][1]!r}. They are fitted apart; .str.strip().str.lower() would merge them."
+        )
+
+
+def quoted(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
+def unknown_column(name: str, columns: Sequence[str], first_cells: Sequence[str]) -> DataError:
+    """The error for a missing column, with its likeliest cause."""
+
+    def bare(text: str) -> str:
+        return re.sub(r"[\s_]|ï»¿", "", _folded(text)).strip("\"'")
+
+    def holds(text: str) -> bool:
+        return any(bare(name) in map(bare, re.split(s, text)) for s in ("[;\t|,]", r"\s+"))
+
+    alike = [column for column in columns if bare(column) == bare(name)]
+    joined = [c for c in columns if re.search(r"[;\t|]|,.*,", c) and holds(c)]
+    joined = joined or [c for c in columns if len(columns) == 1 and re.search(r"[;\t|,]", c)]
+    joined = joined or [c for c in columns if len(columns) == 1 and holds(c)]
+    unnamed = [column for column in columns if re.match(r"Unnamed: [1-9]", column)]
+    if alike:
+        cause = (
+            f"There is {alike[0]!r}, which differs by case or spaces. Write {quoted(alike[0])}, "
+            "or rename the column."
+        )
+    elif any(map(holds, first_cells)) or (unnamed and not joined):
+        cause = (
+            f"The columns are {listing(columns, 4)}, so a title or other lines may lie above the "
+            "header row. Read the file with skiprows= or header=."
+        )
+    elif joined:
+        separator = next((s for s in ";\t|," if s in joined[0]), " ")
+        cause = (
+            f"One column is named {joined[0]!r}, so the file was probably read with the wrong "
+            f"separator. Read it with sep={separator!r}."
+        )
+    elif len(columns) > 1 and all(_NUMBER.fullmatch(column) for column in columns):
+        cause = (
+            f"The columns are {listing(columns, 4)}, so the header row may be missing. Read the "
+            "file with names=, or write such a name in backticks."
+        )
+    else:
+        cause = nearest(name, columns)
+    return DataError(f"No column {name!r}. {cause}")

@@ -1,0 +1,86 @@
+"""The package's errors and its warning."""
+
+import difflib
+import importlib
+import numbers
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+
+class LsqError(ValueError):
+    """Base of every error raised here. The message names the culprit and the remedy."""
+
+
+class FormulaError(LsqError):
+    """A formula, term or hypothesis cannot be read or evaluated."""
+
+
+class DataError(LsqError):
+    """The data cannot give a right answer."""
+
+
+class OptionError(LsqError):
+    """An option has an invalid value, or does not combine with another."""
+
+
+class LimitError(LsqError):
+    """The job is past one of the documented limits."""
+
+
+class UnavailableError(LsqError):
+    """A result has no valid formula for this fit, or needs rows that are gone."""
+
+
+class ModelFileError(LsqError):
+    """A model cannot be saved, or a saved one cannot be read."""
+
+
+class LsqWarning(UserWarning):
+    """The result is right, but the model or data may not be what was meant."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, however deep in the package the cause was found."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LsqWarning, stacklevel=level)
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """Quote the first few items and count the rest."""
+    values = list(items)
+    shown = ", ".join(repr(str(v) if isinstance(v, str) else v) for v in values[:most])
+    return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names nearest to a misspelt one."""
+    names = list(known)
+    close = difflib.get_close_matches(name, names, n=3)
+    if close:
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    return f"Choose from {listing(names, 12)}." if names else "There are none to choose from."
+
+
+def whole_number(value: Any, what: str, least: int = 1) -> int:
+    """Check an argument that counts something."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and least <= value < float("inf") and value == int(value)):
+        raise OptionError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional library, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise LsqError(
+            f"This needs {module.partition('.')[0]}, which is not installed. "
+            f"Install it, or the extra that brings it: lsqformula[{extra}]."
+        ) from error

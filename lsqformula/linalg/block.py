@@ -1,0 +1,93 @@
+"""A block of rows of [1 X y], and linear combinations of its columns."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from lsqformula.linalg.precise import Array, product
+
+T = TypeVar("T")
+
+
+class Sparse(NamedTuple):
+    """One entry in each row: the column that it lies in, and its value (None for 1)."""
+
+    columns: Array
+    values: Array | None
+
+
+class Block(NamedTuple):
+    """Some rows. Dense columns come first, and column 0 is the constant.
+
+    `groups` holds the codes of a category that is eliminated instead of being given columns.
+    `keys` say which Gram each row is added to: its fold, or its group in a grouped fit.
+    """
+
+    dense: Array  # (columns, rows), so that each column is contiguous
+    sparse: tuple[Sparse, ...] = ()
+    weights: Array | None = None
+    groups: Array | None = None
+    keys: Array | None = None
+
+
+class Shape(NamedTuple):
+    """How many columns, dense columns, groups and keys a matrix has."""
+
+    columns: int
+    dense: int
+    groups: int = 0
+    keys: int = 1
+
+
+class Matrix(Protocol):
+    """Rows that can be passed over, block by block, any number of times."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def reduce(
+        self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
+    ) -> T:
+        """Merge `task` over runs of blocks. It may overwrite them, and adds `extra` columns."""
+
+
+@dataclass(frozen=True)
+class Combination:
+    """Linear combinations of a row z in group g: `z @ matrix - offsets[g]`."""
+
+    matrix: Array
+    offsets: Array | None = None
+
+    def of(self, block: Block, *, precise: bool = False) -> Array:
+        """The values on a block, a row for each combination."""
+        left = self.matrix[: len(block.dense)].T
+        values, low = product(left, block.dense) if precise else (left @ block.dense, None)
+        for columns, scale in block.sparse:
+            entries = self.matrix[columns].T
+            values += entries if scale is None else entries * scale
+        if self.offsets is not None:
+            values -= self.offsets[block.groups].T
+        return values if low is None else np.add(values, low, out=values)
+
+    def mixed(self, weights: Array) -> "Combination":
+        """Combinations of these combinations."""
+        offsets = None if self.offsets is None else self.offsets @ weights
+        return Combination(self.matrix @ weights, offsets)
+
+    def pick(self, which: Array | slice) -> "Combination":
+        offsets = None if self.offsets is None else self.offsets[:, which]
+        return Combination(self.matrix[:, which], offsets)
+
+    def __sub__(self, other: "Combination") -> "Combination":
+        offsets = self.offsets
+        if other.offsets is not None:
+            offsets = -other.offsets if offsets is None else offsets - other.offsets
+        return Combination(self.matrix - other.matrix, offsets)
+
+    def __neg__(self) -> "Combination":
+        return Combination(-self.matrix, None if self.offsets is None else -self.offsets)
+
+    def __len__(self) -> int:
+        return self.matrix.shape[1]

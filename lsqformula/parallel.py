@@ -1,0 +1,109 @@
+"""Threads for blocks of rows, with results in a fixed order so that they repeat."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_lock = threading.Lock()
+_holders = 0
+_limiter: Any = None
+_local = threading.local()
+
+
+def thread_count() -> int:
+    """The cores this process may use, or LSQFORMULA_THREADS."""
+    if chosen := os.environ.get("LSQFORMULA_THREADS"):
+        return max(1, int(chosen))
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@cache
+def _controller() -> Any:
+    return ThreadpoolController()
+
+
+@contextmanager
+def single_threaded_blas() -> Iterator[None]:
+    """Hold BLAS to one thread. The setting is process-wide, so the last holder restores it."""
+    global _holders, _limiter
+    with _lock:
+        if not _holders:
+            _limiter = _controller().limit(limits=1, user_api="blas")
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _limiter.restore_original_limits()
+
+
+def as_worker(task: Callable[[T], R], item: T) -> R:
+    """Run a task that is already one of many, so it starts no threads of its own."""
+    before = getattr(_local, "working", False)
+    _local.working = True
+    try:
+        return task(item)
+    finally:
+        _local.working = before
+
+
+def fold(
+    task: Callable[[T], R], items: Iterable[T], merge: Callable[[R, R], R], *, serial: bool = False
+) -> R:
+    """Merge `task(item)` over one or more items, left to right, with few results in flight."""
+    serial = serial or (isinstance(items, Sequence) and len(items) == 1)
+    threads = 1 if serial or getattr(_local, "working", False) else thread_count()
+    total: list[R] = []
+
+    def add(result: R) -> None:
+        total.append(merge(total.pop(), result) if total else result)
+
+    if threads == 1:
+        for item in items:
+            add(task(item))
+        return total[0]
+    with single_threaded_blas():
+        pool = ThreadPoolExecutor(threads, "lsqformula")
+        try:
+            pending: deque[Future[R]] = deque()
+            for item in items:
+                pending.append(pool.submit(as_worker, task, item))
+                if len(pending) > threads + 1:
+                    add(pending.popleft().result())
+            while pending:
+                add(pending.popleft().result())
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return total[0]
+
+
+def extend(first: list[T], second: list[T]) -> list[T]:
+    """The merge that collects lists in order."""
+    first.extend(second)
+    return first
+
+
+def each(task: Callable[[T], R], items: Sequence[T], *, serial: bool = False) -> list[R]:
+    """`task(item)` for every item, in order."""
+    return fold(lambda item: [task(item)], items, extend, serial=serial) if items else []
+
+
+def slices(stop: int, size: int, start: int = 0) -> list[slice]:
+    """Cut a range into equal consecutive slices of at most `size`; an empty range gives one."""
+    count = max(1, -((start - stop) // size))
+    edges = [start + (stop - start) * i // count for i in range(count + 1)]
+    return [slice(edges[i], edges[i + 1]) for i in range(count)]
