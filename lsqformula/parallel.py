@@ -93,8 +93,7 @@ def fold(
 
 def extend(first: list[T], second: list[T]) -> list[T]:
     """The merge that collects lists in order."""
-    first.extend(second)
-    return first
+    return first + second
 
 
 def each(task: Callable[[T], R], items: Sequence[T], *, serial: bool = False) -> list[R]:

@@ -142,3 +142,10 @@ def _trading(days: Array) -> bool:
     weekday, gaps = (days + 3) % 7, np.diff(days)
     crosses = (days[-1] + 3) // 7 > (days[0] + 3) // 7
     return bool(weekday.max() < 5 and crosses and gaps.min() == 1)
+
+
+def alike(a: pd.Index, b: pd.Index) -> bool:
+    """Whether two sets of times can be compared."""
+    if isinstance(a, pd.DatetimeIndex) and isinstance(b, pd.DatetimeIndex):
+        return (a.tz is None) == (b.tz is None)
+    return a.dtype == b.dtype or (a.dtype.kind in "if" and b.dtype.kind in "if")

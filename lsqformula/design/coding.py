@@ -13,7 +13,7 @@ from formulaic.transforms import contrasts as contr
 
 from lsqformula import limits
 from lsqformula.design.dtypes import Array
-from lsqformula.design.nodes import Node
+from lsqformula.design.nodes import Call, Node
 from lsqformula.design.parser import Term
 from lsqformula.errors import DataError, FormulaError, listing
 
@@ -55,6 +55,8 @@ class Coding:
         """Keys that are equal where columns are, even if their labels differ."""
         if self.matrix is not None:
             return [(self.node, row.tobytes()) for row in self.matrix]
+        if isinstance(self.node, Call) and self.node.function == "lags":
+            return [(lag, True, None) for lag in self.node.args]
         picks = [None] if self.picks is None else self.picks.tolist()
         return [(self.node, self.levels is None, pick) for pick in picks]
 

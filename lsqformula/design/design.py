@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -145,6 +146,11 @@ class Design:
         return names
 
     @cached_property
+    def all_names(self) -> list[str]:
+        piece, at = self.layout.eliminated, self.eliminated_at
+        return self.names if piece is None else self.names[:at] + piece.labels + self.names[at:]
+
+    @cached_property
     def terms(self) -> list[str]:
         """The term of each of `names`."""
         each = (piece.term for piece, _, _ in self.layout.placed for _ in range(piece.width))
@@ -158,7 +164,7 @@ class Design:
     @cached_property
     def eliminated_at(self) -> int:
         """Where among `names` the eliminated category's coefficients belong."""
-        before = self.pieces[: self.pieces.index(self.layout.eliminated)]
+        before = takewhile(lambda piece: piece is not self.layout.eliminated, self.pieces)
         return self.intercept + sum(piece.width for piece in before)
 
     @cached_property
@@ -184,9 +190,11 @@ class Design:
         each = (i for piece, start, _ in placed for i in range(start, start + piece.width))
         return np.array([*[0] * self.intercept, *each], np.intp)
 
-    def centred_powers(self) -> Iterator[tuple[slice, Array]]:
+    @cached_property
+    def centred_powers(self) -> list[tuple[slice, Array]]:
         """For each raw polynomial fitted in a shifted basis: its block columns, and the matrix
         whose column k holds the coefficients of 1, x, x², ... in basis function k + 1."""
+        found = []
         for piece, start, _ in self.layout.placed:
             node = piece.codings[0].node
             if isinstance(node, Call) and node.function == "powers" and len(piece.codings) == 1:
@@ -195,7 +203,8 @@ class Design:
                     j, k = np.arange(piece.width + 1)[:, None], np.arange(1, piece.width + 1)
                     choices = np.vectorize(math.comb, [float])(k, j)
                     matrix = choices * (-centre / scale) ** np.maximum(k - j, 0) / scale**j
-                    yield slice(start, start + piece.width), matrix
+                    found.append((slice(start, start + piece.width), matrix))
+        return found
 
 
 def _is_sparse(piece: Piece) -> bool:

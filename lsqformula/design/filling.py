@@ -20,10 +20,6 @@ _EPS = float(np.finfo(float).eps)
 _EXTREME = 1e60
 
 
-class UnknownLevel(DataError):
-    """A row has no level, or one that the design does not know."""
-
-
 class Filler:
     """Writes blocks into one buffer, which each block overwrites."""
 
@@ -72,7 +68,7 @@ class _Values:
         if key not in self._known:
             codes = self._known[key] = self.rows.codes(coding.node, coding.levels)
             if len(codes) and codes.min() < 0:
-                raise UnknownLevel(f"The term {coding.name} has rows without a known level.")
+                raise DataError(f"The term {coding.name} has a level that an earlier pass did not show. The source must give the same rows each time.")
         return self._known[key]
 
     def numbers(self, coding: Coding) -> Array:

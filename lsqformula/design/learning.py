@@ -40,7 +40,7 @@ class Learner:
     """Learns once for any number of formulas, so that they share their columns.
 
     `centre` allows raw polynomials to be fitted in a shifted basis. `guess` takes levels from the
-    first partition alone; a later pass raises `UnknownLevel` if there are more.
+    first partition alone; a later pass raises if there are more.
     """
 
     def __init__(self, specs: Sequence[Spec], scan: Scan, centre: bool = True, guess: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lsqformula.design import parser
 from lsqformula.design.binding import Binder, Schema
 from lsqformula.design.functions import LOOKBACK, TEMPORAL
-from lsqformula.design.nodes import Call, Const, Node, call, calls, column_names, walk
+from lsqformula.design.nodes import Call, Const, Node, call, calls, children, column_names, walk
 from lsqformula.design.parser import Term
 from lsqformula.design.transforms import LEARNERS
 from lsqformula.errors import FormulaError
@@ -51,6 +51,18 @@ class Spec:
         named = (*self.responses, *(self.factors[i] for i in self.used), *self.offsets)
         return [part for part in named if learns(part.node)]
 
+    @cached_property
+    def span_is_fixed(self) -> bool:
+        """Whether relearning on other rows would change the columns but not their span.
+
+        A shifted or orthogonalised factor mixes in the rest of its term, so that must be a term too.
+        """
+        present = {frozenset(term.factors) for term in self.terms}
+        moving = {i for i in self.used if self.factors[i] in self.stateful}
+        if len(moving) < len(self.stateful) or not all(_is_affine(self.factors[i].node) for i in moving):
+            return False
+        return all(term - {i} in present for term in present for i in term & moving)
+
     @property
     def intercept(self) -> bool:
         return bool(self.terms) and not self.terms[0].factors
@@ -62,8 +74,13 @@ class Spec:
         return replace(self, formula=formula, terms=tuple(t for t in self.terms if t in terms))
 
 
+def _is_affine(node: Node) -> bool:
+    affine = isinstance(node, Call) and node.function in ("center", "scale", "standardize", "poly")
+    return affine and not any(map(learns, children(node)))
+
+
 def is_raw_poly(node: Node) -> bool:
-    return isinstance(node, Call) and node.function == "poly" and node.args[2] in (Const(True),)
+    return isinstance(node, Call) and node.function == "poly" and node.args[2] == Const(True)
 
 
 def learns(node: Node) -> bool:
@@ -76,7 +93,7 @@ def reach(node: Node) -> int:
     """How many steps back an expression looks."""
     if not isinstance(node, Call):
         return 0
-    inner = max((reach(arg) for arg in (*node.args, *(v for _, v in node.options))), default=0)
+    inner = max((reach(arg) for arg in children(node)), default=0)
     steps = node.args[1] if node.function in LOOKBACK else Const(0)
     return inner + (steps.value if isinstance(steps, Const) else 0)
 

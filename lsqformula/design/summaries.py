@@ -135,7 +135,7 @@ class Summary:
         node, lazy = self.node, self.scan.lazy
 
         def union(parts: list[Array], more: list[Array]) -> list[Array]:
-            parts.extend(more)
+            parts = parts + more
             if sum(map(len, parts[1:])) < len(parts[0]):
                 return parts
             values = np.unique(np.concatenate(parts))

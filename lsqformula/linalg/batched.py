@@ -43,7 +43,9 @@ def solve_many(cross: Array, count: Array, noise: Array) -> Solved:
     kept = np.empty((p, cross.shape[2]), bool)
     doubtful = np.zeros(cross.shape[2], bool)
     room = count.copy()
-    column, work = np.empty_like(squares), np.empty_like(squares)
+    column = np.empty_like(squares)
+    # Rows to update at once: few systems cannot pay for a call on each row.
+    band = max(1, 30_000 // max(squares.size, 1))
     for j in range(p):
         column[:j], column[j:] = cross[j, :j], cross[j:, j]
         possible = (room > 0) & (squares[j] != 0)
@@ -54,9 +56,9 @@ def solve_many(cross: Array, count: Array, noise: Array) -> Solved:
         if not kept[j].all():
             reciprocal[~kept[j]] = 0
         scaled = column * reciprocal
-        for i in range(p + 1):
-            if i != j:
-                cross[i, : i + 1] -= np.multiply(column[: i + 1], scaled[i], out=work[: i + 1])
+        for low in range(0, p + 1, band):
+            high = low + band
+            cross[low:high, :high] -= scaled[low:high, None] * column[:high]
         cross[j, :j], cross[j:, j], cross[j, j] = scaled[:j], scaled[j:], -reciprocal
     inverse = np.negative(cross[:p, :p], out=cross[:p, :p])
     variance, theta = inverse[steps[:p], steps[:p]], cross[p, :p]

@@ -4,7 +4,7 @@ Columns arrive shifted by one origin for all rows, so Grams merge by addition. T
 subtracted: one outlier would ruin the difference.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -44,16 +44,14 @@ class Gram:
         parts = self.count + other.count, self.cross + other.cross, self.sums + other.sums
         return Gram(*parts, self.basis)
 
-    def over(self, keys: Sequence[int] | None = None) -> "Gram":
-        """One Gram for the rows of some keys, or of all."""
-        first, *rest = range(len(self.count)) if keys is None else keys
-        parts = [part[first : first + 1] for part in (self.count, self.cross, self.sums)]
-        if rest:
-            parts = [part.copy() for part in parts]
-        for key in rest:
-            for total, part in zip(parts, (self.count, self.cross, self.sums)):
-                total += part[key]
-        return Gram(parts[0], parts[1], parts[2], self.basis)
+    def over(self, chosen: Array | None = None) -> "Gram":
+        """One Gram for the rows of the keys in a mask, or of all."""
+        if len(self.count) == 1:
+            return self
+        share = np.ones((1, len(self.count))) if chosen is None else chosen[None].astype(float)
+        cross = (share @ self.cross.reshape(len(self.count), -1)).reshape(1, *self.cross.shape[1:])
+        sums = (share @ self.sums.transpose(2, 0, 1)).transpose(1, 2, 0)
+        return Gram((share @ self.count).astype(np.int64), cross, sums, self.basis)
 
     def squares(self, combination: Combination) -> float | None:
         """The weighted sum of squares of one combination, or None if it cancels too much."""

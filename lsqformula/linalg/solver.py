@@ -8,12 +8,12 @@ remainders that the Gram resolves.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from lsqformula.linalg.block import Combination
+from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.cholesky import inverse_root
 from lsqformula.linalg.gram import AMPLIFICATION, Basis, Gram
 from lsqformula.linalg.precise import EPS, Array
@@ -56,12 +56,28 @@ class Solution:
     null: Combination  # for each aliased column, its relation to earlier ones
     slack: Array  # how far a row may miss each relation by rounding alone
     group_weights: Array | None = None
+    delicate: bool = False  # whether the combinations cancel enough to need extended precision
     low: Array | None = None  # further digits of `residual.matrix`
 
     @property
     def rank(self) -> int:
         groups = 0 if self.group_weights is None else np.count_nonzero(self.group_weights)
         return len(self.kept) + int(groups)
+
+    def target(self, which: int) -> "Solution":
+        """The solution for one of several targets."""
+        one = slice(which, which + 1)
+        low = None if self.low is None else self.low[:, one]
+        return replace(self, residual=self.residual.pick(one), ssr=self.ssr[one], low=low)
+
+    def determines(self, block: Block) -> Array | None:
+        """Which rows lie in the span of the rows solved on; None if every row would."""
+        known = None if self.group_weights is None else self.group_weights[block.groups] > 0
+        if not len(self.aliased):
+            return known
+        size = np.abs(self.null.matrix[: len(block.dense)].T) @ np.abs(block.dense)
+        obeys = (np.abs(self.null.of(block)) <= self.slack[:, None] + 1e-9 * size).all(axis=0)
+        return obeys if known is None else obeys & known
 
 
 def solve(system: System, gram: Gram, regram: Callable[[Basis], Gram]) -> Solution:
@@ -78,13 +94,31 @@ def solve(system: System, gram: Gram, regram: Callable[[Basis], Gram]) -> Soluti
     return solution
 
 
+def stand_ins(system: System, basis: Basis | None) -> tuple[Array, Combination | None, Array]:
+    """Which of a system's columns have stand-ins, those, and the Gram column to use for each."""
+    index = np.concatenate([system.columns, system.targets])
+    if basis is None or (basis.columns.offsets is not None and not system.absorb):
+        return np.zeros(0, np.intp), None, index
+    size = len(basis.columns.matrix)
+    place = np.full(size, len(index))
+    place[index] = np.arange(len(index))
+    own = place[basis.replaces]
+    involved = basis.columns.matrix != 0
+    involved[basis.replaces, np.arange(len(own))] = False
+    # A stand-in serves if it was made from earlier columns of this system alone.
+    foreign = involved & (place[:, None] >= np.minimum(own, len(system.columns)))
+    usable = np.flatnonzero((own < len(index)) & ~foreign.any(axis=0))
+    index[own[usable]] = size + usable
+    return own[usable], basis.columns.pick(usable), index
+
+
 class _View:
     """A system's part of a Gram, with stand-ins where they apply, scaled to a unit diagonal."""
 
     def __init__(self, system: System, gram: Gram) -> None:
         self.size = len(system.rounding.relative)
         self.columns = np.concatenate([system.columns, system.targets])
-        self.replaced, self.stand_ins, index = self._stand_ins(system, gram.basis)
+        self.replaced, self.stand_ins, index = stand_ins(system, gram.basis)
         cross = gram.cross[0].take(index, axis=0).take(index, axis=1)
         if system.penalty is not None:
             cross += self._penalty(system.penalty)
@@ -98,23 +132,6 @@ class _View:
         cross *= self.scale
         cross *= self.scale[:, None]
         self.cross = cross
-
-    def _stand_ins(
-        self, system: System, basis: Basis | None
-    ) -> tuple[Array, Combination | None, Array]:
-        if basis is None or (basis.columns.offsets is not None and not system.absorb):
-            return np.zeros(0, np.intp), None, self.columns
-        place = np.full(self.size, len(self.columns))
-        place[self.columns] = np.arange(len(self.columns))
-        own = place[basis.replaces]
-        involved = basis.columns.matrix != 0
-        involved[basis.replaces, np.arange(len(own))] = False
-        # A stand-in serves if it was made from earlier columns of this system alone.
-        foreign = involved & (place[:, None] >= np.minimum(own, len(system.columns)))
-        usable = np.flatnonzero((own < len(self.columns)) & ~foreign.any(axis=0))
-        index = self.columns.copy()
-        index[own[usable]] = self.size + usable
-        return own[usable], basis.columns.pick(usable), index
 
     def _penalty(self, weights: Array) -> Array:
         if self.stand_ins is None:
@@ -173,6 +190,7 @@ def _attempt(system: System, gram: Gram) -> tuple[Solution, Basis | None]:
         null=null,
         slack=slack / (raw_norms[0] or 1.0),
         group_weights=view.group_weights,
+        delicate=view.stand_ins is not None,
     )
 
     error = 32 * EPS * growth

@@ -1,0 +1,168 @@
+"""A source's partitions as tables, in time order where that matters, and results put back."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.design import calendar, clock, dtypes
+from lsqformula.design.binding import Schema
+from lsqformula.design.clock import Calendar
+from lsqformula.design.dtypes import LABELS, NOUNS, Array, Kind
+from lsqformula.design.nodes import Column
+from lsqformula.design.table import Table
+from lsqformula.errors import DataError, OptionError
+from lsqformula.sources import Source
+from lsqformula.sources.frames import Frame
+
+T = TypeVar("T")
+
+
+def schema_of(source: Source) -> Schema:
+    def holds_labels(name: str) -> bool:
+        return dtypes.kind_of(source.select([name]).first().columns[name], name) in LABELS
+
+    return Schema(source.columns, holds_labels, source.first_cells)
+
+
+def attach(source: Source, value: Any, role: str) -> tuple[Source, str]:
+    """The column that an option names, or that its values for each row become."""
+    if pd.api.types.is_scalar(value) or isinstance(value, tuple):
+        name = str(value)
+        if isinstance(source, Frame) and name not in source.columns and value in source.index.names:
+            source = source.with_column(name, pd.Series(source.index.get_level_values(value)))
+        return source, schema_of(source).require(name).name
+    if not isinstance(source, Frame):
+        raise OptionError(f"On a lazy source, {role}= must name a column.")
+    if isinstance(value, pd.Series) and not value.index.equals(source.index):
+        if not (value.index.is_unique and source.index.isin(value.index).all()):
+            raise OptionError(f"The index of {role}= does not match the frame's. Pass .to_numpy() to match by position.")
+        value = value.reindex(source.index)
+    if not hasattr(value, "__len__") or np.ndim(value) != 1 or len(value) != len(source):
+        raise OptionError(f"{role}= must name a column, or give a value for each of the {len(source):,} rows.")
+    values = value if isinstance(value, pd.Series | pd.Index | pd.Categorical | list) else np.asarray(value)
+    return source.with_column(f"({role})", pd.Series(values, copy=True)), f"({role})"
+
+
+class Timing(NamedTuple):
+    """How to put rows in order. `distinct` refuses a time that repeats within a series."""
+
+    time: str | None
+    panel: str | None
+    reach: int = 0
+    distinct: bool = False
+    learned: Calendar | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """The needed columns of a source. In memory they are one table, whose work is cached."""
+
+    source: Source
+    table: Table | None = None
+    order: Array | None = None  # the caller's position of each row of the table
+    untimed: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, source: Source, names: Collection[str], timing: Timing | None = None) -> "Data":
+        source = source.select(names)
+        if not isinstance(source, Frame):
+            return cls(source)
+        if timing is None:
+            return cls(source, table_of(source))
+        times = _times(source, timing)
+        series = None if timing.panel is None else dtypes.factorize(source.columns[timing.panel], timing.panel)
+        order, ticks = clock.arrange(times, source.index, series, timing[:2], timing.reach, timing.distinct, timing.learned)
+        ordered, untimed = source if order is None else source.take(order), {}
+        if len(ordered) < len(source):
+            untimed[timing.time or "index"] = 0 if times is None else int(times.isna().sum())
+            if series is not None:
+                untimed[str(timing.panel)] = int((series.codes < 0).sum())
+        return cls(source, Table(ordered.columns, len(ordered), 0, ticks), order, untimed)
+
+    @property
+    def lazy(self) -> bool:
+        return self.table is None
+
+    @cached_property
+    def head(self) -> Table:
+        return self.table or table_of(self.source.first())
+
+    def count(self) -> int:
+        return self.table.size if self.table else self.source.count()  # type: ignore[union-attr]
+
+    def reduce(self, task: Callable[[Table], T], merge: Callable[[T, T], T], kinds: Mapping[str, Kind]) -> T:
+        """Merge `task` over the tables, whose columns must be of the given kinds."""
+        if isinstance(self.source, Frame):
+            return task(self.head)
+        return self.source.reduce(partial(_on_partition, task, kinds), merge)
+
+    def by_row(self, function: Callable[[Table], Array], names: Any, kinds: Mapping[str, Kind]) -> Any:
+        """A result for each of the caller's rows: a frame for a list of names, else a Series.
+
+        `function` gives an array with a row for each name. On a lazy source the result is lazy.
+        """
+        if isinstance(self.source, Frame):
+            check_kinds(self.head, kinds, "the data")
+            return self.restore(function(self.head), names)
+        return self.source.by_row(lambda frame: _labelled(_on_partition(function, kinds, frame), frame.index, names))
+
+    def restore(self, values: Array, names: Any, empty: Any = np.nan) -> Any:
+        """Values for the table's rows, in the caller's order and with the caller's index."""
+        assert isinstance(self.source, Frame)
+        if self.order is not None:
+            placed = np.full((len(values), len(self.source)), empty)
+            placed[:, self.order] = values
+            values = placed
+        return _labelled(values, self.source.index, names)
+
+
+def table_of(frame: Frame) -> Table:
+    return Table(frame.columns, len(frame), frame.start)
+
+
+def _labelled(values: Array, index: pd.Index, names: Any) -> Any:
+    if isinstance(names, list):
+        return pd.DataFrame(values.T, index, names, copy=False)
+    return pd.Series(values[0], index, name=names, copy=False)
+
+
+def _on_partition(task: Callable[[Table], T], kinds: Mapping[str, Kind], frame: Frame) -> T:
+    table = table_of(frame)
+    check_kinds(table, kinds, frame.label)
+    return task(table)
+
+
+def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
+    for name, expected in kinds.items():
+        found = table.kind(Column(name)) if name in table.columns else expected
+        # A category's values are checked as they are used: against its levels, or as numbers.
+        if found == expected or {"category", "empty"} & {found, expected} or table.columns[name].isna().all():
+            continue
+        raise DataError(
+            f"Column {name!r} holds {NOUNS[found]} in {where}, such as "
+            f"{table.columns[name].dropna().iloc[:1].tolist()[0]!r}, but {NOUNS[expected]} in the rows fitted. "
+            "Give it one type throughout, with pd.to_numeric, pd.to_datetime or dtype=."
+        )
+
+
+def date_index(index: pd.Index) -> pd.Index | None:
+    """The index, or its one level of dates, if it tells the time."""
+    levels = [index] if index.nlevels == 1 else [index.get_level_values(i) for i in range(index.nlevels)]
+    dated = [level for level in levels if level.dtype.kind == "M" or level.inferred_type in ("date", "datetime", "period")]
+    return dated[0] if len(dated) == 1 else None
+
+
+def _times(frame: Frame, timing: Timing) -> pd.Index | None:
+    learned = timing.learned
+    if learned is not None and learned.spacing == "rows":
+        return None
+    values = date_index(frame.index) if timing.time is None else frame.columns[timing.time]
+    name = timing.time or "index"
+    times = None if values is None else calendar.as_times(pd.Series(values), name).rename(values.name if timing.time is None else name)
+    if learned is not None and (times is None or not calendar.alike(times, learned.first)):
+        raise DataError(f"The fit took its times from {name!r}, as {learned.first.dtype}. Give the new rows the same.")
+    return times

@@ -1,0 +1,112 @@
+"""The options of a fit, checked alone and in combination."""
+
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lsqformula.design.design import Storage
+from lsqformula.errors import OptionError, nearest, whole_number
+
+COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
+LOSSES = ("squared", "absolute", "max", "huber")
+
+
+@dataclass(frozen=True)
+class SupportVectors:
+    epsilon: float
+    C: float
+
+    def __str__(self) -> str:
+        return f"svr(epsilon={self.epsilon:g}, C={self.C:g})"
+
+
+def non_negative(value: Any, what: str, hint: str = "") -> float:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and 0 <= float(value) < float("inf")):
+        raise OptionError(f"{what} must be a finite number of at least 0, not {value!r}.{hint}")
+    return float(value)
+
+
+def choice(value: Any, what: str, allowed: Iterable[str]) -> str:
+    names = {name.lower(): name for name in allowed}
+    if not isinstance(value, str) or value.lower() not in names:
+        raise OptionError(f"{what}={value!r} is not known. {nearest(str(value), names.values())}")
+    return names[value.lower()]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Columns are held by name. Values given for each row are first attached to the data."""
+
+    weights: str | None = None
+    cov_type: str = "nonrobust"
+    cluster: tuple[str, ...] = ()
+    maxlags: int | None = None
+    ridge: float = 0.0
+    constraints: tuple[str, ...] = ()
+    loss: str | SupportVectors = "squared"
+    time: str | None = None
+    panel: str | None = None
+    missing: str = "drop"
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        cov_type: Any = None,
+        cluster: tuple[str, ...] = (),
+        maxlags: Any = None,
+        ridge: Any = None,
+        constraints: Any = None,
+        loss: Any = None,
+        missing: Any = "drop",
+        **columns: Any,
+    ) -> "Options":
+        default = "cluster" if cluster else "nonrobust"
+        kind = choice(default if cov_type is None else cov_type, "cov_type", COV_TYPES)
+        if (kind == "cluster") != bool(cluster):
+            raise OptionError("cov_type='cluster' and cluster= go together. Give cluster= alone, or another cov_type alone.")
+        if (kind == "HAC") != (maxlags is not None):
+            raise OptionError("cov_type='HAC' and maxlags= go together. Give both or neither.")
+        if len(cluster) > 2:
+            raise OptionError("cluster= takes one or two columns.")
+        listed = constraints if isinstance(constraints, list | tuple) else [constraints]
+        options = cls(
+            cov_type=kind,
+            cluster=cluster,
+            maxlags=None if maxlags is None else whole_number(maxlags, "maxlags", 0),
+            ridge=non_negative(0 if ridge is None else ridge, "ridge", " To try several, use tune."),
+            constraints=() if constraints is None else tuple(listed),
+            loss=loss if isinstance(loss, SupportVectors) else choice(loss or "squared", "loss", LOSSES),
+            missing=choice(missing, "missing", ("drop", "raise")),
+            **columns,
+        )
+        options.check_method()
+        return options
+
+    def check_method(self) -> None:
+        if self.loss != "squared" and (self.ridge or self.constraints):
+            other = "ridge=" if self.ridge else "constraints="
+            raise OptionError(f"loss={self.loss} does not combine with {other}. Drop one of them.")
+        if self.loss == "max" and self.weights:
+            raise OptionError("loss='max' does not combine with weights=. Drop one of them.")
+        if self.method and self.cov_type != "nonrobust":
+            asked = "cluster=" if self.cluster else f"cov_type={self.cov_type!r}"
+            raise OptionError(f"{asked} has no valid formula under {self.method}. Drop one of them.")
+
+    @property
+    def method(self) -> str | None:
+        """How the fit departs from least squares, if it does."""
+        parts = [f"ridge={self.ridge:g}"] if self.ridge else []
+        parts += ["constraints"] if self.constraints else []
+        parts += [f"loss={self.loss}"] if self.loss != "squared" else []
+        return " and ".join(parts) or None
+
+    @property
+    def storage(self) -> Storage:
+        return "sparse" if self.method else "eliminated"
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.weights, *self.cluster, self.time, self.panel) if name is not None]

@@ -1,0 +1,208 @@
+"""Cross-validation. Each fold equals a refit; merged Grams stand in only where that is exact."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.design.coding import Coding
+from lsqformula.design.design import Design
+from lsqformula.design.nodes import Node
+from lsqformula.design.table import Rows, Table
+from lsqformula.errors import LimitError, LsqError, OptionError, UnavailableError
+from lsqformula.linalg.precise import Array
+from lsqformula.models import methods, rowwise
+from lsqformula.models.estimate import Estimate, Sums
+from lsqformula.models.estimation import estimate_job
+from lsqformula.models.job import Job
+from lsqformula.models.keys import Among, Keys
+from lsqformula.models.problem import Evidence, Problem
+from lsqformula.models.sample import Sample, entangled
+from lsqformula.models.schemes import Fold, Split
+
+
+@dataclass(frozen=True, eq=False)
+class Validation:
+    """A row for each fold. `train` and `test` have the columns of `Sums`."""
+
+    scheme: str
+    labels: pd.Index
+    train: Array
+    test: Array  # over the rows that could be scored
+    tested: Array
+    thetas: Array | Callable[[], Array]  # of the listed coefficients
+    predict: Callable[[], Any] | None = None
+
+    @cached_property
+    def theta(self) -> Array:
+        return self.thetas() if callable(self.thetas) else self.thetas
+
+    @property
+    def rms(self) -> float:
+        return pooled_rms(self.test)
+
+    def predictions(self) -> Any:
+        if self.predict is None:
+            raise UnavailableError("Out-of-fold predictions need the training rows, which a saved model does not hold.")
+        return self.predict()
+
+    def detached(self) -> "Validation":
+        return replace(self, thetas=self.theta, predict=None)
+
+    @np.errstate(all="ignore")
+    def scores(self) -> dict[str, Array]:
+        (n_train, train_w, train_ssr, train_y), (scored, test_w, test_ssr, test_y) = self.train.T, self.test.T
+        return {
+            "n_train": n_train.astype(int),
+            "n_test": self.tested.astype(int),
+            "train_rms": np.sqrt(train_ssr / train_w),
+            "test_rms": np.sqrt(test_ssr / test_w),
+            "train_relative": np.sqrt(train_ssr / train_y),
+            "test_relative": np.sqrt(test_ssr / test_y),
+            "n_unscored": (self.tested - scored).astype(int),
+        }
+
+
+def pooled_rms(sums: Array) -> float:
+    _, weight, ssr, _ = sums.sum(axis=0)
+    return float(np.sqrt(ssr / weight)) if weight else np.nan
+
+
+@contextmanager
+def in_fold(fold: Fold) -> Iterator[None]:
+    try:
+        yield
+    except LimitError:
+        raise
+    except LsqError as error:
+        raise type(error)(f"In fold {fold.label}: {error}") from error.__cause__
+
+
+def check_design(design: Design) -> None:
+    if design.entangled:
+        raise entangled(design.entangled[0], "cv=")
+
+
+def check_sides(split: Split, counts: Array) -> None:
+    for fold in split.folds:
+        for side, keys in (("training", fold.train), ("test", fold.test)):
+            if not counts[keys].any():
+                raise OptionError(f"Fold {fold.label} of cv= has no usable {side} rows. Use fewer folds, or another split.")
+
+
+def count_by_key(sample: Sample, keys: Keys) -> Array:
+    def task(blocks: Iterator[Rows]) -> Array:
+        return reduce(np.add, (np.bincount(r.of(keys.of(r.table)), minlength=keys.count) for r in blocks))
+
+    return sample.reduce(task, np.add, 65_536)
+
+
+class Levels:
+    """Which levels occur under which keys, found by one pass on first use."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+
+    @cached_property
+    def _present(self) -> dict[Node, Array]:
+        keys, codings = self._problem.keys, self._problem.design.categories
+        assert keys is not None
+
+        def task(blocks: Iterator[Rows]) -> list[Array]:
+            found = [np.zeros((keys.count, len(c.levels)), bool) for c in codings]  # type: ignore[arg-type]
+            for rows in blocks:
+                for seen, coding in zip(found, codings):
+                    seen[rows.of(keys.of(rows.table)), rows.codes(coding.node, coding.levels)] = True
+            return found
+
+        found = self._problem.sample.reduce(task, lambda a, b: list(map(np.logical_or, a, b)), 1 << 20) if codings else []
+        return {coding.node: seen for coding, seen in zip(codings, found)}
+
+    def lacking(self, fold: Fold, coding: Coding) -> Array:
+        return ~self._present[coding.node][fold.train].any(axis=0)
+
+    def lacks_any(self, fold: Fold) -> bool:
+        return any(self.lacking(fold, c).any() for c in self._problem.design.categories)
+
+    def change_coding(self, fold: Fold) -> bool:
+        """Whether a refit would code a category otherwise, beyond losing some indicators."""
+        for piece, _, _ in self._problem.design.layout.placed:
+            for coding in piece.codings:
+                if coding.levels is not None:
+                    lacking = self.lacking(fold, coding)
+                    if lacking.sum() > (lacking[coding.picks].sum() if coding.indicators else 0):
+                        return True
+        return False
+
+
+def refit(job: Job, split: Split, fold: Fold) -> Estimate:
+    return estimate_job(replace(job, sample=job.sample.where(Among(split.keys, fold.train))))
+
+
+def validate(job: Job, splits: Sequence[Split], full: Estimate, evidence: Evidence) -> Validation:
+    """Fit and score every fold. `evidence` has the Grams by the first split's keys, if any."""
+    check_design(full.design)
+    job, results = replace(job, sample=evidence.problem.sample), []
+    for split in splits:
+        if evidence.problem.keys is not None and evidence.problem.keys is not split.keys:
+            evidence = Evidence(replace(evidence.problem, keys=split.keys), evidence.keyed.basis)
+        merged = evidence.problem.keys is not None
+        check_sides(split, evidence.keyed.count if merged else count_by_key(job.sample, split.keys))
+        levels = Levels(evidence.problem)
+        for fold in split.folds:
+            with in_fold(fold):
+                found = _merged(job, evidence, fold, full, levels) if merged else None
+                estimate, test = found or (refit(job, split, fold), None)
+                held_out = Among(split.keys, fold.test)
+                scored, tested = (test, test.rows) if test else rowwise.score(estimate, job.sample.where(held_out))
+            theta = listed_theta(estimate, full.design)
+            # Predictions need no root, which is large for wide models.
+            solution = replace(estimate.solution, root=estimate.solution.root.pick(np.arange(0)))
+            results.append((fold.label, estimate.sums, scored, tested, theta, (held_out, replace(estimate, solution=solution))))
+    labels, train, scores, counts, thetas, fits = zip(*results)
+    predict = partial(_out_of_fold, job.sample, [split.keys for split in splits], fits)
+    return Validation(str(job.scheme), pd.Index(labels, name="fold"), np.array(train), np.array(scores), np.array(counts), np.array(thetas), predict)
+
+
+def _merged(job: Job, evidence: Evidence, fold: Fold, full: Estimate, levels: Levels) -> tuple[Estimate, Sums | None] | None:
+    """A fold's estimate and, if they need no rows, its test sums. None if only a refit is exact."""
+    options = job.options
+    if options.method and levels.lacks_any(fold):
+        return None
+    problem, gram = evidence.problem.among(fold.train), evidence.keyed.over(fold.train)
+    estimate = methods.estimate(problem, gram, methods.least_squares(problem, gram, options.ridge), options)
+    if estimate.solution.rank < full.solution.rank:
+        return None if estimate.misplaces_powers or levels.change_coding(fold) else (estimate, None)
+    gram = evidence.keyed.over(fold.test)
+    ssr = methods.squares(evidence.problem.among(fold.test), gram, estimate.solution)
+    return estimate, Sums.of(problem.design, gram, ssr)
+
+
+def listed_theta(estimate: Estimate, design: Design) -> Array:
+    """An estimate's coefficients under the listed names of another design."""
+    if estimate.design.names == design.names:
+        return estimate.theta.listed
+    found = dict(zip(estimate.design.all_names, estimate.joined(estimate.theta)))
+    return np.array([found.get(name, np.nan) for name in design.names])
+
+
+def _out_of_fold(sample: Sample, keys: list[Keys], fits: Sequence[tuple[Among, Estimate]]) -> Any:
+    criteria = sample.criteria
+
+    def task(table: Table) -> Array:
+        out, used = np.full((len(keys), table.size), np.nan), criteria.mask(table)
+        for held_out, estimate in fits:
+            keep = held_out(table) if used is None else held_out(table) & used
+            values = rowwise.on_table(estimate, rowwise.predictions(estimate), table, keep=keep)[0]
+            np.copyto(out[keys.index(held_out.keys)], values, where=keep)
+        return out
+
+    if len(keys) == 1:
+        return sample.data.by_row(task, "prediction", {})
+    frame = sample.data.by_row(task, list(range(1, len(keys) + 1)), {})
+    once = not sample.lazy and frame.count(axis=1).max() <= 1
+    return frame.max(axis=1).rename("prediction") if once else frame

@@ -1,0 +1,79 @@
+"""What polars and pyarrow can open: tables, scans, datasets and Parquet paths."""
+
+import os
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from lsqformula.errors import DataError, require
+from lsqformula.sources.arrow_frames import in_memory, pa, visible_names
+from lsqformula.sources.base import PARTITION_ROWS, LazySource
+from lsqformula.sources.frames import Frame
+from lsqformula.sources.parquet import Parquet, check_types
+from lsqformula.sources.streams import Stream
+
+
+def open_source(data: Any) -> Frame | LazySource | None:
+    if isinstance(data, str | os.PathLike):
+        return Parquet.at(os.fspath(data))
+    if type(data).__name__ == "LazyFrame":
+        return _scan(data)
+    if hasattr(data, "get_fragments"):
+        return _dataset(data)
+    if isinstance(data, pa.RecordBatchReader):
+        raise DataError("A RecordBatchReader can be read only once. Pass a function that opens a new one.")
+    return in_memory(data)
+
+
+def _scan(query: Any) -> Stream:
+    failure = require("polars", "polars").exceptions.PolarsError
+
+    def read(names: Collection[str]) -> Iterator[Frame]:
+        try:
+            for batch in query.select([pl_column(name) for name in names]).collect_batches(chunk_size=PARTITION_ROWS):
+                yield _frame(batch, "the polars query")
+        except failure as error:
+            raise DataError(f"The polars query failed: {error}") from error
+
+    try:
+        order = query.collect_schema().names()
+    except failure as error:
+        raise DataError(f"The polars query failed: {error}") from error
+
+    def pl_column(name: str) -> Any:  # by position, as a name like "^a$" would be a pattern
+        return require("polars", "polars").nth(order.index(name))
+
+    return Stream(read, dict.fromkeys(order), numbered=True)
+
+
+def _dataset(dataset: Any) -> Stream:
+    def read(names: Collection[str]) -> Iterator[Frame]:
+        # Arrow would cast each file to the dataset's types, and fill absent columns with nulls.
+        if hasattr(dataset, "files"):
+            check_types(_schemas(dataset), names)
+        batches = []
+        try:
+            for batch in dataset.to_batches(columns=list(names), batch_readahead=2, fragment_readahead=1):
+                batches.append(batch)
+                if sum(map(len, batches)) >= PARTITION_ROWS:
+                    yield _frame(pa.Table.from_batches(batches), "the dataset")
+                    batches = []
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"Cannot read the dataset: {error}") from error
+        if batches:
+            yield _frame(pa.Table.from_batches(batches), "the dataset")
+
+    return Stream(read, visible_names(dataset.schema), numbered=True)
+
+
+def _schemas(dataset: Any) -> Iterator[tuple[str, Any]]:
+    for fragment in (dataset.format.make_fragment(p, dataset.filesystem) for p in dataset.files):
+        try:
+            yield fragment.path, fragment.physical_schema
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"Cannot read {fragment.path!r}: {error} Replace or remove the file.") from error
+
+
+def _frame(data: Any, label: str) -> Frame:
+    frame = in_memory(data, label)
+    assert frame is not None
+    return frame

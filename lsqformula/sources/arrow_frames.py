@@ -1,0 +1,51 @@
+"""polars frames and Arrow tables in memory. A column is converted only if a formula reads it."""
+
+from typing import Any
+
+import pandas as pd
+
+from lsqformula.errors import DataError, require
+from lsqformula.sources.frames import Frame
+
+pa = require("pyarrow", "arrow")
+
+
+def in_memory(data: Any, label: str = "the data") -> Frame | None:
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        names = visible_names(data.schema)
+
+        def read(name: str) -> pd.Series:
+            if data.schema.names.count(name) > 1:
+                raise DataError(f"There are several columns named {name!r}. Rename them.")
+            return _series(data.column(name))
+
+        return Frame(names, pd.RangeIndex(len(data)), read, label)
+    if type(data).__name__ == "DataFrame":
+        data = data.clone()
+        return Frame(dict.fromkeys(data.columns), pd.RangeIndex(len(data)), lambda name: _polars_series(data[name]), label)
+    return None
+
+
+def visible_names(schema: Any) -> dict[str, None]:
+    """The columns, without an index that pandas stored among them."""
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    return {name: None for name in schema.names if name not in index}
+
+
+def _series(column: Any) -> pd.Series:
+    kind = column.type
+    if (pa.types.is_integer(kind) and not column.null_count) or pa.types.is_floating(kind):
+        return pd.Series(column.to_numpy(zero_copy_only=False), copy=False)
+    if pa.types.is_string_view(kind):
+        column = column.cast(pa.large_string())
+    elif pa.types.is_dictionary(kind) or pa.types.is_temporal(kind) or isinstance(kind, pa.BaseExtensionType):
+        return column.to_pandas(date_as_object=False)
+    return pd.Series(pd.arrays.ArrowExtensionArray(column))
+
+
+def _polars_series(column: Any) -> pd.Series:
+    series = _series(column.to_arrow())
+    if isinstance(series.dtype, pd.CategoricalDtype) and not series.dtype.ordered:
+        # polars numbers categories as it meets them; only an Enum's order is the user's.
+        return series.cat.reorder_categories(series.dtype.categories.sort_values())
+    return series

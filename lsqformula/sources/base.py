@@ -1,0 +1,136 @@
+"""What every source that is not in memory offers, and the checks that its passes agree."""
+
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.errors import DataError
+from lsqformula.sources.frames import Frame
+
+T = TypeVar("T")
+PARTITION_ROWS = 1 << 19
+_QUIET_SECONDS = 2.0
+
+
+class LazySource(ABC):
+    """Rows that are read again for each pass, one partition at a time."""
+
+    columns: Mapping[str, Any]  # only the keys are read
+
+    @abstractmethod
+    def select(self, names: Collection[str]) -> "LazySource":
+        """The same rows, reading only these columns."""
+
+    @abstractmethod
+    def first(self) -> Frame:
+        """Some rows from the start; none only if there are none at all."""
+
+    @abstractmethod
+    def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
+        """Merge `task` over the partitions, in order. There is always at least one.
+
+        A cluster may repeat a merge, so `merge` must not alter its arguments.
+        """
+
+    @abstractmethod
+    def count(self) -> int:
+        """The number of rows. From then on, each partition knows its `start`."""
+
+    @abstractmethod
+    def where(self, keep: Callable[[Frame], Any]) -> "LazySource":
+        """The rows that a mask keeps."""
+
+    @abstractmethod
+    def by_row(self, function: Callable[[Frame], Any]) -> Any:
+        """A lazy column or frame, from a function that gives a pandas object for a partition."""
+
+    def first_cells(self) -> list[str]:
+        return self.first().first_cells()
+
+
+class LazyRows:
+    """A result with a row for each row of a lazy source, computed as it is read.
+
+    Iterate over it for pandas objects, a partition at a time, or call `compute` for all of it.
+
+    Examples
+    --------
+    >>> houses = lsq.datasets.load("house_sales")
+    >>> fit = lsq.fit("price ~ area", lambda: [houses[:500], houses[500:]])
+    >>> [len(part) for part in fit.resid], len(fit.resid.compute())
+    ([500, 432], 932)
+    """
+
+    def __init__(self, parts: Callable[[], Iterator[Any]]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._parts()
+
+    def compute(self) -> Any:
+        """All rows, as one pandas Series or DataFrame."""
+        return pd.concat(list(self))
+
+    def __repr__(self) -> str:
+        return "<LazyRows: iterate over it, or call .compute()>"
+
+
+class Fingerprint(NamedTuple):
+    """A row count and a checksum of each column. Those of partitions add up."""
+
+    rows: int
+    sums: dict[str, int]
+
+    @classmethod
+    def of(cls, frame: Frame) -> "Fingerprint":
+        odd = np.arange(2 * frame.start + 1, 2 * (frame.start + len(frame)), 2, dtype=np.uint64)
+        return cls(len(frame), {name: int(np.einsum("i,i", _bits(s), odd)) for name, s in frame.columns.items()})
+
+    def merge(self, other: "Fingerprint") -> "Fingerprint":
+        sums = {name: (total + other.sums[name]) % 2**64 for name, total in self.sums.items()}
+        return Fingerprint(self.rows + other.rows, sums)
+
+    def check(self, earlier: "Fingerprint | None") -> "Fingerprint":
+        if earlier is None or self == earlier:
+            return self
+        if self.rows != earlier.rows:
+            change = f"it had {earlier.rows:,} rows, then {self.rows:,}"
+        else:
+            change = f"column {next(n for n in self.sums if self.sums[n] != earlier.sums[n])!r} changed"
+        raise DataError(
+            f"The source differs between passes: {change}. It must give the same rows in the same "
+            "order each time; open it afresh, fix any seed, and give a query an ORDER BY."
+        )
+
+
+def _bits(series: pd.Series) -> Any:
+    if series.dtype.kind in "biuf":
+        values = series.to_numpy() if isinstance(series.dtype, np.dtype) else series.to_numpy(float, na_value=np.nan)
+        return values.astype(float, copy=False).view(np.uint64)
+    try:
+        return pd.util.hash_pandas_object(series, index=False).to_numpy()
+    except TypeError:  # containers, which the design refuses by name
+        return np.zeros(len(series), np.uint64)
+
+
+def with_progress(items: Iterable[T], total: int | None) -> Generator[T, None, None]:
+    """Show a bar once a pass proves long, if someone is watching."""
+    began, bar = time.monotonic(), None
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    try:
+        for done, item in enumerate(items):
+            if bar is not None:
+                bar.update()
+            elif watched and time.monotonic() - began > _QUIET_SECONDS:
+                from tqdm.auto import tqdm
+
+                bar = tqdm(total=total, initial=done, desc="Reading", unit=" parts", leave=False)
+            yield item
+    finally:
+        if bar is not None:
+            bar.close()

@@ -1,0 +1,101 @@
+"""A Dask DataFrame: tasks run on the user's scheduler, and their results merge in a tree."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import reduce
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from lsqformula import parallel
+from lsqformula.errors import require
+from lsqformula.sources.base import Fingerprint, LazySource, with_progress
+from lsqformula.sources.frames import Frame
+
+T = TypeVar("T")
+dask = require("dask", "dask")
+_HEAD_ROWS = 10_000
+_FAN_IN = 4
+
+
+class Partitioned(LazySource):
+    def __init__(self, frame: Any) -> None:
+        self._frame, self.columns = frame, {str(key): key for key in frame.columns}
+        self._sizes: list[int] | None = None
+        self._seen: Fingerprint | None = None
+        self._head: Frame | None = None
+
+    def select(self, names: Collection[str]) -> "Partitioned":
+        return Partitioned(self._frame[[self.columns[name] for name in names]])
+
+    def first(self) -> Frame:
+        if self._head is None:
+            for part in self._frame.to_delayed():
+                head = dask.delayed(pd.DataFrame.head)(part, _HEAD_ROWS).compute()
+                if len(head):
+                    break
+            self._head = _snapshot(head, 1, 0)
+        return self._head
+
+    def count(self) -> int:
+        if self._sizes is None:
+            self._sizes = list(dask.compute(*map(dask.delayed(len), self._frame.to_delayed())))
+        return sum(self._sizes)
+
+    def _each(self, function: Callable[[Frame], Any]) -> list[Any]:
+        parts = self._frame.to_delayed()
+        starts = accumulate(self._sizes or [0] * len(parts), initial=0)
+        run = dask.delayed(_Task(function), pure=False)
+        return [run(part, number, start) for number, (part, start) in enumerate(zip(parts, starts), 1)]
+
+    def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
+        def both(frame: Frame) -> tuple[T, Fingerprint]:
+            return task(frame), Fingerprint.of(replace(frame, start=0))
+
+        def join(*results: tuple[T, Fingerprint]) -> tuple[T, Fingerprint]:
+            values, prints = zip(*results)
+            return reduce(merge, values), reduce(Fingerprint.merge, prints)
+
+        level = self._each(both)
+        while len(level) > 1:
+            level = [dask.delayed(join, pure=False)(*level[i : i + _FAN_IN]) for i in range(0, len(level), _FAN_IN)]
+        result, seen = _compute(level[0])
+        if self._sizes is not None:
+            seen.check(seen._replace(rows=sum(self._sizes)))
+        self._seen = seen.check(self._seen)
+        return result
+
+    def where(self, keep: Callable[[Frame], Any]) -> "Partitioned":
+        def filtered(part: pd.DataFrame) -> pd.DataFrame:
+            return part[keep(_snapshot(part, 1, 0))] if len(part) else part
+
+        return Partitioned(self._frame.map_partitions(filtered, meta=self._frame))
+
+    def by_row(self, function: Callable[[Frame], Any]) -> Any:
+        meta = function(self.first().take(slice(0)))
+        frames = require("dask.dataframe", "dask")
+        return frames.from_delayed(self._each(function), meta, self._frame.divisions if self._frame.known_divisions else None, verify_meta=False)
+
+
+class _Task:
+    def __init__(self, function: Callable[[Frame], Any]) -> None:
+        self.function = function
+
+    def __call__(self, part: pd.DataFrame, number: int, start: int) -> Any:
+        return parallel.as_worker(self.function, _snapshot(part, number, start))
+
+
+def _snapshot(part: pd.DataFrame, number: int, start: int) -> Frame:
+    frame = Frame.of_pandas(part, f"partition {number}")
+    return replace(frame.select(frame.columns), start=start)
+
+
+def _compute(result: Any) -> Any:
+    """Run a graph, with a bar for the tasks of a local scheduler. A cluster has its dashboard."""
+    ticks = with_progress(iter(int, 1), None)
+    try:
+        with parallel.single_threaded_blas():
+            return result.compute(callbacks=[(None, None, None, lambda *_: next(ticks), None)])
+    finally:
+        ticks.close()

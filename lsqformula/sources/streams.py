@@ -1,0 +1,108 @@
+"""Sources that are read from start to end: chunk iterators, polars scans and Arrow datasets."""
+
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from lsqformula import parallel
+from lsqformula.errors import DataError
+from lsqformula.sources.base import Fingerprint, LazyRows, LazySource, with_progress
+from lsqformula.sources.frames import Frame
+
+T = TypeVar("T")
+Reader = Callable[[Collection[str]], Iterable[Frame]]
+
+
+class Stream(LazySource):
+    """`read(names)` starts a pass. `numbered` partitions take their positions as their index."""
+
+    def __init__(self, read: Reader, columns: Mapping[str, Any], numbered: bool, preview: Frame | None = None) -> None:
+        self._read, self.columns, self._numbered, self._preview = read, columns, numbered, preview
+        self._whole: Fingerprint | None = None
+        self._head: Fingerprint | None = None
+
+    @classmethod
+    def of_function(cls, function: Callable[[], Any]) -> "Stream":
+        def read(_: Collection[str]) -> Generator[Frame, None, None]:
+            chunks = function()
+            if not isinstance(chunks, Iterable) or hasattr(chunks, "columns"):
+                chunks = [chunks]
+            try:
+                for number, chunk in enumerate(chunks, 1):
+                    yield _as_frame(chunk, f"chunk {number}")
+            finally:
+                getattr(chunks, "close", lambda: None)()
+
+        with closing(read(())) as frames:
+            # An empty chunk may not know its columns.
+            preview = next((frame for frame in frames if len(frame)), None)
+        if preview is None:
+            raise DataError("The function gave no rows. It must return a new iterator of frames each time.")
+        return cls(read, preview.columns, numbered=False, preview=preview)
+
+    def select(self, names: Collection[str]) -> "Stream":
+        selected = Stream(self._read, dict.fromkeys(names), self._numbered)
+        if self._preview is not None:
+            selected._preview = self._preview.select(names)
+            selected._head = Fingerprint.of(selected._preview.take(slice(1)))
+        return selected
+
+    def first(self) -> Frame:
+        if self._preview is None:
+            with closing(self.partitions()) as frames:
+                self._preview = next(frames)
+        return self._preview
+
+    def partitions(self) -> Generator[Frame, None, None]:
+        start = 0
+        for frame in self._read(self.columns):
+            if len(frame):
+                frame = replace(frame.select(self.columns), start=start)
+                if not start:
+                    self._head = Fingerprint.of(frame.take(slice(1))).check(self._head)
+                start += len(frame)
+                yield replace(frame, index=pd.RangeIndex(frame.start, start)) if self._numbered else frame
+        if not start:
+            yield Frame({name: pd.Series(dtype=float) for name in self.columns}, pd.RangeIndex(0))
+
+    def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
+        with closing(self.partitions()) as frames:
+            result, seen = parallel.fold(
+                lambda frame: (task(frame), Fingerprint.of(frame)),
+                with_progress(frames, None),
+                lambda a, b: (merge(a[0], b[0]), a[1].merge(b[1])),
+            )
+        if not seen.rows and self._head is not None:
+            seen.check(self._head._replace(rows=len(self.first())))
+        self._whole = seen.check(self._whole)
+        return result
+
+    def count(self) -> int:
+        return self.reduce(len, int.__add__) if self._whole is None else self._whole.rows
+
+    def where(self, keep: Callable[[Frame], Any]) -> "Stream":
+        return Stream(lambda _: (frame.take(keep(frame)) for frame in self.partitions()), self.columns, False)
+
+    def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
+        def parts() -> Iterator[Any]:
+            seen = Fingerprint(0, dict.fromkeys(self.columns, 0))
+            for frame in self.partitions():
+                seen = seen.merge(Fingerprint.of(frame))
+                yield function(frame)
+            seen.check(self._whole)
+
+        return LazyRows(parts)
+
+
+def _as_frame(chunk: Any, label: str) -> Frame:
+    if isinstance(chunk, pd.DataFrame):
+        return Frame.of_pandas(chunk, label)
+    if type(chunk).__module__.startswith(("polars", "pyarrow")):
+        from lsqformula.sources.arrow_frames import in_memory
+
+        if (frame := in_memory(chunk, label)) is not None:
+            return frame
+    raise DataError(f"The function must return an iterator of frames, but {label} is a {type(chunk).__name__}.")
