@@ -160,8 +160,11 @@ def _baseline(contrast: Any, levels: pd.Index, name: str) -> int:
         ) from None
 
 
-def pieces_of(terms: Sequence[Term], factors: dict[int, Factor]) -> list[Piece]:
-    """The columns of every term but the intercept, with none that earlier terms span."""
+def pieces_of(terms: Sequence[Term], factors: dict[int, Factor], shared: dict[Any, Piece]) -> list[Piece]:
+    """The columns of every term but the intercept, with none that earlier terms span.
+
+    Equal pieces are one object among all designs that are given the same `shared`.
+    """
     spanning = frozenset(i for i, factor in factors.items() if factor.spans_intercept)
     pieces = []
     names = [":".join(factors[i].full.name for i in term.factors) for term in terms]
@@ -172,7 +175,8 @@ def pieces_of(terms: Sequence[Term], factors: dict[int, Factor]) -> list[Piece]:
     for term, name, parts in zip(terms, names, _scopes(tuple(terms), spanning)):
         for part in filter(None, parts):
             codings = (factors[i].reduced if reduced else factors[i].full for i, reduced in part)
-            pieces.append(Piece(name, tuple(codings), term.scale))
+            piece = Piece(name, tuple(codings), term.scale)
+            pieces.append(shared.setdefault((name, piece.codings, term.scale), piece))
     return [piece for piece in pieces if piece.width]
 
 

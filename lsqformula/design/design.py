@@ -38,7 +38,6 @@ class Layout(NamedTuple):
     """
 
     placed: tuple[Placed, ...]  # in the formula's order, without the eliminated piece
-    eliminated: Piece | None
     targets: Array
     dense: int
     size: int
@@ -101,7 +100,7 @@ class Design:
 
     @cached_property
     def layout(self) -> Layout:
-        eliminated = self._eliminated()
+        eliminated = self.eliminated
         pieces = [piece for piece in self.pieces if piece is not eliminated]
         total = sum(piece.width for piece in pieces)
         if total > limits.COLUMNS:
@@ -116,9 +115,12 @@ class Design:
         for piece, coded in zip(pieces, sparse):
             placed.append(Placed(piece, free[coded], coded))
             free[coded] += piece.width
-        return Layout(tuple(placed), eliminated, np.arange(first_target, dense), dense, free[1] + any(sparse))
+        return Layout(tuple(placed), np.arange(first_target, dense), dense, free[1] + any(sparse))
 
-    def _eliminated(self) -> Piece | None:
+    @cached_property
+    def eliminated(self) -> Piece | None:
+        """The largest category, if it is large enough to be solved for without columns."""
+
         def qualifies(piece: Piece) -> bool:
             coding = piece.codings[0]
             if not (piece.is_category and coding.indicators and piece.scale == 1):
@@ -131,7 +133,7 @@ class Design:
     @property
     def groups(self) -> int:
         """The number of levels of the eliminated category."""
-        eliminated = self.layout.eliminated
+        eliminated = self.eliminated
         return 0 if eliminated is None else eliminated.width + self.intercept
 
     @cached_property
@@ -147,7 +149,7 @@ class Design:
 
     @cached_property
     def all_names(self) -> list[str]:
-        piece, at = self.layout.eliminated, self.eliminated_at
+        piece, at = self.eliminated, self.eliminated_at
         return self.names if piece is None else self.names[:at] + piece.labels + self.names[at:]
 
     @cached_property
@@ -164,7 +166,7 @@ class Design:
     @cached_property
     def eliminated_at(self) -> int:
         """Where among `names` the eliminated category's coefficients belong."""
-        before = takewhile(lambda piece: piece is not self.layout.eliminated, self.pieces)
+        before = takewhile(lambda piece: piece is not self.eliminated, self.pieces)
         return self.intercept + sum(piece.width for piece in before)
 
     @cached_property

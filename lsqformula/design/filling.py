@@ -31,13 +31,14 @@ class Filler:
         self._moved = moved if targets else moved[moved < design.layout.targets[0]]
 
     @np.errstate(all="ignore")  # the caller finds and explains what is not finite
-    def __call__(self, rows: Rows) -> tuple[Array, list[Entry], Array | None]:
+    def __call__(self, rows: Rows, out: Array | None = None) -> tuple[Array, list[Entry], Array | None]:
         """The dense columns, the sparse entries, and the codes of the eliminated category."""
         design, layout = self.design, self.design.layout
         width = layout.dense if self.targets else layout.targets[0]
-        if len(self._buffer) < width * rows.size:
-            self._buffer = np.empty(width * (rows.size + rows.size // 16))
-        out = self._buffer[: width * rows.size].reshape(width, rows.size)
+        if out is None:
+            if len(self._buffer) < width * rows.size:
+                self._buffer = np.empty(width * (rows.size + rows.size // 16))
+            out = self._buffer[: width * rows.size].reshape(width, rows.size)
         out[0] = 1.0
         values, entries = _Values(rows), []
         for piece, start, sparse in layout.placed:
@@ -52,7 +53,7 @@ class Filler:
             out[position] -= design.shift[position]
             if design.scale[position] != 1:
                 out[position] *= design.scale[position]
-        groups = layout.eliminated and values.codes(layout.eliminated.codings[0])
+        groups = design.eliminated and values.codes(design.eliminated.codings[0])
         return out, entries, groups
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from lsqformula.design import bases, levels, macros, transforms
-from lsqformula.design.coding import Coding, Factor, pieces_of
+from lsqformula.design.coding import Coding, Factor, Piece, pieces_of
 from lsqformula.design.design import Design, Storage
 from lsqformula.design.dtypes import LABELS
 from lsqformula.design.nodes import Call, Const, Foreign, Node, calls, plain, walk, with_children
@@ -46,6 +47,7 @@ class Learner:
     def __init__(self, specs: Sequence[Spec], scan: Scan, centre: bool = True, guess: bool = False) -> None:
         self._scan = scan
         self._moments: dict[Node, tuple[Moments, int]] = {}
+        self._pieces: dict[Any, Piece] = {}
         self._learned: dict[Node, Node] = {}
         self._named = list(dict.fromkeys(spec.factors[i] for spec in specs for i in spec.used))
         self._others = list(dict.fromkeys(p for spec in specs for p in (*spec.responses, *spec.offsets)))
@@ -83,7 +85,7 @@ class Learner:
             responses=tuple(Named(part.name, self._nodes[part]) for part in spec.responses),
             offsets=tuple(Named(part.name, self._nodes[part]) for part in spec.offsets),
             intercept=spec.intercept,
-            pieces=tuple(pieces_of(spec.terms, factors)),
+            pieces=tuple(pieces_of(spec.terms, factors, self._pieces)),
             storage=storage,
             kinds={name: self.scan.kind(name) for name in spec.columns},
             entangled=tuple(part.name for part in self._entangled if part in own),

@@ -129,6 +129,12 @@ def expand(formula: str, dot: tuple[str, ...] = ()) -> Expansion:
     return _Expander(formula, dot).run()
 
 
+def names_in(formula: str) -> set[str]:
+    """Every name that a formula mentions."""
+    expressions = (*parse(formula).responses, *expand(formula, ("", " ")).factors)
+    return {n.id for _, tree in expressions for n in ast.walk(tree) if isinstance(n, ast.Name)}
+
+
 class _Expander:
     def __init__(self, formula: str, dot: tuple[str, ...]) -> None:
         self.formula, self.dot, self.tokens = formula, dot, _parse(formula).right

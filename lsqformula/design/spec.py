@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from lsqformula.design import parser
 from lsqformula.design.binding import Binder, Schema
 from lsqformula.design.functions import LOOKBACK, TEMPORAL
-from lsqformula.design.nodes import Call, Const, Node, call, calls, children, column_names, walk
+from lsqformula.design.nodes import Call, Const, Node, call, calls, children, column_names, plain, walk
 from lsqformula.design.parser import Term
-from lsqformula.design.transforms import LEARNERS
+from lsqformula.design.transforms import LEARNERS, SETTINGS
 from lsqformula.errors import FormulaError
 
 
@@ -19,13 +19,14 @@ class Named(NamedTuple):
     node: Node
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Spec:
     formula: str
     responses: tuple[Named, ...]
     factors: tuple[Named, ...]  # some may be in no term
     terms: tuple[Term, ...]
     offsets: tuple[Named, ...] = ()
+    settings: str = ""  # the values that tuning gave to names in the formula
 
     @cached_property
     def used(self) -> list[int]:
@@ -83,10 +84,19 @@ def is_raw_poly(node: Node) -> bool:
     return isinstance(node, Call) and node.function == "poly" and node.args[2] == Const(True)
 
 
+def _is_fixed(node: Call) -> bool:
+    """Whether a transform was given everything that it would otherwise learn."""
+    given = dict(zip(SETTINGS.get(str(node.function), ()), (plain(a) if isinstance(a, Const) else None for a in node.args[1:])))
+    if "lower_bound" not in given:
+        return is_raw_poly(node)
+    bounded = given["lower_bound"] is not None and given["upper_bound"] is not None
+    return bounded and given["df"] is None and not isinstance(given.get("constraints"), str)
+
+
 def learns(node: Node) -> bool:
     if not isinstance(node, Call):
         return False
-    return any(isinstance(p, Call) and p.function in LEARNERS and not is_raw_poly(p) for p in walk(node))
+    return any(isinstance(p, Call) and p.function in LEARNERS and not _is_fixed(p) for p in walk(node))
 
 
 def reach(node: Node) -> int:

@@ -1,5 +1,6 @@
 """Transforms that learn from the rows. Each returns a tree that holds what it learned."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -162,6 +163,7 @@ TRANSFORMS: dict[str, Callable[..., Node]] = {
     "cr": _cubic(cyclic=False),
     "cc": _cubic(cyclic=True),
 }
+SETTINGS = {name: list(inspect.signature(f).parameters)[1:] for name, f in TRANSFORMS.items()}
 LEARNERS: dict[str, Callable[..., Node]] = {
     **TRANSFORMS,
     "mean": lambda x: Const(x.moments.mean),

@@ -16,10 +16,11 @@ T = TypeVar("T")
 
 
 class ArrayRows:
-    """A dense or sparse matrix as blocks. Dense float64 blocks are views, which nothing writes."""
+    """A dense or sparse matrix as blocks. Unweighted blocks are views, which nothing writes."""
 
-    def __init__(self, matrix: Any) -> None:
-        self.matrix, self.shape = matrix, Shape(matrix.shape[1], matrix.shape[1])
+    def __init__(self, matrix: Any, weights: Array | None = None) -> None:
+        self.matrix, self.weights = matrix, weights
+        self.shape = Shape(matrix.shape[1], matrix.shape[1])
 
     def block(self, rows: slice) -> Array:
         part = self.matrix[rows]
@@ -32,7 +33,12 @@ class ArrayRows:
         return parallel.fold(lambda s: task(parallel.slices(s.stop, size, s.start)), spans, merge)
 
     def reduce(self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0) -> T:
-        return self.spans(lambda parts: task(Block(self.block(rows)) for rows in parts), merge)
+        def block(rows: slice) -> Block:
+            if self.weights is None:
+                return Block(self.block(rows))
+            return Block(self.block(rows).copy(), (), self.weights[rows])
+
+        return self.spans(lambda parts: task(map(block, parts)), merge)
 
     def gram(self) -> Gram:
         count, width = self.matrix.shape

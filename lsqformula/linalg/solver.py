@@ -32,6 +32,11 @@ class Rounding(NamedTuple):
     absolute: Array
     measure: Callable[[], Array] | None = None  # a costlier `absolute`, for when rank is in doubt
 
+    def norms(self, gram: Gram) -> Array:
+        """The norm of each column's rounding over the rows of a Gram."""
+        norms = np.sqrt(gram.cross[0].diagonal()[: len(self.relative)])
+        return self.relative * norms + self.absolute * norms[0]
+
 
 class System(NamedTuple):
     """Which columns of a Gram are regressed on which."""
@@ -156,7 +161,7 @@ def _attempt(system: System, gram: Gram) -> tuple[Solution, Basis | None]:
     view = _View(system, gram)
     p, scale = len(system.columns), view.scale
     raw_norms = np.sqrt(gram.cross[0].diagonal()[: view.size])
-    noise = system.rounding.relative * raw_norms + system.rounding.absolute * raw_norms[0]
+    noise = system.rounding.norms(gram)
     tolerance = ROUNDINGS * noise[view.columns]
     if view.stand_ins is not None:
         tolerance[view.replaced] = ROUNDINGS * noise @ np.abs(view.stand_ins.matrix)

@@ -110,14 +110,16 @@ class Data:
             return self.restore(function(self.head), names)
         return self.source.by_row(lambda frame: _labelled(_on_partition(function, kinds, frame), frame.index, names))
 
-    def restore(self, values: Array, names: Any, empty: Any = np.nan) -> Any:
+    def restore(self, values: Array, names: Any) -> Any:
         """Values for the table's rows, in the caller's order and with the caller's index."""
-        assert isinstance(self.source, Frame)
-        if self.order is not None:
-            placed = np.full((len(values), len(self.source)), empty)
-            placed[:, self.order] = values
-            values = placed
-        return _labelled(values, self.source.index, names)
+        return _labelled(self.unsorted(values), self.source.first().index, names)
+
+    def unsorted(self, values: Array) -> Array:
+        if self.order is None:
+            return values
+        placed = np.full((*values.shape[:-1], len(self.source.first())), np.nan if values.dtype.kind == "f" else 0)
+        placed[..., self.order] = values
+        return placed
 
 
 def table_of(frame: Frame) -> Table:

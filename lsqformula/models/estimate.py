@@ -49,7 +49,7 @@ class Estimate:
     @cached_property
     def baseline(self) -> int | None:
         """The eliminated category's baseline: the first level with rows, if its own has none."""
-        piece, weights = self.design.layout.eliminated, self.solution.group_weights
+        piece, weights = self.design.eliminated, self.solution.group_weights
         if piece is None or weights is None or not self.design.intercept:
             return None
         picks = piece.codings[0].picks
@@ -106,7 +106,7 @@ class Estimate:
 
     def joined(self, parts: Loadings) -> Array:
         """One value for each coefficient, in the order of their names."""
-        piece, at = self.design.layout.eliminated, self.design.eliminated_at
+        piece, at = self.design.eliminated, self.design.eliminated_at
         if piece is None or parts.levels is None:
             return parts.listed
         return np.concatenate([parts.listed[:at], parts.levels[piece.codings[0].picks], parts.listed[at:]])

@@ -37,13 +37,14 @@ def fit(job: Job) -> Model:
         tally=job.sample.tally,
         calendar=clock and clock.calendar,
         validation=checked,
+        settings=job.spec.settings,
         training=Training(problem, evidence.total),
     )
 
 
 def cautions(model: Model) -> list[str]:
     """What a user should be told about a right result."""
-    notes = _aliasing(model.estimate)
+    notes = aliasing(model.estimate)
     covariance = model.covariance
     if covariance is not None and covariance.reason:
         undefined = np.flatnonzero(np.isnan(model.bse) & ~np.isnan(model.theta))
@@ -53,7 +54,7 @@ def cautions(model: Model) -> list[str]:
     return notes
 
 
-def _aliasing(estimate: Estimate, most: int = 5) -> list[str]:
+def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
     design, solution = estimate.design, estimate.solution
     if not len(solution.aliased):
         return []
@@ -65,8 +66,8 @@ def _aliasing(estimate: Estimate, most: int = 5) -> list[str]:
         own = int(np.argmax(design.positions == position))
         shares = np.abs(listed[:, k]) / np.where(sizes > 0, sizes, np.inf)
         terms = [design.terms[i] for i in np.flatnonzero(shares > 1e-6 * shares.max()) if i != own]
-        if levels is not None and design.layout.eliminated and np.abs(levels[:, k]).max() > solution.slack[k]:
-            terms.insert(0, design.layout.eliminated.term)
+        if levels is not None and design.eliminated and np.abs(levels[:, k]).max() > solution.slack[k]:
+            terms.insert(0, design.eliminated.term)
         cause = f"depends on {listing(dict.fromkeys(terms))}" if terms else "is zero in every row"
         clauses.append(f"{design.names[own]!r} {cause}")
     more = f"; and {len(solution.aliased) - most:,} more" if len(solution.aliased) > most else ""

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Protocol
 
 import numpy as np
@@ -87,3 +88,10 @@ class Among:
             if np.count_nonzero(marked) == 1:
                 return (keys == int(marked.argmax())) == wanted
         return self.chosen.take(keys, mode="clip")
+
+
+def count_by_key(sample: Sample, keys: Keys) -> Array:
+    def task(blocks: Iterator[Rows]) -> Array:
+        return reduce(np.add, (np.bincount(r.of(keys.of(r.table)), minlength=keys.count) for r in blocks))
+
+    return sample.reduce(task, np.add, 65_536)

@@ -77,7 +77,7 @@ def validate(job: Job, full: Estimate) -> Validation:
     predictions[0, positions] = y - errors
     thetas = partial(_thetas, job, full, positions, weights * errors, {i: listed_theta(e, full.design) for i, e in refits.items()})
     predict = partial(job.sample.data.restore, predictions, "prediction")
-    return Validation(str(job.scheme), labels.rename("fold"), train, test, np.ones(rows.size), thetas, predict)
+    return Validation(str(job.scheme), labels.rename("fold"), train, test, np.ones(rows.size), thetas, predict, True)
 
 
 def _others(values: Array) -> Array:
@@ -94,7 +94,7 @@ def _on_rows(job: Job, full: Estimate, formula: rowwise.Formula, outputs: int) -
 def _thetas(job: Job, full: Estimate, positions: Array, steps: Array, known: dict[int, Array]) -> Array:
     """Each fold's θ. Learned centres and scales move with the row, so those need refits."""
     names = full.design.names
-    limits.check(len(positions) * len(names), limits.GRAM_CELLS, "A θ for each row left out takes {} numbers", "Use cv=10.")
+    limits.check(len(positions) * len(names), limits.GRAM_CELLS, "A theta for each row left out takes {} numbers", "Use cv=10.")
     if job.spec.stateful:
         if len(positions) > limits.REFIT_FOLDS:
             return np.full((len(positions), len(names)), np.nan)

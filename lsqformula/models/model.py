@@ -13,7 +13,7 @@ from lsqformula.design.table import Rows
 from lsqformula.errors import UnavailableError
 from lsqformula.linalg.gram import Gram
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.solver import System, solve
+from lsqformula.linalg.solver import Solution, System, solve
 from lsqformula.models.covariance import Covariance, root_loadings
 from lsqformula.models.estimate import Estimate
 from lsqformula.models.problem import Problem
@@ -31,11 +31,11 @@ class Training(NamedTuple):
     def sample(self) -> Sample:
         return self.problem.sample
 
-    def ssr(self, columns: Array, target: int | None = None, absorb: bool = False) -> float:
-        """Σwr² of the response, or of another block column, on some block columns."""
+    def solve(self, columns: Array, target: int | None = None, absorb: bool = False) -> Solution:
+        """Regress the response, or another block column, on some block columns."""
         targets = self.problem.design.layout.targets[:1] if target is None else np.array([target])
         system = System(np.asarray(columns, np.intp), targets, self.problem.rounding, absorb)
-        return float(solve(system, self.gram, self.problem.gram).ssr[0])
+        return solve(system, self.gram, self.problem.gram)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,7 @@ class Model:
     tally: Tally
     calendar: Calendar | None = None
     validation: Validation | None = None
+    settings: str = ""
     training: Training | None = None  # a saved model has none
     facts: dict[str, Any] = field(default_factory=dict)  # what was derived from the rows
 
@@ -77,14 +78,14 @@ class Model:
         design = self.estimate.design
 
         def spans(training: Training) -> bool:
-            return training.ssr(self.estimate.solution.kept, 0) <= 1e-22 * self.estimate.sums.weight
+            return bool(training.solve(self.estimate.solution.kept, 0).ssr[0] <= 1e-22 * self.estimate.sums.weight)
 
         return design.intercept or bool(design.groups) or bool(self.fact("has_constant", spans))
 
     @property
     def total_squares(self) -> float:
         constant = np.zeros(int(self.has_constant))
-        return float(self.fact("total_squares", lambda training: training.ssr(constant)))
+        return float(self.fact("total_squares", lambda training: float(training.solve(constant).ssr[0])))
 
     @property
     def log_weights(self) -> float:
@@ -128,13 +129,13 @@ class Model:
         with np.errstate(all="ignore"):
             return self.theta / self.bse
 
-    @property
+    @cached_property
     def pvalues(self) -> Array:
         return 2 * special.stdtr(self.require_covariance("A p-value").df, -np.abs(self.tvalues))
 
     def cov_params(self) -> Array:
         """The covariance of the listed coefficients."""
-        covariance = self.require_covariance("The covariance of θ")
+        covariance = self.require_covariance("cov_params")
         loadings = root_loadings(self.estimate).listed
         loadings[np.isnan(covariance.standard_errors(self.estimate).listed)] = np.nan
         return covariance.meat.weighted(loadings) @ loadings.T

@@ -162,3 +162,16 @@ def fitted(model: Model, residual: bool) -> Any:
         return out if keep is None and criteria.weights is None else np.where(np.isinf(out), np.nan, out)
 
     return sample.data.by_row(task, "resid" if residual else "fitted", estimate.design.kinds)
+
+
+def row_weights(model: Model) -> Any:
+    """Each input row's weight in the fit, which is zero for a row that is left out."""
+    sample = model.require_rows("The rows' weights").sample
+    criteria = sample.criteria
+
+    def task(table: Table) -> Array:
+        mask = criteria.mask(table)
+        weights = np.ones(table.size) if criteria.weights is None else table.rows().evaluate(criteria.weights)
+        return (weights if mask is None else np.where(mask, weights, 0.0))[None]
+
+    return sample.data.by_row(task, "weight", {})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,10 @@ from lsqformula.models import methods, rowwise
 from lsqformula.models.estimate import Estimate, Sums
 from lsqformula.models.estimation import estimate_job
 from lsqformula.models.job import Job
-from lsqformula.models.keys import Among, Keys
+from lsqformula.models.keys import Among, Keys, count_by_key
 from lsqformula.models.problem import Evidence, Problem
 from lsqformula.models.sample import Sample, entangled
-from lsqformula.models.schemes import Fold, Split
+from lsqformula.models.schemes import Fold, LeaveOneOut, Split
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,8 @@ class Validation:
     tested: Array
     thetas: Array | Callable[[], Array]  # of the listed coefficients
     predict: Callable[[], Any] | None = None
+    by_row: bool = False  # whether each fold is one row
+    known_spread: Array | None = None
 
     @cached_property
     def theta(self) -> Array:
@@ -49,6 +51,21 @@ class Validation:
         if self.predict is None:
             raise UnavailableError("Out-of-fold predictions need the training rows, which a saved model does not hold.")
         return self.predict()
+
+    @property
+    def spread(self) -> Array:
+        """Each coefficient's least and greatest value across folds, and its standard deviation."""
+        if self.known_spread is not None:
+            return self.known_spread
+        frame = pd.DataFrame(self.theta)
+        return np.array([frame.min(), frame.max(), frame.std()])
+
+    def pooled(self) -> "Validation":
+        """The folds as one row, which holds nothing of any single row of data."""
+        train = self.train.mean(axis=0, keepdims=True)
+        test, tested = self.test.sum(axis=0, keepdims=True), self.tested.sum(keepdims=True)
+        mean = pd.DataFrame(self.theta).mean().to_numpy()[None]
+        return Validation(self.scheme, pd.Index(["all"], name="fold"), train, test, tested, mean, None, True, self.spread)
 
     def detached(self) -> "Validation":
         return replace(self, thetas=self.theta, predict=None)
@@ -92,13 +109,6 @@ def check_sides(split: Split, counts: Array) -> None:
         for side, keys in (("training", fold.train), ("test", fold.test)):
             if not counts[keys].any():
                 raise OptionError(f"Fold {fold.label} of cv= has no usable {side} rows. Use fewer folds, or another split.")
-
-
-def count_by_key(sample: Sample, keys: Keys) -> Array:
-    def task(blocks: Iterator[Rows]) -> Array:
-        return reduce(np.add, (np.bincount(r.of(keys.of(r.table)), minlength=keys.count) for r in blocks))
-
-    return sample.reduce(task, np.add, 65_536)
 
 
 class Levels:
@@ -165,7 +175,7 @@ def validate(job: Job, splits: Sequence[Split], full: Estimate, evidence: Eviden
             results.append((fold.label, estimate.sums, scored, tested, theta, (held_out, replace(estimate, solution=solution))))
     labels, train, scores, counts, thetas, fits = zip(*results)
     predict = partial(_out_of_fold, job.sample, [split.keys for split in splits], fits)
-    return Validation(str(job.scheme), pd.Index(labels, name="fold"), np.array(train), np.array(scores), np.array(counts), np.array(thetas), predict)
+    return Validation(str(job.scheme), pd.Index(labels, name="fold"), np.array(train), np.array(scores), np.array(counts), np.array(thetas), predict, isinstance(job.scheme, LeaveOneOut))
 
 
 def _merged(job: Job, evidence: Evidence, fold: Fold, full: Estimate, levels: Levels) -> tuple[Estimate, Sums | None] | None:

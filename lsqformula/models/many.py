@@ -1,0 +1,105 @@
+"""Many fits of one formula: by response, by group or by window."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.design.design import Design
+from lsqformula.errors import OptionError
+from lsqformula.linalg import batched
+from lsqformula.linalg.precise import Array
+from lsqformula.models import fitting
+from lsqformula.models.covariance import Covariance
+from lsqformula.models.data import Data
+from lsqformula.models.estimate import Estimate, Sums
+from lsqformula.models.estimation import solve_job
+from lsqformula.models.job import Job
+from lsqformula.models.model import Model
+
+
+class Results(NamedTuple):
+    """Arrays with the fits on the last axis, to be filled in."""
+
+    theta: Array
+    bse: Array
+    rms: Array
+    nobs: Array
+
+    @classmethod
+    def empty(cls, width: int, count: int) -> "Results":
+        return cls(np.full((width, count), np.nan), np.full((width, count), np.nan), np.full(count, np.nan), np.zeros(count, np.int64))
+
+    def put(self, at: int, names: list[str], estimate: Estimate, covariance: Covariance | None) -> None:
+        """Fill in one fit, matching its coefficients by name."""
+        own, sums = estimate.design.all_names, estimate.sums
+        where = np.arange(len(own)) if own == names else pd.Index(own).get_indexer(names)
+        self.theta[:, at] = np.append(estimate.joined(estimate.theta), np.nan)[where]
+        if covariance is not None:
+            self.bse[:, at] = np.append(estimate.joined(covariance.standard_errors(estimate)), np.nan)[where]
+        self.rms[at], self.nobs[at] = np.sqrt(sums.ssr / sums.weight), sums.rows
+
+    @np.errstate(all="ignore")
+    def put_many(self, at: Array | slice, design: Design, columns: Array, solved: batched.Solved, shift: Array, count: Array, weight: Array) -> None:
+        """Fill in a batch that was solved on some block columns, less a further `shift`."""
+        every = np.append(columns, design.layout.targets[0])
+        theta, variance = batched.unshifted(solved, shift + (design.shift * design.scale)[every, None])
+        df = count - solved.kept.sum(axis=0)
+        errors = np.sqrt(variance * (solved.ssr / np.where(df > 0, df, np.nan)))
+        if not solved.kept.all():
+            theta[~solved.kept] = errors[~solved.kept] = np.nan
+        for row, column in enumerate(columns):
+            listed, scale = int(np.argmax(design.positions == column)), design.scale[column]
+            self.theta[listed, at], self.bse[listed, at] = theta[row] * scale, errors[row] * scale
+        self.rms[at] = np.sqrt(solved.ssr / weight)
+
+
+@dataclass(frozen=True, eq=False)
+class Many:
+    formula: str
+    unit: str  # "response", "group" or "window"
+    index: pd.Index
+    names: list[str]
+    rows: Results
+    method: str | None = None
+    member: Callable[[int], Model] | None = None
+    predict: Callable[[], Any] | None = None
+    cautions: tuple[str, ...] = ()
+    data: Data | None = None  # the rows that windows end at
+
+    @property
+    def undetermined(self) -> int:
+        """How many fits have a coefficient that their rows do not determine."""
+        return int(np.isnan(self.rows.theta).any(axis=0).sum())
+
+
+def one_response(job: Job, what: str) -> None:
+    if len(job.spec.responses) > 1:
+        raise OptionError(f"{what} takes one response. Call it for each.")
+
+
+def _response(job: Job, which: int) -> Model:
+    spec = job.spec
+    formula = f"{spec.responses[which].name} ~{spec.formula.partition('~')[2]}"
+    return fitting.fit(replace(job, spec=replace(spec, formula=formula, responses=spec.responses[which : which + 1])))
+
+
+def fit_responses(job: Job) -> Many:
+    """Several responses on the rows that have them all, from one factorisation."""
+    options, count = job.options, len(job.spec.responses)
+    evidence, solution = solve_job(job)
+    design, job = evidence.problem.design, replace(job, sample=evidence.problem.sample)
+    rows = Results.empty(len(design.all_names), count)
+    for i in range(count):
+        estimate = Estimate(design, solution.target(i), Sums.of(design, evidence.total, solution.ssr[i], i))
+        if options.method or options.cov_type != "nonrobust":  # these pass over the residuals
+            model = _response(replace(job, scheme=None), i)
+            rows.put(i, design.all_names, model.estimate, model.covariance)
+        else:
+            rows.put(i, design.all_names, estimate, Covariance.classical(estimate))
+    index = pd.Index([name for name, _ in job.spec.responses], name="response")
+    cautions = tuple(fitting.aliasing(estimate))
+    return Many(job.spec.formula, "response", index, design.all_names, rows, options.method, partial(_response, job), None, cautions)

@@ -1,0 +1,1 @@
+"""Models as versioned JSON. Reading one never runs code from it."""

@@ -1,0 +1,261 @@
+"""Format version 1: each record of a model, written and read side by side."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, get_args
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.design.calendar import Grid
+from lsqformula.design.clock import Calendar
+from lsqformula.design.coding import Coding, Piece
+from lsqformula.design.design import Design, Storage
+from lsqformula.design.dtypes import Kind
+from lsqformula.design.nodes import Node, column_names
+from lsqformula.design.spec import Named, reach
+from lsqformula.errors import ModelFileError
+from lsqformula.linalg.block import Combination
+from lsqformula.linalg.solver import Solution
+from lsqformula.models.covariance import Covariance, Meat
+from lsqformula.models.estimate import Estimate, Sums
+from lsqformula.models.forecast import is_timed
+from lsqformula.models.history import History, history
+from lsqformula.models.model import Model
+from lsqformula.models.sample import Tally
+from lsqformula.models.validation import Validation
+from lsqformula.storage.values import (
+    check,
+    read_array,
+    read_index,
+    read_node,
+    read_value,
+    write_array,
+    write_index,
+    write_node,
+    write_series,
+    write_value,
+)
+
+T = TypeVar("T")
+Saved = dict[str, Any]
+
+
+def _maybe(function: Callable[..., T], value: Any, *args: Any) -> T | None:
+    return None if value is None else function(value, *args)
+
+
+def _text(value: Any) -> str:
+    check(isinstance(value, str), "a name is not text")
+    return str(value)
+
+
+def write(model: Model) -> Saved:
+    validation, timed = model.validation, is_timed(model)
+    if validation is not None and validation.by_row:
+        validation = validation.pooled()  # its folds would give the rows away
+    return {
+        "formula": model.formula,
+        "settings": model.settings,
+        "method": model.method,
+        "weights": model.weights,
+        "design": _write_design(model.estimate.design),
+        "estimate": _write_estimate(model.estimate),
+        "covariance": _maybe(_write_covariance, model.covariance),
+        "rows": model.tally.rows,
+        "missing": list(model.tally.missing.items()),
+        "zero_weight": model.tally.zero_weight,
+        "has_constant": model.has_constant,
+        "total_squares": write_value(model.total_squares),
+        "log_weights": write_value(model.log_weights),
+        "validation": _maybe(_write_validation, validation),
+        "calendar": _maybe(_write_calendar, model.calendar if timed else None),
+        "history": _write_history(history(model)) if timed else None,
+    }
+
+
+def read(saved: Saved, context: Mapping[str, Any]) -> Model:
+    design = _read_design(saved["design"], context)
+    estimate = _read_estimate(saved["estimate"], design)
+    facts: dict[str, Any] = {name: float(read_value(saved[name])) for name in ("has_constant", "total_squares", "log_weights")}
+    if saved["calendar"] is not None:
+        facts["history"] = _read_history(saved["history"], design)
+    missing = {_text(name): int(count) for name, count in saved["missing"]}
+    return Model(
+        formula=_text(saved["formula"]),
+        estimate=estimate,
+        method=_maybe(_text, saved["method"]),
+        covariance=_maybe(_read_covariance, saved["covariance"], estimate),
+        weights=_maybe(_text, saved["weights"]),
+        tally=Tally(int(saved["rows"]), missing, int(saved["zero_weight"])),
+        calendar=_maybe(_read_calendar, saved["calendar"]),
+        validation=_maybe(_read_validation, saved["validation"], len(design.names)),
+        settings=_text(saved["settings"]),
+        facts=facts,
+    )
+
+
+def _write_term(name: str, node: Node) -> Saved:
+    try:
+        return {"name": name, "expression": write_node(node)}
+    except ModelFileError as error:
+        raise ModelFileError(f"The term {name} cannot be saved. {error}") from None
+
+
+def _write_design(design: Design) -> Saved:
+    def coding(c: Coding) -> Saved:
+        arrays = {"picks": write_array(c.picks), "matrix": write_array(c.matrix)}
+        return _write_term(c.name, c.node) | arrays | {"fields": c.fields, "levels": _maybe(write_index, c.levels), "prefix": c.prefix}
+
+    numbers = {id(c): i for i, c in enumerate(design.codings)}
+    return {
+        "responses": [_write_term(*part) for part in design.responses],
+        "offsets": [_write_term(*part) for part in design.offsets],
+        "intercept": design.intercept,
+        "factors": [coding(c) for c in design.codings],
+        "pieces": [{"term": p.term, "factors": [numbers[id(c)] for c in p.codings], "scale": p.scale} for p in design.pieces],
+        "storage": design.storage,
+        "kinds": list(design.kinds.items()),
+        "entangled": design.entangled,
+        "shift": write_array(design.shift),
+        "scale": write_array(design.scale),
+        "names": design.names,
+        "positions": design.positions.tolist(),
+    }
+
+
+def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
+    def named(part: Saved) -> Named:
+        return Named(_text(part["name"]), read_node(part["expression"], context))
+
+    def coding(part: Saved) -> Coding:
+        (name, node), levels = named(part), _maybe(read_index, part["levels"])
+        picks = None if part["picks"] is None else read_array(part["picks"], None, dtype=np.intp)
+        fields = None if part["fields"] is None else list(map(_text, part["fields"]))
+        matrix = None if part["matrix"] is None else read_array(part["matrix"], len(part["fields"]), len(part["levels"]["values"]))
+        if levels is not None:
+            check(picks is not None and levels.is_unique and 0 <= picks.min() <= picks.max() < len(levels), "levels do not match")
+        return Coding(node, name, picks, fields, levels, matrix, _text(part["prefix"]))
+
+    codings = [coding(part) for part in saved["factors"]]
+    design = Design(
+        responses=tuple(map(named, saved["responses"])),
+        offsets=tuple(map(named, saved["offsets"])),
+        intercept=bool(saved["intercept"]),
+        pieces=tuple(Piece(_text(p["term"]), tuple(codings[i] for i in p["factors"]), float(p["scale"])) for p in saved["pieces"]),
+        storage=saved["storage"],
+        kinds=dict(saved["kinds"]),
+        entangled=tuple(map(_text, saved["entangled"])),
+        origin=(read_array(saved["shift"], None), read_array(saved["scale"], None)),
+    )
+    check(design.storage in get_args(Storage) and set(design.kinds.values()) <= set(get_args(Kind)), "a kind is unknown")
+    check(len(design.responses) == 1 and len(design.shift) == len(design.scale) == design.layout.size, "sizes do not match")
+    check(design.names == saved["names"] and design.positions.tolist() == saved["positions"], "its terms do not match its names")
+    check(set(column_names(*design.predictors)) <= set(design.kinds), "a column has no kind")
+    return design
+
+
+def _write_estimate(estimate: Estimate) -> Saved:
+    solution = estimate.solution
+    combinations = {"residual": solution.residual, "root": solution.root, "null": solution.null}
+    arrays = ("ssr", "kept", "aliased", "slack", "group_weights", "low")
+    return {
+        **{name: [write_array(c.matrix), write_array(c.offsets)] for name, c in combinations.items()},
+        **{name: write_array(getattr(solution, name)) for name in arrays},
+        "delicate": solution.delicate,
+        "sums": list(map(write_value, estimate.sums)),
+        "pinned": list(estimate.pinned.items()),
+    }
+
+
+def _read_estimate(saved: Saved, design: Design) -> Estimate:
+    size, groups = design.layout.size, design.groups
+    kept, aliased = (read_array(saved[name], None, dtype=np.intp) for name in ("kept", "aliased"))
+    check(sorted([*kept, *aliased]) == sorted(design.order), "its solution does not match its terms")
+
+    def combination(name: str, count: int | None) -> Combination:
+        matrix = read_array(saved[name][0], size, count)
+        check(np.isfinite(matrix).all(), "a coefficient is not finite")
+        return Combination(matrix, read_array(saved[name][1], groups, matrix.shape[1]) if groups else None)
+
+    solution = Solution(
+        residual=combination("residual", 1),
+        ssr=read_array(saved["ssr"], 1),
+        root=combination("root", None),
+        kept=kept,
+        aliased=aliased,
+        null=combination("null", len(aliased)),
+        slack=read_array(saved["slack"], len(aliased)),
+        group_weights=read_array(saved["group_weights"], groups) if groups else None,
+        delicate=bool(saved["delicate"]),
+        low=_maybe(read_array, saved["low"], size, 1),
+    )
+    rows, *sums = map(read_value, saved["sums"])
+    check(rows > 0 and sums[0] > 0, "it has no rows")
+    return Estimate(design, solution, Sums(int(rows), *map(float, sums)), {int(i): float(v) for i, v in saved["pinned"]})
+
+
+def _write_covariance(covariance: Covariance) -> Saved:
+    meats = {"meat": covariance.meat, "unknown": covariance.unknown}
+    return {
+        "kind": covariance.kind,
+        "df": covariance.df,
+        "sigma2": write_value(covariance.sigma2),
+        "reason": covariance.reason,
+        **{name: meat and list(map(write_array, meat)) for name, meat in meats.items()},
+    }
+
+
+def _read_covariance(saved: Saved, estimate: Estimate) -> Covariance:
+    width, groups = len(estimate.solution.root) + (estimate.baseline is not None), estimate.design.groups
+
+    def meat(parts: list[Any]) -> Meat:
+        inner = read_array(parts[0], *[width] * min(len(parts[0]["shape"]), 2))
+        return Meat(inner, _maybe(read_array, parts[1], groups, width), read_array(parts[2], groups) if groups else None)
+
+    sigma2, unknown = float(read_value(saved["sigma2"])), _maybe(meat, saved["unknown"])
+    return Covariance(_text(saved["kind"]), int(saved["df"]), sigma2, meat(saved["meat"]), unknown, _text(saved["reason"]))
+
+
+def _write_validation(validation: Validation) -> Saved:
+    arrays = {name: write_array(getattr(validation, name)) for name in ("train", "test", "tested", "theta", "known_spread")}
+    return {"scheme": validation.scheme, "labels": write_index(validation.labels), "by_row": validation.by_row, **arrays}
+
+
+def _read_validation(saved: Saved, width: int) -> Validation:
+    labels = read_index(saved["labels"])
+    train, test = (read_array(saved[name], len(labels), len(Sums._fields)) for name in ("train", "test"))
+    tested, theta = read_array(saved["tested"], len(labels)), read_array(saved["theta"], len(labels), width)
+    spread = _maybe(read_array, saved["known_spread"], 3, width)
+    return Validation(_text(saved["scheme"]), labels, train, test, tested, theta, None, bool(saved["by_row"]), spread)
+
+
+def _write_calendar(calendar: Calendar) -> Saved:
+    indexes = {name: write_index(getattr(calendar, name)) for name in ("labels", "first", "last")}
+    return {"time": calendar.time, "panel": calendar.panel, "spacing": calendar.spacing, "grid": calendar.grid, "counts": write_array(calendar.counts), **indexes}
+
+
+def _read_calendar(saved: Saved) -> Calendar:
+    labels, first, last = (read_index(saved[name]) for name in ("labels", "first", "last"))
+    grid = None if saved["grid"] is None else Grid(*saved["grid"])
+    check(saved["spacing"] in (("grid",) if grid else ("trading days", "irregular", "rows")), "its spacing is unknown")
+    check(len(labels) == len(first) == len(last) and (grid is None or grid.step > 0), "its calendar is inconsistent")
+    time, panel = _maybe(_text, saved["time"]), _maybe(_text, saved["panel"])
+    return Calendar(time, panel, saved["spacing"], grid, labels, first, last, read_array(saved["counts"], len(labels), dtype=int))
+
+
+def _write_history(past: History) -> Saved:
+    return {
+        "columns": [[name, write_series(series, name)] for name, series in past.columns.items()],
+        "labels": write_index(past.labels),
+        "last": write_index(past.last),
+        "counters": write_array(past.counters),
+        "month_ends": past.month_ends,
+    }
+
+
+def _read_history(saved: Saved, design: Design) -> History:
+    length = max(map(reach, [*design.predictors, design.responses[0].node]))
+    columns = {_text(name): pd.Series(read_index(values)).infer_objects() for name, values in saved["columns"]}
+    labels, last = read_index(saved["labels"]), read_index(saved["last"])
+    check(len(labels) == len(last) and all(len(c) == length * len(last) for c in columns.values()), "its history is incomplete")
+    return History(length, columns, labels, last, read_array(saved["counters"], 3, len(last)), bool(saved["month_ends"]))

@@ -1,0 +1,184 @@
+"""Scalars, arrays, indexes and expression trees as strict JSON, and back."""
+
+import datetime
+import decimal
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import limits
+from lsqformula.design import dtypes
+from lsqformula.design.dtypes import Array
+from lsqformula.design.functions import ON_SERIES, ROWWISE, TEMPORAL, UFUNCS
+from lsqformula.design.nodes import Call, Column, Const, Foreign, Node
+from lsqformula.errors import ModelFileError
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "tuple": lambda items: tuple(map(read_value, items)),
+    "list": lambda items: list(map(read_value, items)),
+    "set": lambda items: set(map(read_value, items)),
+    "array": lambda items: np.array(read_value(items)),
+    "dict": lambda pairs: dict(map(read_value, pairs)),
+    "timestamp": lambda v: pd.Timestamp(v[0]) if v[1] is None else pd.Timestamp(v[0]).tz_convert(v[1]),
+    "date": datetime.date.fromisoformat,
+    "time": datetime.time.fromisoformat,
+    "timedelta": lambda nanoseconds: pd.Timedelta(int(nanoseconds)),
+    "period": lambda v: pd.Period(ordinal=v[0], freq=v[1]),
+    "interval": lambda v: pd.Interval(*map(read_value, v)),
+    "decimal": decimal.Decimal,
+    "bytes": bytes.fromhex,
+}
+# The arguments that set how much work a function does: their position and limit.
+_SIZES = {
+    "powers": (1, limits.DEGREE),
+    "b_spline": (2, limits.DEGREE),
+    "fourier": (2, limits.BASIS_COLUMNS),
+    "hashed": (1, limits.COLUMNS),
+    "lag": (1, limits.LOOKBACK),
+    "moving_average": (1, limits.LOOKBACK),
+}
+
+
+def check(condition: object, what: str) -> None:
+    if not condition:
+        raise ValueError(what)
+
+
+def write_value(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+    if value is None or value is pd.NaT or value is pd.NA:
+        return None
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": str(value)}
+    if isinstance(value, int | str):
+        return value
+    if isinstance(value, tuple | list | set | range):
+        return {type(value).__name__ if type(value) in (list, set) else "tuple": [write_value(v) for v in value]}
+    if isinstance(value, np.ndarray):
+        return {"array": write_value(value.tolist())}
+    if isinstance(value, dict):
+        return {"dict": [write_value(pair) for pair in value.items()]}
+    if isinstance(value, datetime.datetime):
+        return {"timestamp": [value.isoformat(), _zone(value.tzinfo)]}
+    if isinstance(value, datetime.date | datetime.time):
+        return {type(value).__name__: value.isoformat()}
+    if isinstance(value, datetime.timedelta):
+        return {"timedelta": pd.Timedelta(value).value}
+    if isinstance(value, pd.Period):
+        return {"period": [value.ordinal, value.freqstr]}
+    if isinstance(value, pd.Interval):
+        return {"interval": [write_value(v) for v in (value.left, value.right, value.closed)]}
+    if isinstance(value, decimal.Decimal):
+        return {"decimal": str(value)}
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    raise ModelFileError(f"A value of type {type(value).__name__} cannot be saved. Convert it to text or a number before fitting.")
+
+
+def _zone(zone: Any) -> str | None:
+    if zone is None:
+        return None
+    try:
+        pd.Timestamp(0, tz=str(zone))
+    except (KeyError, ValueError, OSError):
+        raise ModelFileError(f"The time zone {zone} has no name to save. Use one such as 'Europe/Paris'.") from None
+    return str(zone)
+
+
+def read_value(saved: Any) -> Any:
+    if isinstance(saved, dict):
+        ((tag, content),) = saved.items()
+        return _READERS[tag](content)
+    check(not isinstance(saved, list), "a value is a bare list")
+    return saved
+
+
+def write_array(array: Array | None) -> Any:
+    if array is None:
+        return None
+    flat = array.ravel().tolist()
+    return {"shape": list(array.shape), "values": flat if np.isfinite(array).all() else list(map(write_value, flat))}
+
+
+def read_array(saved: Any, *shape: int | None, dtype: type = float) -> Array:
+    """An array of the given shape, in which None stands for any length."""
+    array: Array = np.array([read_value(v) if type(v) is dict else v for v in saved["values"]], dtype).reshape(saved["shape"])
+    check(array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape)), "an array has the wrong shape")
+    return array
+
+
+def write_index(index: pd.Index) -> dict[str, Any]:
+    dated = isinstance(index, pd.DatetimeIndex)
+    return {"name": write_value(index.name), "unit": index.unit if dated else None, "values": [write_value(v) for v in index.tolist()]}
+
+
+def read_index(saved: Any) -> pd.Index:
+    values, name = [read_value(v) for v in saved["values"]], read_value(saved["name"])
+    if saved["unit"] is not None:
+        return pd.DatetimeIndex(values, name=name).as_unit(saved["unit"])
+    return pd.Index(values, name=name, tupleize_cols=False)
+
+
+def write_series(series: pd.Series, name: str) -> dict[str, Any]:
+    dated = dtypes.kind_of(series, name) == "date"
+    return write_index(pd.Index(dtypes.as_dates(series) if dated else series.tolist(), tupleize_cols=False))
+
+
+def write_node(node: Node) -> Any:
+    if isinstance(node, Column):
+        return {"column": node.name}
+    if isinstance(node, Const):
+        if not isinstance(node.value, Foreign):
+            return {"constant": write_value(node.value)}
+        try:
+            return {"object": write_value(node.value.value)}
+        except ModelFileError:
+            return {"supplied": _name(node.value)}
+    function = {"function": node.function} if isinstance(node.function, str) else {"own": _name(node.function)}
+    options = {"options": {key: write_node(value) for key, value in node.options}} if node.options else {}
+    return {**function, "args": [write_node(arg) for arg in node.args], **options}
+
+
+def _name(foreign: Foreign) -> str:
+    if foreign.name is None:
+        raise ModelFileError("It holds Python code, which a saved model never does. Move the code into a named function, or compute it as a column.")
+    return foreign.name
+
+
+def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
+    check(depth <= 2 * limits.NESTING, "an expression nests too deeply")
+    if "column" in saved:
+        check(isinstance(saved["column"], str), "a column's name is not text")
+        return Column(saved["column"])
+    if "constant" in saved:
+        constant = Const(read_value(saved["constant"]))
+        hash(constant)
+        return constant
+    if "object" in saved:
+        return Const(Foreign(None, read_value(saved["object"])))
+    if "supplied" in saved:
+        return Const(_supplied(saved["supplied"], context))
+    args = tuple(read_node(arg, context, depth + 1) for arg in saved["args"])
+    if "own" in saved:
+        options = tuple((key, read_node(value, context, depth + 1)) for key, value in saved.get("options", {}).items())
+        return Call(_supplied(saved["own"], context), args, options)
+    name = saved["function"]
+    check(name in ROWWISE or name in ON_SERIES or name in TEMPORAL, f"{name!r} is not a known function")
+    # A further argument would be the array that NumPy writes to.
+    check(len(args) == UFUNCS[name].nin if name in UFUNCS else name != "round" or len(args) == 2, f"{name} has the wrong arguments")
+    if name in _SIZES:
+        size = getattr(args[_SIZES[name][0]], "value", None)
+        check(isinstance(size, int) and 0 <= size <= _SIZES[name][1], f"{name} is past its limit")
+    lengths = [len(args), *(len(a.value) for a in args if isinstance(a, Const) and isinstance(a.value, tuple) and name != "isin")]
+    check(max(lengths) <= 2 * limits.BASIS_COLUMNS, f"{name} is past its limit")
+    return Call(name, args)
+
+
+def _supplied(name: str, context: Mapping[str, Any]) -> Foreign:
+    if name not in context:
+        raise ModelFileError(f"The model uses your own {name!r}, which its file does not hold. Pass it again: lsq.load(path, context={{{name!r}: ...}}).")
+    return Foreign(name, context[name])
