@@ -13,7 +13,11 @@ from lsqformula.design.dtypes import Array
 
 
 def hinge(x: Array, *knots: Any) -> Array:
-    excess = x - (knots[0] if len(knots) == 1 else np.stack(np.broadcast_arrays(*knots)).reshape(len(knots), -1))
+    excess = x - (
+        knots[0]
+        if len(knots) == 1
+        else np.stack(np.broadcast_arrays(*knots)).reshape(len(knots), -1)
+    )
     return np.maximum(excess, 0.0, out=excess)
 
 
@@ -59,7 +63,9 @@ def cubic_spline(
         "constraints": None if constraints is None else np.array(constraints),
     }
     # NaN would index past the last knot.
-    columns = natural_cubic_spline(np.nan_to_num(x, nan=knots[0]), extrapolation=outside, _state=state)
+    columns = natural_cubic_spline(
+        np.nan_to_num(x, nan=knots[0]), extrapolation=outside, _state=state
+    )
     return np.where(np.isfinite(x), list(columns.values()), np.nan)
 
 

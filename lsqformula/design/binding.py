@@ -49,7 +49,20 @@ _DEFAULTS: dict[str, Any] = {
     **{name: TRANSFORMS[name] for name in ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")},
 }
 # Ordinary names that a caller's scope would not be expected to override in a formula.
-_BUILTINS = ("range", "list", "tuple", "dict", "len", "int", "float", "str", "bool", "sorted", "sum", "zip")
+_BUILTINS = (
+    "range",
+    "list",
+    "tuple",
+    "dict",
+    "len",
+    "int",
+    "float",
+    "str",
+    "bool",
+    "sorted",
+    "sum",
+    "zip",
+)
 # `from math import log` should not displace the built-in log.
 _LIBRARIES = ("numpy", "math", "builtins", "formulaic", "patsy", "statistics", "lsqformula")
 
@@ -96,7 +109,12 @@ class Binder:
         inner = node.args[0] if isinstance(node, Call) and node.function in macros.OUTER else node
         if isinstance(inner, Const):
             for part in ast.walk(tree):
-                if isinstance(part, ast.Name) and part.id in self.scope and not callable(self.scope[part.id]) and part.id not in _DEFAULTS:
+                if (
+                    isinstance(part, ast.Name)
+                    and part.id in self.scope
+                    and not callable(self.scope[part.id])
+                    and part.id not in _DEFAULTS
+                ):
                     self.schema.require(part.id)
             raise FormulaError(f"The term {name} uses no column of the data. Remove it.")
         return node
@@ -181,7 +199,9 @@ class Binder:
         if (method := macros.method(tree.func.attr, args, options)) is not None:
             receiver = self._bind(tree.func.value)
             if not isinstance(receiver, Const):
-                return macros.expand(method[0], [receiver, *method[1]], options, self.schema.holds_labels)
+                return macros.expand(
+                    method[0], [receiver, *method[1]], options, self.schema.holds_labels
+                )
         return self._snippet(tree)
 
     def _function(self, name: str) -> tuple[str | None, Any]:
@@ -219,9 +239,15 @@ class Binder:
             named = isinstance(node, ast.expr) and syntax.dotted(node) in self.schema.columns
             whole = isinstance(node, ast.Name | ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare)
             if not top and free and (named or whole):
-                if isinstance(node, ast.Name) and not named and (value := self._lookup(node.id)) is not None:
+                if (
+                    isinstance(node, ast.Name)
+                    and not named
+                    and (value := self._lookup(node.id)) is not None
+                ):
                     if value is np or value is pd:
-                        return ast.Name(value.__name__.replace("numpy", "np").replace("pandas", "pd"))
+                        return ast.Name(
+                            value.__name__.replace("numpy", "np").replace("pandas", "pd")
+                        )
                     parts.append(constant(value, node.id))
                 else:
                     parts.append(self._bind(node))

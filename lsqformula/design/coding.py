@@ -96,7 +96,9 @@ class Factor:
         self.full, self.spans_intercept, self._contrast = full, spans_intercept, contrast
 
     @classmethod
-    def category(cls, node: Node, name: str, levels: pd.Index, contrast: Any, spans: bool) -> "Factor":
+    def category(
+        cls, node: Node, name: str, levels: pd.Index, contrast: Any, spans: bool
+    ) -> "Factor":
         contrast = as_contrast(contrast, name)
         factor = cls(Coding(node, name, np.arange(len(levels)), None, levels), spans, contrast)
         if isinstance(contrast, contr.CustomContrasts):
@@ -115,15 +117,24 @@ class Factor:
         if len(full.levels) == 1:
             return Coding(full.node, full.name, full.picks[:0], None, full.levels)
         most = limits.DEGREE if isinstance(contrast, contr.PolyContrasts) else limits.BASIS_COLUMNS
-        limits.check(len(full.levels), most, f"The term {full.name} has contrasts over {{}} levels", "Use the default treatment contrasts.")
+        limits.check(
+            len(full.levels),
+            most,
+            f"The term {full.name} has contrasts over {{}} levels",
+            "Use the default treatment contrasts.",
+        )
         levels = full.levels.tolist()
         try:
             matrix = np.array(contrast.get_coding_matrix(levels), float).T
             fields = [str(field) for field in contrast.get_coding_column_names(levels)]
             prefix = contrast.get_factor_format(levels).format(name="", field="")[1:-1]
         except Exception as error:
-            raise FormulaError(f"The contrasts of {full.name} do not fit its {len(levels)} levels: {error}") from error
-        return Coding(full.node, full.name, np.arange(len(matrix)), fields, full.levels, matrix, prefix)
+            raise FormulaError(
+                f"The contrasts of {full.name} do not fit its {len(levels)} levels: {error}"
+            ) from error
+        return Coding(
+            full.node, full.name, np.arange(len(matrix)), fields, full.levels, matrix, prefix
+        )
 
 
 def as_contrast(contrast: Any, name: str) -> Any:
@@ -160,7 +171,9 @@ def _baseline(contrast: Any, levels: pd.Index, name: str) -> int:
         ) from None
 
 
-def pieces_of(terms: Sequence[Term], factors: dict[int, Factor], shared: dict[Any, Piece]) -> list[Piece]:
+def pieces_of(
+    terms: Sequence[Term], factors: dict[int, Factor], shared: dict[Any, Piece]
+) -> list[Piece]:
     """The columns of every term but the intercept, with none that earlier terms span.
 
     Equal pieces are one object among all designs that are given the same `shared`.
@@ -171,7 +184,12 @@ def pieces_of(terms: Sequence[Term], factors: dict[int, Factor], shared: dict[An
     for term, name in zip(terms, names):
         if len(term.factors) > limits.INTERACTION_CATEGORIES:
             count = len(spanning.intersection(term.factors))
-            limits.check(count, limits.INTERACTION_CATEGORIES, f"The term {name} crosses {{}} categories", "Combine them into one column.")
+            limits.check(
+                count,
+                limits.INTERACTION_CATEGORIES,
+                f"The term {name} crosses {{}} categories",
+                "Combine them into one column.",
+            )
     for term, name, parts in zip(terms, names, _scopes(tuple(terms), spanning)):
         for part in filter(None, parts):
             codings = (factors[i].reduced if reduced else factors[i].full for i, reduced in part)

@@ -80,7 +80,10 @@ class Design:
         offset = self.offset
         if offset is None:
             return list(self.responses)
-        return [*(Named(n, call("subtract", y, offset)) for n, y in self.responses), *self.responses]
+        return [
+            *(Named(n, call("subtract", y, offset)) for n, y in self.responses),
+            *self.responses,
+        ]
 
     @cached_property
     def codings(self) -> list[Coding]:
@@ -210,4 +213,7 @@ class Design:
 
 
 def _is_sparse(piece: Piece) -> bool:
-    return piece.width > SPARSE_WIDTH and math.prod(c.width for c in piece.codings if c.indicators) > SPARSE_WIDTH
+    return (
+        piece.width > SPARSE_WIDTH
+        and math.prod(c.width for c in piece.codings if c.indicators) > SPARSE_WIDTH
+    )

@@ -31,7 +31,9 @@ class Filler:
         self._moved = moved if targets else moved[moved < design.layout.targets[0]]
 
     @np.errstate(all="ignore")  # the caller finds and explains what is not finite
-    def __call__(self, rows: Rows, out: Array | None = None) -> tuple[Array, list[Entry], Array | None]:
+    def __call__(
+        self, rows: Rows, out: Array | None = None
+    ) -> tuple[Array, list[Entry], Array | None]:
         """The dense columns, the sparse entries, and the codes of the eliminated category."""
         design, layout = self.design, self.design.layout
         width = layout.dense if self.targets else layout.targets[0]
@@ -69,7 +71,9 @@ class _Values:
         if key not in self._known:
             codes = self._known[key] = self.rows.codes(coding.node, coding.levels)
             if len(codes) and codes.min() < 0:
-                raise DataError(f"The term {coding.name} has a level that an earlier pass did not show. The source must give the same rows each time.")
+                raise DataError(
+                    f"The term {coding.name} has a level that an earlier pass did not show. The source must give the same rows each time."
+                )
         return self._known[key]
 
     def numbers(self, coding: Coding) -> Array:
@@ -134,7 +138,9 @@ def with_origin(design: Design, sample: Rows) -> Design:
         if extreme.any():
             for (name, _), position in zip(design.targets, layout.targets):
                 if extreme[position - 1] and not 1e-120 < size[position - 1] < 1e120:
-                    raise DataError(f"The response {name} is near {size[position - 1]:.0e}, where its squares leave the range of float64. Rescale it.")
+                    raise DataError(
+                        f"The response {name} is near {size[position - 1]:.0e}, where its squares leave the range of float64. Rescale it."
+                    )
             extreme[layout.targets - 1] = False
             scale[1 : layout.dense][extreme] = 2.0 ** -np.frexp(size[extreme])[1].clip(-1000, 1000)
             columns *= scale[1 : layout.dense, None]

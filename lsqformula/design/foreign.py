@@ -27,13 +27,18 @@ def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: in
     function, keys = node.function.value, [key for key, _ in node.options]
 
     def run(floats: bool, rows: Array | None = None) -> Any:
-        args = [_handed(v, floats, rows) if column else _constant(v) for v, column in zip(values, by_row)]
+        args = [
+            _handed(v, floats, rows) if column else _constant(v)
+            for v, column in zip(values, by_row)
+        ]
         with np.errstate(all="ignore"):
             result = function(*args[: len(node.args)], **dict(zip(keys, args[len(node.args) :])))
         return _as_pandas(result, size if rows is None else len(rows))
 
     floats, result = False, None
-    if node.function.name and any(c and v.ndim == 1 and v.dtype.kind in "iu" for v, c in zip(values, by_row)):
+    if node.function.name and any(
+        c and v.ndim == 1 and v.dtype.kind in "iu" for v, c in zip(values, by_row)
+    ):
         # Floats cannot overflow silently, but labels and look-ups need the integers.
         try:
             result = run(floats=True)
@@ -45,12 +50,16 @@ def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: in
     except LsqError:
         raise
     except Exception as error:
-        raise FormulaError(f"Cannot evaluate {describe(node)}: {type(error).__name__}: {error}") from error
+        raise FormulaError(
+            f"Cannot evaluate {describe(node)}: {type(error).__name__}: {error}"
+        ) from error
     columns = [value for value, column in zip(values, by_row) if column]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            rowwise = all(_same(run(floats, rows), result.iloc[rows]) for rows in _probes(columns, size))
+            rowwise = all(
+                _same(run(floats, rows), result.iloc[rows]) for rows in _probes(columns, size)
+            )
         except Exception:
             rowwise = False
     return Result(result, rowwise)

@@ -73,8 +73,13 @@ INTEGRAL = frozenset(
 
 
 def _compare(test: Function, a: Any, b: Any) -> pd.Series:
-    unordered = [isinstance(s, pd.Series) and s.dtype == "category" and not s.cat.ordered for s in (a, b)]
-    a, b = (s.astype(object) if plain and not isinstance(t, str) else s for s, t, plain in zip((a, b), (b, a), unordered))
+    unordered = [
+        isinstance(s, pd.Series) and s.dtype == "category" and not s.cat.ordered for s in (a, b)
+    ]
+    a, b = (
+        s.astype(object) if plain and not isinstance(t, str) else s
+        for s, t, plain in zip((a, b), (b, a), unordered)
+    )
     return test(a, b)
 
 
@@ -88,7 +93,20 @@ def _date_part(part: str, series: pd.Series) -> pd.Series:
     return values.astype("Int64") if values.dtype.kind == "f" else values
 
 
-DATE_PARTS = ("year", "quarter", "month", "day", "hour", "minute", "second", "dayofweek", "weekday", "dayofyear", "day_of_week", "day_of_year")
+DATE_PARTS = (
+    "year",
+    "quarter",
+    "month",
+    "day",
+    "hour",
+    "minute",
+    "second",
+    "dayofweek",
+    "weekday",
+    "dayofyear",
+    "day_of_week",
+    "day_of_year",
+)
 
 # Row-wise functions of pandas columns, for what is not a number.
 ON_SERIES: dict[str, Function] = {

@@ -24,7 +24,13 @@ class Statement(NamedTuple):
 
 def read(statements: str | Iterable[str], names: Sequence[str]) -> list[Statement]:
     """Parse statements about the named coefficients. Spaces inside a name do not matter."""
-    texts = [statements] if isinstance(statements, str) else list(statements) if isinstance(statements, Iterable) else [statements]
+    texts = (
+        [statements]
+        if isinstance(statements, str)
+        else list(statements)
+        if isinstance(statements, Iterable)
+        else [statements]
+    )
     if not texts or not all(isinstance(text, str) for text in texts):
         raise FormulaError("Give statements as text, such as 'beds = 0, area = 2*condo'.")
     exact = {name: i for i, name in enumerate(names)}
@@ -46,7 +52,9 @@ def _tight(text: str) -> str:
     return "".join(text.split()).replace('"', "'")
 
 
-def _tokens(text: str, known: dict[str, int], lengths: list[int], names: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _tokens(
+    text: str, known: dict[str, int], lengths: list[int], names: Sequence[str]
+) -> Iterator[tuple[str, str]]:
     """Python tokens, in which coefficient i is `ci`, each with the text that it came from."""
     at = 0
     while at < len(text):
@@ -59,12 +67,16 @@ def _tokens(text: str, known: dict[str, int], lengths: list[int], names: Sequenc
         else:
             word = _WORD.match(text, at)
             name = word[0] if word and text[at] != "`" else text[at:].split("`")[1]
-            raise FormulaError(f"No coefficient {name!r} in {text!r}. {nearest(name, names[:2_000])}")
+            raise FormulaError(
+                f"No coefficient {name!r} in {text!r}. {nearest(name, names[:2_000])}"
+            )
         yield token, text[at:end]
         at = end
 
 
-def _name_at(text: str, at: int, known: dict[str, int], lengths: list[int]) -> tuple[int, int] | None:
+def _name_at(
+    text: str, at: int, known: dict[str, int], lengths: list[int]
+) -> tuple[int, int] | None:
     """The longest name that starts here, and where it ends."""
     for end in range(min(len(text), at + 2 * lengths[0] + 8), at, -1):
         piece = text[at:end]
@@ -86,7 +98,9 @@ def _statements(code: str, text: str) -> list[Statement]:
     try:
         sides = [_linear(ast.parse(part.strip(), mode="eval").body) for part in parts[::2]]
     except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
-        raise FormulaError(f"Cannot read {text!r}. Write sums of numbers times coefficients, joined by =, <= or >=.") from None
+        raise FormulaError(
+            f"Cannot read {text!r}. Write sums of numbers times coefficients, joined by =, <= or >=."
+        ) from None
     found = []
     for left, relation, right in zip(sides, parts[1::2], sides[1:]):
         total = _sum(right, left, -1) if "<" in relation else _sum(left, right, -1)

@@ -44,13 +44,17 @@ class Learner:
     first partition alone; a later pass raises if there are more.
     """
 
-    def __init__(self, specs: Sequence[Spec], scan: Scan, centre: bool = True, guess: bool = False) -> None:
+    def __init__(
+        self, specs: Sequence[Spec], scan: Scan, centre: bool = True, guess: bool = False
+    ) -> None:
         self._scan = scan
         self._moments: dict[Node, tuple[Moments, int]] = {}
         self._pieces: dict[Any, Piece] = {}
         self._learned: dict[Node, Node] = {}
         self._named = list(dict.fromkeys(spec.factors[i] for spec in specs for i in spec.used))
-        self._others = list(dict.fromkeys(p for spec in specs for p in (*spec.responses, *spec.offsets)))
+        self._others = list(
+            dict.fromkeys(p for spec in specs for p in (*spec.responses, *spec.offsets))
+        )
         # The span of raw powers survives a shift only as a main effect beside the intercept.
         self._uncentred = {
             spec.factors[i].node
@@ -80,7 +84,11 @@ class Learner:
 
     def design(self, spec: Spec, storage: Storage) -> Design:
         factors = {i: self.factors[spec.factors[i]] for i in spec.used}
-        own = {*spec.responses, *spec.offsets, *(spec.factors[i] for i in spec.used)} if self._entangled else ()
+        own = (
+            {*spec.responses, *spec.offsets, *(spec.factors[i] for i in spec.used)}
+            if self._entangled
+            else ()
+        )
         return Design(
             responses=tuple(Named(part.name, self._nodes[part]) for part in spec.responses),
             offsets=tuple(Named(part.name, self._nodes[part]) for part in spec.offsets),
@@ -95,9 +103,13 @@ class Learner:
         node, table = self._nodes[part], self._sample.table
         with in_term(part.name):
             if table.kind(node) == "category" and table.coded(node).values.dtype.kind not in "biuf":
-                raise DataError(f"{part.name!r} is a category, but a response must be a number. Use a comparison such as I(y == 'a').")
+                raise DataError(
+                    f"{part.name!r} is a category, but a response must be a number. Use a comparison such as I(y == 'a')."
+                )
             if np.ndim(self._sample.evaluate(node)) != 1:
-                raise FormulaError("A response or offset is a single column. Join several responses with '+'.")
+                raise FormulaError(
+                    "A response or offset is a single column. Join several responses with '+'."
+                )
 
     def _top(self, part: Named) -> Node:
         node = part.node
@@ -141,7 +153,13 @@ class Learner:
             if self._scan.lazy:  # one pass serves every transform that can already be evaluated
                 parts = (p for _, n in (*self._named, *self._others) for p in walk(n))
                 found = (p.args[0] for p in parts if isinstance(p, Call) and p.function in LEARNERS)
-                wanted += [n for n in found if n not in self._moments and not isinstance(n, Const) and not calls(n, LEARNERS)]
+                wanted += [
+                    n
+                    for n in found
+                    if n not in self._moments
+                    and not isinstance(n, Const)
+                    and not calls(n, LEARNERS)
+                ]
             wanted = list(dict.fromkeys(wanted))
             self._moments |= zip(wanted, moments_of(self._scan.needing(inputs(node)), wanted))
         moments, spoiled = self._moments[node]
@@ -159,7 +177,12 @@ def _inner(node: Node) -> Node:
 
 
 def _same_family(a: Node, b: Call) -> bool:
-    return isinstance(a, Call) and a.function == "poly" and a.args[::2] == b.args[::2] and isinstance(a.args[1], Const)
+    return (
+        isinstance(a, Call)
+        and a.function == "poly"
+        and a.args[::2] == b.args[::2]
+        and isinstance(a.args[1], Const)
+    )
 
 
 def _degree(node: Node) -> int:
@@ -174,7 +197,9 @@ def _numeric(part: Named, node: Node, sample: Rows) -> Factor:
     if values.ndim == 1:
         return Factor(Coding(node, part.name))
     assert isinstance(node, Call)
-    fields, spans = bases.fields(node.function, [getattr(a, "value", None) for a in node.args], len(values))
+    fields, spans = bases.fields(
+        node.function, [getattr(a, "value", None) for a in node.args], len(values)
+    )
     if isinstance(node.function, Foreign):
         fields = [str(label) for label in sample.table.series(node).columns]
     elif isinstance(part.node, Call) and part.node.function == "poly":

@@ -28,13 +28,24 @@ class _Seen(NamedTuple):
     def merge(self, other: "_Seen") -> "_Seen":
         if not (self.rows and other.rows):
             return self if self.rows else other
-        agree = self.order is not None and other.order is not None and self.order.equals(other.order)
+        agree = (
+            self.order is not None and other.order is not None and self.order.equals(other.order)
+        )
         values = self.values.append(other.values).unique()
-        return _Seen(values, self.order if agree else None, self.rows + other.rows, self.undefined + other.undefined)
+        return _Seen(
+            values,
+            self.order if agree else None,
+            self.rows + other.rows,
+            self.undefined + other.undefined,
+        )
 
     def levels(self) -> pd.Index:
         if self.order is not None:
-            return self.values if self.values is self.order else self.order[self.order.isin(self.values)]
+            return (
+                self.values
+                if self.values is self.order
+                else self.order[self.order.isin(self.values)]
+            )
         if self.values.is_monotonic_increasing:
             return self.values
         try:
@@ -59,7 +70,9 @@ def _seen(rows: Rows, node: Node) -> _Seen:
     undefined = 0 if isinstance(node, Column) else int(np.count_nonzero(codes < 0))
     if values.dtype.kind == "f":
         undefined += int(np.isin(codes, np.flatnonzero(np.isinf(values))).sum())
-    return _Seen(values if found.all() else values[found], values if ordered else None, rows.size, undefined)
+    return _Seen(
+        values if found.all() else values[found], values if ordered else None, rows.size, undefined
+    )
 
 
 def seen_levels(scan: Scan, nodes: list[Node]) -> dict[Node, _Seen]:
@@ -74,8 +87,14 @@ def seen_levels(scan: Scan, nodes: list[Node]) -> dict[Node, _Seen]:
 
 def learn(categories: Mapping[Named, Node], scan: Scan) -> dict[Named, Factor]:
     """A factor for each category, from one pass. A node is a call of C(), or bare labels."""
-    marked = {part: node for part, node in categories.items() if isinstance(node, Call) and node.function == "C"}
-    nodes = {part: marked[part].args[0] if part in marked else node for part, node in categories.items()}
+    marked = {
+        part: node
+        for part, node in categories.items()
+        if isinstance(node, Call) and node.function == "C"
+    }
+    nodes = {
+        part: marked[part].args[0] if part in marked else node for part, node in categories.items()
+    }
     seen = seen_levels(scan, list(dict.fromkeys(nodes.values())))
     ordered = {node: found.levels() for node, found in seen.items()}
     factors = {}
@@ -85,7 +104,9 @@ def learn(categories: Mapping[Named, Node], scan: Scan) -> dict[Named, Factor]:
             raise DataError(f"In the term {part.name}: {not_finite(seen[node].undefined)}")
         contrast, given, spans = None, None, True
         if part in marked:
-            contrast, given, spans = (plain(a) for a in marked[part].args[1:] if isinstance(a, Const))
+            contrast, given, spans = (
+                plain(a) for a in marked[part].args[1:] if isinstance(a, Const)
+            )
         elif isinstance(node, Column) and scan.kind(name) == "text":
             text.check_bare_text(levels, seen[node].rows, name)
         text.check_spellings(levels, name)
@@ -102,5 +123,7 @@ def _in_given_order(found: pd.Index, given: object, name: str, keep_unused: bool
         raise FormulaError(f"In the term {name}: levels= must be a list of distinct values.")
     where = dtypes.positions(found, levels)
     if (where < 0).any():
-        raise DataError(f"The term {name} has {listing(found[where < 0].tolist())} outside its levels=. Add them, or leave those rows out.")
+        raise DataError(
+            f"The term {name} has {listing(found[where < 0].tolist())} outside its levels=. Add them, or leave those rows out."
+        )
     return levels if keep_unused else levels[np.sort(where)]

@@ -38,7 +38,9 @@ def _count(node: Node, what: str, least: int = 1, most: int = limits.BASIS_COLUM
     return count
 
 
-def _category(data: Node, contrasts: Node = _NONE, *, levels: Node = _NONE, spans_intercept: Node = _ONE) -> Node:
+def _category(
+    data: Node, contrasts: Node = _NONE, *, levels: Node = _NONE, spans_intercept: Node = _ONE
+) -> Node:
     if not all(isinstance(option, Const) for option in (contrasts, levels, spans_intercept)):
         raise FormulaError("C() takes one column. For the combinations of two, write C(a):C(b).")
     return call("C", data, contrasts, levels, spans_intercept)
@@ -87,8 +89,12 @@ def _log(x: Node, base: Node | None = None) -> Node:
     return logs[0] if base is None else _numeric("divide", logs)
 
 
-def _clip(x: Node, lower: Node = _NONE, upper: Node = _NONE, *, a_min: Node = _NONE, a_max: Node = _NONE) -> Node:
-    return _numeric("clip", [x, a_min if lower == _NONE else lower, a_max if upper == _NONE else upper])
+def _clip(
+    x: Node, lower: Node = _NONE, upper: Node = _NONE, *, a_min: Node = _NONE, a_max: Node = _NONE
+) -> Node:
+    return _numeric(
+        "clip", [x, a_min if lower == _NONE else lower, a_max if upper == _NONE else upper]
+    )
 
 
 def _reduction(name: str, *fixed: Any) -> Callable[..., Node]:
@@ -116,8 +122,12 @@ _MACROS: dict[str, Callable[..., Node]] = {
     "notna": lambda x: call("notna", x),
     "lag": _lag,
     "lags": _lags,
-    "diff": lambda x, k=_ONE: call("subtract", x, _lag(x, Const(_count(k, "A lag", most=limits.LOOKBACK)))),
-    "moving_average": lambda x, k: call("moving_average", x, _count(k, "The length", most=limits.LOOKBACK)),
+    "diff": lambda x, k=_ONE: call(
+        "subtract", x, _lag(x, Const(_count(k, "A lag", most=limits.LOOKBACK)))
+    ),
+    "moving_average": lambda x, k: call(
+        "moving_average", x, _count(k, "The length", most=limits.LOOKBACK)
+    ),
     "trend": lambda: call("trend"),
     "elapsed": lambda: call("elapsed"),
     "fourier": _fourier,
@@ -130,15 +140,37 @@ _MACROS: dict[str, Callable[..., Node]] = {
 }
 _MACROS |= {"np.clip": _MACROS["clip"], "np.round": _MACROS["round"], "np.isin": _isin}
 _ALIASES = {"pmax": "maximum", "pmin": "minimum", "ifelse": "where", "ceiling": "ceil", "cs": "cr"}
-_BARE = ("log2", "log10", "log1p", "exp", "exp2", "exp10", "expm1", "sqrt", "abs", "sign", "floor", "sin", "cos", "tan", "tanh")
+_BARE = (
+    "log2",
+    "log10",
+    "log1p",
+    "exp",
+    "exp2",
+    "exp10",
+    "expm1",
+    "sqrt",
+    "abs",
+    "sign",
+    "floor",
+    "sin",
+    "cos",
+    "tan",
+    "tanh",
+)
 NAMES = frozenset(
     {*_MACROS, *_ALIASES, *_BARE, *transforms.TRANSFORMS, "Q", "np.where"}
     | {f"np.{name}" for name in UFUNCS}
 )
-_METHODS = {"mean", "median", "min", "max", "std", "var", "quantile", "abs", "clip", "round"} | {"isin", "isna", "notna"}
+_METHODS = {"mean", "median", "min", "max", "std", "var", "quantile", "abs", "clip", "round"} | {
+    "isin",
+    "isna",
+    "notna",
+}
 
 
-def method(name: str, args: Sequence[Node], options: Mapping[str, Node]) -> tuple[str, Sequence[Node]] | None:
+def method(
+    name: str, args: Sequence[Node], options: Mapping[str, Node]
+) -> tuple[str, Sequence[Node]] | None:
     """The function, and its further arguments, that a pandas method stands for."""
     target = plain(args[0]) if len(args) == 1 and isinstance(args[0], Const) else None
     if name == "astype" and any(target is t or target == t.__name__ for t in (float, int)):
@@ -149,7 +181,12 @@ def method(name: str, args: Sequence[Node], options: Mapping[str, Node]) -> tupl
     return (name, args) if known else None
 
 
-def expand(name: str, args: Sequence[Node], options: Mapping[str, Node], holds_labels: Callable[[str], bool]) -> Node:
+def expand(
+    name: str,
+    args: Sequence[Node],
+    options: Mapping[str, Node],
+    holds_labels: Callable[[str], bool],
+) -> Node:
     """The node for a call of a built-in function or operator."""
     _check_inner([*args, *options.values()])
     name = _ALIASES.get(name, name)
@@ -186,12 +223,18 @@ def _is_text(node: Node) -> bool:
     return isinstance(node, Const) and isinstance(node.value, str)
 
 
-def _bound(name: str, function: Callable[..., Any], args: Sequence[Node], options: Mapping[str, Node]) -> list[Any]:
+def _bound(
+    name: str, function: Callable[..., Any], args: Sequence[Node], options: Mapping[str, Node]
+) -> list[Any]:
     signature = _signature(function)
     try:
         bound = signature.bind(*args, **options)
     except TypeError as error:
-        hint = " To compare two values, use np.maximum or np.minimum." if name[-3:] in ("max", "min") else ""
+        hint = (
+            " To compare two values, use np.maximum or np.minimum."
+            if name[-3:] in ("max", "min")
+            else ""
+        )
         raise FormulaError(f"{name}({', '.join(signature.parameters)}): {error}.{hint}") from None
     bound.apply_defaults()
     return list(bound.arguments.values())
@@ -246,7 +289,11 @@ def folded(node: Node) -> Node:
         return constant(node.function.value(*args[: len(node.args)], **options))
     if node.function in ROWWISE and node.function != "hinge":
         with np.errstate(all="ignore"):
-            value = float(ROWWISE[node.function](*(a if node.function == "round" or a is None else np.float64(a) for a in args)))
+            value = float(
+                ROWWISE[node.function](
+                    *(a if node.function == "round" or a is None else np.float64(a) for a in args)
+                )
+            )
         whole = all(isinstance(a, int) for a in args) and value.is_integer()
         return Const(int(value) if whole else value)
     if node.function in ON_SERIES or node.function == "hinge":

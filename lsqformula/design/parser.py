@@ -55,7 +55,9 @@ def parse(formula: object) -> Parsed:
             f"The formula must be text such as 'y ~ x', not {type(formula).__name__}. "
             "It comes first: lsq.fit(formula, data)."
         )
-    limits.check(len(formula), limits.FORMULA_CHARACTERS, "The formula has {} characters", "Use '.'.")
+    limits.check(
+        len(formula), limits.FORMULA_CHARACTERS, "The formula has {} characters", "Use '.'."
+    )
     return _parse(formula)
 
 

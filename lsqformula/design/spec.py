@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 from lsqformula.design import parser
 from lsqformula.design.binding import Binder, Schema
 from lsqformula.design.functions import LOOKBACK, TEMPORAL
-from lsqformula.design.nodes import Call, Const, Node, call, calls, children, column_names, plain, walk
+from lsqformula.design.nodes import (
+    Call,
+    Const,
+    Node,
+    call,
+    calls,
+    children,
+    column_names,
+    plain,
+    walk,
+)
 from lsqformula.design.parser import Term
 from lsqformula.design.transforms import LEARNERS, SETTINGS
 from lsqformula.errors import FormulaError
@@ -60,7 +70,9 @@ class Spec:
         """
         present = {frozenset(term.factors) for term in self.terms}
         moving = {i for i in self.used if self.factors[i] in self.stateful}
-        if len(moving) < len(self.stateful) or not all(_is_affine(self.factors[i].node) for i in moving):
+        if len(moving) < len(self.stateful) or not all(
+            _is_affine(self.factors[i].node) for i in moving
+        ):
             return False
         return all(term - {i} in present for term in present for i in term & moving)
 
@@ -86,7 +98,12 @@ def is_raw_poly(node: Node) -> bool:
 
 def _is_fixed(node: Call) -> bool:
     """Whether a transform was given everything that it would otherwise learn."""
-    given = dict(zip(SETTINGS.get(str(node.function), ()), (plain(a) if isinstance(a, Const) else None for a in node.args[1:])))
+    given = dict(
+        zip(
+            SETTINGS.get(str(node.function), ()),
+            (plain(a) if isinstance(a, Const) else None for a in node.args[1:]),
+        )
+    )
     if "lower_bound" not in given:
         return is_raw_poly(node)
     bounded = given["lower_bound"] is not None and given["upper_bound"] is not None
@@ -96,7 +113,9 @@ def _is_fixed(node: Call) -> bool:
 def learns(node: Node) -> bool:
     if not isinstance(node, Call):
         return False
-    return any(isinstance(p, Call) and p.function in LEARNERS and not _is_fixed(p) for p in walk(node))
+    return any(
+        isinstance(p, Call) and p.function in LEARNERS and not _is_fixed(p) for p in walk(node)
+    )
 
 
 def reach(node: Node) -> int:
@@ -108,7 +127,9 @@ def reach(node: Node) -> int:
     return inner + (steps.value if isinstance(steps, Const) else 0)
 
 
-def specify(formula: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str] = ()) -> Spec:
+def specify(
+    formula: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str] = ()
+) -> Spec:
     """Parse and bind. `.` leaves out the responses' columns and the `reserved` ones."""
     parsed, binder = parser.parse(formula), Binder(schema, scope)
     responses = tuple(Named(e.name, binder.factor(e)) for e in parsed.responses)
@@ -125,7 +146,9 @@ def specify(formula: str, schema: Schema, scope: Mapping[str, Any], reserved: Co
     for term in expansion.terms:
         name, node = factors[term.factors[0]] if term.factors else ("", Const(1))
         if len(term.factors) == 1 and any(node == response for _, response in responses):
-            raise FormulaError(f"The response {name} is also a term. Remove it from the right side.")
+            raise FormulaError(
+                f"The response {name} is also a term. Remove it from the right side."
+            )
         if not any(calls(factors[i].node, ("offset",)) for i in term.factors):
             terms.append(term)
         elif len(term.factors) == 1 and isinstance(node, Call):
@@ -133,5 +156,7 @@ def specify(formula: str, schema: Schema, scope: Mapping[str, Any], reserved: Co
         else:
             raise FormulaError("offset() cannot be part of an interaction. Add it as its own term.")
     if not terms:
-        raise FormulaError(f"The formula {formula!r} has nothing to fit. Add a term or an intercept.")
+        raise FormulaError(
+            f"The formula {formula!r} has nothing to fit. Add a term or an intercept."
+        )
     return Spec(formula, responses, factors, tuple(terms), tuple(offsets))

@@ -49,7 +49,13 @@ class Moments(NamedTuple):
         count, gap = self.count + other.count, other.mean - self.mean
         share = other.count / max(count, 1)
         squares = self.squares + other.squares + gap * gap * self.count * share
-        return Moments(count, self.mean + gap * share, squares, min(self.low, other.low), max(self.high, other.high))
+        return Moments(
+            count,
+            self.mean + gap * share,
+            squares,
+            min(self.low, other.low),
+            max(self.high, other.high),
+        )
 
 
 def not_finite(count: int) -> DataError:
@@ -80,7 +86,9 @@ def moments_of(scan: Scan, nodes: Sequence[Node]) -> list[tuple[Moments, int]]:
         centred = values - mean
         return Moments(len(values), mean, float(centred @ centred), low, high), 0
 
-    def merge(a: list[tuple[Moments, int]], b: list[tuple[Moments, int]]) -> list[tuple[Moments, int]]:
+    def merge(
+        a: list[tuple[Moments, int]], b: list[tuple[Moments, int]]
+    ) -> list[tuple[Moments, int]]:
         return [(x.merge(y), i + j) for (x, i), (y, j) in zip(a, b)]
 
     @np.errstate(all="ignore")
@@ -115,7 +123,9 @@ class Summary:
     def mean_of(self, basis: Callable[[Array], Array]) -> Array:
         return np.sum(self._gather(lambda x: basis(x).sum(axis=1)), axis=0) / self.moments.count
 
-    def quantiles(self, levels: Array, low: float = -np.inf, high: float = np.inf, distinct: bool = False) -> Array:
+    def quantiles(
+        self, levels: Array, low: float = -np.inf, high: float = np.inf, distinct: bool = False
+    ) -> Array:
         """Exact quantiles of the values, or of the distinct values, between two bounds."""
         if not len(levels):
             return np.zeros(0)
@@ -140,7 +150,12 @@ class Summary:
                 return parts
             values = np.unique(np.concatenate(parts))
             if lazy:
-                limits.check(len(values), limits.STREAMED_DISTINCT, "Its knots depend on at least {} distinct values", "Give knots=.")
+                limits.check(
+                    len(values),
+                    limits.STREAMED_DISTINCT,
+                    "Its knots depend on at least {} distinct values",
+                    "Give knots=.",
+                )
             return [values]
 
         def task(blocks: Iterator[Rows]) -> list[Array]:
@@ -169,7 +184,10 @@ class Summary:
         def fetch(x: Array) -> list[tuple[int, Array, Array]]:
             x = within(x)
             return [
-                (int(np.count_nonzero(x < low)), *np.unique(x[(low <= x) & (x <= high)], return_counts=True))
+                (
+                    int(np.count_nonzero(x < low)),
+                    *np.unique(x[(low <= x) & (x <= high)], return_counts=True),
+                )
                 for low, high in zip(lows, highs)
             ]
 
@@ -186,7 +204,9 @@ class Summary:
     def recurrence(self, degree: int) -> tuple[Array, Array] | None:
         """Constants of the orthonormal polynomials, or None if too few values are distinct."""
         mean = self.moments.mean
-        nodes, weights = map(np.concatenate, zip(*self._gather(lambda x: _rule(x - mean, degree + 1))))
+        nodes, weights = map(
+            np.concatenate, zip(*self._gather(lambda x: _rule(x - mean, degree + 1)))
+        )
         if len(np.unique(nodes)) <= degree:
             return None
         centres, norms = _stieltjes(nodes, weights, degree + 1)

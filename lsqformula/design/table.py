@@ -11,7 +11,15 @@ from lsqformula import parallel
 from lsqformula.design import dtypes, foreign
 from lsqformula.design.clock import Clock
 from lsqformula.design.dtypes import LABELS, Array, Coded, Kind
-from lsqformula.design.functions import INTEGRAL, LOOKBACK, ON_SERIES, ROWWISE, TEMPORAL, TESTS, TOLERANT
+from lsqformula.design.functions import (
+    INTEGRAL,
+    LOOKBACK,
+    ON_SERIES,
+    ROWWISE,
+    TEMPORAL,
+    TESTS,
+    TOLERANT,
+)
 from lsqformula.design.nodes import Call, Column, Const, Foreign, Node, children, describe, plain
 from lsqformula.errors import FormulaError, LsqError
 
@@ -39,7 +47,13 @@ class Table:
     pandas, the clock or the caller's code are held whole; the rest run block by block.
     """
 
-    def __init__(self, columns: Mapping[str, pd.Series], size: int, start: int = 0, clock: Clock | None = None) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, pd.Series],
+        size: int,
+        start: int = 0,
+        clock: Clock | None = None,
+    ) -> None:
         self.columns, self.size, self.start, self.clock = columns, size, start, clock
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
@@ -118,7 +132,11 @@ class Table:
             return self.series(node).dtype.kind in "iub"
         if node.function == "where":
             return all(map(self._integral, node.args[1:]))
-        return node.function in TESTS or node.function in ("trend", "trunc") or (node.function in INTEGRAL and all(map(self._integral, node.args)))
+        return (
+            node.function in TESTS
+            or node.function in ("trend", "trunc")
+            or (node.function in INTEGRAL and all(map(self._integral, node.args)))
+        )
 
     def _foreign(self, node: Call) -> foreign.Result:
         def run() -> foreign.Result:
@@ -130,7 +148,11 @@ class Table:
 
     def entangled(self, node: Node) -> bool:
         """Whether a row's value depends on other rows in a way that cannot be learned."""
-        own = isinstance(node, Call) and isinstance(node.function, Foreign) and not self._foreign(node).rowwise
+        own = (
+            isinstance(node, Call)
+            and isinstance(node.function, Foreign)
+            and not self._foreign(node).rowwise
+        )
         return own or any(map(self.entangled, children(node)))
 
     def numbers(self, node: Node) -> Any:
@@ -201,9 +223,17 @@ class Table:
     def masks(self, nodes: Iterable[Node]) -> list[Array | None]:
         nodes = list(nodes)
         if self.size > dtypes.SCAN_ROWS // 4:
-            plain_ = [n for n in nodes if isinstance(n, Column) and ("missing", n) not in self._cache and self.kind(n) == "number"]
+            plain_ = [
+                n
+                for n in nodes
+                if isinstance(n, Column)
+                and ("missing", n) not in self._cache
+                and self.kind(n) == "number"
+            ]
             arrays = [self.numbers(node) for node in plain_]
-            for node, mask in zip(plain_, parallel.each(lambda a: dtypes.missing(a, self.size), arrays)):
+            for node, mask in zip(
+                plain_, parallel.each(lambda a: dtypes.missing(a, self.size), arrays)
+            ):
                 self._cache["missing", node] = mask
         return [self.cached(("missing", node), lambda: self._missing(node)) for node in nodes]  # noqa: B023
 

@@ -53,7 +53,11 @@ def _conversion(name: str, noun: str) -> str:
 
 
 def _obstacle(values: Sequence[object]) -> str:
-    odd = [v for v in values if not _NUMBER.fullmatch(word := _folded(v)[:60]) and not _DATE.fullmatch(word)]
+    odd = [
+        v
+        for v in values
+        if not _NUMBER.fullmatch(word := _folded(v)[:60]) and not _DATE.fullmatch(word)
+    ]
     return f", along with {listing(odd, 3)}" if odd else ""
 
 

@@ -34,7 +34,9 @@ def _poly(x: Summary, degree: Any = 1, raw: Any = False) -> Node:
         return call("powers", x.node, degree, 0.0, 1.0)
     recurrence = x.recurrence(degree)
     if recurrence is None:
-        raise DataError(f"Degree {degree} needs at least {degree + 1} distinct values. Lower the degree.")
+        raise DataError(
+            f"Degree {degree} needs at least {degree + 1} distinct values. Lower the degree."
+        )
     return call("orthogonal", x.node, *frozen(recurrence))
 
 
@@ -73,7 +75,9 @@ def _knots(
     else:
         inner = np.sort(np.asarray(knots, float).ravel())
     if not ((low <= inner) & (inner <= high)).all():
-        raise DataError(f"Its knots must lie within {low:g} to {high:g}. Move them, or set lower_bound= and upper_bound=.")
+        raise DataError(
+            f"Its knots must lie within {low:g} to {high:g}. Move them, or set lower_bound= and upper_bound=."
+        )
     return (low, *inner.tolist(), high)
 
 
@@ -109,7 +113,9 @@ def _ns(
 ) -> Node:
     found = _knots(x, df, 1 + bool(intercept), knots, (lower_bound, upper_bound))
     if found[0] == found[1] or found[-2] == found[-1]:
-        raise DataError("So many values are tied that a knot falls on a bound. Lower df, or give knots=.")
+        raise DataError(
+            "So many values are tied that a knot falls on a bound. Lower df, or give knots=."
+        )
     return call("natural_spline", x.node, found, bool(intercept))
 
 

@@ -32,7 +32,9 @@ class ArrayRows:
         spans = parallel.slices(count, count if width >= gram.WIDE else 16 * size)
         return parallel.fold(lambda s: task(parallel.slices(s.stop, size, s.start)), spans, merge)
 
-    def reduce(self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0) -> T:
+    def reduce(
+        self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
+    ) -> T:
         def block(rows: slice) -> Block:
             if self.weights is None:
                 return Block(self.block(rows))

@@ -63,12 +63,18 @@ def huber(matrix: Array, target: Array, weights: Array) -> Array:
     raise LsqError("The Huber fit did not converge. Try loss='absolute'.")
 
 
-def support_vectors(matrix: Array, target: Array, weights: Array, epsilon: float, cost: float) -> tuple[Array, float]:
+def support_vectors(
+    matrix: Array, target: Array, weights: Array, epsilon: float, cost: float
+) -> tuple[Array, float]:
     """Slopes and free intercept minimising ‖θ‖²/2 + C·Σ w·max(|r| - ε, 0)."""
     means, mean = matrix.mean(axis=0), target.mean()
     tolerance = 1e-7 * (target.std() or 1.0)
-    machine = require("sklearn.svm", "sklearn").SVR(kernel="linear", C=cost, epsilon=epsilon, tol=tolerance, max_iter=20_000_000)
+    machine = require("sklearn.svm", "sklearn").SVR(
+        kernel="linear", C=cost, epsilon=epsilon, tol=tolerance, max_iter=20_000_000
+    )
     machine.fit(matrix - means, target - mean, sample_weight=weights)
     if machine.fit_status_:
-        raise LsqError("Support vector regression did not converge. Wrap large columns in scale(), or lower C.")
+        raise LsqError(
+            "Support vector regression did not converge. Wrap large columns in scale(), or lower C."
+        )
     return machine.coef_[0], float(machine.intercept_[0] + mean - means @ machine.coef_[0])

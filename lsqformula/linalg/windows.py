@@ -33,7 +33,9 @@ def batches(windows: Windows) -> list[Array]:
     found = []
     for size in np.unique(classes):
         runs = np.flatnonzero(classes == size)
-        found += np.array_split(runs, min(len(runs), 1 + len(runs) * int(reach[runs].max()) // budget))
+        found += np.array_split(
+            runs, min(len(runs), 1 + len(runs) * int(reach[runs].max()) // budget)
+        )
     return found
 
 
@@ -57,10 +59,20 @@ def grams(windows: Windows, runs: Array) -> Iterator[tuple[Array, Array, Array]]
         rows = np.minimum(rows, stop[:, None] - 1)
         sums = _products(windows, rows, shift)
         if carried is not None:
-            sums[:, :, 0] += carried * (1 if ages is None else np.exp2(ages[first + offset - 1 - np.maximum(first + offset - stop, 0)] - ages[rows[:, 0]]))
+            sums[:, :, 0] += carried * (
+                1
+                if ages is None
+                else np.exp2(
+                    ages[first + offset - 1 - np.maximum(first + offset - stop, 0)]
+                    - ages[rows[:, 0]]
+                )
+            )
         _accumulate(sums, None if ages is None else ages[rows])
         carried = sums[:, :, -1].copy()
-        taken = np.maximum(first[:, None] - windows.starts[rows], 0) + len(back) * np.arange(len(runs))[:, None]
+        taken = (
+            np.maximum(first[:, None] - windows.starts[rows], 0)
+            + len(back) * np.arange(len(runs))[:, None]
+        )
         before = earlier.take(taken.ravel(), axis=1, mode="clip")
         if ages is not None:
             before *= np.exp2(ages[first][:, None] - ages[rows]).ravel()
@@ -70,7 +82,11 @@ def grams(windows: Windows, runs: Array) -> Iterator[tuple[Array, Array, Array]]
             np.add(sums[part], before[part], out=cross[i, : i + 1])
         found = rows.ravel(), cross, np.repeat(shift, rows.shape[1], axis=1)
         if not inside.all():
-            found = found[0][inside], found[1].compress(inside, axis=2), found[2].compress(inside, axis=1)
+            found = (
+                found[0][inside],
+                found[1].compress(inside, axis=2),
+                found[2].compress(inside, axis=1),
+            )
         yield found
 
 
@@ -78,7 +94,11 @@ def _shifts(windows: Windows, first: Array, stop: Array) -> Array:
     """The median of three rows around each run's start, which one outlier cannot move."""
     shift = np.zeros((len(windows.columns), len(first)))
     if windows.centred:
-        rows = np.clip(first[:, None] + np.arange(-1, 2) + (windows.starts[first] == first)[:, None], 0, stop[:, None] - 1)
+        rows = np.clip(
+            first[:, None] + np.arange(-1, 2) + (windows.starts[first] == first)[:, None],
+            0,
+            stop[:, None] - 1,
+        )
         shift[1:] = np.sort(windows.columns[1:, rows], axis=2)[:, :, 1]
     return shift
 
@@ -90,7 +110,9 @@ def _products(windows: Windows, rows: Array, shift: Array) -> Array:
     width = len(columns)
     out = np.empty((width * (width + 1) // 2, *rows.shape))
     for i in range(width):
-        np.multiply(weighted[i], columns[: i + 1], out=out[i * (i + 1) // 2 : (i + 1) * (i + 2) // 2])
+        np.multiply(
+            weighted[i], columns[: i + 1], out=out[i * (i + 1) // 2 : (i + 1) * (i + 2) // 2]
+        )
     return out
 
 

@@ -51,14 +51,28 @@ class _Union:
     def __init__(self, designs: Sequence[Design], spare: Sequence[Piece], sample: Sample) -> None:
         first, pieces, known = designs[0], [], set()
         eliminated = first.eliminated
-        offered = dict.fromkeys((*spare, *(p for d in sorted(designs, key=lambda d: -len(d.pieces)) for p in d.pieces if p is not d.eliminated)))
-        for piece in sorted(offered, key=lambda piece: -piece.width) if len(designs) > 1 else offered:
+        offered = dict.fromkeys(
+            (
+                *spare,
+                *(
+                    p
+                    for d in sorted(designs, key=lambda d: -len(d.pieces))
+                    for p in d.pieces
+                    if p is not d.eliminated
+                ),
+            )
+        )
+        for piece in (
+            sorted(offered, key=lambda piece: -piece.width) if len(designs) > 1 else offered
+        ):
             if not known.issuperset(piece.identities):
                 pieces.append(piece)
                 known.update(piece.identities)
         kinds = {name: sample.kind(name) for name in sample.data.source.columns}
         storage = "eliminated" if eliminated else "sparse"
-        design = replace(first, pieces=(*filter(None, [eliminated]), *pieces), storage=storage, kinds=kinds)
+        design = replace(
+            first, pieces=(*filter(None, [eliminated]), *pieces), storage=storage, kinds=kinds
+        )
         self.problem = Problem.centred(first if len(designs) == 1 and not spare else design, sample)
         self._at: dict[Any, int] = {}
         self._columns: dict[Piece, list[int]] = {}
@@ -118,12 +132,18 @@ class Arena:
 
     def __init__(self, job: Job, specs: Sequence[Spec], penalised: bool) -> None:
         assert job.scheme is not None
-        self._options, self._specs, self._plain = job.options, specs, not (penalised or job.options.method)
+        self._options, self._specs, self._plain = (
+            job.options,
+            specs,
+            not (penalised or job.options.method),
+        )
         self._learner = Learner(specs, job.sample, self._plain)
         self.sample = self._learner.scan
         self._splits = job.scheme.splits(self.sample)
         self.folds = [(split, fold) for split in self._splits for fold in split.folds]
-        self._held_out = [self.sample.where(Among(split.keys, fold.test)) for split, fold in self.folds]
+        self._held_out = [
+            self.sample.where(Among(split.keys, fold.test)) for split, fold in self.folds
+        ]
         self._tests, self._settled = list(self._held_out), False
         self._families: dict[Hashable, list[_Trial]] = {}
         self._relearned: dict[int, Learner] = {}
@@ -131,19 +151,31 @@ class Arena:
     def score(self, candidates: Sequence[Candidate]) -> Scores:
         entries = self._entries(candidates)
         shape = len(candidates), len(self.folds) + 1
-        rank, train, test = np.zeros(shape, int), np.zeros((*shape, 2)), np.full((*shape, 2), np.nan)
+        rank, train, test = (
+            np.zeros(shape, int),
+            np.zeros((*shape, 2)),
+            np.full((*shape, 2), np.nan),
+        )
         quick = self._quick([entry for entry in entries if self._suits_batch(entry)])
         for entry in entries:
             if id(entry) not in quick:
                 entry.estimate = self._careful(entry)
             at, gram = (entry.candidate, entry.fold), entry.trial.train_gram
-            rank[at], ssr = quick[id(entry)][:2] if entry.estimate is None else (entry.estimate.solution.rank, entry.estimate.sums.ssr)
+            rank[at], ssr = (
+                quick[id(entry)][:2]
+                if entry.estimate is None
+                else (entry.estimate.solution.rank, entry.estimate.sums.ssr)
+            )
             train[at] = gram.cross[0, 0, 0], ssr
-        partial = [e for e in entries if e.fold >= 0 and e.estimate and not self._predicts_all(e, rank)]
+        partial = [
+            e for e in entries if e.fold >= 0 and e.estimate and not self._predicts_all(e, rank)
+        ]
         if not self._settled and self._settle(entries, partial):
             quick = self._quick([entry for entry in entries if entry.estimate is None])
         for entry in (entry for entry in entries if entry.fold >= 0):
-            test[entry.candidate, entry.fold] = self._test(entry, quick.get(id(entry)), any(entry is e for e in partial))
+            test[entry.candidate, entry.fold] = self._test(
+                entry, quick.get(id(entry)), any(entry is e for e in partial)
+            )
         rows = int(entries[-1].trial.train_gram.count[0])
         return Scores(rank[:, -1], train[:, -1, 1], rows, train[:, :-1], test[:, :-1])
 
@@ -164,7 +196,13 @@ class Arena:
             own = design(self._learner, spec)
             check_design(own)
             merges = spec.span_is_fixed if self._plain else not spec.stateful
-            key = merges, own.intercept, own.eliminated and own.eliminated.codings[0].node, own.offsets, alone and spec
+            key = (
+                merges,
+                own.intercept,
+                own.eliminated and own.eliminated.codings[0].node,
+                own.offsets,
+                alone and spec,
+            )
             members.setdefault(key, []).append(i)
         entries = []
         for key, chosen in members.items():
@@ -173,21 +211,35 @@ class Arena:
                 trials, found = self._families.get(key, []), {}
                 for trial in trials:
                     if id(trial.union) not in found:
-                        found[id(trial.union)] = [trial.union.columns(design(trial.learner, s)) for s in specs]
+                        found[id(trial.union)] = [
+                            trial.union.columns(design(trial.learner, s)) for s in specs
+                        ]
                 if trials and all(c is not None for columns in found.values() for c in columns):
                     break
-                self._families[key] = self._trials(list({id(s): s for s in specs}.values()), merges=key[0])  # type: ignore[index]
+                self._families[key] = self._trials(
+                    list({id(s): s for s in specs}.values()), merges=key[0]
+                )  # type: ignore[index]
             for fold, trial in zip([*range(len(self.folds)), -1], trials):
                 pairs = zip(chosen, found[id(trial.union)])
-                entries += [_Entry(trial, i, fold, columns, candidates[i].ridge) for i, columns in pairs if columns is not None]
+                entries += [
+                    _Entry(trial, i, fold, columns, candidates[i].ridge)
+                    for i, columns in pairs
+                    if columns is not None
+                ]
         return entries
 
-    def _evidence(self, learner: Learner, specs: list[Spec], split: Split | None) -> tuple[_Union, Evidence]:
+    def _evidence(
+        self, learner: Learner, specs: list[Spec], split: Split | None
+    ) -> tuple[_Union, Evidence]:
         designs = [self._design(learner, spec) for spec in specs]
         spare: list[Piece] = []
         if len(self._specs) == 1 and specs[0] is not self._specs[0] and not self._options.method:
             # A search will ask for the rest of the full model's columns soon.
-            spare = [p for p in self._design(learner, self._specs[0]).pieces if p.width < ELIMINATED_LEVELS]
+            spare = [
+                p
+                for p in self._design(learner, self._specs[0]).pieces
+                if p.width < ELIMINATED_LEVELS
+            ]
         union = _Union(designs, spare, learner.scan)
         evidence = Evidence(replace(union.problem, keys=split and split.keys))
         if self._plain:  # the basis that the widest candidate needs serves those nested in it
@@ -201,12 +253,22 @@ class Arena:
         for split in self._splits:
             if merges and split is not self._splits[0]:
                 evidence = Evidence(replace(union.problem, keys=split.keys), evidence.keyed.basis)
-            check_sides(split, evidence.keyed.count if merges else count_by_key(self.sample, split.keys))
+            check_sides(
+                split, evidence.keyed.count if merges else count_by_key(self.sample, split.keys)
+            )
             levels = Levels(evidence.problem)
             for fold in split.folds:
                 if merges and (self._plain or not levels.lacks_any(fold)):
                     grams = evidence.keyed.over(fold.train), evidence.keyed.over(fold.test)
-                    trials.append(_Trial(union, self._learner, evidence.problem.among(fold.train), *grams, self._held_out[len(trials)]))
+                    trials.append(
+                        _Trial(
+                            union,
+                            self._learner,
+                            evidence.problem.among(fold.train),
+                            *grams,
+                            self._held_out[len(trials)],
+                        )
+                    )
                 else:
                     trials.append(self._relearn(specs, len(trials), split, fold))
         return [*trials, whole]
@@ -214,7 +276,9 @@ class Arena:
     def _relearn(self, specs: list[Spec], number: int, split: Split, fold: Fold) -> _Trial:
         with in_fold(fold):
             if number not in self._relearned:
-                self._relearned[number] = Learner(self._specs, self.sample.where(Among(split.keys, fold.train)), self._plain)
+                self._relearned[number] = Learner(
+                    self._specs, self.sample.where(Among(split.keys, fold.train)), self._plain
+                )
             union, evidence = self._evidence(self._relearned[number], specs, None)
         return _Trial(union, self._relearned[number], union.problem, evidence.total)
 
@@ -241,7 +305,10 @@ class Arena:
             for entry in chunk:
                 parts.setdefault(id(entry.trial), []).append(entry)
             chunk = [entry for part in parts.values() for entry in part]
-            train, test, ridge, noise = (np.concatenate(a, axis=-1) for a in zip(*(self._stack(part, width) for part in parts.values())))
+            train, test, ridge, noise = (
+                np.concatenate(a, axis=-1)
+                for a in zip(*(self._stack(part, width) for part in parts.values()))
+            )
             cross, steps = train.copy(), np.arange(width)
             cross[steps, steps] += ridge
             solved = batched.solve_many(cross, np.full(len(chunk), width), noise[:-1])
@@ -249,9 +316,13 @@ class Arena:
             ranks, sums, good = solved.kept.sum(axis=0), [], ~solved.doubtful
             for gram in (train, test):
                 sums.append(np.einsum("is,is->s", np.einsum("ijs,js->is", gram, vectors), vectors))
-                good &= sums[-1] * batched.AMPLIFICATION >= (vectors**2 * gram[steps, steps]).sum(axis=0)
+                good &= sums[-1] * batched.AMPLIFICATION >= (vectors**2 * gram[steps, steps]).sum(
+                    axis=0
+                )
             good &= ranks == [len(entry.columns) for entry in chunk]
-            found |= {id(chunk[i]): (ranks[i], sums[0][i], sums[1][i]) for i in np.flatnonzero(good)}
+            found |= {
+                id(chunk[i]): (ranks[i], sums[0][i], sums[1][i]) for i in np.flatnonzero(good)
+            }
         return found
 
     def _stack(self, entries: list[_Entry], width: int) -> tuple[Array, Array, Array, Array]:
@@ -265,16 +336,28 @@ class Arena:
         for i, entry in enumerate(entries):
             columns = entry.columns
             if train.basis is not None:
-                *columns, index[-1, i] = stand_ins(system._replace(columns=columns, targets=system.targets[:1]), train.basis)[2]
+                *columns, index[-1, i] = stand_ins(
+                    system._replace(columns=columns, targets=system.targets[:1]), train.basis
+                )[2]
             index[: len(columns), i] = columns
         grams = np.zeros((2, size + 1, size + 1))
         grams[:, :size, :size] = train.cross[0], test.cross[0]
         penalty, noise = np.zeros((2, size + 1))
-        penalty[: problem.shape.columns], noise[: problem.shape.columns] = system.penalty, system.rounding.norms(train)
+        penalty[: problem.shape.columns], noise[: problem.shape.columns] = (
+            system.penalty,
+            system.rounding.norms(train),
+        )
         if train.basis is not None:
-            noise[problem.shape.columns : size] = noise[: problem.shape.columns] @ np.abs(train.basis.columns.matrix)
+            noise[problem.shape.columns : size] = noise[: problem.shape.columns] @ np.abs(
+                train.basis.columns.matrix
+            )
         pairs = index[:, None], index[None]
-        return grams[0][pairs], grams[1][pairs], penalty[index] * [e.ridge for e in entries], noise[index]
+        return (
+            grams[0][pairs],
+            grams[1][pairs],
+            penalty[index] * [e.ridge for e in entries],
+            noise[index],
+        )
 
     def _careful(self, entry: _Entry) -> Estimate:
         problem, gram = entry.trial.train, entry.trial.train_gram
@@ -293,15 +376,21 @@ class Arena:
         self._settled = True
         for number, trial in {(e.fold, id(e.trial)): e.trial for e in entries}.items():
             if trial.learner is not self._learner and trial.train.design.categories:
-                self._tests[number[0]] = self._tests[number[0]].where(_KnownLevels(trial.train.design))
+                self._tests[number[0]] = self._tests[number[0]].where(
+                    _KnownLevels(trial.train.design)
+                )
         for entry in partial:
             assert entry.estimate is not None
             scored, rows = rowwise.score(entry.estimate, self._held_out[entry.fold])
             if rows > scored.rows >= rows / 2:
-                self._tests[entry.fold] = self._tests[entry.fold].where(rowwise.Scorable(entry.estimate))
+                self._tests[entry.fold] = self._tests[entry.fold].where(
+                    rowwise.Scorable(entry.estimate)
+                )
         return any(a is not b for a, b in zip(self._tests, self._held_out))
 
-    def _test(self, entry: _Entry, quick: tuple[int, float, float] | None, partial: bool) -> tuple[float, float]:
+    def _test(
+        self, entry: _Entry, quick: tuple[int, float, float] | None, partial: bool
+    ) -> tuple[float, float]:
         problem, gram = self._test_gram(entry)
         if quick is not None:
             return gram.cross[0, 0, 0], quick[2]

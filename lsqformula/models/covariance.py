@@ -24,7 +24,10 @@ class Meat(NamedTuple):
     levels: Array | None = None
 
     def plus(self, other: "Meat", factor: float = 1.0) -> "Meat":
-        parts = (None if b is None else factor * b if a is None else a + factor * b for a, b in zip(self, other))
+        parts = (
+            None if b is None else factor * b if a is None else a + factor * b
+            for a, b in zip(self, other)
+        )
         return Meat(*parts)  # type: ignore[arg-type]
 
     def times(self, factor: float) -> "Meat":
@@ -58,7 +61,9 @@ class Covariance:
         sigma2 = estimate.sums.ssr / df if df > 0 else np.nan
         return cls("nonrobust", df, sigma2, unit_meat(estimate).times(sigma2))
 
-    def variances(self, estimate: Estimate, loadings: Array, levels: Array | slice | None = None) -> Array:
+    def variances(
+        self, estimate: Estimate, loadings: Array, levels: Array | slice | None = None
+    ) -> Array:
         total = self.meat.variances(loadings, levels)
         if self.kind == "nonrobust":
             return total
@@ -91,7 +96,11 @@ def unit_meat(estimate: Estimate) -> Meat:
     if weights is None:
         return Meat(inner)
     levels = 1 / np.where(weights > 0, weights, np.nan)
-    return Meat(inner if estimate.baseline is None else np.append(inner, levels[estimate.baseline]), None, levels)
+    return Meat(
+        inner if estimate.baseline is None else np.append(inner, levels[estimate.baseline]),
+        None,
+        levels,
+    )
 
 
 def _extended(estimate: Estimate, loadings: Array, on_baseline: float | Array) -> Array:
@@ -109,5 +118,7 @@ def root_loadings(estimate: Estimate) -> Loadings:
 
 def t_quantile(df: int, alpha: float) -> float:
     if not (isinstance(alpha, float) and 0 < alpha < 1):
-        raise OptionError(f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}.")
+        raise OptionError(
+            f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}."
+        )
     return float(-special.stdtrit(df, alpha / 2)) if df > 0 else np.nan

@@ -23,7 +23,9 @@ _CURVE_POINTS = 200
 def _rows(model: Model) -> Rows:
     sample = model.require_rows("This plot").sample
     if sample.lazy:
-        raise UnavailableError("This plot needs the rows in memory. Fit a sample of them to see it.")
+        raise UnavailableError(
+            "This plot needs the rows in memory. Fit a sample of them to see it."
+        )
     mask = sample.criteria.mask(sample.data.head)
     return sample.data.head.rows(None if mask is None else np.flatnonzero(mask))
 
@@ -32,7 +34,9 @@ def fitted_and_residuals(model: Model) -> tuple[Array, Array]:
     """For each of the caller's rows, with NaN for those not used."""
     _rows(model)
     used = np.where(prediction.row_weights(model).to_numpy() > 0, 1.0, np.nan)
-    return prediction.fitted(model, False).to_numpy() * used, prediction.fitted(model, True).to_numpy() * used
+    return prediction.fitted(model, False).to_numpy() * used, prediction.fitted(
+        model, True
+    ).to_numpy() * used
 
 
 def effect(model: Model, name: str) -> tuple[pd.DataFrame, Array, Array, bool]:
@@ -42,7 +46,9 @@ def effect(model: Model, name: str) -> tuple[pd.DataFrame, Array, Array, bool]:
     if name not in names:
         raise OptionError(f"The model has no column {name!r}. {nearest(str(name), names)}")
     if any(calls(node, TEMPORAL) for node in design.predictors):
-        raise UnavailableError("An effect plot cannot hold lags or trends fixed. Use fit.plot.series().")
+        raise UnavailableError(
+            "An effect plot cannot hold lags or trends fixed. Use fit.plot.series()."
+        )
     levelled = {c.node for c in design.categories}
     new: dict[str, Any] = {}
     for column in map(Column, names):
@@ -50,24 +56,42 @@ def effect(model: Model, name: str) -> tuple[pd.DataFrame, Array, Array, bool]:
         if kind in dtypes.LABELS or column in levelled:
             codes, values, _ = table.coded(column)
             counts = np.bincount(rows.of(codes) + 1, minlength=2)[1:]
-            shown = next((c.levels for c in design.categories if c.node == column), values[np.flatnonzero(counts)])
-            grid, places = (shown, rows.codes(column, shown)) if own else (values[[counts.argmax()]], None)
+            shown = next(
+                (c.levels for c in design.categories if c.node == column),
+                values[np.flatnonzero(counts)],
+            )
+            grid, places = (
+                (shown, rows.codes(column, shown)) if own else (values[[counts.argmax()]], None)
+            )
         else:
             places = rows.evaluate(column)
-            numbers = np.linspace(np.nanmin(places), np.nanmax(places), _CURVE_POINTS) if own else [np.nanmean(places)]
+            numbers = (
+                np.linspace(np.nanmin(places), np.nanmax(places), _CURVE_POINTS)
+                if own
+                else [np.nanmean(places)]
+            )
             grid = pd.Index(numbers)
             if kind == "date":
                 zone = dtypes.as_dates(table.columns[column.name].iloc[:1]).dt.tz
-                grid, places = pd.to_datetime(grid, unit="D", utc=True).tz_convert(zone), pd.to_datetime(places * 86_400_000, unit="ms").to_numpy()
+                grid, places = (
+                    pd.to_datetime(grid, unit="D", utc=True).tz_convert(zone),
+                    pd.to_datetime(places * 86_400_000, unit="ms").to_numpy(),
+                )
             elif kind == "span":
                 grid = pd.to_timedelta(grid, "D")
         new[column.name] = grid
         if own:
             x, discrete = places, kind in dtypes.LABELS or column in levelled
-    frame = pd.DataFrame({key: grid if key == name else grid.repeat(len(new[name])) for key, grid in new.items()})
-    curve = prediction.predict(model, frame, "confidence" if model.covariance else None, 0.05, "nan", None)
+    frame = pd.DataFrame(
+        {key: grid if key == name else grid.repeat(len(new[name])) for key, grid in new.items()}
+    )
+    curve = prediction.predict(
+        model, frame, "confidence" if model.covariance else None, 0.05, "nan", None
+    )
     curve = pd.DataFrame(curve).reindex(columns=prediction.BAND)
-    axis = new[name] / pd.Timedelta(1, "D") if isinstance(new[name], pd.TimedeltaIndex) else new[name]
+    axis = (
+        new[name] / pd.Timedelta(1, "D") if isinstance(new[name], pd.TimedeltaIndex) else new[name]
+    )
     assert x is not None
     return curve.set_axis(axis), x, rows.evaluate(design.responses[0].node), discrete
 
@@ -89,9 +113,17 @@ def series(model: Model, key: Any) -> tuple[pd.Index, Array, Array, str, Any]:
     name, response = estimate.design.responses[0]
     level = level_of(response)[0]
     keep = model.require_rows("This plot").sample.criteria.mask(table)
-    errors = rowwise.on_table(estimate, rowwise.residuals(estimate), table, targets=True, keep=keep)[0]
+    errors = rowwise.on_table(
+        estimate, rowwise.residuals(estimate), table, targets=True, keep=keep
+    )[0]
     actual = table.rows(span).evaluate(level)
-    return table.clock.times[span], actual, actual - errors[span], name if level is response else describe(level), key
+    return (
+        table.clock.times[span],
+        actual,
+        actual - errors[span],
+        name if level is response else describe(level),
+        key,
+    )
 
 
 def window_times(fits: Many, key: Any) -> tuple[pd.Index, Any]:

@@ -39,11 +39,19 @@ def attach(source: Source, value: Any, role: str) -> tuple[Source, str]:
         raise OptionError(f"On a lazy source, {role}= must name a column.")
     if isinstance(value, pd.Series) and not value.index.equals(source.index):
         if not (value.index.is_unique and source.index.isin(value.index).all()):
-            raise OptionError(f"The index of {role}= does not match the frame's. Pass .to_numpy() to match by position.")
+            raise OptionError(
+                f"The index of {role}= does not match the frame's. Pass .to_numpy() to match by position."
+            )
         value = value.reindex(source.index)
     if not hasattr(value, "__len__") or np.ndim(value) != 1 or len(value) != len(source):
-        raise OptionError(f"{role}= must name a column, or give a value for each of the {len(source):,} rows.")
-    values = value if isinstance(value, pd.Series | pd.Index | pd.Categorical | list) else np.asarray(value)
+        raise OptionError(
+            f"{role}= must name a column, or give a value for each of the {len(source):,} rows."
+        )
+    values = (
+        value
+        if isinstance(value, pd.Series | pd.Index | pd.Categorical | list)
+        else np.asarray(value)
+    )
     return source.with_column(f"({role})", pd.Series(values, copy=True)), f"({role})"
 
 
@@ -74,8 +82,14 @@ class Data:
         if timing is None:
             return cls(source, table_of(source))
         times = _times(source, timing)
-        series = None if timing.panel is None else dtypes.factorize(source.columns[timing.panel], timing.panel)
-        order, ticks = clock.arrange(times, source.index, series, timing[:2], timing.reach, timing.distinct, timing.learned)
+        series = (
+            None
+            if timing.panel is None
+            else dtypes.factorize(source.columns[timing.panel], timing.panel)
+        )
+        order, ticks = clock.arrange(
+            times, source.index, series, timing[:2], timing.reach, timing.distinct, timing.learned
+        )
         ordered, untimed = source if order is None else source.take(order), {}
         if len(ordered) < len(source):
             untimed[timing.time or "index"] = 0 if times is None else int(times.isna().sum())
@@ -94,13 +108,17 @@ class Data:
     def count(self) -> int:
         return self.table.size if self.table else self.source.count()  # type: ignore[union-attr]
 
-    def reduce(self, task: Callable[[Table], T], merge: Callable[[T, T], T], kinds: Mapping[str, Kind]) -> T:
+    def reduce(
+        self, task: Callable[[Table], T], merge: Callable[[T, T], T], kinds: Mapping[str, Kind]
+    ) -> T:
         """Merge `task` over the tables, whose columns must be of the given kinds."""
         if isinstance(self.source, Frame):
             return task(self.head)
         return self.source.reduce(partial(_on_partition, task, kinds), merge)
 
-    def by_row(self, function: Callable[[Table], Array], names: Any, kinds: Mapping[str, Kind]) -> Any:
+    def by_row(
+        self, function: Callable[[Table], Array], names: Any, kinds: Mapping[str, Kind]
+    ) -> Any:
         """A result for each of the caller's rows: a frame for a list of names, else a Series.
 
         `function` gives an array with a row for each name. On a lazy source the result is lazy.
@@ -108,7 +126,9 @@ class Data:
         if isinstance(self.source, Frame):
             check_kinds(self.head, kinds, "the data")
             return self.restore(function(self.head), names)
-        return self.source.by_row(lambda frame: _labelled(_on_partition(function, kinds, frame), frame.index, names))
+        return self.source.by_row(
+            lambda frame: _labelled(_on_partition(function, kinds, frame), frame.index, names)
+        )
 
     def restore(self, values: Array, names: Any) -> Any:
         """Values for the table's rows, in the caller's order and with the caller's index."""
@@ -117,7 +137,10 @@ class Data:
     def unsorted(self, values: Array) -> Array:
         if self.order is None:
             return values
-        placed = np.full((*values.shape[:-1], len(self.source.first())), np.nan if values.dtype.kind == "f" else 0)
+        placed = np.full(
+            (*values.shape[:-1], len(self.source.first())),
+            np.nan if values.dtype.kind == "f" else 0,
+        )
         placed[..., self.order] = values
         return placed
 
@@ -142,7 +165,11 @@ def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
     for name, expected in kinds.items():
         found = table.kind(Column(name)) if name in table.columns else expected
         # A category's values are checked as they are used: against its levels, or as numbers.
-        if found == expected or {"category", "empty"} & {found, expected} or table.columns[name].isna().all():
+        if (
+            found == expected
+            or {"category", "empty"} & {found, expected}
+            or table.columns[name].isna().all()
+        ):
             continue
         raise DataError(
             f"Column {name!r} holds {NOUNS[found]} in {where}, such as "
@@ -153,8 +180,14 @@ def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
 
 def date_index(index: pd.Index) -> pd.Index | None:
     """The index, or its one level of dates, if it tells the time."""
-    levels = [index] if index.nlevels == 1 else [index.get_level_values(i) for i in range(index.nlevels)]
-    dated = [level for level in levels if level.dtype.kind == "M" or level.inferred_type in ("date", "datetime", "period")]
+    levels = (
+        [index] if index.nlevels == 1 else [index.get_level_values(i) for i in range(index.nlevels)]
+    )
+    dated = [
+        level
+        for level in levels
+        if level.dtype.kind == "M" or level.inferred_type in ("date", "datetime", "period")
+    ]
     return dated[0] if len(dated) == 1 else None
 
 
@@ -164,7 +197,15 @@ def _times(frame: Frame, timing: Timing) -> pd.Index | None:
         return None
     values = date_index(frame.index) if timing.time is None else frame.columns[timing.time]
     name = timing.time or "index"
-    times = None if values is None else calendar.as_times(pd.Series(values), name).rename(values.name if timing.time is None else name)
+    times = (
+        None
+        if values is None
+        else calendar.as_times(pd.Series(values), name).rename(
+            values.name if timing.time is None else name
+        )
+    )
     if learned is not None and (times is None or not calendar.alike(times, learned.first)):
-        raise DataError(f"The fit took its times from {name!r}, as {learned.first.dtype}. Give the new rows the same.")
+        raise DataError(
+            f"The fit took its times from {name!r}, as {learned.first.dtype}. Give the new rows the same."
+        )
     return times

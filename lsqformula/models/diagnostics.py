@@ -31,7 +31,15 @@ def influence(model: Model) -> Any:
         return np.stack([leverage, standard, student, standard**2 * leverage / room / rank])
 
     def task(table: Table) -> Array:
-        return rowwise.on_table(estimate, formula, table, outputs=4, targets=True, keep=criteria.mask(table), extra=len(estimate.solution.root))
+        return rowwise.on_table(
+            estimate,
+            formula,
+            table,
+            outputs=4,
+            targets=True,
+            keep=criteria.mask(table),
+            extra=len(estimate.solution.root),
+        )
 
     return sample.data.by_row(task, ["leverage", "standard_resid", "student_resid", "cooks_d"], {})
 
@@ -53,11 +61,15 @@ def vif(model: Model) -> pd.Series:
     inverse, columns, _ = _factors(estimate)
     if solution.root.offsets is not None and solution.group_weights is not None:
         means, weights = solution.root.offsets @ columns, solution.group_weights
-        columns = np.vstack([columns, (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]])
+        columns = np.vstack(
+            [columns, (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]]
+        )
     elif design.intercept:
         columns = columns[1:]
     elif model.has_constant:
-        constant = model.require_rows("vif").gram.cross[0, 0, : design.layout.size] @ solution.root.matrix
+        constant = (
+            model.require_rows("vif").gram.cross[0, 0, : design.layout.size] @ solution.root.matrix
+        )
         columns = columns - np.outer(constant, constant @ columns) / (constant @ constant)
     values = np.full(len(design.names), np.inf)
     kept = np.flatnonzero(~estimate.aliased)[int(estimate.baseline is not None) :]
@@ -83,7 +95,9 @@ class _Residuals(NamedTuple):
 def _weighted(estimate: Estimate, block: Block) -> Array:
     """Residuals of unit weight, scaled to a size near one."""
     solution, sums = estimate.solution, estimate.sums
-    errors = solution.residual.of(block, precise=solution.delicate)[0] / (np.sqrt(sums.ssr / sums.rows) or 1.0)
+    errors = solution.residual.of(block, precise=solution.delicate)[0] / (
+        np.sqrt(sums.ssr / sums.rows) or 1.0
+    )
     return errors if block.weights is None else errors * np.sqrt(block.weights)
 
 
@@ -93,7 +107,9 @@ def _residuals(estimate: Estimate, pairs: Iterator[tuple[Block, Rows]]) -> _Resi
         series = np.zeros(len(r), int) if clock is None else rows.of(clock.series)
         squares, steps = r * r, np.diff(r) * (series[1:] == series[:-1])
         powers = np.array([len(r), r.sum(), r @ r, squares @ r, squares @ squares])
-        return _Residuals(powers, steps @ steps, tuple((r[i], series[i]) for i in (0, -1) if len(r)))
+        return _Residuals(
+            powers, steps @ steps, tuple((r[i], series[i]) for i in (0, -1) if len(r))
+        )
 
     return reduce(_Residuals.merge, (of(*pair) for pair in pairs))
 
@@ -109,7 +125,10 @@ def _breusch_pagan(model: Model, training: Training) -> tuple[float, float]:
     problem = replace(training.problem, rewrite=partial(_with_squared_residuals, estimate))
     auxiliary, kept = Training(problem, problem.gram()), estimate.solution.kept
     columns = kept if design.intercept or design.groups else np.append(0, kept)
-    full, constant = auxiliary.solve(columns, absorb=bool(design.groups)), auxiliary.solve(np.zeros(1))
+    full, constant = (
+        auxiliary.solve(columns, absorb=bool(design.groups)),
+        auxiliary.solve(np.zeros(1)),
+    )
     statistic = estimate.sums.rows * (1 - full.ssr[0] / constant.ssr[0])
     return statistic, special.chdtrc(full.rank - 1, statistic) if full.rank > 1 else np.nan
 

@@ -97,7 +97,9 @@ class Estimate:
     def theta(self) -> Loadings:
         """The coefficients, with NaN where nothing determines them."""
         solution = self.solution
-        listed, levels = self.loadings(-solution.residual, None if solution.low is None else -solution.low)
+        listed, levels = self.loadings(
+            -solution.residual, None if solution.low is None else -solution.low
+        )
         listed = np.where(self.aliased, np.nan, listed[:, 0] + 0.0)
         listed[list(self.pinned)] = list(self.pinned.values())
         if levels is not None:
@@ -109,7 +111,9 @@ class Estimate:
         piece, at = self.design.eliminated, self.design.eliminated_at
         if piece is None or parts.levels is None:
             return parts.listed
-        return np.concatenate([parts.listed[:at], parts.levels[piece.codings[0].picks], parts.listed[at:]])
+        return np.concatenate(
+            [parts.listed[:at], parts.levels[piece.codings[0].picks], parts.listed[at:]]
+        )
 
     @property
     def misplaces_powers(self) -> bool:

@@ -56,10 +56,19 @@ def gather(job: Job, keys: Keys | None, centre: bool) -> Evidence:
 def _trusted(job: Job) -> frozenset[Node]:
     """Float columns that go straight into the Gram, and that look complete."""
     table, spec = job.sample.data.table, job.spec
-    if table is None or table.size < _WORTH_TRUSTING or spec.stateful or job.sample.criteria.filters:
+    if (
+        table is None
+        or table.size < _WORTH_TRUSTING
+        or spec.stateful
+        or job.sample.criteria.filters
+    ):
         return frozenset()
     alone = [spec.factors[term.factors[0]] for term in spec.terms if len(term.factors) == 1]
-    plain = [node for _, node in (*spec.responses, *alone) if isinstance(node, Column) and table.kind(node) == "number"]
+    plain = [
+        node
+        for _, node in (*spec.responses, *alone)
+        if isinstance(node, Column) and table.kind(node) == "number"
+    ]
     step = table.size // 500
     complete = all(not np.isnan(table.numbers(node)[::step].sum()) for node in plain)
     return frozenset(plain if complete else ())

@@ -50,7 +50,9 @@ def cautions(model: Model) -> list[str]:
         undefined = np.flatnonzero(np.isnan(model.bse) & ~np.isnan(model.theta))
         if len(undefined):
             names = model.estimate.design.all_names
-            notes.append(f"The standard errors of {listing(names[i] for i in undefined)} are NaN: {covariance.reason}.")
+            notes.append(
+                f"The standard errors of {listing(names[i] for i in undefined)} are NaN: {covariance.reason}."
+            )
     return notes
 
 
@@ -66,9 +68,15 @@ def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
         own = int(np.argmax(design.positions == position))
         shares = np.abs(listed[:, k]) / np.where(sizes > 0, sizes, np.inf)
         terms = [design.terms[i] for i in np.flatnonzero(shares > 1e-6 * shares.max()) if i != own]
-        if levels is not None and design.eliminated and np.abs(levels[:, k]).max() > solution.slack[k]:
+        if (
+            levels is not None
+            and design.eliminated
+            and np.abs(levels[:, k]).max() > solution.slack[k]
+        ):
             terms.insert(0, design.eliminated.term)
         cause = f"depends on {listing(dict.fromkeys(terms))}" if terms else "is zero in every row"
         clauses.append(f"{design.names[own]!r} {cause}")
     more = f"; and {len(solution.aliased) - most:,} more" if len(solution.aliased) > most else ""
-    return [f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}{more}. The fitted values are unaffected; remove those terms to silence this."]
+    return [
+        f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}{more}. The fitted values are unaffected; remove those terms to silence this."
+    ]

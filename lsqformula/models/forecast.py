@@ -45,7 +45,9 @@ def level_of(response: Node) -> tuple[Node, list[Node]]:
     subtracted = []
     while isinstance(response, Call) and response.function == "subtract":
         series, earlier = response.args
-        if not (isinstance(earlier, Call) and earlier.function == "lag" and earlier.args[0] == series):
+        if not (
+            isinstance(earlier, Call) and earlier.function == "lag" and earlier.args[0] == series
+        ):
             break
         response = series
         subtracted.append(earlier)
@@ -56,10 +58,16 @@ def _undone(node: Node, values: Array, name: str) -> Array:
     """The column's values that give the response these values."""
     while not isinstance(node, Column):
         args = node.args if isinstance(node, Call) and node.function in _INVERSES else ()
-        if isinstance(node, Call) and node.function in ("add", "multiply") and isinstance(args[0], Const):
+        if (
+            isinstance(node, Call)
+            and node.function in ("add", "multiply")
+            and isinstance(args[0], Const)
+        ):
             args = args[::-1]
         if not args or not all(isinstance(arg, Const) for arg in args[1:]):
-            raise UnavailableError(f"forecast cannot recover the lagged column from the response {name}. Compute the response as a column first.")
+            raise UnavailableError(
+                f"forecast cannot recover the lagged column from the response {name}. Compute the response as a column first."
+            )
         values = _INVERSES[node.function](values, *(arg.value for arg in args[1:]))  # type: ignore[union-attr]
         node = args[0]
     return values
@@ -78,7 +86,14 @@ class _Ahead(Clock):
 class _Paths:
     """Every series on one grid of steps: its history, then its future."""
 
-    def __init__(self, model: Model, past: History, calendar: Calendar, future: dict[str, pd.Series], elapsed: Array) -> None:
+    def __init__(
+        self,
+        model: Model,
+        past: History,
+        calendar: Calendar,
+        future: dict[str, pd.Series],
+        elapsed: Array,
+    ) -> None:
         self.estimate, self.calendar, self.length = model.estimate, calendar, past.length
         design, (self.count, self.steps) = model.estimate.design, elapsed.shape
         self.name, response = design.responses[0]
@@ -86,14 +101,19 @@ class _Paths:
         self.nodes = [*design.predictors, *self.subtracted]
         self.fed = next((n for n in column_names(response) if n in looked_back(self.nodes)), None)
         self.grid = np.arange(self.count * (self.length + self.steps)).reshape(self.count, -1)
-        self.columns = {name: self._joined(past.columns.get(name), future.get(name)) for name in column_names(*self.nodes)}
+        self.columns = {
+            name: self._joined(past.columns.get(name), future.get(name))
+            for name in column_names(*self.nodes)
+        }
         self.counters = past.counters[:, :, None] + np.arange(1 - self.length, self.steps + 1)
         if calendar.spacing != "rows":
             self.counters[2, :, : self.length], self.counters[2, :, self.length :] = np.nan, elapsed
         self.values = np.full(self.grid.shape, np.nan)
         if self.fed is not None:
             known = past.columns[self.fed]
-            self.values[:, : self.length] = dtypes.to_numbers(known, dtypes.kind_of(known, self.fed), self.fed).reshape(self.count, -1)
+            self.values[:, : self.length] = dtypes.to_numbers(
+                known, dtypes.kind_of(known, self.fed), self.fed
+            ).reshape(self.count, -1)
 
     def _joined(self, before: pd.Series | None, after: pd.Series | None) -> pd.Series:
         parts, rows, start = [], np.full(self.grid.shape, -1), 0
@@ -101,21 +121,45 @@ class _Paths:
             if part is not None:
                 rows[:, span] = start + np.arange(len(part)).reshape(self.count, -1)
                 parts, start = [*parts, part], start + len(part)
-        return taken(pd.concat(parts, ignore_index=True), rows.ravel()) if parts else pd.Series(np.full(rows.size, np.nan))
+        return (
+            taken(pd.concat(parts, ignore_index=True), rows.ravel())
+            if parts
+            else pd.Series(np.full(rows.size, np.nan))
+        )
 
     def rows(self, start: int, stop: int, values: Array) -> Rows:
         """Future steps `start` to `stop` of every series, in a table that also holds their lags."""
         span = slice(start, stop + self.length)
         cells = self.grid[:, span]
-        columns = {name: pd.Series(values[:, span].ravel()) if name == self.fed else series.take(cells.ravel()) for name, series in self.columns.items()}
+        columns = {
+            name: pd.Series(values[:, span].ravel())
+            if name == self.fed
+            else series.take(cells.ravel())
+            for name, series in self.columns.items()
+        }
         width, series = cells.shape[1], np.arange(self.count + 1)
-        clock = _Ahead(self.calendar, pd.RangeIndex(cells.size), series * width, series[:-1], self.length, np.tile(np.arange(width), self.count), None, self.counters[:, :, span])
-        return Table(columns, cells.size, 0, clock).rows(np.arange(cells.size).reshape(cells.shape)[:, self.length :].ravel())
+        clock = _Ahead(
+            self.calendar,
+            pd.RangeIndex(cells.size),
+            series * width,
+            series[:-1],
+            self.length,
+            np.tile(np.arange(width), self.count),
+            None,
+            self.counters[:, :, span],
+        )
+        return Table(columns, cells.size, 0, clock).rows(
+            np.arange(cells.size).reshape(cells.shape)[:, self.length :].ravel()
+        )
 
     def predict(self, rows: Rows) -> Array:
         estimate = self.estimate
-        values = rowwise.on_rows(estimate, Filler(estimate.design, False), rowwise.predictions(estimate), rows)[0]
-        return (values + sum(rows.evaluate(node) for node in self.subtracted)).reshape(self.count, -1)
+        values = rowwise.on_rows(
+            estimate, Filler(estimate.design, False), rowwise.predictions(estimate), rows
+        )[0]
+        return (values + sum(rows.evaluate(node) for node in self.subtracted)).reshape(
+            self.count, -1
+        )
 
     def iterate(self) -> Array:
         levels = np.empty((self.count, self.steps))
@@ -125,18 +169,32 @@ class _Paths:
             self._check(rows)
             levels[:, step : step + stride] = found = self.predict(rows)
             if not np.isfinite(found).all():
-                prediction.explain_failure(self.estimate, rows.where(~np.isfinite(found).ravel()), True)
+                prediction.explain_failure(
+                    self.estimate, rows.where(~np.isfinite(found).ravel()), True
+                )
             if self.fed:
                 self.values[:, self.length + step] = _undone(self.level, found[:, 0], self.name)
         return levels
 
     def _check(self, rows: Rows) -> None:
         needed = [*self.estimate.design.predictor_inputs, *self.subtracted]
-        lacking = [node for node in needed if (pd.isna(rows.table.series(node).to_numpy()[rows.at]) if rows.table.kind(node) in dtypes.LABELS else np.isnan(rows.stored(node))).any()]
+        lacking = [
+            node
+            for node in needed
+            if (
+                pd.isna(rows.table.series(node).to_numpy()[rows.at])
+                if rows.table.kind(node) in dtypes.LABELS
+                else np.isnan(rows.stored(node))
+            ).any()
+        ]
         if others := [name for name in column_names(*lacking) if name != self.fed]:
-            raise DataError(f"The forecast needs future values of {listing(others)}. Pass them as a frame with a row for each step: fit.forecast(steps, future).")
+            raise DataError(
+                f"The forecast needs future values of {listing(others)}. Pass them as a frame with a row for each step: fit.forecast(steps, future)."
+            )
         if lacking:
-            raise DataError(f"The forecast needs {describe(lacking[0])}, which is missing at the end of the series. Fill that value, or use fewer lags.")
+            raise DataError(
+                f"The forecast needs {describe(lacking[0])}, which is missing at the end of the series. Fill that value, or use fewer lags."
+            )
 
     def shocks(self, levels: Array, sigma: float, own: Array) -> Array:
         """The variance that each step gets from its own error and, through lags, earlier ones."""
@@ -148,8 +206,13 @@ class _Paths:
         nudge = 1e-4 * sigma + 1e-7 * np.abs(levels).max() or 1.0
         for offset in range(min(memory + 1, self.steps)):
             values, moved = self.values.copy(), steps[offset :: memory + 1]
-            values[:, self.length + moved] = _undone(self.level, levels[:, moved] + nudge, self.name)
-            change, lag = (self.predict(self.rows(0, self.steps, values)) - levels) / nudge, (steps - offset) % (memory + 1)
+            values[:, self.length + moved] = _undone(
+                self.level, levels[:, moved] + nudge, self.name
+            )
+            change, lag = (
+                (self.predict(self.rows(0, self.steps, values)) - levels) / nudge,
+                (steps - offset) % (memory + 1),
+            )
             reached = (steps > offset) & (lag > 0)
             slopes[reached, :, lag[reached] - 1] = change.T[reached]
         state, variances = np.zeros((self.count, memory, memory)), np.empty_like(own)
@@ -164,19 +227,29 @@ class _Paths:
 
 def is_timed(model: Model) -> bool:
     design = model.estimate.design
-    return model.calendar is not None and (model.calendar.time is not None or any(calls(n, TEMPORAL) for n in (*design.predictors, design.responses[0].node)))
+    return model.calendar is not None and (
+        model.calendar.time is not None
+        or any(calls(n, TEMPORAL) for n in (*design.predictors, design.responses[0].node))
+    )
 
 
 def forecast(model: Model, steps: Any, future: Any, alpha: float) -> pd.DataFrame:
     estimate, calendar, covariance = model.estimate, model.calendar, model.covariance
     if calendar is None or not is_timed(model):
-        raise UnavailableError("forecast needs a term such as lag() or trend(), or time=. For other models, use predict.")
+        raise UnavailableError(
+            "forecast needs a term such as lag() or trend(), or time=. For other models, use predict."
+        )
     if estimate.design.entangled:
         raise entangled(estimate.design.entangled[0], "forecast")
     past, steps = history(model), whole_number(steps, "steps")
     limits.check(steps, limits.FORECAST_STEPS, "The forecast has {} steps", "Use fewer.")
     count = len(past.last)
-    limits.check(count * (steps + min(past.length, steps)) * (past.length + 1), limits.GRAM_CELLS, "The forecast takes {} numbers", "Use fewer steps.")
+    limits.check(
+        count * (steps + min(past.length, steps)) * (past.length + 1),
+        limits.GRAM_CELLS,
+        "The forecast takes {} numbers",
+        "Use fewer steps.",
+    )
     columns, stamps = _future(model, past, calendar, steps, future)
     index = _continued(past, calendar, steps, stamps)
     design_uses_time = calendar.time is not None and calendar.time in estimate.design.kinds
@@ -186,29 +259,48 @@ def forecast(model: Model, steps: Any, future: Any, alpha: float) -> pd.DataFram
         columns[calendar.panel] = pd.Series(past.labels.repeat(steps))
     elapsed = np.full((count, steps), np.nan)
     if index is not None and calendar.spacing != "rows":
-        elapsed = times.elapsed_units(index).reshape(count, steps) - times.elapsed_units(calendar.first).min()
+        elapsed = (
+            times.elapsed_units(index).reshape(count, steps)
+            - times.elapsed_units(calendar.first).min()
+        )
     elif index is None and any(calls(node, ("elapsed",)) for node in estimate.design.predictors):
-        raise DataError(f"The times are irregular, so the forecast needs future values of {calendar.time or 'the index'!r}: fit.forecast(steps, future).")
+        raise DataError(
+            f"The times are irregular, so the forecast needs future values of {calendar.time or 'the index'!r}: fit.forecast(steps, future)."
+        )
     paths = _Paths(model, past, calendar, columns, elapsed)
     levels, half = paths.iterate(), np.nan
     if covariance is None:
-        warn(f"A forecast interval has no valid formula under {model.method}, so lower and upper are NaN.")
+        warn(
+            f"A forecast interval has no valid formula under {model.method}, so lower and upper are NaN."
+        )
     elif model.weights is not None and model.weights not in columns:
-        warn(f"A forecast interval needs future values of the weights {model.weights!r}, so lower and upper are NaN.")
+        warn(
+            f"A forecast interval needs future values of the weights {model.weights!r}, so lower and upper are NaN."
+        )
     else:
-        own = covariance.sigma2 / (np.ones(levels.size) if model.weights is None else columns[model.weights].to_numpy(float))
+        own = covariance.sigma2 / (
+            np.ones(levels.size)
+            if model.weights is None
+            else columns[model.weights].to_numpy(float)
+        )
         block = block_of(Filler(estimate.design, False), paths.rows(0, steps, paths.values))
-        variance = paths.shocks(levels, np.sqrt(model.mse), own.reshape(levels.shape)).ravel() + covariance.of_rows(estimate, block)
+        variance = paths.shocks(
+            levels, np.sqrt(model.mse), own.reshape(levels.shape)
+        ).ravel() + covariance.of_rows(estimate, block)
         half = t_quantile(covariance.df, alpha) * np.sqrt(variance)
     if index is None:
         index = pd.Index(np.tile(np.arange(1, steps + 1), count), name="step")
     if calendar.panel is not None:
         index = pd.MultiIndex.from_arrays([past.labels.repeat(steps).rename(calendar.panel), index])
     levels = levels.ravel()
-    return pd.DataFrame(np.column_stack([levels, levels - half, levels + half]), index, prediction.BAND)
+    return pd.DataFrame(
+        np.column_stack([levels, levels - half, levels + half]), index, prediction.BAND
+    )
 
 
-def _future(model: Model, past: History, calendar: Calendar, steps: int, data: Any) -> tuple[dict[str, pd.Series], pd.Index | None]:
+def _future(
+    model: Model, past: History, calendar: Calendar, steps: int, data: Any
+) -> tuple[dict[str, pd.Series], pd.Index | None]:
     """The first `steps` future rows of each series, series after series, and their times if given."""
     if data is None:
         return {}, None
@@ -218,22 +310,38 @@ def _future(model: Model, past: History, calendar: Calendar, steps: int, data: A
     for name in (calendar.time, calendar.panel):
         if name is not None and (name == calendar.panel or name in frame.index.names):
             frame = attach(frame, name, "time")[0].first()
-    frame = frame.select([n for n in dict.fromkeys((*kinds, model.weights, calendar.time, calendar.panel)) if n in frame.columns and n is not None])
+    frame = frame.select(
+        [
+            n
+            for n in dict.fromkeys((*kinds, model.weights, calendar.time, calendar.panel))
+            if n in frame.columns and n is not None
+        ]
+    )
     check_kinds(table_of(frame), kinds, "the future rows")
-    given = frame.columns.get(calendar.time, date_index(frame.index)) if calendar.spacing != "rows" else None  # type: ignore[arg-type]
+    given = (
+        frame.columns.get(calendar.time, date_index(frame.index))
+        if calendar.spacing != "rows"
+        else None
+    )  # type: ignore[arg-type]
     stamps = None if given is None else times.as_times(pd.Series(given), calendar.time or "index")
     series = np.zeros(len(frame), int)
     if calendar.panel is not None:
         series = table_of(frame).codes(Column(calendar.panel), past.labels)
-    order = np.lexsort((np.arange(len(frame)) if stamps is None else times.sort_keys(stamps), series))
+    order = np.lexsort(
+        (np.arange(len(frame)) if stamps is None else times.sort_keys(stamps), series)
+    )
     starts = series[order].searchsorted(np.arange(len(past.last) + 1))
     if np.diff(starts).min() < steps:
-        raise DataError(f"The forecast has {steps:,} steps, but the future frame has {np.diff(starts).min():,} rows for a series. Give a row for each step.")
+        raise DataError(
+            f"The forecast has {steps:,} steps, but the future frame has {np.diff(starts).min():,} rows for a series. Give a row for each step."
+        )
     rows = order[(starts[:-1, None] + np.arange(steps)).ravel()]
     return dict(frame.take(rows).columns), None if stamps is None else stamps[rows]
 
 
-def _continued(past: History, calendar: Calendar, steps: int, given: pd.Index | None) -> pd.Index | None:
+def _continued(
+    past: History, calendar: Calendar, steps: int, given: pd.Index | None
+) -> pd.Index | None:
     """The future times of every series, or None if nothing tells them."""
     last, grid = past.last, calendar.grid
     if grid is not None:
@@ -243,14 +351,31 @@ def _continued(past: History, calendar: Calendar, steps: int, given: pd.Index | 
             raise DataError(f"The future rows must come after the series' last time, {last.max()}.")
         return given.rename(last.name)
     elif calendar.spacing == "trading days" and isinstance(last, pd.DatetimeIndex):
-        parts = [pd.date_range(time, periods=steps + 1, freq="B", unit=last.unit)[1:] for time in last]
+        parts = [
+            pd.date_range(time, periods=steps + 1, freq="B", unit=last.unit)[1:] for time in last
+        ]
     elif calendar.spacing == "rows":
-        numbered = calendar.panel is None and last.dtype.kind == "i" and last[0] - calendar.first[0] + 1 == past.counters[0, 0]
+        numbered = (
+            calendar.panel is None
+            and last.dtype.kind == "i"
+            and last[0] - calendar.first[0] + 1 == past.counters[0, 0]
+        )
         ends = last.to_numpy() + 1 if numbered else past.counters[0].astype(int)
-        return pd.Index((ends[:, None] + np.arange(steps)).ravel(), name=last.name if numbered else None)
+        return pd.Index(
+            (ends[:, None] + np.arange(steps)).ravel(), name=last.name if numbered else None
+        )
     else:
         return None
     index = parts[0].append(parts[1:]).rename(last.name)
-    if grid is not None and given is not None and not (times.alike(given, last) and np.array_equal(grid.steps(given, "future"), grid.steps(index, ""))):
-        raise DataError(f"The future rows must follow the series step by step, from {index[0]}, but they start at {given[0]} or skip a step.")
+    if (
+        grid is not None
+        and given is not None
+        and not (
+            times.alike(given, last)
+            and np.array_equal(grid.steps(given, "future"), grid.steps(index, ""))
+        )
+    ):
+        raise DataError(
+            f"The future rows must follow the series step by step, from {index[0]}, but they start at {given[0]} or skip a step."
+        )
     return index

@@ -52,7 +52,9 @@ class _Members:
             order, edges = self._sorted
             source = source.take(order[edges[key] : edges[key + 1]])
         else:
-            source = source.where(partial(_in_groups, Among(self.labels, np.arange(self.labels.count) == key)))
+            source = source.where(
+                partial(_in_groups, Among(self.labels, np.arange(self.labels.count) == key))
+            )
         return fitting.fit(self.request._replace(source=source).job(self.spec))
 
     def gathered(self, chosen: Array) -> "_Members":
@@ -60,7 +62,9 @@ class _Members:
         source, among = self.request.source, Among(self.labels, chosen)
         if isinstance(source, Frame):
             return self
-        frames = source.reduce(lambda frame: [frame.take(_in_groups(among, frame))], parallel.extend)
+        frames = source.reduce(
+            lambda frame: [frame.take(_in_groups(among, frame))], parallel.extend
+        )
         return replace(self, request=self.request._replace(source=concatenate(frames)))
 
 
@@ -69,12 +73,12 @@ def _in_groups(among: Among, frame: Frame) -> Array:
     return among(table) & (among.keys.of(table) >= 0)
 
 
-def fit_by(request: Request, spec: Spec, keys: list[str]) -> Many:
+def fit_by(request: Request, spec: Spec) -> Many:
     source = request.source.select(request.columns([spec]))
     request = request._replace(source=source)
-    by_row = Sample(Data.open(source, source.columns), Criteria(tuple(map(Column, keys))))
+    by_row = Sample(Data.open(source, source.columns), Criteria(tuple(map(Column, request.keys))))
     by_row.first_rows(1)
-    labels = Labels.learn(by_row, keys)
+    labels = Labels.learn(by_row, request.keys)
     job = _pooled_job(request, spec, labels)
     one_response(job, "fit_by")
     learner = Learner([spec], job.sample, centre=False)
@@ -85,7 +89,9 @@ def fit_by(request: Request, spec: Spec, keys: list[str]) -> Many:
         Problem.centred(design, learner.scan).gram()  # a fault in the data stops everything
         results.nobs[:] = count_by_key(learner.scan, labels)
     else:
-        alone |= _solve_together(Problem.centred(replace(design, storage="sparse"), learner.scan, labels), results)
+        alone |= _solve_together(
+            Problem.centred(replace(design, storage="sparse"), learner.scan, labels), results
+        )
     members = _Members(request, spec, labels)
     separate = replace(members, request=request._replace(cv=None))
     alone &= results.nobs > 0
@@ -96,7 +102,9 @@ def fit_by(request: Request, spec: Spec, keys: list[str]) -> Many:
         with suppress(DataError):  # such as too few distinct values for a polynomial
             model = separate(key)
             results.put(key, design.all_names, model.estimate, model.covariance)
-    return Many(spec.formula, "group", labels.index, design.all_names, results, job.options.method, members)
+    return Many(
+        spec.formula, "group", labels.index, design.all_names, results, job.options.method, members
+    )
 
 
 def _pooled_job(request: Request, spec: Spec, labels: Labels) -> Job:
@@ -116,7 +124,11 @@ def _needs_own_fit(job: Job, design: Design, labels: Labels) -> Array:
     """The groups whose separate fit would not have the pooled design's columns."""
     options, spec, clock = job.options, job.spec, job.sample.data.head.clock
     special = options.method or options.cov_type != "nonrobust" or spec.stateful or design.entangled
-    special = special or len(design.all_names) > _BATCH_WIDTH or any(calls(n, ("phase", "elapsed")) for n in spec.nodes)
+    special = (
+        special
+        or len(design.all_names) > _BATCH_WIDTH
+        or any(calls(n, ("phase", "elapsed")) for n in spec.nodes)
+    )
     if not spec.temporal or clock is None:
         return np.full(labels.count, bool(special))
     alone = np.full(labels.count, bool(special) or clock.calendar.spacing == "irregular")
@@ -134,7 +146,9 @@ def _solve_together(problem: Problem, results: Results) -> Array:
     doubtful = _solve(problem, shift, results)
     if problem.design.intercept and doubtful.sum() > 20:
         # About one of its own rows, a group's offset cancels and a constant column is zero.
-        own = problem.reduce(partial(_one_row_each, problem.shape.dense, problem.shape.keys), _either)
+        own = problem.reduce(
+            partial(_one_row_each, problem.shape.dense, problem.shape.keys), _either
+        )
         shift[1 : len(own)] = np.nan_to_num(own[1:])
         doubtful = _solve(replace(problem, rewrite=partial(_shifted, shift)), shift, results)
     return doubtful
@@ -165,12 +179,18 @@ def _solve(problem: Problem, shift: Array, results: Results) -> Array:
     def batch(keys: slice) -> Array:
         count, weight = gram.count[keys], cross[0, 0, keys]
         own = cross[:, :, keys][every[:, None], every]
-        size = np.sqrt(cross[columns, columns, keys]) + np.abs(shift[columns, keys]) * np.sqrt(weight)
-        noise = rounding.relative[columns, None] * size + rounding.absolute[columns, None] * np.sqrt(weight)
+        size = np.sqrt(cross[columns, columns, keys]) + np.abs(shift[columns, keys]) * np.sqrt(
+            weight
+        )
+        noise = rounding.relative[columns, None] * size + rounding.absolute[
+            columns, None
+        ] * np.sqrt(weight)
         solved = batched.solve_many(own, count, noise)
         results.put_many(keys, design, columns, solved, shift[every, keys], count, weight)
         # With too few rows, which dummies are dropped depends on the levels that are present.
         short = (count < len(columns)) & (count > 1) if design.categories else False
         return solved.doubtful | short
 
-    return np.concatenate(parallel.each(batch, parallel.slices(problem.shape.keys, batched.batch_size(len(every)))))
+    return np.concatenate(
+        parallel.each(batch, parallel.slices(problem.shape.keys, batched.batch_size(len(every))))
+    )

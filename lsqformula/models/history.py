@@ -25,7 +25,9 @@ class History:
 
 def looked_back(nodes: list[Node]) -> list[str]:
     """The columns whose earlier values some expression reads."""
-    return column_names(*(p for n in nodes for p in walk(n) if isinstance(p, Call) and p.function in LOOKBACK))
+    return column_names(
+        *(p for n in nodes for p in walk(n) if isinstance(p, Call) and p.function in LOOKBACK)
+    )
 
 
 def history(model: Model) -> History:
@@ -41,16 +43,37 @@ def history(model: Model) -> History:
         ends = rows[np.append(np.diff(clock.series[rows]) != 0, True)]
         earlier = np.empty((len(ends), 0), int)
         if length:
-            slots = np.arange(clock.slots.start, clock.slots.stop) if isinstance(clock.slots, slice) else clock.slots
-            earlier = clock.timeline(np.arange(table.size), -1)[slots[ends, None] + np.arange(1 - length, 1)]
+            slots = (
+                np.arange(clock.slots.start, clock.slots.stop)
+                if isinstance(clock.slots, slice)
+                else clock.slots
+            )
+            earlier = clock.timeline(np.arange(table.size), -1)[
+                slots[ends, None] + np.arange(1 - length, 1)
+            ]
         columns = {name: taken(table.columns[name], earlier.ravel()) for name in looked_back(nodes)}
         counters = np.array([clock.counter(name)[ends] for name in ("trend", "phase", "elapsed")])
-        month_ends = isinstance(clock.times, pd.DatetimeIndex) and bool(clock.times.is_month_end.all())
-        return History(length, columns, clock.calendar.labels[clock.series[ends]], clock.times[ends], counters, month_ends)
+        month_ends = isinstance(clock.times, pd.DatetimeIndex) and bool(
+            clock.times.is_month_end.all()
+        )
+        return History(
+            length,
+            columns,
+            clock.calendar.labels[clock.series[ends]],
+            clock.times[ends],
+            counters,
+            month_ends,
+        )
 
     return model.fact("history", from_rows)
 
 
 def taken(series: pd.Series, rows: Array) -> pd.Series:
     """Some rows, with a missing value for each -1."""
-    return pd.Series(pd.api.extensions.take(series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array, rows, allow_fill=True))
+    return pd.Series(
+        pd.api.extensions.take(
+            series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array,
+            rows,
+            allow_fill=True,
+        )
+    )

@@ -49,10 +49,14 @@ def test(model: Model, text: Any) -> Test:
     statements = hypotheses.read(text, design.all_names)
     for statement in statements:
         if not statement.equality:
-            raise FormulaError(f"A test takes equalities, not {statement.text!r}. Write it with '='.")
+            raise FormulaError(
+                f"A test takes equalities, not {statement.text!r}. Write it with '='."
+            )
     involved = sorted({i for statement in statements for i in statement.weights})
     if lost := [i for i in involved if np.isnan(model.theta[i])]:
-        raise UnavailableError(f"The coefficient {design.all_names[lost[0]]!r} is aliased, so it cannot be tested.")
+        raise UnavailableError(
+            f"The coefficient {design.all_names[lost[0]]!r} is aliased, so it cannot be tested."
+        )
     weights = np.array([[s.weights.get(i, 0.0) for i in involved] for s in statements])
     gaps = weights @ model.theta[involved] - [s.value for s in statements]
     loadings, meat = _coordinates(model, covariance, involved)
@@ -62,11 +66,20 @@ def test(model: Model, text: Any) -> Test:
         if np.isnan(model.bse[involved]).any():
             errors[(weights != 0) @ np.isnan(model.bse[involved])] = np.nan
         t, half = gaps / errors, t_quantile(covariance.df, 0.05) * errors
-    columns = {"estimate": gaps, "std_err": errors, "t": t, "p": 2 * special.stdtr(covariance.df, -np.abs(t))}
-    table = pd.DataFrame(columns | {"lower": gaps - half, "upper": gaps + half}, [s.text for s in statements])
+    columns = {
+        "estimate": gaps,
+        "std_err": errors,
+        "t": t,
+        "p": 2 * special.stdtr(covariance.df, -np.abs(t)),
+    }
+    table = pd.DataFrame(
+        columns | {"lower": gaps - half, "upper": gaps + half}, [s.text for s in statements]
+    )
     fvalue, count = _wald(loadings, meat, gaps)
     fvalue = np.nan if np.isnan(errors).any() else fvalue
-    return Test(fvalue, float(special.fdtrc(count, covariance.df, fvalue)), count, covariance.df, table)
+    return Test(
+        fvalue, float(special.fdtrc(count, covariance.df, fvalue)), count, covariance.df, table
+    )
 
 
 def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> tuple[Array, Array]:
@@ -76,10 +89,14 @@ def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> t
     inner = meat.weighted(np.eye(listed.shape[1]))
     if levels is None or meat.levels is None:
         return listed[involved], inner
-    rows = estimate.joined(Loadings(np.arange(len(listed)), len(listed) + np.arange(len(levels))))[involved]
+    rows = estimate.joined(Loadings(np.arange(len(listed)), len(listed) + np.arange(len(levels))))[
+        involved
+    ]
     own = rows[rows >= len(listed)] - len(listed)
     if len(own) > 1 and not covariance.kind.startswith(("nonrobust", "HC")):
-        raise UnavailableError(f"With errors {covariance.kind}, levels of a category this large can be tested only one at a time.")
+        raise UnavailableError(
+            f"With errors {covariance.kind}, levels of a category this large can be tested only one at a time."
+        )
     loadings = np.hstack([np.vstack([listed, levels])[rows], rows[:, None] == own + len(listed)])
     across = np.zeros((len(own), len(inner))) if meat.across is None else meat.across[own]
     return loadings, np.block([[inner, across.T], [across, np.diag(meat.levels[own])]])
@@ -110,9 +127,15 @@ def overall(model: Model) -> tuple[float, float]:
         return np.nan, np.nan
     if covariance.kind == "nonrobust":
         with np.errstate(all="ignore"):
-            fvalue = np.float64(max(model.total_squares - estimate.sums.ssr, 0)) / count / covariance.sigma2
+            fvalue = (
+                np.float64(max(model.total_squares - estimate.sums.ssr, 0))
+                / count
+                / covariance.sigma2
+            )
     elif estimate.design.groups:
-        raise UnavailableError(f"An F statistic over so large a category has no valid formula with errors {covariance.kind}. Use fit.test on chosen terms.")
+        raise UnavailableError(
+            f"An F statistic over so large a category has no valid formula with errors {covariance.kind}. Use fit.test on chosen terms."
+        )
     elif covariance.unknown is not None or model.has_constant != estimate.design.intercept:
         fvalue = np.nan
     else:
@@ -125,7 +148,9 @@ def overall(model: Model) -> tuple[float, float]:
 def _classical(model: Model) -> Covariance:
     covariance = model.require_covariance("anova")
     if covariance.kind != "nonrobust":
-        raise UnavailableError(f"anova assumes equal variances, so it does not apply with errors {covariance.kind}. Use fit.test.")
+        raise UnavailableError(
+            f"anova assumes equal variances, so it does not apply with errors {covariance.kind}. Use fit.test."
+        )
     return covariance
 
 
@@ -133,7 +158,11 @@ def anova(model: Model, typ: Any) -> pd.DataFrame:
     """Each term after the terms before it (type I), or after all that do not contain it (II)."""
     if typ not in (1, 2, "I", "II"):
         raise OptionError(f"typ must be 1 or 2, not {typ!r}.")
-    covariance, training, design = _classical(model), model.require_rows("anova"), model.estimate.design
+    covariance, training, design = (
+        _classical(model),
+        model.require_rows("anova"),
+        model.estimate.design,
+    )
     factors: dict[str, set[str]] = {}
     for piece in design.pieces:
         factors.setdefault(piece.term, set()).update(coding.name for coding in piece.codings)
@@ -152,7 +181,11 @@ def anova(model: Model, typ: Any) -> pd.DataFrame:
 
     rows, names = {}, list(factors)
     for i, term in enumerate(names):
-        given = set(names[:i]) if typ in (1, "I") else {t for t in names if not factors[term] <= factors[t]}
+        given = (
+            set(names[:i])
+            if typ in (1, "I")
+            else {t for t in names if not factors[term] <= factors[t]}
+        )
         (before, rank), (after, new_rank) = fitted(given), fitted(given | {term})
         rows[term] = new_rank - rank, max(before - after, 0.0) if new_rank > rank else 0.0
     rows["Residual"] = covariance.df, model.estimate.sums.ssr
@@ -168,17 +201,26 @@ def anova_between(first: Model, second: Model) -> pd.DataFrame:
     small, large = sorted((first, second), key=lambda model: model.estimate.solution.rank)
     dfs = _classical(small).df, _classical(large).df
     a, b = small.estimate.sums, large.estimate.sums
-    if a.rows != b.rows or not np.allclose([a.weight, a.response], [b.weight, b.response], 1e-10, 0):
+    if a.rows != b.rows or not np.allclose(
+        [a.weight, a.response], [b.weight, b.response], 1e-10, 0
+    ):
         raise OptionError(
             f"anova needs fits of one response on the same rows and weights; these have {a.rows:,} "
             f"and {b.rows:,} rows. Drop incomplete rows before fitting both."
         )
     if dfs[0] == dfs[1] or not _nested(small, large):
-        raise OptionError(f"{small.formula!r} is not a special case of {large.formula!r}. Use df.lsq.compare instead.")
+        raise OptionError(
+            f"{small.formula!r} is not a special case of {large.formula!r}. Use df.lsq.compare instead."
+        )
     extra, gain = dfs[0] - dfs[1], max(a.ssr - b.ssr, 0.0)
     fvalue = gain / extra / _classical(large).sigma2
-    rows = [[dfs[0], a.ssr, 0, np.nan, np.nan, np.nan], [dfs[1], b.ssr, extra, gain, fvalue, special.fdtrc(extra, dfs[1], fvalue)]]
-    return pd.DataFrame(rows, columns=["df_resid", "ssr", "df_diff", "ss_diff", "F", "Pr(>F)"], dtype=float)
+    rows = [
+        [dfs[0], a.ssr, 0, np.nan, np.nan, np.nan],
+        [dfs[1], b.ssr, extra, gain, fvalue, special.fdtrc(extra, dfs[1], fvalue)],
+    ]
+    return pd.DataFrame(
+        rows, columns=["df_resid", "ssr", "df_diff", "ss_diff", "F", "Pr(>F)"], dtype=float
+    )
 
 
 def _nested(small: Model, large: Model) -> bool:
@@ -186,8 +228,15 @@ def _nested(small: Model, large: Model) -> bool:
     if set(small.estimate.design.all_names) <= set(large.estimate.design.all_names):
         return True
     training = large.training
-    if training is None or small.training is None or training.sample.lazy or small.training.sample.lazy:
+    if (
+        training is None
+        or small.training is None
+        or training.sample.lazy
+        or small.training.sample.lazy
+    ):
         return False
     a, b = (prediction.fitted(model, residual=True).to_numpy() for model in (small, large))
     weights = prediction.row_weights(large).to_numpy()
-    return len(a) == len(b) and bool(abs(np.nansum(weights * b * (a - b))) <= 1e-9 * small.estimate.sums.ssr)
+    return len(a) == len(b) and bool(
+        abs(np.nansum(weights * b * (a - b))) <= 1e-9 * small.estimate.sums.ssr
+    )

@@ -33,21 +33,31 @@ class Request(NamedTuple):
     source: Source
     options: Options
     cv: Any
-    extra: tuple[str, ...]  # columns that folds and groups need
+    keys: tuple[str, ...]  # of groups
+    extra: tuple[str, ...]  # those, and the columns that folds need
 
     @classmethod
-    def of(cls, data: Any, *, cv: Any = None, cluster: Any = None, keys: Sequence[Any] = (), **given: Any) -> "Request":
+    def of(
+        cls,
+        data: Any,
+        *,
+        cv: Any = None,
+        cluster: Any = None,
+        keys: Sequence[Any] = (),
+        **given: Any,
+    ) -> "Request":
         source = data if isinstance(data, Source) else open_source(data)
         for role in ("weights", "time", "panel"):
             if given.get(role) is not None:
                 source, given[role] = attach(source, given[role], role)
         source, clusters = _attach_all(source, as_list(cluster), "cluster")
-        source, extra = _attach_all(source, keys, "key")
+        source, groups = _attach_all(source, keys, "key")
+        extra = groups
         if (scheme := scheme_of(cv, temporal=False)) is not None:
             source, scheme, columns = scheme.bound(source)
             extra += tuple(columns)
             cv = cv if isinstance(cv, int | float) or getattr(cv, "ndim", 1) == 0 else scheme
-        return cls(source, Options.checked(cluster=clusters, **given), cv, extra)
+        return cls(source, Options.checked(cluster=clusters, **given), cv, groups, extra)
 
     def spec(self, formula: str, scope: Mapping[str, Any]) -> Spec:
         return specify(formula, schema_of(self.source), scope, {*self.options.columns, *self.extra})
@@ -62,20 +72,34 @@ class Request(NamedTuple):
         scheme = scheme_of(self.cv, temporal)
         needs_order = temporal or windows or options.time or options.panel
         if needs_order and not isinstance(self.source, Frame):
-            what = "Terms such as lag() and trend()" if temporal else "Windows" if windows else "time= and panel="
-            raise OptionError(f"{what} need the rows in memory, to put them in order. Load the columns, or compute the lags first.")
+            what = (
+                "Terms such as lag() and trend()"
+                if temporal
+                else "Windows"
+                if windows
+                else "time= and panel="
+            )
+            raise OptionError(
+                f"{what} need the rows in memory, to put them in order. Load the columns, or compute the lags first."
+            )
         timing = None
         if needs_order or options.cov_type == "HAC" or isinstance(scheme, Forward):
             nodes = [node for spec in specs for node in spec.nodes] if temporal else []
             distinct = windows or any(calls(node, _COUNTING) for node in nodes)
-            timing = Timing(options.time, options.panel, max(map(reach, nodes), default=0), distinct)
+            timing = Timing(
+                options.time, options.panel, max(map(reach, nodes), default=0), distinct
+            )
         data = Data.open(self.source, self.columns(specs), timing)
-        named = (name for name in (options.weights, *options.cluster, *self.extra) if name is not None)
+        named = (
+            name for name in (options.weights, *options.cluster, *self.extra) if name is not None
+        )
         inputs = tuple(dict.fromkeys((*learning.known_inputs(specs), *map(Column, named))))
         weights = None if options.weights is None else Column(options.weights)
         refuse = options.missing == "raise"
         if refuse and data.untimed:
-            raise OptionError(f"Column {max(data.untimed, key=data.untimed.__getitem__)!r} has missing values, and missing='raise'. Fill them, or pass missing='drop'.")
+            raise OptionError(
+                f"Column {max(data.untimed, key=data.untimed.__getitem__)!r} has missing values, and missing='raise'. Fill them, or pass missing='drop'."
+            )
         return Job(specs[0], options, Sample(data, Criteria(inputs, weights, refuse)), scheme)
 
 

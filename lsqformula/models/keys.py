@@ -42,16 +42,31 @@ class Labels:
         crossed = cls(tuple(nodes), tuple(seen[node].levels() for node in nodes))
         if len(nodes) == 1:
             return crossed
-        limits.check(crossed.count, 2**62, f"The keys {names} have {{}} combinations", "Join them into one column.")
+        limits.check(
+            crossed.count,
+            2**62,
+            f"The keys {names} have {{}} combinations",
+            "Join them into one column.",
+        )
 
         def distinct(blocks: Iterator[Rows]) -> Array:
-            return np.unique(np.concatenate([pd.unique(rows.of(crossed.of(rows.table))) for rows in blocks]))
+            return np.unique(
+                np.concatenate([pd.unique(rows.of(crossed.of(rows.table))) for rows in blocks])
+            )
 
-        return cls(crossed.nodes, crossed.levels, pd.Index(sample.reduce(distinct, np.union1d, sys.maxsize)))
+        return cls(
+            crossed.nodes,
+            crossed.levels,
+            pd.Index(sample.reduce(distinct, np.union1d, sys.maxsize)),
+        )
 
     @property
     def count(self) -> int:
-        return math.prod(map(len, self.levels)) if self.combinations is None else len(self.combinations)
+        return (
+            math.prod(map(len, self.levels))
+            if self.combinations is None
+            else len(self.combinations)
+        )
 
     @property
     def index(self) -> pd.Index:
@@ -92,6 +107,8 @@ class Among:
 
 def count_by_key(sample: Sample, keys: Keys) -> Array:
     def task(blocks: Iterator[Rows]) -> Array:
-        return reduce(np.add, (np.bincount(r.of(keys.of(r.table)), minlength=keys.count) for r in blocks))
+        return reduce(
+            np.add, (np.bincount(r.of(keys.of(r.table)), minlength=keys.count) for r in blocks)
+        )
 
     return sample.reduce(task, np.add, 65_536)

@@ -33,7 +33,9 @@ def is_exact(job: Job, estimate: Estimate) -> bool:
 
 
 def _without(job: Job, row: int) -> Estimate:
-    return estimate_job(replace(job, sample=job.sample.where(lambda table: np.arange(table.size) != row)))
+    return estimate_job(
+        replace(job, sample=job.sample.where(lambda table: np.arange(table.size) != row))
+    )
 
 
 @np.errstate(all="ignore")
@@ -41,7 +43,11 @@ def validate(job: Job, full: Estimate) -> Validation:
     check_design(full.design)
     positions, labels = LeaveOneOut.rows(job.sample)
     rows, solution, sums = job.sample.data.head.rows(positions), full.solution, full.sums
-    weights = np.ones(rows.size) if job.options.weights is None else rows.evaluate(job.sample.criteria.weights)  # type: ignore[arg-type]
+    weights = (
+        np.ones(rows.size)
+        if job.options.weights is None
+        else rows.evaluate(job.sample.criteria.weights)
+    )  # type: ignore[arg-type]
     y = rows.evaluate(full.design.responses[0].node)
     # Under ridge, XᵀWX and XᵀWr in orthonormal coordinates are not the identity and zero.
     penalty = np.zeros((0, len(solution.root)))
@@ -54,14 +60,18 @@ def validate(job: Job, full: Estimate) -> Validation:
     def formula(block: Block, rows: Rows) -> Array:
         coordinates, leverage = rowwise.leverages(full, block)
         moved = leverage - ((penalty @ coordinates) ** 2).sum(axis=0)
-        return np.stack([rowwise.residuals(full)(block, rows)[0], leverage, moved, pull @ coordinates])
+        return np.stack(
+            [rowwise.residuals(full)(block, rows)[0], leverage, moved, pull @ coordinates]
+        )
 
     residual, leverage, moved, pulled = _on_rows(job, full, formula, 4)[:, positions]
     room = 1 - weights * leverage
     errors = residual / room
     step = weights * errors
     train_ssr = sums.ssr + 2 * step * pulled + step**2 * moved - step * errors
-    train = np.column_stack([np.full(rows.size, rows.size - 1), _others(weights), train_ssr, _others(weights * y**2)])
+    train = np.column_stack(
+        [np.full(rows.size, rows.size - 1), _others(weights), train_ssr, _others(weights * y**2)]
+    )
     # A row that holds most of the error, or nearly fixes its own fit, is refitted.
     unsure = np.flatnonzero((room < _MARGIN) | (train_ssr < _MARGIN * sums.ssr))
     unsure = unsure[np.argsort(-room[unsure], kind="stable")]
@@ -70,14 +80,36 @@ def validate(job: Job, full: Estimate) -> Validation:
     for i, estimate in refits.items():
         one = job.sample.data.head.rows(positions[i : i + 1])
         train[i] = estimate.sums
-        errors[i] = rowwise.on_rows(estimate, Filler(estimate.design), rowwise.residuals(estimate), one)[0, 0]
+        errors[i] = rowwise.on_rows(
+            estimate, Filler(estimate.design), rowwise.residuals(estimate), one
+        )[0, 0]
     scored = np.isfinite(errors)
-    test = np.where(scored[:, None], np.column_stack([scored, weights, weights * errors**2, weights * y**2]), 0.0)
+    test = np.where(
+        scored[:, None],
+        np.column_stack([scored, weights, weights * errors**2, weights * y**2]),
+        0.0,
+    )
     predictions = np.full((1, rows.table.size), np.nan)
     predictions[0, positions] = y - errors
-    thetas = partial(_thetas, job, full, positions, weights * errors, {i: listed_theta(e, full.design) for i, e in refits.items()})
+    thetas = partial(
+        _thetas,
+        job,
+        full,
+        positions,
+        weights * errors,
+        {i: listed_theta(e, full.design) for i, e in refits.items()},
+    )
     predict = partial(job.sample.data.restore, predictions, "prediction")
-    return Validation(str(job.scheme), labels.rename("fold"), train, test, np.ones(rows.size), thetas, predict, True)
+    return Validation(
+        str(job.scheme),
+        labels.rename("fold"),
+        train,
+        test,
+        np.ones(rows.size),
+        thetas,
+        predict,
+        True,
+    )
 
 
 def _others(values: Array) -> Array:
@@ -88,13 +120,28 @@ def _others(values: Array) -> Array:
 
 def _on_rows(job: Job, full: Estimate, formula: rowwise.Formula, outputs: int) -> Array:
     table, extra = job.sample.data.head, len(full.solution.root)
-    return rowwise.on_table(full, formula, table, outputs=outputs, targets=True, keep=job.sample.criteria.mask(table), extra=extra)
+    return rowwise.on_table(
+        full,
+        formula,
+        table,
+        outputs=outputs,
+        targets=True,
+        keep=job.sample.criteria.mask(table),
+        extra=extra,
+    )
 
 
-def _thetas(job: Job, full: Estimate, positions: Array, steps: Array, known: dict[int, Array]) -> Array:
+def _thetas(
+    job: Job, full: Estimate, positions: Array, steps: Array, known: dict[int, Array]
+) -> Array:
     """Each fold's θ. Learned centres and scales move with the row, so those need refits."""
     names = full.design.names
-    limits.check(len(positions) * len(names), limits.GRAM_CELLS, "A theta for each row left out takes {} numbers", "Use cv=10.")
+    limits.check(
+        len(positions) * len(names),
+        limits.GRAM_CELLS,
+        "A theta for each row left out takes {} numbers",
+        "Use cv=10.",
+    )
     if job.spec.stateful:
         if len(positions) > limits.REFIT_FOLDS:
             return np.full((len(positions), len(names)), np.nan)
@@ -104,7 +151,9 @@ def _thetas(job: Job, full: Estimate, positions: Array, steps: Array, known: dic
     def formula(block: Block, _: Rows) -> Array:
         coordinates = full.solution.root.of(block, precise=full.solution.delicate)
         if weights is not None and full.baseline is not None:
-            coordinates = np.vstack([coordinates, (block.groups == full.baseline) / weights[full.baseline]])
+            coordinates = np.vstack(
+                [coordinates, (block.groups == full.baseline) / weights[full.baseline]]
+            )
         return loadings @ coordinates
 
     thetas = full.theta.listed - (_on_rows(job, full, formula, len(names))[:, positions] * steps).T

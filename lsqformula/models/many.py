@@ -31,22 +31,42 @@ class Results(NamedTuple):
 
     @classmethod
     def empty(cls, width: int, count: int) -> "Results":
-        return cls(np.full((width, count), np.nan), np.full((width, count), np.nan), np.full(count, np.nan), np.zeros(count, np.int64))
+        return cls(
+            np.full((width, count), np.nan),
+            np.full((width, count), np.nan),
+            np.full(count, np.nan),
+            np.zeros(count, np.int64),
+        )
 
-    def put(self, at: int, names: list[str], estimate: Estimate, covariance: Covariance | None) -> None:
+    def put(
+        self, at: int, names: list[str], estimate: Estimate, covariance: Covariance | None
+    ) -> None:
         """Fill in one fit, matching its coefficients by name."""
         own, sums = estimate.design.all_names, estimate.sums
         where = np.arange(len(own)) if own == names else pd.Index(own).get_indexer(names)
         self.theta[:, at] = np.append(estimate.joined(estimate.theta), np.nan)[where]
         if covariance is not None:
-            self.bse[:, at] = np.append(estimate.joined(covariance.standard_errors(estimate)), np.nan)[where]
+            self.bse[:, at] = np.append(
+                estimate.joined(covariance.standard_errors(estimate)), np.nan
+            )[where]
         self.rms[at], self.nobs[at] = np.sqrt(sums.ssr / sums.weight), sums.rows
 
     @np.errstate(all="ignore")
-    def put_many(self, at: Array | slice, design: Design, columns: Array, solved: batched.Solved, shift: Array, count: Array, weight: Array) -> None:
+    def put_many(
+        self,
+        at: Array | slice,
+        design: Design,
+        columns: Array,
+        solved: batched.Solved,
+        shift: Array,
+        count: Array,
+        weight: Array,
+    ) -> None:
         """Fill in a batch that was solved on some block columns, less a further `shift`."""
         every = np.append(columns, design.layout.targets[0])
-        theta, variance = batched.unshifted(solved, shift + (design.shift * design.scale)[every, None])
+        theta, variance = batched.unshifted(
+            solved, shift + (design.shift * design.scale)[every, None]
+        )
         df = count - solved.kept.sum(axis=0)
         errors = np.sqrt(variance * (solved.ssr / np.where(df > 0, df, np.nan)))
         if not solved.kept.all():
@@ -84,7 +104,11 @@ def one_response(job: Job, what: str) -> None:
 def _response(job: Job, which: int) -> Model:
     spec = job.spec
     formula = f"{spec.responses[which].name} ~{spec.formula.partition('~')[2]}"
-    return fitting.fit(replace(job, spec=replace(spec, formula=formula, responses=spec.responses[which : which + 1])))
+    return fitting.fit(
+        replace(
+            job, spec=replace(spec, formula=formula, responses=spec.responses[which : which + 1])
+        )
+    )
 
 
 def fit_responses(job: Job) -> Many:
@@ -94,7 +118,9 @@ def fit_responses(job: Job) -> Many:
     design, job = evidence.problem.design, replace(job, sample=evidence.problem.sample)
     rows = Results.empty(len(design.all_names), count)
     for i in range(count):
-        estimate = Estimate(design, solution.target(i), Sums.of(design, evidence.total, solution.ssr[i], i))
+        estimate = Estimate(
+            design, solution.target(i), Sums.of(design, evidence.total, solution.ssr[i], i)
+        )
         if options.method or options.cov_type != "nonrobust":  # these pass over the residuals
             model = _response(replace(job, scheme=None), i)
             rows.put(i, design.all_names, model.estimate, model.covariance)
@@ -102,4 +128,14 @@ def fit_responses(job: Job) -> Many:
             rows.put(i, design.all_names, estimate, Covariance.classical(estimate))
     index = pd.Index([name for name, _ in job.spec.responses], name="response")
     cautions = tuple(fitting.aliasing(estimate))
-    return Many(job.spec.formula, "response", index, design.all_names, rows, options.method, partial(_response, job), None, cautions)
+    return Many(
+        job.spec.formula,
+        "response",
+        index,
+        design.all_names,
+        rows,
+        options.method,
+        partial(_response, job),
+        None,
+        cautions,
+    )

@@ -79,7 +79,10 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
     null = start.loadings(solution.null).listed
     for statement, row in zip(statements, matrix):
         if (tied := np.abs(row @ null) > 1e-8 * np.abs(row).max()).any():
-            aliased = [names[i] for i in np.flatnonzero(np.isin(start.design.positions, solution.aliased[tied]))]
+            aliased = [
+                names[i]
+                for i in np.flatnonzero(np.isin(start.design.positions, solution.aliased[tied]))
+            ]
             raise OptionError(
                 f"The constraint {statement.text!r} bears on columns that depend on each other, "
                 f"through {listing(aliased)}. Remove that term, or add a small ridge=."
@@ -88,7 +91,9 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
     equal = np.array([s.equality for s in statements])
     found = constrained.shortest(matrix @ start.loadings(solution.root).listed, bounds, equal)
     if found is None:
-        raise OptionError(f"The constraints are infeasible: no coefficients meet all of {listing(dict.fromkeys(s.text for s in statements))}. Relax one.")
+        raise OptionError(
+            f"The constraints are infeasible: no coefficients meet all of {listing(dict.fromkeys(s.text for s in statements))}. Relax one."
+        )
     step, binding = found
     pinned = {
         index: statement.value / weight + 0.0
@@ -100,12 +105,20 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
 
 
 def _moved(solution: Solution, step: Array) -> Solution:
-    return replace(solution, residual=solution.residual - solution.root.mixed(step[:, None]), low=None)
+    return replace(
+        solution, residual=solution.residual - solution.root.mixed(step[:, None]), low=None
+    )
 
 
 def _gather(problem: Problem, columns: Combination, precise: bool) -> tuple[Array, Array]:
     def task(blocks: Iterator[Block]) -> list[tuple[Array, Array]]:
-        return [(columns.of(b, precise=precise).T, np.ones(b.dense.shape[1]) if b.weights is None else b.weights) for b in blocks]
+        return [
+            (
+                columns.of(b, precise=precise).T,
+                np.ones(b.dense.shape[1]) if b.weights is None else b.weights,
+            )
+            for b in blocks
+        ]
 
     values, weights = zip(*problem.reduce(task, parallel.extend, len(columns)))
     return np.concatenate(values), np.concatenate(weights)
@@ -114,7 +127,12 @@ def _gather(problem: Problem, columns: Combination, precise: bool) -> tuple[Arra
 def _under_loss(problem: Problem, start: Estimate, loss: str | SupportVectors) -> Solution:
     solution, sums = start.solution, start.sums
     limit = limits.HUBER_CELLS if loss == "huber" else limits.LINEAR_PROGRAM_CELLS
-    limits.check(sums.rows * len(start.design.names), limit, f"loss={loss} builds the matrix, which has {{}} values", "Fit a sample of the rows.")
+    limits.check(
+        sums.rows * len(start.design.names),
+        limit,
+        f"loss={loss} builds the matrix, which has {{}} values",
+        "Fit a sample of the rows.",
+    )
     if isinstance(loss, SupportVectors):
         return _support_vectors(problem, start, loss)
     if not (sums.ssr and solution.rank):
@@ -126,21 +144,40 @@ def _under_loss(problem: Problem, start: Estimate, loss: str | SupportVectors) -
     if loss == "max":
         step = losses.least_maximum(values[:, :-1], values[:, -1])
     else:
-        step = (losses.huber if loss == "huber" else losses.least_absolute)(values[:, :-1], values[:, -1], weights)
+        step = (losses.huber if loss == "huber" else losses.least_absolute)(
+            values[:, :-1], values[:, -1], weights
+        )
     return _moved(solution, step * size * rms)
 
 
 def _support_vectors(problem: Problem, start: Estimate, loss: SupportVectors) -> Solution:
     design, solution = start.design, start.solution
     if not design.intercept or len(design.names) < 2:
-        raise OptionError("loss=svr() fits an intercept and at least one term. Remove '0 +', or add a term.")
-    limits.check(start.sums.rows, limits.SVR_ROWS, "loss=svr() was given {} rows", "Use loss='absolute' or 'huber'.")
+        raise OptionError(
+            "loss=svr() fits an intercept and at least one term. Remove '0 +', or add a term."
+        )
+    limits.check(
+        start.sums.rows,
+        limits.SVR_ROWS,
+        "loss=svr() was given {} rows",
+        "Use loss='absolute' or 'huber'.",
+    )
     columns = np.append(design.positions[1:], design.layout.targets[0])
     picked = np.eye(design.layout.size)[:, columns] / design.scale[columns]
     values, weights = _gather(problem, Combination(picked), False)
-    slopes, intercept = losses.support_vectors(values[:, :-1], values[:, -1], weights, loss.epsilon, loss.C)
+    slopes, intercept = losses.support_vectors(
+        values[:, :-1], values[:, -1], weights, loss.epsilon, loss.C
+    )
     residual = picked @ np.append(-slopes, 1.0)[:, None]
     residual[0] = -intercept
     # The penalty determines every coefficient.
     nothing = slice(0)
-    return replace(solution, residual=Combination(residual), kept=design.order, aliased=solution.aliased[nothing], null=solution.null.pick(nothing), slack=solution.slack[nothing], low=None)
+    return replace(
+        solution,
+        residual=Combination(residual),
+        kept=design.order,
+        aliased=solution.aliased[nothing],
+        null=solution.null.pick(nothing),
+        slack=solution.slack[nothing],
+        low=None,
+    )

@@ -54,12 +54,16 @@ class Model:
 
     def require_rows(self, what: str) -> Training:
         if self.training is None:
-            raise UnavailableError(f"{what} needs the training rows, which a saved model does not hold. Use predict on them.")
+            raise UnavailableError(
+                f"{what} needs the training rows, which a saved model does not hold. Use predict on them."
+            )
         return self.training
 
     def require_covariance(self, what: str) -> Covariance:
         if self.covariance is None:
-            raise UnavailableError(f"{what} has no valid formula under {self.method}. Judge the model with cv=, or fit by plain least squares.")
+            raise UnavailableError(
+                f"{what} has no valid formula under {self.method}. Judge the model with cv=, or fit by plain least squares."
+            )
         return self.covariance
 
     def fact(self, name: str, compute: Callable[[Training], Any]) -> Any:
@@ -70,7 +74,9 @@ class Model:
     def detached(self) -> "Model":
         """The model without its rows, keeping the statistics that came from them."""
         _ = self.total_squares, self.log_weights
-        return replace(self, training=None, validation=self.validation and self.validation.detached())
+        return replace(
+            self, training=None, validation=self.validation and self.validation.detached()
+        )
 
     @property
     def has_constant(self) -> bool:
@@ -78,22 +84,36 @@ class Model:
         design = self.estimate.design
 
         def spans(training: Training) -> bool:
-            return bool(training.solve(self.estimate.solution.kept, 0).ssr[0] <= 1e-22 * self.estimate.sums.weight)
+            return bool(
+                training.solve(self.estimate.solution.kept, 0).ssr[0]
+                <= 1e-22 * self.estimate.sums.weight
+            )
 
         return design.intercept or bool(design.groups) or bool(self.fact("has_constant", spans))
 
     @property
     def total_squares(self) -> float:
         constant = np.zeros(int(self.has_constant))
-        return float(self.fact("total_squares", lambda training: float(training.solve(constant).ssr[0])))
+        return float(
+            self.fact("total_squares", lambda training: float(training.solve(constant).ssr[0]))
+        )
 
     @property
     def log_weights(self) -> float:
-        return float(self.fact("log_weights", lambda t: log_weights(t.sample))) if self.weights else 0.0
+        return (
+            float(self.fact("log_weights", lambda t: log_weights(t.sample)))
+            if self.weights
+            else 0.0
+        )
 
     @property
     def mse(self) -> float:
         return self.estimate.sums.ssr / self.estimate.sums.weight
+
+    @property
+    def relative_error(self) -> float:
+        sums = self.estimate.sums
+        return float(np.sqrt(sums.ssr / sums.response)) if sums.response else np.nan
 
     @property
     def rsquared(self) -> float:
@@ -107,12 +127,18 @@ class Model:
     @property
     def rsquared_adj(self) -> float:
         df = self.df_resid("rsquared_adj")
-        return 1 - (self.estimate.sums.rows - self.has_constant) / df * (1 - self.rsquared) if df else np.nan
+        return (
+            1 - (self.estimate.sums.rows - self.has_constant) / df * (1 - self.rsquared)
+            if df
+            else np.nan
+        )
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
         self.require_covariance(what)
         sums = self.estimate.sums
-        llf, aic, bic = likelihood(sums.ssr, sums.rows, self.estimate.solution.rank, self.log_weights)
+        llf, aic, bic = likelihood(
+            sums.ssr, sums.rows, self.estimate.solution.rank, self.log_weights
+        )
         return float(llf), float(aic), float(bic)
 
     @cached_property

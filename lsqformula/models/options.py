@@ -66,7 +66,9 @@ class Options:
         default = "cluster" if cluster else "nonrobust"
         kind = choice(default if cov_type is None else cov_type, "cov_type", COV_TYPES)
         if (kind == "cluster") != bool(cluster):
-            raise OptionError("cov_type='cluster' and cluster= go together. Give cluster= alone, or another cov_type alone.")
+            raise OptionError(
+                "cov_type='cluster' and cluster= go together. Give cluster= alone, or another cov_type alone."
+            )
         if (kind == "HAC") != (maxlags is not None):
             raise OptionError("cov_type='HAC' and maxlags= go together. Give both or neither.")
         if len(cluster) > 2:
@@ -76,9 +78,13 @@ class Options:
             cov_type=kind,
             cluster=cluster,
             maxlags=None if maxlags is None else whole_number(maxlags, "maxlags", 0),
-            ridge=non_negative(0 if ridge is None else ridge, "ridge", " To try several, use tune."),
+            ridge=non_negative(
+                0 if ridge is None else ridge, "ridge", " To try several, use tune."
+            ),
             constraints=() if constraints is None else tuple(listed),
-            loss=loss if isinstance(loss, SupportVectors) else choice(loss or "squared", "loss", LOSSES),
+            loss=loss
+            if isinstance(loss, SupportVectors)
+            else choice(loss or "squared", "loss", LOSSES),
             missing=choice(missing, "missing", ("drop", "raise")),
             **columns,
         )
@@ -93,7 +99,9 @@ class Options:
             raise OptionError("loss='max' does not combine with weights=. Drop one of them.")
         if self.method and self.cov_type != "nonrobust":
             asked = "cluster=" if self.cluster else f"cov_type={self.cov_type!r}"
-            raise OptionError(f"{asked} has no valid formula under {self.method}. Drop one of them.")
+            raise OptionError(
+                f"{asked} has no valid formula under {self.method}. Drop one of them."
+            )
 
     @property
     def method(self) -> str | None:
@@ -109,4 +117,8 @@ class Options:
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (self.weights, *self.cluster, self.time, self.panel) if name is not None]
+        return [
+            name
+            for name in (self.weights, *self.cluster, self.time, self.panel)
+            if name is not None
+        ]

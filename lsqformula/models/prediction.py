@@ -34,7 +34,9 @@ def predict(model: Model, new: Any, interval: Any, alpha: float, unseen: Any, we
     strict = choice(unseen, "unseen", ("raise", "nan")) == "raise"
     kind = None if interval is None else choice(interval, "interval", ("confidence", "prediction"))
     if weights is not None and kind != "prediction":
-        raise OptionError("weights= sets the width of prediction intervals. Add interval='prediction'.")
+        raise OptionError(
+            "weights= sets the width of prediction intervals. Add interval='prediction'."
+        )
     if new is None:
         data = model.require_rows("Predicting the fit's own rows").sample.data
         weight = _weight(model, data.source, weights, own=True)[1] if kind == "prediction" else None
@@ -89,7 +91,13 @@ def _open(model: Model, source: Source, extra: list[str]) -> Data:
     return Data.open(source, names or list(source.columns)[:1], timing)
 
 
-def _predict(estimate: Estimate, band: tuple[Covariance, float, Node | None] | None, strict: bool, new: bool, table: Table) -> Array:
+def _predict(
+    estimate: Estimate,
+    band: tuple[Covariance, float, Node | None] | None,
+    strict: bool,
+    new: bool,
+    table: Table,
+) -> Array:
     centre, design = rowwise.predictions(estimate), estimate.design
 
     def with_band(block: Block, rows: Rows) -> Array:
@@ -99,14 +107,23 @@ def _predict(estimate: Estimate, band: tuple[Covariance, float, Node | None] | N
         if weight is not None:
             weights = rows.evaluate(weight)
             if np.any(weights < 0):
-                raise DataError(f"The weights {describe(weight)!r} include negative values. Make them positive.")
+                raise DataError(
+                    f"The weights {describe(weight)!r} include negative values. Make them positive."
+                )
             variance += covariance.sigma2 / weights
         values, half = centre(block, rows)[0], quantile * np.sqrt(variance)
         return np.stack([values, values - half, values + half])
 
     keep = rowwise.complete(table, design.predictor_inputs)
     extra = len(estimate.solution.root) if band else 0
-    out = rowwise.on_table(estimate, with_band if band else centre, table, outputs=3 if band else 1, keep=keep, extra=extra)
+    out = rowwise.on_table(
+        estimate,
+        with_band if band else centre,
+        table,
+        outputs=3 if band else 1,
+        keep=keep,
+        extra=extra,
+    )
     failed = ~np.isfinite(out[0])
     if keep is not None:
         failed &= keep
@@ -152,14 +169,23 @@ def _refuse_unseen(design: Design, rows: Rows) -> None:
 
 def fitted(model: Model, residual: bool) -> Any:
     """Fitted values or residuals for every input row, with NaN for those that lack an input."""
-    sample, estimate = model.require_rows("resid" if residual else "fittedvalues").sample, model.estimate
+    sample, estimate = (
+        model.require_rows("resid" if residual else "fittedvalues").sample,
+        model.estimate,
+    )
     criteria = sample.criteria
 
     def task(table: Table) -> Array:
-        keep = None if criteria.usable(table)[0] is None else rowwise.complete(table, criteria.inputs)
+        keep = (
+            None if criteria.usable(table)[0] is None else rowwise.complete(table, criteria.inputs)
+        )
         formula = (rowwise.residuals if residual else rowwise.predictions)(estimate)
         out = rowwise.on_table(estimate, formula, table, targets=residual, keep=keep)
-        return out if keep is None and criteria.weights is None else np.where(np.isinf(out), np.nan, out)
+        return (
+            out
+            if keep is None and criteria.weights is None
+            else np.where(np.isinf(out), np.nan, out)
+        )
 
     return sample.data.by_row(task, "resid" if residual else "fitted", estimate.design.kinds)
 
@@ -171,7 +197,11 @@ def row_weights(model: Model) -> Any:
 
     def task(table: Table) -> Array:
         mask = criteria.mask(table)
-        weights = np.ones(table.size) if criteria.weights is None else table.rows().evaluate(criteria.weights)
+        weights = (
+            np.ones(table.size)
+            if criteria.weights is None
+            else table.rows().evaluate(criteria.weights)
+        )
         return (weights if mask is None else np.where(mask, weights, 0.0))[None]
 
     return sample.data.by_row(task, "weight", {})

@@ -30,7 +30,12 @@ _SAMPLE_ROWS = 128
 
 def block_of(filler: Filler, rows: Rows, weights: Column | None = None) -> Block:
     dense, entries, groups = filler(rows)
-    return Block(dense, tuple(Sparse(*entry) for entry in entries), weights and rows.evaluate(weights), groups)
+    return Block(
+        dense,
+        tuple(Sparse(*entry) for entry in entries),
+        weights and rows.evaluate(weights),
+        groups,
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,20 +52,35 @@ class Problem:
     @property
     def shape(self) -> Shape:
         layout = self.design.layout
-        return Shape(layout.size, layout.dense, self.design.groups, self.keys.count if self.keys else 1)
+        return Shape(
+            layout.size, layout.dense, self.design.groups, self.keys.count if self.keys else 1
+        )
 
     def among(self, chosen: Array) -> "Problem":
         """The rows of some keys, as one set."""
         assert self.keys is not None
         return replace(self, sample=self.sample.where(Among(self.keys, chosen)), keys=None)
 
-    def reduce(self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0) -> T:
+    def reduce(
+        self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
+    ) -> T:
         return self.reduce_rows(lambda pairs: task(block for block, _ in pairs), merge, extra)
 
-    def reduce_rows(self, task: Callable[[Iterator[tuple[Block, Rows]]], T], merge: Callable[[T, T], T], extra: int = 0, span: int = 0) -> T:
+    def reduce_rows(
+        self,
+        task: Callable[[Iterator[tuple[Block, Rows]]], T],
+        merge: Callable[[T, T], T],
+        extra: int = 0,
+        span: int = 0,
+    ) -> T:
         """As `reduce`, with each block's rows beside it."""
         # Only these travel to a cluster's workers, never the sample.
-        design, keys, rewrite, weights = self.design, self.keys, self.rewrite, self.sample.criteria.weights
+        design, keys, rewrite, weights = (
+            self.design,
+            self.keys,
+            self.rewrite,
+            self.sample.criteria.weights,
+        )
 
         def pairs(blocks: Iterator[Rows]) -> Iterator[tuple[Block, Rows]]:
             filler = Filler(design)
@@ -75,13 +95,20 @@ class Problem:
         # A run of blocks must be long enough to pay for allocating and merging its Gram.
         span = max(span, int(20 * _cells(shape) / (10 + 2 * shape.dense + shape.dense**2 / 25)))
         size = grams.block_rows(width, shape.keys)
-        return self.sample.reduce(lambda blocks: task(pairs(blocks)), merge, size, span, shape.dense >= grams.WIDE)
+        return self.sample.reduce(
+            lambda blocks: task(pairs(blocks)), merge, size, span, shape.dense >= grams.WIDE
+        )
 
     def gram(self, basis: Basis | None = None) -> Gram:
         if _cells(self.shape) > limits.GRAM_CELLS:
             widest = sorted(self.design.pieces, key=lambda piece: -piece.width)[:2]
             what = f"With {' and '.join(p.term for p in widest)}, the Grams of {self.shape.keys:,} fold(s) or group(s) would hold {{}} numbers"
-            limits.check(_cells(self.shape), limits.GRAM_CELLS, what, "Merge rare levels, or use fewer folds.")
+            limits.check(
+                _cells(self.shape),
+                limits.GRAM_CELLS,
+                what,
+                "Merge rare levels, or use fewer folds.",
+            )
         gram = grams.accumulate(self, basis)
         if not np.isfinite(gram.cross.diagonal(axis1=1, axis2=2)).all():
             raise explain(Counter()) if self.sample.criteria.trusted else self._culprit()
@@ -89,7 +116,11 @@ class Problem:
 
     def _culprit(self) -> DataError:
         design = self.design
-        counts = self.sample.reduce(lambda blocks: sum((spoiled(design, rows) for rows in blocks), Counter[str]()), Counter.__add__, 32_768)
+        counts = self.sample.reduce(
+            lambda blocks: sum((spoiled(design, rows) for rows in blocks), Counter[str]()),
+            Counter.__add__,
+            32_768,
+        )
         return explain(counts)
 
     @cached_property
@@ -108,7 +139,14 @@ class Problem:
             penalty[0] = penalty[design.layout.targets] = 0
         exact = columns is None and not ridge and self.sample.criteria.weights is None
         order = design.order if columns is None else columns
-        return System(order, design.layout.targets, self.rounding, bool(design.groups), design.counted * exact, penalty)
+        return System(
+            order,
+            design.layout.targets,
+            self.rounding,
+            bool(design.groups),
+            design.counted * exact,
+            penalty,
+        )
 
 
 @dataclass(frozen=True)
@@ -143,17 +181,23 @@ class Evidence:
 def spoiled(design: Design, rows: Rows, targets: bool = True) -> Counter[str]:
     """How many rows are not finite, by column and then by term."""
     parts = [*(design.responses if targets else ()), *design.offsets]
-    terms = {name: node for name, node in (*parts, *((c.name, c.node) for c in design.codings if c.levels is None))}
+    terms = dict(parts) | {c.name: c.node for c in design.codings if c.levels is None}
     columns = [name for name in column_names(*terms.values()) if design.kinds[name] == "number"]
-    counts = Counter({f"c{name}": int(np.isinf(rows.evaluate(Column(name))).sum()) for name in columns})
+    counts = Counter(
+        {f"c{name}": int(np.isinf(rows.evaluate(Column(name))).sum()) for name in columns}
+    )
     for name, node in terms.items():
-        counts[f"t{name}"] = int((~np.isfinite(np.atleast_2d(rows.evaluate(node)))).any(axis=0).sum())
+        counts[f"t{name}"] = int(
+            (~np.isfinite(np.atleast_2d(rows.evaluate(node)))).any(axis=0).sum()
+        )
     return +counts
 
 
 def explain(counts: Counter[str]) -> DataError:
     if not counts:
-        return DataError("The squares of a term overflow float64. Rescale the largest columns or weights.")
+        return DataError(
+            "The squares of a term overflow float64. Rescale the largest columns or weights."
+        )
     key = min(counts)
     if key[0] == "c":
         return DataError(

@@ -43,47 +43,83 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
         )
     table, clock = data.head, data.head.clock
     assert clock is not None
-    limits.check(table.size * design.layout.size, limits.MATRIX_CELLS, "The windows' coefficients take {} numbers", "Use fewer terms.")
+    limits.check(
+        table.size * design.layout.size,
+        limits.MATRIX_CELLS,
+        "The windows' coefficients take {} numbers",
+        "Use fewer terms.",
+    )
     starts, edges, ages = _spans(clock, window, half_life)
     evidence = Evidence(Problem.centred(design, learner.scan))
     problem = evidence.problem
     solution = evidence.solve(problem.system())
-    pooled = Estimate(problem.design, solution.target(0), Sums.of(problem.design, evidence.total, solution.ssr[0]))
+    pooled = Estimate(
+        problem.design, solution.target(0), Sums.of(problem.design, evidence.total, solution.ssr[0])
+    )
     mask = problem.sample.criteria.mask(table)
     results = Results.empty(len(design.names), table.size)
     reached = np.arange(table.size + 1) if mask is None else np.append(0, mask.cumsum())
     results.nobs[:] = reached[1:] - reached[starts[0]]
-    ready = results.nobs >= (max(len(solution.kept), 1) if min_rows is None else whole_number(min_rows, "min_rows"))
+    ready = results.nobs >= (
+        max(len(solution.kept), 1) if min_rows is None else whole_number(min_rows, "min_rows")
+    )
     if min_rows is None and isinstance(window, int | np.integer):
         ready &= np.arange(1, table.size + 1) - starts[0] == window
     columns, weights = _matrix(problem, solution.kept, mask)
-    solver = _Solver(problem, solution.kept, Windows(columns, weights, starts[1], edges, design.intercept, ages), results, ready)
+    solver = _Solver(
+        problem,
+        solution.kept,
+        Windows(columns, weights, starts[1], edges, design.intercept, ages),
+        results,
+        ready,
+    )
     for row in np.concatenate(parallel.each(solver.batch, windows.batches(solver.windows))):
         solver.single(row)
     results.theta[:, ~ready] = results.bse[:, ~ready] = results.rms[~ready] = np.nan
     predict = partial(_one_step_ahead, problem, pooled, results.theta)
     if data.order is not None:
         results = Results(*map(data.unsorted, results))
-    return Many(spec.formula, "window", data.source.first().index, design.names, results, None, None, predict, tuple(fitting.aliasing(pooled)), data)
+    return Many(
+        spec.formula,
+        "window",
+        data.source.first().index,
+        design.names,
+        results,
+        None,
+        None,
+        predict,
+        tuple(fitting.aliasing(pooled)),
+        data,
+    )
 
 
 def _ticks(clock: Clock, span: Any, what: str) -> tuple[Array, float]:
     """Each row's time, and a count of rows or a time span, in one unit."""
     if not isinstance(span, str | datetime.timedelta | np.timedelta64):
-        return np.arange(len(clock.steps)), whole_number(span, what) if what == "window" else non_negative(span, what)
+        return np.arange(len(clock.steps)), whole_number(
+            span, what
+        ) if what == "window" else non_negative(span, what)
     times = clock.times.to_timestamp() if isinstance(clock.times, pd.PeriodIndex) else clock.times
     if not isinstance(times, pd.DatetimeIndex):
-        raise OptionError(f"{what}={span!r} is a time span, so it needs dates. Name them with time=, or give a number of rows.")
+        raise OptionError(
+            f"{what}={span!r} is a time span, so it needs dates. Name them with time=, or give a number of rows."
+        )
     try:
         length = pd.Timedelta(span) // pd.Timedelta(1, "us")
     except ValueError:
         length = 0
-    if not length > 0 or (isinstance(span, str) and (span.strip().isdigit() or span.endswith(("M", "MS")))):
-        raise OptionError(f"{what}={span!r} is not a fixed, positive span. Write one such as '90D' or '12h'.")
+    if not length > 0 or (
+        isinstance(span, str) and (span.strip().isdigit() or span.endswith(("M", "MS")))
+    ):
+        raise OptionError(
+            f"{what}={span!r} is not a fixed, positive span. Write one such as '90D' or '12h'."
+        )
     return times.as_unit("us").asi8, length
 
 
-def _spans(clock: Clock, window: Any, half_life: Any) -> tuple[tuple[Array, Array], Array, Array | None]:
+def _spans(
+    clock: Clock, window: Any, half_life: Any
+) -> tuple[tuple[Array, Array], Array, Array | None]:
     """Where each window starts, and where its rows start to count; the runs; the rows' ages."""
     first = np.repeat(clock.edges[:-1], np.diff(clock.edges))
     starts = first if window is None else _starts(first, *_ticks(clock, window, "window"))
@@ -119,7 +155,12 @@ def _runs(clock: Clock, starts: Array, window: Any) -> Array:
     """Cut rows so that each window holds the first row of its run and starts in or just before it."""
     size = len(starts)
     if isinstance(window, int | np.integer):
-        return np.append(np.flatnonzero((np.arange(size) - np.repeat(clock.edges[:-1], np.diff(clock.edges))) % window == 0), size)
+        return np.append(
+            np.flatnonzero(
+                (np.arange(size) - np.repeat(clock.edges[:-1], np.diff(clock.edges))) % window == 0
+            ),
+            size,
+        )
     # A run that starts at row i ends before the first window that has moved past i.
     jump, marked = np.append(np.cumsum(np.bincount(starts, minlength=size)), size), clock.edges
     while len(more := np.union1d(marked, jump[marked])) > len(marked):
@@ -137,7 +178,9 @@ def _matrix(problem: Problem, kept: Array, mask: Array | None) -> tuple[Array, A
     def fill(span: slice) -> None:
         filler = Filler(design)
         for part in parallel.slices(span.stop, gram.block_rows(design.layout.dense), span.start):
-            columns[:, part] = filler(table.rows(part if stand_in is None else stand_in[part]))[0][every]
+            columns[:, part] = filler(table.rows(part if stand_in is None else stand_in[part]))[0][
+                every
+            ]
 
     parallel.each(fill, parallel.slices(table.size, 1 << 18))
     if named is None:
@@ -164,8 +207,12 @@ class _Solver:
                 cross, shift = cross[1:, 1:], shift[1:]
             steps = np.arange(len(self.kept))
             root = np.sqrt(weight)
-            noise = rounding.relative[self.kept, None] * (np.sqrt(cross[steps, steps]) + np.abs(shift[:-1]) * root)
-            solved = batched.solve_many(cross, count, noise + rounding.absolute[self.kept, None] * root)
+            noise = rounding.relative[self.kept, None] * (
+                np.sqrt(cross[steps, steps]) + np.abs(shift[:-1]) * root
+            )
+            solved = batched.solve_many(
+                cross, count, noise + rounding.absolute[self.kept, None] * root
+            )
             self.results.put_many(at, design, self.kept, solved, shift, count, weight)
             doubtful.append(rows[solved.doubtful & self.ready[at]])
         return np.concatenate(doubtful)
@@ -184,15 +231,32 @@ class _Solver:
         every, width = np.append(self.kept, design.layout.targets[0]), len(self.kept)
         relative = rounding.relative[every]
         rows = ArrayRows((columns - shift).T, weights)
-        system = System(np.arange(width), np.array([width]), Rounding(relative, (rounding.absolute[every] + relative * np.abs(shift[:, 0])) * design.intercept))
-        solved = _as_batch(solve(system, gram.accumulate(rows), partial(gram.accumulate, rows)), width)
+        system = System(
+            np.arange(width),
+            np.array([width]),
+            Rounding(
+                relative,
+                (rounding.absolute[every] + relative * np.abs(shift[:, 0])) * design.intercept,
+            ),
+        )
+        solved = _as_batch(
+            solve(system, gram.accumulate(rows), partial(gram.accumulate, rows)), width
+        )
         at = slice(row, row + 1)
-        self.results.put_many(at, design, self.kept, solved, shift, self.results.nobs[at], weights.sum(keepdims=True))
+        self.results.put_many(
+            at, design, self.kept, solved, shift, self.results.nobs[at], weights.sum(keepdims=True)
+        )
 
 
 def _as_batch(solution: Solution, width: int) -> batched.Solved:
     root, kept = solution.root.matrix[:width], np.isin(np.arange(width), solution.kept)
-    return batched.Solved(-solution.residual.matrix[:width], solution.ssr, (root @ root.T)[:, :, None], kept[:, None], np.zeros(1, bool))
+    return batched.Solved(
+        -solution.residual.matrix[:width],
+        solution.ssr,
+        (root @ root.T)[:, :, None],
+        kept[:, None],
+        np.zeros(1, bool),
+    )
 
 
 def _one_step_ahead(problem: Problem, pooled: Estimate, theta: Array) -> Any:
@@ -208,6 +272,8 @@ def _one_step_ahead(problem: Problem, pooled: Estimate, theta: Array) -> Any:
         values = np.einsum("ij,ij->j", before, block.dense[positions] / scale + shift)[None]
         return values if design.offset is None else values + rows.evaluate(design.offset)
 
-    values = rowwise.on_table(pooled, formula, table, keep=rowwise.complete(table, design.predictor_inputs))
+    values = rowwise.on_table(
+        pooled, formula, table, keep=rowwise.complete(table, design.predictor_inputs)
+    )
     values[:, table.clock.edges[:-1]] = np.nan
     return data.restore(values, "prediction")

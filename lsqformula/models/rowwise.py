@@ -47,7 +47,16 @@ def on_rows(estimate: Estimate, filler: Filler, formula: Formula, rows: Rows) ->
     return spread
 
 
-def on_table(estimate: Estimate, formula: Formula, table: Table, *, outputs: int = 1, targets: bool = False, keep: Array | None = None, extra: int = 0) -> Array:
+def on_table(
+    estimate: Estimate,
+    formula: Formula,
+    table: Table,
+    *,
+    outputs: int = 1,
+    targets: bool = False,
+    keep: Array | None = None,
+    extra: int = 0,
+) -> Array:
     """`formula` for every row of a table, or for those in a mask."""
     design = estimate.design
     out = np.empty((outputs, table.size))
@@ -128,4 +137,6 @@ class Scorable:
     estimate: Estimate
 
     def __call__(self, table: Table) -> Array:
-        return table.cached(self, lambda: np.isfinite(on_table(self.estimate, predictions(self.estimate), table)[0]))
+        return table.cached(
+            self, lambda: np.isfinite(on_table(self.estimate, predictions(self.estimate), table)[0])
+        )

@@ -165,7 +165,14 @@ class Sample:
     def kinds(self) -> dict[str, Kind]:
         return {name: self.kind(name) for name in self.data.source.columns}
 
-    def reduce(self, task: Callable[[Iterator[Rows]], T], merge: Callable[[T, T], T], size: int, span: int = 0, serial: bool = False) -> T:
+    def reduce(
+        self,
+        task: Callable[[Iterator[Rows]], T],
+        merge: Callable[[T, T], T],
+        size: int,
+        span: int = 0,
+        serial: bool = False,
+    ) -> T:
         """Merge `task` over runs of blocks of `size` rows, each run at least `span` rows long.
 
         The runs depend on the rows alone, so the thread count does not change the result.
@@ -177,17 +184,23 @@ class Sample:
                 _check_rowwise(table, criteria.inputs)
             mask = criteria.mask(table)
             spans = parallel.slices(table.size, max(span, _BLOCKS_A_TASK * size))
-            result = parallel.fold(lambda s: task(criteria.blocks(table, mask, s, size)), spans, merge, serial=serial)
+            result = parallel.fold(
+                lambda s: task(criteria.blocks(table, mask, s, size)), spans, merge, serial=serial
+            )
             return result, criteria.usable(table)[1]
 
         kinds = self.kinds if lazy else {}
-        result, self.tallies[criteria._key] = self.data.reduce(on_table, lambda a, b: (merge(a[0], b[0]), a[1].merge(b[1])), kinds)
+        result, self.tallies[criteria._key] = self.data.reduce(
+            on_table, lambda a, b: (merge(a[0], b[0]), a[1].merge(b[1])), kinds
+        )
         return result
 
     @property
     def tally(self) -> Tally:
         criteria, data = self.criteria, self.data
-        tally = self.tallies.get(criteria._key) or data.reduce(lambda t: criteria.usable(t)[1], Tally.merge, {})
+        tally = self.tallies.get(criteria._key) or data.reduce(
+            lambda t: criteria.usable(t)[1], Tally.merge, {}
+        )
         if isinstance(data.source, Frame) and data.untimed:
             return tally.merge(Tally(len(data.source) - tally.rows, dict(data.untimed)))
         return tally

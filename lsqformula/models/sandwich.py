@@ -36,14 +36,18 @@ class _Scores(NamedTuple):
         return _Scores(*(None if part is None else part[..., rows] for part in self))  # type: ignore[arg-type]
 
     def then(self, other: "_Scores") -> "_Scores":
-        return _Scores(*(None if a is None else np.concatenate([a, b], axis=-1) for a, b in zip(self, other)))  # type: ignore[arg-type]
+        return _Scores(
+            *(None if a is None else np.concatenate([a, b], axis=-1) for a, b in zip(self, other))
+        )  # type: ignore[arg-type]
 
     @property
     def size(self) -> int:
         return self.inner.shape[1]
 
 
-def _scores(estimate: Estimate, block: Block, pull: Array | None = None, coordinates: Array | None = None) -> _Scores:
+def _scores(
+    estimate: Estimate, block: Block, pull: Array | None = None, coordinates: Array | None = None
+) -> _Scores:
     solution = estimate.solution
     if coordinates is None:
         coordinates = solution.root.of(block, precise=solution.delicate)
@@ -63,8 +67,15 @@ class _Sum:
     """A meat being added up in place, since a million levels make it large."""
 
     def __init__(self, estimate: Estimate) -> None:
-        width, groups = len(estimate.solution.root) + (estimate.baseline is not None), estimate.design.groups
-        self.inner, self.across, self.levels = np.zeros((width, width)), np.zeros((width, groups)), np.zeros(groups)
+        width, groups = (
+            len(estimate.solution.root) + (estimate.baseline is not None),
+            estimate.design.groups,
+        )
+        self.inner, self.across, self.levels = (
+            np.zeros((width, width)),
+            np.zeros((width, groups)),
+            np.zeros(groups),
+        )
 
     def add(self, a: _Scores, b: _Scores, weight: float = 1.0) -> None:
         """Add the products of matching rows of a and b, made symmetric."""
@@ -79,7 +90,9 @@ class _Sum:
 
     @property
     def meat(self) -> Meat:
-        return Meat(self.inner, self.across.T, self.levels) if len(self.levels) else Meat(self.inner)
+        return (
+            Meat(self.inner, self.across.T, self.levels) if len(self.levels) else Meat(self.inner)
+        )
 
 
 def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covariance:
@@ -91,13 +104,25 @@ def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covari
         return _clustered(problem, estimate, options.cluster, plain)
     if kind == "HAC":
         lags = int(options.maxlags or 0)
-        run = problem.reduce_rows(partial(_serial, estimate, lags), partial(_joined, estimate, lags), extra)
+        run = problem.reduce_rows(
+            partial(_serial, estimate, lags), partial(_joined, estimate, lags), extra
+        )
         return replace(plain, kind=f"HAC, {lags} lags", meat=run.meat)
-    meat, unknown = problem.reduce(partial(_independent, estimate, kind), lambda a, b: (a[0].plus(b[0]), a[1].plus(b[1])), extra)
-    found = replace(plain, kind=kind, meat=meat.times(estimate.sums.rows / plain.df if kind == "HC1" else 1.0))
+    meat, unknown = problem.reduce(
+        partial(_independent, estimate, kind),
+        lambda a, b: (a[0].plus(b[0]), a[1].plus(b[1])),
+        extra,
+    )
+    found = replace(
+        plain, kind=kind, meat=meat.times(estimate.sums.rows / plain.df if kind == "HC1" else 1.0)
+    )
     if not (unknown.inner.any() or (unknown.levels is not None and unknown.levels.any())):
         return found
-    return replace(found, unknown=unknown, reason=f"{kind} is undefined on rows of leverage 1, which the fit matches whatever their response")
+    return replace(
+        found,
+        unknown=unknown,
+        reason=f"{kind} is undefined on rows of leverage 1, which the fit matches whatever their response",
+    )
 
 
 def _independent(estimate: Estimate, kind: str, blocks: Iterator[Block]) -> tuple[Meat, Meat]:
@@ -109,7 +134,9 @@ def _independent(estimate: Estimate, kind: str, blocks: Iterator[Block]) -> tupl
             weights = 1.0 if block.weights is None else block.weights
             leverage *= weights
             if (full := leverage > _FULL_LEVERAGE).any():
-                lone = _scores(estimate, block, full / np.sqrt(weights), coordinates.copy()).cut(full)
+                lone = _scores(estimate, block, full / np.sqrt(weights), coordinates.copy()).cut(
+                    full
+                )
                 unknown.add(lone, lone)
                 leverage[full] = 0
             errors /= 1 - leverage if kind == "HC3" else np.sqrt(1 - leverage)
@@ -163,17 +190,30 @@ def _joined(estimate: Estimate, lags: int, first: _Run, second: _Run) -> _Run:
     seam = _Sum(estimate)
     _add_lagged(seam, first.tail.then(second.head), lags, first.tail.size, later=False)
     head = first.head.then(second.head).cut(slice(lags))
-    return _Run(first.meat.plus(second.meat).plus(seam.meat), head, _last(first.tail.then(second.tail), lags))
+    return _Run(
+        first.meat.plus(second.meat).plus(seam.meat),
+        head,
+        _last(first.tail.then(second.tail), lags),
+    )
 
 
-def _clustered(problem: Problem, estimate: Estimate, names: tuple[str, ...], plain: Covariance) -> Covariance:
+def _clustered(
+    problem: Problem, estimate: Estimate, names: tuple[str, ...], plain: Covariance
+) -> Covariance:
     sets = [[name] for name in names] + ([list(names)] if len(names) == 2 else [])
     ways = [Labels.learn(problem.sample, columns) for columns in sets]
     width = len(estimate.solution.root) + 1
     for name, way in zip(names, ways):
         if way.count < 2:
-            raise DataError(f"cluster={name!r} has one value in all the rows used. Clustering needs at least two.")
-    limits.check(max(way.count for way in ways) * width, limits.GRAM_CELLS, f"Clustering on {' and '.join(names)} needs {{}} sums", "Use coarser clusters or fewer coefficients.")
+            raise DataError(
+                f"cluster={name!r} has one value in all the rows used. Clustering needs at least two."
+            )
+    limits.check(
+        max(way.count for way in ways) * width,
+        limits.GRAM_CELLS,
+        f"Clustering on {' and '.join(names)} needs {{}} sums",
+        "Use coarser clusters or fewer coefficients.",
+    )
 
     def merge(a: list[tuple[Array, Any]], b: list[tuple[Array, Any]]) -> list[tuple[Array, Any]]:
         return [(x + y, s + t) for (x, s), (y, t) in zip(a, b)]
@@ -185,7 +225,9 @@ def _clustered(problem: Problem, estimate: Estimate, names: tuple[str, ...], pla
         meat = Meat(inner @ inner.T)
         if estimate.design.groups:
             meat = Meat(meat.inner, own @ inner.T, np.asarray(own.power(2).sum(axis=1)).ravel())
-        meats.append(meat.times(sign * way.count / (way.count - 1) * (estimate.sums.rows - 1) / plain.df))
+        meats.append(
+            meat.times(sign * way.count / (way.count - 1) * (estimate.sums.rows - 1) / plain.df)
+        )
     return replace(
         plain,
         kind=f"clustered by {' and '.join(names)}",
@@ -197,7 +239,10 @@ def _clustered(problem: Problem, estimate: Estimate, names: tuple[str, ...], pla
 
 def _by_cluster(estimate: Estimate, ways: list[Labels], pairs: Pairs) -> list[tuple[Array, Any]]:
     """For each way of clustering, the scores summed by cluster, and by level and cluster."""
-    width, groups = len(estimate.solution.root) + (estimate.baseline is not None), estimate.design.groups
+    width, groups = (
+        len(estimate.solution.root) + (estimate.baseline is not None),
+        estimate.design.groups,
+    )
     totals = [np.zeros((width, way.count)) for way in ways]
     entries: list[list[tuple[Any, ...]]] = [[] for _ in ways]
     for block, rows in pairs:

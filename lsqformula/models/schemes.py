@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +36,13 @@ class Split(NamedTuple):
 
 def each_key(keys: Keys, labels: Sequence[Hashable]) -> Split:
     """Each key in turn is the test set."""
-    limits.check(keys.count, limits.REFIT_FOLDS, "The validation has {} folds", "Use fewer, such as cv=10.")
-    return Split(keys, [Fold(label, ~test, test) for label, test in zip(labels, np.eye(keys.count, dtype=bool))])
+    limits.check(
+        keys.count, limits.REFIT_FOLDS, "The validation has {} folds", "Use fewer, such as cv=10."
+    )
+    return Split(
+        keys,
+        [Fold(label, ~test, test) for label, test in zip(labels, np.eye(keys.count, dtype=bool))],
+    )
 
 
 def _one_fold(keys: Keys, label: Hashable = 1) -> Split:
@@ -85,9 +91,15 @@ class Shuffled:
 
     def _stratum(self, start: int, size: int) -> Array:
         stop = min(start + size, self.rows)
-        tested = None if self.share is None else round(self.share * stop) - round(self.share * start)
+        tested = (
+            None if self.share is None else round(self.share * stop) - round(self.share * start)
+        )
         pattern = _pattern(max(stop - start, 0), self.count, self.seed, tested)
-        return np.roll(pattern, np.random.default_rng([*self.seed, start]).integers(size)) if start else pattern
+        return (
+            np.roll(pattern, np.random.default_rng([*self.seed, start]).integers(size))
+            if start
+            else pattern
+        )
 
 
 @lru_cache(maxsize=32)
@@ -112,7 +124,9 @@ class Intervals:
             keys = np.arange(self.count, dtype=np.min_scalar_type(self.count))
             if self.timed and table.clock:
                 return keys[self.starts.searchsorted(table.clock.moments, "right") - 1]
-            return keys.repeat(np.diff((self.starts - table.start).clip(0, table.size), append=table.size))
+            return keys.repeat(
+                np.diff((self.starts - table.start).clip(0, table.size), append=table.size)
+            )
 
         return table.cached(self, numbered)
 
@@ -155,7 +169,12 @@ class KFold(Scheme):
         groups = None if self.group is None else Labels.learn(sample, [self.group])
         size = sample.data.count() if groups is None else groups.count
         _enough(size, self.k, "rows" if groups is None else f"groups in {self.group!r}")
-        limits.check(self.k * self.repeats, limits.REFIT_FOLDS, "The validation has {} folds", "Use fewer, or lsq.leave_one_out().")
+        limits.check(
+            self.k * self.repeats,
+            limits.REFIT_FOLDS,
+            "The validation has {} folds",
+            "Use fewer, or lsq.leave_one_out().",
+        )
         splits = []
         for repeat in range(self.repeats):
             folds = np.arange(self.k)
@@ -188,16 +207,24 @@ class Labelled(Scheme):
         keys = Labels.learn(sample, [self.column])
         labels = keys.index.tolist()
         if self.is_mask and not set(labels) <= {False, True}:
-            raise OptionError("holdout takes a fraction, or True for each test row and False for the others.")
+            raise OptionError(
+                "holdout takes a fraction, or True for each test row and False for the others."
+            )
         if len(labels) < 2:
-            raise OptionError(f"cv= gives {labels[0]!r} for every row, so one side is empty. Give at least two values.")
+            raise OptionError(
+                f"cv= gives {labels[0]!r} for every row, so one side is empty. Give at least two values."
+            )
         if self.is_mask:
             return [_one_fold(Mapped(np.array(labels, np.uint8), 2, keys))]
         return [each_key(keys, labels)]
 
     def __str__(self) -> str:
         named = isinstance(self.column, str) and self.column != "(cv)"
-        return "a given test set" if self.is_mask else f"folds given by {self.column if named else 'labels'}"
+        return (
+            "a given test set"
+            if self.is_mask
+            else f"folds given by {self.column if named else 'labels'}"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -224,11 +251,13 @@ class Forward(Scheme):
         limits.check(self.k, limits.REFIT_FOLDS, "The validation has {} folds", "Use fewer.")
         tests = size - size // (self.k + 1) * np.arange(self.k, -1, -1)
         if tests[0] <= self.gap:
-            raise OptionError(f"gap={self.gap} leaves the first fold no training rows. Use less than {tests[0]}.")
+            raise OptionError(
+                f"gap={self.gap} leaves the first fold no training rows. Use less than {tests[0]}."
+            )
         starts = np.unique([0, *tests[:-1], *(tests[:-1] - self.gap)])
         folds = [
             Fold(i + 1, starts < begin - self.gap, (begin <= starts) & (starts < end))
-            for i, (begin, end) in enumerate(zip(tests[:-1], tests[1:]))
+            for i, (begin, end) in enumerate(pairwise(tests))
         ]
         return [Split(Intervals(starts, timed=True), folds)]
 
@@ -240,7 +269,12 @@ class Forward(Scheme):
 class LeaveOneOut(Scheme):
     def splits(self, sample: Sample) -> list[Split]:
         positions, labels = self.rows(sample)
-        limits.check(len(positions), limits.REFIT_FOLDS, "This model must be refitted for each row left out, and there are {}", "Use cv=10.")
+        limits.check(
+            len(positions),
+            limits.REFIT_FOLDS,
+            "This model must be refitted for each row left out, and there are {}",
+            "Use cv=10.",
+        )
         lookup = np.zeros(sample.data.count(), np.int32)
         lookup[positions] = np.arange(len(positions))
         return [each_key(Mapped(lookup, len(positions)), labels)]
@@ -249,7 +283,9 @@ class LeaveOneOut(Scheme):
     def rows(sample: Sample) -> tuple[Array, pd.Index]:
         """The positions of the rows in use, and the numbers of their folds."""
         if sample.lazy:
-            raise OptionError("leave_one_out has a fold for each row, so it needs data in memory. Use cv=10.")
+            raise OptionError(
+                "leave_one_out has a fold for each row, so it needs data in memory. Use cv=10."
+            )
         mask = sample.criteria.mask(sample.data.head)
         positions = np.arange(sample.data.count()) if mask is None else np.flatnonzero(mask)
         _enough(len(positions), 2, "row")
@@ -268,11 +304,17 @@ class Splitter(Scheme):
 
     def bound(self, source: Source) -> tuple[Source, Scheme, list[str]]:
         if not isinstance(source, Frame):
-            raise OptionError("A scikit-learn splitter lists rows, so it needs data in memory. Use lsq.kfold.")
+            raise OptionError(
+                "A scikit-learn splitter lists rows, so it needs data in memory. Use lsq.kfold."
+            )
         pairs = []
         try:
             rows = np.arange(len(source))
-            for train, test in self.splitter.split(rows[:, None]) if hasattr(self.splitter, "split") else self.splitter:
+            for train, test in (
+                self.splitter.split(rows[:, None])
+                if hasattr(self.splitter, "split")
+                else self.splitter
+            ):
                 pairs.append((rows[train], rows[test]))
                 if len(pairs) > limits.REFIT_FOLDS:
                     break
@@ -281,7 +323,12 @@ class Splitter(Scheme):
                 f"cv= could not split the rows: {error} If it needs labels or groups, pass "
                 "list(splitter.split(df, y, groups)), or use lsq.kfold(k, group=)."
             ) from error
-        limits.check(len(pairs), limits.REFIT_FOLDS, "The validation has at least {} folds", "Use fewer, or lsq.leave_one_out().")
+        limits.check(
+            len(pairs),
+            limits.REFIT_FOLDS,
+            "The validation has at least {} folds",
+            "Use fewer, or lsq.leave_one_out().",
+        )
         if not pairs:
             raise OptionError("cv= gave no splits. An iterator can be used only once; pass a list.")
         return source, Splitter(str(self), tuple(pairs)), []
@@ -295,16 +342,22 @@ class Splitter(Scheme):
             role = np.full(size, 2, np.uint8)
             role[train], role[test] = 0, 1
             if np.count_nonzero(role < 2) != len(train) + len(test):
-                raise OptionError(f"Split {number} of cv= lists a row twice. Training and test rows must be distinct.")
+                raise OptionError(
+                    f"Split {number} of cv= lists a row twice. Training and test rows must be distinct."
+                )
             roles.append(role[order])
         if len(roles) > 1 and (np.sum(roles, axis=0) == 1).all():  # folds, which one pass serves
-            return [each_key(Mapped(np.argmax(roles, axis=0), len(roles)), range(1, len(roles) + 1))]
+            return [
+                each_key(Mapped(np.argmax(roles, axis=0), len(roles)), range(1, len(roles) + 1))
+            ]
         return [_one_fold(Mapped(role, 3), number) for number, role in enumerate(roles, 1)]
 
     def __str__(self) -> str:
         if isinstance(self.splitter, str):
             return self.splitter
-        return type(self.splitter).__name__ if hasattr(self.splitter, "split") else "the given splits"
+        return (
+            type(self.splitter).__name__ if hasattr(self.splitter, "split") else "the given splits"
+        )
 
 
 def scheme_of(cv: Any, temporal: bool) -> Scheme | None:
@@ -317,4 +370,6 @@ def scheme_of(cv: Any, temporal: bool) -> Scheme | None:
         k = whole_number(cv, "cv", 2)
         return Forward(k) if temporal else KFold(k)
     listed = isinstance(cv, list | tuple) and cv and isinstance(cv[0], list | tuple)
-    return Splitter(cv) if hasattr(cv, "split") or listed or hasattr(cv, "__next__") else Labelled(cv)
+    return (
+        Splitter(cv) if hasattr(cv, "split") or listed or hasattr(cv, "__next__") else Labelled(cv)
+    )

@@ -28,11 +28,19 @@ def baselines(model: Model, lags: Any) -> pd.DataFrame:
     steps = [whole_number(k, "A lag") for k in (lags if isinstance(lags, Iterable) else [lags])]
     limits.check(max(steps, default=0), limits.LOOKBACK, "A lag is {}", "Use a smaller one.")
     level, source = level_of(model.estimate.design.responses[0].node)[0], sample.data.source
-    timing = Timing(calendar and calendar.time, calendar and calendar.panel, reach(level) + max(steps, default=0), True)
+    timing = Timing(
+        calendar and calendar.time,
+        calendar and calendar.panel,
+        reach(level) + max(steps, default=0),
+        True,
+    )
     data = Data.open(source, source.columns, timing)
     rows = data.head.rows()
     errors = {"model": prediction.fitted(model, residual=True).to_numpy()}
-    errors |= {f"lag {k}": data.unsorted(rows.evaluate(call("subtract", level, call("lag", level, k)))) for k in steps}
+    errors |= {
+        f"lag {k}": data.unsorted(rows.evaluate(call("subtract", level, call("lag", level, k))))
+        for k in steps
+    }
     weights = np.ones(len(errors["model"]))
     if sample.criteria.weights is not None:
         weights = data.unsorted(rows.evaluate(sample.criteria.weights))
@@ -41,7 +49,9 @@ def baselines(model: Model, lags: Any) -> pd.DataFrame:
     table = {}
     for prefix, used in (("", own), ("common_", own & own.all(axis=0))):
         with np.errstate(invalid="ignore"):
-            table[f"{prefix}mse"] = np.where(used, weights * squares, 0).sum(axis=1) / np.where(used, weights, 0).sum(axis=1)
+            table[f"{prefix}mse"] = np.where(used, weights * squares, 0).sum(axis=1) / np.where(
+                used, weights, 0
+            ).sum(axis=1)
         table[f"{prefix}nobs"] = used.sum(axis=1)
     return pd.DataFrame(table, pd.Index(errors, name="predictor"))
 
@@ -59,16 +69,26 @@ def capm(source: Source, assets: Any, market: Any, risk_free: Any) -> pd.DataFra
         series = frame.first().series(name)
         values = dtypes.to_numbers(series, dtypes.kind_of(series, name), name).astype(float)
         if np.isinf(values).any():
-            raise DataError(f"Column {name!r} has infinite returns. Mark them missing, or leave those rows out.")
+            raise DataError(
+                f"Column {name!r} has infinite returns. Mark them missing, or leave those rows out."
+            )
         return values
 
-    rate = risk_free if isinstance(risk_free, int | float | np.number) else returns(risk_free, "risk_free")
+    rate = (
+        risk_free
+        if isinstance(risk_free, int | float | np.number)
+        else returns(risk_free, "risk_free")
+    )
     premium = returns(market, "market") - rate
     excess = np.array([returns(name, "asset") - rate for name in names])
     excess[:, np.isnan(premium)] = np.nan
-    stacked = {"asset": np.arange(len(names)).repeat(len(source)), "excess": excess.ravel(), "market": np.tile(premium, len(names))}
+    stacked = {
+        "asset": np.arange(len(names)).repeat(len(source)),
+        "excess": excess.ravel(),
+        "market": np.tile(premium, len(names)),
+    }
     request = Request.of(pd.DataFrame(stacked, copy=False), keys=["asset"])
-    fits = groups.fit_by(request, request.spec("excess ~ market", {}), ["asset"]).rows
+    fits = groups.fit_by(request, request.spec("excess ~ market", {})).rows
     by_asset = pd.DataFrame(excess.T)
     columns = {
         "beta": fits.theta[1],

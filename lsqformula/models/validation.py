@@ -49,7 +49,9 @@ class Validation:
 
     def predictions(self) -> Any:
         if self.predict is None:
-            raise UnavailableError("Out-of-fold predictions need the training rows, which a saved model does not hold.")
+            raise UnavailableError(
+                "Out-of-fold predictions need the training rows, which a saved model does not hold."
+            )
         return self.predict()
 
     @property
@@ -65,14 +67,27 @@ class Validation:
         train = self.train.mean(axis=0, keepdims=True)
         test, tested = self.test.sum(axis=0, keepdims=True), self.tested.sum(keepdims=True)
         mean = pd.DataFrame(self.theta).mean().to_numpy()[None]
-        return Validation(self.scheme, pd.Index(["all"], name="fold"), train, test, tested, mean, None, True, self.spread)
+        return Validation(
+            self.scheme,
+            pd.Index(["all"], name="fold"),
+            train,
+            test,
+            tested,
+            mean,
+            None,
+            True,
+            self.spread,
+        )
 
     def detached(self) -> "Validation":
         return replace(self, thetas=self.theta, predict=None)
 
     @np.errstate(all="ignore")
     def scores(self) -> dict[str, Array]:
-        (n_train, train_w, train_ssr, train_y), (scored, test_w, test_ssr, test_y) = self.train.T, self.test.T
+        (n_train, train_w, train_ssr, train_y), (scored, test_w, test_ssr, test_y) = (
+            self.train.T,
+            self.test.T,
+        )
         return {
             "n_train": n_train.astype(int),
             "n_test": self.tested.astype(int),
@@ -108,7 +123,9 @@ def check_sides(split: Split, counts: Array) -> None:
     for fold in split.folds:
         for side, keys in (("training", fold.train), ("test", fold.test)):
             if not counts[keys].any():
-                raise OptionError(f"Fold {fold.label} of cv= has no usable {side} rows. Use fewer folds, or another split.")
+                raise OptionError(
+                    f"Fold {fold.label} of cv= has no usable {side} rows. Use fewer folds, or another split."
+                )
 
 
 class Levels:
@@ -126,10 +143,16 @@ class Levels:
             found = [np.zeros((keys.count, len(c.levels)), bool) for c in codings]  # type: ignore[arg-type]
             for rows in blocks:
                 for seen, coding in zip(found, codings):
-                    seen[rows.of(keys.of(rows.table)), rows.codes(coding.node, coding.levels)] = True
+                    seen[rows.of(keys.of(rows.table)), rows.codes(coding.node, coding.levels)] = (
+                        True
+                    )
             return found
 
-        found = self._problem.sample.reduce(task, lambda a, b: list(map(np.logical_or, a, b)), 1 << 20) if codings else []
+        found = (
+            self._problem.sample.reduce(task, lambda a, b: list(map(np.logical_or, a, b)), 1 << 20)
+            if codings
+            else []
+        )
         return {coding.node: seen for coding, seen in zip(codings, found)}
 
     def lacking(self, fold: Fold, coding: Coding) -> Array:
@@ -168,23 +191,49 @@ def validate(job: Job, splits: Sequence[Split], full: Estimate, evidence: Eviden
                 found = _merged(job, evidence, fold, full, levels) if merged else None
                 estimate, test = found or (refit(job, split, fold), None)
                 held_out = Among(split.keys, fold.test)
-                scored, tested = (test, test.rows) if test else rowwise.score(estimate, job.sample.where(held_out))
+                scored, tested = (
+                    (test, test.rows)
+                    if test
+                    else rowwise.score(estimate, job.sample.where(held_out))
+                )
             theta = listed_theta(estimate, full.design)
             # Predictions need no root, which is large for wide models.
             solution = replace(estimate.solution, root=estimate.solution.root.pick(np.arange(0)))
-            results.append((fold.label, estimate.sums, scored, tested, theta, (held_out, replace(estimate, solution=solution))))
+            results.append(
+                (
+                    fold.label,
+                    estimate.sums,
+                    scored,
+                    tested,
+                    theta,
+                    (held_out, replace(estimate, solution=solution)),
+                )
+            )
     labels, train, scores, counts, thetas, fits = zip(*results)
     predict = partial(_out_of_fold, job.sample, [split.keys for split in splits], fits)
-    return Validation(str(job.scheme), pd.Index(labels, name="fold"), np.array(train), np.array(scores), np.array(counts), np.array(thetas), predict, isinstance(job.scheme, LeaveOneOut))
+    return Validation(
+        str(job.scheme),
+        pd.Index(labels, name="fold"),
+        np.array(train),
+        np.array(scores),
+        np.array(counts),
+        np.array(thetas),
+        predict,
+        isinstance(job.scheme, LeaveOneOut),
+    )
 
 
-def _merged(job: Job, evidence: Evidence, fold: Fold, full: Estimate, levels: Levels) -> tuple[Estimate, Sums | None] | None:
+def _merged(
+    job: Job, evidence: Evidence, fold: Fold, full: Estimate, levels: Levels
+) -> tuple[Estimate, Sums | None] | None:
     """A fold's estimate and, if they need no rows, its test sums. None if only a refit is exact."""
     options = job.options
     if options.method and levels.lacks_any(fold):
         return None
     problem, gram = evidence.problem.among(fold.train), evidence.keyed.over(fold.train)
-    estimate = methods.estimate(problem, gram, methods.least_squares(problem, gram, options.ridge), options)
+    estimate = methods.estimate(
+        problem, gram, methods.least_squares(problem, gram, options.ridge), options
+    )
     if estimate.solution.rank < full.solution.rank:
         return None if estimate.misplaces_powers or levels.change_coding(fold) else (estimate, None)
     gram = evidence.keyed.over(fold.test)

@@ -64,7 +64,11 @@ def _fitted(table: Table) -> Iterable[str]:
         return text if len(text) <= _LABEL_WIDTH else "\n".join(textwrap.wrap(text, _LABEL_WIDTH))
 
     columns = list(zip(table.headers, *table.rows))
-    widths = [min(max(len(_visible(c[0])) + 2, *(len(_visible(cell)) for cell in c)), _LABEL_WIDTH + 2) + 2 for c in columns]
+    widths = [
+        min(max(len(_visible(c[0])) + 2, *(len(_visible(cell)) for cell in c)), _LABEL_WIDTH + 2)
+        + 2
+        for c in columns
+    ]
     groups, room = [[0]], WIDTH + 2 - widths[0]
     for i, width in enumerate(widths[1:], 1):
         if width > room:
@@ -94,7 +98,9 @@ class Summary:
     def __str__(self) -> str:
         blocks: list[str] = []
         for part in (self.title, *self.parts):
-            blocks += _fitted(part) if isinstance(part, Table) else [textwrap.fill(_visible(part), WIDTH)]
+            blocks += (
+                _fitted(part) if isinstance(part, Table) else [textwrap.fill(_visible(part), WIDTH)]
+            )
         return "\n\n".join(blocks)
 
     __repr__ = __str__
@@ -102,7 +108,11 @@ class Summary:
     def _joined(self, style: str, escape: Any, title: str, paragraph: str) -> str:
         blocks = [title.format(escape(_visible(self.title)))]
         for part in self.parts:
-            blocks.append(_render(part, style, escape) if isinstance(part, Table) else paragraph.format(escape(_visible(part))))
+            blocks.append(
+                _render(part, style, escape)
+                if isinstance(part, Table)
+                else paragraph.format(escape(_visible(part)))
+            )
         return "\n\n".join(blocks)
 
     def to_html(self) -> str:

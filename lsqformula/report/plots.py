@@ -25,7 +25,9 @@ def new_axes(ax: Any, rows: int = 1, columns: int = 1) -> Any:
     if ax is not None:
         return ax
     size = (9, 7) if rows > 1 else (7, 4.5)
-    return require("matplotlib.pyplot", "plot").subplots(rows, columns, figsize=size, layout="constrained")[1]
+    return require("matplotlib.pyplot", "plot").subplots(
+        rows, columns, figsize=size, layout="constrained"
+    )[1]
 
 
 def _text(value: object) -> str:
@@ -45,9 +47,19 @@ def _scatter(ax: Any, x: Any, y: Array) -> None:
     rows = np.flatnonzero(np.isfinite(y) & pd.notna(x))
     if len(rows) > _MOST_POINTS:
         ends = [np.argpartition(np.asarray(v)[rows], (50, -50))[np.r_[:50, -50:0]] for v in (x, y)]
-        rows = rows[np.concatenate([np.random.default_rng(0).integers(len(rows), size=_MOST_POINTS), *ends])]
+        rows = rows[
+            np.concatenate([np.random.default_rng(0).integers(len(rows), size=_MOST_POINTS), *ends])
+        ]
     many = len(rows) > 2_000
-    ax.scatter(x[rows], y[rows], s=4 if many else 12, alpha=0.3 if many else 0.55, color=_DATA, linewidths=0, rasterized=many)
+    ax.scatter(
+        x[rows],
+        y[rows],
+        s=4 if many else 12,
+        alpha=0.3 if many else 0.55,
+        color=_DATA,
+        linewidths=0,
+        rasterized=many,
+    )
 
 
 def _line(ax: Any, x: Any, y: Array, **style: Any) -> Any:
@@ -86,21 +98,39 @@ def panel(model: Model, axes: Any) -> None:
     _label(second, "Residuals", "predicted", "residual")
     ordered = resid * np.sqrt(prediction.row_weights(model).to_numpy())
     ordered = np.sort(ordered[np.isfinite(ordered)])
-    _scatter(third, special.ndtri((np.arange(len(ordered)) + 0.5) / len(ordered)), ordered / (ordered.std() or 1))
+    _scatter(
+        third,
+        special.ndtri((np.arange(len(ordered)) + 0.5) / len(ordered)),
+        ordered / (ordered.std() or 1),
+    )
     third.axline((0, 0), slope=1, color=_MODEL, lw=1)
     _label(third, "Normal Q-Q", "normal quantile", "standardised residual")
     _label(fourth, "Influence", "leverage", "studentised residual")
     if model.covariance is None:
-        fourth.text(0.5, 0.5, f"No valid formula under\n{model.method}", ha="center", transform=fourth.transAxes)
+        fourth.text(
+            0.5,
+            0.5,
+            f"No valid formula under\n{model.method}",
+            ha="center",
+            transform=fourth.transAxes,
+        )
         return
     influence = diagnostics.influence(model)
-    leverage, student, cooks = (influence[name].to_numpy() for name in ("leverage", "student_resid", "cooks_d"))
+    leverage, student, cooks = (
+        influence[name].to_numpy() for name in ("leverage", "student_resid", "cooks_d")
+    )
     _scatter(fourth, leverage, student)
     fourth.axhline(0, color=_MODEL, lw=1)
     count = min(3, len(cooks))
     for row in np.argpartition(np.nan_to_num(cooks), -count)[-count:]:
         if np.isfinite(student[row]):
-            fourth.annotate(_text(influence.index[row]), (leverage[row], student[row]), (3, 3), textcoords="offset points", fontsize=8)
+            fourth.annotate(
+                _text(influence.index[row]),
+                (leverage[row], student[row]),
+                (3, 3),
+                textcoords="offset points",
+                fontsize=8,
+            )
 
 
 def effect(model: Model, name: str, ax: Any) -> Any:
@@ -108,16 +138,27 @@ def effect(model: Model, name: str, ax: Any) -> Any:
     values = curve["prediction"].to_numpy()
     if discrete:
         places = np.arange(len(curve))
-        _scatter(ax, np.where(x < 0, np.nan, x + np.random.default_rng(0).uniform(-0.2, 0.2, len(x))), y)
+        _scatter(
+            ax, np.where(x < 0, np.nan, x + np.random.default_rng(0).uniform(-0.2, 0.2, len(x))), y
+        )
         ax.errorbar(places, values, curve["upper"] - values, fmt="o", color=_MODEL, capsize=4)
         step = -(-len(places) // _MOST_LINES)
-        ax.set_xticks(places[::step], list(map(_text, curve.index[::step])), rotation=90 * (len(places) > 8))
+        ax.set_xticks(
+            places[::step], list(map(_text, curve.index[::step])), rotation=90 * (len(places) > 8)
+        )
     else:
         _scatter(ax, x, y)
-        ax.fill_between(_axis(curve.index), curve["lower"], curve["upper"], color=_MODEL, alpha=0.25, lw=0)
+        ax.fill_between(
+            _axis(curve.index), curve["lower"], curve["upper"], color=_MODEL, alpha=0.25, lw=0
+        )
         ax.plot(_axis(curve.index), values, color=_MODEL)
         _tidy_dates(ax, x)
-    return _label(ax, "Fitted curve, other columns at typical values", name, model.estimate.design.responses[0].name)
+    return _label(
+        ax,
+        "Fitted curve, other columns at typical values",
+        name,
+        model.estimate.design.responses[0].name,
+    )
 
 
 def _shown(model: Model) -> list[tuple[str, int]]:
@@ -134,10 +175,14 @@ def _name_rows(ax: Any, names: list[str]) -> None:
 
 def coefficients(model: Model, ax: Any) -> Any:
     names, at = map(list, zip(*_shown(model)))
-    half = None if model.covariance is None else t_quantile(model.covariance.df, 0.05) * model.bse[at]
+    half = (
+        None if model.covariance is None else t_quantile(model.covariance.df, 0.05) * model.bse[at]
+    )
     ax.errorbar(model.theta[at], range(len(at)), xerr=half, fmt="o", color=_DATA, capsize=3)
     _name_rows(ax, names)
-    return _label(ax, "Coefficients" + (" with 95% intervals" if model.covariance else ""), "theta", "")
+    return _label(
+        ax, "Coefficients" + (" with 95% intervals" if model.covariance else ""), "theta", ""
+    )
 
 
 def _validation(model: Model) -> Validation:
@@ -163,8 +208,16 @@ def stability(model: Model, ax: Any) -> Any:
     theta, listed = _validation(model).theta, model.estimate.design.names
     names, at = map(list, zip(*_shown(model)))
     values = theta[:: -(-len(theta) // 500), [listed.index(name) for name in names]]
-    ax.scatter(values.ravel(), np.tile(range(len(names)), len(values)), color=_DATA, alpha=0.6, label="a fold")
-    ax.scatter(model.theta[at], range(len(names)), color=_MODEL, marker="|", s=250, label="all rows")
+    ax.scatter(
+        values.ravel(),
+        np.tile(range(len(names)), len(values)),
+        color=_DATA,
+        alpha=0.6,
+        label="a fold",
+    )
+    ax.scatter(
+        model.theta[at], range(len(names)), color=_MODEL, marker="|", s=250, label="all rows"
+    )
     _name_rows(ax, names)
     ax.legend(frameon=False)
     return _label(ax, "Coefficients across folds", "theta", "")
@@ -195,11 +248,15 @@ def comparison(contest: Contest, ax: Any) -> Any:
         order, x = index.argsort(), index.to_numpy()
         ax.plot(x[order], table["train_rms"].to_numpy()[order], ".-", color=_DATA, label="train")
         ax.plot(x[order], test[order], ".-", color=_MODEL, label="test")
-        ax.fill_between(x[order], (test - spread)[order], (test + spread)[order], color=_MODEL, alpha=0.2, lw=0)
+        ax.fill_between(
+            x[order], (test - spread)[order], (test + spread)[order], color=_MODEL, alpha=0.2, lw=0
+        )
         ax.axvline(x[contest.winner], color="grey", ls=":", label="best")
         positive = x[x > 0]
         if len(positive) and positive.max() > 100 * positive.min():
-            ax.set_xscale("log") if x.min() > 0 else ax.set_xscale("symlog", linthresh=positive.min())
+            ax.set_xscale("log") if x.min() > 0 else ax.set_xscale(
+                "symlog", linthresh=positive.min()
+            )
         elif index.dtype.kind != "f":
             ax.xaxis.get_major_locator().set_params(integer=True)
         if np.nanmax(test) > 20 * np.nanmin(test) > 0:
@@ -208,7 +265,9 @@ def comparison(contest: Contest, ax: Any) -> Any:
     else:
         labels = table["change"].replace("", "start") if "change" in table else index
         ax.plot(table["train_rms"], range(len(table)), "o", color=_DATA, label="train")
-        ax.errorbar(test, range(len(table)), xerr=spread, fmt="o", color=_MODEL, capsize=3, label="test")
+        ax.errorbar(
+            test, range(len(table)), xerr=spread, fmt="o", color=_MODEL, capsize=3, label="test"
+        )
         ax.axhline(contest.winner, color="grey", ls=":", label="best")
         step = -(-len(table) // _MOST_LINES)
         ax.set_yticks(range(0, len(table), step), list(map(_text, list(labels)[::step])))
@@ -233,10 +292,17 @@ def many(fits: Many, names: list[str], key: Any, ax: Any) -> Any:
         elif len(theta) <= _MOST_LINES:
             places = np.arange(len(theta)) + 0.4 * (len(handles) + 0.5) / len(names) - 0.2
             handles.append(ax.errorbar(places, theta, 2 * errors, fmt="o", capsize=3))
-            ax.set_xticks(range(len(theta)), list(map(_text, fits.index)), rotation=90 * (len(theta) > 8))
+            ax.set_xticks(
+                range(len(theta)), list(map(_text, fits.index)), rotation=90 * (len(theta) > 8)
+            )
         else:
             handles.append(ax.stairs(*np.histogram(theta[np.isfinite(theta)], 60)))
     ax.legend(handles, [f" {_text(name)}" for name in names], frameon=False)
     if fits.unit != "window" and len(fits.index) > _MOST_LINES:
         return _label(ax, f"Coefficients by {fits.unit}", "theta", f"{fits.unit}s")
-    return _label(ax, f"Coefficients by {fits.unit}, with two standard errors", "end of window" if fits.unit == "window" else fits.unit, "theta")
+    return _label(
+        ax,
+        f"Coefficients by {fits.unit}, with two standard errors",
+        "end of window" if fits.unit == "window" else fits.unit,
+        "theta",
+    )

@@ -50,26 +50,38 @@ def _title(model: Model) -> str:
 
 def _rows_used(model: Model) -> str:
     used, (rows, missing, zeros) = model.estimate.sums.rows, model.tally
-    causes = [f"{count:,} missing {name}" for name, count in sorted(missing.items(), key=lambda item: -item[1])]
-    causes = causes[:6] + [f"{len(causes) - 6:,} more columns"] * (len(causes) > 6) + [f"{zeros:,} of zero weight"] * bool(zeros)
-    text = f"{used:,} rows used, {rows - used:,} left out" + (f" ({', '.join(causes)})" if causes else "")
+    causes = [
+        f"{count:,} missing {name}"
+        for name, count in sorted(missing.items(), key=lambda item: -item[1])
+    ]
+    causes = (
+        causes[:6]
+        + [f"{len(causes) - 6:,} more columns"] * (len(causes) > 6)
+        + [f"{zeros:,} of zero weight"] * bool(zeros)
+    )
+    text = f"{used:,} rows used, {rows - used:,} left out" + (
+        f" ({', '.join(causes)})" if causes else ""
+    )
     return text + (f"; weights {model.weights}." if model.weights else ".")
 
 
 def _goodness(model: Model) -> list[str]:
-    sums = model.estimate.sums
-    with np.errstate(all="ignore"):
-        relative = np.sqrt(np.divide(sums.ssr, sums.response))
     centred = "" if model.has_constant else " (uncentred)"
-    text = f"RMS {number(np.sqrt(model.mse))}, relative error {number(relative, 4)}, R-squared{centred} {number(model.rsquared, 4)}"
+    text = f"RMS {number(np.sqrt(model.mse))}, relative error {number(model.relative_error, 4)}, R-squared{centred} {number(model.rsquared, 4)}"
     covariance = model.covariance
     if covariance is None:
-        return [f"{text}.", f"Standard errors and tests have no valid formula under {model.method}."]
+        return [
+            f"{text}.",
+            f"Standard errors and tests have no valid formula under {model.method}.",
+        ]
     text += f", adjusted {number(model.rsquared_adj, 4)}. Sigma {number(np.sqrt(covariance.sigma2))} on {model.df_resid():,} degrees of freedom"
     with suppress(UnavailableError):
         fvalue, pvalue = inference.overall(model)
         text += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {number(pvalue, 3)}"
-    return [f"{text}." + ("" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}.")]
+    return [
+        f"{text}."
+        + ("" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}.")
+    ]
 
 
 def of_fit(model: Model) -> Summary:
@@ -79,10 +91,20 @@ def of_fit(model: Model) -> Summary:
         columns |= {"std err": (model.bse, 5), "t": (model.tvalues, 3), "p": (model.pvalues, 3)}
         columns |= {"95% lower": (model.theta - half, 5), "95% upper": (model.theta + half, 5)}
     rows = [
-        [name, *("" if at is None else number(values[at], digits) for values, digits in columns.values())]
+        [
+            name,
+            *(
+                "" if at is None else number(values[at], digits)
+                for values, digits in columns.values()
+            ),
+        ]
         for name, at in lines_of(model.estimate.design)
     ]
-    parts: list[str | Table] = [_rows_used(model), Table(["term", *columns], rows), *_goodness(model)]
+    parts: list[str | Table] = [
+        _rows_used(model),
+        Table(["term", *columns], rows),
+        *_goodness(model),
+    ]
     if model.calendar is not None and is_timed(model):
         parts.append(_SPACINGS[model.calendar.spacing])
     parts += fitting.cautions(model)
@@ -105,10 +127,15 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     validation = validation.pooled() if validation.by_row else validation
     scores, labels = validation.scores(), validation.labels
     unscored = int(scores["n_unscored"].sum())
-    rows = _clipped(range(len(labels)), lambda i: [str(labels[i]), *(number(v[i]) for v in scores.values())], 8)
+    scores = {name.replace("_relative", "_rel"): values for name, values in scores.items()}
+    rows = _clipped(
+        range(len(labels)), lambda i: [str(labels[i]), *(number(v[i], 5) for v in scores.values())], 8
+    )
     parts: list[str | Table] = [Table(["fold", *scores], rows)]
     if unscored:
-        parts.append(f"{unscored:,} test rows are not scored: their training rows lack their level, or cannot determine them.")
+        parts.append(
+            f"{unscored:,} test rows are not scored: their training rows lack their level, or cannot determine them."
+        )
     low, high, spread = validation.spread
     columns = {"least": low, "greatest": high}
     if len(labels) <= 5 and not validation.by_row:
@@ -116,7 +143,11 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     if len(labels) > 1 or validation.by_row:
         columns["std dev"] = spread
     listed = {name: i for i, name in enumerate(design.names)}
-    moving = [[name, *(number(v[listed[name]], 5) for v in columns.values())] for name, at in lines_of(design) if at is not None]
+    moving = [
+        [name, *(number(v[listed[name]], 5) for v in columns.values())]
+        for name, at in lines_of(design)
+        if at is not None
+    ]
     return Summary(title, [*parts, Table(["theta by fold", *columns], moving)])
 
 
@@ -127,7 +158,10 @@ def _frame(frame: pd.DataFrame, corner: str, clip: bool = True) -> Table:
         return [text, *(number(frame.iat[i, j]) for j in range(frame.shape[1]))]
 
     rows = range(len(frame))
-    return Table([corner, *map(str, frame.columns)], _clipped(rows, render, frame.shape[1] + 1) if clip else list(map(render, rows)))
+    return Table(
+        [corner, *map(str, frame.columns)],
+        _clipped(rows, render, frame.shape[1] + 1) if clip else list(map(render, rows)),
+    )
 
 
 def _corner(index: pd.Index, default: str) -> str:
@@ -138,7 +172,10 @@ def of_contest(contest: Contest) -> Summary:
     table = contest.table.drop(columns="change", errors="ignore")
     rendered = _frame(table, _corner(table.index, "model"), clip=len(table) > 200)
     best = _frame(table.iloc[[contest.winner]], "").rows[0][0]
-    parts: list[str | Table] = [f"Least test error: {best}, with test RMS {number(table['test_rms'].iloc[contest.winner])}.", rendered]
+    parts: list[str | Table] = [
+        f"Least test error: {best}, with test RMS {number(table['test_rms'].iloc[contest.winner])}.",
+        rendered,
+    ]
     if table["test_rms"].isna().any():
         parts.append("A test error of NaN marks a candidate that cannot predict the test rows.")
     if table["aic"].isna().any():
@@ -148,13 +185,17 @@ def of_contest(contest: Contest) -> Summary:
 
 def of_many(many: Many) -> Summary:
     results, shown = many.rows, many.names[:_LONG_CATEGORY]
-    frame = pd.DataFrame(np.vstack([results.rms, results.theta[: len(shown)]]).T, many.index, ["rms", *shown])
+    frame = pd.DataFrame(
+        np.vstack([results.rms, results.theta[: len(shown)]]).T, many.index, ["rms", *shown]
+    )
     frame.insert(0, "nobs", results.nobs, allow_duplicates=True)
     parts: list[str | Table] = [_frame(frame, _corner(many.index, many.unit)), *many.cautions]
     if len(shown) < len(many.names):
         parts.append(f"{len(many.names) - len(shown):,} more coefficients are in .theta.")
     if many.undetermined:
-        parts.append(f"{many.undetermined:,} of them are too small or singular, and have NaN where nothing is determined.")
+        parts.append(
+            f"{many.undetermined:,} of them are too small or singular, and have NaN where nothing is determined."
+        )
     return Summary(f"{len(many.index):,} fits by {many.unit}: {many.formula}", parts)
 
 
@@ -183,6 +224,8 @@ def side_by_side(models: Mapping[str, Model]) -> Summary:
         "Test RMS": lambda m: m.validation.rms if m.validation else "",
         "Standard errors": lambda m: m.covariance.kind if m.covariance else f"none: {m.method}",
     }
-    rows += [[label, *(number(get(model)) for model in models.values())] for label, get in footer.items()]
+    rows += [
+        [label, *(number(get(model)) for model in models.values())] for label, get in footer.items()
+    ]
     note = "Standard errors are in parentheses. * p < 0.05, ** p < 0.01, *** p < 0.001."
     return Summary("Models side by side", [Table(["", *models], rows), note])

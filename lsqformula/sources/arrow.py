@@ -20,7 +20,9 @@ def open_source(data: Any) -> Frame | LazySource | None:
     if hasattr(data, "get_fragments"):
         return _dataset(data)
     if isinstance(data, pa.RecordBatchReader):
-        raise DataError("A RecordBatchReader can be read only once. Pass a function that opens a new one.")
+        raise DataError(
+            "A RecordBatchReader can be read only once. Pass a function that opens a new one."
+        )
     return in_memory(data)
 
 
@@ -29,7 +31,9 @@ def _scan(query: Any) -> Stream:
 
     def read(names: Collection[str]) -> Iterator[Frame]:
         try:
-            for batch in query.select([pl_column(name) for name in names]).collect_batches(chunk_size=PARTITION_ROWS):
+            for batch in query.select([pl_column(name) for name in names]).collect_batches(
+                chunk_size=PARTITION_ROWS
+            ):
                 yield _frame(batch, "the polars query")
         except failure as error:
             raise DataError(f"The polars query failed: {error}") from error
@@ -52,7 +56,9 @@ def _dataset(dataset: Any) -> Stream:
             check_types(_schemas(dataset), names)
         batches = []
         try:
-            for batch in dataset.to_batches(columns=list(names), batch_readahead=2, fragment_readahead=1):
+            for batch in dataset.to_batches(
+                columns=list(names), batch_readahead=2, fragment_readahead=1
+            ):
                 batches.append(batch)
                 if sum(map(len, batches)) >= PARTITION_ROWS:
                     yield _frame(pa.Table.from_batches(batches), "the dataset")
@@ -70,7 +76,9 @@ def _schemas(dataset: Any) -> Iterator[tuple[str, Any]]:
         try:
             yield fragment.path, fragment.physical_schema
         except (pa.ArrowException, OSError) as error:
-            raise DataError(f"Cannot read {fragment.path!r}: {error} Replace or remove the file.") from error
+            raise DataError(
+                f"Cannot read {fragment.path!r}: {error} Replace or remove the file."
+            ) from error
 
 
 def _frame(data: Any, label: str) -> Frame:

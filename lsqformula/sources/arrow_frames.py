@@ -22,7 +22,12 @@ def in_memory(data: Any, label: str = "the data") -> Frame | None:
         return Frame(names, pd.RangeIndex(len(data)), read, label)
     if type(data).__name__ == "DataFrame":
         data = data.clone()
-        return Frame(dict.fromkeys(data.columns), pd.RangeIndex(len(data)), lambda name: _polars_series(data[name]), label)
+        return Frame(
+            dict.fromkeys(data.columns),
+            pd.RangeIndex(len(data)),
+            lambda name: _polars_series(data[name]),
+            label,
+        )
     return None
 
 
@@ -38,7 +43,11 @@ def _series(column: Any) -> pd.Series:
         return pd.Series(column.to_numpy(zero_copy_only=False), copy=False)
     if pa.types.is_string_view(kind):
         column = column.cast(pa.large_string())
-    elif pa.types.is_dictionary(kind) or pa.types.is_temporal(kind) or isinstance(kind, pa.BaseExtensionType):
+    elif (
+        pa.types.is_dictionary(kind)
+        or pa.types.is_temporal(kind)
+        or isinstance(kind, pa.BaseExtensionType)
+    ):
         return column.to_pandas(date_as_object=False)
     return pd.Series(pd.arrays.ArrowExtensionArray(column))
 

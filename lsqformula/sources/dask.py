@@ -47,7 +47,9 @@ class Partitioned(LazySource):
         parts = self._frame.to_delayed()
         starts = accumulate(self._sizes or [0] * len(parts), initial=0)
         run = dask.delayed(_Task(function), pure=False)
-        return [run(part, number, start) for number, (part, start) in enumerate(zip(parts, starts), 1)]
+        return [
+            run(part, number, start) for number, (part, start) in enumerate(zip(parts, starts), 1)
+        ]
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
         def both(frame: Frame) -> tuple[T, Fingerprint]:
@@ -59,7 +61,10 @@ class Partitioned(LazySource):
 
         level = self._each(both)
         while len(level) > 1:
-            level = [dask.delayed(join, pure=False)(*level[i : i + _FAN_IN]) for i in range(0, len(level), _FAN_IN)]
+            level = [
+                dask.delayed(join, pure=False)(*level[i : i + _FAN_IN])
+                for i in range(0, len(level), _FAN_IN)
+            ]
         result, seen = _compute(level[0])
         if self._sizes is not None:
             seen.check(seen._replace(rows=sum(self._sizes)))
@@ -75,7 +80,12 @@ class Partitioned(LazySource):
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
         meta = function(self.first().take(slice(0)))
         frames = require("dask.dataframe", "dask")
-        return frames.from_delayed(self._each(function), meta, self._frame.divisions if self._frame.known_divisions else None, verify_meta=False)
+        return frames.from_delayed(
+            self._each(function),
+            meta,
+            self._frame.divisions if self._frame.known_divisions else None,
+            verify_meta=False,
+        )
 
 
 class _Task:

@@ -43,7 +43,9 @@ class Frame:
 
     def series(self, name: str) -> pd.Series:
         if name not in self.columns:
-            raise DataError(f"Column {name!r} is absent from {self.label}. Give every part the same columns.")
+            raise DataError(
+                f"Column {name!r} is absent from {self.label}. Give every part the same columns."
+            )
         return self.read(name) if self.read else self.columns[name]
 
     def select(self, names: Collection[str]) -> "Frame":
@@ -54,7 +56,11 @@ class Frame:
         """One more column, which the formula's `.` must be told to leave out."""
         if self.read is None:
             return replace(self, columns={**self.columns, name: values})
-        return replace(self, columns={**self.columns, name: None}, read=lambda n: values if n == name else self.series(n))
+        return replace(
+            self,
+            columns={**self.columns, name: None},
+            read=lambda n: values if n == name else self.series(n),
+        )
 
     def take(self, rows: Any) -> "Frame":
         """Some rows of a snapshot, by position."""
@@ -79,5 +85,8 @@ class Frame:
 def concatenate(frames: list[Frame]) -> Frame:
     """Snapshots of the same columns, end to end."""
     frames = [frame for frame in frames if len(frame)] or frames[:1]
-    columns = {name: pd.concat([f.columns[name] for f in frames], ignore_index=True) for name in frames[0].columns}
+    columns = {
+        name: pd.concat([f.columns[name] for f in frames], ignore_index=True)
+        for name in frames[0].columns
+    }
     return Frame(columns, frames[0].index.append([frame.index for frame in frames[1:]]))

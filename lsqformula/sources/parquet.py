@@ -62,9 +62,13 @@ def _paths(location: str) -> list[str]:
             subfolders[:] = [name for name in subfolders if name[0] not in "._"]
             paths.update(os.path.join(folder, name) for name in names if name[0] not in "._")
     if not paths:
-        raise DataError(f"No file at {location!r}. Give a Parquet file, a folder of them, or a glob.")
+        raise DataError(
+            f"No file at {location!r}. Give a Parquet file, a folder of them, or a glob."
+        )
     # part.2 comes before part.10, as in the frame that was written.
-    return sorted(paths, key=lambda p: [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", p))])
+    return sorted(
+        paths, key=lambda p: [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", p))]
+    )
 
 
 def _folder_keys(location: str, paths: list[str]) -> list[dict[str, Any]]:
@@ -73,9 +77,16 @@ def _folder_keys(location: str, paths: list[str]) -> list[dict[str, Any]]:
     datasets = require("pyarrow.dataset", "arrow")
     base = location if os.path.isdir(location) else None
     with _reading(location):
-        dataset = datasets.dataset(paths, format="parquet", partitioning="hive", partition_base_dir=base)
-        keys = [datasets.get_partition_keys(f.partition_expression) for f in dataset.get_fragments()]
-    return [{name: pa.scalar(value, dataset.schema.field(name).type) for name, value in found.items()} for found in keys]
+        dataset = datasets.dataset(
+            paths, format="parquet", partitioning="hive", partition_base_dir=base
+        )
+        keys = [
+            datasets.get_partition_keys(f.partition_expression) for f in dataset.get_fragments()
+        ]
+    return [
+        {name: pa.scalar(value, dataset.schema.field(name).type) for name, value in found.items()}
+        for found in keys
+    ]
 
 
 def check_types(schemas: Iterable[tuple[str, Any]], names: Collection[str]) -> None:
@@ -83,19 +94,32 @@ def check_types(schemas: Iterable[tuple[str, Any]], names: Collection[str]) -> N
 
     def kind(held: Any) -> str:
         held = held.value_type if pa.types.is_dictionary(held) else held
-        numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-        return "numbers" if any(test(held) for test in numeric) else re.sub(r"^large_|_view|[\[\d].*", "", str(held)).replace("timestamp", "date")
+        numeric = (
+            pa.types.is_integer,
+            pa.types.is_floating,
+            pa.types.is_decimal,
+            pa.types.is_boolean,
+        )
+        return (
+            "numbers"
+            if any(test(held) for test in numeric)
+            else re.sub(r"^large_|_view|[\[\d].*", "", str(held)).replace("timestamp", "date")
+        )
 
     files = list(schemas)
     for name in names:
         having = [(path, schema.field(name).type) for path, schema in files if name in schema.names]
         if 0 < len(having) < len(files):
             path = next(path for path, schema in files if name not in schema.names)
-            raise DataError(f"Column {name!r} is absent from {path!r}. Give every file the same columns.")
+            raise DataError(
+                f"Column {name!r} is absent from {path!r}. Give every file the same columns."
+            )
         typed = [(path, held) for path, held in having if not pa.types.is_null(held)]
         for path, held in typed:
             if kind(held) != kind(typed[0][1]):
-                raise DataError(f"Column {name!r} is {typed[0][1]} in {typed[0][0]!r} but {held} in {path!r}. Write every file with one type.")
+                raise DataError(
+                    f"Column {name!r} is {typed[0][1]} in {typed[0][0]!r} but {held} in {path!r}. Write every file with one type."
+                )
 
 
 @dataclass(frozen=True)
@@ -142,7 +166,9 @@ class Parquet(LazySource):
         with _reading(file.path):
             if _stamp(file.path) != file.stamp:
                 raise DataError(f"{file.path!r} changed since the fit began. Fit again.")
-            with pq.ParquetFile(file.path, metadata=file.metadata, buffer_size=1 << 20, pre_buffer=False) as reader:
+            with pq.ParquetFile(
+                file.path, metadata=file.metadata, buffer_size=1 << 20, pre_buffer=False
+            ) as reader:
                 for batch in reader.iter_batches(rows, piece.row_groups, stored, use_threads=False):
                     for name in self.columns.keys() & file.keys:
                         batch = batch.append_column(name, pa.repeat(file.keys[name], len(batch)))

@@ -19,7 +19,9 @@ Reader = Callable[[Collection[str]], Iterable[Frame]]
 class Stream(LazySource):
     """`read(names)` starts a pass. `numbered` partitions take their positions as their index."""
 
-    def __init__(self, read: Reader, columns: Mapping[str, Any], numbered: bool, preview: Frame | None = None) -> None:
+    def __init__(
+        self, read: Reader, columns: Mapping[str, Any], numbered: bool, preview: Frame | None = None
+    ) -> None:
         self._read, self.columns, self._numbered, self._preview = read, columns, numbered, preview
         self._whole: Fingerprint | None = None
         self._head: Fingerprint | None = None
@@ -40,7 +42,9 @@ class Stream(LazySource):
             # An empty chunk may not know its columns.
             preview = next((frame for frame in frames if len(frame)), None)
         if preview is None:
-            raise DataError("The function gave no rows. It must return a new iterator of frames each time.")
+            raise DataError(
+                "The function gave no rows. It must return a new iterator of frames each time."
+            )
         return cls(read, preview.columns, numbered=False, preview=preview)
 
     def select(self, names: Collection[str]) -> "Stream":
@@ -64,7 +68,11 @@ class Stream(LazySource):
                 if not start:
                     self._head = Fingerprint.of(frame.take(slice(1))).check(self._head)
                 start += len(frame)
-                yield replace(frame, index=pd.RangeIndex(frame.start, start)) if self._numbered else frame
+                yield (
+                    replace(frame, index=pd.RangeIndex(frame.start, start))
+                    if self._numbered
+                    else frame
+                )
         if not start:
             yield Frame({name: pd.Series(dtype=float) for name in self.columns}, pd.RangeIndex(0))
 
@@ -84,7 +92,9 @@ class Stream(LazySource):
         return self.reduce(len, int.__add__) if self._whole is None else self._whole.rows
 
     def where(self, keep: Callable[[Frame], Any]) -> "Stream":
-        return Stream(lambda _: (frame.take(keep(frame)) for frame in self.partitions()), self.columns, False)
+        return Stream(
+            lambda _: (frame.take(keep(frame)) for frame in self.partitions()), self.columns, False
+        )
 
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
         def parts() -> Iterator[Any]:
@@ -105,4 +115,6 @@ def _as_frame(chunk: Any, label: str) -> Frame:
 
         if (frame := in_memory(chunk, label)) is not None:
             return frame
-    raise DataError(f"The function must return an iterator of frames, but {label} is a {type(chunk).__name__}.")
+    raise DataError(
+        f"The function must return an iterator of frames, but {label} is a {type(chunk).__name__}."
+    )

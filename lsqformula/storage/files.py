@@ -45,15 +45,30 @@ def _checksum(content: Any) -> str:
 
 def save(model: Model, path: Location) -> None:
     content = records.write(model)
-    write_atomically(path, _compact({"format": FORMAT, "version": VERSION, "sha256": _checksum(content), "model": content}) + "\n")
+    write_atomically(
+        path,
+        _compact(
+            {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), "model": content}
+        )
+        + "\n",
+    )
 
 
 def load(path: Location, context: Mapping[str, Any]) -> Model:
     file = Path(path).expanduser()
-    limits.check(file.stat().st_size, limits.FILE_BYTES, f"{str(path)!r} has {{}} bytes", "It is not a saved model.")
+    limits.check(
+        file.stat().st_size,
+        limits.FILE_BYTES,
+        f"{str(path)!r} has {{}} bytes",
+        "It is not a saved model.",
+    )
     try:
         saved = json.loads(file.read_bytes())
-        if saved["format"] != FORMAT or not isinstance(saved["version"], int) or saved["version"] < 1:
+        if (
+            saved["format"] != FORMAT
+            or not isinstance(saved["version"], int)
+            or saved["version"] < 1
+        ):
             raise ValueError("it has another format")
         if saved["version"] > VERSION:
             raise ModelFileError(
@@ -66,7 +81,17 @@ def load(path: Location, context: Mapping[str, Any]) -> Model:
         _ = model.theta, model.covariance and model.bse
     except ModelFileError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, AssertionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+        AssertionError,
+    ) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise ModelFileError(f"{str(path)!r} is truncated, malformed or not a saved model ({reason}). Save the fit again.") from error
+        raise ModelFileError(
+            f"{str(path)!r} is truncated, malformed or not a saved model ({reason}). Save the fit again."
+        ) from error
     return model

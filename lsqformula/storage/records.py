@@ -76,7 +76,10 @@ def write(model: Model) -> Saved:
 def read(saved: Saved, context: Mapping[str, Any]) -> Model:
     design = _read_design(saved["design"], context)
     estimate = _read_estimate(saved["estimate"], design)
-    facts: dict[str, Any] = {name: float(read_value(saved[name])) for name in ("has_constant", "total_squares", "log_weights")}
+    facts: dict[str, Any] = {
+        name: float(read_value(saved[name]))
+        for name in ("has_constant", "total_squares", "log_weights")
+    }
     if saved["calendar"] is not None:
         facts["history"] = _read_history(saved["history"], design)
     missing = {_text(name): int(count) for name, count in saved["missing"]}
@@ -104,7 +107,11 @@ def _write_term(name: str, node: Node) -> Saved:
 def _write_design(design: Design) -> Saved:
     def coding(c: Coding) -> Saved:
         arrays = {"picks": write_array(c.picks), "matrix": write_array(c.matrix)}
-        return _write_term(c.name, c.node) | arrays | {"fields": c.fields, "levels": _maybe(write_index, c.levels), "prefix": c.prefix}
+        return (
+            _write_term(c.name, c.node)
+            | arrays
+            | {"fields": c.fields, "levels": _maybe(write_index, c.levels), "prefix": c.prefix}
+        )
 
     numbers = {id(c): i for i, c in enumerate(design.codings)}
     return {
@@ -112,7 +119,10 @@ def _write_design(design: Design) -> Saved:
         "offsets": [_write_term(*part) for part in design.offsets],
         "intercept": design.intercept,
         "factors": [coding(c) for c in design.codings],
-        "pieces": [{"term": p.term, "factors": [numbers[id(c)] for c in p.codings], "scale": p.scale} for p in design.pieces],
+        "pieces": [
+            {"term": p.term, "factors": [numbers[id(c)] for c in p.codings], "scale": p.scale}
+            for p in design.pieces
+        ],
         "storage": design.storage,
         "kinds": list(design.kinds.items()),
         "entangled": design.entangled,
@@ -131,9 +141,18 @@ def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
         (name, node), levels = named(part), _maybe(read_index, part["levels"])
         picks = None if part["picks"] is None else read_array(part["picks"], None, dtype=np.intp)
         fields = None if part["fields"] is None else list(map(_text, part["fields"]))
-        matrix = None if part["matrix"] is None else read_array(part["matrix"], len(part["fields"]), len(part["levels"]["values"]))
+        matrix = (
+            None
+            if part["matrix"] is None
+            else read_array(part["matrix"], len(part["fields"]), len(part["levels"]["values"]))
+        )
         if levels is not None:
-            check(picks is not None and levels.is_unique and 0 <= picks.min() <= picks.max() < len(levels), "levels do not match")
+            check(
+                picks is not None
+                and levels.is_unique
+                and 0 <= picks.min() <= picks.max() < len(levels),
+                "levels do not match",
+            )
         return Coding(node, name, picks, fields, levels, matrix, _text(part["prefix"]))
 
     codings = [coding(part) for part in saved["factors"]]
@@ -141,15 +160,27 @@ def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
         responses=tuple(map(named, saved["responses"])),
         offsets=tuple(map(named, saved["offsets"])),
         intercept=bool(saved["intercept"]),
-        pieces=tuple(Piece(_text(p["term"]), tuple(codings[i] for i in p["factors"]), float(p["scale"])) for p in saved["pieces"]),
+        pieces=tuple(
+            Piece(_text(p["term"]), tuple(codings[i] for i in p["factors"]), float(p["scale"]))
+            for p in saved["pieces"]
+        ),
         storage=saved["storage"],
         kinds=dict(saved["kinds"]),
         entangled=tuple(map(_text, saved["entangled"])),
         origin=(read_array(saved["shift"], None), read_array(saved["scale"], None)),
     )
-    check(design.storage in get_args(Storage) and set(design.kinds.values()) <= set(get_args(Kind)), "a kind is unknown")
-    check(len(design.responses) == 1 and len(design.shift) == len(design.scale) == design.layout.size, "sizes do not match")
-    check(design.names == saved["names"] and design.positions.tolist() == saved["positions"], "its terms do not match its names")
+    check(
+        design.storage in get_args(Storage) and set(design.kinds.values()) <= set(get_args(Kind)),
+        "a kind is unknown",
+    )
+    check(
+        len(design.responses) == 1 and len(design.shift) == len(design.scale) == design.layout.size,
+        "sizes do not match",
+    )
+    check(
+        design.names == saved["names"] and design.positions.tolist() == saved["positions"],
+        "its terms do not match its names",
+    )
     check(set(column_names(*design.predictors)) <= set(design.kinds), "a column has no kind")
     return design
 
@@ -159,7 +190,10 @@ def _write_estimate(estimate: Estimate) -> Saved:
     combinations = {"residual": solution.residual, "root": solution.root, "null": solution.null}
     arrays = ("ssr", "kept", "aliased", "slack", "group_weights", "low")
     return {
-        **{name: [write_array(c.matrix), write_array(c.offsets)] for name, c in combinations.items()},
+        **{
+            name: [write_array(c.matrix), write_array(c.offsets)]
+            for name, c in combinations.items()
+        },
         **{name: write_array(getattr(solution, name)) for name in arrays},
         "delicate": solution.delicate,
         "sums": list(map(write_value, estimate.sums)),
@@ -170,12 +204,16 @@ def _write_estimate(estimate: Estimate) -> Saved:
 def _read_estimate(saved: Saved, design: Design) -> Estimate:
     size, groups = design.layout.size, design.groups
     kept, aliased = (read_array(saved[name], None, dtype=np.intp) for name in ("kept", "aliased"))
-    check(sorted([*kept, *aliased]) == sorted(design.order), "its solution does not match its terms")
+    check(
+        sorted([*kept, *aliased]) == sorted(design.order), "its solution does not match its terms"
+    )
 
     def combination(name: str, count: int | None) -> Combination:
         matrix = read_array(saved[name][0], size, count)
         check(np.isfinite(matrix).all(), "a coefficient is not finite")
-        return Combination(matrix, read_array(saved[name][1], groups, matrix.shape[1]) if groups else None)
+        return Combination(
+            matrix, read_array(saved[name][1], groups, matrix.shape[1]) if groups else None
+        )
 
     solution = Solution(
         residual=combination("residual", 1),
@@ -191,7 +229,12 @@ def _read_estimate(saved: Saved, design: Design) -> Estimate:
     )
     rows, *sums = map(read_value, saved["sums"])
     check(rows > 0 and sums[0] > 0, "it has no rows")
-    return Estimate(design, solution, Sums(int(rows), *map(float, sums)), {int(i): float(v) for i, v in saved["pinned"]})
+    return Estimate(
+        design,
+        solution,
+        Sums(int(rows), *map(float, sums)),
+        {int(i): float(v) for i, v in saved["pinned"]},
+    )
 
 
 def _write_covariance(covariance: Covariance) -> Saved:
@@ -206,41 +249,100 @@ def _write_covariance(covariance: Covariance) -> Saved:
 
 
 def _read_covariance(saved: Saved, estimate: Estimate) -> Covariance:
-    width, groups = len(estimate.solution.root) + (estimate.baseline is not None), estimate.design.groups
+    width, groups = (
+        len(estimate.solution.root) + (estimate.baseline is not None),
+        estimate.design.groups,
+    )
 
     def meat(parts: list[Any]) -> Meat:
         inner = read_array(parts[0], *[width] * min(len(parts[0]["shape"]), 2))
-        return Meat(inner, _maybe(read_array, parts[1], groups, width), read_array(parts[2], groups) if groups else None)
+        return Meat(
+            inner,
+            _maybe(read_array, parts[1], groups, width),
+            read_array(parts[2], groups) if groups else None,
+        )
 
     sigma2, unknown = float(read_value(saved["sigma2"])), _maybe(meat, saved["unknown"])
-    return Covariance(_text(saved["kind"]), int(saved["df"]), sigma2, meat(saved["meat"]), unknown, _text(saved["reason"]))
+    return Covariance(
+        _text(saved["kind"]),
+        int(saved["df"]),
+        sigma2,
+        meat(saved["meat"]),
+        unknown,
+        _text(saved["reason"]),
+    )
 
 
 def _write_validation(validation: Validation) -> Saved:
-    arrays = {name: write_array(getattr(validation, name)) for name in ("train", "test", "tested", "theta", "known_spread")}
-    return {"scheme": validation.scheme, "labels": write_index(validation.labels), "by_row": validation.by_row, **arrays}
+    arrays = {
+        name: write_array(getattr(validation, name))
+        for name in ("train", "test", "tested", "theta", "known_spread")
+    }
+    return {
+        "scheme": validation.scheme,
+        "labels": write_index(validation.labels),
+        "by_row": validation.by_row,
+        **arrays,
+    }
 
 
 def _read_validation(saved: Saved, width: int) -> Validation:
     labels = read_index(saved["labels"])
-    train, test = (read_array(saved[name], len(labels), len(Sums._fields)) for name in ("train", "test"))
-    tested, theta = read_array(saved["tested"], len(labels)), read_array(saved["theta"], len(labels), width)
+    train, test = (
+        read_array(saved[name], len(labels), len(Sums._fields)) for name in ("train", "test")
+    )
+    tested, theta = (
+        read_array(saved["tested"], len(labels)),
+        read_array(saved["theta"], len(labels), width),
+    )
     spread = _maybe(read_array, saved["known_spread"], 3, width)
-    return Validation(_text(saved["scheme"]), labels, train, test, tested, theta, None, bool(saved["by_row"]), spread)
+    return Validation(
+        _text(saved["scheme"]),
+        labels,
+        train,
+        test,
+        tested,
+        theta,
+        None,
+        bool(saved["by_row"]),
+        spread,
+    )
 
 
 def _write_calendar(calendar: Calendar) -> Saved:
     indexes = {name: write_index(getattr(calendar, name)) for name in ("labels", "first", "last")}
-    return {"time": calendar.time, "panel": calendar.panel, "spacing": calendar.spacing, "grid": calendar.grid, "counts": write_array(calendar.counts), **indexes}
+    return {
+        "time": calendar.time,
+        "panel": calendar.panel,
+        "spacing": calendar.spacing,
+        "grid": calendar.grid,
+        "counts": write_array(calendar.counts),
+        **indexes,
+    }
 
 
 def _read_calendar(saved: Saved) -> Calendar:
     labels, first, last = (read_index(saved[name]) for name in ("labels", "first", "last"))
     grid = None if saved["grid"] is None else Grid(*saved["grid"])
-    check(saved["spacing"] in (("grid",) if grid else ("trading days", "irregular", "rows")), "its spacing is unknown")
-    check(len(labels) == len(first) == len(last) and (grid is None or grid.step > 0), "its calendar is inconsistent")
+    check(
+        saved["spacing"] in (("grid",) if grid else ("trading days", "irregular", "rows")),
+        "its spacing is unknown",
+    )
+    check(
+        len(labels) == len(first) == len(last) and (grid is None or grid.step > 0),
+        "its calendar is inconsistent",
+    )
     time, panel = _maybe(_text, saved["time"]), _maybe(_text, saved["panel"])
-    return Calendar(time, panel, saved["spacing"], grid, labels, first, last, read_array(saved["counts"], len(labels), dtype=int))
+    return Calendar(
+        time,
+        panel,
+        saved["spacing"],
+        grid,
+        labels,
+        first,
+        last,
+        read_array(saved["counts"], len(labels), dtype=int),
+    )
 
 
 def _write_history(past: History) -> Saved:
@@ -255,7 +357,20 @@ def _write_history(past: History) -> Saved:
 
 def _read_history(saved: Saved, design: Design) -> History:
     length = max(map(reach, [*design.predictors, design.responses[0].node]))
-    columns = {_text(name): pd.Series(read_index(values)).infer_objects() for name, values in saved["columns"]}
+    columns = {
+        _text(name): pd.Series(read_index(values)).infer_objects()
+        for name, values in saved["columns"]
+    }
     labels, last = read_index(saved["labels"]), read_index(saved["last"])
-    check(len(labels) == len(last) and all(len(c) == length * len(last) for c in columns.values()), "its history is incomplete")
-    return History(length, columns, labels, last, read_array(saved["counters"], 3, len(last)), bool(saved["month_ends"]))
+    check(
+        len(labels) == len(last) and all(len(c) == length * len(last) for c in columns.values()),
+        "its history is incomplete",
+    )
+    return History(
+        length,
+        columns,
+        labels,
+        last,
+        read_array(saved["counters"], 3, len(last)),
+        bool(saved["month_ends"]),
+    )

@@ -23,7 +23,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "set": lambda items: set(map(read_value, items)),
     "array": lambda items: np.array(read_value(items)),
     "dict": lambda pairs: dict(map(read_value, pairs)),
-    "timestamp": lambda v: pd.Timestamp(v[0]) if v[1] is None else pd.Timestamp(v[0]).tz_convert(v[1]),
+    "timestamp": lambda v: (
+        pd.Timestamp(v[0]) if v[1] is None else pd.Timestamp(v[0]).tz_convert(v[1])
+    ),
     "date": datetime.date.fromisoformat,
     "time": datetime.time.fromisoformat,
     "timedelta": lambda nanoseconds: pd.Timedelta(int(nanoseconds)),
@@ -57,7 +59,11 @@ def write_value(value: Any) -> Any:
     if isinstance(value, int | str):
         return value
     if isinstance(value, tuple | list | set | range):
-        return {type(value).__name__ if type(value) in (list, set) else "tuple": [write_value(v) for v in value]}
+        return {
+            type(value).__name__ if type(value) in (list, set) else "tuple": [
+                write_value(v) for v in value
+            ]
+        }
     if isinstance(value, np.ndarray):
         return {"array": write_value(value.tolist())}
     if isinstance(value, dict):
@@ -76,7 +82,9 @@ def write_value(value: Any) -> Any:
         return {"decimal": str(value)}
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
-    raise ModelFileError(f"A value of type {type(value).__name__} cannot be saved. Convert it to text or a number before fitting.")
+    raise ModelFileError(
+        f"A value of type {type(value).__name__} cannot be saved. Convert it to text or a number before fitting."
+    )
 
 
 def _zone(zone: Any) -> str | None:
@@ -85,7 +93,9 @@ def _zone(zone: Any) -> str | None:
     try:
         pd.Timestamp(0, tz=str(zone))
     except (KeyError, ValueError, OSError):
-        raise ModelFileError(f"The time zone {zone} has no name to save. Use one such as 'Europe/Paris'.") from None
+        raise ModelFileError(
+            f"The time zone {zone} has no name to save. Use one such as 'Europe/Paris'."
+        ) from None
     return str(zone)
 
 
@@ -101,19 +111,31 @@ def write_array(array: Array | None) -> Any:
     if array is None:
         return None
     flat = array.ravel().tolist()
-    return {"shape": list(array.shape), "values": flat if np.isfinite(array).all() else list(map(write_value, flat))}
+    return {
+        "shape": list(array.shape),
+        "values": flat if np.isfinite(array).all() else list(map(write_value, flat)),
+    }
 
 
 def read_array(saved: Any, *shape: int | None, dtype: type = float) -> Array:
     """An array of the given shape, in which None stands for any length."""
-    array: Array = np.array([read_value(v) if type(v) is dict else v for v in saved["values"]], dtype).reshape(saved["shape"])
-    check(array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape)), "an array has the wrong shape")
+    array: Array = np.array(
+        [read_value(v) if type(v) is dict else v for v in saved["values"]], dtype
+    ).reshape(saved["shape"])
+    check(
+        array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape)),
+        "an array has the wrong shape",
+    )
     return array
 
 
 def write_index(index: pd.Index) -> dict[str, Any]:
     dated = isinstance(index, pd.DatetimeIndex)
-    return {"name": write_value(index.name), "unit": index.unit if dated else None, "values": [write_value(v) for v in index.tolist()]}
+    return {
+        "name": write_value(index.name),
+        "unit": index.unit if dated else None,
+        "values": [write_value(v) for v in index.tolist()],
+    }
 
 
 def read_index(saved: Any) -> pd.Index:
@@ -125,7 +147,9 @@ def read_index(saved: Any) -> pd.Index:
 
 def write_series(series: pd.Series, name: str) -> dict[str, Any]:
     dated = dtypes.kind_of(series, name) == "date"
-    return write_index(pd.Index(dtypes.as_dates(series) if dated else series.tolist(), tupleize_cols=False))
+    return write_index(
+        pd.Index(dtypes.as_dates(series) if dated else series.tolist(), tupleize_cols=False)
+    )
 
 
 def write_node(node: Node) -> Any:
@@ -138,14 +162,22 @@ def write_node(node: Node) -> Any:
             return {"object": write_value(node.value.value)}
         except ModelFileError:
             return {"supplied": _name(node.value)}
-    function = {"function": node.function} if isinstance(node.function, str) else {"own": _name(node.function)}
-    options = {"options": {key: write_node(value) for key, value in node.options}} if node.options else {}
+    function = (
+        {"function": node.function}
+        if isinstance(node.function, str)
+        else {"own": _name(node.function)}
+    )
+    options = (
+        {"options": {key: write_node(value) for key, value in node.options}} if node.options else {}
+    )
     return {**function, "args": [write_node(arg) for arg in node.args], **options}
 
 
 def _name(foreign: Foreign) -> str:
     if foreign.name is None:
-        raise ModelFileError("It holds Python code, which a saved model never does. Move the code into a named function, or compute it as a column.")
+        raise ModelFileError(
+            "It holds Python code, which a saved model never does. Move the code into a named function, or compute it as a column."
+        )
     return foreign.name
 
 
@@ -164,21 +196,39 @@ def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
         return Const(_supplied(saved["supplied"], context))
     args = tuple(read_node(arg, context, depth + 1) for arg in saved["args"])
     if "own" in saved:
-        options = tuple((key, read_node(value, context, depth + 1)) for key, value in saved.get("options", {}).items())
+        options = tuple(
+            (key, read_node(value, context, depth + 1))
+            for key, value in saved.get("options", {}).items()
+        )
         return Call(_supplied(saved["own"], context), args, options)
     name = saved["function"]
-    check(name in ROWWISE or name in ON_SERIES or name in TEMPORAL, f"{name!r} is not a known function")
+    check(
+        name in ROWWISE or name in ON_SERIES or name in TEMPORAL,
+        f"{name!r} is not a known function",
+    )
     # A further argument would be the array that NumPy writes to.
-    check(len(args) == UFUNCS[name].nin if name in UFUNCS else name != "round" or len(args) == 2, f"{name} has the wrong arguments")
+    check(
+        len(args) == UFUNCS[name].nin if name in UFUNCS else name != "round" or len(args) == 2,
+        f"{name} has the wrong arguments",
+    )
     if name in _SIZES:
         size = getattr(args[_SIZES[name][0]], "value", None)
         check(isinstance(size, int) and 0 <= size <= _SIZES[name][1], f"{name} is past its limit")
-    lengths = [len(args), *(len(a.value) for a in args if isinstance(a, Const) and isinstance(a.value, tuple) and name != "isin")]
+    lengths = [
+        len(args),
+        *(
+            len(a.value)
+            for a in args
+            if isinstance(a, Const) and isinstance(a.value, tuple) and name != "isin"
+        ),
+    ]
     check(max(lengths) <= 2 * limits.BASIS_COLUMNS, f"{name} is past its limit")
     return Call(name, args)
 
 
 def _supplied(name: str, context: Mapping[str, Any]) -> Foreign:
     if name not in context:
-        raise ModelFileError(f"The model uses your own {name!r}, which its file does not hold. Pass it again: lsq.load(path, context={{{name!r}: ...}}).")
+        raise ModelFileError(
+            f"The model uses your own {name!r}, which its file does not hold. Pass it again: lsq.load(path, context={{{name!r}: ...}})."
+        )
     return Foreign(name, context[name])

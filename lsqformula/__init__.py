@@ -1,0 +1,67 @@
+"""Least squares from R-style formulas: fitted, validated and reported in one call.
+
+Importing the package adds `df.lsq` to pandas, polars and Dask frames.
+
+Examples
+--------
+>>> import lsqformula as lsq
+>>> houses = lsq.datasets.load("house_sales")
+>>> houses.lsq.fit("price ~ area + hinge(area,1.5) + beds + condo + C(zipgroup)", cv=5).rank
+8
+"""
+
+from lsqformula import datasets
+from lsqformula.api import accessor as _accessor
+from lsqformula.api.calls import compare, fit, fit_by, select, tune
+from lsqformula.api.comparison import Comparison
+from lsqformula.api.cross_validation import CrossValidation
+from lsqformula.api.factoring import Factor, Solution, factor
+from lsqformula.api.fit import Fit, load, side_by_side
+from lsqformula.api.fits import Fits
+from lsqformula.api.settings import forward, holdout, kfold, leave_one_out, svr
+from lsqformula.errors import (
+    DataError,
+    FormulaError,
+    LimitError,
+    LsqError,
+    LsqWarning,
+    ModelFileError,
+    OptionError,
+    UnavailableError,
+)
+from lsqformula.report.document import Summary
+
+__version__ = "0.1.0"
+__all__ = [
+    "Comparison",
+    "CrossValidation",
+    "DataError",
+    "Factor",
+    "Fit",
+    "Fits",
+    "FormulaError",
+    "LimitError",
+    "LsqError",
+    "LsqWarning",
+    "ModelFileError",
+    "OptionError",
+    "Solution",
+    "Summary",
+    "UnavailableError",
+    "compare",
+    "datasets",
+    "factor",
+    "fit",
+    "fit_by",
+    "forward",
+    "holdout",
+    "kfold",
+    "leave_one_out",
+    "load",
+    "select",
+    "side_by_side",
+    "svr",
+    "tune",
+]
+
+_accessor.register()

@@ -1,0 +1,1 @@
+"""The names that users call. They document, label and delegate."""

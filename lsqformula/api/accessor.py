@@ -1,0 +1,228 @@
+"""`df.lsq`, on pandas, polars and Dask frames."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
+
+import pandas as pd
+import wrapt
+
+from lsqformula.api import calls
+from lsqformula.api.calls import Options
+from lsqformula.api.comparison import Comparison
+from lsqformula.api.fit import Fit
+from lsqformula.api.fits import Fits
+from lsqformula.design.text import quoted
+from lsqformula.errors import whole_number
+from lsqformula.models import matrix, rolling, series
+from lsqformula.sources import open_source
+
+
+class Accessor:
+    """Least squares on a frame. It holds nothing but the frame."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+
+    def fit(self, formula: str, *, cv: Any = None, **options: Unpack[Options]) -> Any:
+        return calls.fit(formula, self._frame, cv=cv, **options)
+
+    def compare(
+        self,
+        formulas: Iterable[str] | Mapping[Any, str],
+        *,
+        cv: Any = 5,
+        **options: Unpack[Options],
+    ) -> Comparison:
+        return calls.compare(formulas, self._frame, cv=cv, **options)
+
+    def tune(
+        self,
+        formula: str,
+        grid: Mapping[str, Iterable[Any]],
+        *,
+        cv: Any = 5,
+        **options: Unpack[Options],
+    ) -> Comparison:
+        return calls.tune(formula, grid, self._frame, cv=cv, **options)
+
+    def select(
+        self, formula: str, *, cv: Any = 5, direction: str = "forward", **options: Unpack[Options]
+    ) -> Comparison:
+        return calls.select(formula, self._frame, cv=cv, direction=direction, **options)
+
+    def fit_by(
+        self, keys: Any, formula: str, *, cv: Any = None, **options: Unpack[Options]
+    ) -> Fits:
+        return calls.fit_by(keys, formula, self._frame, cv=cv, **options)
+
+    def design(self, formula: str, **options: Any) -> tuple[Any, pd.DataFrame]:
+        """Build the response and the design matrix, on the rows that a fit would use.
+
+        Parameters
+        ----------
+        formula : str
+        time, panel, missing, context
+            As for `fit`.
+
+        Returns
+        -------
+        y : Series, or a DataFrame for several responses
+            Less any offset.
+        X : DataFrame
+
+        Examples
+        --------
+        >>> y, X = houses.lsq.design("price ~ hinge(area,1.5)")
+        >>> list(X)
+        ['Intercept', 'hinge(area, 1.5)']
+        """
+        request, scope = calls.prepare(
+            self._frame, options, ("time", "panel", "missing", "context")
+        )
+        return matrix.materialize(request.job(request.spec(formula, scope)))
+
+    def rolling(
+        self,
+        formula: str,
+        window: Any,
+        *,
+        min_rows: int | None = None,
+        half_life: Any = None,
+        **options: Any,
+    ) -> Fits:
+        """Fit the window that ends at each row.
+
+        Parameters
+        ----------
+        formula : str
+        window : int, str or None
+            A number of rows, a span such as "90D", or None for all rows so far.
+        min_rows : int, optional
+            The fewest usable rows for a fit. By default one for each coefficient, and a window
+            given in rows must also have reached its full length.
+        half_life : float or str, optional
+            The rows, or the span, over which a row's weight halves.
+        weights, time, panel, missing, context
+            As for `fit`.
+
+        Returns
+        -------
+        Fits
+            Aligned with the frame. Its `predictions` are one step ahead.
+
+        Examples
+        --------
+        >>> returns.lsq.rolling("steady ~ market", 60, time="month").theta.dropna().shape
+        (181, 2)
+        """
+        request, scope = calls.prepare(
+            self._frame, options, ("weights", "time", "panel", "missing", "context")
+        )
+        job = request.job(request.spec(formula, scope), windows=True)
+        return calls.warned(rolling.rolling(job, window, min_rows, half_life))
+
+    def ar(
+        self,
+        column: Any,
+        memory: int | Iterable[int] = 1,
+        *,
+        intercept: bool = False,
+        cv: Any = None,
+        **options: Unpack[Options],
+    ) -> Fit:
+        """Fit the auto-regression of a column on its last `memory` values.
+
+        Parameters
+        ----------
+        column : str
+        memory : int or list of int
+            From several, the one with the least forward-validated error is taken.
+        intercept : bool
+        cv, **options
+            As for `fit`.
+
+        Examples
+        --------
+        >>> weather.lsq.ar("temp", memory=8, time="time").formula
+        'temp ~ 0 + lags(temp, 8)'
+        """
+        name = quoted(str(column))
+
+        def formula(length: Any) -> str:
+            return f"{name} ~ {'' if intercept else '0 + '}lags({name}, {whole_number(length, 'memory')})"
+
+        # The formula is ours, so the caller's own `lags` must not replace the built-in one.
+        options["context"] = {"lags": None}
+        if not isinstance(memory, Iterable):
+            return self.fit(formula(memory), cv=cv, **options)
+        return self.compare(map(formula, memory), cv=5 if cv is None else cv, **options).best
+
+    def trend(
+        self, column: Any, degree: int = 1, *, cv: Any = None, **options: Unpack[Options]
+    ) -> Fit:
+        """Fit a polynomial in the time elapsed since the first row. `resid` is the de-trended series.
+
+        Parameters
+        ----------
+        column : str
+        degree : int
+        cv, **options
+            As for `fit`. Time is in the units of `time=`, in days for dates, or in rows.
+
+        Examples
+        --------
+        >>> lsq.datasets.load("co2").lsq.trend("co2", time="year").forecast(2).index.tolist()
+        [2002, 2003]
+        """
+        terms = (
+            "elapsed()"
+            if whole_number(degree, "degree") == 1
+            else f"poly(elapsed(), {int(degree)}, raw=True)"
+        )
+        options["context"] = {"elapsed": None, "poly": None}
+        return self.fit(f"{quoted(str(column))} ~ {terms}", cv=cv, **options)
+
+    def capm(self, assets: Any, *, market: Any, risk_free: Any = 0.0) -> pd.DataFrame:
+        """Each asset's α and β against the market, on the rows that the asset has.
+
+        Parameters
+        ----------
+        assets : str or list of str
+            Columns of returns.
+        market : str
+        risk_free : str or float
+            In the units of the returns.
+
+        Returns
+        -------
+        DataFrame
+            `beta`, `alpha` (Jensen's, from excess returns) and `excess_return` (the mean return
+            above the risk-free rate), each with a standard error; `rsquared`; `nobs`.
+
+        Examples
+        --------
+        >>> returns.lsq.capm(["steady", "volatile"], market="market", risk_free="rf")["beta"].round(1).tolist()
+        [0.5, 1.4]
+        """
+        return series.capm(open_source(self._frame), assets, market, risk_free)
+
+
+def register() -> None:
+    """Add `df.lsq` to pandas now, and to polars and Dask as soon as they are imported."""
+    for name in ("fit", "compare", "tune", "select", "fit_by"):
+        getattr(
+            Accessor, name
+        ).__doc__ = (
+            f"As `lsq.{name}`, with this frame as the data.\n\n    {getattr(calls, name).__doc__}"
+        )
+    pd.api.extensions.register_dataframe_accessor("lsq")(Accessor)
+
+    def on_polars(polars: Any) -> None:
+        polars.api.register_dataframe_namespace("lsq")(Accessor)
+        polars.api.register_lazyframe_namespace("lsq")(Accessor)
+
+    def on_dask(frames: Any) -> None:
+        frames.DataFrame.lsq = property(Accessor)
+
+    wrapt.register_post_import_hook(on_polars, "polars")
+    wrapt.register_post_import_hook(on_dask, "dask.dataframe")

@@ -1,0 +1,59 @@
+"""The result of `cv=`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from lsqformula.design.design import Design
+from lsqformula.models.validation import Validation
+from lsqformula.report import summaries
+from lsqformula.report.document import Summary, number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CrossValidation:
+    """Errors and coefficients by fold. Each fold equals a refit on its training rows.
+
+    Examples
+    --------
+    >>> fit.cv.table[["n_train", "n_test"]].sum().tolist()
+    [3728, 932]
+    """
+
+    _validation: Validation
+    _design: Design
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each fold: its sizes and errors, then its coefficients."""
+        return pd.concat(
+            [pd.DataFrame(self._validation.scores(), self._validation.labels), self.theta], axis=1
+        )
+
+    @property
+    def theta(self) -> pd.DataFrame:
+        """Each fold's coefficients, without those of a category of over 500 levels."""
+        return pd.DataFrame(
+            self._validation.theta, self._validation.labels.view(), self._design.names, copy=True
+        )
+
+    @property
+    def rms(self) -> float:
+        """The RMS error pooled over all held-out rows that could be predicted."""
+        return self._validation.rms
+
+    @property
+    def predictions(self) -> Any:
+        """Each row's out-of-fold prediction; a column for each repeat if rows are tested again."""
+        return self._validation.predictions()
+
+    def summary(self) -> Summary:
+        """Train beside test error, and how each coefficient moves across folds."""
+        return summaries.of_validation(self._validation, self._design)
+
+    def __repr__(self) -> str:
+        return f"<CrossValidation by {self._validation.scheme}: test RMS {number(self.rms)}>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()

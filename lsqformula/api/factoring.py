@@ -1,0 +1,193 @@
+"""Factor a matrix once, then solve for many right-hand sides."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from lsqformula import limits
+from lsqformula.design import dtypes
+from lsqformula.errors import DataError
+from lsqformula.linalg.factorization import Factorization
+from lsqformula.linalg.precise import EPS, Array
+
+
+def _numbers(values: Any, what: str) -> Array:
+    if isinstance(values, pd.Series):
+        return _numbers(values.to_frame(what if values.name is None else values.name), what)[:, 0]
+    if isinstance(values, pd.DataFrame) and not all(dtype == np.float64 for dtype in values.dtypes):
+        columns = [
+            dtypes.to_numbers(column, dtypes.kind_of(column, str(name)), str(name))
+            for name, column in values.items()
+        ]
+        return np.array(columns, float).T
+    try:
+        if not np.iscomplexobj(values):
+            return np.asarray(
+                np.ma.filled(values, np.nan) if np.ma.isMaskedArray(values) else values, float
+            )
+    except (TypeError, ValueError):
+        pass
+    raise DataError(f"{what} must be an array of real numbers. Convert it first.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Solution:
+    """The least squares solution of `A @ x ≈ b`; of those, the one of least norm.
+
+    Attributes
+    ----------
+    x : array, Series or DataFrame
+        Labelled by A's columns if A is a frame.
+    """
+
+    x: Any
+    _factorization: Factorization
+    _x: Array
+    _b: Array
+    _labels: pd.Index | None
+
+    @cached_property
+    def _misfit(self) -> Array:
+        return np.linalg.norm(self._factorization.matrix @ self._x - self._b, axis=0)
+
+    def _for_each(self, values: Array) -> Any:
+        if np.ndim(self.x) == 1:
+            return values[0].item()
+        return values if self._labels is None else pd.Series(values, self._labels)
+
+    @property
+    def rank(self) -> int:
+        """The rank of A."""
+        return self._factorization.rank
+
+    @property
+    def rms(self) -> Any:
+        """The RMS of `A @ x - b`, for each right-hand side."""
+        return self._for_each(self._misfit / np.sqrt(len(self._b)))
+
+    @property
+    def feasible(self) -> Any:
+        """Whether `A @ x = b` holds to within rounding, for each right-hand side."""
+        return self._for_each(self._misfit <= self._factorization.rounding(self._x, self._b))
+
+    def __repr__(self) -> str:
+        return f"<Solution of shape {np.shape(self.x)}, rank {self.rank}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Factor:
+    """A factored matrix, from `factor`."""
+
+    _factorization: Factorization
+    _index: pd.Index | None
+    _columns: pd.Index | None
+
+    @property
+    def rank(self) -> int:
+        """The rank of A."""
+        return self._factorization.rank
+
+    def solve(self, b: Any) -> Solution:
+        """Solve `A @ x ≈ b`, in about 2mn operations for each right-hand side.
+
+        Parameters
+        ----------
+        b : array, Series or DataFrame
+            One right-hand side, or a column for each. Labels are matched to A's.
+
+        Examples
+        --------
+        >>> solution = lsq.factor([[1.0, 1.0]]).solve([2.0])
+        >>> solution.x.round(6).tolist(), solution.feasible
+        ([1.0, 1.0], True)
+        """
+        index, rows = self._index, self._factorization.matrix.shape[0]
+        if (
+            isinstance(b, pd.Series | pd.DataFrame)
+            and index is not None
+            and not b.index.equals(index)
+        ):
+            if not (b.index.is_unique and len(b) == rows and index.isin(b.index).all()):
+                raise DataError(
+                    "The index of b does not match A's. Pass b.to_numpy() to match by position."
+                )
+            b = b.reindex(index)
+        values = _numbers(b.toarray() if sparse.issparse(b) else b, "b")
+        if values.ndim not in (1, 2) or len(values) != rows:
+            raise DataError(
+                f"b has shape {values.shape}, but A has {rows:,} rows. Give b a row for each."
+            )
+        if not np.isfinite(values).all():
+            raise DataError(
+                "b has missing or infinite values. Fill them, or leave those rows out of A and b."
+            )
+        sides, labels = (
+            values.reshape(rows, -1).copy(),
+            b.columns if isinstance(b, pd.DataFrame) else None,
+        )
+        found = self._factorization.solve(sides)
+        x = (found[:, 0] if values.ndim == 1 else found).copy()
+        if self._columns is not None or labels is not None:
+            x = (
+                pd.Series(x, self._columns, name=getattr(b, "name", None))
+                if x.ndim == 1
+                else pd.DataFrame(x, self._columns, labels)
+            )
+        return Solution(x, self._factorization, found, sides, labels)
+
+    def __repr__(self) -> str:
+        return f"<Factor of shape {self._factorization.matrix.shape}, rank {self.rank}>"
+
+
+def factor(A: Any) -> Factor:
+    """Factor a matrix for repeated least squares solutions.
+
+    Parameters
+    ----------
+    A : array, DataFrame or SciPy sparse matrix
+        A float64 array is not copied, so leave it unchanged while you solve with it.
+
+    Examples
+    --------
+    >>> ads = lsq.datasets.load("advertising")
+    >>> spending = lsq.factor(ads[["search", "social", "video"]]).solve(ads["target"])
+    >>> spending.x.index.tolist(), spending.feasible
+    (['search', 'social', 'video'], False)
+    """
+    frame = (
+        A.copy(deep=int(pd.__version__.partition(".")[0]) < 3)
+        if isinstance(A, pd.DataFrame)
+        else None
+    )
+    if sparse.issparse(A) and A.dtype.kind != "c":
+        matrix = sparse.csr_array(A, dtype=float)
+    else:
+        matrix = _numbers(A if frame is None else frame, "A")
+    if matrix.ndim != 2 or 0 in matrix.shape:
+        raise DataError(
+            f"A has shape {matrix.shape}. It must be a matrix with at least one row and one column."
+        )
+    limits.check(
+        min(matrix.shape),
+        limits.COLUMNS,
+        "The Gram of A would have {} columns",
+        "Use an iterative solver, such as SciPy's lsqr.",
+    )
+    stored = [getattr(A, "dtype", None)] if frame is None else frame.dtypes
+    eps = float(np.finfo(np.float32).eps) if any(dtype == np.float32 for dtype in stored) else EPS
+    try:
+        factorization = Factorization(matrix, eps)
+    except FloatingPointError:
+        sizes = np.ravel(abs(matrix).sum(axis=0))
+        worst = int(
+            np.argmax(np.nan_to_num(np.abs(np.log(np.where(sizes == 0, 1, sizes))), nan=np.inf))
+        )
+        name = worst if frame is None else frame.columns[worst]
+        raise DataError(
+            f"Column {name!r} of A has values that are missing, infinite, or too extreme to square. Fill or rescale them."
+        ) from None
+    return Factor(factorization, *((None, None) if frame is None else frame.axes))

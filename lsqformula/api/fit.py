@@ -1,0 +1,459 @@
+"""The result of one fit."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.api.cross_validation import CrossValidation
+from lsqformula.api.plotting import FitPlots
+from lsqformula.errors import OptionError
+from lsqformula.linalg.precise import Array
+from lsqformula.models import diagnostics, forecast, inference, prediction, series
+from lsqformula.models.covariance import t_quantile
+from lsqformula.models.model import Model
+from lsqformula.report import page, summaries
+from lsqformula.report.document import Summary, number
+from lsqformula.storage import files
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted model. It is immutable, and later edits to its frame do not change it.
+
+    Statistics have statsmodels' names and meanings, once rows of zero weight and aliased columns
+    are removed. One with no valid formula under `ridge=`, `constraints=` or `loss=` raises
+    `UnavailableError`.
+
+    Examples
+    --------
+    >>> fit = lsq.datasets.load("house_sales").lsq.fit("price ~ area + beds", cv=5)
+    >>> fit.theta.round(1).to_dict()
+    {'Intercept': 60.4, 'area': 158.2, 'beds': -24.3}
+    """
+
+    _model: Model
+
+    @cached_property
+    def _names(self) -> pd.Index:
+        return pd.Index(self._model.estimate.design.all_names)
+
+    def _series(self, values: Array, name: str) -> pd.Series:
+        return pd.Series(values.copy(), self._names.view(), name=name, copy=False)
+
+    def _by_row(self, name: str, compute: Callable[[], Any]) -> Any:
+        if name not in vars(self):
+            vars(self)[name] = compute()
+        values = vars(self)[name]
+        return values.copy() if isinstance(values, pd.Series) else values
+
+    @property
+    def formula(self) -> str:
+        """The formula, as it was given."""
+        return self._model.formula
+
+    @property
+    def theta(self) -> pd.Series:
+        """The coefficients; NaN for an aliased column."""
+        return self._series(self._model.theta, "theta")
+
+    params = theta
+
+    @property
+    def bse(self) -> pd.Series:
+        """The standard errors."""
+        return self._series(self._model.bse, "bse")
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """Each coefficient over its standard error."""
+        return self._series(self._model.tvalues, "t")
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided p-values, from the t distribution."""
+        return self._series(self._model.pvalues, "p")
+
+    @property
+    def aliased(self) -> list[str]:
+        """The columns that earlier ones already span."""
+        estimate = self._model.estimate
+        return [estimate.design.names[i] for i in np.flatnonzero(estimate.aliased)]
+
+    @property
+    def rank(self) -> int:
+        """The number of coefficients that are determined."""
+        return self._model.estimate.solution.rank
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return self._model.estimate.sums.rows
+
+    @property
+    def df_resid(self) -> int:
+        """`nobs - rank`."""
+        return self._model.df_resid()
+
+    @property
+    def ssr(self) -> float:
+        """Σwr², the sum of squared residuals."""
+        return self._model.estimate.sums.ssr
+
+    @property
+    def mse(self) -> float:
+        """Σwr² / Σw, the mean squared error."""
+        return self._model.mse
+
+    @property
+    def rms(self) -> float:
+        """The square root of `mse`."""
+        return float(np.sqrt(self.mse))
+
+    @property
+    def relative_error(self) -> float:
+        """‖r‖ / ‖y‖, with y uncentred."""
+        return self._model.relative_error
+
+    @property
+    def sigma(self) -> float:
+        """The square root of `ssr / df_resid`."""
+        return float(np.sqrt(self._model.require_covariance("sigma").sigma2))
+
+    @property
+    def rsquared(self) -> float:
+        """R², uncentred only if no constant lies in the span."""
+        return self._model.rsquared
+
+    @property
+    def rsquared_adj(self) -> float:
+        """R², adjusted for the degrees of freedom."""
+        return self._model.rsquared_adj
+
+    @property
+    def fvalue(self) -> float:
+        """The F statistic for all terms but the constant."""
+        return inference.overall(self._model)[0]
+
+    @property
+    def f_pvalue(self) -> float:
+        """The p-value of `fvalue`."""
+        return inference.overall(self._model)[1]
+
+    @property
+    def llf(self) -> float:
+        """The Gaussian log-likelihood."""
+        return self._model.likelihood("llf")[0]
+
+    @property
+    def aic(self) -> float:
+        """Akaike's information criterion."""
+        return self._model.likelihood("aic")[1]
+
+    @property
+    def bic(self) -> float:
+        """The Bayesian information criterion."""
+        return self._model.likelihood("bic")[2]
+
+    @property
+    def fittedvalues(self) -> Any:
+        """ŷ for every input row, NaN where an input is missing. Lazy on a lazy source."""
+        return self._by_row("_fitted", lambda: prediction.fitted(self._model, residual=False))
+
+    @property
+    def resid(self) -> Any:
+        """y - ŷ for every input row, NaN where an input is missing. Lazy on a lazy source."""
+        return self._by_row("_resid", lambda: prediction.fitted(self._model, residual=True))
+
+    @property
+    def cv(self) -> CrossValidation | None:
+        """The validation's results, or None without `cv=`."""
+        model = self._model
+        return model.validation and CrossValidation(model.validation, model.estimate.design)
+
+    @property
+    def plot(self) -> FitPlots:
+        """`fit.plot()` draws the diagnostic panel; its methods draw the other plots."""
+        return FitPlots(self._model)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Intervals for the coefficients, as `lower` and `upper`.
+
+        Parameters
+        ----------
+        alpha : float
+            0.05 gives 95% intervals.
+
+        Examples
+        --------
+        >>> fit.conf_int().loc["area"].round().tolist()
+        [148.0, 169.0]
+        """
+        model = self._model
+        half = t_quantile(model.require_covariance("conf_int").df, alpha) * model.bse
+        return pd.DataFrame(
+            {"lower": model.theta - half, "upper": model.theta + half}, self._names.view()
+        )
+
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance of the coefficients, without those of a category of over 500 levels.
+
+        Examples
+        --------
+        >>> fit.cov_params().shape
+        (3, 3)
+        """
+        names = self._model.estimate.design.names
+        return pd.DataFrame(self._model.cov_params(), names, names)
+
+    def table(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A row for each coefficient; only `theta` where standard errors have no formula.
+
+        Examples
+        --------
+        >>> list(fit.table())
+        ['theta', 'std_err', 't', 'p', 'lower', 'upper']
+        """
+        model = self._model
+        if model.covariance is None:
+            return self.theta.to_frame()
+        columns = {
+            "theta": model.theta,
+            "std_err": model.bse,
+            "t": model.tvalues,
+            "p": model.pvalues,
+        }
+        return pd.concat([pd.DataFrame(columns, self._names), self.conf_int(alpha)], axis=1)
+
+    def predict(
+        self,
+        data: Any = None,
+        *,
+        interval: str | None = None,
+        alpha: float = 0.05,
+        unseen: str = "raise",
+        weights: Any = None,
+    ) -> Any:
+        """Predict the response for new rows, with NaN where an input is missing.
+
+        Parameters
+        ----------
+        data : any source that `lsq.fit` takes, or a dict, optional
+            The rows; by default those of the fit.
+        interval : {"confidence", "prediction"}, optional
+            An interval for the mean, or for a new observation.
+        alpha : float
+            0.05 gives 95% intervals.
+        unseen : {"raise", "nan"}
+            What to do with a level that the fit did not see, or a row it cannot determine.
+        weights : str, float or array, optional
+            The new rows' weights, for a prediction interval. By default the fit's column.
+
+        Returns
+        -------
+        Series, or a DataFrame of `prediction`, `lower` and `upper`. Lazy on a lazy source.
+
+        Examples
+        --------
+        >>> fit.predict({"area": [2.0], "beds": [3]}, interval="prediction").round()
+           prediction  lower  upper
+        0       304.0  141.0  467.0
+        """
+        return prediction.predict(self._model, data, interval, alpha, unseen, weights)
+
+    def forecast(self, steps: int, future: Any = None, *, alpha: float = 0.05) -> pd.DataFrame:
+        """Continue the series, feeding each prediction back as a lag.
+
+        Parameters
+        ----------
+        steps : int
+        future : DataFrame, optional
+            Values of the other variables, a row for each step (of each series, in a panel).
+        alpha : float
+            0.05 gives 95% intervals.
+
+        Returns
+        -------
+        DataFrame
+            `prediction`, `lower` and `upper` on the continued index. A differenced response is
+            summed back to its level.
+
+        Examples
+        --------
+        >>> weather.lsq.ar("temp", 8, time="time").forecast(24).shape
+        (24, 3)
+        """
+        return forecast.forecast(self._model, steps, future, alpha)
+
+    def baselines(self, lags: int | Iterable[int] = 1) -> pd.DataFrame:
+        """The model's MSE beside that of "the same as k steps before", for each k in `lags`.
+
+        Returns
+        -------
+        DataFrame
+            `mse` and `nobs` on each one's own rows; `common_mse` and `common_nobs` on the rows
+            that all of them can predict.
+
+        Examples
+        --------
+        >>> weather.lsq.ar("temp", 8, time="time").baselines([1, 24])["nobs"].to_dict()
+        {'model': 736, 'lag 1': 743, 'lag 24': 720}
+        """
+        return series.baselines(self._model, lags)
+
+    def test(self, hypotheses: str | Iterable[str]) -> inference.Test:
+        """Test linear equalities on the coefficients jointly, under the fit's covariance.
+
+        Examples
+        --------
+        >>> fit.test("beds = 0, area = 150").df_num
+        2
+        """
+        return inference.test(self._model, hypotheses)
+
+    def anova(self, other: "Fit | None" = None, *, typ: int | str = 1) -> pd.DataFrame:
+        """Analysis of variance by term, or against a fit that is nested in this one.
+
+        Parameters
+        ----------
+        other : Fit, optional
+        typ : {1, 2}
+            Each term after those before it, or after all that do not contain it.
+
+        Examples
+        --------
+        >>> list(fit.anova(typ=2).index)
+        ['area', 'beds', 'Residual']
+        """
+        if other is None:
+            return inference.anova(self._model, typ)
+        if not isinstance(other, Fit):
+            raise OptionError("anova takes another Fit. For the type of table, write anova(typ=2).")
+        return inference.anova_between(other._model, self._model)
+
+    def influence(self) -> Any:
+        """Each row's leverage, residual studentised with and without it, and Cook's distance.
+
+        Examples
+        --------
+        >>> list(fit.influence())
+        ['leverage', 'standard_resid', 'student_resid', 'cooks_d']
+        """
+        return diagnostics.influence(self._model)
+
+    def vif(self) -> pd.Series:
+        """Variance inflation factors; infinite for an aliased column.
+
+        Examples
+        --------
+        >>> fit.vif().round(1).to_dict()
+        {'area': 2.1, 'beds': 2.1}
+        """
+        return diagnostics.vif(self._model)
+
+    def diagnostics(self) -> pd.Series:
+        """The condition number, and the Durbin-Watson, Breusch-Pagan and Jarque-Bera statistics.
+
+        Examples
+        --------
+        >>> bool(fit.diagnostics()["breusch_pagan_pvalue"] < 0.001)
+        True
+        """
+        return diagnostics.diagnostics(self._model)
+
+    def residual_norm(self, p: float = 2) -> float:
+        """The ℓp norm of the unweighted residuals. 0 counts the nonzero ones; `np.inf` is the largest.
+
+        Examples
+        --------
+        >>> fit.residual_norm(0)
+        932.0
+        """
+        if not (isinstance(p, int | float | np.number) and p >= 0):
+            raise OptionError(f"p must be a number from 0 to np.inf, not {p!r}.")
+        return diagnostics.residual_norm(self._model, p)
+
+    def summary(self) -> Summary:
+        """The report to print, with `to_html`, `to_markdown` and `to_latex`.
+
+        Examples
+        --------
+        >>> str(fit.summary()).splitlines()[0]
+        'Least squares: price ~ area + beds'
+        """
+        return summaries.of_fit(self._model)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page with the summary and plots. Needs matplotlib.
+
+        Examples
+        --------
+        >>> fit.report("model.html")
+        """
+        files.write_atomically(path, page.page(self._model))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as JSON, without its training rows, for `lsq.load`.
+
+        Examples
+        --------
+        >>> fit.save("model.json")
+        """
+        files.save(self._model, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model = self._model
+        lazy = model.training is not None and model.training.sample.lazy
+        return Fit, (model.detached() if lazy else model,)
+
+    def __repr__(self) -> str:
+        formula = self.formula if len(self.formula) <= 44 else self.formula[:41] + "..."
+        tested = "" if self.cv is None else f", test RMS {number(self.cv.rms, 4)}"
+        return f"<Fit {formula!r}: {self.nobs:,} rows, RMS {number(self.rms, 4)}{tested}>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().to_html()
+
+
+def load(path: str | os.PathLike[str], *, context: Mapping[str, Any] | None = None) -> Fit:
+    """Read a model that `Fit.save` wrote. No code in the file is ever run.
+
+    Parameters
+    ----------
+    path : str or path
+    context : dict, optional
+        Your own functions that the formula calls, by name.
+
+    Examples
+    --------
+    >>> fit.save("model.json")
+    >>> lsq.load("model.json").theta.equals(fit.theta)
+    True
+    """
+    return Fit(files.load(path, context or {}))
+
+
+def side_by_side(fits: Iterable[Fit] | Mapping[str, Fit]) -> Summary:
+    """The journal-style table of several fits, with their test RMS where they have one.
+
+    Parameters
+    ----------
+    fits : list of Fit, or dict from column heading to Fit
+
+    Examples
+    --------
+    >>> table = lsq.side_by_side({"small": houses.lsq.fit("price ~ area", cv=5), "large": fit})
+    >>> "Test RMS" in table.to_latex()
+    True
+    """
+    if not isinstance(fits, Mapping):
+        fits = {
+            f"({i})": fit for i, fit in enumerate(fits if isinstance(fits, Iterable) else [fits], 1)
+        }
+    if not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
+        raise OptionError("side_by_side takes a list of fits, or a dict from names to fits.")
+    return summaries.side_by_side({str(name): fit._model for name, fit in fits.items()})

@@ -1,0 +1,61 @@
+"""`fit.plot`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lsqformula.errors import OptionError
+from lsqformula.models.model import Model
+from lsqformula.report import plots
+
+
+@dataclass(frozen=True, repr=False)
+class FitPlots:
+    """A fit's plots. They need matplotlib; each takes `ax=` and returns what it drew on.
+
+    Examples
+    --------
+    >>> fit.plot.effect("area").get_xlabel()
+    'area'
+    """
+
+    _model: Model
+
+    def __call__(self, *, ax: Any = None) -> Any:
+        """Predicted against actual, residuals, Q-Q and influence. Returns the figure.
+
+        `ax` is four axes, or one whose place the four take.
+        """
+        axes = np.ravel(plots.new_axes(ax, 2, 2))
+        if len(axes) == 1 and axes[0].get_subplotspec() is not None:
+            figure, grid = axes[0].figure, axes[0].get_subplotspec().subgridspec(2, 2)
+            axes[0].set_axis_off()
+            axes = np.array([figure.add_subplot(cell) for cell in grid])
+        if len(axes) != 4:
+            raise OptionError("The panel has four plots. Pass the axes of plt.subplots(2, 2).")
+        plots.panel(self._model, axes)
+        return axes[0].figure
+
+    def effect(self, column: str, *, ax: Any = None) -> Any:
+        """The fitted curve along a column, with its 95% band, over the data.
+
+        The other columns are held at their mean or their commonest level.
+        """
+        return plots.effect(self._model, column, plots.new_axes(ax))
+
+    def coefficients(self, *, ax: Any = None) -> Any:
+        """The first 40 coefficients after the intercept, with 95% intervals."""
+        return plots.coefficients(self._model, plots.new_axes(ax))
+
+    def folds(self, *, ax: Any = None) -> Any:
+        """Train and test error by fold."""
+        return plots.folds(self._model, plots.new_axes(ax))
+
+    def stability(self, *, ax: Any = None) -> Any:
+        """The coefficients across folds."""
+        return plots.stability(self._model, plots.new_axes(ax))
+
+    def series(self, steps: int = 0, future: Any = None, *, key: Any = None, ax: Any = None) -> Any:
+        """The series with its fit, and `steps` of forecast. `key` picks a series of a panel."""
+        return plots.series(self._model, steps, future, key, plots.new_axes(ax))

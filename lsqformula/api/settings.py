@@ -1,0 +1,102 @@
+"""Values for `cv=` and `loss=`."""
+
+from typing import Any
+
+from lsqformula.errors import OptionError, whole_number
+from lsqformula.models.options import SupportVectors, non_negative
+from lsqformula.models.schemes import Forward, Holdout, KFold, Labelled, LeaveOneOut, Scheme
+
+
+def kfold(
+    k: int = 5, *, seed: int = 0, shuffle: bool = True, group: Any = None, repeats: int = 1
+) -> Scheme:
+    """Balanced folds, each of which is the test set in turn. `cv=5` is `kfold(5)`.
+
+    Parameters
+    ----------
+    k : int
+    seed : int
+        With the row count and a row's position, this fixes the row's fold.
+    shuffle : bool
+        False gives consecutive rows.
+    group : str or array, optional
+        Rows with the same value stay in one fold.
+    repeats : int
+        How many times to draw the folds.
+
+    Examples
+    --------
+    >>> len(houses.lsq.fit("price ~ area", cv=lsq.kfold(4, group="zip", repeats=2)).cv.table)
+    8
+    """
+    if whole_number(repeats, "repeats") > 1 and not shuffle:
+        raise OptionError(
+            "Without shuffling, repeats would be the same folds. Drop one of the two."
+        )
+    return KFold(
+        whole_number(k, "k", 2), whole_number(seed, "seed", 0), bool(shuffle), group, int(repeats)
+    )
+
+
+def holdout(test: Any = 0.2, *, seed: int = 0) -> Scheme:
+    """One test set.
+
+    Parameters
+    ----------
+    test : float, boolean array or str
+        The share of rows to draw at random, or True for each test row, or the name of such a column.
+    seed : int
+
+    Examples
+    --------
+    >>> houses.lsq.fit("price ~ area", cv=lsq.holdout(0.25)).cv.table["n_test"].tolist()
+    [233]
+    """
+    if hasattr(test, "__len__"):
+        return Labelled(test, is_mask=True)
+    if not 0 < non_negative(test, "The share held out") < 1:
+        raise OptionError(f"The share held out must lie between 0 and 1, not {test!r}.")
+    return Holdout(float(test), whole_number(seed, "seed", 0))
+
+
+def leave_one_out() -> Scheme:
+    """Each row is the test set in turn: from leverages where that is exact, else by refits.
+
+    Examples
+    --------
+    >>> len(houses.lsq.fit("price ~ area", cv=lsq.leave_one_out()).cv.table)
+    932
+    """
+    return LeaveOneOut()
+
+
+def forward(k: int = 5, *, gap: int = 0) -> Scheme:
+    """Cut time into k + 1 parts, and test each of the last k after training on earlier rows.
+
+    Parameters
+    ----------
+    k : int
+    gap : int
+        How many times to leave unused between training and test.
+
+    Examples
+    --------
+    >>> weather.lsq.fit("temp ~ trend()", cv=lsq.forward(3)).cv.table["n_train"].tolist()
+    [186, 372, 558]
+    """
+    return Forward(whole_number(k, "k"), whole_number(gap, "gap", 0))
+
+
+def svr(*, epsilon: float = 0.1, C: float = 1.0) -> SupportVectors:
+    """Linear support vector regression, as a value for `loss=`. Needs scikit-learn.
+
+    It minimises ‖θ‖²/2 + C·Σ max(|r| - epsilon, 0), with the intercept free.
+
+    Examples
+    --------
+    >>> houses.lsq.fit("price ~ area", loss=lsq.svr(epsilon=10, C=5)).nobs
+    932
+    """
+    if not non_negative(C, "C"):
+        raise OptionError("C must be positive.")
+    return SupportVectors(non_negative(epsilon, "epsilon"), float(C))
