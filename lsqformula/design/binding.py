@@ -187,7 +187,9 @@ class Binder:
         options = {str(k.arg): self._bind(k.value) for k in tree.keywords}
         if function is not None:
             return macros.foreign(Foreign(name, function), args, options)
-        if built_in == "Q" and len(args) == 1 and isinstance(args[0], Const):
+        if built_in == "Q":
+            if len(args) != 1 or not isinstance(args[0], Const):
+                raise FormulaError("Q() takes a column's name in quotes.")
             return self.schema.require(str(args[0].value))
         if built_in is not None:
             return macros.expand(built_in, args, options, self.schema.holds_labels)

@@ -59,7 +59,10 @@ def kind_of(series: pd.Series, name: str) -> Kind:
         return "text"
     if isinstance(dtype, pd.PeriodDtype):
         return "date"
-    present = series.dropna().to_numpy(object)
+    try:
+        present = series.dropna().to_numpy(object)
+    except decimal.InvalidOperation:
+        raise DataError(f"Column {name!r} holds a signalling NaN. Replace it with None.") from None
     if not len(present):
         return "empty"
     inferred = _INFERRED.get(pd.api.types.infer_dtype(present))

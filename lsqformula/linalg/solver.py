@@ -75,6 +75,17 @@ class Solution:
         low = None if self.low is None else self.low[:, one]
         return replace(self, residual=self.residual.pick(one), ssr=self.ssr[one], low=low)
 
+    def residuals(self, block: Block) -> Array:
+        """A row for each target. On a block without the targets' columns, they count as zero."""
+        values = self.residual.of(block, precise=self.delicate)
+        if self.delicate and self.low is not None:
+            values += Combination(self.low).of(block)
+        return values
+
+    def coordinates(self, block: Block) -> Array:
+        """The block's rows in the orthonormal basis."""
+        return self.root.of(block, precise=self.delicate)
+
     def determines(self, block: Block) -> Array | None:
         """Which rows lie in the span of the rows solved on; None if every row would."""
         known = None if self.group_weights is None else self.group_weights[block.groups] > 0

@@ -95,9 +95,7 @@ class _Residuals(NamedTuple):
 def _weighted(estimate: Estimate, block: Block) -> Array:
     """Residuals of unit weight, scaled to a size near one."""
     solution, sums = estimate.solution, estimate.sums
-    errors = solution.residual.of(block, precise=solution.delicate)[0] / (
-        np.sqrt(sums.ssr / sums.rows) or 1.0
-    )
+    errors = solution.residuals(block)[0] / (np.sqrt(sums.ssr / sums.rows) or 1.0)
     return errors if block.weights is None else errors * np.sqrt(block.weights)
 
 

@@ -149,7 +149,7 @@ def _thetas(
     loadings, weights = root_loadings(full).listed, full.solution.group_weights
 
     def formula(block: Block, _: Rows) -> Array:
-        coordinates = full.solution.root.of(block, precise=full.solution.delicate)
+        coordinates = full.solution.coordinates(block)
         if weights is not None and full.baseline is not None:
             coordinates = np.vstack(
                 [coordinates, (block.groups == full.baseline) / weights[full.baseline]]

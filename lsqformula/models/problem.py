@@ -26,6 +26,8 @@ from lsqformula.models.sample import Sample
 
 T = TypeVar("T")
 _SAMPLE_ROWS = 128
+# Ten times the nanoseconds that a number in a Gram costs to allocate and merge.
+_MERGE_COST = 20
 
 
 def block_of(filler: Filler, rows: Rows, weights: Column | None = None) -> Block:
@@ -93,7 +95,9 @@ class Problem:
         shape = self.shape
         width = shape.dense + extra
         # A run of blocks must be long enough to pay for allocating and merging its Gram.
-        span = max(span, int(20 * _cells(shape) / (10 + 2 * shape.dense + shape.dense**2 / 25)))
+        span = max(
+            span, int(_MERGE_COST * _cells(shape) / (10 + 2 * shape.dense + shape.dense**2 / 25))
+        )
         size = grams.block_rows(width, shape.keys)
         return self.sample.reduce(
             lambda blocks: task(pairs(blocks)), merge, size, span, shape.dense >= grams.WIDE

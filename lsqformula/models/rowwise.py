@@ -85,7 +85,7 @@ def predictions(estimate: Estimate) -> Formula:
     level = design.shift[design.layout.targets[0]]
 
     def formula(block: Block, rows: Rows) -> Array:
-        values = solution.residual.of(block, precise=solution.delicate)
+        values = solution.residuals(block)
         np.subtract(level, values, out=values)
         return values if design.offset is None else values + rows.evaluate(design.offset)
 
@@ -95,13 +95,13 @@ def predictions(estimate: Estimate) -> Formula:
 def residuals(estimate: Estimate) -> Formula:
     """The formula for y - ŷ, on blocks with targets."""
     solution = estimate.solution
-    return lambda block, _: solution.residual.of(block, precise=solution.delicate)
+    return lambda block, _: solution.residuals(block)
 
 
 def leverages(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     """The rows in orthonormal coordinates, and xᵀ(XᵀWX)⁻¹x for each."""
     solution = estimate.solution
-    coordinates = solution.root.of(block, precise=solution.delicate)
+    coordinates = solution.coordinates(block)
     leverage = np.einsum("ij,ij->j", coordinates, coordinates)
     if solution.group_weights is not None:
         leverage += 1 / solution.group_weights[block.groups]

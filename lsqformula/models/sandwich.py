@@ -50,9 +50,9 @@ def _scores(
 ) -> _Scores:
     solution = estimate.solution
     if coordinates is None:
-        coordinates = solution.root.of(block, precise=solution.delicate)
+        coordinates = solution.coordinates(block)
     if pull is None:
-        pull = solution.residual.of(block, precise=solution.delicate)[0]
+        pull = solution.residuals(block)[0]
     pull = pull if block.weights is None else pull * block.weights
     inner = np.multiply(coordinates, pull, out=coordinates)
     if solution.group_weights is None:
@@ -128,7 +128,7 @@ def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covari
 def _independent(estimate: Estimate, kind: str, blocks: Iterator[Block]) -> tuple[Meat, Meat]:
     total, unknown, solution = _Sum(estimate), _Sum(estimate), estimate.solution
     for block in blocks:
-        errors, coordinates = solution.residual.of(block, precise=solution.delicate)[0], None
+        errors, coordinates = solution.residuals(block)[0], None
         if kind in ("HC2", "HC3"):
             coordinates, leverage = rowwise.leverages(estimate, block)
             weights = 1.0 if block.weights is None else block.weights

@@ -129,7 +129,9 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     unscored = int(scores["n_unscored"].sum())
     scores = {name.replace("_relative", "_rel"): values for name, values in scores.items()}
     rows = _clipped(
-        range(len(labels)), lambda i: [str(labels[i]), *(number(v[i], 5) for v in scores.values())], 8
+        range(len(labels)),
+        lambda i: [str(labels[i]), *(number(v[i], 5) for v in scores.values())],
+        8,
     )
     parts: list[str | Table] = [Table(["fold", *scores], rows)]
     if unscored:

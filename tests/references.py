@@ -1,0 +1,89 @@
+"""Slow, plain references that share no code with the package."""
+
+import formulaic
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from numpy.testing import assert_allclose
+
+HOUSE = "price ~ area + hinge(area,1.5) + beds + condo + C(zipgroup)"
+SCALARS = [
+    "rsquared",
+    "rsquared_adj",
+    "fvalue",
+    "f_pvalue",
+    "llf",
+    "aic",
+    "bic",
+    "ssr",
+    "nobs",
+    "df_resid",
+]
+CONTEXT = {"hinge": lambda x, knot: np.maximum(x - knot, 0)}
+
+
+def matrices(formula, data):
+    y, X = formulaic.model_matrix(formula, data, context=CONTEXT)
+    return y.iloc[:, 0], X
+
+
+def ols(formula, data, weights=None, **options):
+    y, X = matrices(formula, data)
+    X = pd.DataFrame(X).astype(float)
+    model = sm.OLS(y, X) if weights is None else sm.WLS(y, X, data.loc[y.index, weights])
+    return model.fit(use_t=True, **options)
+
+
+def close(actual, expected, tolerance=1e-9):
+    """Equal relative to each value, or to a thousandth of the largest."""
+    expected = np.asarray(expected, float)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.0)
+    assert np.shape(actual) == expected.shape
+    assert_allclose(np.asarray(actual, float), expected, tolerance, tolerance * scale / 1_000)
+
+
+def agrees(fit, result, tolerance=1e-9):
+    assert list(fit.theta.index) == list(result.params.index)
+    for name in ("params", "bse", "tvalues", "pvalues", *SCALARS):
+        close(getattr(fit, name), getattr(result, name), tolerance)
+    close(fit.conf_int(0.1), result.conf_int(0.1), tolerance)
+    close(fit.cov_params(), result.cov_params(), tolerance)
+    close(fit.fittedvalues.dropna(), result.fittedvalues, tolerance)
+    close(fit.resid.dropna(), result.resid, tolerance)
+    close(fit.sigma, np.sqrt(result.scale), tolerance)
+
+
+def same_fit(a, b, tolerance=1e-9):
+    assert list(a.theta.index) == list(b.theta.index)
+    assert (a.nobs, a.rank, a.aliased) == (b.nobs, b.rank, b.aliased)
+    close(a.table(), b.table(), tolerance)
+    close([a.rms, a.rsquared, a.relative_error], [b.rms, b.rsquared, b.relative_error], tolerance)
+    assert (a.cv is None) == (b.cv is None)
+    if a.cv is not None:
+        close(a.cv.table, b.cv.table, tolerance)
+
+
+def folds_equal_refits(data, formula, cv, splits, response="y", **options):
+    """Check each fold's row of the table against a fit on its training rows alone."""
+    fit = data.lsq.fit(formula, cv=cv, **options)
+    assert len(fit.cv.table) == len(splits)
+    squares = weight = 0
+    for (_, row), (train, test) in zip(fit.cv.table.iterrows(), splits):
+        refit, held = data.iloc[train].lsq.fit(formula, **options), data.iloc[test]
+        errors = (held[response] - refit.predict(held, unseen="nan")).dropna()
+        w = held.loc[errors.index, options["weights"]] if options.get("weights") else 1 + 0 * errors
+        squares, weight = squares + (w * errors**2).sum(), weight + w.sum()
+        assert (row["n_train"], row["n_test"]) == (refit.nobs, len(held))
+        assert row["n_unscored"] == len(held) - len(errors)
+        close(row[fit.cv.theta.columns], refit.theta.reindex(fit.cv.theta.columns), 1e-8)
+        close([row["train_rms"], row["train_relative"]], [refit.rms, refit.relative_error], 1e-8)
+        close(
+            row["test_rms"], np.sqrt(np.average(errors**2, weights=w)) if len(w) else np.nan, 1e-8
+        )
+    close(fit.cv.rms, np.sqrt(squares / weight), 1e-8)
+    return fit
+
+
+def label_splits(labels):
+    labels = np.asarray(labels)
+    return [(np.flatnonzero(labels != v), np.flatnonzero(labels == v)) for v in np.unique(labels)]

@@ -1,0 +1,160 @@
+import numpy as np
+import pandas as pd
+import pytest
+from references import close, same_fit
+
+import lsqformula as lsq
+
+pytestmark = pytest.mark.filterwarnings("ignore:Aliased")
+
+
+def equals_separate_fits(data, keys, formula, **options):
+    fits = data.lsq.fit_by(keys, formula, **options)
+    assert list(fits) == [key for key, _ in data.groupby(keys)]
+    for key, part in data.groupby(keys):
+        try:
+            alone = part.lsq.fit(formula, **options)
+        except lsq.DataError:
+            assert fits.theta.loc[key].isna().all()
+            continue
+        close(fits.theta.loc[key], alone.theta.reindex(fits.theta.columns), 1e-8)
+        assert fits.nobs[key] == alone.nobs
+        assert fits.rms[key] == pytest.approx(alone.rms, 1e-8, 1e-12)
+        if "ridge" not in options:
+            close(fits.bse.loc[key], alone.bse.reindex(fits.theta.columns), 1e-8)
+    same_fit(fits[key], alone)
+    return fits
+
+
+@pytest.mark.parametrize("keys", ["h", "firm", ["many", "k"]], ids=str)
+@pytest.mark.parametrize(
+    "right",
+    [
+        "x + z",
+        "0 + x + z",
+        "x + g",
+        "C(g, contr.sum) + x",
+        "poly(x, 2)",
+        "t + condo",
+        "x + I(2 * x)",
+    ],
+)
+def test_groups_equal_separate_fits(frame, keys, right):
+    frame["t"] = 1e6 * frame["firm"] + 1e5 * frame["many"] + frame["z"]
+    frame["condo"] = (frame["x"] > 1.2) * 0.3 + 0.1
+    frame.loc[::13, "x"] = np.nan
+    equals_separate_fits(frame, keys, f"y ~ {right}")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"weights": "w"}, {"cov_type": "HC1"}, {"ridge": 2}, {"cv": 3}, {"cluster": "firm"}],
+    ids=str,
+)
+def test_options(frame, options, small_blocks):
+    equals_separate_fits(frame, "g", "y ~ x + z", **options)
+
+
+@pytest.mark.parametrize("right", ["lag(y) + trend()", "fourier(5, 1)"])
+def test_lags_stay_within_groups(frame, right):
+    frame["t"] = frame.groupby("k").cumcount() * np.where(frame["k"] == 2, 2, 1) + 3 * frame["k"]
+    equals_separate_fits(frame.drop([30, 31]), "k", f"y ~ {right}", time="t")
+    equals_separate_fits(frame, "k", f"y ~ {right}", panel="h")
+
+
+def test_small_groups_are_counted(frame):
+    frame.loc[0, "g"], frame.loc[1, ["g", "y"]], frame.loc[2, "g"] = "one", ("empty", np.nan), None
+    fits = frame.lsq.fit_by("g", "y ~ x")
+    assert (fits.n_singular, fits.nobs.sum(), fits.nobs["empty"]) == (2, 398, 0)
+    close(fits.theta.loc["one"], [frame["y"][0], np.nan])
+    with pytest.raises(KeyError, match="Did you mean 'one'"):
+        fits["onee"]
+
+
+def direct(data, rows, formula, weights=None):
+    fit = data.iloc[rows].lsq.fit(formula, weights=weights)
+    return [*fit.theta, *fit.bse, fit.rms, fit.nobs]
+
+
+def found(fits, row):
+    return [*fits.theta.iloc[row], *fits.bse.iloc[row], fits.rms.iloc[row], fits.nobs.iloc[row]]
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + z", "y ~ 0 + x", "y ~ x + I(x > 1.5)"])
+@pytest.mark.parametrize("half_life", [None, 0.9, 10])
+@pytest.mark.parametrize("window", [12, "20D", None])
+def test_windows_equal_direct_fits(frame, formula, window, half_life):
+    data = frame.assign(
+        day=pd.Timestamp("2024-01-01")
+        + pd.to_timedelta((frame["k"] + 1).groupby(frame["h"]).cumsum(), "D")
+    )
+    data.loc[::9, "x"], data.loc[5::31, "w"] = np.nan, 0
+    data = data.sample(frac=1, random_state=0).reset_index(drop=True)
+    fits = data.lsq.rolling(
+        formula, window, min_rows=5, half_life=half_life, weights="w", time="day", panel="h"
+    )
+    for row in range(0, 400, 7):
+        past = data[(data["h"] == data["h"][row]) & (data["day"] <= data["day"][row])].sort_values(
+            "day"
+        )
+        past = (
+            past[past["day"] > data["day"][row] - pd.Timedelta(window)]
+            if window == "20D"
+            else past[-(window or 400) :]
+        )
+        weights = past["w"] * (0.5 ** (np.arange(len(past))[::-1] / half_life) if half_life else 1)
+        if (past["x"].notna() & (weights > 0)).sum() < 5:
+            assert fits.theta.iloc[row].isna().all()
+        else:
+            np.testing.assert_allclose(
+                found(fits, row), direct(data, past.index, formula, weights), 1e-8
+            )
+
+
+def test_windows_forget_an_outlier_on_large_prices():
+    random, n = np.random.default_rng(0), 300_000
+    data = pd.DataFrame(1e6 + random.normal(size=(n, 2)).cumsum(axis=0), columns=["x", "y"])
+    for row in (250 * 1_000, 250 * 1_100 + 17):
+        data.loc[row] += 1e7
+    fits = data.lsq.rolling("y ~ x", 250)
+    assert fits.theta["x"].isna().tolist() == [True] * 249 + [False] * (n - 249)
+    for row in (249, 250_000, 250_249, 250_250, 275_100, 275_267, n - 1):
+        np.testing.assert_allclose(
+            found(fits, row), direct(data, slice(row - 249, row + 1), "y ~ x"), 1e-8
+        )
+    for half_life in (None, 40):
+        expanding = data[:60_000].lsq.rolling("y ~ x", None, half_life=half_life)
+        for row in (20_000, 59_999):
+            weights = np.maximum(0.5 ** (np.arange(row, -1, -1) / (half_life or np.inf)), 1e-300)
+            np.testing.assert_allclose(
+                found(expanding, row), direct(data, slice(row + 1), "y ~ x", weights), 1e-8
+            )
+
+
+def test_ill_conditioned_windows(frame):
+    frame["near"] = frame["x"] + np.where(frame.index < 200, 1e-7, 1) * frame["z"]
+    fits = frame.lsq.rolling("y ~ x + near", 30)
+    for row in (50, 199, 215, 300):
+        np.testing.assert_allclose(
+            found(fits, row), direct(frame, slice(row - 29, row + 1), "y ~ x + near"), 1e-8
+        )
+
+
+def test_one_step_ahead(frame):
+    frame.loc[399, "y"] = np.nan
+    predictions = frame.lsq.rolling("y ~ lag(y) + x", 20).predictions
+    plain = frame.assign(before=frame["y"].shift())
+    assert predictions[:20].isna().all()
+    for row in (20, 150, 399):
+        close(
+            predictions[row],
+            plain[row - 20 : row].lsq.fit("y ~ before + x").predict(plain[row : row + 1]).item(),
+        )
+
+
+@pytest.mark.parametrize(
+    "term", ["scale(x)", "poly(x, 2)", "bs(x, df=4)", "I(x - x.mean())", "x.rank()"]
+)
+def test_terms_that_see_later_rows_are_refused(frame, term):
+    with pytest.raises(lsq.OptionError, match="learns from later rows"):
+        frame.lsq.rolling(f"y ~ {term}", 20)

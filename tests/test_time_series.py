@@ -1,0 +1,250 @@
+import numpy as np
+import pandas as pd
+import pytest
+from references import close, folds_equal_refits, ols, same_fit
+from scipy import stats
+from sklearn.model_selection import TimeSeriesSplit
+from statsmodels.tsa.ar_model import AutoReg
+
+import lsqformula as lsq
+
+TERMS = "lags(y, 2) + lag(x, 3) + diff(x, 2) + moving_average(y, 5) + trend() + fourier(7, 2)"
+
+
+def by_hand(data):
+    """The terms of TERMS on one series with a row for every step."""
+    t, y, x = np.arange(1, len(data) + 1), data["y"], data["x"]
+    columns = [y.shift(1), y.shift(2), x.shift(3), x.diff(2), y.shift(1).rolling(5).mean(), t]
+    columns += [wave(2 * np.pi * k * t / 7) for k in (1, 2) for wave in (np.sin, np.cos)]
+    return pd.DataFrame({"y": y} | {f"v{i}": column for i, column in enumerate(columns)})
+
+
+@pytest.fixture
+def series(frame):
+    return frame[["x", "y", "w", "g"]].assign(y=lambda d: d["y"].ewm(3).mean() + 5)[:150]
+
+
+TIMES = {
+    "integers": lambda n: 1900 + 5 * np.arange(n),
+    "fractions": lambda n: (2000 + np.arange(n) / 12).round(3),
+    "hours": lambda n: pd.date_range("2024-03-28", periods=n, freq="h", tz="Europe/Paris"),
+    "days": lambda n: pd.date_range("2024-03-01", periods=n, tz="America/New_York"),
+    "weeks": lambda n: pd.date_range("2024-03-01", periods=n, freq="W-WED"),
+    "months": lambda n: pd.date_range("2001-01-01", periods=n, freq="MS"),
+    "quarter ends": lambda n: pd.date_range("1950-01-01", periods=n, freq="QE"),
+    "periods": lambda n: pd.period_range("2001-01", periods=n, freq="M"),
+    "text": lambda n: pd.date_range("2024-03-01", periods=n).strftime("%Y-%m-%d"),
+}
+
+
+@pytest.mark.parametrize("times", TIMES.values(), ids=TIMES)
+def test_terms_count_grid_steps_in_any_row_order(series, times, small_blocks, tmp_path):
+    data, holes = series.assign(t=times(150)), [20, 21, 90]
+    data.loc[50, "x"] = np.nan
+    complete = by_hand(data.drop(holes).reindex(data.index))
+    expected = ols("y ~ .", complete)
+    shuffled = data.drop(holes).sample(frac=1, random_state=0)
+    fit = shuffled.lsq.fit(f"y ~ {TERMS}", time="t")
+    close(fit.theta, expected.params)
+    close(fit.resid, expected.resid.reindex(shuffled.index))
+    close(fit.predict(data[100:])[5:], expected.fittedvalues.loc[105:])
+    assert "regular grid" in str(fit.summary())
+    fit = shuffled.lsq.fit("y ~ lag(y) + trend()", time="t")
+    following = times(153)[150:]
+    ahead = fit.forecast(3).index
+    if ahead.dtype.kind == "f":
+        np.testing.assert_allclose(ahead, following, 0, 1e-3)
+    else:
+        assert list(ahead) == list(
+            pd.to_datetime(following) if isinstance(following[0], str) else following
+        )
+    fit.save(tmp_path / "model.json")
+    pd.testing.assert_frame_equal(lsq.load(tmp_path / "model.json").forecast(3), fit.forecast(3))
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        (pd.bdate_range("2024-01-01", periods=151).delete(40), "trading days"),
+        (
+            pd.Timestamp(0)
+            + pd.to_timedelta(np.random.default_rng(0).integers(9, 999, 150).cumsum(), "s"),
+            "irregular",
+        ),
+        (pd.Index(np.arange(150)[::-1]), "No times"),
+    ],
+    ids=["trading", "irregular", "none"],
+)
+def test_other_times_count_rows(series, index, words):
+    data = series.set_axis(index)
+    fit = data.lsq.fit(f"y ~ {TERMS}")
+    close(fit.theta, ols("y ~ .", by_hand(series)).params)
+    close(fit.predict(data), fit.fittedvalues)
+    assert words in str(fit.summary())
+    with pytest.raises(lsq.DataError, match="cannot be placed in time"):
+        fit.predict(data[50:])
+
+
+def test_panels_do_not_mix(series, small_blocks):
+    data = series.assign(t=series.groupby("g").cumcount())
+    expected = ols("y ~ .", pd.concat(by_hand(part) for _, part in data.groupby("g")))
+    for fit in (
+        data.lsq.fit(f"y ~ {TERMS}", panel="g"),
+        data[::-1].set_index(["g", "t"]).lsq.fit(f"y ~ {TERMS}", panel="g", time="t"),
+    ):
+        close(fit.theta, expected.params)
+    with pytest.raises(lsq.DataError, match="panel="):
+        data.lsq.fit("y ~ lag(y)", time="t")
+    fit = data.lsq.fit("y ~ lag(y) + g", panel="g", time="t")
+    ahead = fit.forecast(2)
+    for name, part in data.groupby("g"):
+        level, slope = (
+            fit.theta["Intercept"] + fit.theta.get(f"g[T.{name}]", 0),
+            fit.theta["lag(y)"],
+        )
+        first = level + slope * part["y"].iloc[-1]
+        close(ahead.loc[name, "prediction"], [first, level + slope * first])
+        assert list(ahead.loc[name].index) == [len(part), len(part) + 1]
+
+
+def test_lagged_labels_and_faults(series):
+    close(
+        series.lsq.fit("y ~ lag(g)").theta,
+        ols("y ~ g", series.assign(g=series["g"].shift())).params,
+    )
+    for formula, options, words in [
+        ("y ~ lag(log(x))", {}, "undefined in"),
+        ("y ~ lag(x, -1)", {}, "at least 0"),
+        ("y ~ fourier(7, 4)", {}, "at least 2K"),
+        ("y ~ lag(x)", {"time": "us"}, "ISO 8601"),
+        ("y ~ lag(x)", {"time": "packed"}, "%Y%m"),
+    ]:
+        months = pd.date_range("2001-01-01", periods=150, freq="MS")
+        with pytest.raises(lsq.LsqError, match=words):
+            series.assign(
+                us=months.strftime("%m/%d/%Y"), packed=months.year * 100 + months.month
+            ).lsq.fit(formula, **options)
+
+
+def test_the_future_never_trains_the_past(series):
+    fit = (
+        series.assign(t=range(150))
+        .sample(frac=1, random_state=0)
+        .lsq.fit("y ~ lag(y)", cv=4, time="t")
+    )
+    splits = [(train[1:], test) for train, test in TimeSeriesSplit(4).split(series)]
+    plain = folds_equal_refits(
+        series.assign(before=series["y"].shift()), "y ~ before", splits, splits
+    )
+    close(fit.cv.table, plain.cv.table)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_ar_equals_statsmodels(weather, intercept):
+    fit = weather.lsq.ar("temp", memory=8, intercept=intercept, time="time")
+    expected = AutoReg(weather["temp"], 8, "c" if intercept else "n").fit()
+    close(fit.theta, expected.params)
+    ahead, theirs = fit.forecast(30), expected.get_prediction(744, 773)
+    close(ahead["prediction"], theirs.predicted_mean)
+    assert ahead.index[0] == pd.Timestamp("2013-06-01")
+    # Ours adds the variance of the fitted mean, and divides by the degrees of freedom.
+    extended = pd.concat(
+        [weather, ahead["prediction"].rename("temp").reset_index()], ignore_index=True
+    )
+    band = fit.predict(extended, interval="confidence")[744:]
+    shocks = stats.t.ppf(0.975, fit.df_resid) ** 2 * theirs.var_pred_mean * fit.nobs / fit.df_resid
+    close(
+        ahead["upper"] - ahead["prediction"],
+        np.sqrt(shocks + (band["upper"] - band["prediction"]) ** 2),
+        1e-7,
+    )
+
+
+def test_ar_picks_its_memory_by_forward_validation(weather):
+    data = weather.assign(
+        **{f"v{k}": weather["temp"].shift(k) for k in range(1, 7)}, w=weather.index >= 6
+    )
+    errors = {
+        m: data.lsq.fit(
+            "temp ~ 0 + " + " + ".join(f"v{k + 1}" for k in range(m)),
+            cv=lsq.forward(5),
+            weights="w",
+        ).cv.rms
+        for m in range(1, 7)
+    }
+    fit = weather.lsq.ar("temp", range(1, 7))
+    assert fit.rank == min(errors, key=errors.get)
+    same_fit(fit, weather.lsq.ar("temp", fit.rank, cv=5))
+
+
+def test_textbook_temperature_and_petroleum(reference):
+    fit = reference("lax_temperature.csv").lsq.ar("temp", memory=8, time="time")
+    table = fit.baselines(lags=[1, 24])
+    close(table["mse"], [1.026094569, 1.346164199, 3.006388889])
+    assert table["nobs"].tolist() == [736, 743, 720]
+    close(table["common_mse"].iloc[0], (fit.resid[24:] ** 2).mean())
+    close(
+        reference("petroleum.csv").lsq.trend("consumption", time="year").theta,
+        [56637.50084, 1032.570359],
+    )
+
+
+@pytest.mark.parametrize(("level", "undo"), [("y", lambda v: v), ("log(y)", np.exp)])
+def test_forecast_of_a_differenced_response(series, level, undo):
+    train, future = series[:140], series.loc[140:, ["x"]]
+    fit = train.lsq.fit(f"diff({level}) ~ lag(diff({level})) + lag(y, 2) + x + lag(x)")
+    path, values = series["y"].tolist()[:140], []
+    scale = np.log if "log" in level else float
+    for t in range(140, 146):
+        terms = [1, scale(path[-1]) - scale(path[-2]), path[-2], series["x"][t], series["x"][t - 1]]
+        values.append(scale(path[-1]) + fit.theta @ terms)
+        path.append(undo(values[-1]))
+    ahead = fit.forecast(6, future)
+    close(ahead["prediction"], values)
+    assert list(ahead.index) == list(range(140, 146))
+    with pytest.raises(lsq.DataError, match="future values of 'x'"):
+        fit.forecast(3)
+    with pytest.raises(lsq.DataError, match="a row for each step"):
+        fit.forecast(11, future)
+
+
+@pytest.mark.parametrize("degree", [1, 3])
+def test_trend_is_in_elapsed_time(degree):
+    data = lsq.datasets.load("co2")
+    data = data.drop(data.index[5:12])[::-1]
+    elapsed = data["year"] - data["year"].min()
+    fit, expected = (
+        data.lsq.trend("co2", degree, time="year"),
+        np.polynomial.Polynomial.fit(elapsed, data["co2"], degree),
+    )
+    close(fit.theta, expected.convert().coef)
+    close(fit.resid, data["co2"] - expected(elapsed), 1e-8)
+    close(fit.forecast(4), fit.predict({"year": range(2002, 2006)}, interval="prediction"))
+    close(fit.forecast(4)["prediction"], expected(elapsed.max() + np.arange(1, 5)))
+
+
+def test_capm_keeps_each_assets_rows():
+    data = lsq.datasets.load("returns")
+    data.loc[:99, "steady"], data.loc[200, "market"], data["none"] = np.nan, np.nan, np.nan
+    for rate, text in (("rf", "rf"), (0.2, "0.2")):
+        table = data.lsq.capm(["steady", "volatile", "none"], market="market", risk_free=rate)
+        for asset in ("steady", "volatile"):
+            fit = ols(f"I({asset} - {text}) ~ I(market - {text})", data)
+            expected = [*fit.params, *fit.bse, fit.model.endog.mean(), fit.rsquared, fit.nobs]
+            close(
+                table.loc[
+                    asset,
+                    ["alpha", "beta", "alpha_se", "beta_se", "excess_return", "rsquared", "nobs"],
+                ],
+                expected,
+            )
+        assert table.loc["none"].dropna().to_dict() == {"nobs": 0}
+
+
+def test_textbook_capm(reference):
+    table = reference("capm.csv").lsq.capm(["utilities", "energy"], market="market", risk_free="rf")
+    close(
+        table[["excess_return", "alpha", "beta"]],
+        [[0.5953601954, 0.2462892563, 0.5408727304], [0.7443345543, 0.203279149, 0.8383456817]],
+        3e-9,
+    )
