@@ -315,3 +315,13 @@ def test_levels_that_look_alike(frame):
     with pytest.raises(lsq.DataError, match="both 1 and '1'"):
         frame.assign(v=pd.Series([1, "1"] * 200, dtype=object)).lsq.fit("y ~ C(v)")
     assert frame.assign(v=["a", "__other__"] * 200).lsq.fit("y ~ 0 + v").rank == 2
+
+
+def test_a_category_of_one_level_still_refuses_others(frame):
+    ordered = frame.sort_values("g")
+    first = ordered[ordered["g"] == "a"]
+    with pytest.raises(lsq.DataError, match="'g' has the level 'b'"):
+        first.lsq.fit("y ~ x + g").predict(frame)
+    same_fit(
+        lsq.fit("y ~ x + g", lambda: [first, ordered[len(first) :]]), frame.lsq.fit("y ~ x + g")
+    )

@@ -131,11 +131,16 @@ def test_weighted_errors_follow_the_conventions(frame):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"weights": "w", "cv": 4}, {"cov_type": "HAC", "maxlags": 9}, {"cluster": ["firm", "k"]}],
+    [
+        {},
+        {"weights": "w", "cv": 4},
+        {"cov_type": "HAC", "maxlags": 9},
+        {"cluster": ["firm", "firm2"]},
+    ],
 )
 def test_blocks_and_threads_do_not_change_the_fit(frame, options, request, monkeypatch):
     formula = "y ~ scale(x) + poly(z, 3) + C(many) + g:w + I(k - k.median()):h"
-    frame.loc[::17, "x"] = np.nan
+    frame.loc[::17, "x"], frame["firm2"] = np.nan, frame.index // 4
     whole = frame.lsq.fit(formula, **options)
     request.getfixturevalue("small_blocks")
     threaded = frame.lsq.fit(formula, **options)

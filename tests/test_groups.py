@@ -22,7 +22,8 @@ def equals_separate_fits(data, keys, formula, **options):
         assert fits.rms[key] == pytest.approx(alone.rms, 1e-8, 1e-12)
         if "ridge" not in options:
             close(fits.bse.loc[key], alone.bse.reindex(fits.theta.columns), 1e-8)
-    same_fit(fits[key], alone)
+        last = key
+    same_fit(fits[last], alone)
     return fits
 
 

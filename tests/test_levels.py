@@ -112,7 +112,9 @@ def test_rank_and_accuracy(frame):
         [fit.theta["t"], fit.bse["t"], fit.ssr],
         [expected.params["k"], expected.bse["k"], expected.ssr],
     )
-    close(fit.predict(frame), expected.fittedvalues)
+    # The level effects are near 1e9, and predictions carry their rounding.
+    rounding = 4 * np.spacing(fit.theta.abs().max())
+    np.testing.assert_allclose(fit.predict(frame), expected.fittedvalues, 0, rounding)
 
 
 def test_a_hundred_thousand_levels():
@@ -125,5 +127,5 @@ def test_a_hundred_thousand_levels():
     effects = means["y"] - slope * means["x"]
     close(fit.theta, [effects.iloc[0], slope, *(effects - effects.iloc[0]).iloc[1:]])
     assert len(str(fit.summary()).splitlines()) < 40
-    with pytest.raises(lsq.LimitError, match=r"C\(other\).*limit"):
+    with pytest.raises(lsq.LimitError, match=r"C\(id\).*limit.*C\(other\)"):
         data.assign(other=data.index // 4).lsq.fit("y ~ C(other) + C(id)")

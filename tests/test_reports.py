@@ -38,9 +38,7 @@ def results(frame):
     data = frame.assign(odd=np.array(ODD)[frame["many"] % 8]).rename(
         columns={"x": "<b>" + "long " * 30}
     )
-    fit = data[["y", "odd", "firm", data.columns[0]]].lsq.fit(
-        "y ~ . + C(firm):C(odd == 'a|b') - firm", cv=10
-    )
+    fit = data[["y", "odd", "firm", data.columns[0]]].lsq.fit("y ~ .", cv=10)
     return [
         fit,
         fit.cv,

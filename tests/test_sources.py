@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import dask.dataframe as dd
 import distributed
@@ -35,7 +36,7 @@ def data(frame):
 
 
 def parts(data):
-    return [data[a:b] for a, b in zip(CUTS, CUTS[1:])]
+    return [data[a:b] for a, b in pairwise(CUTS)]
 
 
 def source_of(kind, data, folder):

@@ -176,6 +176,7 @@ def pieces_of(
 ) -> list[Piece]:
     """The columns of every term but the intercept, with none that earlier terms span.
 
+    A category of one level keeps a piece of no columns, so that other levels are still refused.
     Equal pieces are one object among all designs that are given the same `shared`.
     """
     spanning = frozenset(i for i, factor in factors.items() if factor.spans_intercept)
@@ -195,7 +196,7 @@ def pieces_of(
             codings = (factors[i].reduced if reduced else factors[i].full for i, reduced in part)
             piece = Piece(name, tuple(codings), term.scale)
             pieces.append(shared.setdefault((name, piece.codings, term.scale), piece))
-    return [piece for piece in pieces if piece.width]
+    return pieces
 
 
 @lru_cache(maxsize=256)

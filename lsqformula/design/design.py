@@ -104,7 +104,7 @@ class Design:
     @cached_property
     def layout(self) -> Layout:
         eliminated = self.eliminated
-        pieces = [piece for piece in self.pieces if piece is not eliminated]
+        pieces = [piece for piece in self.pieces if piece is not eliminated and piece.width]
         total = sum(piece.width for piece in pieces)
         if total > limits.COLUMNS:
             widest = max(pieces, key=lambda piece: piece.width)

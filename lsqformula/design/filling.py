@@ -43,6 +43,8 @@ class Filler:
             out = self._buffer[: width * rows.size].reshape(width, rows.size)
         out[0] = 1.0
         values, entries = _Values(rows), []
+        for coding in design.categories:
+            values.codes(coding)
         for piece, start, sparse in layout.placed:
             if sparse:
                 entries += _entries(piece, values, start, layout.size - 1)

@@ -82,16 +82,16 @@ def moments_of(scan: Scan, nodes: Sequence[Node]) -> list[tuple[Moments, int]]:
         low, high = float(values.min()), float(values.max())
         if not np.isfinite([low, high]).all():
             return nothing, int(np.count_nonzero(~np.isfinite(values)))
-        mean = float(values.mean())
-        centred = values - mean
-        return Moments(len(values), mean, float(centred @ centred), low, high), 0
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean = float(values.mean())
+            centred = values - mean
+            return Moments(len(values), mean, float(centred @ centred), low, high), 0
 
     def merge(
         a: list[tuple[Moments, int]], b: list[tuple[Moments, int]]
     ) -> list[tuple[Moments, int]]:
         return [(x.merge(y), i + j) for (x, i), (y, j) in zip(a, b)]
 
-    @np.errstate(all="ignore")
     def task(blocks: Iterator[Rows]) -> list[tuple[Moments, int]]:
         return reduce(merge, ([of(_column(rows, node)) for node in nodes] for rows in blocks))
 

@@ -65,7 +65,7 @@ class _Union:
         for piece in (
             sorted(offered, key=lambda piece: -piece.width) if len(designs) > 1 else offered
         ):
-            if not known.issuperset(piece.identities):
+            if not (piece.width and known.issuperset(piece.identities)):
                 pieces.append(piece)
                 known.update(piece.identities)
         kinds = {name: sample.kind(name) for name in sample.data.source.columns}

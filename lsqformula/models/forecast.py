@@ -203,7 +203,7 @@ class _Paths:
             return own
         # The slope of each step on each lag, by nudging steps too far apart to share a lag.
         slopes, steps = np.zeros((self.steps, self.count, memory)), np.arange(self.steps)
-        nudge = 1e-4 * sigma + 1e-7 * np.abs(levels).max() or 1.0
+        nudge = 0.1 * sigma + 1e-7 * np.abs(levels).max() or 1.0
         for offset in range(min(memory + 1, self.steps)):
             values, moved = self.values.copy(), steps[offset :: memory + 1]
             values[:, self.length + moved] = _undone(

@@ -21,7 +21,7 @@ from lsqformula.models import fitting
 from lsqformula.models.data import Data, table_of
 from lsqformula.models.job import Job, Request
 from lsqformula.models.keys import Among, Labels, count_by_key
-from lsqformula.models.many import Many, Results, one_response
+from lsqformula.models.many import Many, Results, one_response, own_shift
 from lsqformula.models.model import Model
 from lsqformula.models.problem import Problem
 from lsqformula.models.sample import Criteria, Sample
@@ -94,7 +94,8 @@ def fit_by(request: Request, spec: Spec) -> Many:
         )
     members = _Members(request, spec, labels)
     separate = replace(members, request=request._replace(cv=None))
-    alone &= results.nobs > 0
+    if not spec.temporal:  # on its own grid, a group may have lags that it lacks here
+        alone &= results.nobs > 0
     if alone.any() and results.nobs[alone].sum() <= _GATHERED_ROWS:
         separate = separate.gathered(alone)
     results.theta[:, alone] = results.bse[:, alone] = results.rms[alone] = np.nan
@@ -186,7 +187,15 @@ def _solve(problem: Problem, shift: Array, results: Results) -> Array:
             columns, None
         ] * np.sqrt(weight)
         solved = batched.solve_many(own, count, noise)
-        results.put_many(keys, design, columns, solved, shift[every, keys], count, weight)
+        results.put_many(
+            keys,
+            design,
+            columns,
+            solved,
+            shift[every, keys] + own_shift(design, columns),
+            count,
+            weight,
+        )
         # With too few rows, which dummies are dropped depends on the levels that are present.
         short = (count < len(columns)) & (count > 1) if design.categories else False
         return solved.doubtful | short

@@ -62,11 +62,8 @@ class Results(NamedTuple):
         count: Array,
         weight: Array,
     ) -> None:
-        """Fill in a batch that was solved on some block columns, less a further `shift`."""
-        every = np.append(columns, design.layout.targets[0])
-        theta, variance = batched.unshifted(
-            solved, shift + (design.shift * design.scale)[every, None]
-        )
+        """Fill in a batch that was solved on some scaled columns and the response, less `shift`."""
+        theta, variance = batched.unshifted(solved, shift)
         df = count - solved.kept.sum(axis=0)
         errors = np.sqrt(variance * (solved.ssr / np.where(df > 0, df, np.nan)))
         if not solved.kept.all():
@@ -75,6 +72,11 @@ class Results(NamedTuple):
             listed, scale = int(np.argmax(design.positions == column)), design.scale[column]
             self.theta[listed, at], self.bse[listed, at] = theta[row] * scale, errors[row] * scale
         self.rms[at] = np.sqrt(solved.ssr / weight)
+
+
+def own_shift(design: Design, columns: Array) -> Array:
+    """What the design already subtracts from some block columns and the response."""
+    return (design.shift * design.scale)[np.append(columns, design.layout.targets[0]), None]
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,7 +23,7 @@ from lsqformula.linalg.windows import Windows
 from lsqformula.models import fitting, rowwise
 from lsqformula.models.estimate import Estimate, Sums
 from lsqformula.models.job import Job
-from lsqformula.models.many import Many, Results, one_response
+from lsqformula.models.many import Many, Results, one_response, own_shift
 from lsqformula.models.options import non_negative
 from lsqformula.models.problem import Evidence, Problem
 
@@ -213,6 +213,7 @@ class _Solver:
             solved = batched.solve_many(
                 cross, count, noise + rounding.absolute[self.kept, None] * root
             )
+            shift += own_shift(design, self.kept)
             self.results.put_many(at, design, self.kept, solved, shift, count, weight)
             doubtful.append(rows[solved.doubtful & self.ready[at]])
         return np.concatenate(doubtful)
@@ -239,24 +240,19 @@ class _Solver:
                 (rounding.absolute[every] + relative * np.abs(shift[:, 0])) * design.intercept,
             ),
         )
-        solved = _as_batch(
-            solve(system, gram.accumulate(rows), partial(gram.accumulate, rows)), width
-        )
-        at = slice(row, row + 1)
-        self.results.put_many(
-            at, design, self.kept, solved, shift, self.results.nobs[at], weights.sum(keepdims=True)
-        )
+        solution = solve(system, gram.accumulate(rows), partial(gram.accumulate, rows))
+        solved, at = _as_batch(solution, shift + own_shift(design, self.kept)), slice(row, row + 1)
+        count, weight = self.results.nobs[at], weights.sum(keepdims=True)
+        self.results.put_many(at, design, self.kept, solved, 0 * shift, count, weight)
 
 
-def _as_batch(solution: Solution, width: int) -> batched.Solved:
-    root, kept = solution.root.matrix[:width], np.isin(np.arange(width), solution.kept)
-    return batched.Solved(
-        -solution.residual.matrix[:width],
-        solution.ssr,
-        (root @ root.T)[:, :, None],
-        kept[:, None],
-        np.zeros(1, bool),
-    )
+def _as_batch(solution: Solution, shift: Array) -> batched.Solved:
+    """A batch of one. The shift is undone on the root, since the inverse would cancel."""
+    both = np.hstack([-solution.residual.matrix, solution.root.matrix])
+    both[0] -= shift[:, 0] @ both
+    theta, root = both[:-1, :1], both[:-1, 1:]
+    kept = np.isin(np.arange(len(root)), solution.kept)[:, None]
+    return batched.Solved(theta, solution.ssr, (root @ root.T)[:, :, None], kept, np.zeros(1, bool))
 
 
 def _one_step_ahead(problem: Problem, pooled: Estimate, theta: Array) -> Any:

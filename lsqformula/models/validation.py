@@ -163,7 +163,8 @@ class Levels:
 
     def change_coding(self, fold: Fold) -> bool:
         """Whether a refit would code a category otherwise, beyond losing some indicators."""
-        for piece, _, _ in self._problem.design.layout.placed:
+        design = self._problem.design
+        for piece in (piece for piece in design.pieces if piece is not design.eliminated):
             for coding in piece.codings:
                 if coding.levels is not None:
                     lacking = self.lacking(fold, coding)

@@ -150,7 +150,7 @@ def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
             check(
                 picks is not None
                 and levels.is_unique
-                and 0 <= picks.min() <= picks.max() < len(levels),
+                and ((picks >= 0) & (picks < len(levels))).all(),
                 "levels do not match",
             )
         return Coding(node, name, picks, fields, levels, matrix, _text(part["prefix"]))
