@@ -66,7 +66,9 @@ def small_blocks(monkeypatch):
     from lsqformula.models import problem, rowwise
 
     for module in (gram, rowwise):
-        monkeypatch.setattr(module, "block_rows", lambda width, keys=1: 7)
+        monkeypatch.setattr(
+            module, "block_rows", lambda width, rows, keys=1: 7 + 4 * (keys % 2) * keys
+        )
     monkeypatch.setattr(problem, "_MERGE_COST", 0)
     monkeypatch.setattr(summaries, "_BLOCK_ROWS", 11)
     monkeypatch.setenv("LSQFORMULA_THREADS", "3")

@@ -410,3 +410,13 @@ def test_odd_frames(values, formula, rows):
     with contextlib.suppress(ArithmeticError, ValueError):
         data = data.infer_objects() if rows % 2 else data
     result_or_clear_error(data.iloc[:rows], formula)
+
+
+def test_the_callers_function_replaces_a_built_in_one(frame, tmp_path):
+    other = frame.lsq.design(
+        "y ~ 0 + hinge(x, 1)", context={"hinge": lambda v, k: np.maximum(k - v, 0)}
+    )
+    close(other[1].iloc[:, 0], np.maximum(1 - frame["x"], 0))
+    same = frame.lsq.fit("y ~ hinge(x, 1)", context={"hinge": lambda v, k: (v - k).clip(lower=0)})
+    same.save(tmp_path / "model.json")
+    close(lsq.load(tmp_path / "model.json").predict(frame), same.fittedvalues)

@@ -12,13 +12,14 @@ from formulaic.transforms import basis_spline, natural_cubic_spline
 from lsqformula.design.dtypes import Array
 
 
-def hinge(x: Array, *knots: Any) -> Array:
-    excess = x - (
+def hinge(x: Array, *knots: Any, out: Array | None = None) -> Array:
+    at = (
         knots[0]
         if len(knots) == 1
-        else np.stack(np.broadcast_arrays(*knots)).reshape(len(knots), -1)
+        else np.stack([np.atleast_1d(k) for k in np.broadcast_arrays(*knots)])
     )
-    return np.maximum(excess, 0.0, out=excess)
+    excess = np.subtract(x, at, out=out)
+    return excess.clip(0.0, np.inf, out=excess)
 
 
 def powers(x: Array, degree: int, centre: float, scale: float) -> Array:

@@ -3,6 +3,7 @@
 import ast
 import builtins
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,21 @@ class Snippet:
 
     def __call__(self, *values: Any) -> Any:
         return eval(self.source, {"np": np, "pd": pd, **dict(zip(self.names, values))})
+
+
+@lru_cache(maxsize=64)
+def _is_our_hinge(function: Any, knots: tuple[Node, ...]) -> bool:
+    """Whether the caller's `hinge` adds nothing to ours, which is faster and can be saved.
+
+    Other formula packages lack one, so programs that also use them define their own.
+    """
+    values = [k.value if isinstance(k, Const) else 0.5 for k in knots]
+    steps = np.geomspace(1e-9, 1e15, 49)
+    try:
+        x = np.concatenate([[0.0], steps, -steps]) + values[0]
+        return np.array_equal(function(pd.Series(x), *values), np.maximum(x - values[0], 0))
+    except Exception:
+        return len(knots) > 1
 
 
 class Binder:
@@ -185,6 +201,13 @@ class Binder:
         built_in, function = self._function(name) if name else (None, None)
         args = [self._bind(arg) for arg in tree.args]
         options = {str(k.arg): self._bind(k.value) for k in tree.keywords}
+        if (
+            name == "hinge"
+            and function is not None
+            and not options
+            and _is_our_hinge(function, tuple(args[1:]))
+        ):
+            built_in, function = name, None
         if function is not None:
             return macros.foreign(Foreign(name, function), args, options)
         if built_in == "Q":

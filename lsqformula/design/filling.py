@@ -39,7 +39,7 @@ class Filler:
         width = layout.dense if self.targets else layout.targets[0]
         if out is None:
             if len(self._buffer) < width * rows.size:
-                self._buffer = np.empty(width * (rows.size + rows.size // 16))
+                self._buffer = np.empty(width * (rows.size + rows.size // 64 + 1))
             out = self._buffer[: width * rows.size].reshape(width, rows.size)
         out[0] = 1.0
         values, entries = _Values(rows), []
@@ -52,7 +52,7 @@ class Filler:
                 _write(piece, values, out[start : start + piece.width])
         if self.targets:
             for position, (_, node) in zip(layout.targets, design.targets):
-                out[position] = rows.stored(node)
+                rows.write(node, out[position])
         for position in self._moved:
             out[position] -= design.shift[position]
             if design.scale[position] != 1:
@@ -96,7 +96,10 @@ class _Values:
 def _write(piece: Piece, values: _Values, out: Array) -> None:
     first, *others = piece.codings
     done = first.width
-    out[:done] = values.numbers(first)
+    if first.picks is None and not others:
+        values.rows.write(first.node, out[0])
+    else:
+        out[:done] = values.numbers(first)
     for coding in others:
         # Backwards, so that the columns being multiplied are overwritten last.
         for k, column in reversed(list(enumerate(values.numbers(coding)))):

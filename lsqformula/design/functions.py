@@ -65,6 +65,8 @@ ROWWISE: dict[str, Function] = {
     "lags": lambda *columns: np.stack(columns),
 }
 del ROWWISE["isnan"]
+# Those that can write to `out=`.
+IN_PLACE = frozenset({"hinge", *(name for name in UFUNCS if ROWWISE.get(name) is UFUNCS[name])})
 # Those that give whole numbers from whole numbers.
 INTEGRAL = frozenset(
     {"add", "subtract", "multiply", "floor_divide", "remainder", "mod", "negative", "absolute"}

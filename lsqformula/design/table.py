@@ -12,6 +12,7 @@ from lsqformula.design import dtypes, foreign
 from lsqformula.design.clock import Clock
 from lsqformula.design.dtypes import LABELS, Array, Coded, Kind
 from lsqformula.design.functions import (
+    IN_PLACE,
     INTEGRAL,
     LOOKBACK,
     ON_SERIES,
@@ -274,7 +275,14 @@ class Rows(NamedTuple):
         """These rows of an array that has one entry for each row of the table."""
         return values[self.at] if values.ndim == 1 else values[:, self.at]
 
-    def stored(self, node: Node) -> Any:
+    def write(self, node: Node, out: Array) -> None:
+        """Put a single column's values in `out`, without a temporary where that is possible."""
+        if isinstance(node, Call) and node.function in IN_PLACE:
+            self.stored(node, out=out)
+        else:
+            out[:] = self.stored(node)
+
+    def stored(self, node: Node, **options: Array) -> Any:
         """The values in whatever numeric dtype they have; a view where possible."""
         if isinstance(node, Const):
             return node.value
@@ -283,7 +291,7 @@ class Rows(NamedTuple):
         args = [self.evaluate(arg) for arg in node.args]
         try:
             with np.errstate(all="ignore"):
-                return ROWWISE[str(node.function)](*args)
+                return ROWWISE[str(node.function)](*args, **options)
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             raise FormulaError(f"Cannot evaluate {describe(node)[:200]}: {error}") from error
 

@@ -28,8 +28,8 @@ class ArrayRows:
 
     def spans(self, task: Callable[[list[slice]], T], merge: Callable[[T, T], T]) -> T:
         count, width = self.matrix.shape
-        size = gram.block_rows(width)
-        spans = parallel.slices(count, count if width >= gram.WIDE else 16 * size)
+        size = gram.block_rows(width, count)
+        spans = parallel.slices(count, count if width >= gram.WIDE else 4 * size)
         return parallel.fold(lambda s: task(parallel.slices(s.stop, size, s.start)), spans, merge)
 
     def reduce(

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lsqformula.linalg import products
 from lsqformula.linalg.block import Block, Combination, Matrix, Shape
 from lsqformula.linalg.precise import Array
 
 # How much a result may amplify the Gram's rounding before the rows are consulted again.
 AMPLIFICATION = 1e5
-BLOCK_CELLS = 150_000
-# Up to this width, OpenBLAS's unpacked kernel for small products beats its symmetric one.
-_NARROW = 14
+# A block is as large as this allows, since each NumPy call hands the interpreter lock over.
+_FEWEST_CELLS, _MOST_CELLS = 150_000, 1_200_000
 # From this width one threaded BLAS call beats a thread for each block.
 WIDE = 1_500
 
@@ -80,13 +80,12 @@ def accumulate(matrix: Matrix, basis: Basis | None = None) -> Gram:
     return Gram(gram.count, gram.cross, gram.sums, basis)
 
 
-def block_rows(width: int, keys: int = 1) -> int:
-    """Rows in a block: few enough to stay in cache, enough to keep BLAS and each key busy."""
+def block_rows(width: int, rows: int, keys: int = 1) -> int:
+    """Rows in a block: a small share of all rows, yet enough to keep BLAS and each key busy."""
     if width >= WIDE:
         return 8_192
-    if keys > 1:
-        return max(2_048, min(4 * BLOCK_CELLS // width, 65_536))
-    return max(2_048, BLOCK_CELLS // width)
+    cells = min(max(rows * width // 40, _FEWEST_CELLS), _MOST_CELLS)
+    return max(cells // width, 2_048, min(32 * keys, 6 * _MOST_CELLS // width))
 
 
 @np.errstate(all="ignore")  # the caller finds and explains what is not finite
@@ -95,7 +94,7 @@ def _gram_of(shape: Shape, basis: Basis | None, blocks: Iterator[Block]) -> Gram
     dense_at = np.concatenate([np.arange(shape.dense), np.arange(shape.columns, size)])
     width = len(dense_at)
     count = np.zeros(shape.keys, np.int64)
-    scatter = shape.keys > 1 and _scatter_pays(width, shape.keys)
+    scatter = 4 * shape.keys > block_rows(width, 0, shape.keys)  # too few rows a key to sort
     if scatter:
         dense = np.zeros((width, width, shape.keys)).transpose(2, 0, 1)
     else:
@@ -107,93 +106,23 @@ def _gram_of(shape: Shape, basis: Basis | None, blocks: Iterator[Block]) -> Gram
             stand_ins = basis.columns.of(block, precise=True)
             block = block._replace(dense=np.concatenate([block.dense, stand_ins]))
         if sparse is not None:
-            _add_sparse(sparse, dense_at, block)
+            products.add_sparse(sparse, dense_at, block)
         if shape.groups:
-            _add_sums(sums, dense_at, block)
+            products.add_sums(sums, dense_at, block)
         if block.weights is not None:
             np.multiply(block.dense, np.sqrt(block.weights), out=block.dense)
         if block.keys is None:
             count[0] += block.dense.shape[1]
-            dense[0] += _products(block.dense)
+            dense[0] += products.cross(block.dense)
         else:
-            (_scatter if scatter else _sort)(count, dense, block.dense, block.keys)
+            (products.scatter if scatter else products.add_by_key)(
+                count, dense, block.dense, block.keys
+            )
     if scatter:
         for row in range(1, width):
             dense[:, :row, row] = dense[:, row, :row]
     if sparse is not None:
-        cross = sparse + sparse.transpose(0, 2, 1)
+        cross = products.finish_sparse(sparse)
         cross[:, dense_at[:, None], dense_at] = dense
         dense = cross
     return Gram(count, dense, sums.transpose(1, 2, 0))
-
-
-def _products(columns: Array) -> Array:
-    width, rows = columns.shape
-    if width > _NARROW or rows < 256:
-        return columns @ columns.T
-    # Leaving out a row keeps NumPy from choosing the symmetric kernel.
-    step = min(rows, 900_000 // width**2)
-    whole = rows - rows % step
-    stacked, rest = columns[:, :whole].reshape(width, -1, step), columns[:, whole:]
-    cross = np.empty((width, width))
-    cross[1:] = (stacked[1:].transpose(1, 0, 2) @ stacked.transpose(1, 2, 0)).sum(axis=0)
-    if whole < rows:
-        cross[1:] += rest[1:] @ rest.T
-    cross[0, 1:] = cross[1:, 0]
-    cross[0, 0] = columns[0] @ columns[0]
-    return cross
-
-
-def _scatter_pays(width: int, keys: int) -> bool:
-    """Whether keys have so few rows in a block that a BLAS call for each would cost more."""
-    return block_rows(width, keys) / keys * width * (width - 2) < 6_000
-
-
-def _scatter(count: Array, cross: Array, columns: Array, keys: Array) -> None:
-    keys = keys.astype(np.intp, copy=False)
-    np.add.at(count, keys, 1)
-    for i, column in enumerate(columns):
-        for j, products in enumerate(column * columns[: i + 1]):
-            np.add.at(cross[:, i, j], keys, products)
-
-
-def _sort(count: Array, cross: Array, columns: Array, keys: Array) -> None:
-    keys = keys.astype(np.min_scalar_type(len(count)), copy=False)  # small types sort by radix
-    order = keys.argsort(kind="stable")
-    edges = keys.searchsorted(np.arange(len(count) + 1, dtype=keys.dtype), sorter=order)
-    count += np.diff(edges)
-    for key in np.flatnonzero(np.diff(edges)):
-        rows = order[edges[key] : edges[key + 1]]
-        cross[key] += _products(columns.take(rows, axis=1, mode="clip"))
-
-
-def _times(a: Array | None, b: Array | None) -> Array | None:
-    return b if a is None else a if b is None else a * b
-
-
-def _add_at(flat: Array, where: Array, values: Array | None, scale: float = 1.0) -> None:
-    np.add.at(flat, where, scale if values is None else values if scale == 1 else values * scale)
-
-
-def _add_sparse(half: Array, dense_at: Array, block: Block) -> None:
-    """Add the products that involve sparse entries; the transpose supplies the other half."""
-    size, flat = half.shape[1], half.reshape(-1)
-    base = 0 if block.keys is None else block.keys.astype(np.intp) * size
-    for i, (columns, values) in enumerate(block.sparse):
-        row, weighted = (base + columns) * size, _times(values, block.weights)
-        for position, column in zip(dense_at, block.dense):
-            _add_at(flat[position:], row, _times(weighted, column))
-        for other in block.sparse[:i]:
-            _add_at(flat, row + other.columns, _times(weighted, other.values))
-        _add_at(flat, row + columns, _times(weighted, values), 0.5)
-
-
-def _add_sums(sums: Array, dense_at: Array, block: Block) -> None:
-    assert block.groups is not None
-    cell = block.groups.astype(np.intp, copy=False)
-    if block.keys is not None:
-        cell = cell + block.keys.astype(np.intp) * sums.shape[2]
-    for position, column in zip(dense_at, block.dense):
-        _add_at(sums[position].reshape(-1), cell, _times(block.weights, column))
-    for columns, values in block.sparse:
-        _add_at(sums.reshape(-1), columns * sums[0].size + cell, _times(block.weights, values))

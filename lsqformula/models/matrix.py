@@ -41,7 +41,7 @@ def materialize(job: Job) -> tuple[Any, pd.DataFrame]:
         if not np.isfinite(Filler(design)(some, out[:, part])[0]).all():
             raise explain(spoiled(design, table.rows(rows)))
 
-    parallel.each(fill, parallel.slices(len(index), 4 * block_rows(layout.size)))
+    parallel.each(fill, parallel.slices(len(index), block_rows(layout.size, 4 * len(index))))
     first, names = layout.targets[0], [name for name, _ in design.responses]
     y = pd.DataFrame(out[first : first + len(names)].T, index, names, copy=False)
     return y if len(names) > 1 else y[names[0]], pd.DataFrame(

@@ -98,7 +98,7 @@ class Problem:
         span = max(
             span, int(_MERGE_COST * _cells(shape) / (10 + 2 * shape.dense + shape.dense**2 / 25))
         )
-        size = grams.block_rows(width, shape.keys)
+        size = grams.block_rows(width, self.sample.size_hint, shape.keys)
         return self.sample.reduce(
             lambda blocks: task(pairs(blocks)), merge, size, span, shape.dense >= grams.WIDE
         )

@@ -177,7 +177,9 @@ def _matrix(problem: Problem, kept: Array, mask: Array | None) -> tuple[Array, A
 
     def fill(span: slice) -> None:
         filler = Filler(design)
-        for part in parallel.slices(span.stop, gram.block_rows(design.layout.dense), span.start):
+        for part in parallel.slices(
+            span.stop, gram.block_rows(design.layout.dense, table.size), span.start
+        ):
             columns[:, part] = filler(table.rows(part if stand_in is None else stand_in[part]))[0][
                 every
             ]

@@ -60,7 +60,7 @@ def on_table(
     """`formula` for every row of a table, or for those in a mask."""
     design = estimate.design
     out = np.empty((outputs, table.size))
-    size = block_rows(design.layout.dense + extra)
+    size = block_rows(design.layout.dense + extra, table.size)
 
     def run(span: slice) -> None:
         filler = Filler(design, targets)
@@ -70,7 +70,7 @@ def on_table(
                 out[:, part] = np.nan
             out[:, rows.at] = on_rows(estimate, filler, formula, rows)
 
-    parallel.each(run, parallel.slices(table.size, 8 * size))
+    parallel.each(run, parallel.slices(table.size, 4 * size))
     return out
 
 
@@ -127,7 +127,7 @@ def score(estimate: Estimate, sample: Sample) -> tuple[Sums, int]:
 
         return reduce(merge, map(of, blocks))
 
-    return sample.reduce(task, merge, block_rows(estimate.design.layout.dense))
+    return sample.reduce(task, merge, block_rows(estimate.design.layout.dense, sample.size_hint))
 
 
 @dataclass(frozen=True, eq=False)

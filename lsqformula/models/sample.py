@@ -14,11 +14,12 @@ from lsqformula.design.nodes import Call, Column, Foreign, Node, describe
 from lsqformula.design.table import Rows, Table
 from lsqformula.errors import DataError
 from lsqformula.models.data import Data, table_of
+from lsqformula.sources.base import PARTITION_ROWS
 from lsqformula.sources.frames import Frame
 
 T = TypeVar("T")
 Filter = Callable[[Table], Array]
-_BLOCKS_A_TASK = 8
+_BLOCKS_A_TASK = 4
 
 
 class Tally(NamedTuple):
@@ -117,6 +118,11 @@ class Sample:
     @property
     def lazy(self) -> bool:
         return self.data.lazy
+
+    @property
+    def size_hint(self) -> int:
+        """About how many rows a pass reads, for choosing the size of blocks."""
+        return 4 * PARTITION_ROWS if self.data.table is None else self.data.table.size
 
     def needing(self, nodes: Sequence[Node]) -> "Sample":
         inputs = tuple(dict.fromkeys((*self.criteria.inputs, *nodes)))

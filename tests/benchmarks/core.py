@@ -19,7 +19,7 @@ import lsqformula as lsq
 
 
 def statsmodels(formula, data, name, **options):
-    fit = smf.ols(formula, data, eval_env=0).fit(**options)
+    fit = smf.ols(formula, data).fit(**options)
     return (fit.params, fit.bse, fit.ssr)[0][name]
 
 

@@ -1,0 +1,114 @@
+"""The products that one block adds to a Gram: dense, by key, and sparse."""
+
+import numpy as np
+
+from lsqformula.linalg.block import Block
+from lsqformula.linalg.precise import Array
+
+# Up to this width, OpenBLAS's kernel for small products beats its symmetric one on short slices.
+_NARROW, _SLICE = 18, 512
+# A key with more rows than this in a block has its own BLAS call; the others are stacked.
+_LONG = 512
+
+
+def cross(columns: Array) -> Array:
+    """`columns @ columns.T`."""
+    width, rows = columns.shape
+    if width > _NARROW or rows < 4 * _SLICE:
+        return columns @ columns.T
+    whole = rows - rows % _SLICE
+    rest = columns[:, whole:]
+    return _stacked(columns[:, :whole].reshape(width, -1, _SLICE)).sum(axis=0) + rest @ rest.T
+
+
+def _stacked(slices: Array) -> Array:
+    """The products of each slice in a (columns, slices, rows) array."""
+    width, count, _ = slices.shape
+    out = np.empty((count, width, width))
+    # Leaving out a column keeps NumPy from choosing the symmetric kernel.
+    np.matmul(slices[1:].transpose(1, 0, 2), slices.transpose(1, 2, 0), out=out[:, 1:])
+    out[:, 0, 1:] = out[:, 1:, 0]
+    out[:, 0, 0] = np.vecdot(slices[0], slices[0])
+    return out
+
+
+def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None:
+    """Sort the rows by key. Short keys are padded to a few lengths, and multiplied in stacks."""
+    sizes = np.bincount(keys, minlength=len(count))
+    count += sizes
+    order = keys.astype(np.min_scalar_type(len(count))).argsort(kind="stable")  # by radix
+    starts = sizes.cumsum() - sizes
+    grain = 2 ** np.maximum(np.frexp(sizes)[1] - 3, 2)
+    padded = np.where(sizes > _LONG, 0, -(-sizes // grain) * grain)
+    stacks = [np.flatnonzero(padded == length) for length in np.unique(padded[padded > 0])]
+    if stacks:
+        places = [np.arange(padded[stack[0]]) for stack in stacks]
+        rows = [(starts[stack, None] + place).ravel() for stack, place in zip(stacks, places)]
+        ordered = columns.take(order.take(np.concatenate(rows), mode="clip"), axis=1, mode="clip")
+        at = 0
+        for stack, place in zip(stacks, places):
+            slices = ordered[:, at : at + len(stack) * len(place)].reshape(
+                -1, len(stack), len(place)
+            )
+            at, full = at + slices[0].size, sizes[stack].min()
+            slices[:, :, full:] *= place[full:] < sizes[stack, None]
+            totals[stack] += _stacked(slices)
+    long = np.flatnonzero(sizes > _LONG)
+    if len(long):
+        rows = [order[starts[key] : starts[key] + sizes[key]] for key in long]
+        ordered = columns.take(np.concatenate(rows), axis=1, mode="clip")
+        for key, stop in zip(long, sizes[long].cumsum()):
+            totals[key] += cross(ordered[:, stop - sizes[key] : stop])
+
+
+def scatter(count: Array, totals: Array, columns: Array, keys: Array) -> None:
+    """Add each product to its key's lower triangle, for keys with hardly any rows."""
+    keys = keys.astype(np.intp, copy=False)
+    np.add.at(count, keys, 1)
+    for i, column in enumerate(columns):
+        for j, values in enumerate(column * columns[: i + 1]):
+            np.add.at(totals[:, i, j], keys, values)
+
+
+def _times(a: Array | None, b: Array | None) -> Array | None:
+    return b if a is None else a if b is None else a * b
+
+
+def _add_at(flat: Array, where: Array, values: Array | None, scale: float = 1.0) -> None:
+    np.add.at(flat, where, scale if values is None else values if scale == 1 else values * scale)
+
+
+def add_sparse(half: Array, dense_at: Array, block: Block) -> None:
+    """Add the products that involve sparse entries; the transpose supplies the other half."""
+    size, flat = half.shape[1], half.reshape(-1)
+    for i, (columns, values) in enumerate(block.sparse):
+        row = (
+            columns if block.keys is None else block.keys.astype(np.intp) * size + columns
+        ) * size
+        weighted = _times(values, block.weights)
+        for position, column in zip(dense_at, block.dense):
+            _add_at(flat[position:], row, _times(weighted, column))
+        for other in block.sparse[:i]:
+            _add_at(flat, row + other.columns, _times(weighted, other.values))
+        if values is not None:
+            _add_at(flat, row + columns, _times(weighted, values), 0.5)
+
+
+def finish_sparse(half: Array) -> Array:
+    """The whole of the sparse products. An indicator's square is its product with the constant."""
+    whole, steps = half + half.transpose(0, 2, 1), np.arange(half.shape[1])
+    squares = whole[:, steps, steps]
+    whole[:, steps, steps] = np.where(squares == 0, whole[:, :, 0], squares)
+    return whole
+
+
+def add_sums(sums: Array, dense_at: Array, block: Block) -> None:
+    """Add each column's sum within each group."""
+    assert block.groups is not None
+    cell = block.groups.astype(np.intp, copy=False)
+    if block.keys is not None:
+        cell = cell + block.keys.astype(np.intp) * sums.shape[2]
+    for position, column in zip(dense_at, block.dense):
+        _add_at(sums[position].reshape(-1), cell, _times(block.weights, column))
+    for columns, values in block.sparse:
+        _add_at(sums.reshape(-1), columns * sums[0].size + cell, _times(block.weights, values))
