@@ -65,7 +65,8 @@ def fold(
     task: Callable[[T], R], items: Iterable[T], merge: Callable[[R, R], R], *, serial: bool = False
 ) -> R:
     """Merge `task(item)` over one or more items, left to right, with few results in flight."""
-    serial = serial or (isinstance(items, Sequence) and len(items) == 1)
+    if isinstance(items, list) and len(items) == 1:
+        return task(items[0])
     threads = 1 if serial or getattr(_local, "working", False) else thread_count()
     total: list[R] = []
 
@@ -103,6 +104,8 @@ def each(task: Callable[[T], R], items: Sequence[T], *, serial: bool = False) ->
 
 def slices(stop: int, size: int, start: int = 0) -> list[slice]:
     """Cut a range into equal consecutive slices of at most `size`; an empty range gives one."""
-    count = max(1, -((start - stop) // size))
+    if stop - start <= size:
+        return [slice(start, stop)]
+    count = -((start - stop) // size)
     edges = [start + (stop - start) * i // count for i in range(count + 1)]
     return [slice(edges[i], edges[i + 1]) for i in range(count)]

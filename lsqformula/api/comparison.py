@@ -2,12 +2,12 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from lsqformula.api.fit import Fit
+from lsqformula.caching import cached_property
 from lsqformula.errors import warn
 from lsqformula.models import fitting
 from lsqformula.models.job import Job

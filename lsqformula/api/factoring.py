@@ -1,7 +1,6 @@
 """Factor a matrix once, then solve for many right-hand sides."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,12 @@ import pandas as pd
 from scipy import sparse
 
 from lsqformula import limits
+from lsqformula.caching import cached_property
 from lsqformula.design import dtypes
 from lsqformula.errors import DataError
 from lsqformula.linalg.factorization import Factorization
 from lsqformula.linalg.precise import EPS, Array
+from lsqformula.sources.frames import snapshot
 
 
 def _numbers(values: Any, what: str) -> Array:
@@ -158,11 +159,7 @@ def factor(A: Any) -> Factor:
     >>> spending.x.index.tolist(), spending.feasible
     (['search', 'social', 'video'], False)
     """
-    frame = (
-        A.copy(deep=int(pd.__version__.partition(".")[0]) < 3)
-        if isinstance(A, pd.DataFrame)
-        else None
-    )
+    frame = snapshot(A) if isinstance(A, pd.DataFrame) else None
     if sparse.issparse(A) and A.dtype.kind != "c":
         matrix = sparse.csr_array(A, dtype=float)
     else:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 
 from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.plotting import FitPlots
+from lsqformula.caching import cached_property
 from lsqformula.errors import OptionError
 from lsqformula.linalg.precise import Array
 from lsqformula.models import diagnostics, forecast, inference, prediction, series
@@ -18,7 +19,14 @@ from lsqformula.models.covariance import t_quantile
 from lsqformula.models.model import Model
 from lsqformula.report import page, summaries
 from lsqformula.report.document import Summary, number
+from lsqformula.sources.frames import snapshot
 from lsqformula.storage import files
+
+
+@lru_cache(maxsize=64)
+def _index_of(names: tuple[str, ...]) -> pd.Index:
+    """Building an index of text takes a tenth of a small fit."""
+    return pd.Index(names)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +48,8 @@ class Fit:
 
     @cached_property
     def _names(self) -> pd.Index:
-        return pd.Index(self._model.estimate.design.all_names)
+        names = self._model.estimate.design.all_names
+        return _index_of(tuple(names)) if len(names) < 200 else pd.Index(names)
 
     def _series(self, values: Array, name: str) -> pd.Series:
         return pd.Series(values.copy(), self._names.view(), name=name, copy=False)
@@ -49,7 +58,7 @@ class Fit:
         if name not in vars(self):
             vars(self)[name] = compute()
         values = vars(self)[name]
-        return values.copy() if isinstance(values, pd.Series) else values
+        return snapshot(values) if isinstance(values, pd.Series) else values
 
     @property
     def formula(self) -> str:

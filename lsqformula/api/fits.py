@@ -7,10 +7,12 @@ from typing import Any
 import pandas as pd
 
 from lsqformula.api.fit import Fit
+from lsqformula.caching import cached_property
 from lsqformula.errors import LsqError, OptionError, UnavailableError, nearest
 from lsqformula.models.many import Many
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary
+from lsqformula.sources.frames import snapshot
 
 
 class UnknownKey(LsqError, KeyError):
@@ -30,12 +32,22 @@ class Fits:
 
     _many: Many
 
+    @cached_property
+    def _tables(self) -> list[Any]:
+        many = self._many
+        frames = [
+            pd.DataFrame(part.T, many.index, many.names, copy=False) for part in many.rows[:2]
+        ]
+        named = {"rms": many.rows.rms, "nobs": many.rows.nobs}
+        return [
+            *frames,
+            *(pd.Series(part, many.index, name=name, copy=False) for name, part in named.items()),
+        ]
+
     @property
     def theta(self) -> pd.DataFrame:
         """The coefficients, a row for each fit; NaN where its rows do not determine them."""
-        return pd.DataFrame(
-            self._many.rows.theta.T, self._many.index.view(), self._many.names, copy=True
-        )
+        return snapshot(self._tables[0])
 
     params = theta
 
@@ -46,19 +58,17 @@ class Fits:
             raise UnavailableError(
                 f"A standard error has no valid formula under {self._many.method}. Fit by plain least squares."
             )
-        return pd.DataFrame(
-            self._many.rows.bse.T, self._many.index.view(), self._many.names, copy=True
-        )
+        return snapshot(self._tables[1])
 
     @property
     def rms(self) -> pd.Series:
         """Each fit's RMS error."""
-        return pd.Series(self._many.rows.rms, self._many.index.view(), name="rms", copy=True)
+        return snapshot(self._tables[2])
 
     @property
     def nobs(self) -> pd.Series:
         """The number of rows that each fit used."""
-        return pd.Series(self._many.rows.nobs, self._many.index.view(), name="nobs", copy=True)
+        return snapshot(self._tables[3])
 
     @property
     def n_singular(self) -> int:

@@ -111,6 +111,17 @@ class Binder:
 
     def __init__(self, schema: Schema, scope: Mapping[str, Any]) -> None:
         self.schema, self.scope = schema, scope
+        self.repeatable = True  # until the result rests on a dtype or on running code
+
+    def _holds_labels(self, name: str) -> bool:
+        self.repeatable = False
+        return self.schema.holds_labels(name)
+
+    def _foreign(
+        self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
+    ) -> Node:
+        self.repeatable = False
+        return macros.foreign(function, args, options)
 
     def factor(self, expression: syntax.Expression) -> Node:
         name, tree = expression
@@ -170,7 +181,7 @@ class Binder:
             name = _OPERATORS.get(type(symbol))
             if name is None:
                 raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
-            return macros.expand(name, args, {}, self.schema.holds_labels)
+            return macros.expand(name, args, {}, self._holds_labels)
 
         if isinstance(tree, ast.BinOp):
             return apply(tree.op, self._bind(tree.left), self._bind(tree.right))
@@ -178,7 +189,7 @@ class Binder:
             return apply(tree.op, self._bind(tree.operand))
         if isinstance(tree, ast.IfExp):
             parts = tuple(map(self._bind, (tree.test, tree.body, tree.orelse)))
-            return macros.expand("where", parts, {}, self.schema.holds_labels)
+            return macros.expand("where", parts, {}, self._holds_labels)
         if isinstance(tree, ast.Compare):
             sides = [self._bind(side) for side in (tree.left, *tree.comparators)]
             symbol: ast.AST = ast.And()
@@ -209,13 +220,13 @@ class Binder:
         ):
             built_in, function = name, None
         if function is not None:
-            return macros.foreign(Foreign(name, function), args, options)
+            return self._foreign(Foreign(name, function), args, options)
         if built_in == "Q":
             if len(args) != 1 or not isinstance(args[0], Const):
                 raise FormulaError("Q() takes a column's name in quotes.")
             return self.schema.require(str(args[0].value))
         if built_in is not None:
-            return macros.expand(built_in, args, options, self.schema.holds_labels)
+            return macros.expand(built_in, args, options, self._holds_labels)
         if not isinstance(tree.func, ast.Attribute):
             raise FormulaError(
                 f"No function {name!r}. {nearest(str(name), [*macros.NAMES, *self.scope])} "
@@ -224,9 +235,7 @@ class Binder:
         if (method := macros.method(tree.func.attr, args, options)) is not None:
             receiver = self._bind(tree.func.value)
             if not isinstance(receiver, Const):
-                return macros.expand(
-                    method[0], [receiver, *method[1]], options, self.schema.holds_labels
-                )
+                return macros.expand(method[0], [receiver, *method[1]], options, self._holds_labels)
         return self._snippet(tree)
 
     def _function(self, name: str) -> tuple[str | None, Any]:
@@ -281,4 +290,4 @@ class Binder:
 
         source = ast.unparse(ast.fix_missing_locations(rewrite(tree, top=True)))
         snippet = Snippet(source, [f"_{i}" for i in range(len(parts))])
-        return macros.foreign(Foreign(None, snippet, source), parts, {})
+        return self._foreign(Foreign(None, snippet, source), parts, {})

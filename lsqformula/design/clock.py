@@ -1,13 +1,13 @@
 """Rows in time order, series by series: where lags come from, and what counts the steps."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lsqformula import limits
+from lsqformula.caching import cached_property
 from lsqformula.design import calendar, dtypes
 from lsqformula.design.calendar import Grid
 from lsqformula.design.dtypes import Array
@@ -164,7 +164,8 @@ def arrange(
     present = codes >= 0 if times is None else (codes >= 0) & ~times.isna()
     keys = np.arange(len(index)) if times is None else calendar.sort_keys(times)
     same, order = codes[1:] == codes[:-1], None
-    if not (present.all() and np.where(same, keys[1:] >= keys[:-1], codes[1:] > codes[:-1]).all()):
+    onward = same if times is None else same & (keys[1:] >= keys[:-1])
+    if not (present.all() and (onward | (codes[1:] > codes[:-1])).all()):
         order = np.flatnonzero(present)
         order = order[keys[order].argsort(kind="stable")]
         order = order[codes[order].argsort(kind="stable")]
@@ -173,7 +174,7 @@ def arrange(
     stamps = stamps if order is None else stamps[order]
     if isinstance(stamps, pd.MultiIndex):
         stamps = pd.RangeIndex(len(stamps))
-    if distinct and (repeated := same & (keys[1:] == keys[:-1])).any():
+    if distinct and times is not None and (repeated := same & (keys[1:] == keys[:-1])).any():
         raise DataError(
             f"{names[0] or 'The index'!r} has the time {stamps[1:][repeated][0]} more than once in "
             "one series. If the frame stacks several series, name their column with panel=; "
@@ -197,7 +198,9 @@ def arrange(
         np.zeros(len(labels), int) if series is None else dtypes.positions(labels, learned.labels)
     )
     if learned.grid is None:
-        steps = np.arange(len(codes)) - np.repeat(edges[:-1], np.diff(edges))
+        steps = np.arange(len(codes))
+        if len(edges) > 2:
+            steps -= np.repeat(edges[:-1], np.diff(edges))
     else:
         steps = learned.grid.steps(stamps, names[0] or "index")
     return order, Clock(learned, stamps, edges, known, reach, steps, resumed)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 from formulaic.transforms import contrasts as contr
 
 from lsqformula import limits
+from lsqformula.caching import cached_property
 from lsqformula.design.dtypes import Array
 from lsqformula.design.nodes import Call, Node
 from lsqformula.design.parser import Term

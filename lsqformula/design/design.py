@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lsqformula import limits
+from lsqformula.caching import cached_property
 from lsqformula.design.coding import Coding, Piece
 from lsqformula.design.dtypes import Array, Kind
 from lsqformula.design.nodes import Call, Const, Node, call
@@ -59,13 +59,22 @@ class Design:
     entangled: tuple[str, ...] = ()  # factors whose value in one row depends on the others
     origin: tuple[Array, Array] | None = None
 
-    @property
+    @cached_property
     def shift(self) -> Array:
         return np.zeros(self.layout.size) if self.origin is None else self.origin[0]
 
-    @property
+    @cached_property
     def scale(self) -> Array:
         return np.ones(self.layout.size) if self.origin is None else self.origin[1]
+
+    @cached_property
+    def moved(self) -> list[int]:
+        """The block columns that are shifted or scaled."""
+        return (
+            []
+            if self.origin is None
+            else np.flatnonzero((self.shift != 0) | (self.scale != 1)).tolist()
+        )
 
     @cached_property
     def offset(self) -> Node | None:
@@ -133,7 +142,7 @@ class Design:
         large = [p for p in self.pieces if p.width >= ELIMINATED_LEVELS and qualifies(p)]
         return max(large, key=lambda p: p.width) if large and self.storage == "eliminated" else None
 
-    @property
+    @cached_property
     def groups(self) -> int:
         """The number of levels of the eliminated category."""
         eliminated = self.eliminated

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import math
 import numbers
 from typing import Any, Literal, NamedTuple
 
@@ -168,9 +169,9 @@ def missing(values: Any, rows: int) -> Array | None:
     """Where numbers are NaN, or None if nowhere."""
     if values.dtype.kind != "f" or not rows:
         return None
-    spans = parallel.slices(rows, SCAN_ROWS)
+    spans = (slice(start, start + SCAN_ROWS) for start in range(0, rows, SCAN_ROWS))
     # The minimum is NaN if any value is, and needs no temporary array.
-    hit = [span for span in spans if np.isnan(values[span].min())]
+    hit = [span for span in spans if math.isnan(np.minimum.reduce(values[span]))]
     if not hit:
         return None
     mask = np.zeros(rows, bool)

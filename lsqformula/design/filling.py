@@ -26,17 +26,15 @@ class Filler:
     def __init__(self, design: Design, targets: bool = True) -> None:
         self.design, self.targets = design, targets
         self._buffer = np.empty(0)
-        shift, scale = design.shift, design.scale
-        moved = np.flatnonzero((shift != 0) | (scale != 1))
-        self._moved = moved if targets else moved[moved < design.layout.targets[0]]
+        self._width = design.layout.dense if targets else int(design.layout.targets[0])
+        self._moved = [position for position in design.moved if position < self._width]
 
     @np.errstate(all="ignore")  # the caller finds and explains what is not finite
     def __call__(
         self, rows: Rows, out: Array | None = None
     ) -> tuple[Array, list[Entry], Array | None]:
         """The dense columns, the sparse entries, and the codes of the eliminated category."""
-        design, layout = self.design, self.design.layout
-        width = layout.dense if self.targets else layout.targets[0]
+        design, layout, width = self.design, self.design.layout, self._width
         if out is None:
             if len(self._buffer) < width * rows.size:
                 self._buffer = np.empty(width * (rows.size + rows.size // 64 + 1))
@@ -152,8 +150,23 @@ def with_origin(design: Design, sample: Rows) -> Design:
         if design.intercept or design.groups:
             shift[1 : layout.dense] = _centres(columns) / scale[1 : layout.dense]
     moved = replace(design, origin=(shift, scale))
-    vars(moved).update({name: value for name, value in vars(design).items() if name != "origin"})
+    vars(moved).update(
+        {
+            name: value
+            for name, value in vars(design).items()
+            if name not in ("origin", "shift", "scale", "moved")
+        }
+    )
     return moved
+
+
+def needs_no_origin(cross: Array, dense: int) -> bool:
+    """Whether the Gram of unshifted columns shows none far from zero or of extreme size."""
+    weight, *sums = cross[0, :dense].tolist()
+    return all(
+        _EXTREME**-2 < squares < _EXTREME**2 and total * total < 0.95 * squares * weight
+        for total, squares in zip(sums, cross.diagonal()[1:dense].tolist())
+    )
 
 
 def _centres(columns: Array) -> Array:

@@ -3,19 +3,34 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from lsqformula.caching import cached_property
 from lsqformula.design import bases, levels, macros, transforms
 from lsqformula.design.coding import Coding, Factor, Piece, pieces_of
 from lsqformula.design.design import Design, Storage
 from lsqformula.design.dtypes import LABELS
-from lsqformula.design.nodes import Call, Const, Foreign, Node, calls, plain, walk, with_children
+from lsqformula.design.nodes import (
+    Call,
+    Column,
+    Const,
+    Foreign,
+    Node,
+    calls,
+    plain,
+    walk,
+    with_children,
+)
 from lsqformula.design.spec import Named, Spec, is_raw_poly
 from lsqformula.design.summaries import Moments, Scan, Summary, moments_of, not_finite
 from lsqformula.design.table import Rows, inputs
 from lsqformula.design.transforms import LEARNERS
 from lsqformula.errors import DataError, FormulaError, LsqError
+
+_REMEMBERED_LEVELS = 200
+_last_designs: WeakKeyDictionary[Spec, tuple[str, Design]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -68,22 +83,32 @@ class Learner:
         self.scan = scan.needing(inputs(*self._nodes.values()))
         self._sample = self.scan.first_rows(1)
         table = self._sample.table
-        self._entangled = [part for part, node in self._nodes.items() if table.entangled(node)]
-        for part in self._others:
-            self._check_number(part)
         categories = {
             part: node
             for part in self._named
             if _is_marked(node := nodes[part]) or table.kind(node) in LABELS
         }
-        self.factors = levels.learn(categories, self.scan.first_partition() if guess else self.scan)
+        for part in self._others:
+            self._check_number(part)
+        self._categories = levels.learn(
+            categories, self.scan.first_partition() if guess else self.scan
+        )
+
+    @cached_property
+    def _factors(self) -> dict[Named, Factor]:
+        factors = dict(self._categories)
         for part in self._named:
-            if part not in categories:
+            if part not in factors:
                 with in_term(part.name):
-                    self.factors[part] = _numeric(part, nodes[part], self._sample)
+                    factors[part] = _numeric(part, self._nodes[part], self._sample)
+        return factors
+
+    @cached_property
+    def _entangled(self) -> list[Named]:
+        return [part for part, node in self._nodes.items() if self._sample.table.entangled(node)]
 
     def design(self, spec: Spec, storage: Storage) -> Design:
-        factors = {i: self.factors[spec.factors[i]] for i in spec.used}
+        factors = {i: self._factors[spec.factors[i]] for i in spec.used}
         own = (
             {*spec.responses, *spec.offsets, *(spec.factors[i] for i in spec.used)}
             if self._entangled
@@ -99,8 +124,26 @@ class Learner:
             entangled=tuple(part.name for part in self._entangled if part in own),
         )
 
+    def sole_design(self, spec: Spec, storage: Storage) -> Design:
+        """The design of a formula that is fitted alone.
+
+        With nothing learned but a few levels, it is the one that the same plan and levels gave
+        last time, whose layout and names are already worked out.
+        """
+        found = [f.full.levels for f in self._categories.values() if f.full.levels is not None]
+        if not spec.repeatable or self._learned or sum(map(len, found)) > _REMEMBERED_LEVELS:
+            return self.design(spec, storage)
+        kinds = [self.scan.kind(name) for name in spec.columns]
+        key = repr((storage, kinds, [levels.tolist() for levels in found]))
+        known = _last_designs.get(spec)
+        if known is None or known[0] != key:
+            known = _last_designs[spec] = key, self.design(spec, storage)
+        return known[1]
+
     def _check_number(self, part: Named) -> None:
         node, table = self._nodes[part], self._sample.table
+        if isinstance(node, Column) and table.kind(node) == "number":
+            return
         with in_term(part.name):
             if table.kind(node) == "category" and table.coded(node).values.dtype.kind not in "biuf":
                 raise DataError(

@@ -57,7 +57,7 @@ class _Seen(NamedTuple):
 def present(codes: dtypes.Array, count: int) -> dtypes.Array:
     """Which codes occur, with one more entry for -1. The first rows often show them all."""
     found = np.zeros(count + 1, bool)
-    found[codes[: _HEAD + 16 * count]] = True
+    found[codes[: _HEAD + 16 * count].astype(np.intp)] = True
     if not found[:-1].all():
         found[codes[_HEAD + 16 * count :]] = True
     return found

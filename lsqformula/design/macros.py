@@ -207,11 +207,10 @@ def expand(
             return passed_on or node.function == "labels.where"
         return holds_labels(node.name) if isinstance(node, Column) else _is_text(node)
 
-    if any(map(labels, args)):
-        if name in COMPARISONS or name == "where":
-            return folded(Call(f"labels.{name}", tuple(args)))
-        if name == "add" and any(map(_is_text, args)):
-            return foreign(Foreign(None, _concatenate), args, {})
+    if (name in COMPARISONS or name == "where") and any(map(labels, args)):
+        return folded(Call(f"labels.{name}", tuple(args)))
+    if name == "add" and any(map(_is_text, args)):
+        return foreign(Foreign(None, _concatenate), args, {})
     return _numeric(name, args)
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from lsqformula.caching import cached_property
 from lsqformula.design import parser
 from lsqformula.design.binding import Binder, Schema
 from lsqformula.design.functions import LOOKBACK, TEMPORAL
@@ -37,6 +37,7 @@ class Spec:
     terms: tuple[Term, ...]
     offsets: tuple[Named, ...] = ()
     settings: str = ""  # the values that tuning gave to names in the formula
+    repeatable: bool = False  # whether the same names would bind to the same nodes again
 
     @cached_property
     def used(self) -> list[int]:
@@ -159,4 +160,4 @@ def specify(
         raise FormulaError(
             f"The formula {formula!r} has nothing to fit. Add a term or an intercept."
         )
-    return Spec(formula, responses, factors, tuple(terms), tuple(offsets))
+    return Spec(formula, responses, factors, tuple(terms), tuple(offsets), "", binder.repeatable)

@@ -1,7 +1,7 @@
 """The values of expressions on one partition of the data, and on blocks of its rows."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -76,16 +76,16 @@ class Table:
         return Rows(self, index, len(index))
 
     def kind(self, node: Node) -> Kind:
+        if known := self._cache.get(("kind", node)):
+            return known
         if isinstance(node, Const) or (isinstance(node, Call) and node.function in ROWWISE):
             return "number"
         if isinstance(node, Call) and node.function in TEMPORAL:
             return self.kind(node.args[0]) if node.function == "lag" else "number"
 
-        def classify() -> Kind:
-            values = self.series(node)
-            return "number" if values.ndim == 2 else dtypes.kind_of(values, describe(node))
-
-        return self.cached(("kind", node), classify)
+        values = self.series(node)
+        kind = "number" if values.ndim == 2 else dtypes.kind_of(values, describe(node))
+        return self._cache.setdefault(("kind", node), kind)
 
     def series(self, node: Node) -> Any:
         """The values as pandas holds them: a Series, or a frame for several columns."""
@@ -202,7 +202,9 @@ class Table:
 
         def translate() -> tuple[Array, pd.Index]:
             codes, values, _ = self.coded(node)
-            if values is not levels:
+            if not (
+                values is levels or (isinstance(values, pd.RangeIndex) and values.equals(levels))
+            ):
                 lookup = dtypes.positions(values, levels)
                 if not np.array_equal(lookup, np.arange(len(values))):
                     lookup = np.append(np.where(lookup < 0, UNSEEN, lookup), MISSING)
@@ -221,22 +223,25 @@ class Table:
             combined |= mask
         return combined
 
-    def masks(self, nodes: Iterable[Node]) -> list[Array | None]:
-        nodes = list(nodes)
-        if self.size > dtypes.SCAN_ROWS // 4:
+    def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
+        cache = self._cache
+        if fresh := [node for node in nodes if ("missing", node) not in cache]:
+            # Only plain columns go to threads: the others may wait on this thread's lock.
             plain_ = [
-                n
-                for n in nodes
-                if isinstance(n, Column)
-                and ("missing", n) not in self._cache
-                and self.kind(n) == "number"
+                node
+                for node in fresh
+                if self.size > dtypes.SCAN_ROWS
+                and isinstance(node, Column)
+                and self.kind(node) == "number"
             ]
-            arrays = [self.numbers(node) for node in plain_]
-            for node, mask in zip(
-                plain_, parallel.each(lambda a: dtypes.missing(a, self.size), arrays)
-            ):
-                self._cache["missing", node] = mask
-        return [self.cached(("missing", node), lambda: self._missing(node)) for node in nodes]  # noqa: B023
+            scanned = parallel.each(
+                lambda a: dtypes.missing(a, self.size), [self.numbers(node) for node in plain_]
+            )
+            cache.update((("missing", node), mask) for node, mask in zip(plain_, scanned))
+            for node in fresh:
+                if ("missing", node) not in cache:
+                    cache["missing", node] = self._missing(node)
+        return [cache["missing", node] for node in nodes]
 
     def _missing(self, node: Node) -> Array | None:
         if isinstance(node, Call) and isinstance(node.function, Foreign):

@@ -1,7 +1,7 @@
-"""Many small systems at once, vectorised across systems.
+"""Many small systems at once: Cholesky, vectorised across systems.
 
-This is elimination on each Gram as it stands. A system that needs more care than that is marked
-doubtful, for the main solver.
+Each Gram is factored as it stands. A system that needs more care than that is marked doubtful,
+for the main solver.
 """
 
 from typing import NamedTuple
@@ -20,67 +20,63 @@ class Solved(NamedTuple):
 
     theta: Array
     ssr: Array
-    inverse: Array  # of the Gram, lower triangle only
+    root: Array  # (rank, columns, systems): its Gram is the inverse of the system's
+    variance: Array  # that inverse's diagonal
     kept: Array
     doubtful: Array
 
 
 def batch_size(width: int) -> int:
     """How many systems of this width to solve together."""
-    return max(512, 250_000 // width**2)
+    return max(512, 400_000 // width**2)
 
 
 @np.errstate(all="ignore")  # overflow ends as NaN, which is doubtful
-def solve_many(cross: Array, count: Array, noise: Array) -> Solved:
-    """Regress the last column on the others, in order, overwriting `cross`.
+def solve_many(cross: Array, count: Array, relative: float, absolute: Array) -> Solved:
+    """Regress the last column on the others, in order, overwriting `cross` with its factor.
 
     `cross` is (columns, columns, systems), and only its lower triangle is read. `count` bounds
-    each system's rank. `noise` is the norm of the rounding in each predictor.
+    each system's rank. In every system, the norm of a predictor's rounding is at most its entry
+    of `absolute`, plus `relative` times its own norm.
     """
-    p = len(cross) - 1
-    steps = np.arange(p + 1)
-    squares = cross[steps, steps]
-    kept = np.empty((p, cross.shape[2]), bool)
-    doubtful = np.zeros(cross.shape[2], bool)
-    room = count.copy()
-    column = np.empty_like(squares)
-    # Rows to update at once: few systems cannot pay for a call on each row.
-    band = max(1, 30_000 // max(squares.size, 1))
-    for j in range(p):
-        column[:j], column[j:] = cross[j, :j], cross[j:, j]
-        possible = (room > 0) & (squares[j] != 0)
-        np.logical_and(possible, column[j] > UNRESOLVED * squares[j], out=kept[j])
-        doubtful |= possible ^ kept[j]
-        room -= kept[j]
-        reciprocal = 1 / column[j]
-        if not kept[j].all():
-            reciprocal[~kept[j]] = 0
-        scaled = column * reciprocal
-        for low in range(0, p + 1, band):
-            high = low + band
-            cross[low:high, :high] -= scaled[low:high, None] * column[:high]
-        cross[j, :j], cross[j:, j], cross[j, j] = scaled[:j], scaled[j:], -reciprocal
-    inverse = np.negative(cross[:p, :p], out=cross[:p, :p])
-    variance, theta = inverse[steps[:p], steps[:p]], cross[p, :p]
-    ssr = np.where(room > 0, cross[p, p], 0.0)
-    strain = variance * np.maximum(squares[:p], AMPLIFICATION * (8 * ROUNDINGS * noise) ** 2)
-    doubtful |= ~(strain.max(axis=0, initial=0.0) <= AMPLIFICATION)
-    size = squares[p] + np.einsum("is,is,is->s", theta, theta, squares[:p])
-    doubtful |= (room > 0) & ~(ssr * AMPLIFICATION >= size)
-    return Solved(theta, ssr, inverse, kept, doubtful)
+    p, systems = len(cross) - 1, cross.shape[2]
+    squares = np.einsum("iis->is", cross).copy()
+    floors = UNRESOLVED * squares[:p]
+    kept, doubtful = np.empty((p, systems), bool), np.zeros(systems, bool)
+    inverse, room = np.zeros((p + 1, p, systems)), count.astype(np.int32)
+    band = max(1, 8_192 // max(systems, 1))
+    for j in range(p + 1):
+        row, column = cross[j, :j], cross[j:, j]
+        if j:
+            column -= np.einsum("iks,ks->is", cross[j:, :j], row)
+            for low in range(0, j, band):  # the inverse is triangular
+                part = slice(low, min(low + band, j))
+                np.einsum("kis,ks->is", inverse[low:j, part], row[low:], out=inverse[j, part])
+        if j < p:
+            possible = (room > 0) & (squares[j] != 0)
+            np.logical_and(possible, column[0] > floors[j], out=kept[j])
+            doubtful |= possible ^ kept[j]
+            room -= kept[j]
+            reciprocal = np.divide(1.0, np.sqrt(column[0]), out=inverse[j, j], where=kept[j])
+            column[1:] *= reciprocal
+            inverse[j, :j] *= -reciprocal
+    root, theta, ssr = inverse[:p], inverse[p], cross[p, p] * (room > 0)
+    variance = np.einsum("kis,kis->is", root, root)
+    margin = 2 * AMPLIFICATION * (8 * ROUNDINGS) ** 2
+    strain = np.einsum("is,is->s", variance, squares[:p]) * (1 + margin * relative**2)
+    strain += (margin * absolute**2) @ variance
+    size = squares[p] + np.einsum("is,is->s", theta * theta, squares[:p])
+    doubtful |= ~(strain <= AMPLIFICATION) | ((room > 0) & ~(ssr * AMPLIFICATION >= size))
+    return Solved(theta, np.abs(ssr), root, variance, kept, doubtful)
 
 
-def unshifted(solved: Solved, shift: Array) -> tuple[Array, Array]:
-    """θ and the inverse Gram's diagonal for columns before `shift` was subtracted.
+def unshift(solved: Solved, shift: Array) -> None:
+    """Make θ and the variances those of the columns before `shift` was subtracted.
 
-    Column 0 must be the constant wherever a shift is not zero.
+    Column 0 must be the constant, unless the shift is zero.
     """
-    p = len(solved.theta)
-    theta, variance = solved.theta.copy(), solved.inverse[np.arange(p), np.arange(p)]
-    if p and shift.any():
-        theta[0] += shift[p] - (shift[1:p] * theta[1:]).sum(axis=0)
-        for i in range(1, p):
-            row = solved.inverse[i]
-            across = (row[1:i] * shift[1:i]).sum(axis=0) - row[0]
-            variance[0] += shift[i] * (2 * across + row[i] * shift[i])
-    return theta, variance
+    theta, root = solved.theta, solved.root
+    if len(theta):
+        theta[0] += shift[-1] - np.einsum("is,is->s", shift[1:-1], theta[1:])
+        constant = root[:, 0] - np.einsum("kis,is->ks", root[:, 1:], shift[1:-1])
+        np.einsum("ks,ks->s", constant, constant, out=solved.variance[0])

@@ -37,6 +37,13 @@ class Rounding(NamedTuple):
         norms = np.sqrt(gram.cross[0].diagonal()[: len(self.relative)])
         return self.relative * norms + self.absolute * norms[0]
 
+    def of_batch(self, columns: Array, shift: Array, weight: Array) -> tuple[float, Array]:
+        """Bounds on some columns' relative rounding, and on the rest, in systems shifted further."""
+        relative, shift = self.relative[columns], shift[: len(columns)]
+        size = np.maximum(shift.max(axis=1), -shift.min(axis=1))
+        absolute = (self.absolute[columns] + relative * size) * np.sqrt(weight.max())
+        return relative.max(initial=0.0), absolute
+
 
 class System(NamedTuple):
     """Which columns of a Gram are regressed on which."""
@@ -171,7 +178,6 @@ def _attempt(system: System, gram: Gram) -> tuple[Solution, Basis | None]:
     """The solution that this Gram gives, and a better basis if it cannot be trusted."""
     view = _View(system, gram)
     p, scale = len(system.columns), view.scale
-    raw_norms = np.sqrt(gram.cross[0].diagonal()[: view.size])
     noise = system.rounding.norms(gram)
     tolerance = ROUNDINGS * noise[view.columns]
     if view.stand_ins is not None:
@@ -180,9 +186,9 @@ def _attempt(system: System, gram: Gram) -> tuple[Solution, Basis | None]:
     kept, inverse = inverse_root(view.cross[:p, :p], np.maximum(negligible[:p], UNRESOLVED))
 
     # The skipped columns and the targets, each regressed on the kept columns before it.
-    is_other = np.ones(len(scale), bool)
-    is_other[kept] = False
-    others, skips = np.flatnonzero(is_other), p - len(kept)
+    others, skips = np.arange(p, len(scale)), p - len(kept)
+    if skips:
+        others = np.delete(np.arange(len(scale)), kept)
     effects = inverse.T @ view.cross[kept[:, None], others]
     if skips:
         effects[kept[:, None] > others] = 0
@@ -196,7 +202,11 @@ def _attempt(system: System, gram: Gram) -> tuple[Solution, Basis | None]:
     lifted = view.lift(weights)
     root, null = lifted.pick(slice(len(kept))), lifted.pick(slice(len(kept), p))
     aliased = view.columns[others[:skips]]
-    slack = 1e-8 * raw_norms[aliased] + 16 * ROUNDINGS * noise @ np.abs(null.matrix)
+    slack = np.zeros(0)
+    if skips:
+        norms = np.sqrt(gram.cross[0].diagonal())
+        slack = 1e-8 * norms[aliased] + 16 * ROUNDINGS * noise @ np.abs(null.matrix)
+        slack /= norms[0] or 1.0
     solution = Solution(
         residual=lifted.pick(slice(p, None)),
         ssr=np.maximum(pivots[skips:], 0) * view.norms[p:] ** 2,
@@ -204,7 +214,7 @@ def _attempt(system: System, gram: Gram) -> tuple[Solution, Basis | None]:
         kept=view.columns[kept],
         aliased=aliased,
         null=null,
-        slack=slack / (raw_norms[0] or 1.0),
+        slack=slack,
         group_weights=view.group_weights,
         delicate=view.stand_ins is not None,
     )

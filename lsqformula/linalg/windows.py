@@ -39,55 +39,58 @@ def batches(windows: Windows) -> list[Array]:
     return found
 
 
-def grams(windows: Windows, runs: Array) -> Iterator[tuple[Array, Array, Array]]:
+def grams(windows: Windows, runs: Array) -> Iterator[tuple[Array, ...]]:
     """For some runs: rows, the lower triangles of their windows' Grams, and their shifts."""
-    first, stop = windows.edges[runs], windows.edges[runs + 1]
-    shift = _shifts(windows, first, stop)
-    width, ages = len(shift), windows.ages
-    back = np.arange((first - windows.starts[first]).max() + 1)
-    # Entry k holds the k rows before the run.
-    rows = np.maximum(first[:, None] - back, windows.starts[first][:, None])
-    earlier = _products(windows, rows, shift)
-    earlier[:, :, 0] = 0
-    if ages is not None:
-        earlier *= np.exp2(ages[rows] - ages[first][:, None])
-    earlier = earlier.cumsum(axis=2, out=earlier).reshape(len(earlier), -1)
-    carried, step = None, max(batch_size(width) // len(runs), 64) * 2
-    for offset in range(0, (stop - first).max(), step):
-        rows = first[:, None] + np.arange(offset, min(offset + step, (stop - first).max()))
-        inside = (rows < stop[:, None]).ravel()
-        rows = np.minimum(rows, stop[:, None] - 1)
+    first, stop = windows.edges[runs, None], windows.edges[runs + 1, None]
+    shift, ages = _shifts(windows, first[:, 0], stop[:, 0]), windows.ages
+    width, earlier = len(shift), _suffixes(windows, first, shift)
+    carried, length = None, int((stop - first).max())
+    step = 2 * max(batch_size(width) // len(runs), 64)
+    for offset in range(0, length, step):
+        rows = first + np.arange(offset, min(offset + step, length))
+        inside = (rows < stop).ravel()
+        np.minimum(rows, stop - 1, out=rows)
         sums = _products(windows, rows, shift)
         if carried is not None:
-            sums[:, :, 0] += carried * (
-                1
-                if ages is None
-                else np.exp2(
-                    ages[first + offset - 1 - np.maximum(first + offset - stop, 0)]
-                    - ages[rows[:, 0]]
-                )
+            last, totals = carried
+            sums[:, :, 0] += (
+                totals if ages is None else totals * np.exp2(ages[last] - ages[rows[:, 0]])
             )
         _accumulate(sums, None if ages is None else ages[rows])
-        carried = sums[:, :, -1].copy()
-        taken = (
-            np.maximum(first[:, None] - windows.starts[rows], 0)
-            + len(back) * np.arange(len(runs))[:, None]
-        )
-        before = earlier.take(taken.ravel(), axis=1, mode="clip")
+        carried = rows[:, -1], sums[:, :, -1].copy()
+        before = _pick(earlier, np.maximum(first - windows.starts[rows], 0))
         if ages is not None:
-            before *= np.exp2(ages[first][:, None] - ages[rows]).ravel()
-        sums, cross = sums.reshape(len(sums), -1), np.empty((width, width, rows.size))
+            before = before * np.exp2(ages[first] - ages[rows])
+        cross = np.empty((width, width, *rows.shape))
         for i in range(width):
-            part = slice(i * (i + 1) // 2, (i + 1) * (i + 2) // 2)
-            np.add(sums[part], before[part], out=cross[i, : i + 1])
-        found = rows.ravel(), cross, np.repeat(shift, rows.shape[1], axis=1)
-        if not inside.all():
-            found = (
-                found[0][inside],
-                found[1].compress(inside, axis=2),
-                found[2].compress(inside, axis=1),
-            )
-        yield found
+            np.add(sums[_row(i)], before[_row(i)], out=cross[i, : i + 1])
+        found = rows.ravel(), cross.reshape(width, width, -1), shift.repeat(rows.shape[1], axis=1)
+        yield found if inside.all() else tuple(part.compress(inside, axis=-1) for part in found)
+
+
+def _row(i: int) -> slice:
+    """Where row i lies in a packed lower triangle."""
+    return slice(i * (i + 1) // 2, (i + 1) * (i + 2) // 2)
+
+
+def _suffixes(windows: Windows, first: Array, shift: Array) -> Array:
+    """For each run, entry k sums the k rows before it."""
+    start = windows.starts[first]
+    rows = np.maximum(first - np.arange((first - start).max() + 1), start)
+    sums = _products(windows, rows, shift)
+    sums[:, :, 0] = 0
+    if windows.ages is not None:
+        sums *= np.exp2(windows.ages[rows] - windows.ages[first])
+    return sums.cumsum(axis=2, out=sums)
+
+
+def _pick(sums: Array, entries: Array) -> Array:
+    """`sums[:, run, entries[run]]`: a view where every window moves on by one row."""
+    top, count = entries[0, 0], entries.shape[1]
+    if (entries == top - np.arange(count)).all():
+        return sums[:, :, top::-1][:, :, :count]
+    flat = entries + sums.shape[2] * np.arange(len(entries))[:, None]
+    return sums.reshape(len(sums), -1).take(flat, axis=1, mode="clip")
 
 
 def _shifts(windows: Windows, first: Array, stop: Array) -> Array:
@@ -110,9 +113,7 @@ def _products(windows: Windows, rows: Array, shift: Array) -> Array:
     width = len(columns)
     out = np.empty((width * (width + 1) // 2, *rows.shape))
     for i in range(width):
-        np.multiply(
-            weighted[i], columns[: i + 1], out=out[i * (i + 1) // 2 : (i + 1) * (i + 2) // 2]
-        )
+        np.multiply(weighted[i], columns[: i + 1], out=out[_row(i)])
     return out
 
 

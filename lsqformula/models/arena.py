@@ -311,7 +311,9 @@ class Arena:
             )
             cross, steps = train.copy(), np.arange(width)
             cross[steps, steps] += ridge
-            solved = batched.solve_many(cross, np.full(len(chunk), width), noise[:-1])
+            solved = batched.solve_many(
+                cross, np.full(len(chunk), width), 0.0, noise[:-1].max(axis=1)
+            )
             vectors = np.vstack([-solved.theta, np.ones(len(chunk))])
             ranks, sums, good = solved.kept.sum(axis=0), [], ~solved.doubtful
             for gram in (train, test):

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from lsqformula.caching import cached_property
 from lsqformula.design import calendar, clock, dtypes
 from lsqformula.design.binding import Schema
 from lsqformula.design.clock import Calendar

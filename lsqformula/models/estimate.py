@@ -1,11 +1,11 @@
 """A solution read back through its design, as the coefficients that users see."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from lsqformula.caching import cached_property
 from lsqformula.design.design import Design
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.gram import Gram
@@ -61,6 +61,8 @@ class Estimate:
         """Combinations of a block's shifted columns, as coefficients of the design's own."""
         design, matrix = self.design, combination.matrix
         scale, positions = design.scale, design.positions
+        if not (design.moved or design.centred_powers or design.groups):
+            return Loadings(matrix.take(positions, axis=0), None)
 
         def times(rows: Array, columns: Array | slice) -> Array:
             if low is None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lsqformula.design.filling import needs_no_origin
 from lsqformula.design.learning import Learner
 from lsqformula.design.nodes import Column, Node
 from lsqformula.errors import LsqError
@@ -16,6 +17,8 @@ from lsqformula.models.keys import Keys
 from lsqformula.models.problem import Evidence, Problem
 
 _WORTH_TRUSTING = 50_000
+# Up to this size, a Gram costs less than the sample that would tell whether to shift its columns.
+_SMALL_CELLS = 30_000
 
 
 def solve_job(job: Job, keys: Keys | None = None, centre: bool = True) -> tuple[Evidence, Solution]:
@@ -23,7 +26,11 @@ def solve_job(job: Job, keys: Keys | None = None, centre: bool = True) -> tuple[
     evidence = gather(job, keys, centre and job.options.method is None)
     problem = evidence.problem
     solution = methods.least_squares(problem, evidence.total, job.options.ridge, evidence.regram)
-    if centre and Estimate(problem.design, solution, Sums(0, 0, 0, 0)).misplaces_powers:
+    if (
+        centre
+        and problem.design.centred_powers
+        and Estimate(problem.design, solution, Sums(0, 0, 0, 0)).misplaces_powers
+    ):
         return solve_job(job, keys, centre=False)
     return evidence, solution
 
@@ -42,7 +49,12 @@ def gather(job: Job, keys: Keys | None, centre: bool) -> Evidence:
 
     def attempt(job: Job, guess: bool) -> Evidence:
         learner = Learner([job.spec], job.sample, centre, guess)
-        design = learner.design(job.spec, job.options.storage)
+        design = learner.sole_design(job.spec, job.options.storage)
+        if job.sample.size_hint * design.layout.size <= _SMALL_CELLS and not job.sample.lazy:
+            with suppress(LsqError):
+                evidence = Evidence(Problem(design, learner.scan, keys))
+                if needs_no_origin(evidence.total.cross[0], design.layout.dense):
+                    return evidence
         return Evidence(Problem.centred(design, learner.scan, keys))
 
     trusted = _trusted(job)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from lsqformula import parallel
+from lsqformula.caching import cached_property
 from lsqformula.design.design import Design
 from lsqformula.design.learning import Learner
 from lsqformula.design.nodes import Column, calls
@@ -98,8 +99,9 @@ def fit_by(request: Request, spec: Spec) -> Many:
         alone &= results.nobs > 0
     if alone.any() and results.nobs[alone].sum() <= _GATHERED_ROWS:
         separate = separate.gathered(alone)
-    results.theta[:, alone] = results.bse[:, alone] = results.rms[alone] = np.nan
-    for key in np.flatnonzero(alone):
+    keys = np.flatnonzero(alone)
+    results.theta[:, keys] = results.bse[:, keys] = results.rms[keys] = np.nan
+    for key in keys:
         with suppress(DataError):  # such as too few distinct values for a polynomial
             model = separate(key)
             results.put(key, design.all_names, model.estimate, model.covariance)
@@ -180,13 +182,9 @@ def _solve(problem: Problem, shift: Array, results: Results) -> Array:
     def batch(keys: slice) -> Array:
         count, weight = gram.count[keys], cross[0, 0, keys]
         own = cross[:, :, keys][every[:, None], every]
-        size = np.sqrt(cross[columns, columns, keys]) + np.abs(shift[columns, keys]) * np.sqrt(
-            weight
+        solved = batched.solve_many(
+            own, count, *rounding.of_batch(columns, shift[every, keys], weight)
         )
-        noise = rounding.relative[columns, None] * size + rounding.absolute[
-            columns, None
-        ] * np.sqrt(weight)
-        solved = batched.solve_many(own, count, noise)
         results.put_many(
             keys,
             design,

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from lsqformula.design import learning
 from lsqformula.design.functions import LOOKBACK
 from lsqformula.design.nodes import Column, calls
-from lsqformula.design.spec import Spec, reach, specify
+from lsqformula.design.plans import plan
+from lsqformula.design.spec import Spec, reach
 from lsqformula.errors import OptionError
 from lsqformula.models.data import Data, Timing, attach, schema_of
 from lsqformula.models.options import Options
@@ -60,7 +61,7 @@ class Request(NamedTuple):
         return cls(source, Options.checked(cluster=clusters, **given), cv, groups, extra)
 
     def spec(self, formula: str, scope: Mapping[str, Any]) -> Spec:
-        return specify(formula, schema_of(self.source), scope, {*self.options.columns, *self.extra})
+        return plan(formula, schema_of(self.source), scope, {*self.options.columns, *self.extra})
 
     def columns(self, specs: Sequence[Spec]) -> list[str]:
         used = (name for spec in specs for name in spec.columns)

@@ -30,6 +30,12 @@ class Results(NamedTuple):
     nobs: Array
 
     @classmethod
+    def unset(cls, width: int, count: int) -> "Results":
+        """For a caller that will fill in every fit."""
+        shape = width, count
+        return cls(np.empty(shape), np.empty(shape), np.empty(count), np.empty(count, np.int64))
+
+    @classmethod
     def empty(cls, width: int, count: int) -> "Results":
         return cls(
             np.full((width, count), np.nan),
@@ -63,14 +69,18 @@ class Results(NamedTuple):
         weight: Array,
     ) -> None:
         """Fill in a batch that was solved on some scaled columns and the response, less `shift`."""
-        theta, variance = batched.unshifted(solved, shift)
-        df = count - solved.kept.sum(axis=0)
-        errors = np.sqrt(variance * (solved.ssr / np.where(df > 0, df, np.nan)))
+        batched.unshift(solved, shift)
+        theta, variance = solved.theta, solved.variance
+        df = count - np.add.reduce(solved.kept, axis=0, dtype=np.int32)
+        variance *= solved.ssr / df
+        errors = np.sqrt(variance, out=variance)
         if not solved.kept.all():
             theta[~solved.kept] = errors[~solved.kept] = np.nan
         for row, column in enumerate(columns):
-            listed, scale = int(np.argmax(design.positions == column)), design.scale[column]
-            self.theta[listed, at], self.bse[listed, at] = theta[row] * scale, errors[row] * scale
+            if (scale := design.scale[column]) != 1:
+                theta[row], errors[row] = theta[row] * scale, errors[row] * scale
+            listed = int(np.argmax(design.positions == column))
+            self.theta[listed, at], self.bse[listed, at] = theta[row], errors[row]
         self.rms[at] = np.sqrt(solved.ssr / weight)
 
 

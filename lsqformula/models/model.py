@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
+from lsqformula.caching import cached_property
 from lsqformula.design.clock import Calendar
 from lsqformula.design.table import Rows
 from lsqformula.errors import UnavailableError

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from lsqformula import limits
+from lsqformula.caching import cached_property
 from lsqformula.design import filling
 from lsqformula.design.design import Design
 from lsqformula.design.filling import Filler

@@ -57,14 +57,15 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
         problem.design, solution.target(0), Sums.of(problem.design, evidence.total, solution.ssr[0])
     )
     mask = problem.sample.criteria.mask(table)
-    results = Results.empty(len(design.names), table.size)
-    reached = np.arange(table.size + 1) if mask is None else np.append(0, mask.cumsum())
-    results.nobs[:] = reached[1:] - reached[starts[0]]
-    ready = results.nobs >= (
-        max(len(solution.kept), 1) if min_rows is None else whole_number(min_rows, "min_rows")
-    )
-    if min_rows is None and isinstance(window, int | np.integer):
-        ready &= np.arange(1, table.size + 1) - starts[0] == window
+    results = Results.unset(len(design.names), table.size)
+    results.theta[pooled.aliased] = results.bse[pooled.aliased] = np.nan
+    lengths = np.subtract(np.arange(1, table.size + 1), starts[0], out=results.nobs)
+    full = lengths == window if min_rows is None and isinstance(window, int | np.integer) else True
+    if mask is not None:
+        reached = np.append(0, mask.cumsum())
+        results.nobs[:] = reached[1:] - reached[starts[0]]
+    fewest = max(len(solution.kept), 1) if min_rows is None else whole_number(min_rows, "min_rows")
+    ready = full & (results.nobs >= fewest)
     columns, weights = _matrix(problem, solution.kept, mask)
     solver = _Solver(
         problem,
@@ -75,7 +76,8 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
     )
     for row in np.concatenate(parallel.each(solver.batch, windows.batches(solver.windows))):
         solver.single(row)
-    results.theta[:, ~ready] = results.bse[:, ~ready] = results.rms[~ready] = np.nan
+    early = np.flatnonzero(~ready)
+    results.theta[:, early] = results.bse[:, early] = results.rms[early] = np.nan
     predict = partial(_one_step_ahead, problem, pooled, results.theta)
     if data.order is not None:
         results = Results(*map(data.unsorted, results))
@@ -93,12 +95,10 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
     )
 
 
-def _ticks(clock: Clock, span: Any, what: str) -> tuple[Array, float]:
-    """Each row's time, and a count of rows or a time span, in one unit."""
+def _ticks(clock: Clock, span: Any, what: str) -> tuple[Array | None, float]:
+    """Each row's time and a time span, in one unit; or None and a count of rows."""
     if not isinstance(span, str | datetime.timedelta | np.timedelta64):
-        return np.arange(len(clock.steps)), whole_number(
-            span, what
-        ) if what == "window" else non_negative(span, what)
+        return None, whole_number(span, what) if what == "window" else non_negative(span, what)
     times = clock.times.to_timestamp() if isinstance(clock.times, pd.PeriodIndex) else clock.times
     if not isinstance(times, pd.DatetimeIndex):
         raise OptionError(
@@ -129,6 +129,7 @@ def _spans(
         if not length:
             raise OptionError("half_life must be positive.")
         counted = np.maximum(starts, _starts(first, ticks, int(np.ceil(_HORIZON * length))))
+        ticks = np.arange(len(first)) if ticks is None else ticks
         ages = (ticks - ticks[first]) / length
     return (starts, counted), _runs(clock, counted, window if half_life is None else None), ages
 
@@ -142,11 +143,11 @@ def _line(first: Array, ticks: Array, length: int) -> Array:
     return gaps.cumsum()
 
 
-def _starts(first: Array, ticks: Array, length: float) -> Array:
+def _starts(first: Array, ticks: Array | None, length: float) -> Array:
     """The first row of each series that is less than `length` before each row."""
-    length = int(min(length, np.ptp(ticks) + 1))
-    if ticks[-1] - ticks[0] == len(ticks) - 1 and (np.diff(ticks) == 1).all():
-        return np.maximum(first, np.arange(1 - length, len(ticks) + 1 - length))
+    length = int(min(length, len(first) if ticks is None else np.ptp(ticks) + 1))
+    if ticks is None:
+        return np.maximum(first, np.arange(1 - length, len(first) + 1 - length))
     line = _line(first, ticks, length)
     return line.searchsorted(line - length, "right")
 
@@ -155,12 +156,9 @@ def _runs(clock: Clock, starts: Array, window: Any) -> Array:
     """Cut rows so that each window holds the first row of its run and starts in or just before it."""
     size = len(starts)
     if isinstance(window, int | np.integer):
-        return np.append(
-            np.flatnonzero(
-                (np.arange(size) - np.repeat(clock.edges[:-1], np.diff(clock.edges))) % window == 0
-            ),
-            size,
-        )
+        counts = -(-np.diff(clock.edges) // window)
+        within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        return np.append(np.repeat(clock.edges[:-1], counts) + window * within, size)
     # A run that starts at row i ends before the first window that has moved past i.
     jump, marked = np.append(np.cumsum(np.bincount(starts, minlength=size)), size), clock.edges
     while len(more := np.union1d(marked, jump[marked])) > len(marked):
@@ -207,14 +205,7 @@ class _Solver:
             count, weight = self.results.nobs[at], cross[0, 0].copy()
             if not design.intercept:
                 cross, shift = cross[1:, 1:], shift[1:]
-            steps = np.arange(len(self.kept))
-            root = np.sqrt(weight)
-            noise = rounding.relative[self.kept, None] * (
-                np.sqrt(cross[steps, steps]) + np.abs(shift[:-1]) * root
-            )
-            solved = batched.solve_many(
-                cross, count, noise + rounding.absolute[self.kept, None] * root
-            )
+            solved = batched.solve_many(cross, count, *rounding.of_batch(self.kept, shift, weight))
             shift += own_shift(design, self.kept)
             self.results.put_many(at, design, self.kept, solved, shift, count, weight)
             doubtful.append(rows[solved.doubtful & self.ready[at]])
@@ -243,18 +234,15 @@ class _Solver:
             ),
         )
         solution = solve(system, gram.accumulate(rows), partial(gram.accumulate, rows))
-        solved, at = _as_batch(solution, shift + own_shift(design, self.kept)), slice(row, row + 1)
+        at, shift = slice(row, row + 1), shift + own_shift(design, self.kept)
         count, weight = self.results.nobs[at], weights.sum(keepdims=True)
-        self.results.put_many(at, design, self.kept, solved, 0 * shift, count, weight)
+        self.results.put_many(at, design, self.kept, _as_batch(solution), shift, count, weight)
 
 
-def _as_batch(solution: Solution, shift: Array) -> batched.Solved:
-    """A batch of one. The shift is undone on the root, since the inverse would cancel."""
-    both = np.hstack([-solution.residual.matrix, solution.root.matrix])
-    both[0] -= shift[:, 0] @ both
-    theta, root = both[:-1, :1], both[:-1, 1:]
-    kept = np.isin(np.arange(len(root)), solution.kept)[:, None]
-    return batched.Solved(theta, solution.ssr, (root @ root.T)[:, :, None], kept, np.zeros(1, bool))
+def _as_batch(solution: Solution) -> batched.Solved:
+    theta, root = -solution.residual.matrix[:-1], solution.root.matrix[:-1].T[:, :, None]
+    kept = np.isin(np.arange(len(theta)), solution.kept)[:, None]
+    return batched.Solved(theta, solution.ssr, root, (root**2).sum(axis=0), kept, np.zeros(1, bool))
 
 
 def _one_step_ahead(problem: Problem, pooled: Estimate, theta: Array) -> Any:

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from lsqformula import parallel
+from lsqformula.caching import cached_property
 from lsqformula.design.dtypes import Array, Kind
 from lsqformula.design.nodes import Call, Column, Foreign, Node, describe
 from lsqformula.design.table import Rows, Table
@@ -87,6 +87,8 @@ class Criteria:
     def spread(self, table: Table, count: int) -> Rows:
         """Up to `count` rows in use, from all over a table."""
         mask = self.mask(table)
+        if mask is None and count == 1:
+            return table.rows(slice(1))
         rows = np.arange(0, table.size, -(-table.size // count) or 1)
         if mask is not None and np.count_nonzero(mask[rows]) <= count // 8:
             rows = np.flatnonzero(mask)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from lsqformula.caching import cached_property
 from lsqformula.design.coding import Coding
 from lsqformula.design.design import Design
 from lsqformula.design.nodes import Node

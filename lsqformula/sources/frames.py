@@ -11,6 +11,15 @@ from lsqformula.errors import DataError
 _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 
 
+def _copies_on_write() -> bool:
+    return _PANDAS_3 or pd.options.mode.copy_on_write is True
+
+
+def snapshot(values: Any) -> Any:
+    """A Series or frame that shares no edits with the original; free under copy-on-write."""
+    return values.copy(deep=not _copies_on_write())
+
+
 @dataclass(frozen=True)
 class Frame:
     """Columns by name. Before `select`, they are keys that `read` turns into Series."""
@@ -32,9 +41,8 @@ class Frame:
                     f"There are {count} columns named {name!r}. Rename them, or keep the first "
                     "with df.loc[:, ~df.columns.duplicated()]."
                 )
-            # Copy-on-write keeps later edits to the frame out of the Series; without it, copy.
-            shared = _PANDAS_3 or pd.options.mode.copy_on_write is True
-            return frame[keys[name]] if shared else frame[keys[name]].copy()
+            column = frame[keys[name]]
+            return column if _copies_on_write() else column.copy()
 
         return cls(keys, frame.index, read, label)
 
