@@ -167,16 +167,14 @@ def _by_range(values: Array) -> Coded | None:
 
 def missing(values: Any, rows: int) -> Array | None:
     """Where numbers are NaN, or None if nowhere."""
-    if values.dtype.kind != "f" or not rows:
-        return None
-    spans = (slice(start, start + SCAN_ROWS) for start in range(0, rows, SCAN_ROWS))
-    # The minimum is NaN if any value is, and needs no temporary array.
-    hit = [span for span in spans if math.isnan(np.minimum.reduce(values[span]))]
-    if not hit:
-        return None
-    mask = np.zeros(rows, bool)
-    for span in hit:
-        np.isnan(values[span], out=mask[span])
+    mask = None
+    for start in range(0, rows if values.dtype.kind == "f" else 0, SCAN_ROWS):
+        span = slice(start, start + SCAN_ROWS)
+        # The minimum is NaN if any value is, and needs no temporary array.
+        if mask is None and math.isnan(np.minimum.reduce(values[span])):
+            mask = np.zeros(rows, bool)
+        if mask is not None:
+            np.isnan(values[span], out=mask[span])
     return mask
 
 

@@ -284,6 +284,12 @@ class Rows(NamedTuple):
         """Put a single column's values in `out`, without a temporary where that is possible."""
         if isinstance(node, Call) and node.function in IN_PLACE:
             self.stored(node, out=out)
+        elif (
+            isinstance(node, Column)
+            and not isinstance(self.at, slice)
+            and _is_plain(values := self.table.numbers(node))
+        ):
+            values.take(self.at, out=out, mode="clip")
         else:
             out[:] = self.stored(node)
 
@@ -307,3 +313,8 @@ class Rows(NamedTuple):
 
     def codes(self, node: Node, levels: pd.Index) -> Array:
         return self.table.codes(node, levels)[self.at]
+
+
+def _is_plain(values: Array) -> bool:
+    """Whether `take` can gather from the array without first converting all of it."""
+    return values.dtype == np.float64 and values.flags.c_contiguous and values.flags.aligned

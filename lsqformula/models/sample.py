@@ -66,7 +66,7 @@ class Criteria:
         absent = table.missing(*(node for node in self.inputs if node not in self.trusted))
         if absent is None and weightless is None:
             return None, Tally(table.size, {})
-        absent, missing = table.missing(*self.inputs), {}
+        absent, missing = table.missing(*self.inputs) if self.trusted else absent, {}
         for node, mask in zip(self.inputs, table.masks(self.inputs)):
             if mask is not None:
                 missing[describe(node)] = int(np.count_nonzero(mask))

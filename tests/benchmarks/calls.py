@@ -131,12 +131,11 @@ def categorical_column(rows):
     return labelled(rows, "category")
 
 
-def plain(data, **options):
-    frame = pl.from_pandas(data)
+def plain(data):
     return {
-        "ours": ours(data, **options),
-        "polars-ds": polars_ds(frame, names(8), **options),
-        "fereg": lambda: fereg.feols(FORMULA, data, **options).coef()["x0"],
+        "ours": ours(data),
+        "polars-ds": polars_ds(pl.from_pandas(data), names(8)),
+        "fereg": lambda: fereg.feols(FORMULA, data).coef()["x0"],
     }
 
 
@@ -158,9 +157,17 @@ def arrow_dtypes(rows):
 
 @job("calls", *SIZES)
 def weights(rows):
-    return plain(
-        numbers(rows, 8).assign(w=np.random.default_rng(1).uniform(1, 2, rows)), weights="w"
+    """polars-ds 0.13 fails with weights on polars 2."""
+    data = numbers(rows, 8).assign(w=np.random.default_rng(1).uniform(1, 2, rows))
+    frame = pl.from_pandas(data)
+    wls = pl.col("y").least_squares.wls(
+        *names(8), sample_weights="w", add_intercept=True, mode="coefficients"
     )
+    return {
+        "ours": ours(data, weights="w"),
+        "polars-ols": lambda: frame.select(wls).item()["x0"],
+        "fereg": lambda: fereg.feols(FORMULA, data, weights="w").coef()["x0"],
+    }
 
 
 @job("calls", *SIZES)
