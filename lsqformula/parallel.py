@@ -107,5 +107,6 @@ def slices(stop: int, size: int, start: int = 0) -> list[slice]:
     if stop - start <= size:
         return [slice(start, stop)]
     count = -((start - stop) // size)
+    count += count % 2 * (size > 1)  # so that pairs of threads finish together
     edges = [start + (stop - start) * i // count for i in range(count + 1)]
     return [slice(edges[i], edges[i + 1]) for i in range(count)]

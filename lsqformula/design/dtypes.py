@@ -4,6 +4,7 @@ import datetime
 import decimal
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -165,17 +166,23 @@ def _by_range(values: Array) -> Coded | None:
     return Coded(codes, pd.RangeIndex(low, high + 1))
 
 
-def missing(values: Any, rows: int) -> Array | None:
-    """Where numbers are NaN, or None if nowhere."""
-    mask = None
-    for start in range(0, rows if values.dtype.kind == "f" else 0, SCAN_ROWS):
-        span = slice(start, start + SCAN_ROWS)
-        # The minimum is NaN if any value is, and needs no temporary array.
-        if mask is None and math.isnan(np.minimum.reduce(values[span])):
-            mask = np.zeros(rows, bool)
-        if mask is not None:
-            np.isnan(values[span], out=mask[span])
-    return mask
+def missing(columns: Sequence[Any], rows: int) -> list[Array | None]:
+    """Where each column of numbers is NaN, or None if nowhere.
+
+    All columns are scanned a span at a time, since those of a row-major array share their memory.
+    """
+    floats = [i for i, values in enumerate(columns) if values.dtype.kind == "f"] if rows else []
+    masks: dict[int, Array] = {}
+
+    def scan(span: slice) -> None:
+        for i in floats:
+            # The minimum is NaN if any value is, and needs no temporary array.
+            if i in masks or math.isnan(np.minimum.reduce(columns[i][span])):
+                mask = masks[i] if i in masks else masks.setdefault(i, np.zeros(rows, bool))
+                np.isnan(columns[i][span], out=mask[span])
+
+    parallel.each(scan, parallel.slices(rows, SCAN_ROWS // 2))
+    return [masks.get(i) for i in range(len(columns))]
 
 
 def positions(values: pd.Index, levels: pd.Index) -> Array:

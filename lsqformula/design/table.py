@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from lsqformula import parallel
 from lsqformula.design import dtypes, foreign
 from lsqformula.design.clock import Clock
 from lsqformula.design.dtypes import LABELS, Array, Coded, Kind
@@ -224,36 +223,24 @@ class Table:
         return combined
 
     def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
-        cache = self._cache
-        if fresh := [node for node in nodes if ("missing", node) not in cache]:
-            # Only plain columns go to threads: the others may wait on this thread's lock.
-            plain_ = [
-                node
-                for node in fresh
-                if self.size > dtypes.SCAN_ROWS
-                and isinstance(node, Column)
-                and self.kind(node) == "number"
-            ]
-            scanned = parallel.each(
-                lambda a: dtypes.missing(a, self.size), [self.numbers(node) for node in plain_]
-            )
-            cache.update((("missing", node), mask) for node, mask in zip(plain_, scanned))
-            for node in fresh:
-                if ("missing", node) not in cache:
-                    cache["missing", node] = self._missing(node)
+        cache, numeric = self._cache, []
+        for node in (node for node in nodes if ("missing", node) not in cache):
+            if isinstance(node, Call) and isinstance(node.function, Foreign):
+                # The first rows of x.shift() are missing; a row-wise function's NaN is a fault.
+                absent = (
+                    self.series(node).isna() if self.entangled(node) else np.zeros(self.size, bool)
+                )
+                mask = np.asarray(absent) if absent.ndim == 1 else np.asarray(absent).any(axis=1)
+            elif self.kind(node) in LABELS:
+                mask = self.coded(node).codes < 0
+            else:
+                numeric.append(node)
+                continue
+            cache["missing", node] = mask if mask.any() else None
+        if numeric:
+            found = dtypes.missing([self.numbers(node) for node in numeric], self.size)
+            cache.update(zip([("missing", node) for node in numeric], found))
         return [cache["missing", node] for node in nodes]
-
-    def _missing(self, node: Node) -> Array | None:
-        if isinstance(node, Call) and isinstance(node.function, Foreign):
-            # The first rows of x.shift() are missing; a NaN from a row-wise function is a fault.
-            if not self.entangled(node):
-                return None
-            mask = np.asarray(self.series(node).isna()).reshape(self.size, -1).any(axis=1)
-        elif self.kind(node) in LABELS:
-            mask = self.coded(node).codes < 0
-        else:
-            return dtypes.missing(self.numbers(node), self.size)
-        return mask if mask.any() else None
 
 
 class Rows(NamedTuple):

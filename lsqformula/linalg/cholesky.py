@@ -1,17 +1,22 @@
 """Cholesky factorisation in a given column order, passing over columns that add nothing."""
 
+from contextlib import nullcontext
+
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
+from lsqformula import parallel
 from lsqformula.linalg.precise import Array
+
+_THREADED = 2_500
 
 
 def inverse_root(cross: Array, floor: Array) -> tuple[Array, Array]:
     """The columns whose pivot exceeds its floor, and R⁻¹ for those, where RᵀR = `cross`."""
-    kept, lower = _factor(cross, floor)
-    if not len(kept):
-        return kept, lower
-    return kept, lapack.dtrtri(lower, lower=1, overwrite_c=1)[0].T
+    # NumPy and SciPy each bring a BLAS, whose idle threads spin and stall the other's.
+    with parallel.single_threaded_blas() if 60 < len(cross) < _THREADED else nullcontext():
+        kept, lower = _factor(cross, floor)
+        return kept, lapack.dtrtri(lower, lower=1, overwrite_c=1)[0].T if len(kept) else lower
 
 
 def _factor(cross: Array, floor: Array) -> tuple[Array, Array]:

@@ -22,7 +22,10 @@ def product(left: Array, right: Array) -> tuple[Array, Array]:
     right_head = _head(right, scale, bits)
     balanced = left * scale.T
     left_head = _head(balanced, _ceiling(balanced), bits) / scale.T
-    return left_head @ right_head, (left - left_head) @ right_head + left @ (right - right_head)
+    both = np.vstack([left_head, left - left_head]) @ right_head
+    high, low = both[: len(left)], both[len(left) :]
+    low += left @ np.subtract(right, right_head, out=right_head)
+    return high, low
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
@@ -33,8 +36,8 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _ceiling(rows: Array) -> Array:
-    largest = np.abs(rows).max(axis=1, keepdims=True, initial=0.0)
-    return np.ldexp(1.0, np.frexp(largest)[1])
+    largest = np.maximum(rows.max(axis=1, initial=0.0), -rows.min(axis=1, initial=0.0))
+    return np.ldexp(1.0, np.frexp(largest)[1])[:, None]
 
 
 def _head(rows: Array, ceiling: Array, bits: int) -> Array:

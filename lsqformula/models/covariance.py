@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import OptionError
 from lsqformula.linalg.block import Block
@@ -121,4 +121,4 @@ def t_quantile(df: int, alpha: float) -> float:
         raise OptionError(
             f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}."
         )
-    return float(-special.stdtrit(df, alpha / 2)) if df > 0 else np.nan
+    return float(-scipy.special.stdtrit(df, alpha / 2)) if df > 0 else np.nan

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy  # loads scipy.special on first use
 
 from lsqformula.design.table import Rows, Table
 from lsqformula.linalg.block import Block
@@ -128,7 +128,7 @@ def _breusch_pagan(model: Model, training: Training) -> tuple[float, float]:
         auxiliary.solve(np.zeros(1)),
     )
     statistic = estimate.sums.rows * (1 - full.ssr[0] / constant.ssr[0])
-    return statistic, special.chdtrc(full.rank - 1, statistic) if full.rank > 1 else np.nan
+    return statistic, scipy.special.chdtrc(full.rank - 1, statistic) if full.rank > 1 else np.nan
 
 
 @np.errstate(all="ignore")
@@ -152,7 +152,7 @@ def diagnostics(model: Model) -> pd.Series:
         "breusch_pagan": breusch_pagan,
         "breusch_pagan_pvalue": breusch_pagan_pvalue,
         "jarque_bera": jarque_bera,
-        "jarque_bera_pvalue": special.chdtrc(2, jarque_bera),
+        "jarque_bera_pvalue": scipy.special.chdtrc(2, jarque_bera),
         "skew": skew,
         "kurtosis": kurtosis,
     }

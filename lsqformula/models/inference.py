@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy  # loads scipy.special on first use
 
 from lsqformula.design import hypotheses
 from lsqformula.errors import FormulaError, OptionError, UnavailableError
@@ -70,7 +70,7 @@ def test(model: Model, text: Any) -> Test:
         "estimate": gaps,
         "std_err": errors,
         "t": t,
-        "p": 2 * special.stdtr(covariance.df, -np.abs(t)),
+        "p": 2 * scipy.special.stdtr(covariance.df, -np.abs(t)),
     }
     table = pd.DataFrame(
         columns | {"lower": gaps - half, "upper": gaps + half}, [s.text for s in statements]
@@ -78,7 +78,11 @@ def test(model: Model, text: Any) -> Test:
     fvalue, count = _wald(loadings, meat, gaps)
     fvalue = np.nan if np.isnan(errors).any() else fvalue
     return Test(
-        fvalue, float(special.fdtrc(count, covariance.df, fvalue)), count, covariance.df, table
+        fvalue,
+        float(scipy.special.fdtrc(count, covariance.df, fvalue)),
+        count,
+        covariance.df,
+        table,
     )
 
 
@@ -142,7 +146,7 @@ def overall(model: Model) -> tuple[float, float]:
         slopes = np.flatnonzero(~estimate.aliased)[int(model.has_constant) :]
         loadings, meat = _coordinates(model, covariance, slopes.tolist())
         fvalue = _wald(loadings, meat, model.theta[slopes])[0]
-    return float(fvalue), float(special.fdtrc(count, covariance.df, fvalue))
+    return float(fvalue), float(scipy.special.fdtrc(count, covariance.df, fvalue))
 
 
 def _classical(model: Model) -> Covariance:
@@ -192,7 +196,7 @@ def anova(model: Model, typ: Any) -> pd.DataFrame:
     table = pd.DataFrame(rows.values(), list(rows), ["df", "sum_sq"], float)
     table["mean_sq"] = table["sum_sq"] / table["df"]
     table["F"] = table["mean_sq"].iloc[:-1] / covariance.sigma2
-    table["PR(>F)"] = special.fdtrc(table["df"], covariance.df, table["F"])
+    table["PR(>F)"] = scipy.special.fdtrc(table["df"], covariance.df, table["F"])
     return table
 
 
@@ -216,7 +220,7 @@ def anova_between(first: Model, second: Model) -> pd.DataFrame:
     fvalue = gain / extra / _classical(large).sigma2
     rows = [
         [dfs[0], a.ssr, 0, np.nan, np.nan, np.nan],
-        [dfs[1], b.ssr, extra, gain, fvalue, special.fdtrc(extra, dfs[1], fvalue)],
+        [dfs[1], b.ssr, extra, gain, fvalue, scipy.special.fdtrc(extra, dfs[1], fvalue)],
     ]
     return pd.DataFrame(
         rows, columns=["df_resid", "ssr", "df_diff", "ss_diff", "F", "Pr(>F)"], dtype=float

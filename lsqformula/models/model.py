@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy  # loads scipy.special on first use
 
 from lsqformula.caching import cached_property
 from lsqformula.design.clock import Calendar
@@ -157,7 +157,9 @@ class Model:
 
     @cached_property
     def pvalues(self) -> Array:
-        return 2 * special.stdtr(self.require_covariance("A p-value").df, -np.abs(self.tvalues))
+        return 2 * scipy.special.stdtr(
+            self.require_covariance("A p-value").df, -np.abs(self.tvalues)
+        )
 
     def cov_params(self) -> Array:
         """The covariance of the listed coefficients."""

@@ -11,6 +11,7 @@ from scipy import sparse
 from lsqformula import limits
 from lsqformula.design.table import Rows
 from lsqformula.errors import DataError
+from lsqformula.linalg import products
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 from lsqformula.models import rowwise
@@ -79,8 +80,8 @@ class _Sum:
 
     def add(self, a: _Scores, b: _Scores, weight: float = 1.0) -> None:
         """Add the products of matching rows of a and b, made symmetric."""
-        products = a.inner @ b.inner.T
-        self.inner += weight / 2 * (products + products.T)
+        cross = products.cross(a.inner) if a is b else a.inner @ b.inner.T
+        self.inner += weight / 2 * (cross + cross.T)
         if a.own is None or b.own is None:
             return
         for first, second in ((a, b), (b, a))[: 1 if a is b else 2]:

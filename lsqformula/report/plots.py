@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import UnavailableError, require
 from lsqformula.linalg.precise import Array
@@ -100,7 +100,7 @@ def panel(model: Model, axes: Any) -> None:
     ordered = np.sort(ordered[np.isfinite(ordered)])
     _scatter(
         third,
-        special.ndtri((np.arange(len(ordered)) + 0.5) / len(ordered)),
+        scipy.special.ndtri((np.arange(len(ordered)) + 0.5) / len(ordered)),
         ordered / (ordered.std() or 1),
     )
     third.axline((0, 0), slope=1, color=_MODEL, lw=1)

@@ -1,5 +1,6 @@
 """Every other call and kind of input, beside the fastest peer that can do it."""
 
+import compileall
 import subprocess
 import sys
 
@@ -13,6 +14,8 @@ import statsmodels.formula.api as smf
 from core import house_columns, polars_ds, statsmodels
 from harness import HOUSE, hinge, houses, job, names, numbers, plus, reported
 from sklearn.linear_model import LinearRegression, Ridge
+
+import lsqformula
 
 SIZES = 1_000, 1_000_000, 10_000_000
 FORMULA = f"y ~ {plus(8)}"
@@ -32,6 +35,7 @@ def through_formulaic(formula, data):
 
 @job("calls", 6)
 def import_and_first_fit(_):
+    compileall.compile_dir(lsqformula.__path__[0], quiet=1)  # as pip does for the peer
     frame = "import pandas as pd; d = pd.DataFrame({'y': [1., 3, 2, 5, 4, 7], 'x': range(6)})"
     programs = {
         "ours": "import lsqformula; d.lsq.fit('y ~ x').bse",
@@ -142,7 +146,8 @@ def plain(data):
 @job("calls", *SIZES)
 def five_percent_missing(rows):
     data = numbers(rows, 8)
-    return plain(data.mask(np.random.default_rng(1).random(data.shape) < 0.05 / 9))
+    random = np.random.default_rng(1)
+    return plain(data.apply(lambda column: column.mask(random.random(rows) < 0.05 / 9)))
 
 
 @job("calls", *SIZES)
