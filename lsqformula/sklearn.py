@@ -96,7 +96,8 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         own = Accessor(frame.reset_index(drop=True)).design(f"{left} ~ 1", context=self.context)[0]
         if not np.allclose(own, y[own.index], rtol=1e-6, atol=0):
             raise DataError(
-                f"y must hold the values of the left side, {name}. Pass those, or use TransformedTargetRegressor."
+                f"y must hold the values of the left side, {name}. Pass those, or use "
+                "TransformedTargetRegressor."
             )
         return formula, frame
 
@@ -111,6 +112,7 @@ def _frame(X: Any) -> pd.DataFrame:
         return X.to_pandas()
     if not isinstance(X, pd.DataFrame):
         raise DataError(
-            "FormulaRegressor needs named columns. Pass a frame, and give earlier steps set_output(transform='pandas')."
+            "FormulaRegressor needs named columns. Pass a frame, and give earlier steps "
+            "set_output(transform='pandas')."
         )
     return X

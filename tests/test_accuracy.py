@@ -168,6 +168,7 @@ def test_float32_years_keep_their_powers():
 def test_a_well_conditioned_fit_takes_one_pass(frame, monkeypatch):
     passes, accumulate = [], gram.accumulate
     monkeypatch.setattr(gram, "accumulate", lambda *args: passes.append(1) or accumulate(*args))
-    fit = frame.assign(t=1.7e9 + frame.index).lsq.fit("y ~ x + t + g", cv=5)
+    data = pd.concat([frame] * 20, ignore_index=True)
+    fit = data.assign(t=1.7e9 + data.index).lsq.fit("y ~ x + t + g", cv=5)
     assert fit.cv.table["test_rms"].notna().all()
     assert len(passes) == 1

@@ -165,7 +165,8 @@ def test_date_expressions(frame):
     data = frame.assign(day=pd.Timestamp("2024-01-01") + pd.to_timedelta(frame["firm"] * 9, "D"))
     start = datetime.date(2024, 3, 1)  # noqa: F841
     fit = data.lsq.fit(
-        "y ~ C(day.dt.quarter) + I((day - day.min()).dt.days) + I(day > '2024-02-01') + hinge(day, start)"
+        "y ~ C(day.dt.quarter) + I((day - day.min()).dt.days) + I(day > '2024-02-01') + "
+        "hinge(day, start)"
     )
     plain = frame.assign(q=data["day"].dt.quarter, d=frame["firm"] * 9)
     close(fit.theta, ols("y ~ C(q) + d + I(d > 31) + hinge(d, 60)", plain).params)

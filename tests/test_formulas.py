@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from references import close, matrices, ols, same_fit
+from references import CONTEXT, close, matrices, ols, same_fit
 from scipy.interpolate import BSpline, CubicSpline
 
 import lsqformula as lsq
@@ -30,23 +30,52 @@ def equals_formulaic(frame, formula):
 @pytest.mark.parametrize(
     "right",
     [
-        ".", ". - g - many", "0 + g + h", "g * h * x - 1", "(x + z + g)**2", "(x + z + g + h)^3 - x:z",
-        "g / x", "x %in% g", "g:h", "0 + g:h", "2:x + z", "-1 + x", "`x` + Q('z')",
-        "C(g, contr.treatment('b'))", "C(g, Treatment(reference='c'))", "C(g, Sum)",
-        "C(k, contr.helmert(reverse=False, scale=True))", "C(g, levels=['c', 'a', 'b'])",
-        "C(g, [[1, 0], [0, 1], [-1, -2]])", "C(g, contr.custom({'up': [0, 1, 2]}))",
-        "C(k, contr.poly(scores=[1, 2, 4, 8]))", "C(k + 1)", "C(x > 0)", "C(k // 2)", "I(g == 'a')",
-        "center(x) + standardize(z) + scale(w, center=False)", "poly(x, 5)", "poly(x, degree=1)",
-        "bs(x, df=7)", "bs(x, knots=[-1, 0.5], degree=2)", "0 + bs(x, df=5, include_intercept=True)",
+        ".",
+        ". - g - many",
+        "0 + g + h",
+        "g * h * x - 1",
+        "(x + z + g)**2",
+        "(x + z + g + h)^3 - x:z",
+        "g / x",
+        "x %in% g",
+        "g:h",
+        "0 + g:h",
+        "2:x + z",
+        "-1 + x",
+        "`x` + Q('z')",
+        "C(g, contr.treatment('b'))",
+        "C(g, Treatment(reference='c'))",
+        "C(g, Sum)",
+        "C(k, contr.helmert(reverse=False, scale=True))",
+        "C(g, levels=['c', 'a', 'b'])",
+        "C(g, [[1, 0], [0, 1], [-1, -2]])",
+        "C(g, contr.custom({'up': [0, 1, 2]}))",
+        "C(k, contr.poly(scores=[1, 2, 4, 8]))",
+        "C(k + 1)",
+        "C(x > 0)",
+        "C(k // 2)",
+        "I(g == 'a')",
+        "center(x) + standardize(z) + scale(w, center=False)",
+        "poly(x, 5)",
+        "poly(x, degree=1)",
+        "bs(x, df=7)",
+        "bs(x, knots=[-1, 0.5], degree=2)",
+        "0 + bs(x, df=5, include_intercept=True)",
         "bs(x, df=5, lower_bound=-1, upper_bound=1, extrapolation='clip')",
-        "0 + cr(x, df=5)", "0 + cc(z, df=4)", "cr(x, df=4, constraints='center')", "0 + cs(z, knots=[2, 3])",
+        "0 + cr(x, df=5)",
+        "0 + cc(z, df=4)",
+        "cr(x, df=4, constraints='center')",
+        "0 + cs(z, knots=[2, 3])",
         "np.sin(x) + np.maximum(x, z - 3) + np.where(x > 0, z, 0) + np.clip(x, -1, 1)",
-        "exp(x) + log2(z) + log10(w) + I((x > 0) & (z < 3))", "I(x - x.mean()) + I(z / np.std(z))",
-        "hinge(x, x.quantile(0.3))", "C(pd.cut(z, [0, 2, 3, 9]))", "C(g.str.upper()) + I(k.isin([1, 2]))",
+        "exp(x) + log2(z) + log10(w) + I((x > 0) & (z < 3))",
+        "I(x - x.mean()) + I(z / np.std(z))",
+        "hinge(x, x.quantile(0.3))",
+        "C(pd.cut(z, [0, 2, 3, 9]))",
+        "C(g.str.upper()) + I(k.isin([1, 2]))",
     ],
-)  # fmt: skip
+)
 def test_design_equals_formulaic(frame, right, monkeypatch):
-    monkeypatch.setitem(__import__("references").CONTEXT, "pd", pd)
+    monkeypatch.setitem(CONTEXT, "pd", pd)
     equals_formulaic(frame, f"y ~ {right}")
 
 
@@ -230,7 +259,7 @@ def test_terms_that_depend_on_other_rows_fit_but_do_not_predict(
         "pd": pd,
     }
     for name, value in context.items():
-        monkeypatch.setitem(__import__("references").CONTEXT, name, value)
+        monkeypatch.setitem(CONTEXT, name, value)
     fit = frame.lsq.fit(f"y ~ {term}", context=context)
     close(fit.theta, ols(f"y ~ {term}", frame).params)
     for refused in (

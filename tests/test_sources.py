@@ -115,7 +115,8 @@ def test_choosing_and_groups(data, kind, tmp_path):
 
 def test_accessors_in_either_import_order():
     for imports in ("lsqformula, polars, dask.dataframe", "polars, dask.dataframe, lsqformula"):
-        code = f"import {imports}; polars.DataFrame().lsq.fit, polars.LazyFrame().lsq.fit, dask.dataframe.DataFrame.lsq"
+        uses = "polars.DataFrame().lsq, polars.LazyFrame().lsq, dask.dataframe.DataFrame.lsq"
+        code = f"import {imports}; {uses}"
         subprocess.run([sys.executable, "-c", code], check=True)
 
 

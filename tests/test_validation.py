@@ -154,14 +154,21 @@ def test_leave_one_out_needs_no_refits_on_many_rows(frame):
 @pytest.mark.parametrize(
     ("cv", "words"),
     [
-        (1, "at least 2"), (401, "401 folds of only 400 rows"), (2.5, "whole number"), (True, "whole number"),
-        (lsq.kfold(4, group="g"), "3 groups"), (lsq.holdout(1e-9), "no usable test rows"),
-        (lsq.holdout(np.ones(400, bool)), "one side is empty"), (lsq.holdout([True]), "400 rows"),
-        (lsq.holdout(np.arange(400)), "True for each test row"), (lsq.forward(3, gap=100), "gap=100"),
-        (model_selection.GroupKFold(2), "groups"), ([([0, 1, 1], [2])], "twice"),
+        (1, "at least 2"),
+        (401, "401 folds of only 400 rows"),
+        (2.5, "whole number"),
+        (True, "whole number"),
+        (lsq.kfold(4, group="g"), "3 groups"),
+        (lsq.holdout(1e-9), "no usable test rows"),
+        (lsq.holdout(np.ones(400, bool)), "one side is empty"),
+        (lsq.holdout([True]), "400 rows"),
+        (lsq.holdout(np.arange(400)), "True for each test row"),
+        (lsq.forward(3, gap=100), "gap=100"),
+        (model_selection.GroupKFold(2), "groups"),
+        ([([0, 1, 1], [2])], "twice"),
     ],
     ids=range(12),
-)  # fmt: skip
+)
 def test_impossible_splits(frame, cv, words):
     with pytest.raises(lsq.OptionError, match=words):
         frame.lsq.fit("y ~ x", cv=cv)

@@ -149,7 +149,8 @@ class Accessor:
         name = quoted(str(column))
 
         def formula(length: Any) -> str:
-            return f"{name} ~ {'' if intercept else '0 + '}lags({name}, {whole_number(length, 'memory')})"
+            lags = f"lags({name}, {whole_number(length, 'memory')})"
+            return f"{name} ~ {lags}" if intercept else f"{name} ~ 0 + {lags}"
 
         # The formula is ours, so the caller's own `lags` must not replace the built-in one.
         options["context"] = {"lags": None}
@@ -160,7 +161,7 @@ class Accessor:
     def trend(
         self, column: Any, degree: int = 1, *, cv: Any = None, **options: Unpack[Options]
     ) -> Fit:
-        """Fit a polynomial in the time elapsed since the first row. `resid` is the de-trended series.
+        """Fit a polynomial in elapsed time. The fit's `resid` is the de-trended series.
 
         Parameters
         ----------
@@ -201,7 +202,8 @@ class Accessor:
 
         Examples
         --------
-        >>> returns.lsq.capm(["steady", "volatile"], market="market", risk_free="rf")["beta"].round(1).tolist()
+        >>> table = returns.lsq.capm(["steady", "volatile"], market="market", risk_free="rf")
+        >>> table["beta"].round(1).tolist()
         [0.5, 1.4]
         """
         return series.capm(open_source(self._frame), assets, market, risk_free)

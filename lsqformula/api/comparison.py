@@ -65,7 +65,8 @@ class Comparison:
         return summaries.of_contest(self._contest)
 
     def __repr__(self) -> str:
-        return f"<Comparison of {len(self._contest.table):,} candidates: best {str(self.choice)[:50]!r}>"
+        count = len(self._contest.table)
+        return f"<Comparison of {count:,} candidates: best {str(self.choice)[:50]!r}>"
 
     def _repr_html_(self) -> str:
         return self.summary().to_html()

@@ -185,6 +185,7 @@ def factor(A: Any) -> Factor:
         )
         name = worst if frame is None else frame.columns[worst]
         raise DataError(
-            f"Column {name!r} of A has values that are missing, infinite, or too extreme to square. Fill or rescale them."
+            f"Column {name!r} of A has values that are missing, infinite, or too extreme to "
+            "square. Fill or rescale them."
         ) from None
     return Factor(factorization, *((None, None) if frame is None else frame.axes))

@@ -375,7 +375,7 @@ class Fit:
         return diagnostics.diagnostics(self._model)
 
     def residual_norm(self, p: float = 2) -> float:
-        """The ℓp norm of the unweighted residuals. 0 counts the nonzero ones; `np.inf` is the largest.
+        """The ℓp norm of the unweighted residuals. For p = 0, the count of nonzero ones.
 
         Examples
         --------

@@ -56,7 +56,8 @@ class Fits:
         """The standard errors, a row for each fit."""
         if self._many.method:
             raise UnavailableError(
-                f"A standard error has no valid formula under {self._many.method}. Fit by plain least squares."
+                f"A standard error has no valid formula under {self._many.method}. Fit by plain "
+                "least squares."
             )
         return snapshot(self._tables[1])
 
@@ -121,7 +122,8 @@ class Fits:
         """For several responses: a column of predictions for each. Options as `Fit.predict`."""
         if self._many.unit != "response":
             raise UnavailableError(
-                "Predict from one group with fits[key].predict, or read a rolling fit's .predictions."
+                "Predict from one group with fits[key].predict, or read a rolling fit's "
+                ".predictions."
             )
         parts = {key: fit.predict(data, **options) for key, fit in self.items()}
         if not all(isinstance(part, pd.Series | pd.DataFrame) for part in parts.values()):
@@ -133,7 +135,7 @@ class Fits:
     def plot(
         self, coefficients: str | Iterable[str] | None = None, *, key: Any = None, ax: Any = None
     ) -> Any:
-        """Coefficients over time, or by group. `key` picks a series of a panel. Returns the axes."""
+        """Draw coefficients over time or by group. `key` picks a series of a panel."""
         known = self._many.names
         names = [coefficients] if isinstance(coefficients, str) else list(coefficients or ())
         for name in set(names) - set(known):
@@ -146,7 +148,8 @@ class Fits:
         return summaries.of_many(self._many)
 
     def __repr__(self) -> str:
-        return f"<Fits of {self._many.formula[:50]!r}: {len(self):,} {self._many.unit}s, {self.n_singular:,} singular>"
+        counts = f"{len(self):,} {self._many.unit}s, {self.n_singular:,} singular"
+        return f"<Fits of {self._many.formula[:44]!r}: {counts}>"
 
     def _repr_html_(self) -> str:
         return self.summary().to_html()

@@ -44,7 +44,7 @@ def holdout(test: Any = 0.2, *, seed: int = 0) -> Scheme:
     Parameters
     ----------
     test : float, boolean array or str
-        The share of rows to draw at random, or True for each test row, or the name of such a column.
+        The share of rows to draw at random; or True for each test row, or such a column's name.
     seed : int
 
     Examples

@@ -121,7 +121,8 @@ class Clock:
         if not (again | placed).all():
             raise DataError(
                 "trend() and fourier() count rows here, so these rows cannot be placed in time. "
-                "Pass the series from its first row, use fit.forecast(), or fit with time= on a regular grid."
+                "Pass the series from its first row, use fit.forecast(), or fit with time= on a "
+                "regular grid."
             )
         return np.where(again, 0, before)
 

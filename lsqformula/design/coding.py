@@ -168,7 +168,8 @@ def _baseline(contrast: Any, levels: pd.Index, name: str) -> int:
         return int(levels.tolist().index(contrast.base))
     except ValueError:
         raise DataError(
-            f"The baseline {contrast.base!r} of {name} is not in the rows used. Choose from {listing(levels.tolist())}."
+            f"The baseline {contrast.base!r} of {name} is not in the rows used. Choose from "
+            f"{listing(levels.tolist())}."
         ) from None
 
 

@@ -72,7 +72,8 @@ class _Values:
             codes = self._known[key] = self.rows.codes(coding.node, coding.levels)
             if len(codes) and codes.min() < 0:
                 raise DataError(
-                    f"The term {coding.name} has a level that an earlier pass did not show. The source must give the same rows each time."
+                    f"The term {coding.name} has a level that an earlier pass did not show. The "
+                    "source must give the same rows each time."
                 )
         return self._known[key]
 
@@ -142,7 +143,8 @@ def with_origin(design: Design, sample: Rows) -> Design:
             for (name, _), position in zip(design.targets, layout.targets):
                 if extreme[position - 1] and not 1e-120 < size[position - 1] < 1e120:
                     raise DataError(
-                        f"The response {name} is near {size[position - 1]:.0e}, where its squares leave the range of float64. Rescale it."
+                        f"The response {name} is near {size[position - 1]:.0e}, where its squares "
+                        "leave the range of float64. Rescale it."
                     )
             extreme[layout.targets - 1] = False
             scale[1 : layout.dense][extreme] = 2.0 ** -np.frexp(size[extreme])[1].clip(-1000, 1000)

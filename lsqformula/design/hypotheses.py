@@ -99,7 +99,8 @@ def _statements(code: str, text: str) -> list[Statement]:
         sides = [_linear(ast.parse(part.strip(), mode="eval").body) for part in parts[::2]]
     except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
         raise FormulaError(
-            f"Cannot read {text!r}. Write sums of numbers times coefficients, joined by =, <= or >=."
+            f"Cannot read {text!r}. Write sums of numbers times coefficients, joined by =, <= or "
+            ">=."
         ) from None
     found = []
     for left, relation, right in zip(sides, parts[1::2], sides[1:]):

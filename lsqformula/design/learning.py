@@ -147,7 +147,8 @@ class Learner:
         with in_term(part.name):
             if table.kind(node) == "category" and table.coded(node).values.dtype.kind not in "biuf":
                 raise DataError(
-                    f"{part.name!r} is a category, but a response must be a number. Use a comparison such as I(y == 'a')."
+                    f"{part.name!r} is a category, but a response must be a number. Use a "
+                    "comparison such as I(y == 'a')."
                 )
             if np.ndim(self._sample.evaluate(node)) != 1:
                 raise FormulaError(

@@ -124,6 +124,7 @@ def _in_given_order(found: pd.Index, given: object, name: str, keep_unused: bool
     where = dtypes.positions(found, levels)
     if (where < 0).any():
         raise DataError(
-            f"The term {name} has {listing(found[where < 0].tolist())} outside its levels=. Add them, or leave those rows out."
+            f"The term {name} has {listing(found[where < 0].tolist())} outside its levels=. Add "
+            "them, or leave those rows out."
         )
     return levels if keep_unused else levels[np.sort(where)]

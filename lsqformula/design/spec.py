@@ -67,7 +67,7 @@ class Spec:
     def span_is_fixed(self) -> bool:
         """Whether relearning on other rows would change the columns but not their span.
 
-        A shifted or orthogonalised factor mixes in the rest of its term, so that must be a term too.
+        A shifted or orthogonalised factor mixes in the rest of its term, which must be a term too.
         """
         present = {frozenset(term.factors) for term in self.terms}
         moving = {i for i in self.used if self.factors[i] in self.stateful}

@@ -76,7 +76,8 @@ def _knots(
         inner = np.sort(np.asarray(knots, float).ravel())
     if not ((low <= inner) & (inner <= high)).all():
         raise DataError(
-            f"Its knots must lie within {low:g} to {high:g}. Move them, or set lower_bound= and upper_bound=."
+            f"Its knots must lie within {low:g} to {high:g}. Move them, or set lower_bound= and "
+            "upper_bound=."
         )
     return (low, *inner.tolist(), high)
 

@@ -38,7 +38,7 @@ class Rounding(NamedTuple):
         return self.relative * norms + self.absolute * norms[0]
 
     def of_batch(self, columns: Array, shift: Array, weight: Array) -> tuple[float, Array]:
-        """Bounds on some columns' relative rounding, and on the rest, in systems shifted further."""
+        """Bounds on some columns' relative and other rounding, in systems shifted further."""
         relative, shift = self.relative[columns], shift[: len(columns)]
         size = np.maximum(shift.max(axis=1), -shift.min(axis=1))
         absolute = (self.absolute[columns] + relative * size) * np.sqrt(weight.max())

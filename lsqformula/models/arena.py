@@ -328,7 +328,7 @@ class Arena:
         return found
 
     def _stack(self, entries: list[_Entry], width: int) -> tuple[Array, Array, Array, Array]:
-        """The Grams, ridge weights and rounding of one trial's entries, padded with zero columns."""
+        """The Grams, ridge weights and rounding of a trial's entries, padded with zeros."""
         trial = entries[0].trial
         problem, train = trial.train, trial.train_gram
         test = train if entries[0].fold < 0 else self._test_gram(entries[0])[1]

@@ -41,7 +41,8 @@ def attach(source: Source, value: Any, role: str) -> tuple[Source, str]:
     if isinstance(value, pd.Series) and not value.index.equals(source.index):
         if not (value.index.is_unique and source.index.isin(value.index).all()):
             raise OptionError(
-                f"The index of {role}= does not match the frame's. Pass .to_numpy() to match by position."
+                f"The index of {role}= does not match the frame's. Pass .to_numpy() to match by "
+                "position."
             )
         value = value.reindex(source.index)
     if not hasattr(value, "__len__") or np.ndim(value) != 1 or len(value) != len(source):
@@ -174,7 +175,8 @@ def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
             continue
         raise DataError(
             f"Column {name!r} holds {NOUNS[found]} in {where}, such as "
-            f"{table.columns[name].dropna().iloc[:1].tolist()[0]!r}, but {NOUNS[expected]} in the rows fitted. "
+            f"{table.columns[name].dropna().iloc[:1].tolist()[0]!r}, but {NOUNS[expected]} in the "
+            "rows fitted. "
             "Give it one type throughout, with pd.to_numeric, pd.to_datetime or dtype=."
         )
 
@@ -207,6 +209,7 @@ def _times(frame: Frame, timing: Timing) -> pd.Index | None:
     )
     if learned is not None and (times is None or not calendar.alike(times, learned.first)):
         raise DataError(
-            f"The fit took its times from {name!r}, as {learned.first.dtype}. Give the new rows the same."
+            f"The fit took its times from {name!r}, as {learned.first.dtype}. Give the new rows "
+            "the same."
         )
     return times

@@ -51,7 +51,8 @@ def cautions(model: Model) -> list[str]:
         if len(undefined):
             names = model.estimate.design.all_names
             notes.append(
-                f"The standard errors of {listing(names[i] for i in undefined)} are NaN: {covariance.reason}."
+                f"The standard errors of {listing(names[i] for i in undefined)} are NaN: "
+                f"{covariance.reason}."
             )
     return notes
 
@@ -78,5 +79,6 @@ def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
         clauses.append(f"{design.names[own]!r} {cause}")
     more = f"; and {len(solution.aliased) - most:,} more" if len(solution.aliased) > most else ""
     return [
-        f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}{more}. The fitted values are unaffected; remove those terms to silence this."
+        f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}{more}. The fitted "
+        "values are unaffected; remove those terms to silence this."
     ]

@@ -66,7 +66,8 @@ def _undone(node: Node, values: Array, name: str) -> Array:
             args = args[::-1]
         if not args or not all(isinstance(arg, Const) for arg in args[1:]):
             raise UnavailableError(
-                f"forecast cannot recover the lagged column from the response {name}. Compute the response as a column first."
+                f"forecast cannot recover the lagged column from the response {name}. Compute the "
+                "response as a column first."
             )
         values = _INVERSES[node.function](values, *(arg.value for arg in args[1:]))  # type: ignore[union-attr]
         node = args[0]
@@ -189,11 +190,13 @@ class _Paths:
         ]
         if others := [name for name in column_names(*lacking) if name != self.fed]:
             raise DataError(
-                f"The forecast needs future values of {listing(others)}. Pass them as a frame with a row for each step: fit.forecast(steps, future)."
+                f"The forecast needs future values of {listing(others)}. Pass them as a frame with "
+                "a row for each step: fit.forecast(steps, future)."
             )
         if lacking:
             raise DataError(
-                f"The forecast needs {describe(lacking[0])}, which is missing at the end of the series. Fill that value, or use fewer lags."
+                f"The forecast needs {describe(lacking[0])}, which is missing at the end of the "
+                "series. Fill that value, or use fewer lags."
             )
 
     def shocks(self, levels: Array, sigma: float, own: Array) -> Array:
@@ -237,7 +240,8 @@ def forecast(model: Model, steps: Any, future: Any, alpha: float) -> pd.DataFram
     estimate, calendar, covariance = model.estimate, model.calendar, model.covariance
     if calendar is None or not is_timed(model):
         raise UnavailableError(
-            "forecast needs a term such as lag() or trend(), or time=. For other models, use predict."
+            "forecast needs a term such as lag() or trend(), or time=. For other models, use "
+            "predict."
         )
     if estimate.design.entangled:
         raise entangled(estimate.design.entangled[0], "forecast")
@@ -265,17 +269,20 @@ def forecast(model: Model, steps: Any, future: Any, alpha: float) -> pd.DataFram
         )
     elif index is None and any(calls(node, ("elapsed",)) for node in estimate.design.predictors):
         raise DataError(
-            f"The times are irregular, so the forecast needs future values of {calendar.time or 'the index'!r}: fit.forecast(steps, future)."
+            "The times are irregular, so the forecast needs future values of "
+            f"{calendar.time or 'the index'!r}: fit.forecast(steps, future)."
         )
     paths = _Paths(model, past, calendar, columns, elapsed)
     levels, half = paths.iterate(), np.nan
     if covariance is None:
         warn(
-            f"A forecast interval has no valid formula under {model.method}, so lower and upper are NaN."
+            f"A forecast interval has no valid formula under {model.method}, so lower and upper "
+            "are NaN."
         )
     elif model.weights is not None and model.weights not in columns:
         warn(
-            f"A forecast interval needs future values of the weights {model.weights!r}, so lower and upper are NaN."
+            f"A forecast interval needs future values of the weights {model.weights!r}, so lower "
+            "and upper are NaN."
         )
     else:
         own = covariance.sigma2 / (
@@ -301,7 +308,7 @@ def forecast(model: Model, steps: Any, future: Any, alpha: float) -> pd.DataFram
 def _future(
     model: Model, past: History, calendar: Calendar, steps: int, data: Any
 ) -> tuple[dict[str, pd.Series], pd.Index | None]:
-    """The first `steps` future rows of each series, series after series, and their times if given."""
+    """The first `steps` future rows of each series in turn, and their times if given."""
     if data is None:
         return {}, None
     frame, kinds = open_source(data), model.estimate.design.kinds
@@ -333,7 +340,8 @@ def _future(
     starts = series[order].searchsorted(np.arange(len(past.last) + 1))
     if np.diff(starts).min() < steps:
         raise DataError(
-            f"The forecast has {steps:,} steps, but the future frame has {np.diff(starts).min():,} rows for a series. Give a row for each step."
+            f"The forecast has {steps:,} steps, but the future frame has {np.diff(starts).min():,} "
+            "rows for a series. Give a row for each step."
         )
     rows = order[(starts[:-1, None] + np.arange(steps)).ravel()]
     return dict(frame.take(rows).columns), None if stamps is None else stamps[rows]
@@ -376,6 +384,7 @@ def _continued(
         )
     ):
         raise DataError(
-            f"The future rows must follow the series step by step, from {index[0]}, but they start at {given[0]} or skip a step."
+            f"The future rows must follow the series step by step, from {index[0]}, but they start "
+            f"at {given[0]} or skip a step."
         )
     return index

@@ -40,7 +40,8 @@ class Test:
     __test__ = False  # for pytest, in programs that import it
 
     def __repr__(self) -> str:
-        return f"F({self.df_num}, {self.df_denom}) = {self.fvalue:.6g}, p = {self.pvalue:.4g}\n{self.table}"
+        statistic = f"F({self.df_num}, {self.df_denom}) = {self.fvalue:.6g}"
+        return f"{statistic}, p = {self.pvalue:.4g}\n{self.table}"
 
 
 def test(model: Model, text: Any) -> Test:
@@ -99,7 +100,8 @@ def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> t
     own = rows[rows >= len(listed)] - len(listed)
     if len(own) > 1 and not covariance.kind.startswith(("nonrobust", "HC")):
         raise UnavailableError(
-            f"With errors {covariance.kind}, levels of a category this large can be tested only one at a time."
+            f"With errors {covariance.kind}, levels of a category this large can be tested only "
+            "one at a time."
         )
     loadings = np.hstack([np.vstack([listed, levels])[rows], rows[:, None] == own + len(listed)])
     across = np.zeros((len(own), len(inner))) if meat.across is None else meat.across[own]
@@ -138,7 +140,8 @@ def overall(model: Model) -> tuple[float, float]:
             )
     elif estimate.design.groups:
         raise UnavailableError(
-            f"An F statistic over so large a category has no valid formula with errors {covariance.kind}. Use fit.test on chosen terms."
+            "An F statistic over so large a category has no valid formula with errors "
+            f"{covariance.kind}. Use fit.test on chosen terms."
         )
     elif covariance.unknown is not None or model.has_constant != estimate.design.intercept:
         fvalue = np.nan
@@ -153,7 +156,8 @@ def _classical(model: Model) -> Covariance:
     covariance = model.require_covariance("anova")
     if covariance.kind != "nonrobust":
         raise UnavailableError(
-            f"anova assumes equal variances, so it does not apply with errors {covariance.kind}. Use fit.test."
+            f"anova assumes equal variances, so it does not apply with errors {covariance.kind}. "
+            "Use fit.test."
         )
     return covariance
 
@@ -214,7 +218,8 @@ def anova_between(first: Model, second: Model) -> pd.DataFrame:
         )
     if dfs[0] == dfs[1] or not _nested(small, large):
         raise OptionError(
-            f"{small.formula!r} is not a special case of {large.formula!r}. Use df.lsq.compare instead."
+            f"{small.formula!r} is not a special case of {large.formula!r}. Use df.lsq.compare "
+            "instead."
         )
     extra, gain = dfs[0] - dfs[1], max(a.ssr - b.ssr, 0.0)
     fvalue = gain / extra / _classical(large).sigma2

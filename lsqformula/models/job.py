@@ -81,7 +81,8 @@ class Request(NamedTuple):
                 else "time= and panel="
             )
             raise OptionError(
-                f"{what} need the rows in memory, to put them in order. Load the columns, or compute the lags first."
+                f"{what} need the rows in memory, to put them in order. Load the columns, or "
+                "compute the lags first."
             )
         timing = None
         if needs_order or options.cov_type == "HAC" or isinstance(scheme, Forward):
@@ -99,7 +100,8 @@ class Request(NamedTuple):
         refuse = options.missing == "raise"
         if refuse and data.untimed:
             raise OptionError(
-                f"Column {max(data.untimed, key=data.untimed.__getitem__)!r} has missing values, and missing='raise'. Fill them, or pass missing='drop'."
+                f"Column {max(data.untimed, key=data.untimed.__getitem__)!r} has missing values, "
+                "and missing='raise'. Fill them, or pass missing='drop'."
             )
         return Job(specs[0], options, Sample(data, Criteria(inputs, weights, refuse)), scheme)
 

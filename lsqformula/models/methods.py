@@ -92,7 +92,8 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
     found = constrained.shortest(matrix @ start.loadings(solution.root).listed, bounds, equal)
     if found is None:
         raise OptionError(
-            f"The constraints are infeasible: no coefficients meet all of {listing(dict.fromkeys(s.text for s in statements))}. Relax one."
+            "The constraints are infeasible: no coefficients meet all of "
+            f"{listing(dict.fromkeys(s.text for s in statements))}. Relax one."
         )
     step, binding = found
     pinned = {

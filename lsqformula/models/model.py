@@ -55,14 +55,16 @@ class Model:
     def require_rows(self, what: str) -> Training:
         if self.training is None:
             raise UnavailableError(
-                f"{what} needs the training rows, which a saved model does not hold. Use predict on them."
+                f"{what} needs the training rows, which a saved model does not hold. Use predict "
+                "on them."
             )
         return self.training
 
     def require_covariance(self, what: str) -> Covariance:
         if self.covariance is None:
             raise UnavailableError(
-                f"{what} has no valid formula under {self.method}. Judge the model with cv=, or fit by plain least squares."
+                f"{what} has no valid formula under {self.method}. Judge the model with cv=, or "
+                "fit by plain least squares."
             )
         return self.covariance
 

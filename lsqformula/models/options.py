@@ -67,7 +67,8 @@ class Options:
         kind = choice(default if cov_type is None else cov_type, "cov_type", COV_TYPES)
         if (kind == "cluster") != bool(cluster):
             raise OptionError(
-                "cov_type='cluster' and cluster= go together. Give cluster= alone, or another cov_type alone."
+                "cov_type='cluster' and cluster= go together. Give cluster= alone, or another "
+                "cov_type alone."
             )
         if (kind == "HAC") != (maxlags is not None):
             raise OptionError("cov_type='HAC' and maxlags= go together. Give both or neither.")

@@ -156,7 +156,8 @@ def _refuse_unseen(design: Design, rows: Rows) -> None:
         codes, name = rows.codes(coding.node, coding.levels), describe(coding.node)
         if (codes == UNSEEN).any():
             coded = rows.table.coded(coding.node)
-            values = coded.values[np.unique(rows.of(coded.codes)[codes == UNSEEN])].tolist()
+            unseen = np.unique(rows.of(coded.codes)[codes == UNSEEN])
+            values = sorted(coded.values[unseen].tolist(), key=str)
             assert coding.levels is not None
             hint = nearest(str(values[0]), map(str, coding.levels[:5_000]))
             raise DataError(

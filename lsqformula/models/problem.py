@@ -106,7 +106,8 @@ class Problem:
     def gram(self, basis: Basis | None = None) -> Gram:
         if _cells(self.shape) > limits.GRAM_CELLS:
             widest = sorted(self.design.pieces, key=lambda piece: -piece.width)[:2]
-            what = f"With {' and '.join(p.term for p in widest)}, the Grams of {self.shape.keys:,} fold(s) or group(s) would hold {{}} numbers"
+            terms, keys = " and ".join(piece.term for piece in widest), self.shape.keys
+            what = f"With {terms}, the Grams of {keys:,} fold(s) or group(s) hold {{}} numbers"
             limits.check(
                 _cells(self.shape),
                 limits.GRAM_CELLS,

@@ -102,7 +102,8 @@ def _ticks(clock: Clock, span: Any, what: str) -> tuple[Array | None, float]:
     times = clock.times.to_timestamp() if isinstance(clock.times, pd.PeriodIndex) else clock.times
     if not isinstance(times, pd.DatetimeIndex):
         raise OptionError(
-            f"{what}={span!r} is a time span, so it needs dates. Name them with time=, or give a number of rows."
+            f"{what}={span!r} is a time span, so it needs dates. Name them with time=, or give a "
+            "number of rows."
         )
     try:
         length = pd.Timedelta(span) // pd.Timedelta(1, "us")
@@ -153,7 +154,7 @@ def _starts(first: Array, ticks: Array | None, length: float) -> Array:
 
 
 def _runs(clock: Clock, starts: Array, window: Any) -> Array:
-    """Cut rows so that each window holds the first row of its run and starts in or just before it."""
+    """Cut rows into runs, such that each window holds the first row of its own run."""
     size = len(starts)
     if isinstance(window, int | np.integer):
         counts = -(-np.diff(clock.edges) // window)
@@ -167,7 +168,7 @@ def _runs(clock: Clock, starts: Array, window: Any) -> Array:
 
 
 def _matrix(problem: Problem, kept: Array, mask: Array | None) -> tuple[Array, Array | None]:
-    """The constant, kept columns and response. A row left out repeats a neighbour, with no weight."""
+    """The constant, kept columns and response. A row left out is a weightless neighbour."""
     table, design, named = problem.sample.data.head, problem.design, problem.sample.criteria.weights
     every = np.array([*[0] * (not design.intercept), *kept, design.layout.targets[0]])
     stand_in = None if mask is None else np.flatnonzero(mask)[np.maximum(mask.cumsum() - 1, 0)]

@@ -122,7 +122,7 @@ def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covari
     return replace(
         found,
         unknown=unknown,
-        reason=f"{kind} is undefined on rows of leverage 1, which the fit matches whatever their response",
+        reason=f"{kind} is undefined on rows of leverage 1, which any fit matches",
     )
 
 
@@ -207,7 +207,8 @@ def _clustered(
     for name, way in zip(names, ways):
         if way.count < 2:
             raise DataError(
-                f"cluster={name!r} has one value in all the rows used. Clustering needs at least two."
+                f"cluster={name!r} has one value in all the rows used. Clustering needs at least "
+                "two."
             )
     limits.check(
         max(way.count for way in ways) * width,

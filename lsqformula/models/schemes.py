@@ -212,7 +212,8 @@ class Labelled(Scheme):
             )
         if len(labels) < 2:
             raise OptionError(
-                f"cv= gives {labels[0]!r} for every row, so one side is empty. Give at least two values."
+                f"cv= gives {labels[0]!r} for every row, so one side is empty. Give at least two "
+                "values."
             )
         if self.is_mask:
             return [_one_fold(Mapped(np.array(labels, np.uint8), 2, keys))]
@@ -343,7 +344,8 @@ class Splitter(Scheme):
             role[train], role[test] = 0, 1
             if np.count_nonzero(role < 2) != len(train) + len(test):
                 raise OptionError(
-                    f"Split {number} of cv= lists a row twice. Training and test rows must be distinct."
+                    f"Split {number} of cv= lists a row twice. Training and test rows must be "
+                    "distinct."
                 )
             roles.append(role[order])
         if len(roles) > 1 and (np.sum(roles, axis=0) == 1).all():  # folds, which one pass serves

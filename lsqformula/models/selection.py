@@ -77,7 +77,8 @@ def _judge(request: Request, specs: Sequence[Spec], penalised: bool) -> tuple[Ju
         if len(spec.responses) > 1 or spec.responses[0].node != specs[0].responses[0].node:
             responses = dict.fromkeys(name for s in (specs[0], spec) for name, _ in s.responses)
             raise OptionError(
-                f"Candidates must share one response, but these have {listing(responses)}. Errors on different scales cannot be compared."
+                f"Candidates must share one response, but these have {listing(responses)}. Errors "
+                "on different scales cannot be compared."
             )
     job = request.job(*specs)
     if job.scheme is None:
@@ -104,7 +105,8 @@ def _contest(
     test_rms = _test_rms(scores)
     if np.isnan(test_rms).all():
         raise DataError(
-            "No candidate can predict its test rows: they hold levels or combinations that the training rows lack. Merge rare levels, or use fewer terms."
+            "No candidate can predict its test rows: they hold levels or combinations that the "
+            "training rows lack. Merge rare levels, or use fewer terms."
         )
     by_fold = scores.test[:, (scores.test[:, :, 0] != 0).all(axis=0)]
     squares, folds = by_fold[:, :, 1] / by_fold[:, :, 0], by_fold.shape[1]
@@ -165,7 +167,8 @@ def tune(request: Request, formula: str, grid: Any, scope: Mapping[str, Any]) ->
         or not all(isinstance(v, Iterable) and not isinstance(v, str) for v in grid.values())
     ):
         raise OptionError(
-            "The grid maps names to lists of values, as in {'d': range(1, 11)} or {'ridge': [0.1, 1]}."
+            "The grid maps names to lists of values, as in {'d': range(1, 11)} or {'ridge': [0.1, "
+            "1]}."
         )
     values = [v if hasattr(v, "__len__") else list(v) for v in grid.values()]
     _check_count(math.prod(map(len, values)))
@@ -174,11 +177,13 @@ def tune(request: Request, formula: str, grid: Any, scope: Mapping[str, Any]) ->
             raise OptionError("ridge is both an option and in the grid. Keep one.")
         if key != "ridge" and key in request.source.columns:
             raise OptionError(
-                f"The grid's {key!r} is also a column, which the formula would use instead. Rename it in the formula and the grid."
+                f"The grid's {key!r} is also a column, which the formula would use instead. Rename "
+                "it in the formula and the grid."
             )
         if key != "ridge" and key not in parser.names_in(formula):
             raise FormulaError(
-                f"The grid's {key!r} is not in the formula. Use it there, as in poly(x, {key}), or tune 'ridge'."
+                f"The grid's {key!r} is not in the formula. Use it there, as in poly(x, {key}), or "
+                "tune 'ridge'."
             )
     specs: dict[str, Spec] = {}
     candidates, points = [], list(product(*values))

@@ -125,7 +125,8 @@ def check_sides(split: Split, counts: Array) -> None:
         for side, keys in (("training", fold.train), ("test", fold.test)):
             if not counts[keys].any():
                 raise OptionError(
-                    f"Fold {fold.label} of cv= has no usable {side} rows. Use fewer folds, or another split."
+                    f"Fold {fold.label} of cv= has no usable {side} rows. Use fewer folds, or "
+                    "another split."
                 )
 
 

@@ -12,9 +12,11 @@ from lsqformula.models.model import Model
 from lsqformula.report import plots, summaries
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; margin: 2rem auto; padding: 0 1rem; }
+body { font: 15px/1.5 system-ui, sans-serif; color: #222;
+  max-width: 60rem; margin: 2rem auto; padding: 0 1rem; }
 strong { font-size: 1.2em; }
-table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums; display: block; overflow-x: auto; }
+table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular-nums;
+  display: block; overflow-x: auto; }
 th, td { padding: 0.15rem 0.8rem; }
 th { border-bottom: 1px solid #444; }
 tbody tr:nth-child(even) { background: #f4f6f8; }
@@ -30,7 +32,8 @@ def _image(draw: Any, description: str, side: int = 1) -> str:
     draw(axes.ravel() if side > 1 else axes)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=100, metadata={"Software": None})
-    return f'<img alt="{description}" src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">'
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    return f'<img alt="{description}" src="data:image/png;base64,{encoded}">'
 
 
 def page(model: Model) -> str:

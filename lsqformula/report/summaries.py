@@ -67,20 +67,25 @@ def _rows_used(model: Model) -> str:
 
 def _goodness(model: Model) -> list[str]:
     centred = "" if model.has_constant else " (uncentred)"
-    text = f"RMS {number(np.sqrt(model.mse))}, relative error {number(model.relative_error, 4)}, R-squared{centred} {number(model.rsquared, 4)}"
+    text = f"RMS {number(np.sqrt(model.mse))}, relative error {number(model.relative_error, 4)}"
+    text += f", R-squared{centred} {number(model.rsquared, 4)}"
     covariance = model.covariance
     if covariance is None:
         return [
             f"{text}.",
             f"Standard errors and tests have no valid formula under {model.method}.",
         ]
-    text += f", adjusted {number(model.rsquared_adj, 4)}. Sigma {number(np.sqrt(covariance.sigma2))} on {model.df_resid():,} degrees of freedom"
+    text += f", adjusted {number(model.rsquared_adj, 4)}."
+    errors = (
+        f"Sigma {number(np.sqrt(covariance.sigma2))} on {model.df_resid():,} degrees of freedom"
+    )
     with suppress(UnavailableError):
         fvalue, pvalue = inference.overall(model)
-        text += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {number(pvalue, 3)}"
+        errors += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {number(pvalue, 3)}"
     return [
-        f"{text}."
-        + ("" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}.")
+        text,
+        f"{errors}."
+        + ("" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}."),
     ]
 
 
@@ -123,7 +128,8 @@ def _clipped(rows: Sequence[Any], render: Any, width: int) -> list[list[str]]:
 
 
 def of_validation(validation: Validation, design: Design) -> Summary:
-    title = f"Cross-validation, {validation.scheme}: test RMS {number(validation.rms)}, train RMS {number(pooled_rms(validation.train))}."
+    test, train = number(validation.rms), number(pooled_rms(validation.train))
+    title = f"Cross-validation, {validation.scheme}: test RMS {test}, train RMS {train}."
     validation = validation.pooled() if validation.by_row else validation
     scores, labels = validation.scores(), validation.labels
     unscored = int(scores["n_unscored"].sum())
@@ -136,7 +142,8 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     parts: list[str | Table] = [Table(["fold", *scores], rows)]
     if unscored:
         parts.append(
-            f"{unscored:,} test rows are not scored: their training rows lack their level, or cannot determine them."
+            f"{unscored:,} test rows are not scored: their training rows lack their level, or "
+            "cannot determine them."
         )
     low, high, spread = validation.spread
     columns = {"least": low, "greatest": high}
@@ -175,7 +182,8 @@ def of_contest(contest: Contest) -> Summary:
     rendered = _frame(table, _corner(table.index, "model"), clip=len(table) > 200)
     best = _frame(table.iloc[[contest.winner]], "").rows[0][0]
     parts: list[str | Table] = [
-        f"Least test error: {best}, with test RMS {number(table['test_rms'].iloc[contest.winner])}.",
+        f"Least test error: {best}, with test RMS "
+        f"{number(table['test_rms'].iloc[contest.winner])}.",
         rendered,
     ]
     if table["test_rms"].isna().any():
@@ -196,7 +204,8 @@ def of_many(many: Many) -> Summary:
         parts.append(f"{len(many.names) - len(shown):,} more coefficients are in .theta.")
     if many.undetermined:
         parts.append(
-            f"{many.undetermined:,} of them are too small or singular, and have NaN where nothing is determined."
+            f"{many.undetermined:,} of them are too small or singular, and have NaN where nothing "
+            "is determined."
         )
     return Summary(f"{len(many.index):,} fits by {many.unit}: {many.formula}", parts)
 

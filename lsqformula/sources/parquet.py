@@ -118,7 +118,8 @@ def check_types(schemas: Iterable[tuple[str, Any]], names: Collection[str]) -> N
         for path, held in typed:
             if kind(held) != kind(typed[0][1]):
                 raise DataError(
-                    f"Column {name!r} is {typed[0][1]} in {typed[0][0]!r} but {held} in {path!r}. Write every file with one type."
+                    f"Column {name!r} is {typed[0][1]} in {typed[0][0]!r} but {held} in {path!r}. "
+                    "Write every file with one type."
                 )
 
 

@@ -92,6 +92,7 @@ def load(path: Location, context: Mapping[str, Any]) -> Model:
     ) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise ModelFileError(
-            f"{str(path)!r} is truncated, malformed or not a saved model ({reason}). Save the fit again."
+            f"{str(path)!r} is truncated, malformed or not a saved model ({reason}). Save the fit "
+            "again."
         ) from error
     return model

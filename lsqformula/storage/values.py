@@ -83,7 +83,8 @@ def write_value(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     raise ModelFileError(
-        f"A value of type {type(value).__name__} cannot be saved. Convert it to text or a number before fitting."
+        f"A value of type {type(value).__name__} cannot be saved. Convert it to text or a number "
+        "before fitting."
     )
 
 
@@ -176,7 +177,8 @@ def write_node(node: Node) -> Any:
 def _name(foreign: Foreign) -> str:
     if foreign.name is None:
         raise ModelFileError(
-            "It holds Python code, which a saved model never does. Move the code into a named function, or compute it as a column."
+            "It holds Python code, which a saved model never does. Move the code into a named "
+            "function, or compute it as a column."
         )
     return foreign.name
 
@@ -229,6 +231,7 @@ def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
 def _supplied(name: str, context: Mapping[str, Any]) -> Foreign:
     if name not in context:
         raise ModelFileError(
-            f"The model uses your own {name!r}, which its file does not hold. Pass it again: lsq.load(path, context={{{name!r}: ...}})."
+            f"The model uses your own {name!r}, which its file does not hold. Pass it again: "
+            f"lsq.load(path, context={{{name!r}: ...}})."
         )
     return Foreign(name, context[name])
