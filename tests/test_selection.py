@@ -36,6 +36,7 @@ def test_each_candidate_equals_its_own_fit(frame, cv, options):
         "0 + scale(z)",
         "x + z + I(x + z)",
         "x + offset(z)",
+        "C(g, levels=['b', 'c', 'a']):z",
         "poly(z, 9, raw=True)",
     ]
     formulas = [f"y ~ {right}" for right in rights[: 5 if "loss" in options else None]]

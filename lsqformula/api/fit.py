@@ -182,7 +182,9 @@ class Fit:
     def cv(self) -> CrossValidation | None:
         """The validation's results, or None without `cv=`."""
         model = self._model
-        return model.validation and CrossValidation(model.validation, model.estimate.design)
+        return (
+            CrossValidation(model.validation, model.estimate.design) if model.validation else None
+        )
 
     @property
     def plot(self) -> FitPlots:

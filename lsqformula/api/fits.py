@@ -91,14 +91,14 @@ class Fits:
             raise UnavailableError(
                 "Windows are not kept as separate fits. Read .theta, or fit the window's rows."
             )
-        at = many.index.get_loc(key) if key in many.index else None
+        at: Any = many.index.get_loc(key) if key in many.index else None
         if not pd.api.types.is_integer(at):
             raise UnknownKey(
                 f"No {many.unit} {key!r}. {nearest(str(key), map(str, many.index[:2_000]))}"
             )
         members = vars(self).setdefault("_members", {})
         if at not in members:
-            members[at] = Fit(many.member(at))  # type: ignore[arg-type]
+            members[at] = Fit(many.member(at))
         return members[at]
 
     def __iter__(self) -> Iterator[Hashable]:

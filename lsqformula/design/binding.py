@@ -272,7 +272,7 @@ class Binder:
             free = not any(isinstance(n, ast.Name) and n.id in local for n in ast.walk(node))
             named = isinstance(node, ast.expr) and syntax.dotted(node) in self.schema.columns
             whole = isinstance(node, ast.Name | ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare)
-            if not top and free and (named or whole):
+            if isinstance(node, ast.expr) and not top and free and (named or whole):
                 if (
                     isinstance(node, ast.Name)
                     and not named

@@ -38,6 +38,14 @@ class Coding:
         return 1 if self.picks is None else len(self.picks)
 
     @property
+    def picked(self) -> list[int]:
+        return [] if self.picks is None else self.picks.tolist()
+
+    @property
+    def level_count(self) -> int:
+        return 0 if self.levels is None else len(self.levels)
+
+    @property
     def indicators(self) -> bool:
         return self.levels is not None and self.matrix is None
 
@@ -54,12 +62,14 @@ class Coding:
     @cached_property
     def identities(self) -> list[Any]:
         """Keys that are equal where columns are, even if their labels differ."""
-        if self.matrix is not None:
-            return [(self.node, row.tobytes()) for row in self.matrix]
+        if self.levels is not None:
+            levels = tuple(self.levels.tolist())
+            if self.matrix is not None:
+                return [(self.node, levels, row.tobytes()) for row in self.matrix]
+            return [(self.node, "level", levels[pick]) for pick in self.picked]
         if isinstance(self.node, Call) and self.node.function == "lags":
-            return [(lag, True, None) for lag in self.node.args]
-        picks = [None] if self.picks is None else self.picks.tolist()
-        return [(self.node, self.levels is None, pick) for pick in picks]
+            return [(lag, -1) for lag in self.node.args]
+        return [(self.node, pick) for pick in self.picked or [-1]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -100,7 +100,7 @@ class Design:
 
     @cached_property
     def categories(self) -> list[Coding]:
-        return list({c.node: c for c in self.codings if c.levels is not None}.values())
+        return list({id(c.levels): c for c in self.codings if c.levels is not None}.values())
 
     @cached_property
     def predictors(self) -> list[Node]:
@@ -137,7 +137,7 @@ class Design:
             coding = piece.codings[0]
             if not (piece.is_category and coding.indicators and piece.scale == 1):
                 return False
-            return piece.width + self.intercept == len(coding.levels)  # type: ignore[arg-type]
+            return piece.width + self.intercept == coding.level_count
 
         large = [p for p in self.pieces if p.width >= ELIMINATED_LEVELS and qualifies(p)]
         return max(large, key=lambda p: p.width) if large and self.storage == "eliminated" else None

@@ -118,7 +118,7 @@ def days(series: pd.Series) -> Array:
         series = pd.to_timedelta(series.astype(object))
     values = series.to_numpy(series.dtype.base if series.dtype.kind == "M" else None)
     unit = np.datetime_data(values.dtype)[0]
-    per_day = np.timedelta64(1, "D") // np.timedelta64(1, unit)  # type: ignore[call-overload]
+    per_day = np.timedelta64(1, "D").astype(f"m8[{unit}]").view(np.int64)
     whole, rest = np.divmod(values.view(np.int64), per_day)
     return np.where(np.isnat(values), np.nan, whole + rest / per_day)
 

@@ -55,7 +55,7 @@ class Filler:
             out[position] -= design.shift[position]
             if design.scale[position] != 1:
                 out[position] *= design.scale[position]
-        groups = design.eliminated and values.codes(design.eliminated.codings[0])
+        groups = values.codes(design.eliminated.codings[0]) if design.eliminated else None
         return out, entries, groups
 
 

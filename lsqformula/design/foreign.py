@@ -35,7 +35,8 @@ def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: in
             result = function(*args[: len(node.args)], **dict(zip(keys, args[len(node.args) :])))
         return _as_pandas(result, size if rows is None else len(rows))
 
-    floats, result = False, None
+    result: Any = None
+    floats = False
     if node.function.name and any(
         c and v.ndim == 1 and v.dtype.kind in "iu" for v, c in zip(values, by_row)
     ):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -29,6 +29,7 @@ from lsqformula.design.table import Rows, inputs
 from lsqformula.design.transforms import LEARNERS
 from lsqformula.errors import DataError, FormulaError, LsqError
 
+S = TypeVar("S", bound=Scan)
 _REMEMBERED_LEVELS = 200
 _last_designs: WeakKeyDictionary[Spec, tuple[str, Design]] = WeakKeyDictionary()
 
@@ -52,7 +53,7 @@ def known_inputs(specs: Sequence[Spec]) -> list[Node]:
     return [node for node in found if not calls(node, LEARNERS)]
 
 
-class Learner:
+class Learner(Generic[S]):
     """Learns once for any number of formulas, so that they share their columns.
 
     `centre` allows raw polynomials to be fitted in a shifted basis. `guess` takes levels from the
@@ -60,9 +61,9 @@ class Learner:
     """
 
     def __init__(
-        self, specs: Sequence[Spec], scan: Scan, centre: bool = True, guess: bool = False
+        self, specs: Sequence[Spec], scan: S, centre: bool = True, guess: bool = False
     ) -> None:
-        self._scan = scan
+        self._scan: S = scan
         self._moments: dict[Node, tuple[Moments, int]] = {}
         self._pieces: dict[Any, Piece] = {}
         self._learned: dict[Node, Node] = {}
@@ -80,7 +81,7 @@ class Learner:
         }
         nodes = {part: self._top(part) for part in (*self._named, *self._others)}
         self._nodes = {part: _inner(node) for part, node in nodes.items()}
-        self.scan = scan.needing(inputs(*self._nodes.values()))
+        self.scan: S = scan.needing(inputs(*self._nodes.values()))
         self._sample = self.scan.first_rows(1)
         table = self._sample.table
         categories = {

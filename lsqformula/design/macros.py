@@ -57,7 +57,7 @@ def _hinge(x: Node, knot: Node, *more: Node) -> Node:
         values = frozen(plain(node)) if isinstance(node, Const) else None
         knots += map(Const, values) if isinstance(values, tuple) else [node]
     _count(Const(len(knots)), "The number of knots")
-    dated = [Const(pd.Timestamp(k.value)) if _is_text(k) else k for k in knots]  # type: ignore[union-attr]
+    dated = [Const(pd.Timestamp(k[0])) if _is_text(k) else k for k in knots]
     return _numeric("hinge", [x, *dated])
 
 

@@ -39,16 +39,16 @@ class Scan(Protocol):
 
 
 class Moments(NamedTuple):
-    count: int  # type: ignore[assignment]
+    rows: int
     mean: float
     squares: float  # about the mean
     low: float
     high: float
 
     def merge(self, other: "Moments") -> "Moments":
-        count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / max(count, 1)
-        squares = self.squares + other.squares + gap * gap * self.count * share
+        count, gap = self.rows + other.rows, other.mean - self.mean
+        share = other.rows / max(count, 1)
+        squares = self.squares + other.squares + gap * gap * self.rows * share
         return Moments(
             count,
             self.mean + gap * share,
@@ -121,7 +121,7 @@ class Summary:
         return self.scan.reduce(task, parallel.extend, _BLOCK_ROWS)
 
     def mean_of(self, basis: Callable[[Array], Array]) -> Array:
-        return np.sum(self._gather(lambda x: basis(x).sum(axis=1)), axis=0) / self.moments.count
+        return np.sum(self._gather(lambda x: basis(x).sum(axis=1)), axis=0) / self.moments.rows
 
     def quantiles(
         self, levels: Array, low: float = -np.inf, high: float = np.inf, distinct: bool = False

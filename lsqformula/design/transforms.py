@@ -157,13 +157,21 @@ def _quantile(x: Summary, q: Any) -> Node:
 
 
 def _variance(x: Summary, ddof: Any) -> float:
-    return float(np.divide(x.moments.squares, x.moments.count - ddof))
+    return float(np.divide(x.moments.squares, x.moments.rows - ddof))
+
+
+def _center(x: Summary) -> Node:
+    return _scale(x, scale=False)
+
+
+def _standardize(x: Summary, center: Any = True, rescale: Any = True, ddof: Any = 0) -> Node:
+    return _scale(x, center, rescale, ddof)
 
 
 TRANSFORMS: dict[str, Callable[..., Node]] = {
-    "center": lambda x: _scale(x, scale=False),
+    "center": _center,
     "scale": _scale,
-    "standardize": lambda x, center=True, rescale=True, ddof=0: _scale(x, center, rescale, ddof),
+    "standardize": _standardize,
     "poly": _poly,
     "bs": _bs,
     "ns": _ns,
@@ -171,8 +179,7 @@ TRANSFORMS: dict[str, Callable[..., Node]] = {
     "cc": _cubic(cyclic=True),
 }
 SETTINGS = {name: list(inspect.signature(f).parameters)[1:] for name, f in TRANSFORMS.items()}
-LEARNERS: dict[str, Callable[..., Node]] = {
-    **TRANSFORMS,
+_REDUCTIONS: dict[str, Any] = {
     "mean": lambda x: Const(x.moments.mean),
     "min": lambda x: Const(x.moments.low),
     "max": lambda x: Const(x.moments.high),
@@ -180,3 +187,4 @@ LEARNERS: dict[str, Callable[..., Node]] = {
     "std": lambda x, ddof: Const(_variance(x, ddof) ** 0.5),
     "quantile": _quantile,
 }
+LEARNERS: dict[str, Callable[..., Node]] = TRANSFORMS | _REDUCTIONS

@@ -28,7 +28,7 @@ class Meat(NamedTuple):
             None if b is None else factor * b if a is None else a + factor * b
             for a, b in zip(self, other)
         )
-        return Meat(*parts)  # type: ignore[arg-type]
+        return Meat._make(parts)
 
     def times(self, factor: float) -> "Meat":
         return Meat(np.zeros(())).plus(self, factor)

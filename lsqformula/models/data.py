@@ -108,7 +108,7 @@ class Data:
         return self.table or table_of(self.source.first())
 
     def count(self) -> int:
-        return self.table.size if self.table else self.source.count()  # type: ignore[union-attr]
+        return self.head.size if isinstance(self.source, Frame) else self.source.count()
 
     def reduce(
         self, task: Callable[[Table], T], merge: Callable[[T, T], T], kinds: Mapping[str, Kind]

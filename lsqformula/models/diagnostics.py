@@ -141,7 +141,7 @@ def diagnostics(model: Model) -> pd.Series:
     skew = (m3 - 3 * mean * m2 + 2 * mean**3) / variance**1.5
     kurtosis = (m4 - 4 * mean * m3 + 6 * mean**2 * m2 - 3 * mean**4) / variance**2
     jarque_bera = powers[0] / 6 * (skew**2 + (kurtosis - 3) ** 2 / 4)
-    condition = np.nan
+    condition: Any = np.nan
     if not estimate.design.groups and estimate.solution.rank:
         inverse, columns, sizes = _factors(estimate)
         condition = np.linalg.norm(inverse * sizes[:, None], 2) * np.linalg.norm(columns / sizes, 2)

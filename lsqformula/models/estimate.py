@@ -104,8 +104,8 @@ class Estimate:
         )
         listed = np.where(self.aliased, np.nan, listed[:, 0] + 0.0)
         listed[list(self.pinned)] = list(self.pinned.values())
-        if levels is not None:
-            levels = np.where(solution.group_weights, levels[:, 0], np.nan)  # type: ignore[arg-type]
+        if levels is not None and solution.group_weights is not None:
+            levels = np.where(solution.group_weights > 0, levels[:, 0], np.nan)
         return Loadings(listed, levels)
 
     def joined(self, parts: Loadings) -> Array:

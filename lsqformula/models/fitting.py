@@ -35,7 +35,7 @@ def fit(job: Job) -> Model:
         covariance=None if options.method else sandwich.covariance(problem, estimate, options),
         weights=options.weights,
         tally=job.sample.tally,
-        calendar=clock and clock.calendar,
+        calendar=clock.calendar if clock else None,
         validation=checked,
         settings=job.spec.settings,
         training=Training(problem, evidence.total),

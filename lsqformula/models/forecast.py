@@ -42,7 +42,7 @@ _INVERSES: dict[Any, Callable[..., Array]] = {
 
 def level_of(response: Node) -> tuple[Node, list[Node]]:
     """The series under any differencing, and the lags that were subtracted from it."""
-    subtracted = []
+    subtracted: list[Node] = []
     while isinstance(response, Call) and response.function == "subtract":
         series, earlier = response.args
         if not (
@@ -57,20 +57,16 @@ def level_of(response: Node) -> tuple[Node, list[Node]]:
 def _undone(node: Node, values: Array, name: str) -> Array:
     """The column's values that give the response these values."""
     while not isinstance(node, Column):
-        args = node.args if isinstance(node, Call) and node.function in _INVERSES else ()
-        if (
-            isinstance(node, Call)
-            and node.function in ("add", "multiply")
-            and isinstance(args[0], Const)
-        ):
+        function, args = (node.function, node.args) if isinstance(node, Call) else (None, ())
+        if function in ("add", "multiply") and isinstance(args[0], Const):
             args = args[::-1]
-        if not args or not all(isinstance(arg, Const) for arg in args[1:]):
+        constants = [arg.value for arg in args[1:] if isinstance(arg, Const)]
+        if function not in _INVERSES or len(constants) != len(args) - 1:
             raise UnavailableError(
                 f"forecast cannot recover the lagged column from the response {name}. Compute the "
                 "response as a column first."
             )
-        values = _INVERSES[node.function](values, *(arg.value for arg in args[1:]))  # type: ignore[union-attr]
-        node = args[0]
+        values, node = _INVERSES[function](values, *constants), args[0]
     return values
 
 
@@ -117,7 +113,8 @@ class _Paths:
             ).reshape(self.count, -1)
 
     def _joined(self, before: pd.Series | None, after: pd.Series | None) -> pd.Series:
-        parts, rows, start = [], np.full(self.grid.shape, -1), 0
+        parts: list[pd.Series] = []
+        rows, start = np.full(self.grid.shape, -1), 0
         for part, span in ((before, slice(self.length)), (after, slice(self.length, None))):
             if part is not None:
                 rows[:, span] = start + np.arange(len(part)).reshape(self.count, -1)
@@ -325,11 +322,8 @@ def _future(
         ]
     )
     check_kinds(table_of(frame), kinds, "the future rows")
-    given = (
-        frame.columns.get(calendar.time, date_index(frame.index))
-        if calendar.spacing != "rows"
-        else None
-    )  # type: ignore[arg-type]
+    given = date_index(frame.index) if calendar.time is None else frame.columns.get(calendar.time)
+    given = None if calendar.spacing == "rows" else given
     stamps = None if given is None else times.as_times(pd.Series(given), calendar.time or "index")
     series = np.zeros(len(frame), int)
     if calendar.panel is not None:

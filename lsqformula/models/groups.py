@@ -101,7 +101,7 @@ def fit_by(request: Request, spec: Spec) -> Many:
         separate = separate.gathered(alone)
     keys = np.flatnonzero(alone)
     results.theta[:, keys] = results.bse[:, keys] = results.rms[keys] = np.nan
-    for key in keys:
+    for key in keys.tolist():
         with suppress(DataError):  # such as too few distinct values for a polynomial
             model = separate(key)
             results.put(key, design.all_names, model.estimate, model.covariance)
@@ -126,15 +126,14 @@ def _pooled_job(request: Request, spec: Spec, labels: Labels) -> Job:
 def _needs_own_fit(job: Job, design: Design, labels: Labels) -> Array:
     """The groups whose separate fit would not have the pooled design's columns."""
     options, spec, clock = job.options, job.spec, job.sample.data.head.clock
-    special = options.method or options.cov_type != "nonrobust" or spec.stateful or design.entangled
-    special = (
-        special
-        or len(design.all_names) > _BATCH_WIDTH
-        or any(calls(n, ("phase", "elapsed")) for n in spec.nodes)
+    plain = not options.method and options.cov_type == "nonrobust"
+    shared = not (
+        spec.stateful or design.entangled or any(calls(n, ("phase", "elapsed")) for n in spec.nodes)
     )
+    special = not (plain and shared and len(design.all_names) <= _BATCH_WIDTH)
     if not spec.temporal or clock is None:
-        return np.full(labels.count, bool(special))
-    alone = np.full(labels.count, bool(special) or clock.calendar.spacing == "irregular")
+        return np.full(labels.count, special)
+    alone = np.full(labels.count, special or clock.calendar.spacing == "irregular")
     # A series with mostly wider gaps would find a grid of its own.
     within = clock.series[1:] == clock.series[:-1]
     wide = np.bincount(clock.series[1:][within], np.diff(clock.steps)[within] > 1, len(clock.known))
@@ -169,7 +168,7 @@ def _either(a: Array, b: Array) -> Array:
 
 
 def _shifted(shift: Array, block: Block) -> Block:
-    block.dense[1:] -= shift[1 : len(block.dense)].take(block.keys, axis=1)  # type: ignore[arg-type]
+    block.dense[1:] -= shift[1 : len(block.dense), block.keys]
     return block
 
 

@@ -131,6 +131,7 @@ def overall(model: Model) -> tuple[float, float]:
     count = estimate.solution.rank - model.has_constant
     if count < 1 or covariance.df < 1:
         return np.nan, np.nan
+    fvalue: Any
     if covariance.kind == "nonrobust":
         with np.errstate(all="ignore"):
             fvalue = (

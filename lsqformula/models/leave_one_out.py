@@ -43,11 +43,8 @@ def validate(job: Job, full: Estimate) -> Validation:
     check_design(full.design)
     positions, labels = LeaveOneOut.rows(job.sample)
     rows, solution, sums = job.sample.data.head.rows(positions), full.solution, full.sums
-    weights = (
-        np.ones(rows.size)
-        if job.options.weights is None
-        else rows.evaluate(job.sample.criteria.weights)
-    )  # type: ignore[arg-type]
+    named = job.sample.criteria.weights
+    weights = np.ones(rows.size) if named is None else rows.evaluate(named)
     y = rows.evaluate(full.design.responses[0].node)
     # Under ridge, XᵀWX and XᵀWr in orthonormal coordinates are not the identity and zero.
     penalty = np.zeros((0, len(solution.root)))

@@ -121,11 +121,11 @@ class Problem:
 
     def _culprit(self) -> DataError:
         design = self.design
-        counts = self.sample.reduce(
-            lambda blocks: sum((spoiled(design, rows) for rows in blocks), Counter[str]()),
-            Counter.__add__,
-            32_768,
-        )
+
+        def task(blocks: Iterator[Rows]) -> Counter[str]:
+            return sum((spoiled(design, rows) for rows in blocks), Counter[str]())
+
+        counts = self.sample.reduce(task, lambda a, b: a + b, 32_768)
         return explain(counts)
 
     @cached_property

@@ -157,7 +157,7 @@ def _runs(clock: Clock, starts: Array, window: Any) -> Array:
     """Cut rows into runs, such that each window holds the first row of its own run."""
     size = len(starts)
     if isinstance(window, int | np.integer):
-        counts = -(-np.diff(clock.edges) // window)
+        counts = np.ceil(np.diff(clock.edges) / window).astype(int)
         within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         return np.append(np.repeat(clock.edges[:-1], counts) + window * within, size)
     # A run that starts at row i ends before the first window that has moved past i.

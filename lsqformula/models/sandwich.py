@@ -26,20 +26,19 @@ _FULL_LEVERAGE = 1 - 1e-10
 
 
 class _Scores(NamedTuple):
-    """Each row's pull on the coordinates, and on the mean of its own level."""
+    """Each row's pull on the coordinates; and, where they exist, on its own level's mean."""
 
     inner: Array  # (coordinates, rows)
-    own: Array | None
-    levels: Array | None
-    series: Array | None = None
+    own: Any = None
+    levels: Any = None
+    series: Any = None
 
-    def cut(self, rows: slice | Array) -> "_Scores":
-        return _Scores(*(None if part is None else part[..., rows] for part in self))  # type: ignore[arg-type]
+    def cut(self, rows: Any) -> "_Scores":
+        return _Scores._make(None if part is None else part[..., rows] for part in self)
 
     def then(self, other: "_Scores") -> "_Scores":
-        return _Scores(
-            *(None if a is None else np.concatenate([a, b], axis=-1) for a, b in zip(self, other))
-        )  # type: ignore[arg-type]
+        pairs = zip(self, other)
+        return _Scores._make(None if a is None else np.concatenate([a, b], -1) for a, b in pairs)
 
     @property
     def size(self) -> int:
@@ -57,7 +56,7 @@ def _scores(
     pull = pull if block.weights is None else pull * block.weights
     inner = np.multiply(coordinates, pull, out=coordinates)
     if solution.group_weights is None:
-        return _Scores(inner, None, None)
+        return _Scores(inner)
     own = pull / solution.group_weights[block.groups]
     if estimate.baseline is not None:
         inner = np.vstack([inner, own * (block.groups == estimate.baseline)])
@@ -86,8 +85,8 @@ class _Sum:
             return
         for first, second in ((a, b), (b, a))[: 1 if a is b else 2]:
             for total, row in zip(self.across, second.inner):
-                np.add.at(total, first.levels, row * first.own * (weight if a is b else weight / 2))  # type: ignore[arg-type]
-        np.add.at(self.levels, a.levels, weight * a.own * b.own * (a.levels == b.levels))  # type: ignore[arg-type]
+                np.add.at(total, first.levels, row * first.own * (weight if a is b else weight / 2))
+        np.add.at(self.levels, a.levels, weight * a.own * b.own * (a.levels == b.levels))
 
     @property
     def meat(self) -> Meat:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -69,7 +68,7 @@ class _OneOut:
         if self._common is None:
             self._common = scored[scored.mean(axis=1) >= 0.5].all(axis=0)
         test[~scored] = np.nan
-        return Scores(rank, ssr, sums.rows, train, test[:, self._common])
+        return Scores(rank, ssr, np.full(len(rank), sums.rows), train, test[:, self._common])
 
 
 def _judge(request: Request, specs: Sequence[Spec], penalised: bool) -> tuple[Judge, Job]:
@@ -113,7 +112,9 @@ def _contest(
     # Single rows have no RMS to speak of, so their spread is carried through the square root.
     values = squares / (2 * test_rms[:, None]) if isinstance(judge, _OneOut) else np.sqrt(squares)
     spread = values.std(axis=1, ddof=1) / np.sqrt(folds) if folds > 1 else np.nan
-    _, aic, bic = likelihood(scores.ssr, scores.rows, scores.rank, log_weights(judge.sample))
+    _, aic, bic = likelihood(
+        scores.ssr, int(scores.rows[0]), scores.rank, log_weights(judge.sample)
+    )
     plain = [replace(job.options, ridge=candidate.ridge).method is None for candidate in candidates]
     columns = {
         "parameters": scores.rank,
@@ -134,7 +135,7 @@ def _contest(
 
 
 def _run(request: Request, candidates: Sequence[Candidate], index: pd.Index) -> Contest:
-    specs = list({id(spec): spec for spec, _ in candidates}.values())
+    specs = list(dict.fromkeys(spec for spec, _ in candidates))
     judge, job = _judge(request, specs, any(ridge for _, ridge in candidates))
     return _contest(request, judge, job, candidates, judge.score(candidates), index)
 
@@ -193,7 +194,7 @@ def tune(request: Request, formula: str, grid: Any, scope: Mapping[str, Any]) ->
         replace(request.options, ridge=ridge).check_method()
         key = repr([id(value) for value in settings.values()])
         if key not in specs:
-            specs[key] = request.spec(formula, ChainMap(settings, scope))  # type: ignore[arg-type]
+            specs[key] = request.spec(formula, {**scope, **settings})
             shown = ", ".join(f"{name} = {value}" for name, value in settings.items())
             specs[key] = replace(specs[key], settings=shown)
         candidates.append(Candidate(specs[key], ridge))
@@ -260,12 +261,10 @@ def select(request: Request, formula: str, direction: Any, scope: Mapping[str, A
         scores = judge.score(candidates)
         best = int(np.argmin(np.nan_to_num(_test_rms(scores), nan=np.inf)))
         chosen ^= {moves[best]}
-        one = Scores(*(part if isinstance(part, int) else part[best : best + 1] for part in scores))  # type: ignore[arg-type]
+        one = Scores(*(part[best : best + 1] for part in scores))
         path.append((candidates[best], one, f"{'+' if forward else '-'} {words[moves[best]]}"))
     steps, found, changes = zip(*path)
-    scores = Scores(
-        *(parts[0] if isinstance(parts[0], int) else np.concatenate(parts) for parts in zip(*found))
-    )  # type: ignore[arg-type]
+    scores = Scores(*map(np.concatenate, zip(*found)))
     contest = _contest(
         request,
         judge,
@@ -281,11 +280,8 @@ def _written(spec: Spec, term: Term) -> str:
     """A term as a formula would spell it."""
     words = [] if term.scale == 1 else [f"{term.scale:g}"]
     for name, node in (spec.factors[i] for i in term.factors):
-        words.append(
-            quoted(name)
-            if node == Column(name)
-            else name
-            if re.fullmatch(r"[\w.]+\(.*\)", name)
-            else f"{{{name}}}"
-        )
+        if node == Column(name):
+            words.append(quoted(name))
+        else:
+            words.append(name if re.fullmatch(r"[\w.]+\(.*\)", name) else f"{{{name}}}")
     return ":".join(words)

@@ -28,12 +28,8 @@ def baselines(model: Model, lags: Any) -> pd.DataFrame:
     steps = [whole_number(k, "A lag") for k in (lags if isinstance(lags, Iterable) else [lags])]
     limits.check(max(steps, default=0), limits.LOOKBACK, "A lag is {}", "Use a smaller one.")
     level, source = level_of(model.estimate.design.responses[0].node)[0], sample.data.source
-    timing = Timing(
-        calendar and calendar.time,
-        calendar and calendar.panel,
-        reach(level) + max(steps, default=0),
-        True,
-    )
+    names = (calendar.time, calendar.panel) if calendar else (None, None)
+    timing = Timing(*names, reach(level) + max(steps, default=0), distinct=True)
     data = Data.open(source, source.columns, timing)
     rows = data.head.rows()
     errors = {"model": prediction.fitted(model, residual=True).to_numpy()}

@@ -12,7 +12,6 @@ import pandas as pd
 from lsqformula.caching import cached_property
 from lsqformula.design.coding import Coding
 from lsqformula.design.design import Design
-from lsqformula.design.nodes import Node
 from lsqformula.design.table import Rows, Table
 from lsqformula.errors import LimitError, LsqError, OptionError, UnavailableError
 from lsqformula.linalg.precise import Array
@@ -137,12 +136,12 @@ class Levels:
         self._problem = problem
 
     @cached_property
-    def _present(self) -> dict[Node, Array]:
+    def _present(self) -> dict[int, Array]:
         keys, codings = self._problem.keys, self._problem.design.categories
         assert keys is not None
 
         def task(blocks: Iterator[Rows]) -> list[Array]:
-            found = [np.zeros((keys.count, len(c.levels)), bool) for c in codings]  # type: ignore[arg-type]
+            found = [np.zeros((keys.count, c.level_count), bool) for c in codings]
             for rows in blocks:
                 for seen, coding in zip(found, codings):
                     seen[rows.of(keys.of(rows.table)), rows.codes(coding.node, coding.levels)] = (
@@ -155,10 +154,10 @@ class Levels:
             if codings
             else []
         )
-        return {coding.node: seen for coding, seen in zip(codings, found)}
+        return {id(coding.levels): seen for coding, seen in zip(codings, found)}
 
     def lacking(self, fold: Fold, coding: Coding) -> Array:
-        return ~self._present[coding.node][fold.train].any(axis=0)
+        return np.logical_not(self._present[id(coding.levels)][fold.train].any(axis=0))
 
     def lacks_any(self, fold: Fold) -> bool:
         return any(self.lacking(fold, c).any() for c in self._problem.design.categories)
