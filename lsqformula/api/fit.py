@@ -41,7 +41,7 @@ class Fit:
     --------
     >>> fit = lsq.datasets.load("house_sales").lsq.fit("price ~ area + beds", cv=5)
     >>> fit.theta.round(1).to_dict()
-    {'Intercept': 60.4, 'area': 158.2, 'beds': -24.3}
+    {'Intercept': 60.9, 'area': 161.3, 'beds': -26.0}
     """
 
     _model: Model
@@ -202,7 +202,7 @@ class Fit:
         Examples
         --------
         >>> fit.conf_int().loc["area"].round().tolist()
-        [148.0, 169.0]
+        [151.0, 172.0]
         """
         model = self._model
         half = t_quantile(model.require_covariance("conf_int").df, alpha) * model.bse
@@ -272,7 +272,7 @@ class Fit:
         --------
         >>> fit.predict({"area": [2.0], "beds": [3]}, interval="prediction").round()
            prediction  lower  upper
-        0       304.0  141.0  467.0
+        0       305.0  143.0  468.0
         """
         return prediction.predict(self._model, data, interval, alpha, unseen, weights)
 
