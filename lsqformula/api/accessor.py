@@ -13,8 +13,10 @@ from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
 from lsqformula.design.text import quoted
 from lsqformula.errors import whole_number
-from lsqformula.models import matrix, rolling, series
+from lsqformula.models import capm, matrix, rolling
 from lsqformula.sources import open_source
+
+_ROW_OPTIONS = "time", "panel", "missing", "context"
 
 
 class Accessor:
@@ -76,9 +78,7 @@ class Accessor:
         >>> list(X)
         ['Intercept', 'hinge(area, 1.5)']
         """
-        request, scope = calls.prepare(
-            self._frame, options, ("time", "panel", "missing", "context")
-        )
+        request, scope = calls.prepare(self._frame, options, _ROW_OPTIONS)
         return matrix.materialize(request.job(request.spec(formula, scope)))
 
     def rolling(
@@ -115,9 +115,7 @@ class Accessor:
         >>> returns.lsq.rolling("steady ~ market", 60, time="month").theta.dropna().shape
         (181, 2)
         """
-        request, scope = calls.prepare(
-            self._frame, options, ("weights", "time", "panel", "missing", "context")
-        )
+        request, scope = calls.prepare(self._frame, options, ("weights", *_ROW_OPTIONS))
         job = request.job(request.spec(formula, scope), windows=True)
         return calls.warned(rolling.rolling(job, window, min_rows, half_life))
 
@@ -175,11 +173,8 @@ class Accessor:
         >>> lsq.datasets.load("co2").lsq.trend("co2", time="year").forecast(2).index.tolist()
         [2002, 2003]
         """
-        terms = (
-            "elapsed()"
-            if whole_number(degree, "degree") == 1
-            else f"poly(elapsed(), {int(degree)}, raw=True)"
-        )
+        degree = whole_number(degree, "degree")
+        terms = "elapsed()" if degree == 1 else f"poly(elapsed(), {degree}, raw=True)"
         options["context"] = {"elapsed": None, "poly": None}
         return self.fit(f"{quoted(str(column))} ~ {terms}", cv=cv, **options)
 
@@ -206,17 +201,14 @@ class Accessor:
         >>> table["beta"].round(1).tolist()
         [0.5, 1.4]
         """
-        return series.capm(open_source(self._frame), assets, market, risk_free)
+        return capm.capm(open_source(self._frame), assets, market, risk_free)
 
 
 def register() -> None:
     """Add `df.lsq` to pandas now, and to polars and Dask as soon as they are imported."""
     for name in ("fit", "compare", "tune", "select", "fit_by"):
-        getattr(
-            Accessor, name
-        ).__doc__ = (
-            f"As `lsq.{name}`, with this frame as the data.\n\n    {getattr(calls, name).__doc__}"
-        )
+        head = f"As `lsq.{name}`, with this frame as the data."
+        getattr(Accessor, name).__doc__ = f"{head}\n\n    {getattr(calls, name).__doc__}"
     pd.api.extensions.register_dataframe_accessor("lsq")(Accessor)
 
     def on_polars(polars: Any) -> None:

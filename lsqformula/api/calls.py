@@ -7,8 +7,9 @@ from lsqformula.api.comparison import Comparison, fitted
 from lsqformula.api.fits import Fits
 from lsqformula.api.scope import caller_scope
 from lsqformula.errors import OptionError, nearest, warn
-from lsqformula.models import groups, many, selection
+from lsqformula.models import groups, responses, selection, stepwise
 from lsqformula.models.job import Request, as_list
+from lsqformula.models.many import Many
 
 
 class Options(TypedDict, total=False):
@@ -41,7 +42,7 @@ def prepare(
     return Request.of(data, **given, **more), scope
 
 
-def warned(fits: many.Many) -> Fits:
+def warned(fits: Many) -> Fits:
     for caution in fits.cautions:
         warn(caution)
     return Fits(fits)
@@ -120,7 +121,7 @@ def fit(
         missing=missing,
     )
     job = request.job(request.spec(formula, caller_scope(context)))
-    return fitted(job) if len(job.spec.responses) == 1 else warned(many.fit_responses(job))
+    return fitted(job) if len(job.spec.responses) == 1 else warned(responses.fit_responses(job))
 
 
 def compare(
@@ -196,7 +197,7 @@ def select(
     ['', '+ area']
     """
     request, scope = prepare(data, options, cv=cv)
-    return Comparison(selection.select(request, formula, direction, scope))
+    return Comparison(stepwise.select(request, formula, direction, scope))
 
 
 def fit_by(

@@ -10,8 +10,8 @@ from lsqformula.api.fit import Fit
 from lsqformula.caching import cached_property
 from lsqformula.errors import warn
 from lsqformula.models import fitting
+from lsqformula.models.contest import Contest
 from lsqformula.models.job import Job
-from lsqformula.models.selection import Contest
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary
 

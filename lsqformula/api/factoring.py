@@ -20,16 +20,13 @@ def _numbers(values: Any, what: str) -> Array:
     if isinstance(values, pd.Series):
         return _numbers(values.to_frame(what if values.name is None else values.name), what)[:, 0]
     if isinstance(values, pd.DataFrame) and not all(dtype == np.float64 for dtype in values.dtypes):
-        columns = [
-            dtypes.to_numbers(column, dtypes.kind_of(column, str(name)), str(name))
-            for name, column in values.items()
-        ]
+        named = [(column, str(name)) for name, column in values.items()]
+        columns = [dtypes.to_numbers(c, dtypes.kind_of(c, name), name) for c, name in named]
         return np.array(columns, float).T
     try:
         if not np.iscomplexobj(values):
-            return np.asarray(
-                np.ma.filled(values, np.nan) if np.ma.isMaskedArray(values) else values, float
-            )
+            masked = np.ma.isMaskedArray(values)
+            return np.asarray(np.ma.filled(values, np.nan) if masked else values, float)
     except (TypeError, ValueError):
         pass
     raise DataError(f"{what} must be an array of real numbers. Convert it first.")
@@ -107,11 +104,8 @@ class Factor:
         ([1.0, 1.0], True)
         """
         index, rows = self._index, self._factorization.matrix.shape[0]
-        if (
-            isinstance(b, pd.Series | pd.DataFrame)
-            and index is not None
-            and not b.index.equals(index)
-        ):
+        labelled = isinstance(b, pd.Series | pd.DataFrame)
+        if labelled and index is not None and not b.index.equals(index):
             if not (b.index.is_unique and len(b) == rows and index.isin(b.index).all()):
                 raise DataError(
                     "The index of b does not match A's. Pass b.to_numpy() to match by position."
@@ -126,18 +120,14 @@ class Factor:
             raise DataError(
                 "b has missing or infinite values. Fill them, or leave those rows out of A and b."
             )
-        sides, labels = (
-            values.reshape(rows, -1).copy(),
-            b.columns if isinstance(b, pd.DataFrame) else None,
-        )
+        sides = values.reshape(rows, -1).copy()
+        labels = b.columns if isinstance(b, pd.DataFrame) else None
         found = self._factorization.solve(sides)
         x = (found[:, 0] if values.ndim == 1 else found).copy()
-        if self._columns is not None or labels is not None:
-            x = (
-                pd.Series(x, self._columns, name=getattr(b, "name", None))
-                if x.ndim == 1
-                else pd.DataFrame(x, self._columns, labels)
-            )
+        if x.ndim == 1 and self._columns is not None:
+            x = pd.Series(x, self._columns, name=getattr(b, "name", None))
+        elif self._columns is not None or labels is not None:
+            x = pd.DataFrame(x, self._columns, labels)
         return Solution(x, self._factorization, found, sides, labels)
 
     def __repr__(self) -> str:
@@ -168,21 +158,16 @@ def factor(A: Any) -> Factor:
         raise DataError(
             f"A has shape {matrix.shape}. It must be a matrix with at least one row and one column."
         )
-    limits.check(
-        min(matrix.shape),
-        limits.COLUMNS,
-        "The Gram of A would have {} columns",
-        "Use an iterative solver, such as SciPy's lsqr.",
-    )
+    remedy = "Use an iterative solver, such as SciPy's lsqr."
+    limits.check(min(matrix.shape), limits.COLUMNS, "The Gram of A would have {} columns", remedy)
     stored = [getattr(A, "dtype", None)] if frame is None else frame.dtypes
     eps = float(np.finfo(np.float32).eps) if any(dtype == np.float32 for dtype in stored) else EPS
     try:
         factorization = Factorization(matrix, eps)
     except FloatingPointError:
         sizes = np.ravel(abs(matrix).sum(axis=0))
-        worst = int(
-            np.argmax(np.nan_to_num(np.abs(np.log(np.where(sizes == 0, 1, sizes))), nan=np.inf))
-        )
+        extremity = np.abs(np.log(np.where(sizes == 0, 1, sizes)))
+        worst = int(np.argmax(np.nan_to_num(extremity, nan=np.inf)))
         name = worst if frame is None else frame.columns[worst]
         raise DataError(
             f"Column {name!r} of A has values that are missing, infinite, or too extreme to "

@@ -14,7 +14,8 @@ from lsqformula.api.plotting import FitPlots
 from lsqformula.caching import cached_property
 from lsqformula.errors import OptionError
 from lsqformula.linalg.precise import Array
-from lsqformula.models import diagnostics, forecast, inference, prediction, series
+from lsqformula.models import anova, diagnostics, forecast, inference, prediction
+from lsqformula.models.baselines import baselines
 from lsqformula.models.covariance import t_quantile
 from lsqformula.models.model import Model
 from lsqformula.report import page, summaries
@@ -181,10 +182,8 @@ class Fit:
     @property
     def cv(self) -> CrossValidation | None:
         """The validation's results, or None without `cv=`."""
-        model = self._model
-        return (
-            CrossValidation(model.validation, model.estimate.design) if model.validation else None
-        )
+        validation, design = self._model.validation, self._model.estimate.design
+        return None if validation is None else CrossValidation(validation, design)
 
     @property
     def plot(self) -> FitPlots:
@@ -206,9 +205,8 @@ class Fit:
         """
         model = self._model
         half = t_quantile(model.require_covariance("conf_int").df, alpha) * model.bse
-        return pd.DataFrame(
-            {"lower": model.theta - half, "upper": model.theta + half}, self._names.view()
-        )
+        bounds = {"lower": model.theta - half, "upper": model.theta + half}
+        return pd.DataFrame(bounds, self._names.view())
 
     def cov_params(self) -> pd.DataFrame:
         """The covariance of the coefficients, without those of a category of over 500 levels.
@@ -232,13 +230,8 @@ class Fit:
         model = self._model
         if model.covariance is None:
             return self.theta.to_frame()
-        columns = {
-            "theta": model.theta,
-            "std_err": model.bse,
-            "t": model.tvalues,
-            "p": model.pvalues,
-        }
-        return pd.concat([pd.DataFrame(columns, self._names), self.conf_int(alpha)], axis=1)
+        columns = [self.theta, self.bse.rename("std_err"), self.tvalues, self.pvalues]
+        return pd.concat([*columns, self.conf_int(alpha)], axis=1)
 
     def predict(
         self,
@@ -314,7 +307,7 @@ class Fit:
         >>> weather.lsq.ar("temp", 8, time="time").baselines([1, 24])["nobs"].to_dict()
         {'model': 736, 'lag 1': 743, 'lag 24': 720}
         """
-        return series.baselines(self._model, lags)
+        return baselines(self._model, lags)
 
     def test(self, hypotheses: str | Iterable[str]) -> inference.Test:
         """Test linear equalities on the coefficients jointly, under the fit's covariance.
@@ -341,10 +334,10 @@ class Fit:
         ['area', 'beds', 'Residual']
         """
         if other is None:
-            return inference.anova(self._model, typ)
+            return anova.by_term(self._model, typ)
         if not isinstance(other, Fit):
             raise OptionError("anova takes another Fit. For the type of table, write anova(typ=2).")
-        return inference.anova_between(other._model, self._model)
+        return anova.between(other._model, self._model)
 
     def influence(self) -> Any:
         """Each row's leverage, residual studentised with and without it, and Cook's distance.
@@ -462,9 +455,8 @@ def side_by_side(fits: Iterable[Fit] | Mapping[str, Fit]) -> Summary:
     True
     """
     if not isinstance(fits, Mapping):
-        fits = {
-            f"({i})": fit for i, fit in enumerate(fits if isinstance(fits, Iterable) else [fits], 1)
-        }
+        listed = fits if isinstance(fits, Iterable) else [fits]
+        fits = {f"({i})": fit for i, fit in enumerate(listed, 1)}
     if not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
         raise OptionError("side_by_side takes a list of fits, or a dict from names to fits.")
     return summaries.side_by_side({str(name): fit._model for name, fit in fits.items()})

@@ -35,13 +35,12 @@ class Fits:
     @cached_property
     def _tables(self) -> list[Any]:
         many = self._many
-        frames = [
-            pd.DataFrame(part.T, many.index, many.names, copy=False) for part in many.rows[:2]
-        ]
-        named = {"rms": many.rows.rms, "nobs": many.rows.nobs}
+        theta, bse, rms, nobs = many.rows
         return [
-            *frames,
-            *(pd.Series(part, many.index, name=name, copy=False) for name, part in named.items()),
+            pd.DataFrame(theta.T, many.index, many.names, copy=False),
+            pd.DataFrame(bse.T, many.index, many.names, copy=False),
+            pd.Series(rms, many.index, name="rms", copy=False),
+            pd.Series(nobs, many.index, name="nobs", copy=False),
         ]
 
     @property

@@ -13,11 +13,9 @@ from lsqformula.design.dtypes import Array
 
 
 def hinge(x: Array, *knots: Any, out: Array | None = None) -> Array:
-    at = (
-        knots[0]
-        if len(knots) == 1
-        else np.stack([np.atleast_1d(k) for k in np.broadcast_arrays(*knots)])
-    )
+    at = knots[0]
+    if len(knots) > 1:
+        at = np.stack([np.atleast_1d(knot) for knot in np.broadcast_arrays(*knots)])
     excess = np.subtract(x, at, out=out)
     return excess.clip(0.0, np.inf, out=excess)
 

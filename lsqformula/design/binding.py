@@ -50,20 +50,8 @@ _DEFAULTS: dict[str, Any] = {
     **{name: TRANSFORMS[name] for name in ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")},
 }
 # Ordinary names that a caller's scope would not be expected to override in a formula.
-_BUILTINS = (
-    "range",
-    "list",
-    "tuple",
-    "dict",
-    "len",
-    "int",
-    "float",
-    "str",
-    "bool",
-    "sorted",
-    "sum",
-    "zip",
-)
+_BUILTINS = {"range", "list", "tuple", "dict", "len", "sorted", "sum", "zip"}
+_BUILTINS |= {"int", "float", "str", "bool"}
 # `from math import log` should not displace the built-in log.
 _LIBRARIES = ("numpy", "math", "builtins", "formulaic", "patsy", "statistics", "lsqformula")
 
@@ -135,14 +123,10 @@ class Binder:
             raise FormulaError(f"Cannot evaluate the term {name}: {error}") from error
         inner = node.args[0] if isinstance(node, Call) and node.function in macros.OUTER else node
         if isinstance(inner, Const):
-            for part in ast.walk(tree):
-                if (
-                    isinstance(part, ast.Name)
-                    and part.id in self.scope
-                    and not callable(self.scope[part.id])
-                    and part.id not in _DEFAULTS
-                ):
-                    self.schema.require(part.id)
+            # A variable of the caller's may have stood in for a column that the data lacks.
+            for used in (part.id for part in ast.walk(tree) if isinstance(part, ast.Name)):
+                if used in self.scope and used not in _DEFAULTS and not callable(self.scope[used]):
+                    self.schema.require(used)
             raise FormulaError(f"The term {name} uses no column of the data. Remove it.")
         return node
 
@@ -212,12 +196,8 @@ class Binder:
         built_in, function = self._function(name) if name else (None, None)
         args = [self._bind(arg) for arg in tree.args]
         options = {str(k.arg): self._bind(k.value) for k in tree.keywords}
-        if (
-            name == "hinge"
-            and function is not None
-            and not options
-            and _is_our_hinge(function, tuple(args[1:]))
-        ):
+        own_hinge = name == "hinge" and function is not None and not options
+        if own_hinge and _is_our_hinge(function, tuple(args[1:])):
             built_in, function = name, None
         if function is not None:
             return self._foreign(Foreign(name, function), args, options)
@@ -272,21 +252,15 @@ class Binder:
             free = not any(isinstance(n, ast.Name) and n.id in local for n in ast.walk(node))
             named = isinstance(node, ast.expr) and syntax.dotted(node) in self.schema.columns
             whole = isinstance(node, ast.Name | ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare)
-            if isinstance(node, ast.expr) and not top and free and (named or whole):
-                if (
-                    isinstance(node, ast.Name)
-                    and not named
-                    and (value := self._lookup(node.id)) is not None
-                ):
-                    if value is np or value is pd:
-                        return ast.Name(
-                            value.__name__.replace("numpy", "np").replace("pandas", "pd")
-                        )
-                    parts.append(constant(value, node.id))
-                else:
-                    parts.append(self._bind(node))
-                return ast.Name(f"_{len(parts) - 1}")
-            return type(node)(**{field: rewrite(value) for field, value in ast.iter_fields(node)})
+            if top or not (isinstance(node, ast.expr) and free and (named or whole)):
+                return type(node)(**{name: rewrite(part) for name, part in ast.iter_fields(node)})
+            if named or not isinstance(node, ast.Name):
+                parts.append(self._bind(node))
+            elif (value := self._lookup(node.id)) is np or value is pd:
+                return ast.Name("np" if value is np else "pd")
+            else:
+                parts.append(constant(value, node.id))
+            return ast.Name(f"_{len(parts) - 1}")
 
         source = ast.unparse(ast.fix_missing_locations(rewrite(tree, top=True)))
         snippet = Snippet(source, [f"_{i}" for i in range(len(parts))])

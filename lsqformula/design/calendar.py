@@ -75,13 +75,8 @@ def _check_numbers(values: Array, name: str) -> None:
     values = values[values == values]
     for layout, scale in (("%Y%m", 1), ("%Y%m%d", 100)):
         if len(values) and 180_000 * scale < values.min() and values.max() < 220_000 * scale:
-            months = values // scale
-            valid = (
-                (values % 1 == 0)
-                & (months % 100 >= 1)
-                & (months % 100 <= 12)
-                & (values % scale <= 31)
-            )
+            month, day = values // scale % 100, values % scale
+            valid = (values % 1 == 0) & (month >= 1) & (month <= 12) & (day <= 31)
             if valid.all() and len(np.unique(values // 100)) > 1:
                 raise DataError(
                     f"The time column {name!r} holds dates written as numbers, such as "

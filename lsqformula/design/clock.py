@@ -52,12 +52,8 @@ class Clock:
         slots = gaps.cumsum() + self.reach
         if not len(slots) or slots[-1] - slots[0] == len(slots) - 1:
             return slice(self.reach, self.reach + len(slots))
-        limits.check(
-            slots[-1],
-            limits.MATRIX_CELLS,
-            "The lags span {} steps over all series",
-            "Use shorter lags.",
-        )
+        what = "The lags span {} steps over all series"
+        limits.check(slots[-1], limits.MATRIX_CELLS, what, "Use shorter lags.")
         return slots
 
     def timeline(self, values: Array, empty: Any = np.nan) -> Array:
@@ -96,9 +92,8 @@ class Clock:
         if name == "phase":
             return self.steps + 1.0
         starts = learned.grid.steps(learned.first, "")[self.known]
-        return (
-            self.steps + 1.0 - np.where(self.known < 0, self.steps[self.edges[:-1]], starts)[series]
-        )
+        starts = np.where(self.known < 0, self.steps[self.edges[:-1]], starts)
+        return self.steps + 1.0 - starts[series]
 
     def _before(self) -> Array:
         """How many rows of each series came before these, where time is counted in rows."""
@@ -106,9 +101,8 @@ class Clock:
             return self.resumed
         learned, known = self.calendar, self.known
         first, counts = self.times[self.edges[:-1]], learned.counts[known]
-        again = (known < 0) | np.asarray(
-            first.astype(object) == learned.first[known].astype(object)
-        )
+        same_start = first.astype(object) == learned.first[known].astype(object)
+        again = (known < 0) | np.asarray(same_start)
         before, placed = counts, np.zeros(len(known), bool)
         if learned.spacing != "rows":
             placed = np.asarray(first > learned.last[known])
@@ -182,11 +176,9 @@ def arrange(
             "otherwise drop or average the repeats."
         )
     edges = np.flatnonzero(np.concatenate([[True], ~same, [True]]))[: len(codes) + 1]
-    labels = (
-        pd.Index([None], object)[: len(edges) - 1]
-        if series is None
-        else series.values[codes[edges[:-1]]]
-    )
+    labels = pd.Index([None], object)[: len(edges) - 1]
+    if series is not None:
+        labels = series.values[codes[edges[:-1]]]
     resumed = None
     if learned is None:
         grid, spacing = None, "rows"
@@ -195,9 +187,9 @@ def arrange(
         first, last = stamps[edges[:-1]], stamps[edges[1:] - 1]
         learned = Calendar(*names, spacing, grid, labels, first, last, np.diff(edges))
         resumed = np.zeros(len(labels), int)
-    known = (
-        np.zeros(len(labels), int) if series is None else dtypes.positions(labels, learned.labels)
-    )
+    known = np.zeros(len(labels), int)
+    if series is not None:
+        known = dtypes.positions(labels, learned.labels)
     if learned.grid is None:
         steps = np.arange(len(codes))
         if len(edges) > 2:

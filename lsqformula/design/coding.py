@@ -128,12 +128,8 @@ class Factor:
         if len(full.levels) == 1:
             return Coding(full.node, full.name, full.picks[:0], None, full.levels)
         most = limits.DEGREE if isinstance(contrast, contr.PolyContrasts) else limits.BASIS_COLUMNS
-        limits.check(
-            len(full.levels),
-            most,
-            f"The term {full.name} has contrasts over {{}} levels",
-            "Use the default treatment contrasts.",
-        )
+        what = f"The term {full.name} has contrasts over {{}} levels"
+        limits.check(len(full.levels), most, what, "Use the default treatment contrasts.")
         levels = full.levels.tolist()
         try:
             matrix = np.array(contrast.get_coding_matrix(levels), float).T
@@ -197,11 +193,9 @@ def pieces_of(
     for term, name in zip(terms, names):
         if len(term.factors) > limits.INTERACTION_CATEGORIES:
             count = len(spanning.intersection(term.factors))
+            what = f"The term {name} crosses {{}} categories"
             limits.check(
-                count,
-                limits.INTERACTION_CATEGORIES,
-                f"The term {name} crosses {{}} categories",
-                "Combine them into one column.",
+                count, limits.INTERACTION_CATEGORIES, what, "Combine them into one column."
             )
     for term, name, parts in zip(terms, names, _scopes(tuple(terms), spanning)):
         for part in filter(None, parts):

@@ -1,5 +1,6 @@
 """A learned formula: its columns, their names, and where each lies in a block of rows."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -59,6 +60,13 @@ class Design:
     entangled: tuple[str, ...] = ()  # factors whose value in one row depends on the others
     origin: tuple[Array, Array] | None = None
 
+    def about(self, shift: Array, scale: Array) -> "Design":
+        """The same columns with another origin, keeping what was worked out about them."""
+        moved = copy.copy(self)
+        vars(moved).update(origin=(shift, scale), shift=shift, scale=scale)
+        vars(moved).pop("moved", None)
+        return moved
+
     @cached_property
     def shift(self) -> Array:
         return np.zeros(self.layout.size) if self.origin is None else self.origin[0]
@@ -70,11 +78,9 @@ class Design:
     @cached_property
     def moved(self) -> list[int]:
         """The block columns that are shifted or scaled."""
-        return (
-            []
-            if self.origin is None
-            else np.flatnonzero((self.shift != 0) | (self.scale != 1)).tolist()
-        )
+        if self.origin is None:
+            return []
+        return np.flatnonzero((self.shift != 0) | (self.scale != 1)).tolist()
 
     @cached_property
     def offset(self) -> Node | None:
@@ -89,10 +95,8 @@ class Design:
         offset = self.offset
         if offset is None:
             return list(self.responses)
-        return [
-            *(Named(n, call("subtract", y, offset)) for n, y in self.responses),
-            *self.responses,
-        ]
+        less = [Named(name, call("subtract", y, offset)) for name, y in self.responses]
+        return [*less, *self.responses]
 
     @cached_property
     def codings(self) -> list[Coding]:
@@ -222,7 +226,4 @@ class Design:
 
 
 def _is_sparse(piece: Piece) -> bool:
-    return (
-        piece.width > SPARSE_WIDTH
-        and math.prod(c.width for c in piece.codings if c.indicators) > SPARSE_WIDTH
-    )
+    return math.prod(c.width for c in piece.codings if c.indicators) > SPARSE_WIDTH

@@ -1,6 +1,5 @@
 """A design's columns on a block of rows."""
 
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -151,15 +150,7 @@ def with_origin(design: Design, sample: Rows) -> Design:
             columns *= scale[1 : layout.dense, None]
         if design.intercept or design.groups:
             shift[1 : layout.dense] = _centres(columns) / scale[1 : layout.dense]
-    moved = replace(design, origin=(shift, scale))
-    vars(moved).update(
-        {
-            name: value
-            for name, value in vars(design).items()
-            if name not in ("origin", "shift", "scale", "moved")
-        }
-    )
-    return moved
+    return design.about(shift, scale)
 
 
 def needs_no_origin(cross: Array, dense: int) -> bool:

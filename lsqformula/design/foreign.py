@@ -37,9 +37,8 @@ def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: in
 
     result: Any = None
     floats = False
-    if node.function.name and any(
-        c and v.ndim == 1 and v.dtype.kind in "iu" for v, c in zip(values, by_row)
-    ):
+    columns = [value for value, column in zip(values, by_row) if column]
+    if node.function.name and any(c.ndim == 1 and c.dtype.kind in "iu" for c in columns):
         # Floats cannot overflow silently, but labels and look-ups need the integers.
         try:
             result = run(floats=True)
@@ -54,13 +53,11 @@ def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: in
         raise FormulaError(
             f"Cannot evaluate {describe(node)}: {type(error).__name__}: {error}"
         ) from error
-    columns = [value for value, column in zip(values, by_row) if column]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            rowwise = all(
-                _same(run(floats, rows), result.iloc[rows]) for rows in _probes(columns, size)
-            )
+            probes = _probes(columns, size)
+            rowwise = all(_same(run(floats, rows), result.iloc[rows]) for rows in probes)
         except Exception:
             rowwise = False
     return Result(result, rowwise)

@@ -75,14 +75,11 @@ INTEGRAL = frozenset(
 
 
 def _compare(test: Function, a: Any, b: Any) -> pd.Series:
-    unordered = [
-        isinstance(s, pd.Series) and s.dtype == "category" and not s.cat.ordered for s in (a, b)
-    ]
-    a, b = (
-        s.astype(object) if plain and not isinstance(t, str) else s
-        for s, t, plain in zip((a, b), (b, a), unordered)
-    )
-    return test(a, b)
+    def comparable(side: Any, other: Any) -> Any:
+        unordered = getattr(side, "dtype", None) == "category" and not side.cat.ordered
+        return side.astype(object) if unordered and not isinstance(other, str) else side
+
+    return test(comparable(a, b), comparable(b, a))
 
 
 def _hashed(series: pd.Series, levels: int) -> pd.Series:
@@ -95,20 +92,8 @@ def _date_part(part: str, series: pd.Series) -> pd.Series:
     return values.astype("Int64") if values.dtype.kind == "f" else values
 
 
-DATE_PARTS = (
-    "year",
-    "quarter",
-    "month",
-    "day",
-    "hour",
-    "minute",
-    "second",
-    "dayofweek",
-    "weekday",
-    "dayofyear",
-    "day_of_week",
-    "day_of_year",
-)
+DATE_PARTS = {"year", "quarter", "month", "day", "hour", "minute", "second"}
+DATE_PARTS |= {"weekday", "dayofweek", "day_of_week", "dayofyear", "day_of_year"}
 
 # Row-wise functions of pandas columns, for what is not a number.
 ON_SERIES: dict[str, Function] = {

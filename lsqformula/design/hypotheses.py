@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lsqformula.errors import FormulaError, nearest
 
@@ -24,13 +24,8 @@ class Statement(NamedTuple):
 
 def read(statements: str | Iterable[str], names: Sequence[str]) -> list[Statement]:
     """Parse statements about the named coefficients. Spaces inside a name do not matter."""
-    texts = (
-        [statements]
-        if isinstance(statements, str)
-        else list(statements)
-        if isinstance(statements, Iterable)
-        else [statements]
-    )
+    several = isinstance(statements, Iterable) and not isinstance(statements, str)
+    texts: list[Any] = list(statements) if several else [statements]
     if not texts or not all(isinstance(text, str) for text in texts):
         raise FormulaError("Give statements as text, such as 'beds = 0, area = 2*condo'.")
     exact = {name: i for i, name in enumerate(names)}

@@ -68,9 +68,8 @@ class Learner(Generic[S]):
         self._pieces: dict[Any, Piece] = {}
         self._learned: dict[Node, Node] = {}
         self._named = list(dict.fromkeys(spec.factors[i] for spec in specs for i in spec.used))
-        self._others = list(
-            dict.fromkeys(p for spec in specs for p in (*spec.responses, *spec.offsets))
-        )
+        others = (part for spec in specs for part in (*spec.responses, *spec.offsets))
+        self._others = list(dict.fromkeys(others))
         # The span of raw powers survives a shift only as a main effect beside the intercept.
         self._uncentred = {
             spec.factors[i].node
@@ -80,20 +79,19 @@ class Learner(Generic[S]):
             if not (centre and spec.intercept and len(term.factors) == 1 and term.scale == 1)
         }
         nodes = {part: self._top(part) for part in (*self._named, *self._others)}
-        self._nodes = {part: _inner(node) for part, node in nodes.items()}
+        self._nodes = {part: levels.unmarked(node) for part, node in nodes.items()}
         self.scan: S = scan.needing(inputs(*self._nodes.values()))
         self._sample = self.scan.first_rows(1)
         table = self._sample.table
         categories = {
             part: node
             for part in self._named
-            if _is_marked(node := nodes[part]) or table.kind(node) in LABELS
+            if levels.is_marked(node := nodes[part]) or table.kind(node) in LABELS
         }
         for part in self._others:
             self._check_number(part)
-        self._categories = levels.learn(
-            categories, self.scan.first_partition() if guess else self.scan
-        )
+        searched = self.scan.first_partition() if guess else self.scan
+        self._categories = levels.learn(categories, searched)
 
     @cached_property
     def _factors(self) -> dict[Named, Factor]:
@@ -110,11 +108,6 @@ class Learner(Generic[S]):
 
     def design(self, spec: Spec, storage: Storage) -> Design:
         factors = {i: self._factors[spec.factors[i]] for i in spec.used}
-        own = (
-            {*spec.responses, *spec.offsets, *(spec.factors[i] for i in spec.used)}
-            if self._entangled
-            else ()
-        )
         return Design(
             responses=tuple(Named(part.name, self._nodes[part]) for part in spec.responses),
             offsets=tuple(Named(part.name, self._nodes[part]) for part in spec.offsets),
@@ -122,7 +115,7 @@ class Learner(Generic[S]):
             pieces=tuple(pieces_of(spec.terms, factors, self._pieces)),
             storage=storage,
             kinds={name: self.scan.kind(name) for name in spec.columns},
-            entangled=tuple(part.name for part in self._entangled if part in own),
+            entangled=tuple(part.name for part in self._entangled if part in spec.parts),
         )
 
     def sole_design(self, spec: Spec, storage: Storage) -> Design:
@@ -198,27 +191,14 @@ class Learner(Generic[S]):
             if self._scan.lazy:  # one pass serves every transform that can already be evaluated
                 parts = (p for _, n in (*self._named, *self._others) for p in walk(n))
                 found = (p.args[0] for p in parts if isinstance(p, Call) and p.function in LEARNERS)
-                wanted += [
-                    n
-                    for n in found
-                    if n not in self._moments
-                    and not isinstance(n, Const)
-                    and not calls(n, LEARNERS)
-                ]
+                ready = (n for n in found if not (isinstance(n, Const) or calls(n, LEARNERS)))
+                wanted += [n for n in ready if n not in self._moments]
             wanted = list(dict.fromkeys(wanted))
             self._moments |= zip(wanted, moments_of(self._scan.needing(inputs(node)), wanted))
         moments, spoiled = self._moments[node]
         if spoiled:
             raise not_finite(spoiled)
         return moments
-
-
-def _is_marked(node: Node) -> bool:
-    return isinstance(node, Call) and node.function == "C"
-
-
-def _inner(node: Node) -> Node:
-    return node.args[0] if isinstance(node, Call) and node.function == "C" else node
 
 
 def _same_family(a: Node, b: Call) -> bool:
@@ -242,9 +222,8 @@ def _numeric(part: Named, node: Node, sample: Rows) -> Factor:
     if values.ndim == 1:
         return Factor(Coding(node, part.name))
     assert isinstance(node, Call)
-    fields, spans = bases.fields(
-        node.function, [getattr(a, "value", None) for a in node.args], len(values)
-    )
+    constants = [getattr(arg, "value", None) for arg in node.args]
+    fields, spans = bases.fields(node.function, constants, len(values))
     if isinstance(node.function, Foreign):
         fields = [str(label) for label in sample.table.series(node).columns]
     elif isinstance(part.node, Call) and part.node.function == "poly":

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import pandas as pd
@@ -28,24 +28,15 @@ class _Seen(NamedTuple):
     def merge(self, other: "_Seen") -> "_Seen":
         if not (self.rows and other.rows):
             return self if self.rows else other
-        agree = (
-            self.order is not None and other.order is not None and self.order.equals(other.order)
-        )
-        values = self.values.append(other.values).unique()
-        return _Seen(
-            values,
-            self.order if agree else None,
-            self.rows + other.rows,
-            self.undefined + other.undefined,
-        )
+        agree = self.order is not None and self.order.equals(other.order)
+        values, order = self.values.append(other.values).unique(), self.order if agree else None
+        return _Seen(values, order, self.rows + other.rows, self.undefined + other.undefined)
 
     def levels(self) -> pd.Index:
+        if self.values is self.order:
+            return self.values
         if self.order is not None:
-            return (
-                self.values
-                if self.values is self.order
-                else self.order[self.order.isin(self.values)]
-            )
+            return self.order[self.order.isin(self.values)]
         if self.values.is_monotonic_increasing:
             return self.values
         try:
@@ -70,9 +61,8 @@ def _seen(rows: Rows, node: Node) -> _Seen:
     undefined = 0 if isinstance(node, Column) else int(np.count_nonzero(codes < 0))
     if values.dtype.kind == "f":
         undefined += int(np.isin(codes, np.flatnonzero(np.isinf(values))).sum())
-    return _Seen(
-        values if found.all() else values[found], values if ordered else None, rows.size, undefined
-    )
+    used = values if found.all() else values[found]
+    return _Seen(used, values if ordered else None, rows.size, undefined)
 
 
 def seen_levels(scan: Scan, nodes: list[Node]) -> dict[Node, _Seen]:
@@ -85,16 +75,19 @@ def seen_levels(scan: Scan, nodes: list[Node]) -> dict[Node, _Seen]:
     return dict(zip(nodes, scan.reduce(task, merge, sys.maxsize))) if nodes else {}
 
 
+def is_marked(node: Node) -> TypeGuard[Call]:
+    """Whether the node is a call of C()."""
+    return isinstance(node, Call) and node.function == "C"
+
+
+def unmarked(node: Node) -> Node:
+    return node.args[0] if is_marked(node) else node
+
+
 def learn(categories: Mapping[Named, Node], scan: Scan) -> dict[Named, Factor]:
     """A factor for each category, from one pass. A node is a call of C(), or bare labels."""
-    marked = {
-        part: node
-        for part, node in categories.items()
-        if isinstance(node, Call) and node.function == "C"
-    }
-    nodes = {
-        part: marked[part].args[0] if part in marked else node for part, node in categories.items()
-    }
+    marked = {part: node for part, node in categories.items() if is_marked(node)}
+    nodes = {part: unmarked(node) for part, node in categories.items()}
     seen = seen_levels(scan, list(dict.fromkeys(nodes.values())))
     ordered = {node: found.levels() for node, found in seen.items()}
     factors = {}
@@ -104,9 +97,8 @@ def learn(categories: Mapping[Named, Node], scan: Scan) -> dict[Named, Factor]:
             raise DataError(f"In the term {part.name}: {not_finite(seen[node].undefined)}")
         contrast, given, spans = None, None, True
         if part in marked:
-            contrast, given, spans = (
-                plain(a) for a in marked[part].args[1:] if isinstance(a, Const)
-            )
+            settings = marked[part].args[1:]
+            contrast, given, spans = (plain(arg) for arg in settings if isinstance(arg, Const))
         elif isinstance(node, Column) and scan.kind(name) == "text":
             text.check_bare_text(levels, seen[node].rows, name)
         text.check_spellings(levels, name)

@@ -4,6 +4,7 @@ import datetime
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from lsqformula.errors import FormulaError, whole_number
 
 # These say how a whole factor is used, so nothing can be computed from them.
 OUTER = ("C", "offset")
-_NONE, _ONE = Const(None), Const(1)
+_NONE, _ZERO, _ONE = Const(None), Const(0), Const(1)
 
 
 def _count(node: Node, what: str, least: int = 1, most: int = limits.BASIS_COLUMNS) -> int:
@@ -66,6 +67,14 @@ def _lag(x: Node, k: Node = _ONE) -> Node:
     return call("lag", x, steps) if steps else x
 
 
+def _diff(x: Node, k: Node = _ONE) -> Node:
+    return call("subtract", x, call("lag", x, _count(k, "A lag", most=limits.LOOKBACK)))
+
+
+def _moving_average(x: Node, k: Node) -> Node:
+    return call("moving_average", x, _count(k, "The length", most=limits.LOOKBACK))
+
+
 def _lags(x: Node, M: Node) -> Node:
     return call("lags", *(call("lag", x, k + 1) for k in range(_count(M, "The memory"))))
 
@@ -92,17 +101,16 @@ def _log(x: Node, base: Node | None = None) -> Node:
 def _clip(
     x: Node, lower: Node = _NONE, upper: Node = _NONE, *, a_min: Node = _NONE, a_max: Node = _NONE
 ) -> Node:
-    return _numeric(
-        "clip", [x, a_min if lower == _NONE else lower, a_max if upper == _NONE else upper]
-    )
+    bounds = a_min if lower == _NONE else lower, a_max if upper == _NONE else upper
+    return _numeric("clip", [x, *bounds])
 
 
 def _reduction(name: str, *fixed: Any) -> Callable[..., Node]:
     return lambda x: call(name, x, *fixed)
 
 
-def _spread(name: str, default: int) -> Callable[..., Node]:
-    return lambda x, ddof=Const(default): call(name, x, ddof)  # noqa: B008
+def _spread(name: str, default: Const) -> Callable[..., Node]:
+    return lambda x, ddof=default: call(name, x, ddof)
 
 
 _MACROS: dict[str, Callable[..., Node]] = {
@@ -114,7 +122,7 @@ _MACROS: dict[str, Callable[..., Node]] = {
     "hinge": _hinge,
     "log": _log,
     "clip": _clip,
-    "round": lambda x, decimals=Const(0): _numeric("round", [x, decimals]),  # noqa: B008
+    "round": lambda x, decimals=_ZERO: _numeric("round", [x, decimals]),
     "c": lambda *values: Const(tuple(map(plain, values))),
     "isin": _isin,
     "fillna": lambda x, value: call("fillna", x, value),
@@ -122,50 +130,31 @@ _MACROS: dict[str, Callable[..., Node]] = {
     "notna": lambda x: call("notna", x),
     "lag": _lag,
     "lags": _lags,
-    "diff": lambda x, k=_ONE: call(
-        "subtract", x, _lag(x, Const(_count(k, "A lag", most=limits.LOOKBACK)))
-    ),
-    "moving_average": lambda x, k: call(
-        "moving_average", x, _count(k, "The length", most=limits.LOOKBACK)
-    ),
+    "diff": _diff,
+    "moving_average": _moving_average,
     "trend": lambda: call("trend"),
     "elapsed": lambda: call("elapsed"),
     "fourier": _fourier,
-    **{f"{p}{n}": _reduction(n) for n in ("mean", "min", "max") for p in ("", "np.", "np.nan")},
-    **{f"{p}median": _reduction("quantile", 0.5) for p in ("", "np.", "np.nan")},
-    **{f"{p}quantile": lambda x, q: call("quantile", x, q) for p in ("", "np.", "np.nan")},
     "np.percentile": lambda x, q: call("quantile", x, frozen(np.divide(plain(q), 100))),
-    **{f"{p}{n}": _spread(n, int(not p)) for n in ("std", "var") for p in ("", "np.", "np.nan")},
-    "sd": _spread("std", 1),
+    "sd": _spread("std", _ONE),
 }
-_MACROS |= {"np.clip": _MACROS["clip"], "np.round": _MACROS["round"], "np.isin": _isin}
+# Each reduction has three spellings. pandas' spread divides by N - 1, and NumPy's by N.
+for _prefix, _ddof in (("", _ONE), ("np.", _ZERO), ("np.nan", _ZERO)):
+    _MACROS |= {_prefix + name: _reduction(name) for name in ("mean", "min", "max")}
+    _MACROS |= {_prefix + name: _spread(name, _ddof) for name in ("std", "var")}
+    _MACROS[_prefix + "median"] = _reduction("quantile", 0.5)
+    _MACROS[_prefix + "quantile"] = lambda x, q: call("quantile", x, q)
+_MACROS |= {f"np.{name}": _MACROS[name] for name in ("clip", "round", "isin")}
 _ALIASES = {"pmax": "maximum", "pmin": "minimum", "ifelse": "where", "ceiling": "ceil", "cs": "cr"}
-_BARE = (
-    "log2",
-    "log10",
-    "log1p",
-    "exp",
-    "exp2",
-    "exp10",
-    "expm1",
-    "sqrt",
-    "abs",
-    "sign",
-    "floor",
-    "sin",
-    "cos",
-    "tan",
-    "tanh",
-)
+_BARE = {"log2", "log10", "log1p", "exp", "exp2", "exp10", "expm1", "sqrt"}
+_BARE |= {"abs", "sign", "floor", "sin", "cos", "tan", "tanh"}
 NAMES = frozenset(
     {*_MACROS, *_ALIASES, *_BARE, *transforms.TRANSFORMS, "Q", "np.where"}
     | {f"np.{name}" for name in UFUNCS}
 )
-_METHODS = {"mean", "median", "min", "max", "std", "var", "quantile", "abs", "clip", "round"} | {
-    "isin",
-    "isna",
-    "notna",
-}
+_METHODS = {"mean", "median", "min", "max", "std", "var", "quantile"}
+_METHODS |= {"abs", "clip", "round", "isin", "isna", "notna"}
+_signature = cache(inspect.signature)
 
 
 def method(
@@ -229,23 +218,11 @@ def _bound(
     try:
         bound = signature.bind(*args, **options)
     except TypeError as error:
-        hint = (
-            " To compare two values, use np.maximum or np.minimum."
-            if name[-3:] in ("max", "min")
-            else ""
-        )
+        hint = " To compare two values, use np.maximum or np.minimum."
+        hint = hint if name.endswith(("max", "min")) else ""
         raise FormulaError(f"{name}({', '.join(signature.parameters)}): {error}.{hint}") from None
     bound.apply_defaults()
     return list(bound.arguments.values())
-
-
-_SIGNATURES: dict[Any, inspect.Signature] = {}
-
-
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    if function not in _SIGNATURES:
-        _SIGNATURES[function] = inspect.signature(function)
-    return _SIGNATURES[function]
 
 
 def _check_inner(args: Sequence[Node]) -> None:
@@ -287,12 +264,9 @@ def folded(node: Node) -> Node:
         options = dict(zip((key for key, _ in node.options), args[len(node.args) :]))
         return constant(node.function.value(*args[: len(node.args)], **options))
     if node.function in ROWWISE and node.function != "hinge":
+        floats = [a if node.function == "round" or a is None else np.float64(a) for a in args]
         with np.errstate(all="ignore"):
-            value = float(
-                ROWWISE[node.function](
-                    *(a if node.function == "round" or a is None else np.float64(a) for a in args)
-                )
-            )
+            value = float(ROWWISE[node.function](*floats))
         whole = all(isinstance(a, int) for a in args) and value.is_integer()
         return Const(int(value) if whole else value)
     if node.function in ON_SERIES or node.function == "hinge":

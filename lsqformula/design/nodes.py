@@ -4,7 +4,7 @@ import copy
 import datetime
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Union
+from typing import Any, NamedTuple, TypeGuard, Union
 
 import numpy as np
 import pandas as pd
@@ -62,6 +62,11 @@ def constant(value: Any, name: str | None = None) -> Const:
     if isinstance(value, (*SEQUENCES, dict, set)):
         value = copy.deepcopy(value)
     return Const(Foreign(name, value))
+
+
+def is_foreign(node: Node) -> TypeGuard[Call]:
+    """Whether the node calls the caller's own code."""
+    return isinstance(node, Call) and isinstance(node.function, Foreign)
 
 
 def plain(node: Const) -> Any:

@@ -45,9 +45,13 @@ class Spec:
         return list(dict.fromkeys(i for term in self.terms for i in term.factors))
 
     @cached_property
+    def parts(self) -> list[Named]:
+        """The responses, the factors in use and the offsets."""
+        return [*self.responses, *(self.factors[i] for i in self.used), *self.offsets]
+
+    @cached_property
     def nodes(self) -> list[Node]:
-        named = (*self.responses, *(self.factors[i] for i in self.used), *self.offsets)
-        return [node for _, node in named]
+        return [node for _, node in self.parts]
 
     @cached_property
     def columns(self) -> list[str]:
@@ -60,8 +64,7 @@ class Spec:
     @cached_property
     def stateful(self) -> list[Named]:
         """The parts whose columns depend on which rows are used, levels aside."""
-        named = (*self.responses, *(self.factors[i] for i in self.used), *self.offsets)
-        return [part for part in named if learns(part.node)]
+        return [part for part in self.parts if learns(part.node)]
 
     @cached_property
     def span_is_fixed(self) -> bool:
@@ -71,9 +74,8 @@ class Spec:
         """
         present = {frozenset(term.factors) for term in self.terms}
         moving = {i for i in self.used if self.factors[i] in self.stateful}
-        if len(moving) < len(self.stateful) or not all(
-            _is_affine(self.factors[i].node) for i in moving
-        ):
+        affine = all(_is_affine(self.factors[i].node) for i in moving)
+        if len(moving) < len(self.stateful) or not affine:
             return False
         return all(term - {i} in present for term in present for i in term & moving)
 
@@ -99,12 +101,8 @@ def is_raw_poly(node: Node) -> bool:
 
 def _is_fixed(node: Call) -> bool:
     """Whether a transform was given everything that it would otherwise learn."""
-    given = dict(
-        zip(
-            SETTINGS.get(str(node.function), ()),
-            (plain(a) if isinstance(a, Const) else None for a in node.args[1:]),
-        )
-    )
+    values = (plain(arg) if isinstance(arg, Const) else None for arg in node.args[1:])
+    given = dict(zip(SETTINGS.get(str(node.function), ()), values))
     if "lower_bound" not in given:
         return is_raw_poly(node)
     bounded = given["lower_bound"] is not None and given["upper_bound"] is not None

@@ -1,7 +1,7 @@
 """Statistics of an expression over the rows in use, from blocks that merge."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -49,13 +49,8 @@ class Moments(NamedTuple):
         count, gap = self.rows + other.rows, other.mean - self.mean
         share = other.rows / max(count, 1)
         squares = self.squares + other.squares + gap * gap * self.rows * share
-        return Moments(
-            count,
-            self.mean + gap * share,
-            squares,
-            min(self.low, other.low),
-            max(self.high, other.high),
-        )
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Moments(count, self.mean + gap * share, squares, low, high)
 
 
 def not_finite(count: int) -> DataError:
@@ -150,12 +145,8 @@ class Summary:
                 return parts
             values = np.unique(np.concatenate(parts))
             if lazy:
-                limits.check(
-                    len(values),
-                    limits.STREAMED_DISTINCT,
-                    "Its knots depend on at least {} distinct values",
-                    "Give knots=.",
-                )
+                what = "Its knots depend on at least {} distinct values"
+                limits.check(len(values), limits.STREAMED_DISTINCT, what, "Give knots=.")
             return [values]
 
         def task(blocks: Iterator[Rows]) -> list[Array]:
@@ -181,15 +172,12 @@ class Summary:
         lows = marks[np.clip(place - len(thinned) - 1, 0, len(marks) - 2)]
         highs = marks[np.minimum(place + 3, len(marks) - 1)]
 
+        def bracket(x: Array, low: float, high: float) -> tuple[int, Array, Array]:
+            values, counts = np.unique(x[(low <= x) & (x <= high)], return_counts=True)
+            return int(np.count_nonzero(x < low)), values, counts
+
         def fetch(x: Array) -> list[tuple[int, Array, Array]]:
-            x = within(x)
-            return [
-                (
-                    int(np.count_nonzero(x < low)),
-                    *np.unique(x[(low <= x) & (x <= high)], return_counts=True),
-                )
-                for low, high in zip(lows, highs)
-            ]
+            return list(map(partial(bracket, within(x)), lows, highs))
 
         found = []
         for rank, parts in zip(ranks, zip(*self._gather(fetch))):
@@ -204,9 +192,8 @@ class Summary:
     def recurrence(self, degree: int) -> tuple[Array, Array] | None:
         """Constants of the orthonormal polynomials, or None if too few values are distinct."""
         mean = self.moments.mean
-        nodes, weights = map(
-            np.concatenate, zip(*self._gather(lambda x: _rule(x - mean, degree + 1)))
-        )
+        rules = self._gather(lambda x: _rule(x - mean, degree + 1))
+        nodes, weights = map(np.concatenate, zip(*rules))
         if len(np.unique(nodes)) <= degree:
             return None
         centres, norms = _stieltjes(nodes, weights, degree + 1)

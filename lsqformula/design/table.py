@@ -20,7 +20,17 @@ from lsqformula.design.functions import (
     TESTS,
     TOLERANT,
 )
-from lsqformula.design.nodes import Call, Column, Const, Foreign, Node, children, describe, plain
+from lsqformula.design.nodes import (
+    Call,
+    Column,
+    Const,
+    Foreign,
+    Node,
+    children,
+    describe,
+    is_foreign,
+    plain,
+)
 from lsqformula.errors import FormulaError, LsqError
 
 T = TypeVar("T")
@@ -148,12 +158,9 @@ class Table:
 
     def entangled(self, node: Node) -> bool:
         """Whether a row's value depends on other rows in a way that cannot be learned."""
-        own = (
-            isinstance(node, Call)
-            and isinstance(node.function, Foreign)
-            and not self._foreign(node).rowwise
-        )
-        return own or any(map(self.entangled, children(node)))
+        if is_foreign(node) and not self._foreign(node).rowwise:
+            return True
+        return any(map(self.entangled, children(node)))
 
     def numbers(self, node: Node) -> Any:
         """The whole column of an expression that does not run by block, in any numeric dtype."""
@@ -201,9 +208,8 @@ class Table:
 
         def translate() -> tuple[Array, pd.Index]:
             codes, values, _ = self.coded(node)
-            if not (
-                values is levels or (isinstance(values, pd.RangeIndex) and values.equals(levels))
-            ):
+            same = values is levels or (isinstance(values, pd.RangeIndex) and values.equals(levels))
+            if not same:
                 lookup = dtypes.positions(values, levels)
                 if not np.array_equal(lookup, np.arange(len(values))):
                     lookup = np.append(np.where(lookup < 0, UNSEEN, lookup), MISSING)
@@ -225,12 +231,10 @@ class Table:
     def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
         cache, numeric = self._cache, []
         for node in (node for node in nodes if ("missing", node) not in cache):
-            if isinstance(node, Call) and isinstance(node.function, Foreign):
+            if is_foreign(node):
                 # The first rows of x.shift() are missing; a row-wise function's NaN is a fault.
-                absent = (
-                    self.series(node).isna() if self.entangled(node) else np.zeros(self.size, bool)
-                )
-                mask = np.asarray(absent) if absent.ndim == 1 else np.asarray(absent).any(axis=1)
+                absent = pd.DataFrame(self.series(node)).isna().to_numpy().any(axis=1)
+                mask = absent & self.entangled(node)
             elif self.kind(node) in LABELS:
                 mask = self.coded(node).codes < 0
             else:
@@ -269,13 +273,10 @@ class Rows(NamedTuple):
 
     def write(self, node: Node, out: Array) -> None:
         """Put a single column's values in `out`, without a temporary where that is possible."""
+        gathered = isinstance(node, Column) and not isinstance(self.at, slice)
         if isinstance(node, Call) and node.function in IN_PLACE:
             self.stored(node, out=out)
-        elif (
-            isinstance(node, Column)
-            and not isinstance(self.at, slice)
-            and _is_plain(values := self.table.numbers(node))
-        ):
+        elif gathered and _is_plain(values := self.table.numbers(node)):
             values.take(self.at, out=out, mode="clip")
         else:
             out[:] = self.stored(node)

@@ -43,32 +43,32 @@ def _reads_as(values: Sequence[object]) -> tuple[str, object] | None:
     return ("dates", dates[0]) if len(dates) >= len(numbers) else ("numbers", numbers[0])
 
 
-def _conversion(name: str, noun: str) -> str:
-    if noun == "dates":
-        return f"Convert it with pd.to_datetime(df[{name!r}], format=...)"
+def _misread(name: str, values: Sequence[object]) -> str | None:
+    """The message for text that stands for numbers or dates, if it does."""
+    if (found := _reads_as(values)) is None:
+        return None
+    noun, sample = found
+    remedy = f"pd.to_datetime(df[{name!r}], format=...)"
+    if noun == "numbers":
+        remedy = f"pd.to_numeric(df[{name!r}], errors='coerce'), or read the file with "
+        remedy += "decimal=, thousands= or na_values="
     return (
-        f"Convert it with pd.to_numeric(df[{name!r}], errors='coerce'), or read the file with "
-        "decimal=, thousands= or na_values="
+        f"Column {name!r} holds {noun} as text, such as {sample!r}{_obstacle(values)}. "
+        f"Convert it with {remedy}."
     )
 
 
 def _obstacle(values: Sequence[object]) -> str:
-    odd = [
-        v
-        for v in values
-        if not _NUMBER.fullmatch(word := _folded(v)[:60]) and not _DATE.fullmatch(word)
-    ]
+    words = {value: _folded(value)[:60] for value in values}
+    odd = [v for v, word in words.items() if not (_NUMBER.fullmatch(word) or _DATE.fullmatch(word))]
     return f", along with {listing(odd, 3)}" if odd else ""
 
 
 def not_numbers(series: pd.Series, name: str) -> DataError:
     """The error for text where numbers are needed."""
     values = list(dict.fromkeys(map(str, series.dropna().iloc[:20_000])))[:_SAMPLE]
-    if found := _reads_as(values):
-        return DataError(
-            f"Column {name!r} holds {found[0]} as text, such as {found[1]!r}{_obstacle(values)}. "
-            f"{_conversion(name, found[0])}."
-        )
+    if message := _misread(name, values):
+        return DataError(message)
     return DataError(
         f"Column {name!r} holds text, such as {values[0]!r}, where numbers are needed. Use a "
         f"numeric column, or a comparison such as I({quoted(name)} == {values[0]!r})."
@@ -80,11 +80,8 @@ def check_bare_text(levels: pd.Index, rows: int, name: str) -> None:
     values = levels[:: -(-len(levels) // _SAMPLE)].tolist()
     otherwise = f"If each value really is a category, write C({quoted(name)})."
     zero_padded = any(isinstance(v, str) and _CODE.fullmatch(v.strip()) for v in values)
-    if not zero_padded and (found := _reads_as(values)):
-        raise DataError(
-            f"Column {name!r} holds {found[0]} as text, such as {found[1]!r}{_obstacle(values)}. "
-            f"{_conversion(name, found[0])}. {otherwise}"
-        )
+    if not zero_padded and (message := _misread(name, values)):
+        raise DataError(f"{message} {otherwise}")
     if not zero_padded and rows >= _SIZEABLE and len(levels) > 0.9 * rows:
         raise DataError(
             f"Column {name!r} holds text that differs in nearly every row, such as {values[0]!r}. "

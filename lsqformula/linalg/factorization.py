@@ -33,9 +33,8 @@ class Factorization:
         if len(tiny) and abs(tall[:, tiny]).max() > 0:
             raise FloatingPointError
         self.norms = np.sqrt(squares)
-        system = System(
-            np.arange(width), np.zeros(0, np.intp), Rounding(np.full(width, eps), np.zeros(width))
-        )
+        rounding = Rounding(np.full(width, eps), np.zeros(width))
+        system = System(np.arange(width), np.zeros(0, np.intp), rounding)
         solution = solve(system, first, partial(gram.accumulate, self._rows))
         self.rank, self._root = solution.rank, solution.root.matrix
         self._null = np.linalg.qr(solution.null.matrix)[0]
@@ -76,9 +75,8 @@ class Factorization:
 
     def rounding(self, x: Array, b: Array) -> Array:
         """The norm of a residual that rounding alone could leave, for each column."""
-        size = (
-            np.linalg.norm(self.norms) * np.linalg.norm(x, axis=0)
-            if self._wide
-            else self.norms @ np.abs(x)
-        )
+        if self._wide:
+            size = np.linalg.norm(self.norms) * np.linalg.norm(x, axis=0)
+        else:
+            size = self.norms @ np.abs(x)
         return 1e-13 * size + 1e-10 * np.linalg.norm(b, axis=0)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsqformula.design.design import ELIMINATED_LEVELS, Design
+from lsqformula.design.design import ELIMINATED_LEVELS, Design, Storage
 from lsqformula.design.learning import Learner
 from lsqformula.design.spec import Spec
 from lsqformula.linalg.precise import Array
 from lsqformula.models import rowwise
 from lsqformula.models.job import Job
-from lsqformula.models.keys import Among, Keys, count_by_key
+from lsqformula.models.keys import Among, Keys
 from lsqformula.models.problem import Evidence
 from lsqformula.models.sample import Sample
 from lsqformula.models.trials import Entry, KnownLevels, Trial, solve_entries, tested
@@ -71,26 +71,20 @@ class Arena:
         if not self._settled:
             self._settle(table)
         whole = [row[-1] for row in table]
+        train = [[(e.trial.train_gram.cross[0, 0, 0], e.train_ssr) for e in r[:-1]] for r in table]
+        test = [[tested(e, _predicts_all(e, row[-1])) for e in row[:-1]] for row in table]
         return Scores(
             rank=np.array([entry.rank for entry in whole]),
             ssr=np.array([entry.train_ssr for entry in whole]),
             rows=np.array([entry.trial.train_gram.count[0] for entry in whole]),
-            train=np.array(
-                [
-                    [(e.trial.train_gram.cross[0, 0, 0], e.train_ssr) for e in row[:-1]]
-                    for row in table
-                ]
-            ),
-            test=np.array(
-                [[tested(e, _predicts_all(e, row[-1])) for e in row[:-1]] for row in table]
-            ),
+            train=np.array(train),
+            test=np.array(test),
         )
 
     def _design(self, learner: Learner[Sample], spec: Spec) -> Design:
         if (learner, spec) not in self._designs:
-            self._designs[learner, spec] = learner.design(
-                spec, "eliminated" if self._plain else "sparse"
-            )
+            storage: Storage = "eliminated" if self._plain else "sparse"
+            self._designs[learner, spec] = learner.design(spec, storage)
         return self._designs[learner, spec]
 
     def _family(self, spec: Spec) -> _Family:
@@ -110,9 +104,8 @@ class Arena:
         placed: dict[Spec, list[tuple[Trial, Array]]] = {}
         for family, specs in families.items():
             known = {trial.union: trial.learner for trial in self._trials.get(family, ())}
-            if not known or not all(
-                u.holds(self._design(own, s)) for u, own in known.items() for s in specs
-            ):
+            held = (u.holds(self._design(own, spec)) for u, own in known.items() for spec in specs)
+            if not (known and all(held)):
                 self._trials[family] = self._new_trials(specs, family.merges)
             unions = {trial.union: trial.learner for trial in self._trials[family]}
             for spec in specs:
@@ -125,11 +118,8 @@ class Arena:
     ) -> tuple[Union, Evidence]:
         designs, spare = [self._design(learner, spec) for spec in specs], []
         if self._plain and specs[0] not in self._specs:  # a search, which will want the rest soon
-            spare = [
-                p
-                for p in self._design(learner, self._specs[0]).pieces
-                if p.width < ELIMINATED_LEVELS
-            ]
+            pieces = self._design(learner, self._specs[0]).pieces
+            spare = [piece for piece in pieces if piece.width < ELIMINATED_LEVELS]
         union = Union(designs, spare, learner.scan)
         evidence = Evidence(replace(union.problem, keys=keys))
         if self._plain:  # the basis that the widest candidate needs serves those nested in it
@@ -137,33 +127,20 @@ class Arena:
         return union, evidence
 
     def _new_trials(self, specs: list[Spec], merges: bool) -> list[Trial]:
-        union, evidence = self._evidence(
-            self._learner, specs, self._splits[0].keys if merges else None
-        )
-        whole = Trial(
-            union, self._learner, union.problem, evidence.total, self.sample, evidence.total
-        )
+        learner, keys = self._learner, self._splits[0].keys if merges else None
+        union, evidence = self._evidence(learner, specs, keys)
+        whole = Trial(union, learner, union.problem, evidence.total, self.sample, evidence.total)
         trials: list[Trial] = []
         for split in self._splits:
             if merges and split is not self._splits[0]:
                 evidence = Evidence(replace(union.problem, keys=split.keys), evidence.keyed.basis)
-            check_sides(
-                split, evidence.keyed.count if merges else count_by_key(self.sample, split.keys)
-            )
+            check_sides(split, evidence)
             levels = Levels(evidence.problem)
             for number, fold in enumerate(split.folds, len(trials)):
                 if merges and (self._plain or not levels.lacks_any(fold)):
-                    train, test = evidence.keyed.over(fold.train), evidence.keyed.over(fold.test)
-                    trials.append(
-                        Trial(
-                            union,
-                            self._learner,
-                            evidence.problem.among(fold.train),
-                            train,
-                            self._held_out[number],
-                            test,
-                        )
-                    )
+                    train = evidence.problem.among(fold.train), evidence.keyed.over(fold.train)
+                    test = self._held_out[number], evidence.keyed.over(fold.test)
+                    trials.append(Trial(union, learner, *train, *test))
                 else:
                     trials.append(self._relearned(specs, number))
                 trials[-1].test_on(self._tests[number])
@@ -177,10 +154,8 @@ class Arena:
                 self._relearners[number] = Learner(self._specs, rows, self._plain)
             learner = self._relearners[number]
             union, evidence = self._evidence(learner, specs, None)
-        train = union.problem
-        return Trial(
-            union, learner, train, evidence.total, train.sample, evidence.total, relearned=True
-        )
+        train, gram = union.problem, evidence.total
+        return Trial(union, learner, train, gram, train.sample, gram, relearned=True)
 
     def _settle(self, table: list[list[Entry]]) -> None:
         """Narrow each fold's test rows to those that the candidates can predict."""

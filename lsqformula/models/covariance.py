@@ -96,11 +96,9 @@ def unit_meat(estimate: Estimate) -> Meat:
     if weights is None:
         return Meat(inner)
     levels = 1 / np.where(weights > 0, weights, np.nan)
-    return Meat(
-        inner if estimate.baseline is None else np.append(inner, levels[estimate.baseline]),
-        None,
-        levels,
-    )
+    if estimate.baseline is not None:
+        inner = np.append(inner, levels[estimate.baseline])
+    return Meat(inner, None, levels)
 
 
 def _extended(estimate: Estimate, loadings: Array, on_baseline: float | Array) -> Array:
@@ -114,6 +112,11 @@ def root_loadings(estimate: Estimate) -> Loadings:
     listed, levels = estimate.loadings(estimate.solution.root)
     listed = _extended(estimate, listed, np.arange(len(listed)) == 0)
     return Loadings(listed, None if levels is None else _extended(estimate, levels, -1.0))
+
+
+def two_sided(df: int, t: Array) -> Array:
+    """The p-values of some t statistics."""
+    return 2 * scipy.special.stdtr(df, -np.abs(t))
 
 
 def t_quantile(df: int, alpha: float) -> float:

@@ -1,21 +1,22 @@
 """The numbers behind the plots that need the training rows."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from lsqformula.design import dtypes
 from lsqformula.design.clock import Clock
+from lsqformula.design.design import Design
 from lsqformula.design.functions import TEMPORAL
 from lsqformula.design.nodes import Column, calls, column_names, describe
 from lsqformula.design.table import Rows
 from lsqformula.errors import OptionError, UnavailableError, nearest
 from lsqformula.linalg.precise import Array
 from lsqformula.models import prediction, rowwise
-from lsqformula.models.forecast import level_of
 from lsqformula.models.many import Many
 from lsqformula.models.model import Model
+from lsqformula.models.paths import level_of
 
 _CURVE_POINTS = 200
 
@@ -34,66 +35,57 @@ def fitted_and_residuals(model: Model) -> tuple[Array, Array]:
     """For each of the caller's rows, with NaN for those not used."""
     _rows(model)
     used = np.where(prediction.row_weights(model).to_numpy() > 0, 1.0, np.nan)
-    return prediction.fitted(model, False).to_numpy() * used, prediction.fitted(
-        model, True
-    ).to_numpy() * used
+    fitted, resid = (prediction.fitted(model, residual) for residual in (False, True))
+    return fitted.to_numpy() * used, resid.to_numpy() * used
+
+
+class _Spread(NamedTuple):
+    """One column: values across its range, a typical one, and each row's place on an axis."""
+
+    grid: pd.Index
+    typical: pd.Index
+    places: Array
+    discrete: bool
+
+
+def _spread(design: Design, rows: Rows, column: Column) -> _Spread:
+    kind = rows.table.kind(column)
+    levels = next((c.levels for c in design.categories if c.node == column), None)
+    if kind in dtypes.LABELS or levels is not None:
+        codes, values, _ = rows.table.coded(column)
+        counts = np.bincount(rows.of(codes) + 1, minlength=2)[1:]
+        levels = values[np.flatnonzero(counts)] if levels is None else levels
+        return _Spread(levels, values[[counts.argmax()]], rows.codes(column, levels), True)
+    places = rows.evaluate(column)
+    grid = np.linspace(np.nanmin(places), np.nanmax(places), _CURVE_POINTS)
+    values = pd.Index(np.append(grid, np.nanmean(places)))
+    if kind == "date":
+        zone = dtypes.as_dates(rows.table.columns[column.name].iloc[:1]).dt.tz
+        values = pd.to_datetime(values, unit="D", utc=True).tz_convert(zone)
+        places = pd.to_datetime(places * 86_400_000, unit="ms").to_numpy()
+    elif kind == "span":
+        values = pd.to_timedelta(values, "D")
+    return _Spread(values[:-1], values[-1:], places, False)
 
 
 def effect(model: Model, name: str) -> tuple[pd.DataFrame, Array, Array, bool]:
     """Predictions along one column, the others at their mean or commonest level; and the data."""
     design, rows = model.estimate.design, _rows(model)
-    names, table = column_names(*design.predictors), rows.table
+    names = column_names(*design.predictors)
     if name not in names:
         raise OptionError(f"The model has no column {name!r}. {nearest(str(name), names)}")
     if any(calls(node, TEMPORAL) for node in design.predictors):
         raise UnavailableError(
             "An effect plot cannot hold lags or trends fixed. Use fit.plot.series()."
         )
-    levelled = {c.node for c in design.categories}
-    new: dict[str, Any] = {}
-    for column in map(Column, names):
-        kind, own = table.kind(column), column.name == name
-        if kind in dtypes.LABELS or column in levelled:
-            codes, values, _ = table.coded(column)
-            counts = np.bincount(rows.of(codes) + 1, minlength=2)[1:]
-            shown = next(
-                (c.levels for c in design.categories if c.node == column),
-                values[np.flatnonzero(counts)],
-            )
-            grid, places = (
-                (shown, rows.codes(column, shown)) if own else (values[[counts.argmax()]], None)
-            )
-        else:
-            places = rows.evaluate(column)
-            numbers = (
-                np.linspace(np.nanmin(places), np.nanmax(places), _CURVE_POINTS)
-                if own
-                else [np.nanmean(places)]
-            )
-            grid = pd.Index(numbers)
-            if kind == "date":
-                zone = dtypes.as_dates(table.columns[column.name].iloc[:1]).dt.tz
-                grid, places = (
-                    pd.to_datetime(grid, unit="D", utc=True).tz_convert(zone),
-                    pd.to_datetime(places * 86_400_000, unit="ms").to_numpy(),
-                )
-            elif kind == "span":
-                grid = pd.to_timedelta(grid, "D")
-        new[column.name] = grid
-        if own:
-            x, discrete = places, kind in dtypes.LABELS or column in levelled
-    frame = pd.DataFrame(
-        {key: grid if key == name else grid.repeat(len(new[name])) for key, grid in new.items()}
-    )
-    curve = prediction.predict(
-        model, frame, "confidence" if model.covariance else None, 0.05, "nan", None
-    )
-    curve = pd.DataFrame(curve).reindex(columns=prediction.BAND)
-    axis = (
-        new[name] / pd.Timedelta(1, "D") if isinstance(new[name], pd.TimedeltaIndex) else new[name]
-    )
-    assert x is not None
-    return curve.set_axis(axis), x, rows.evaluate(design.responses[0].node), discrete
+    spreads = {column: _spread(design, rows, Column(column)) for column in names}
+    grid, _, places, discrete = spreads[name]
+    held = {column: spread.typical.repeat(len(grid)) for column, spread in spreads.items()}
+    new, interval = pd.DataFrame(held | {name: grid}), "confidence" if model.covariance else None
+    curve = pd.DataFrame(prediction.predict(model, new, interval, 0.05, "nan", None))
+    axis = grid / pd.Timedelta(1, "D") if isinstance(grid, pd.TimedeltaIndex) else grid
+    curve = curve.reindex(columns=prediction.BAND).set_axis(axis)
+    return curve, places, rows.evaluate(design.responses[0].node), discrete
 
 
 def _one_series(clock: Clock, key: Any) -> tuple[slice, Any]:
@@ -112,18 +104,10 @@ def series(model: Model, key: Any) -> tuple[pd.Index, Array, Array, str, Any]:
     span, key = _one_series(table.clock, key)
     name, response = estimate.design.responses[0]
     level = level_of(response)[0]
-    keep = model.require_rows("This plot").sample.criteria.mask(table)
-    errors = rowwise.on_table(
-        estimate, rowwise.residuals(estimate), table, targets=True, keep=keep
-    )[0]
-    actual = table.rows(span).evaluate(level)
-    return (
-        table.clock.times[span],
-        actual,
-        actual - errors[span],
-        name if level is response else describe(level),
-        key,
-    )
+    criteria = model.require_rows("This plot").sample.criteria
+    errors = rowwise.on_training(estimate, rowwise.residuals(estimate), table, criteria, 1)[0]
+    actual, name = table.rows(span).evaluate(level), name if level is response else describe(level)
+    return table.clock.times[span], actual, actual - errors[span], name, key
 
 
 def window_times(fits: Many, key: Any) -> tuple[pd.Index, Any]:

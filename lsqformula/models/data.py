@@ -49,11 +49,8 @@ def attach(source: Source, value: Any, role: str) -> tuple[Source, str]:
         raise OptionError(
             f"{role}= must name a column, or give a value for each of the {len(source):,} rows."
         )
-    values = (
-        value
-        if isinstance(value, pd.Series | pd.Index | pd.Categorical | list)
-        else np.asarray(value)
-    )
+    typed = isinstance(value, pd.Series | pd.Index | pd.Categorical | list)
+    values = value if typed else np.asarray(value)
     return source.with_column(f"({role})", pd.Series(values, copy=True)), f"({role})"
 
 
@@ -83,12 +80,9 @@ class Data:
             return cls(source)
         if timing is None:
             return cls(source, table_of(source))
-        times = _times(source, timing)
-        series = (
-            None
-            if timing.panel is None
-            else dtypes.factorize(source.columns[timing.panel], timing.panel)
-        )
+        times, series = _times(source, timing), None
+        if timing.panel is not None:
+            series = dtypes.factorize(source.columns[timing.panel], timing.panel)
         order, ticks = clock.arrange(
             times, source.index, series, timing[:2], timing.reach, timing.distinct, timing.learned
         )
@@ -139,10 +133,8 @@ class Data:
     def unsorted(self, values: Array) -> Array:
         if self.order is None:
             return values
-        placed = np.full(
-            (*values.shape[:-1], len(self.source.first())),
-            np.nan if values.dtype.kind == "f" else 0,
-        )
+        shape = *values.shape[:-1], len(self.source.first())
+        placed = np.full(shape, np.nan if values.dtype.kind == "f" else 0)
         placed[..., self.order] = values
         return placed
 
@@ -167,30 +159,21 @@ def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
     for name, expected in kinds.items():
         found = table.kind(Column(name)) if name in table.columns else expected
         # A category's values are checked as they are used: against its levels, or as numbers.
-        if (
-            found == expected
-            or {"category", "empty"} & {found, expected}
-            or table.columns[name].isna().all()
-        ):
+        if found == expected or {"category", "empty"} & {found, expected}:
             continue
-        raise DataError(
-            f"Column {name!r} holds {NOUNS[found]} in {where}, such as "
-            f"{table.columns[name].dropna().iloc[:1].tolist()[0]!r}, but {NOUNS[expected]} in the "
-            "rows fitted. "
-            "Give it one type throughout, with pd.to_numeric, pd.to_datetime or dtype=."
-        )
+        for sample in table.columns[name].dropna().iloc[:1].tolist():
+            raise DataError(
+                f"Column {name!r} holds {NOUNS[found]} in {where}, such as {sample!r}, but "
+                f"{NOUNS[expected]} in the rows fitted. Give it one type throughout, with "
+                "pd.to_numeric, pd.to_datetime or dtype=."
+            )
 
 
 def date_index(index: pd.Index) -> pd.Index | None:
     """The index, or its one level of dates, if it tells the time."""
-    levels = (
-        [index] if index.nlevels == 1 else [index.get_level_values(i) for i in range(index.nlevels)]
-    )
-    dated = [
-        level
-        for level in levels
-        if level.dtype.kind == "M" or level.inferred_type in ("date", "datetime", "period")
-    ]
+    levels = map(index.get_level_values, range(index.nlevels)) if index.nlevels > 1 else [index]
+    kinds = "date", "datetime", "period"
+    dated = [level for level in levels if level.dtype.kind == "M" or level.inferred_type in kinds]
     return dated[0] if len(dated) == 1 else None
 
 
@@ -199,14 +182,9 @@ def _times(frame: Frame, timing: Timing) -> pd.Index | None:
     if learned is not None and learned.spacing == "rows":
         return None
     values = date_index(frame.index) if timing.time is None else frame.columns[timing.time]
-    name = timing.time or "index"
-    times = (
-        None
-        if values is None
-        else calendar.as_times(pd.Series(values), name).rename(
-            values.name if timing.time is None else name
-        )
-    )
+    name, times = timing.time or "index", None
+    if values is not None:
+        times = calendar.as_times(pd.Series(values), name).rename(timing.time or values.name)
     if learned is not None and (times is None or not calendar.alike(times, learned.first)):
         raise DataError(
             f"The fit took its times from {name!r}, as {learned.first.dtype}. Give the new rows "

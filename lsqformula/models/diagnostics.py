@@ -23,7 +23,7 @@ def influence(model: Model) -> Any:
     criteria, rank = sample.criteria, estimate.solution.rank
 
     def formula(block: Block, rows: Rows) -> Array:
-        weights = 1.0 if criteria.weights is None else rows.evaluate(criteria.weights)
+        weights = criteria.weights_of(rows)
         leverage = np.minimum(rowwise.leverages(estimate, block)[1] * weights, 1.0)
         room = np.where(leverage < 1 - 1e-10, 1 - leverage, np.nan)
         standard = rowwise.residuals(estimate)(block, rows)[0] * np.sqrt(weights / room / sigma2)
@@ -31,15 +31,7 @@ def influence(model: Model) -> Any:
         return np.stack([leverage, standard, student, standard**2 * leverage / room / rank])
 
     def task(table: Table) -> Array:
-        return rowwise.on_table(
-            estimate,
-            formula,
-            table,
-            outputs=4,
-            targets=True,
-            keep=criteria.mask(table),
-            extra=len(estimate.solution.root),
-        )
+        return rowwise.on_training(estimate, formula, table, criteria, outputs=4)
 
     return sample.data.by_row(task, ["leverage", "standard_resid", "student_resid", "cooks_d"], {})
 
@@ -61,15 +53,13 @@ def vif(model: Model) -> pd.Series:
     inverse, columns, _ = _factors(estimate)
     if solution.root.offsets is not None and solution.group_weights is not None:
         means, weights = solution.root.offsets @ columns, solution.group_weights
-        columns = np.vstack(
-            [columns, (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]]
-        )
+        between = (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]
+        columns = np.vstack([columns, between])
     elif design.intercept:
         columns = columns[1:]
     elif model.has_constant:
-        constant = (
-            model.require_rows("vif").gram.cross[0, 0, : design.layout.size] @ solution.root.matrix
-        )
+        sums = model.require_rows("vif").gram.cross[0, 0, : design.layout.size]
+        constant = sums @ solution.root.matrix
         columns = columns - np.outer(constant, constant @ columns) / (constant @ constant)
     values = np.full(len(design.names), np.inf)
     kept = np.flatnonzero(~estimate.aliased)[int(estimate.baseline is not None) :]
@@ -105,9 +95,8 @@ def _residuals(estimate: Estimate, pairs: Iterator[tuple[Block, Rows]]) -> _Resi
         series = np.zeros(len(r), int) if clock is None else rows.of(clock.series)
         squares, steps = r * r, np.diff(r) * (series[1:] == series[:-1])
         powers = np.array([len(r), r.sum(), r @ r, squares @ r, squares @ squares])
-        return _Residuals(
-            powers, steps @ steps, tuple((r[i], series[i]) for i in (0, -1) if len(r))
-        )
+        ends = tuple((r[i], series[i]) for i in (0, -1) if len(r))
+        return _Residuals(powers, steps @ steps, ends)
 
     return reduce(_Residuals.merge, (of(*pair) for pair in pairs))
 
@@ -123,10 +112,8 @@ def _breusch_pagan(model: Model, training: Training) -> tuple[float, float]:
     problem = replace(training.problem, rewrite=partial(_with_squared_residuals, estimate))
     auxiliary, kept = Training(problem, problem.gram()), estimate.solution.kept
     columns = kept if design.intercept or design.groups else np.append(0, kept)
-    full, constant = (
-        auxiliary.solve(columns, absorb=bool(design.groups)),
-        auxiliary.solve(np.zeros(1)),
-    )
+    full = auxiliary.solve(columns, absorb=bool(design.groups))
+    constant = auxiliary.solve(np.zeros(1))
     statistic = estimate.sums.rows * (1 - full.ssr[0] / constant.ssr[0])
     return statistic, scipy.special.chdtrc(full.rank - 1, statistic) if full.rank > 1 else np.nan
 

@@ -57,6 +57,11 @@ class Estimate:
         own = int(np.count_nonzero(picks == np.arange(len(picks))))
         return own if weights[own] else int(np.argmax(weights > 0))
 
+    @property
+    def coordinates(self) -> int:
+        """How many orthonormal coordinates a covariance has; the baseline's mean is one."""
+        return len(self.solution.root) + (self.baseline is not None)
+
     def loadings(self, combination: Combination, low: Array | None = None) -> Loadings:
         """Combinations of a block's shifted columns, as coefficients of the design's own."""
         design, matrix = self.design, combination.matrix
@@ -99,9 +104,8 @@ class Estimate:
     def theta(self) -> Loadings:
         """The coefficients, with NaN where nothing determines them."""
         solution = self.solution
-        listed, levels = self.loadings(
-            -solution.residual, None if solution.low is None else -solution.low
-        )
+        low = None if solution.low is None else -solution.low
+        listed, levels = self.loadings(-solution.residual, low)
         listed = np.where(self.aliased, np.nan, listed[:, 0] + 0.0)
         listed[list(self.pinned)] = list(self.pinned.values())
         if levels is not None and solution.group_weights is not None:
@@ -113,15 +117,14 @@ class Estimate:
         piece, at = self.design.eliminated, self.design.eliminated_at
         if piece is None or parts.levels is None:
             return parts.listed
-        return np.concatenate(
-            [parts.listed[:at], parts.levels[piece.codings[0].picks], parts.listed[at:]]
-        )
+        levels = parts.levels[piece.codings[0].picks]
+        return np.concatenate([parts.listed[:at], levels, parts.listed[at:]])
 
-    @property
-    def misplaces_powers(self) -> bool:
-        """Whether a power is aliased before a kept one, which a shifted basis cannot express."""
-        for columns, _ in self.design.centred_powers if len(self.solution.aliased) else ():
-            aliased = np.isin(np.arange(columns.start, columns.stop), self.solution.aliased)
-            if (aliased[:-1] > aliased[1:]).any():
-                return True
-        return False
+
+def misplaces_powers(design: Design, solution: Solution) -> bool:
+    """Whether a power is aliased before a kept one, which a shifted basis cannot express."""
+    for columns, _ in design.centred_powers if len(solution.aliased) else ():
+        aliased = np.isin(np.arange(columns.start, columns.stop), solution.aliased)
+        if (aliased[:-1] > aliased[1:]).any():
+            return True
+    return False

@@ -11,7 +11,7 @@ from lsqformula.design.nodes import Column, Node
 from lsqformula.errors import LsqError
 from lsqformula.linalg.solver import Solution
 from lsqformula.models import methods
-from lsqformula.models.estimate import Estimate, Sums
+from lsqformula.models.estimate import Estimate, misplaces_powers
 from lsqformula.models.job import Job
 from lsqformula.models.keys import Keys
 from lsqformula.models.problem import Evidence, Problem
@@ -26,11 +26,7 @@ def solve_job(job: Job, keys: Keys | None = None, centre: bool = True) -> tuple[
     evidence = gather(job, keys, centre and job.options.method is None)
     problem = evidence.problem
     solution = methods.least_squares(problem, evidence.total, job.options.ridge, evidence.regram)
-    if (
-        centre
-        and problem.design.centred_powers
-        and Estimate(problem.design, solution, Sums(0, 0, 0, 0)).misplaces_powers
-    ):
+    if centre and misplaces_powers(problem.design, solution):
         return solve_job(job, keys, centre=False)
     return evidence, solution
 
@@ -68,19 +64,13 @@ def gather(job: Job, keys: Keys | None, centre: bool) -> Evidence:
 def _trusted(job: Job) -> frozenset[Node]:
     """Float columns that go straight into the Gram, and that look complete."""
     table, spec = job.sample.data.table, job.spec
-    if (
-        table is None
-        or table.size < _WORTH_TRUSTING
-        or spec.stateful
-        or job.sample.criteria.filters
-    ):
+    if table is None or table.size < _WORTH_TRUSTING:
+        return frozenset()
+    if spec.stateful or job.sample.criteria.filters:
         return frozenset()
     alone = [spec.factors[term.factors[0]] for term in spec.terms if len(term.factors) == 1]
-    plain = [
-        node
-        for _, node in (*spec.responses, *alone)
-        if isinstance(node, Column) and table.kind(node) == "number"
-    ]
+    columns = [node for _, node in (*spec.responses, *alone) if isinstance(node, Column)]
+    plain = [node for node in columns if table.kind(node) == "number"]
     step = table.size // 500
     complete = all(not np.isnan(table.numbers(node)[::step].sum()) for node in plain)
     return frozenset(plain if complete else ())

@@ -69,11 +69,8 @@ def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
         own = int(np.argmax(design.positions == position))
         shares = np.abs(listed[:, k]) / np.where(sizes > 0, sizes, np.inf)
         terms = [design.terms[i] for i in np.flatnonzero(shares > 1e-6 * shares.max()) if i != own]
-        if (
-            levels is not None
-            and design.eliminated
-            and np.abs(levels[:, k]).max() > solution.slack[k]
-        ):
+        on_levels = levels is not None and np.abs(levels[:, k]).max() > solution.slack[k]
+        if on_levels and design.eliminated:
             terms.insert(0, design.eliminated.term)
         cause = f"depends on {listing(dict.fromkeys(terms))}" if terms else "is zero in every row"
         clauses.append(f"{design.names[own]!r} {cause}")

@@ -16,13 +16,13 @@ from lsqformula.design.nodes import Column, calls
 from lsqformula.design.spec import Spec
 from lsqformula.errors import DataError
 from lsqformula.linalg import batched
-from lsqformula.linalg.block import Block
+from lsqformula.linalg.block import Block, Shape
 from lsqformula.linalg.precise import Array
 from lsqformula.models import fitting
 from lsqformula.models.data import Data, table_of
 from lsqformula.models.job import Job, Request
 from lsqformula.models.keys import Among, Labels, count_by_key
-from lsqformula.models.many import Many, Results, one_response, own_shift
+from lsqformula.models.many import Many, Results, one_response
 from lsqformula.models.model import Model
 from lsqformula.models.problem import Problem
 from lsqformula.models.sample import Criteria, Sample
@@ -53,9 +53,8 @@ class _Members:
             order, edges = self._sorted
             source = source.take(order[edges[key] : edges[key + 1]])
         else:
-            source = source.where(
-                partial(_in_groups, Among(self.labels, np.arange(self.labels.count) == key))
-            )
+            only = Among(self.labels, np.arange(self.labels.count) == key)
+            source = source.where(partial(_in_groups, only))
         return fitting.fit(self.request._replace(source=source).job(self.spec))
 
     def gathered(self, chosen: Array) -> "_Members":
@@ -63,9 +62,7 @@ class _Members:
         source, among = self.request.source, Among(self.labels, chosen)
         if isinstance(source, Frame):
             return self
-        frames = source.reduce(
-            lambda frame: [frame.take(_in_groups(among, frame))], parallel.extend
-        )
+        frames = source.reduce(lambda part: [part.take(_in_groups(among, part))], parallel.extend)
         return replace(self, request=self.request._replace(source=concatenate(frames)))
 
 
@@ -90,9 +87,8 @@ def fit_by(request: Request, spec: Spec) -> Many:
         Problem.centred(design, learner.scan).gram()  # a fault in the data stops everything
         results.nobs[:] = count_by_key(learner.scan, labels)
     else:
-        alone |= _solve_together(
-            Problem.centred(replace(design, storage="sparse"), learner.scan, labels), results
-        )
+        problem = Problem.centred(replace(design, storage="sparse"), learner.scan, labels)
+        alone |= _solve_together(problem, results)
     members = _Members(request, spec, labels)
     separate = replace(members, request=request._replace(cv=None))
     if not spec.temporal:  # on its own grid, a group may have lags that it lacks here
@@ -105,9 +101,8 @@ def fit_by(request: Request, spec: Spec) -> Many:
         with suppress(DataError):  # such as too few distinct values for a polynomial
             model = separate(key)
             results.put(key, design.all_names, model.estimate, model.covariance)
-    return Many(
-        spec.formula, "group", labels.index, design.all_names, results, job.options.method, members
-    )
+    method = job.options.method
+    return Many(spec.formula, "group", labels.index, design.all_names, results, method, members)
 
 
 def _pooled_job(request: Request, spec: Spec, labels: Labels) -> Job:
@@ -127,9 +122,8 @@ def _needs_own_fit(job: Job, design: Design, labels: Labels) -> Array:
     """The groups whose separate fit would not have the pooled design's columns."""
     options, spec, clock = job.options, job.spec, job.sample.data.head.clock
     plain = not options.method and options.cov_type == "nonrobust"
-    shared = not (
-        spec.stateful or design.entangled or any(calls(n, ("phase", "elapsed")) for n in spec.nodes)
-    )
+    counts_time = any(calls(node, ("phase", "elapsed")) for node in spec.nodes)
+    shared = not (spec.stateful or design.entangled or counts_time)
     special = not (plain and shared and len(design.all_names) <= _BATCH_WIDTH)
     if not spec.temporal or clock is None:
         return np.full(labels.count, special)
@@ -148,16 +142,14 @@ def _solve_together(problem: Problem, results: Results) -> Array:
     doubtful = _solve(problem, shift, results)
     if problem.design.intercept and doubtful.sum() > 20:
         # About one of its own rows, a group's offset cancels and a constant column is zero.
-        own = problem.reduce(
-            partial(_one_row_each, problem.shape.dense, problem.shape.keys), _either
-        )
+        own = problem.reduce(partial(_one_row_each, problem.shape), _either)
         shift[1 : len(own)] = np.nan_to_num(own[1:])
         doubtful = _solve(replace(problem, rewrite=partial(_shifted, shift)), shift, results)
     return doubtful
 
 
-def _one_row_each(width: int, count: int, blocks: Iterator[Block]) -> Array:
-    rows = np.full((count, width), np.nan)
+def _one_row_each(shape: Shape, blocks: Iterator[Block]) -> Array:
+    rows = np.full((shape.keys, shape.dense), np.nan)
     for block in blocks:
         rows[block.keys] = block.dense.T
     return rows.T
@@ -180,23 +172,12 @@ def _solve(problem: Problem, shift: Array, results: Results) -> Array:
 
     def batch(keys: slice) -> Array:
         count, weight = gram.count[keys], cross[0, 0, keys]
-        own = cross[:, :, keys][every[:, None], every]
-        solved = batched.solve_many(
-            own, count, *rounding.of_batch(columns, shift[every, keys], weight)
-        )
-        results.put_many(
-            keys,
-            design,
-            columns,
-            solved,
-            shift[every, keys] + own_shift(design, columns),
-            count,
-            weight,
-        )
+        own, moved = cross[:, :, keys][every[:, None], every], shift[every, keys]
+        solved = batched.solve_many(own, count, *rounding.of_batch(columns, moved, weight))
+        results.put_many(keys, design, columns, solved, moved, count, weight)
         # With too few rows, which dummies are dropped depends on the levels that are present.
         short = (count < len(columns)) & (count > 1) if design.categories else False
         return solved.doubtful | short
 
-    return np.concatenate(
-        parallel.each(batch, parallel.slices(problem.shape.keys, batched.batch_size(len(every))))
-    )
+    batches = parallel.slices(problem.shape.keys, batched.batch_size(len(every)))
+    return np.concatenate(parallel.each(batch, batches))

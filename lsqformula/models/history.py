@@ -25,9 +25,8 @@ class History:
 
 def looked_back(nodes: list[Node]) -> list[str]:
     """The columns whose earlier values some expression reads."""
-    return column_names(
-        *(p for n in nodes for p in walk(n) if isinstance(p, Call) and p.function in LOOKBACK)
-    )
+    parts = (part for node in nodes for part in walk(node) if isinstance(part, Call))
+    return column_names(*(part for part in parts if part.function in LOOKBACK))
 
 
 def history(model: Model) -> History:
@@ -43,37 +42,20 @@ def history(model: Model) -> History:
         ends = rows[np.append(np.diff(clock.series[rows]) != 0, True)]
         earlier = np.empty((len(ends), 0), int)
         if length:
-            slots = (
-                np.arange(clock.slots.start, clock.slots.stop)
-                if isinstance(clock.slots, slice)
-                else clock.slots
-            )
-            earlier = clock.timeline(np.arange(table.size), -1)[
-                slots[ends, None] + np.arange(1 - length, 1)
-            ]
+            line = clock.timeline(np.arange(table.size), -1)
+            slots = np.arange(len(line))[clock.slots]
+            earlier = line[slots[ends, None] + np.arange(1 - length, 1)]
         columns = {name: taken(table.columns[name], earlier.ravel()) for name in looked_back(nodes)}
         counters = np.array([clock.counter(name)[ends] for name in ("trend", "phase", "elapsed")])
-        month_ends = isinstance(clock.times, pd.DatetimeIndex) and bool(
-            clock.times.is_month_end.all()
-        )
-        return History(
-            length,
-            columns,
-            clock.calendar.labels[clock.series[ends]],
-            clock.times[ends],
-            counters,
-            month_ends,
-        )
+        dated = isinstance(clock.times, pd.DatetimeIndex)
+        month_ends = dated and bool(clock.times.is_month_end.all())
+        labels = clock.calendar.labels[clock.series[ends]]
+        return History(length, columns, labels, clock.times[ends], counters, month_ends)
 
     return model.fact("history", from_rows)
 
 
 def taken(series: pd.Series, rows: Array) -> pd.Series:
     """Some rows, with a missing value for each -1."""
-    return pd.Series(
-        pd.api.extensions.take(
-            series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array,
-            rows,
-            allow_fill=True,
-        )
-    )
+    values = series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+    return pd.Series(pd.api.extensions.take(values, rows, allow_fill=True))

@@ -12,7 +12,7 @@ from lsqformula.design.spec import Spec, reach
 from lsqformula.errors import OptionError
 from lsqformula.models.data import Data, Timing, attach, schema_of
 from lsqformula.models.options import Options
-from lsqformula.models.sample import Criteria, Sample
+from lsqformula.models.sample import Criteria, Sample, missing_refused
 from lsqformula.models.schemes import Forward, Scheme, scheme_of
 from lsqformula.sources import Source, open_source
 from lsqformula.sources.frames import Frame
@@ -69,41 +69,36 @@ class Request(NamedTuple):
 
     def job(self, *specs: Spec, windows: bool = False) -> Job:
         """The job for the first formula, on the rows that all of them can use."""
-        options, temporal = self.options, any(spec.temporal for spec in specs)
-        scheme = scheme_of(self.cv, temporal)
-        needs_order = temporal or windows or options.time or options.panel
-        if needs_order and not isinstance(self.source, Frame):
-            what = (
-                "Terms such as lag() and trend()"
-                if temporal
-                else "Windows"
-                if windows
-                else "time= and panel="
-            )
-            raise OptionError(
-                f"{what} need the rows in memory, to put them in order. Load the columns, or "
-                "compute the lags first."
-            )
-        timing = None
-        if needs_order or options.cov_type == "HAC" or isinstance(scheme, Forward):
-            nodes = [node for spec in specs for node in spec.nodes] if temporal else []
-            distinct = windows or any(calls(node, _COUNTING) for node in nodes)
-            timing = Timing(
-                options.time, options.panel, max(map(reach, nodes), default=0), distinct
-            )
-        data = Data.open(self.source, self.columns(specs), timing)
-        named = (
-            name for name in (options.weights, *options.cluster, *self.extra) if name is not None
-        )
+        options = self.options
+        scheme = scheme_of(self.cv, temporal=any(spec.temporal for spec in specs))
+        data = Data.open(self.source, self.columns(specs), self._timing(specs, scheme, windows))
+        named = [n for n in (options.weights, *options.cluster, *self.extra) if n is not None]
         inputs = tuple(dict.fromkeys((*learning.known_inputs(specs), *map(Column, named))))
         weights = None if options.weights is None else Column(options.weights)
         refuse = options.missing == "raise"
         if refuse and data.untimed:
-            raise OptionError(
-                f"Column {max(data.untimed, key=data.untimed.__getitem__)!r} has missing values, "
-                "and missing='raise'. Fill them, or pass missing='drop'."
-            )
+            raise missing_refused(max(data.untimed, key=data.untimed.__getitem__))
         return Job(specs[0], options, Sample(data, Criteria(inputs, weights, refuse)), scheme)
+
+    def _timing(self, specs: Sequence[Spec], scheme: Scheme | None, windows: bool) -> Timing | None:
+        """How to put the rows in time order, if anything depends on that."""
+        options = self.options
+        nodes = [node for spec in specs if spec.temporal for node in spec.nodes]
+        needs = {
+            "Terms such as lag() and trend()": nodes,
+            "Windows": windows,
+            "time= and panel=": options.time or options.panel,
+        }
+        need = next((what for what, present in needs.items() if present), None)
+        if need and not isinstance(self.source, Frame):
+            raise OptionError(
+                f"{need} need the rows in memory, to put them in order. Load the columns, or "
+                "compute the lags first."
+            )
+        if not (need or options.cov_type == "HAC" or isinstance(scheme, Forward)):
+            return None
+        distinct = windows or any(calls(node, _COUNTING) for node in nodes)
+        return Timing(options.time, options.panel, max(map(reach, nodes), default=0), distinct)
 
 
 def as_list(value: Any) -> list[Any]:

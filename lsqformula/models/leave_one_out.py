@@ -33,9 +33,8 @@ def is_exact(job: Job, estimate: Estimate) -> bool:
 
 
 def _without(job: Job, row: int) -> Estimate:
-    return estimate_job(
-        replace(job, sample=job.sample.where(lambda table: np.arange(table.size) != row))
-    )
+    others = job.sample.where(lambda table: np.arange(table.size) != row)
+    return estimate_job(replace(job, sample=others))
 
 
 @np.errstate(all="ignore")
@@ -43,8 +42,7 @@ def validate(job: Job, full: Estimate) -> Validation:
     check_design(full.design)
     positions, labels = LeaveOneOut.rows(job.sample)
     rows, solution, sums = job.sample.data.head.rows(positions), full.solution, full.sums
-    named = job.sample.criteria.weights
-    weights = np.ones(rows.size) if named is None else rows.evaluate(named)
+    weights = job.sample.criteria.weights_of(rows)
     y = rows.evaluate(full.design.responses[0].node)
     # Under ridge, XᵀWX and XᵀWr in orthonormal coordinates are not the identity and zero.
     penalty = np.zeros((0, len(solution.root)))
@@ -57,18 +55,15 @@ def validate(job: Job, full: Estimate) -> Validation:
     def formula(block: Block, rows: Rows) -> Array:
         coordinates, leverage = rowwise.leverages(full, block)
         moved = leverage - ((penalty @ coordinates) ** 2).sum(axis=0)
-        return np.stack(
-            [rowwise.residuals(full)(block, rows)[0], leverage, moved, pull @ coordinates]
-        )
+        return np.stack([solution.residuals(block)[0], leverage, moved, pull @ coordinates])
 
     residual, leverage, moved, pulled = _on_rows(job, full, formula, 4)[:, positions]
     room = 1 - weights * leverage
     errors = residual / room
     step = weights * errors
     train_ssr = sums.ssr + 2 * step * pulled + step**2 * moved - step * errors
-    train = np.column_stack(
-        [np.full(rows.size, rows.size - 1), _others(weights), train_ssr, _others(weights * y**2)]
-    )
+    count = np.full(rows.size, rows.size - 1)
+    train = np.column_stack([count, _others(weights), train_ssr, _others(weights * y**2)])
     # A row that holds most of the error, or nearly fixes its own fit, is refitted.
     unsure = np.flatnonzero((room < _MARGIN) | (train_ssr < _MARGIN * sums.ssr))
     unsure = unsure[np.argsort(-room[unsure], kind="stable")]
@@ -76,36 +71,23 @@ def validate(job: Job, full: Estimate) -> Validation:
     refits = {int(i): _without(job, positions[i]) for i in unsure[:_MOST_REFITS]}
     for i, estimate in refits.items():
         one = job.sample.data.head.rows(positions[i : i + 1])
-        train[i] = estimate.sums
-        errors[i] = rowwise.on_rows(
-            estimate, Filler(estimate.design), rowwise.residuals(estimate), one
-        )[0, 0]
+        filler, residuals = Filler(estimate.design), rowwise.residuals(estimate)
+        train[i], errors[i] = estimate.sums, rowwise.on_rows(estimate, filler, residuals, one)[0, 0]
     scored = np.isfinite(errors)
-    test = np.where(
-        scored[:, None],
-        np.column_stack([scored, weights, weights * errors**2, weights * y**2]),
-        0.0,
-    )
+    test = np.column_stack([scored, weights, weights * errors**2, weights * y**2])
+    test[~scored] = 0.0
     predictions = np.full((1, rows.table.size), np.nan)
     predictions[0, positions] = y - errors
-    thetas = partial(
-        _thetas,
-        job,
-        full,
-        positions,
-        weights * errors,
-        {i: listed_theta(e, full.design) for i, e in refits.items()},
-    )
-    predict = partial(job.sample.data.restore, predictions, "prediction")
+    known = {i: listed_theta(estimate, full.design) for i, estimate in refits.items()}
     return Validation(
-        str(job.scheme),
-        labels.rename("fold"),
-        train,
-        test,
-        np.ones(rows.size),
-        thetas,
-        predict,
-        True,
+        scheme=str(job.scheme),
+        labels=labels.rename("fold"),
+        train=train,
+        test=test,
+        tested=np.ones(rows.size),
+        thetas=partial(_thetas, job, full, positions, weights * errors, known),
+        predict=partial(job.sample.data.restore, predictions, "prediction"),
+        by_row=True,
     )
 
 
@@ -116,16 +98,7 @@ def _others(values: Array) -> Array:
 
 
 def _on_rows(job: Job, full: Estimate, formula: rowwise.Formula, outputs: int) -> Array:
-    table, extra = job.sample.data.head, len(full.solution.root)
-    return rowwise.on_table(
-        full,
-        formula,
-        table,
-        outputs=outputs,
-        targets=True,
-        keep=job.sample.criteria.mask(table),
-        extra=extra,
-    )
+    return rowwise.on_training(full, formula, job.sample.data.head, job.sample.criteria, outputs)
 
 
 def _thetas(
@@ -133,12 +106,8 @@ def _thetas(
 ) -> Array:
     """Each fold's θ. Learned centres and scales move with the row, so those need refits."""
     names = full.design.names
-    limits.check(
-        len(positions) * len(names),
-        limits.GRAM_CELLS,
-        "A theta for each row left out takes {} numbers",
-        "Use cv=10.",
-    )
+    what = "A theta for each row left out takes {} numbers"
+    limits.check(len(positions) * len(names), limits.GRAM_CELLS, what, "Use cv=10.")
     if job.spec.stateful:
         if len(positions) > limits.REFIT_FOLDS:
             return np.full((len(positions), len(names)), np.nan)
@@ -148,9 +117,8 @@ def _thetas(
     def formula(block: Block, _: Rows) -> Array:
         coordinates = full.solution.coordinates(block)
         if weights is not None and full.baseline is not None:
-            coordinates = np.vstack(
-                [coordinates, (block.groups == full.baseline) / weights[full.baseline]]
-            )
+            on_baseline = (block.groups == full.baseline) / weights[full.baseline]
+            coordinates = np.vstack([coordinates, on_baseline])
         return loadings @ coordinates
 
     thetas = full.theta.listed - (_on_rows(job, full, formula, len(names))[:, positions] * steps).T

@@ -1,8 +1,7 @@
 """Many fits of one formula: by response, by group or by window."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +11,9 @@ from lsqformula.design.design import Design
 from lsqformula.errors import OptionError
 from lsqformula.linalg import batched
 from lsqformula.linalg.precise import Array
-from lsqformula.models import fitting
 from lsqformula.models.covariance import Covariance
 from lsqformula.models.data import Data
-from lsqformula.models.estimate import Estimate, Sums
-from lsqformula.models.estimation import solve_job
+from lsqformula.models.estimate import Estimate
 from lsqformula.models.job import Job
 from lsqformula.models.model import Model
 
@@ -37,12 +34,8 @@ class Results(NamedTuple):
 
     @classmethod
     def empty(cls, width: int, count: int) -> "Results":
-        return cls(
-            np.full((width, count), np.nan),
-            np.full((width, count), np.nan),
-            np.full(count, np.nan),
-            np.zeros(count, np.int64),
-        )
+        theta, bse = np.full((2, width, count), np.nan)
+        return cls(theta, bse, np.full(count, np.nan), np.zeros(count, np.int64))
 
     def put(
         self, at: int, names: list[str], estimate: Estimate, covariance: Covariance | None
@@ -52,9 +45,8 @@ class Results(NamedTuple):
         where = np.arange(len(own)) if own == names else pd.Index(own).get_indexer(names)
         self.theta[:, at] = np.append(estimate.joined(estimate.theta), np.nan)[where]
         if covariance is not None:
-            self.bse[:, at] = np.append(
-                estimate.joined(covariance.standard_errors(estimate)), np.nan
-            )[where]
+            errors = estimate.joined(covariance.standard_errors(estimate))
+            self.bse[:, at] = np.append(errors, np.nan)[where]
         self.rms[at], self.nobs[at] = np.sqrt(sums.ssr / sums.weight), sums.rows
 
     @np.errstate(all="ignore")
@@ -69,7 +61,8 @@ class Results(NamedTuple):
         weight: Array,
     ) -> None:
         """Fill in a batch that was solved on some scaled columns and the response, less `shift`."""
-        batched.unshift(solved, shift)
+        every = np.append(columns, design.layout.targets[0])
+        batched.unshift(solved, shift + (design.shift * design.scale)[every, None])
         theta, variance = solved.theta, solved.variance
         df = count - np.add.reduce(solved.kept, axis=0, dtype=np.int32)
         variance *= solved.ssr / df
@@ -82,11 +75,6 @@ class Results(NamedTuple):
             listed = int(np.argmax(design.positions == column))
             self.theta[listed, at], self.bse[listed, at] = theta[row], errors[row]
         self.rms[at] = np.sqrt(solved.ssr / weight)
-
-
-def own_shift(design: Design, columns: Array) -> Array:
-    """What the design already subtracts from some block columns and the response."""
-    return (design.shift * design.scale)[np.append(columns, design.layout.targets[0]), None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,43 +99,3 @@ class Many:
 def one_response(job: Job, what: str) -> None:
     if len(job.spec.responses) > 1:
         raise OptionError(f"{what} takes one response. Call it for each.")
-
-
-def _response(job: Job, which: int) -> Model:
-    spec = job.spec
-    formula = f"{spec.responses[which].name} ~{spec.formula.partition('~')[2]}"
-    return fitting.fit(
-        replace(
-            job, spec=replace(spec, formula=formula, responses=spec.responses[which : which + 1])
-        )
-    )
-
-
-def fit_responses(job: Job) -> Many:
-    """Several responses on the rows that have them all, from one factorisation."""
-    options, count = job.options, len(job.spec.responses)
-    evidence, solution = solve_job(job)
-    design, job = evidence.problem.design, replace(job, sample=evidence.problem.sample)
-    rows = Results.empty(len(design.all_names), count)
-    for i in range(count):
-        estimate = Estimate(
-            design, solution.target(i), Sums.of(design, evidence.total, solution.ssr[i], i)
-        )
-        if options.method or options.cov_type != "nonrobust":  # these pass over the residuals
-            model = _response(replace(job, scheme=None), i)
-            rows.put(i, design.all_names, model.estimate, model.covariance)
-        else:
-            rows.put(i, design.all_names, estimate, Covariance.classical(estimate))
-    index = pd.Index([name for name, _ in job.spec.responses], name="response")
-    cautions = tuple(fitting.aliasing(estimate))
-    return Many(
-        job.spec.formula,
-        "response",
-        index,
-        design.all_names,
-        rows,
-        options.method,
-        partial(_response, job),
-        None,
-        cautions,
-    )

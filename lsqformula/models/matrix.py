@@ -28,12 +28,8 @@ def materialize(job: Job) -> tuple[Any, pd.DataFrame]:
         rows = data.order.argsort() if rows is None else rows[data.order[rows].argsort()]
     if rows is not None:
         index = index[rows if data.order is None else data.order[rows]]
-    limits.check(
-        len(index) * layout.size,
-        limits.MATRIX_CELLS,
-        "The matrix would have {} values",
-        "fit needs no matrix.",
-    )
+    what = "The matrix would have {} values"
+    limits.check(len(index) * layout.size, limits.MATRIX_CELLS, what, "fit needs no matrix.")
     out = np.empty((layout.size, len(index)))
 
     def fill(part: slice) -> None:
@@ -44,6 +40,5 @@ def materialize(job: Job) -> tuple[Any, pd.DataFrame]:
     parallel.each(fill, parallel.slices(len(index), block_rows(layout.size, 4 * len(index))))
     first, names = layout.targets[0], [name for name, _ in design.responses]
     y = pd.DataFrame(out[first : first + len(names)].T, index, names, copy=False)
-    return y if len(names) > 1 else y[names[0]], pd.DataFrame(
-        out[1 - design.intercept : first].T, index, design.names, copy=False
-    )
+    X = pd.DataFrame(out[1 - design.intercept : first].T, index, design.names, copy=False)
+    return (y if len(names) > 1 else y[names[0]]), X

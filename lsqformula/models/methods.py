@@ -79,10 +79,8 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
     null = start.loadings(solution.null).listed
     for statement, row in zip(statements, matrix):
         if (tied := np.abs(row @ null) > 1e-8 * np.abs(row).max()).any():
-            aliased = [
-                names[i]
-                for i in np.flatnonzero(np.isin(start.design.positions, solution.aliased[tied]))
-            ]
+            involved = np.isin(start.design.positions, solution.aliased[tied])
+            aliased = [names[i] for i in np.flatnonzero(involved)]
             raise OptionError(
                 f"The constraint {statement.text!r} bears on columns that depend on each other, "
                 f"through {listing(aliased)}. Remove that term, or add a small ridge=."
@@ -106,34 +104,27 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
 
 
 def _moved(solution: Solution, step: Array) -> Solution:
-    return replace(
-        solution, residual=solution.residual - solution.root.mixed(step[:, None]), low=None
-    )
+    residual = solution.residual - solution.root.mixed(step[:, None])
+    return replace(solution, residual=residual, low=None)
 
 
 def _gather(problem: Problem, columns: Combination, precise: bool) -> tuple[Array, Array]:
-    def task(blocks: Iterator[Block]) -> list[tuple[Array, Array]]:
-        return [
-            (
-                columns.of(b, precise=precise).T,
-                np.ones(b.dense.shape[1]) if b.weights is None else b.weights,
-            )
-            for b in blocks
-        ]
+    """Some combinations' values on every row, and the rows' weights."""
 
-    values, weights = zip(*problem.reduce(task, parallel.extend, len(columns)))
-    return np.concatenate(values), np.concatenate(weights)
+    def of(block: Block) -> tuple[Array, Array]:
+        values = columns.of(block, precise=precise).T
+        return values, np.ones(len(values)) if block.weights is None else block.weights
+
+    parts = problem.reduce(lambda blocks: list(map(of, blocks)), parallel.extend, len(columns))
+    values, weights = map(np.concatenate, zip(*parts))
+    return values, weights
 
 
 def _under_loss(problem: Problem, start: Estimate, loss: str | SupportVectors) -> Solution:
     solution, sums = start.solution, start.sums
     limit = limits.HUBER_CELLS if loss == "huber" else limits.LINEAR_PROGRAM_CELLS
-    limits.check(
-        sums.rows * len(start.design.names),
-        limit,
-        f"loss={loss} builds the matrix, which has {{}} values",
-        "Fit a sample of the rows.",
-    )
+    what = f"loss={loss} builds the matrix, which has {{}} values"
+    limits.check(sums.rows * len(start.design.names), limit, what, "Fit a sample of the rows.")
     if isinstance(loss, SupportVectors):
         return _support_vectors(problem, start, loss)
     if not (sums.ssr and solution.rank):
@@ -142,12 +133,11 @@ def _under_loss(problem: Problem, start: Estimate, loss: str | SupportVectors) -
     size, rms = np.sqrt(sums.weight), np.sqrt(sums.ssr / sums.weight)
     both = Combination(np.hstack([solution.root.matrix * size, solution.residual.matrix / rms]))
     values, weights = _gather(problem, both, solution.delicate)
+    X, r = values[:, :-1], values[:, -1]
     if loss == "max":
-        step = losses.least_maximum(values[:, :-1], values[:, -1])
+        step = losses.least_maximum(X, r)
     else:
-        step = (losses.huber if loss == "huber" else losses.least_absolute)(
-            values[:, :-1], values[:, -1], weights
-        )
+        step = (losses.huber if loss == "huber" else losses.least_absolute)(X, r, weights)
     return _moved(solution, step * size * rms)
 
 
@@ -157,12 +147,8 @@ def _support_vectors(problem: Problem, start: Estimate, loss: SupportVectors) ->
         raise OptionError(
             "loss=svr() fits an intercept and at least one term. Remove '0 +', or add a term."
         )
-    limits.check(
-        start.sums.rows,
-        limits.SVR_ROWS,
-        "loss=svr() was given {} rows",
-        "Use loss='absolute' or 'huber'.",
-    )
+    remedy = "Use loss='absolute' or 'huber'."
+    limits.check(start.sums.rows, limits.SVR_ROWS, "loss=svr() was given {} rows", remedy)
     columns = np.append(design.positions[1:], design.layout.targets[0])
     picked = np.eye(design.layout.size)[:, columns] / design.scale[columns]
     values, weights = _gather(problem, Combination(picked), False)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy  # loads scipy.special on first use
 
 from lsqformula.caching import cached_property
 from lsqformula.design.clock import Calendar
@@ -14,7 +13,7 @@ from lsqformula.errors import UnavailableError
 from lsqformula.linalg.gram import Gram
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solver import Solution, System, solve
-from lsqformula.models.covariance import Covariance, root_loadings
+from lsqformula.models.covariance import Covariance, root_loadings, two_sided
 from lsqformula.models.estimate import Estimate
 from lsqformula.models.problem import Problem
 from lsqformula.models.sample import Sample, Tally
@@ -76,9 +75,8 @@ class Model:
     def detached(self) -> "Model":
         """The model without its rows, keeping the statistics that came from them."""
         _ = self.total_squares, self.log_weights
-        return replace(
-            self, training=None, validation=self.validation and self.validation.detached()
-        )
+        validation = self.validation and self.validation.detached()
+        return replace(self, training=None, validation=validation)
 
     @property
     def has_constant(self) -> bool:
@@ -86,27 +84,21 @@ class Model:
         design = self.estimate.design
 
         def spans(training: Training) -> bool:
-            return bool(
-                training.solve(self.estimate.solution.kept, 0).ssr[0]
-                <= 1e-22 * self.estimate.sums.weight
-            )
+            unexplained = training.solve(self.estimate.solution.kept, target=0).ssr[0]
+            return bool(unexplained <= 1e-22 * self.estimate.sums.weight)
 
         return design.intercept or bool(design.groups) or bool(self.fact("has_constant", spans))
 
     @property
     def total_squares(self) -> float:
         constant = np.zeros(int(self.has_constant))
-        return float(
-            self.fact("total_squares", lambda training: float(training.solve(constant).ssr[0]))
-        )
+        return float(self.fact("total_squares", lambda rows: rows.solve(constant).ssr[0]))
 
     @property
     def log_weights(self) -> float:
-        return (
-            float(self.fact("log_weights", lambda t: log_weights(t.sample)))
-            if self.weights
-            else 0.0
-        )
+        if not self.weights:
+            return 0.0
+        return float(self.fact("log_weights", lambda rows: log_weights(rows.sample)))
 
     @property
     def mse(self) -> float:
@@ -128,19 +120,13 @@ class Model:
 
     @property
     def rsquared_adj(self) -> float:
-        df = self.df_resid("rsquared_adj")
-        return (
-            1 - (self.estimate.sums.rows - self.has_constant) / df * (1 - self.rsquared)
-            if df
-            else np.nan
-        )
+        df, df_total = self.df_resid("rsquared_adj"), self.estimate.sums.rows - self.has_constant
+        return 1 - df_total / df * (1 - self.rsquared) if df else np.nan
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
         self.require_covariance(what)
-        sums = self.estimate.sums
-        llf, aic, bic = likelihood(
-            sums.ssr, sums.rows, self.estimate.solution.rank, self.log_weights
-        )
+        sums, rank = self.estimate.sums, self.estimate.solution.rank
+        llf, aic, bic = likelihood(sums.ssr, sums.rows, rank, self.log_weights)
         return float(llf), float(aic), float(bic)
 
     @cached_property
@@ -159,9 +145,7 @@ class Model:
 
     @cached_property
     def pvalues(self) -> Array:
-        return 2 * scipy.special.stdtr(
-            self.require_covariance("A p-value").df, -np.abs(self.tvalues)
-        )
+        return two_sided(self.require_covariance("A p-value").df, self.tvalues)
 
     def cov_params(self) -> Array:
         """The covariance of the listed coefficients."""

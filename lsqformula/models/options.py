@@ -74,18 +74,18 @@ class Options:
             raise OptionError("cov_type='HAC' and maxlags= go together. Give both or neither.")
         if len(cluster) > 2:
             raise OptionError("cluster= takes one or two columns.")
-        listed = constraints if isinstance(constraints, list | tuple) else [constraints]
+        if not isinstance(constraints, list | tuple):
+            constraints = [] if constraints is None else [constraints]
+        if not isinstance(loss, SupportVectors):
+            loss = choice(loss or "squared", "loss", LOSSES)
+        several = " To try several, use tune."
         options = cls(
             cov_type=kind,
             cluster=cluster,
             maxlags=None if maxlags is None else whole_number(maxlags, "maxlags", 0),
-            ridge=non_negative(
-                0 if ridge is None else ridge, "ridge", " To try several, use tune."
-            ),
-            constraints=() if constraints is None else tuple(listed),
-            loss=loss
-            if isinstance(loss, SupportVectors)
-            else choice(loss or "squared", "loss", LOSSES),
+            ridge=0.0 if ridge is None else non_negative(ridge, "ridge", several),
+            constraints=tuple(constraints),
+            loss=loss,
             missing=choice(missing, "missing", ("drop", "raise")),
             **columns,
         )
@@ -118,8 +118,5 @@ class Options:
 
     @property
     def columns(self) -> list[str]:
-        return [
-            name
-            for name in (self.weights, *self.cluster, self.time, self.panel)
-            if name is not None
-        ]
+        names = self.weights, *self.cluster, self.time, self.panel
+        return [name for name in names if name is not None]

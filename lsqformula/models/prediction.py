@@ -20,7 +20,7 @@ from lsqformula.models.data import Data, Timing, attach, schema_of
 from lsqformula.models.estimate import Estimate
 from lsqformula.models.model import Model
 from lsqformula.models.options import choice
-from lsqformula.models.problem import explain, spoiled
+from lsqformula.models.problem import Culprit, explain, spoiled
 from lsqformula.models.sample import entangled
 from lsqformula.sources import Source, open_source
 from lsqformula.sources.frames import Frame
@@ -115,15 +115,9 @@ def _predict(
         return np.stack([values, values - half, values + half])
 
     keep = rowwise.complete(table, design.predictor_inputs)
+    formula, outputs = (with_band, len(BAND)) if band else (centre, 1)
     extra = len(estimate.solution.root) if band else 0
-    out = rowwise.on_table(
-        estimate,
-        with_band if band else centre,
-        table,
-        outputs=3 if band else 1,
-        keep=keep,
-        extra=extra,
-    )
+    out = rowwise.on_table(estimate, formula, table, outputs=outputs, keep=keep, extra=extra)
     failed = ~np.isfinite(out[0])
     if keep is not None:
         failed &= keep
@@ -165,28 +159,21 @@ def _refuse_unseen(design: Design, rows: Rows) -> None:
                 "Pass unseen='nan' to get NaN for such rows."
             )
         if (codes < 0).any():
-            raise explain(Counter({f"t{coding.name}": int((codes < 0).sum())}))
+            raise explain(Counter({Culprit(True, coding.name): int((codes < 0).sum())}))
 
 
 def fitted(model: Model, residual: bool) -> Any:
     """Fitted values or residuals for every input row, with NaN for those that lack an input."""
-    sample, estimate = (
-        model.require_rows("resid" if residual else "fittedvalues").sample,
-        model.estimate,
-    )
-    criteria = sample.criteria
+    sample = model.require_rows("resid" if residual else "fittedvalues").sample
+    estimate, criteria = model.estimate, sample.criteria
+    formula = (rowwise.residuals if residual else rowwise.predictions)(estimate)
 
     def task(table: Table) -> Array:
-        keep = (
-            None if criteria.usable(table)[0] is None else rowwise.complete(table, criteria.inputs)
-        )
-        formula = (rowwise.residuals if residual else rowwise.predictions)(estimate)
+        all_used = criteria.usable(table)[0] is None
+        keep = None if all_used else rowwise.complete(table, criteria.inputs)
         out = rowwise.on_table(estimate, formula, table, targets=residual, keep=keep)
-        return (
-            out
-            if keep is None and criteria.weights is None
-            else np.where(np.isinf(out), np.nan, out)
-        )
+        # A row of weight zero was never checked for infinities.
+        return out if all_used else np.where(np.isinf(out), np.nan, out)
 
     return sample.data.by_row(task, "resid" if residual else "fitted", estimate.design.kinds)
 
@@ -197,12 +184,7 @@ def row_weights(model: Model) -> Any:
     criteria = sample.criteria
 
     def task(table: Table) -> Array:
-        mask = criteria.mask(table)
-        weights = (
-            np.ones(table.size)
-            if criteria.weights is None
-            else table.rows().evaluate(criteria.weights)
-        )
+        mask, weights = criteria.mask(table), criteria.weights_of(table.rows())
         return (weights if mask is None else np.where(mask, weights, 0.0))[None]
 
     return sample.data.by_row(task, "weight", {})

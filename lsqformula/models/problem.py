@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -32,12 +32,8 @@ _MERGE_COST = 20
 
 def block_of(filler: Filler, rows: Rows, weights: Column | None = None) -> Block:
     dense, entries, groups = filler(rows)
-    return Block(
-        dense,
-        tuple(Sparse(*entry) for entry in entries),
-        weights and rows.evaluate(weights),
-        groups,
-    )
+    sparse = tuple(Sparse(*entry) for entry in entries)
+    return Block(dense, sparse, weights and rows.evaluate(weights), groups)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +49,8 @@ class Problem:
 
     @property
     def shape(self) -> Shape:
-        layout = self.design.layout
-        return Shape(
-            layout.size, layout.dense, self.design.groups, self.keys.count if self.keys else 1
-        )
+        layout, keys = self.design.layout, self.keys.count if self.keys else 1
+        return Shape(layout.size, layout.dense, self.design.groups, keys)
 
     def among(self, chosen: Array) -> "Problem":
         """The rows of some keys, as one set."""
@@ -77,12 +71,8 @@ class Problem:
     ) -> T:
         """As `reduce`, with each block's rows beside it."""
         # Only these travel to a cluster's workers, never the sample.
-        design, keys, rewrite, weights = (
-            self.design,
-            self.keys,
-            self.rewrite,
-            self.sample.criteria.weights,
-        )
+        design, keys, rewrite = self.design, self.keys, self.rewrite
+        weights = self.sample.criteria.weights
 
         def pairs(blocks: Iterator[Rows]) -> Iterator[tuple[Block, Rows]]:
             filler = Filler(design)
@@ -93,27 +83,17 @@ class Problem:
                 yield block if rewrite is None else rewrite(block), rows
 
         shape = self.shape
-        width = shape.dense + extra
-        # A run of blocks must be long enough to pay for allocating and merging its Gram.
-        span = max(
-            span, int(_MERGE_COST * _cells(shape) / (10 + 2 * shape.dense + shape.dense**2 / 25))
-        )
-        size = grams.block_rows(width, self.sample.size_hint, shape.keys)
-        return self.sample.reduce(
-            lambda blocks: task(pairs(blocks)), merge, size, span, shape.dense >= grams.WIDE
-        )
+        size = grams.block_rows(shape.dense + extra, self.sample.size_hint, shape.keys)
+        span, serial = max(span, _shortest_run(shape)), shape.dense >= grams.WIDE
+        return self.sample.reduce(lambda blocks: task(pairs(blocks)), merge, size, span, serial)
 
     def gram(self, basis: Basis | None = None) -> Gram:
         if _cells(self.shape) > limits.GRAM_CELLS:
             widest = sorted(self.design.pieces, key=lambda piece: -piece.width)[:2]
             terms, keys = " and ".join(piece.term for piece in widest), self.shape.keys
             what = f"With {terms}, the Grams of {keys:,} fold(s) or group(s) hold {{}} numbers"
-            limits.check(
-                _cells(self.shape),
-                limits.GRAM_CELLS,
-                what,
-                "Merge rare levels, or use fewer folds.",
-            )
+            remedy = "Merge rare levels, or use fewer folds."
+            limits.check(_cells(self.shape), limits.GRAM_CELLS, what, remedy)
         gram = grams.accumulate(self, basis)
         if not np.isfinite(gram.cross.diagonal(axis1=1, axis2=2)).all():
             raise explain(Counter()) if self.sample.criteria.trusted else self._culprit()
@@ -122,8 +102,8 @@ class Problem:
     def _culprit(self) -> DataError:
         design = self.design
 
-        def task(blocks: Iterator[Rows]) -> Counter[str]:
-            return sum((spoiled(design, rows) for rows in blocks), Counter[str]())
+        def task(blocks: Iterator[Rows]) -> Counter[Culprit]:
+            return sum((spoiled(design, rows) for rows in blocks), Counter[Culprit]())
 
         counts = self.sample.reduce(task, lambda a, b: a + b, 32_768)
         return explain(counts)
@@ -144,14 +124,8 @@ class Problem:
             penalty[0] = penalty[design.layout.targets] = 0
         exact = columns is None and not ridge and self.sample.criteria.weights is None
         order = design.order if columns is None else columns
-        return System(
-            order,
-            design.layout.targets,
-            self.rounding,
-            bool(design.groups),
-            design.counted * exact,
-            penalty,
-        )
+        targets, absorb = design.layout.targets, bool(design.groups)
+        return System(order, targets, self.rounding, absorb, design.counted * exact, penalty)
 
 
 @dataclass(frozen=True)
@@ -165,6 +139,12 @@ class _Inherited:
 
 def _cells(shape: Shape) -> int:
     return shape.keys * shape.columns * (shape.columns + shape.groups)
+
+
+def _shortest_run(shape: Shape) -> int:
+    """The rows that a run of blocks needs to pay for allocating and merging its Gram."""
+    nanoseconds_a_row = 10 + 2 * shape.dense + shape.dense**2 / 25
+    return int(_MERGE_COST * _cells(shape) / nanoseconds_a_row)
 
 
 class Evidence:
@@ -183,30 +163,36 @@ class Evidence:
         return self.total
 
 
-def spoiled(design: Design, rows: Rows, targets: bool = True) -> Counter[str]:
-    """How many rows are not finite, by column and then by term."""
+class Culprit(NamedTuple):
+    """A column or term that is not finite. Columns sort first, as they are the deeper cause."""
+
+    is_term: bool
+    name: str
+
+
+def spoiled(design: Design, rows: Rows, targets: bool = True) -> Counter[Culprit]:
+    """How many rows are not finite, by column and by term."""
     parts = [*(design.responses if targets else ()), *design.offsets]
     terms = dict(parts) | {c.name: c.node for c in design.codings if c.levels is None}
-    columns = [name for name in column_names(*terms.values()) if design.kinds[name] == "number"]
-    counts = Counter(
-        {f"c{name}": int(np.isinf(rows.evaluate(Column(name))).sum()) for name in columns}
-    )
+    counts = Counter[Culprit]()
+    for name in column_names(*terms.values()):
+        if design.kinds[name] == "number":
+            counts[Culprit(False, name)] = int(np.isinf(rows.evaluate(Column(name))).sum())
     for name, node in terms.items():
-        counts[f"t{name}"] = int(
-            (~np.isfinite(np.atleast_2d(rows.evaluate(node)))).any(axis=0).sum()
-        )
+        finite = np.isfinite(np.atleast_2d(rows.evaluate(node))).all(axis=0)
+        counts[Culprit(True, name)] = int(np.count_nonzero(~finite))
     return +counts
 
 
-def explain(counts: Counter[str]) -> DataError:
+def explain(counts: Counter[Culprit]) -> DataError:
     if not counts:
         return DataError(
             "The squares of a term overflow float64. Rescale the largest columns or weights."
         )
-    key = min(counts)
-    if key[0] == "c":
-        return DataError(
-            f"Column {key[1:]!r} is infinite in {counts[key]:,} row(s). Leave those rows out, or "
-            "mark them missing with .replace([np.inf, -np.inf], np.nan)."
-        )
-    return DataError(f"In the term {key[1:]}: {not_finite(counts[key])}")
+    culprit = min(counts)
+    if culprit.is_term:
+        return DataError(f"In the term {culprit.name}: {not_finite(counts[culprit])}")
+    return DataError(
+        f"Column {culprit.name!r} is infinite in {counts[culprit]:,} row(s). Leave those rows out, "
+        "or mark them missing with .replace([np.inf, -np.inf], np.nan)."
+    )

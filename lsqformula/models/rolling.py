@@ -23,7 +23,7 @@ from lsqformula.linalg.windows import Windows
 from lsqformula.models import fitting, rowwise
 from lsqformula.models.estimate import Estimate, Sums
 from lsqformula.models.job import Job
-from lsqformula.models.many import Many, Results, one_response, own_shift
+from lsqformula.models.many import Many, Results, one_response
 from lsqformula.models.options import non_negative
 from lsqformula.models.problem import Evidence, Problem
 
@@ -207,7 +207,6 @@ class _Solver:
             if not design.intercept:
                 cross, shift = cross[1:, 1:], shift[1:]
             solved = batched.solve_many(cross, count, *rounding.of_batch(self.kept, shift, weight))
-            shift += own_shift(design, self.kept)
             self.results.put_many(at, design, self.kept, solved, shift, count, weight)
             doubtful.append(rows[solved.doubtful & self.ready[at]])
         return np.concatenate(doubtful)
@@ -235,7 +234,7 @@ class _Solver:
             ),
         )
         solution = solve(system, gram.accumulate(rows), partial(gram.accumulate, rows))
-        at, shift = slice(row, row + 1), shift + own_shift(design, self.kept)
+        at = slice(row, row + 1)
         count, weight = self.results.nobs[at], weights.sum(keepdims=True)
         self.results.put_many(at, design, self.kept, _as_batch(solution), shift, count, weight)
 

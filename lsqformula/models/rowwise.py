@@ -16,7 +16,7 @@ from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import Array
 from lsqformula.models.estimate import Estimate, Sums
 from lsqformula.models.problem import block_of
-from lsqformula.models.sample import Sample
+from lsqformula.models.sample import Criteria, Sample
 
 # Gives a row of results for each output, from a block and its rows.
 Formula = Callable[[Block, Rows], Array]
@@ -74,6 +74,14 @@ def on_table(
     return out
 
 
+def on_training(
+    estimate: Estimate, formula: Formula, table: Table, criteria: Criteria, outputs: int
+) -> Array:
+    """`formula` for the rows in use, with room for their responses and coordinates."""
+    keep, extra = criteria.mask(table), len(estimate.solution.root)
+    return on_table(estimate, formula, table, outputs=outputs, targets=True, keep=keep, extra=extra)
+
+
 def complete(table: Table, inputs: Sequence[Node]) -> Array | None:
     absent = table.missing(*inputs)
     return None if absent is None else ~absent
@@ -110,7 +118,7 @@ def leverages(estimate: Estimate, block: Block) -> tuple[Array, Array]:
 
 def score(estimate: Estimate, sample: Sample) -> tuple[Sums, int]:
     """The sums over the rows that an estimate can predict, and the count of all the rows."""
-    weights, response = sample.criteria.weights, estimate.design.responses[0].node
+    criteria, response = sample.criteria, estimate.design.responses[0].node
 
     def merge(a: tuple[Sums, int], b: tuple[Sums, int]) -> tuple[Sums, int]:
         return a[0].merge(b[0]), a[1] + b[1]
@@ -121,7 +129,7 @@ def score(estimate: Estimate, sample: Sample) -> tuple[Sums, int]:
         def of(rows: Rows) -> tuple[Sums, int]:
             errors = on_rows(estimate, filler, formula, rows)[0]
             scored = rows.where(finite := np.isfinite(errors))
-            w = np.ones(scored.size) if weights is None else scored.evaluate(weights)
+            w = criteria.weights_of(scored)
             sums = w.sum(), w @ errors[finite] ** 2, w @ scored.evaluate(response) ** 2
             return Sums(scored.size, *map(float, sums)), rows.size
 
@@ -137,6 +145,5 @@ class Scorable:
     estimate: Estimate
 
     def __call__(self, table: Table) -> Array:
-        return table.cached(
-            self, lambda: np.isfinite(on_table(self.estimate, predictions(self.estimate), table)[0])
-        )
+        formula = predictions(self.estimate)
+        return table.cached(self, lambda: np.isfinite(on_table(self.estimate, formula, table)[0]))

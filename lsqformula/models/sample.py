@@ -10,7 +10,7 @@ import numpy as np
 from lsqformula import parallel
 from lsqformula.caching import cached_property
 from lsqformula.design.dtypes import Array, Kind
-from lsqformula.design.nodes import Call, Column, Foreign, Node, describe
+from lsqformula.design.nodes import Column, Node, describe, is_foreign
 from lsqformula.design.table import Rows, Table
 from lsqformula.errors import DataError
 from lsqformula.models.data import Data, table_of
@@ -55,10 +55,11 @@ class Criteria:
         return mask
 
     def usable(self, table: Table) -> tuple[Array | None, Tally]:
-        return table.cached(self._key, lambda: self._usable(table))
+        return table.cached(self.key, lambda: self._usable(table))
 
     @cached_property
-    def _key(self) -> Any:
+    def key(self) -> Any:
+        """Equal for criteria that find the same rows usable, whatever their filters."""
         return frozenset(self.inputs), self.weights, self.trusted
 
     def _usable(self, table: Table) -> tuple[Array | None, Tally]:
@@ -71,13 +72,13 @@ class Criteria:
             if mask is not None:
                 missing[describe(node)] = int(np.count_nonzero(mask))
                 if self.refuse_missing and isinstance(node, Column):
-                    raise DataError(
-                        f"Column {node.name!r} has missing values, and missing='raise'. Fill "
-                        "them, or pass missing='drop' to leave those rows out."
-                    )
+                    raise missing_refused(node.name)
         used = np.ones(table.size, bool) if absent is None else ~absent
         zeros = 0 if weightless is None else int(np.count_nonzero(used & weightless))
         return used if weightless is None else used & ~weightless, Tally(table.size, missing, zeros)
+
+    def weights_of(self, rows: Rows) -> Array:
+        return np.ones(rows.size) if self.weights is None else rows.evaluate(self.weights)
 
     def blocks(self, table: Table, mask: Array | None, span: slice, size: int) -> Iterator[Rows]:
         for part in parallel.slices(span.stop, size, span.start):
@@ -198,7 +199,7 @@ class Sample:
             return result, criteria.usable(table)[1]
 
         kinds = self.kinds if lazy else {}
-        result, self.tallies[criteria._key] = self.data.reduce(
+        result, self.tallies[criteria.key] = self.data.reduce(
             on_table, lambda a, b: (merge(a[0], b[0]), a[1].merge(b[1])), kinds
         )
         return result
@@ -206,9 +207,8 @@ class Sample:
     @property
     def tally(self) -> Tally:
         criteria, data = self.criteria, self.data
-        tally = self.tallies.get(criteria._key) or data.reduce(
-            lambda t: criteria.usable(t)[1], Tally.merge, {}
-        )
+        tally = self.tallies.get(criteria.key)
+        tally = tally or data.reduce(lambda table: criteria.usable(table)[1], Tally.merge, {})
         if isinstance(data.source, Frame) and data.untimed:
             return tally.merge(Tally(len(data.source) - tally.rows, dict(data.untimed)))
         return tally
@@ -229,8 +229,15 @@ class Sample:
 
 def _check_rowwise(table: Table, inputs: Sequence[Node]) -> None:
     for node in inputs:
-        if isinstance(node, Call) and isinstance(node.function, Foreign) and table.entangled(node):
+        if is_foreign(node) and table.entangled(node):
             raise entangled(describe(node), "A lazy source")
+
+
+def missing_refused(column: str) -> DataError:
+    return DataError(
+        f"Column {column!r} has missing values, and missing='raise'. Fill them, or pass "
+        "missing='drop' to leave those rows out."
+    )
 
 
 def entangled(term: str, who: str) -> DataError:

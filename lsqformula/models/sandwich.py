@@ -67,15 +67,9 @@ class _Sum:
     """A meat being added up in place, since a million levels make it large."""
 
     def __init__(self, estimate: Estimate) -> None:
-        width, groups = (
-            len(estimate.solution.root) + (estimate.baseline is not None),
-            estimate.design.groups,
-        )
-        self.inner, self.across, self.levels = (
-            np.zeros((width, width)),
-            np.zeros((width, groups)),
-            np.zeros(groups),
-        )
+        width, groups = estimate.coordinates, estimate.design.groups
+        self.inner = np.zeros((width, width))
+        self.across, self.levels = np.zeros((width, groups)), np.zeros(groups)
 
     def add(self, a: _Scores, b: _Scores, weight: float = 1.0) -> None:
         """Add the products of matching rows of a and b, made symmetric."""
@@ -90,9 +84,9 @@ class _Sum:
 
     @property
     def meat(self) -> Meat:
-        return (
-            Meat(self.inner, self.across.T, self.levels) if len(self.levels) else Meat(self.inner)
-        )
+        if not len(self.levels):
+            return Meat(self.inner)
+        return Meat(self.inner, self.across.T, self.levels)
 
 
 def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covariance:
@@ -104,25 +98,20 @@ def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covari
         return _clustered(problem, estimate, options.cluster, plain)
     if kind == "HAC":
         lags = int(options.maxlags or 0)
-        run = problem.reduce_rows(
-            partial(_serial, estimate, lags), partial(_joined, estimate, lags), extra
-        )
-        return replace(plain, kind=f"HAC, {lags} lags", meat=run.meat)
-    meat, unknown = problem.reduce(
-        partial(_independent, estimate, kind),
-        lambda a, b: (a[0].plus(b[0]), a[1].plus(b[1])),
-        extra,
-    )
-    found = replace(
-        plain, kind=kind, meat=meat.times(estimate.sums.rows / plain.df if kind == "HC1" else 1.0)
-    )
+        task, merge = partial(_serial, estimate, lags), partial(_joined, estimate, lags)
+        meat = problem.reduce_rows(task, merge, extra).meat
+        return replace(plain, kind=f"HAC, {lags} lags", meat=meat)
+
+    def add(a: tuple[Meat, Meat], b: tuple[Meat, Meat]) -> tuple[Meat, Meat]:
+        return a[0].plus(b[0]), a[1].plus(b[1])
+
+    meat, unknown = problem.reduce(partial(_independent, estimate, kind), add, extra)
+    correction = estimate.sums.rows / plain.df if kind == "HC1" else 1.0
+    found = replace(plain, kind=kind, meat=meat.times(correction))
     if not (unknown.inner.any() or (unknown.levels is not None and unknown.levels.any())):
         return found
-    return replace(
-        found,
-        unknown=unknown,
-        reason=f"{kind} is undefined on rows of leverage 1, which any fit matches",
-    )
+    reason = f"{kind} is undefined on rows of leverage 1, which any fit matches"
+    return replace(found, unknown=unknown, reason=reason)
 
 
 def _independent(estimate: Estimate, kind: str, blocks: Iterator[Block]) -> tuple[Meat, Meat]:
@@ -134,9 +123,8 @@ def _independent(estimate: Estimate, kind: str, blocks: Iterator[Block]) -> tupl
             weights = 1.0 if block.weights is None else block.weights
             leverage *= weights
             if (full := leverage > _FULL_LEVERAGE).any():
-                lone = _scores(estimate, block, full / np.sqrt(weights), coordinates.copy()).cut(
-                    full
-                )
+                pull = full / np.sqrt(weights)
+                lone = _scores(estimate, block, pull, coordinates.copy()).cut(full)
                 unknown.add(lone, lone)
                 leverage[full] = 0
             errors /= 1 - leverage if kind == "HC3" else np.sqrt(1 - leverage)
@@ -190,11 +178,8 @@ def _joined(estimate: Estimate, lags: int, first: _Run, second: _Run) -> _Run:
     seam = _Sum(estimate)
     _add_lagged(seam, first.tail.then(second.head), lags, first.tail.size, later=False)
     head = first.head.then(second.head).cut(slice(lags))
-    return _Run(
-        first.meat.plus(second.meat).plus(seam.meat),
-        head,
-        _last(first.tail.then(second.tail), lags),
-    )
+    tail = _last(first.tail.then(second.tail), lags)
+    return _Run(first.meat.plus(second.meat).plus(seam.meat), head, tail)
 
 
 def _clustered(
@@ -209,26 +194,21 @@ def _clustered(
                 f"cluster={name!r} has one value in all the rows used. Clustering needs at least "
                 "two."
             )
-    limits.check(
-        max(way.count for way in ways) * width,
-        limits.GRAM_CELLS,
-        f"Clustering on {' and '.join(names)} needs {{}} sums",
-        "Use coarser clusters or fewer coefficients.",
-    )
+    most = max(way.count for way in ways)
+    what = f"Clustering on {' and '.join(names)} needs {{}} sums"
+    limits.check(most * width, limits.GRAM_CELLS, what, "Use coarser clusters or fewer terms.")
 
     def merge(a: list[tuple[Array, Any]], b: list[tuple[Array, Any]]) -> list[tuple[Array, Any]]:
         return [(x + y, s + t) for (x, s), (y, t) in zip(a, b)]
 
-    span = 2 * max(way.count for way in ways)
-    totals = problem.reduce_rows(partial(_by_cluster, estimate, ways), merge, width, span)
+    totals = problem.reduce_rows(partial(_by_cluster, estimate, ways), merge, width, span=2 * most)
     meats = []
     for way, sign, (inner, own) in zip(ways, (1, 1, -1), totals):
         meat = Meat(inner @ inner.T)
         if estimate.design.groups:
             meat = Meat(meat.inner, own @ inner.T, np.asarray(own.power(2).sum(axis=1)).ravel())
-        meats.append(
-            meat.times(sign * way.count / (way.count - 1) * (estimate.sums.rows - 1) / plain.df)
-        )
+        correction = way.count / (way.count - 1) * (estimate.sums.rows - 1) / plain.df
+        meats.append(meat.times(sign * correction))
     return replace(
         plain,
         kind=f"clustered by {' and '.join(names)}",
@@ -240,10 +220,7 @@ def _clustered(
 
 def _by_cluster(estimate: Estimate, ways: list[Labels], pairs: Pairs) -> list[tuple[Array, Any]]:
     """For each way of clustering, the scores summed by cluster, and by level and cluster."""
-    width, groups = (
-        len(estimate.solution.root) + (estimate.baseline is not None),
-        estimate.design.groups,
-    )
+    width, groups = estimate.coordinates, estimate.design.groups
     totals = [np.zeros((width, way.count)) for way in ways]
     entries: list[list[tuple[Any, ...]]] = [[] for _ in ways]
     for block, rows in pairs:

@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +14,10 @@ from lsqformula.design.dtypes import Array
 from lsqformula.design.table import Table
 from lsqformula.errors import OptionError, whole_number
 from lsqformula.models.data import attach
-from lsqformula.models.keys import Keys, Labels
+from lsqformula.models.keys import Intervals, Keys, Labels, Mapped, Shuffled
 from lsqformula.models.sample import Sample
 from lsqformula.sources import Source
 from lsqformula.sources.frames import Frame
-
-_STRATUM = 1 << 16
 
 
 class Fold(NamedTuple):
@@ -34,15 +31,16 @@ class Split(NamedTuple):
     folds: list[Fold]
 
 
-def each_key(keys: Keys, labels: Sequence[Hashable]) -> Split:
+def _check_folds(count: int) -> None:
+    remedy = "Use fewer, such as cv=10, or lsq.leave_one_out()."
+    limits.check(count, limits.REFIT_FOLDS, "The validation has at least {} folds", remedy)
+
+
+def _each_key(keys: Keys, labels: Sequence[Hashable]) -> Split:
     """Each key in turn is the test set."""
-    limits.check(
-        keys.count, limits.REFIT_FOLDS, "The validation has {} folds", "Use fewer, such as cv=10."
-    )
-    return Split(
-        keys,
-        [Fold(label, ~test, test) for label, test in zip(labels, np.eye(keys.count, dtype=bool))],
-    )
+    _check_folds(keys.count)
+    tests = np.eye(keys.count, dtype=bool)
+    return Split(keys, [Fold(label, ~test, test) for label, test in zip(labels, tests)])
 
 
 def _one_fold(keys: Keys, label: Hashable = 1) -> Split:
@@ -64,86 +62,6 @@ class Scheme(ABC):
 
     @abstractmethod
     def __str__(self) -> str: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Shuffled:
-    """Random keys that depend only on the seed, the row count and a row's position.
-
-    Rows are cut into strata, which are dealt one shuffled pattern, turned by a random amount.
-    With `share`, that share of the rows has key 1.
-    """
-
-    rows: int
-    count: int
-    seed: tuple[int, ...]
-    share: float | None = None
-
-    def of(self, table: Table) -> Array:
-        size = _STRATUM + -_STRATUM % self.count
-
-        def dealt() -> Array:
-            first, last = table.start // size, (table.start + max(table.size, 1) - 1) // size
-            keys = np.concatenate([self._stratum(s * size, size) for s in range(first, last + 1)])
-            return keys[table.start - first * size :][: table.size]
-
-        return table.cached(self, dealt)
-
-    def _stratum(self, start: int, size: int) -> Array:
-        stop = min(start + size, self.rows)
-        tested = (
-            None if self.share is None else round(self.share * stop) - round(self.share * start)
-        )
-        pattern = _pattern(max(stop - start, 0), self.count, self.seed, tested)
-        return (
-            np.roll(pattern, np.random.default_rng([*self.seed, start]).integers(size))
-            if start
-            else pattern
-        )
-
-
-@lru_cache(maxsize=32)
-def _pattern(size: int, count: int, seed: tuple[int, ...], tested: int | None) -> Array:
-    ranks = np.random.default_rng(seed).permutation(size)
-    return (ranks % count if tested is None else ranks < tested).astype(np.min_scalar_type(count))
-
-
-@dataclass(frozen=True, eq=False)
-class Intervals:
-    """Keys for consecutive ranges of positions, or of moments in time."""
-
-    starts: Array
-    timed: bool = False
-
-    @property
-    def count(self) -> int:
-        return len(self.starts)
-
-    def of(self, table: Table) -> Array:
-        def numbered() -> Array:
-            keys = np.arange(self.count, dtype=np.min_scalar_type(self.count))
-            if self.timed and table.clock:
-                return keys[self.starts.searchsorted(table.clock.moments, "right") - 1]
-            return keys.repeat(
-                np.diff((self.starts - table.start).clip(0, table.size), append=table.size)
-            )
-
-        return table.cached(self, numbered)
-
-
-@dataclass(frozen=True, eq=False)
-class Mapped:
-    """Keys looked up from other keys, or from positions."""
-
-    lookup: Array
-    count: int
-    inner: Keys | None = None
-
-    def of(self, table: Table) -> Array:
-        if self.inner is None:
-            return self.lookup[table.start : table.start + table.size]
-        inner = self.inner
-        return table.cached(self, lambda: self.lookup.take(inner.of(table), mode="clip"))
 
 
 def _enough(have: int, folds: int, what: str) -> None:
@@ -169,12 +87,7 @@ class KFold(Scheme):
         groups = None if self.group is None else Labels.learn(sample, [self.group])
         size = sample.data.count() if groups is None else groups.count
         _enough(size, self.k, "rows" if groups is None else f"groups in {self.group!r}")
-        limits.check(
-            self.k * self.repeats,
-            limits.REFIT_FOLDS,
-            "The validation has {} folds",
-            "Use fewer, or lsq.leave_one_out().",
-        )
+        _check_folds(self.k * self.repeats)
         splits = []
         for repeat in range(self.repeats):
             folds = np.arange(self.k)
@@ -183,7 +96,7 @@ class KFold(Scheme):
                 keys = Shuffled(size, self.k, (self.seed, repeat))
             if groups is not None:
                 keys = Mapped(keys.of(Table({}, size)), self.k, groups)
-            splits.append(each_key(keys, range(repeat * self.k + 1, (repeat + 1) * self.k + 1)))
+            splits.append(_each_key(keys, range(repeat * self.k + 1, (repeat + 1) * self.k + 1)))
         return splits
 
     def __str__(self) -> str:
@@ -217,15 +130,11 @@ class Labelled(Scheme):
             )
         if self.is_mask:
             return [_one_fold(Mapped(np.array(labels, np.uint8), 2, keys))]
-        return [each_key(keys, labels)]
+        return [_each_key(keys, labels)]
 
     def __str__(self) -> str:
-        named = isinstance(self.column, str) and self.column != "(cv)"
-        return (
-            "a given test set"
-            if self.is_mask
-            else f"folds given by {self.column if named else 'labels'}"
-        )
+        column = self.column if isinstance(self.column, str) and self.column != "(cv)" else "labels"
+        return "a given test set" if self.is_mask else f"folds given by {column}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,7 +158,7 @@ class Forward(Scheme):
         clock = sample.data.head.clock
         size = sample.data.count() if clock is None else int(clock.moments.max(initial=-1)) + 1
         _enough(size - 1, self.k, "later times")
-        limits.check(self.k, limits.REFIT_FOLDS, "The validation has {} folds", "Use fewer.")
+        _check_folds(self.k)
         tests = size - size // (self.k + 1) * np.arange(self.k, -1, -1)
         if tests[0] <= self.gap:
             raise OptionError(
@@ -270,15 +179,11 @@ class Forward(Scheme):
 class LeaveOneOut(Scheme):
     def splits(self, sample: Sample) -> list[Split]:
         positions, labels = self.rows(sample)
-        limits.check(
-            len(positions),
-            limits.REFIT_FOLDS,
-            "This model must be refitted for each row left out, and there are {}",
-            "Use cv=10.",
-        )
+        what = "This model must be refitted for each row left out, and there are {}"
+        limits.check(len(positions), limits.REFIT_FOLDS, what, "Use cv=10.")
         lookup = np.zeros(sample.data.count(), np.int32)
         lookup[positions] = np.arange(len(positions))
-        return [each_key(Mapped(lookup, len(positions)), labels)]
+        return [_each_key(Mapped(lookup, len(positions)), labels)]
 
     @staticmethod
     def rows(sample: Sample) -> tuple[Array, pd.Index]:
@@ -308,28 +213,16 @@ class Splitter(Scheme):
             raise OptionError(
                 "A scikit-learn splitter lists rows, so it needs data in memory. Use lsq.kfold."
             )
-        pairs = []
+        rows, given = np.arange(len(source)), self.splitter
         try:
-            rows = np.arange(len(source))
-            for train, test in (
-                self.splitter.split(rows[:, None])
-                if hasattr(self.splitter, "split")
-                else self.splitter
-            ):
-                pairs.append((rows[train], rows[test]))
-                if len(pairs) > limits.REFIT_FOLDS:
-                    break
+            listed = given.split(rows[:, None]) if hasattr(given, "split") else given
+            pairs = [(rows[a], rows[b]) for a, b in islice(listed, limits.REFIT_FOLDS + 1)]
         except (TypeError, ValueError, IndexError) as error:
             raise OptionError(
                 f"cv= could not split the rows: {error} If it needs labels or groups, pass "
                 "list(splitter.split(df, y, groups)), or use lsq.kfold(k, group=)."
             ) from error
-        limits.check(
-            len(pairs),
-            limits.REFIT_FOLDS,
-            "The validation has at least {} folds",
-            "Use fewer, or lsq.leave_one_out().",
-        )
+        _check_folds(len(pairs))
         if not pairs:
             raise OptionError("cv= gave no splits. An iterator can be used only once; pass a list.")
         return source, Splitter(str(self), tuple(pairs)), []
@@ -349,17 +242,15 @@ class Splitter(Scheme):
                 )
             roles.append(role[order])
         if len(roles) > 1 and (np.sum(roles, axis=0) == 1).all():  # folds, which one pass serves
-            return [
-                each_key(Mapped(np.argmax(roles, axis=0), len(roles)), range(1, len(roles) + 1))
-            ]
+            keys = Mapped(np.argmax(roles, axis=0), len(roles))
+            return [_each_key(keys, range(1, len(roles) + 1))]
         return [_one_fold(Mapped(role, 3), number) for number, role in enumerate(roles, 1)]
 
     def __str__(self) -> str:
         if isinstance(self.splitter, str):
             return self.splitter
-        return (
-            type(self.splitter).__name__ if hasattr(self.splitter, "split") else "the given splits"
-        )
+        is_object = hasattr(self.splitter, "split")
+        return type(self.splitter).__name__ if is_object else "the given splits"
 
 
 def scheme_of(cv: Any, temporal: bool) -> Scheme | None:
@@ -372,6 +263,6 @@ def scheme_of(cv: Any, temporal: bool) -> Scheme | None:
         k = whole_number(cv, "cv", 2)
         return Forward(k) if temporal else KFold(k)
     listed = isinstance(cv, list | tuple) and cv and isinstance(cv[0], list | tuple)
-    return (
-        Splitter(cv) if hasattr(cv, "split") or listed or hasattr(cv, "__next__") else Labelled(cv)
-    )
+    if listed or hasattr(cv, "split") or hasattr(cv, "__next__"):
+        return Splitter(cv)
+    return Labelled(cv)

@@ -48,10 +48,8 @@ class Trial:
 
     def test_on(self, sample: Sample) -> None:
         if sample is not self.test:
-            self.test, self.test_gram = (
-                sample,
-                self.test_problem(sample).gram(self.train_gram.basis),
-            )
+            self.test = sample
+            self.test_gram = self.test_problem(sample).gram(self.train_gram.basis)
 
     def test_problem(self, sample: Sample) -> Problem:
         design = self.train.design
@@ -75,9 +73,8 @@ class Entry:
 def solve_entries(entries: Sequence[Entry], options: Options) -> None:
     """Solve in batches, and by the main solver whatever those leave in doubt."""
     simple = not options.constraints and options.loss == "squared"
-    small = [
-        e for e in entries if len(e.columns) <= _BATCH_WIDTH and not e.trial.train.design.groups
-    ]
+    narrow = (entry for entry in entries if len(entry.columns) <= _BATCH_WIDTH)
+    small = [entry for entry in narrow if not entry.trial.train.design.groups]
     width = max((len(entry.columns) for entry in small), default=0) + 1
     step = _BATCH_CELLS // width**2
     for entry in entries:
@@ -88,9 +85,8 @@ def solve_entries(entries: Sequence[Entry], options: Options) -> None:
         if entry.test_ssr is None and entry.estimate is None:
             problem, gram = entry.trial.train, entry.trial.train_gram
             solution = solve(problem.system(entry.ridge, entry.columns), gram, problem.gram)
-            entry.estimate = methods.estimate(
-                problem, gram, solution, replace(options, ridge=entry.ridge)
-            )
+            own = replace(options, ridge=entry.ridge)
+            entry.estimate = methods.estimate(problem, gram, solution, own)
             entry.rank, entry.train_ssr = solution.rank, entry.estimate.sums.ssr
 
 
@@ -142,8 +138,7 @@ def tested(entry: Entry, predicts_all: bool) -> tuple[float, float]:
         assert entry.test_ssr is not None
         return weight, entry.test_ssr
     if predicts_all:
-        return weight, methods.squares(
-            trial.test_problem(trial.test), trial.test_gram, estimate.solution
-        )
+        problem = trial.test_problem(trial.test)
+        return weight, methods.squares(problem, trial.test_gram, estimate.solution)
     scored, rows = rowwise.score(estimate, trial.test)
     return (scored.weight, scored.ssr) if scored.rows == rows else (np.nan, np.nan)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ from lsqformula.design.table import Rows, Table
 from lsqformula.errors import LimitError, LsqError, OptionError, UnavailableError
 from lsqformula.linalg.precise import Array
 from lsqformula.models import methods, rowwise
-from lsqformula.models.estimate import Estimate, Sums
+from lsqformula.models.estimate import Estimate, Sums, misplaces_powers
 from lsqformula.models.estimation import estimate_job
 from lsqformula.models.job import Job
 from lsqformula.models.keys import Among, Keys, count_by_key
@@ -67,27 +67,16 @@ class Validation:
         train = self.train.mean(axis=0, keepdims=True)
         test, tested = self.test.sum(axis=0, keepdims=True), self.tested.sum(keepdims=True)
         mean = pd.DataFrame(self.theta).mean().to_numpy()[None]
-        return Validation(
-            self.scheme,
-            pd.Index(["all"], name="fold"),
-            train,
-            test,
-            tested,
-            mean,
-            None,
-            True,
-            self.spread,
-        )
+        labels = pd.Index(["all"], name="fold")
+        return Validation(self.scheme, labels, train, test, tested, mean, None, True, self.spread)
 
     def detached(self) -> "Validation":
         return replace(self, thetas=self.theta, predict=None)
 
     @np.errstate(all="ignore")
     def scores(self) -> dict[str, Array]:
-        (n_train, train_w, train_ssr, train_y), (scored, test_w, test_ssr, test_y) = (
-            self.train.T,
-            self.test.T,
-        )
+        n_train, train_w, train_ssr, train_y = self.train.T
+        scored, test_w, test_ssr, test_y = self.test.T
         return {
             "n_train": n_train.astype(int),
             "n_test": self.tested.astype(int),
@@ -119,7 +108,10 @@ def check_design(design: Design) -> None:
         raise entangled(design.entangled[0], "cv=")
 
 
-def check_sides(split: Split, counts: Array) -> None:
+def check_sides(split: Split, evidence: Evidence) -> None:
+    counts = evidence.keyed.count
+    if evidence.problem.keys is None:
+        counts = count_by_key(evidence.problem.sample, split.keys)
     for fold in split.folds:
         for side, keys in (("training", fold.train), ("test", fold.test)):
             if not counts[keys].any():
@@ -143,17 +135,15 @@ class Levels:
         def task(blocks: Iterator[Rows]) -> list[Array]:
             found = [np.zeros((keys.count, c.level_count), bool) for c in codings]
             for rows in blocks:
+                own = rows.of(keys.of(rows.table))
                 for seen, coding in zip(found, codings):
-                    seen[rows.of(keys.of(rows.table)), rows.codes(coding.node, coding.levels)] = (
-                        True
-                    )
+                    seen[own, rows.codes(coding.node, coding.levels)] = True
             return found
 
-        found = (
-            self._problem.sample.reduce(task, lambda a, b: list(map(np.logical_or, a, b)), 1 << 20)
-            if codings
-            else []
-        )
+        def merge(a: list[Array], b: list[Array]) -> list[Array]:
+            return list(map(np.logical_or, a, b))
+
+        found = self._problem.sample.reduce(task, merge, 1 << 20) if codings else []
         return {id(coding.levels): seen for coding, seen in zip(codings, found)}
 
     def lacking(self, fold: Fold, coding: Coding) -> Array:
@@ -174,55 +164,53 @@ class Levels:
         return False
 
 
-def refit(job: Job, split: Split, fold: Fold) -> Estimate:
-    return estimate_job(replace(job, sample=job.sample.where(Among(split.keys, fold.train))))
+class _Outcome(NamedTuple):
+    """What one fold gave."""
+
+    held_out: Among
+    estimate: Estimate
+    theta: Array
+    scored: Sums
+    tested: int
 
 
 def validate(job: Job, splits: Sequence[Split], full: Estimate, evidence: Evidence) -> Validation:
     """Fit and score every fold. `evidence` has the Grams by the first split's keys, if any."""
     check_design(full.design)
-    job, results = replace(job, sample=evidence.problem.sample), []
+    job, outcomes = replace(job, sample=evidence.problem.sample), []
     for split in splits:
         if evidence.problem.keys is not None and evidence.problem.keys is not split.keys:
             evidence = Evidence(replace(evidence.problem, keys=split.keys), evidence.keyed.basis)
         merged = evidence.problem.keys is not None
-        check_sides(split, evidence.keyed.count if merged else count_by_key(job.sample, split.keys))
+        check_sides(split, evidence)
         levels = Levels(evidence.problem)
         for fold in split.folds:
             with in_fold(fold):
                 found = _merged(job, evidence, fold, full, levels) if merged else None
-                estimate, test = found or (refit(job, split, fold), None)
-                held_out = Among(split.keys, fold.test)
-                scored, tested = (
-                    (test, test.rows)
-                    if test
-                    else rowwise.score(estimate, job.sample.where(held_out))
-                )
-            theta = listed_theta(estimate, full.design)
-            # Predictions need no root, which is large for wide models.
-            solution = replace(estimate.solution, root=estimate.solution.root.pick(np.arange(0)))
-            results.append(
-                (
-                    fold.label,
-                    estimate.sums,
-                    scored,
-                    tested,
-                    theta,
-                    (held_out, replace(estimate, solution=solution)),
-                )
-            )
-    labels, train, scores, counts, thetas, fits = zip(*results)
-    predict = partial(_out_of_fold, job.sample, [split.keys for split in splits], fits)
+                outcomes.append(_outcome(job, split.keys, fold, full, found))
     return Validation(
-        str(job.scheme),
-        pd.Index(labels, name="fold"),
-        np.array(train),
-        np.array(scores),
-        np.array(counts),
-        np.array(thetas),
-        predict,
-        isinstance(job.scheme, LeaveOneOut),
+        scheme=str(job.scheme),
+        labels=pd.Index([fold.label for split in splits for fold in split.folds], name="fold"),
+        train=np.array([outcome.estimate.sums for outcome in outcomes]),
+        test=np.array([outcome.scored for outcome in outcomes]),
+        tested=np.array([outcome.tested for outcome in outcomes]),
+        thetas=np.array([outcome.theta for outcome in outcomes]),
+        predict=partial(_out_of_fold, job.sample, [split.keys for split in splits], outcomes),
+        by_row=isinstance(job.scheme, LeaveOneOut),
     )
+
+
+def _outcome(
+    job: Job, keys: Keys, fold: Fold, full: Estimate, merged: tuple[Estimate, Sums | None] | None
+) -> _Outcome:
+    """Refit and score on the rows whatever merged Grams could not give."""
+    training, held_out = Among(keys, fold.train), Among(keys, fold.test)
+    estimate, test = merged or (estimate_job(replace(job, sample=job.sample.where(training))), None)
+    scores = (test, test.rows) if test else rowwise.score(estimate, job.sample.where(held_out))
+    # Predictions need no root, which is large for wide models.
+    light = replace(estimate.solution, root=estimate.solution.root.pick(np.arange(0)))
+    theta = listed_theta(estimate, full.design)
+    return _Outcome(held_out, replace(estimate, solution=light), theta, *scores)
 
 
 def _merged(
@@ -233,11 +221,11 @@ def _merged(
     if options.method and levels.lacks_any(fold):
         return None
     problem, gram = evidence.problem.among(fold.train), evidence.keyed.over(fold.train)
-    estimate = methods.estimate(
-        problem, gram, methods.least_squares(problem, gram, options.ridge), options
-    )
+    solution = methods.least_squares(problem, gram, options.ridge)
+    estimate = methods.estimate(problem, gram, solution, options)
     if estimate.solution.rank < full.solution.rank:
-        return None if estimate.misplaces_powers or levels.change_coding(fold) else (estimate, None)
+        differs = misplaces_powers(problem.design, estimate.solution) or levels.change_coding(fold)
+        return None if differs else (estimate, None)
     gram = evidence.keyed.over(fold.test)
     ssr = methods.squares(evidence.problem.among(fold.test), gram, estimate.solution)
     return estimate, Sums.of(problem.design, gram, ssr)
@@ -251,12 +239,12 @@ def listed_theta(estimate: Estimate, design: Design) -> Array:
     return np.array([found.get(name, np.nan) for name in design.names])
 
 
-def _out_of_fold(sample: Sample, keys: list[Keys], fits: Sequence[tuple[Among, Estimate]]) -> Any:
+def _out_of_fold(sample: Sample, keys: list[Keys], outcomes: Sequence[_Outcome]) -> Any:
     criteria = sample.criteria
 
     def task(table: Table) -> Array:
         out, used = np.full((len(keys), table.size), np.nan), criteria.mask(table)
-        for held_out, estimate in fits:
+        for held_out, estimate, *_ in outcomes:
             keep = held_out(table) if used is None else held_out(table) & used
             values = rowwise.on_table(estimate, rowwise.predictions(estimate), table, keep=keep)[0]
             np.copyto(out[keys.index(held_out.keys)], values, where=keep)

@@ -63,12 +63,12 @@ def _fitted(table: Table) -> Iterable[str]:
     def wrapped(text: str) -> str:
         return text if len(text) <= _LABEL_WIDTH else "\n".join(textwrap.wrap(text, _LABEL_WIDTH))
 
-    columns = list(zip(table.headers, *table.rows))
-    widths = [
-        min(max(len(_visible(c[0])) + 2, *(len(_visible(cell)) for cell in c)), _LABEL_WIDTH + 2)
-        + 2
-        for c in columns
-    ]
+    def width_of(header: str, *cells: str) -> int:
+        # tabulate pads a header by two, and sets columns two apart.
+        widest = max([len(_visible(header)) + 2, *(len(_visible(cell)) for cell in cells)])
+        return min(widest, _LABEL_WIDTH + 2) + 2
+
+    widths = list(map(width_of, table.headers, *table.rows))
     groups, room = [[0]], WIDTH + 2 - widths[0]
     for i, width in enumerate(widths[1:], 1):
         if width > room:
@@ -98,9 +98,10 @@ class Summary:
     def __str__(self) -> str:
         blocks: list[str] = []
         for part in (self.title, *self.parts):
-            blocks += (
-                _fitted(part) if isinstance(part, Table) else [textwrap.fill(_visible(part), WIDTH)]
-            )
+            if isinstance(part, Table):
+                blocks += _fitted(part)
+            else:
+                blocks.append(textwrap.fill(_visible(part), WIDTH))
         return "\n\n".join(blocks)
 
     __repr__ = __str__
@@ -108,11 +109,10 @@ class Summary:
     def _joined(self, style: str, escape: Any, title: str, paragraph: str) -> str:
         blocks = [title.format(escape(_visible(self.title)))]
         for part in self.parts:
-            blocks.append(
-                _render(part, style, escape)
-                if isinstance(part, Table)
-                else paragraph.format(escape(_visible(part)))
-            )
+            if isinstance(part, Table):
+                blocks.append(_render(part, style, escape))
+            else:
+                blocks.append(paragraph.format(escape(_visible(part))))
         return "\n\n".join(blocks)
 
     def to_html(self) -> str:

@@ -25,9 +25,8 @@ img { display: block; max-width: 100%; margin: 1.5rem 0; }
 
 
 def _image(draw: Any, description: str, side: int = 1) -> str:
-    figure = require("matplotlib.figure", "plot").Figure(
-        (9, 7 if side > 1 else 4), layout="constrained"
-    )
+    size = 9, 7 if side > 1 else 4
+    figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
     axes = figure.subplots(side, side)
     draw(axes.ravel() if side > 1 else axes)
     picture = io.BytesIO()
@@ -37,18 +36,14 @@ def _image(draw: Any, description: str, side: int = 1) -> str:
 
 
 def page(model: Model) -> str:
-    summary, images = (
-        summaries.of_fit(model),
-        [_image(partial(plots.coefficients, model), "Coefficients")],
-    )
+    summary = summaries.of_fit(model)
+    images = [_image(partial(plots.coefficients, model), "Coefficients")]
     if model.validation is not None:
         images.append(_image(partial(plots.folds, model), "Error by fold"))
         images.append(_image(partial(plots.stability, model), "Coefficients across folds"))
     if model.training is not None and not model.training.sample.lazy:
         if is_timed(model):
-            images.append(
-                _image(partial(plots.series, model, 0, None, None), "The series and its fit")
-            )
+            images.append(_image(partial(plots.series, model, 0, None, None), "The series"))
         images.append(_image(partial(plots.panel, model), "Diagnostics", 2))
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'

@@ -9,10 +9,10 @@ import scipy  # loads scipy.special on first use
 from lsqformula.errors import UnavailableError, require
 from lsqformula.linalg.precise import Array
 from lsqformula.models import curves, diagnostics, forecast, prediction
+from lsqformula.models.contest import Contest
 from lsqformula.models.covariance import t_quantile
 from lsqformula.models.many import Many
 from lsqformula.models.model import Model
-from lsqformula.models.selection import Contest
 from lsqformula.models.validation import Validation
 from lsqformula.report.summaries import lines_of
 
@@ -25,9 +25,8 @@ def new_axes(ax: Any, rows: int = 1, columns: int = 1) -> Any:
     if ax is not None:
         return ax
     size = (9, 7) if rows > 1 else (7, 4.5)
-    return require("matplotlib.pyplot", "plot").subplots(
-        rows, columns, figsize=size, layout="constrained"
-    )[1]
+    pyplot = require("matplotlib.pyplot", "plot")
+    return pyplot.subplots(rows, columns, figsize=size, layout="constrained")[1]
 
 
 def _text(value: object) -> str:
@@ -47,19 +46,11 @@ def _scatter(ax: Any, x: Any, y: Array) -> None:
     rows = np.flatnonzero(np.isfinite(y) & pd.notna(x))
     if len(rows) > _MOST_POINTS:
         ends = [np.argpartition(np.asarray(v)[rows], (50, -50))[np.r_[:50, -50:0]] for v in (x, y)]
-        rows = rows[
-            np.concatenate([np.random.default_rng(0).integers(len(rows), size=_MOST_POINTS), *ends])
-        ]
-    many = len(rows) > 2_000
-    ax.scatter(
-        x[rows],
-        y[rows],
-        s=4 if many else 12,
-        alpha=0.3 if many else 0.55,
-        color=_DATA,
-        linewidths=0,
-        rasterized=many,
-    )
+        drawn = np.random.default_rng(0).integers(len(rows), size=_MOST_POINTS)
+        rows = rows[np.concatenate([drawn, *ends])]
+    crowded = len(rows) > 2_000
+    size, alpha = (4, 0.3) if crowded else (12, 0.55)
+    ax.scatter(x[rows], y[rows], size, color=_DATA, alpha=alpha, lw=0, rasterized=crowded)
 
 
 def _line(ax: Any, x: Any, y: Array, **style: Any) -> Any:
@@ -98,67 +89,52 @@ def panel(model: Model, axes: Any) -> None:
     _label(second, "Residuals", "predicted", "residual")
     ordered = resid * np.sqrt(prediction.row_weights(model).to_numpy())
     ordered = np.sort(ordered[np.isfinite(ordered)])
-    _scatter(
-        third,
-        scipy.special.ndtri((np.arange(len(ordered)) + 0.5) / len(ordered)),
-        ordered / (ordered.std() or 1),
-    )
+    normal = scipy.special.ndtri((np.arange(len(ordered)) + 0.5) / len(ordered))
+    _scatter(third, normal, ordered / (ordered.std() or 1))
     third.axline((0, 0), slope=1, color=_MODEL, lw=1)
     _label(third, "Normal Q-Q", "normal quantile", "standardised residual")
-    _label(fourth, "Influence", "leverage", "studentised residual")
+    _influence(model, fourth)
+
+
+def _influence(model: Model, ax: Any) -> None:
+    """The three rows of greatest Cook's distance are named."""
+    _label(ax, "Influence", "leverage", "studentised residual")
     if model.covariance is None:
-        fourth.text(
-            0.5,
-            0.5,
-            f"No valid formula under\n{model.method}",
-            ha="center",
-            transform=fourth.transAxes,
-        )
+        note = f"No valid formula under\n{model.method}"
+        ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
         return
     influence = diagnostics.influence(model)
-    leverage, student, cooks = (
-        influence[name].to_numpy() for name in ("leverage", "student_resid", "cooks_d")
-    )
-    _scatter(fourth, leverage, student)
-    fourth.axhline(0, color=_MODEL, lw=1)
+    leverage, _, student, cooks = influence.to_numpy().T
+    _scatter(ax, leverage, student)
+    ax.axhline(0, color=_MODEL, lw=1)
     count = min(3, len(cooks))
     for row in np.argpartition(np.nan_to_num(cooks), -count)[-count:]:
         if np.isfinite(student[row]):
-            fourth.annotate(
-                _text(influence.index[row]),
-                (leverage[row], student[row]),
-                (3, 3),
-                textcoords="offset points",
-                fontsize=8,
-            )
+            name, place = _text(influence.index[row]), (leverage[row], student[row])
+            ax.annotate(name, place, (3, 3), textcoords="offset points", fontsize=8)
+
+
+def _name_ticks(axis: Any, labels: Any, **style: Any) -> None:
+    """A tick for each label, or for every few if they are many."""
+    step = -(-len(labels) // _MOST_LINES)
+    axis.set_ticks(range(0, len(labels), step), list(map(_text, labels[::step])), **style)
 
 
 def effect(model: Model, name: str, ax: Any) -> Any:
     curve, x, y, discrete = curves.effect(model, name)
-    values = curve["prediction"].to_numpy()
+    values, lower, upper = curve.to_numpy().T
     if discrete:
-        places = np.arange(len(curve))
-        _scatter(
-            ax, np.where(x < 0, np.nan, x + np.random.default_rng(0).uniform(-0.2, 0.2, len(x))), y
-        )
-        ax.errorbar(places, values, curve["upper"] - values, fmt="o", color=_MODEL, capsize=4)
-        step = -(-len(places) // _MOST_LINES)
-        ax.set_xticks(
-            places[::step], list(map(_text, curve.index[::step])), rotation=90 * (len(places) > 8)
-        )
+        jitter = np.random.default_rng(0).uniform(-0.2, 0.2, len(x))
+        _scatter(ax, np.where(x < 0, np.nan, x + jitter), y)
+        ax.errorbar(range(len(curve)), values, upper - values, fmt="o", color=_MODEL, capsize=4)
+        _name_ticks(ax.xaxis, curve.index, rotation=90 * (len(curve) > 8))
     else:
         _scatter(ax, x, y)
-        ax.fill_between(
-            _axis(curve.index), curve["lower"], curve["upper"], color=_MODEL, alpha=0.25, lw=0
-        )
+        ax.fill_between(_axis(curve.index), lower, upper, color=_MODEL, alpha=0.25, lw=0)
         ax.plot(_axis(curve.index), values, color=_MODEL)
         _tidy_dates(ax, x)
-    return _label(
-        ax,
-        "Fitted curve, other columns at typical values",
-        name,
-        model.estimate.design.responses[0].name,
-    )
+    response = model.estimate.design.responses[0].name
+    return _label(ax, "Fitted curve, other columns at typical values", name, response)
 
 
 def _shown(model: Model) -> list[tuple[str, int]]:
@@ -169,20 +145,19 @@ def _shown(model: Model) -> list[tuple[str, int]]:
 
 def _name_rows(ax: Any, names: list[str]) -> None:
     ax.axvline(0, color="grey", lw=0.8)
-    ax.set_yticks(range(len(names)), list(map(_text, names)))
+    _name_ticks(ax.yaxis, names)
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
 def coefficients(model: Model, ax: Any) -> Any:
     names, at = map(list, zip(*_shown(model)))
-    half = (
-        None if model.covariance is None else t_quantile(model.covariance.df, 0.05) * model.bse[at]
-    )
+    title, half = "Coefficients", None
+    if model.covariance is not None:
+        title += " with 95% intervals"
+        half = t_quantile(model.covariance.df, 0.05) * model.bse[at]
     ax.errorbar(model.theta[at], range(len(at)), xerr=half, fmt="o", color=_DATA, capsize=3)
     _name_rows(ax, names)
-    return _label(
-        ax, "Coefficients" + (" with 95% intervals" if model.covariance else ""), "theta", ""
-    )
+    return _label(ax, title, "theta", "")
 
 
 def _validation(model: Model) -> Validation:
@@ -208,18 +183,11 @@ def stability(model: Model, ax: Any) -> Any:
     theta, listed = _validation(model).theta, model.estimate.design.names
     names, at = map(list, zip(*_shown(model)))
     values = theta[:: -(-len(theta) // 500), [listed.index(name) for name in names]]
-    ax.scatter(
-        values.ravel(),
-        np.tile(range(len(names)), len(values)),
-        color=_DATA,
-        alpha=0.6,
-        label="a fold",
-    )
-    ax.scatter(
-        model.theta[at], range(len(names)), color=_MODEL, marker="|", s=250, label="all rows"
-    )
+    lines = np.arange(len(names))
+    ax.scatter(values.ravel(), np.tile(lines, len(values)), color=_DATA, alpha=0.6, label="a fold")
+    ax.scatter(model.theta[at], lines, color=_MODEL, marker="|", s=250, label="all rows")
     _name_rows(ax, names)
-    ax.legend(frameon=False)
+    ax.legend()
     return _label(ax, "Coefficients across folds", "theta", "")
 
 
@@ -237,72 +205,73 @@ def series(model: Model, steps: int, future: Any, key: Any, ax: Any) -> Any:
         ax.fill_between(later, ahead["lower"], ahead["upper"], color=_MODEL, alpha=0.2, lw=0)
         ax.plot(later, ahead["prediction"], color=_MODEL, ls="--", label="forecast")
     _tidy_dates(ax, x)
-    ax.legend(frameon=False)
+    ax.legend()
     return _label(ax, "" if key is None else _text(key), times.name or "time", name)
 
 
 def comparison(contest: Contest, ax: Any) -> Any:
-    table, index = contest.table, contest.table.index
-    test, spread = table["test_rms"].to_numpy(), table["test_rms_se"].to_numpy()
-    if index.nlevels == 1 and index.dtype.kind in "iuf":
-        order, x = index.argsort(), index.to_numpy()
-        ax.plot(x[order], table["train_rms"].to_numpy()[order], ".-", color=_DATA, label="train")
-        ax.plot(x[order], test[order], ".-", color=_MODEL, label="test")
-        ax.fill_between(
-            x[order], (test - spread)[order], (test + spread)[order], color=_MODEL, alpha=0.2, lw=0
-        )
-        ax.axvline(x[contest.winner], color="grey", ls=":", label="best")
-        positive = x[x > 0]
-        if len(positive) and positive.max() > 100 * positive.min():
-            ax.set_xscale("log") if x.min() > 0 else ax.set_xscale(
-                "symlog", linthresh=positive.min()
-            )
-        elif index.dtype.kind != "f":
-            ax.xaxis.get_major_locator().set_params(integer=True)
-        if np.nanmax(test) > 20 * np.nanmin(test) > 0:
-            ax.set_yscale("log")
-        _label(ax, "Error by candidate", index.name, "RMS")
-    else:
-        labels = table["change"].replace("", "start") if "change" in table else index
-        ax.plot(table["train_rms"], range(len(table)), "o", color=_DATA, label="train")
-        ax.errorbar(
-            test, range(len(table)), xerr=spread, fmt="o", color=_MODEL, capsize=3, label="test"
-        )
-        ax.axhline(contest.winner, color="grey", ls=":", label="best")
-        step = -(-len(table) // _MOST_LINES)
-        ax.set_yticks(range(0, len(table), step), list(map(_text, list(labels)[::step])))
-        ax.set_ylim(len(table) - 0.5, -0.5)
-        _label(ax, "Error by candidate", "RMS", "")
-    ax.legend(frameon=False)
+    index = contest.table.index
+    numeric = index.nlevels == 1 and index.dtype.kind in "iuf"
+    (_against_setting if numeric else _by_candidate)(contest, ax)
+    ax.legend()
     return ax
 
 
+def _against_setting(contest: Contest, ax: Any) -> None:
+    table = contest.table.sort_index()
+    x, test, spread = table.index.to_numpy(), table["test_rms"], table["test_rms_se"]
+    ax.plot(x, table["train_rms"], ".-", color=_DATA, label="train")
+    ax.plot(x, test, ".-", color=_MODEL, label="test")
+    ax.fill_between(x, test - spread, test + spread, color=_MODEL, alpha=0.2, lw=0)
+    ax.axvline(contest.table.index[contest.winner], color="grey", ls=":", label="best")
+    positive = x[x > 0]
+    if not len(positive) or positive[-1] <= 100 * positive[0]:
+        ax.xaxis.get_major_locator().set_params(integer=x.dtype.kind != "f")
+    elif x[0] > 0:
+        ax.set_xscale("log")
+    else:
+        ax.set_xscale("symlog", linthresh=positive[0])
+    if test.max() > 20 * test.min() > 0:
+        ax.set_yscale("log")
+    _label(ax, "Error by candidate", table.index.name, "RMS")
+
+
+def _by_candidate(contest: Contest, ax: Any) -> None:
+    table, lines = contest.table, range(len(contest.table))
+    test, spread = table["test_rms"].to_numpy(), table["test_rms_se"].to_numpy()
+    ax.plot(table["train_rms"], lines, "o", color=_DATA, label="train")
+    ax.errorbar(test, lines, xerr=spread, fmt="o", color=_MODEL, capsize=3, label="test")
+    ax.axhline(contest.winner, color="grey", ls=":", label="best")
+    labels = table["change"].replace("", "start") if "change" in table else table.index
+    _name_ticks(ax.yaxis, list(labels))
+    ax.set_ylim(len(table) - 0.5, -0.5)
+    _label(ax, "Error by candidate", "RMS", "")
+
+
 def many(fits: Many, names: list[str], key: Any, ax: Any) -> Any:
-    handles = []
+    """Coefficients over time; or by group, as a histogram if the groups are many."""
+    handles, count = [], len(fits.index)
+    labels = f"Coefficients by {fits.unit}, with two standard errors", fits.unit, "theta"
     for name in names:
         theta, errors = (part[fits.names.index(name)] for part in fits.rows[:2])
         if fits.unit == "window":
-            x, rows = curves.window_times(fits, key)
-            x = _axis(x)
-            handles.append(_line(ax, x, theta[rows], lw=1))
-            thin = slice(None, None, -(-len(x) // 2_000))
-            low, high = (theta - 2 * errors)[rows][thin], (theta + 2 * errors)[rows][thin]
-            ax.fill_between(x[thin], low, high, alpha=0.2, lw=0, color=handles[-1].get_color())
-            _tidy_dates(ax, x)
-        elif len(theta) <= _MOST_LINES:
-            places = np.arange(len(theta)) + 0.4 * (len(handles) + 0.5) / len(names) - 0.2
+            times, rows = curves.window_times(fits, key)
+            handles.append(_banded(ax, _axis(times), theta[rows], 2 * errors[rows]))
+        elif count <= _MOST_LINES:
+            places = np.arange(count) + 0.4 * (len(handles) + 0.5) / len(names) - 0.2
             handles.append(ax.errorbar(places, theta, 2 * errors, fmt="o", capsize=3))
-            ax.set_xticks(
-                range(len(theta)), list(map(_text, fits.index)), rotation=90 * (len(theta) > 8)
-            )
+            _name_ticks(ax.xaxis, fits.index, rotation=90 * (count > 8))
         else:
             handles.append(ax.stairs(*np.histogram(theta[np.isfinite(theta)], 60)))
-    ax.legend(handles, [f" {_text(name)}" for name in names], frameon=False)
-    if fits.unit != "window" and len(fits.index) > _MOST_LINES:
-        return _label(ax, f"Coefficients by {fits.unit}", "theta", f"{fits.unit}s")
-    return _label(
-        ax,
-        f"Coefficients by {fits.unit}, with two standard errors",
-        "end of window" if fits.unit == "window" else fits.unit,
-        "theta",
-    )
+            labels = f"Coefficients by {fits.unit}", "theta", f"{fits.unit}s"
+    # matplotlib leaves out a label that starts with an underscore.
+    ax.legend(handles, [f" {_text(name)}" for name in names])
+    return _label(ax, *labels)
+
+
+def _banded(ax: Any, x: Array, y: Array, half: Array) -> Any:
+    line, thin = _line(ax, x, y, lw=1), slice(None, None, -(-len(x) // 2_000))
+    lower, upper = (y - half)[thin], (y + half)[thin]
+    ax.fill_between(x[thin], lower, upper, alpha=0.2, lw=0, color=line.get_color())
+    _tidy_dates(ax, x)
+    return line

@@ -1,6 +1,7 @@
 """What each kind of result says about itself."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,11 +12,11 @@ from lsqformula.design.design import Design
 from lsqformula.errors import UnavailableError
 from lsqformula.linalg.precise import Array
 from lsqformula.models import fitting, inference
+from lsqformula.models.contest import Contest
 from lsqformula.models.covariance import t_quantile
 from lsqformula.models.forecast import is_timed
 from lsqformula.models.many import Many
 from lsqformula.models.model import Model
-from lsqformula.models.selection import Contest
 from lsqformula.models.validation import Validation, pooled_rms
 from lsqformula.report.document import Summary, Table, number
 
@@ -50,18 +51,13 @@ def _title(model: Model) -> str:
 
 def _rows_used(model: Model) -> str:
     used, (rows, missing, zeros) = model.estimate.sums.rows, model.tally
-    causes = [
-        f"{count:,} missing {name}"
-        for name, count in sorted(missing.items(), key=lambda item: -item[1])
-    ]
-    causes = (
-        causes[:6]
-        + [f"{len(causes) - 6:,} more columns"] * (len(causes) > 6)
-        + [f"{zeros:,} of zero weight"] * bool(zeros)
-    )
-    text = f"{used:,} rows used, {rows - used:,} left out" + (
-        f" ({', '.join(causes)})" if causes else ""
-    )
+    causes = [f"{count:,} missing {name}" for name, count in Counter(missing).most_common(6)]
+    if len(missing) > 6:
+        causes.append(f"{len(missing) - 6:,} more columns")
+    if zeros:
+        causes.append(f"{zeros:,} of zero weight")
+    text = f"{used:,} rows used, {rows - used:,} left out"
+    text += f" ({', '.join(causes)})" if causes else ""
     return text + (f"; weights {model.weights}." if model.weights else ".")
 
 
@@ -71,22 +67,16 @@ def _goodness(model: Model) -> list[str]:
     text += f", R-squared{centred} {number(model.rsquared, 4)}"
     covariance = model.covariance
     if covariance is None:
-        return [
-            f"{text}.",
-            f"Standard errors and tests have no valid formula under {model.method}.",
-        ]
+        lacking = f"Standard errors and tests have no valid formula under {model.method}."
+        return [f"{text}.", lacking]
     text += f", adjusted {number(model.rsquared_adj, 4)}."
-    errors = (
-        f"Sigma {number(np.sqrt(covariance.sigma2))} on {model.df_resid():,} degrees of freedom"
-    )
+    sigma = number(np.sqrt(covariance.sigma2))
+    errors = f"Sigma {sigma} on {model.df_resid():,} degrees of freedom"
     with suppress(UnavailableError):
         fvalue, pvalue = inference.overall(model)
         errors += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {number(pvalue, 3)}"
-    return [
-        text,
-        f"{errors}."
-        + ("" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}."),
-    ]
+    kind = "" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}."
+    return [text, f"{errors}.{kind}"]
 
 
 def of_fit(model: Model) -> Summary:
@@ -95,21 +85,13 @@ def of_fit(model: Model) -> Summary:
         half = t_quantile(model.covariance.df, 0.05) * model.bse
         columns |= {"std err": (model.bse, 5), "t": (model.tvalues, 3), "p": (model.pvalues, 3)}
         columns |= {"95% lower": (model.theta - half, 5), "95% upper": (model.theta + half, 5)}
-    rows = [
-        [
-            name,
-            *(
-                "" if at is None else number(values[at], digits)
-                for values, digits in columns.values()
-            ),
-        ]
-        for name, at in lines_of(model.estimate.design)
-    ]
-    parts: list[str | Table] = [
-        _rows_used(model),
-        Table(["term", *columns], rows),
-        *_goodness(model),
-    ]
+
+    def cells(at: int | None) -> list[str]:
+        return ["" if at is None else number(v[at], digits) for v, digits in columns.values()]
+
+    rows = [[name, *cells(at)] for name, at in lines_of(model.estimate.design)]
+    parts: list[str | Table] = [_rows_used(model), Table(["term", *columns], rows)]
+    parts += _goodness(model)
     if model.calendar is not None and is_timed(model):
         parts.append(_SPACINGS[model.calendar.spacing])
     parts += fitting.cautions(model)
@@ -119,14 +101,6 @@ def of_fit(model: Model) -> Summary:
     return Summary(_title(model), parts)
 
 
-def _clipped(rows: Sequence[Any], render: Any, width: int) -> list[list[str]]:
-    """The first and last rows of a long table."""
-    if len(rows) <= _MOST_ROWS:
-        return [render(row) for row in rows]
-    half = _MOST_ROWS // 2
-    return [*map(render, rows[:half]), ["..."] * width, *map(render, rows[-half:])]
-
-
 def of_validation(validation: Validation, design: Design) -> Summary:
     test, train = number(validation.rms), number(pooled_rms(validation.train))
     title = f"Cross-validation, {validation.scheme}: test RMS {test}, train RMS {train}."
@@ -134,12 +108,7 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     scores, labels = validation.scores(), validation.labels
     unscored = int(scores["n_unscored"].sum())
     scores = {name.replace("_relative", "_rel"): values for name, values in scores.items()}
-    rows = _clipped(
-        range(len(labels)),
-        lambda i: [str(labels[i]), *(number(v[i], 5) for v in scores.values())],
-        8,
-    )
-    parts: list[str | Table] = [Table(["fold", *scores], rows)]
+    parts: list[str | Table] = [_frame(pd.DataFrame(scores, labels), "fold", digits=5)]
     if unscored:
         parts.append(
             f"{unscored:,} test rows are not scored: their training rows lack their level, or "
@@ -160,17 +129,24 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     return Summary(title, [*parts, Table(["theta by fold", *columns], moving)])
 
 
-def _frame(frame: pd.DataFrame, corner: str, clip: bool = True) -> Table:
-    def render(i: int) -> list[str]:
-        label = frame.index[i]
-        text = ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-        return [text, *(number(frame.iat[i, j]) for j in range(frame.shape[1]))]
+def _frame(frame: pd.DataFrame, corner: str, most: int = _MOST_ROWS, digits: int = 6) -> Table:
+    """A frame as a table; of one with more than `most` rows, only the first and last."""
 
-    rows = range(len(frame))
-    return Table(
-        [corner, *map(str, frame.columns)],
-        _clipped(rows, render, frame.shape[1] + 1) if clip else list(map(render, rows)),
-    )
+    def render(part: pd.DataFrame) -> list[list[str]]:
+        return [
+            [_joined(label), *(number(value, digits) for value in values)]
+            for label, *values in part.itertuples(name=None)
+        ]
+
+    headers, half = [corner, *map(str, frame.columns)], _MOST_ROWS // 2
+    if len(frame) <= most:
+        return Table(headers, render(frame))
+    gap = ["..."] * len(headers)
+    return Table(headers, [*render(frame.iloc[:half]), gap, *render(frame.iloc[-half:])])
+
+
+def _joined(label: object) -> str:
+    return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
 def _corner(index: pd.Index, default: str) -> str:
@@ -179,13 +155,9 @@ def _corner(index: pd.Index, default: str) -> str:
 
 def of_contest(contest: Contest) -> Summary:
     table = contest.table.drop(columns="change", errors="ignore")
-    rendered = _frame(table, _corner(table.index, "model"), clip=len(table) > 200)
-    best = _frame(table.iloc[[contest.winner]], "").rows[0][0]
-    parts: list[str | Table] = [
-        f"Least test error: {best}, with test RMS "
-        f"{number(table['test_rms'].iloc[contest.winner])}.",
-        rendered,
-    ]
+    best, rms = _joined(table.index[contest.winner]), table["test_rms"].iloc[contest.winner]
+    parts: list[str | Table] = [f"Least test error: {best}, with test RMS {number(rms)}."]
+    parts.append(_frame(table, _corner(table.index, "model"), most=200))
     if table["test_rms"].isna().any():
         parts.append("A test error of NaN marks a candidate that cannot predict the test rows.")
     if table["aic"].isna().any():
@@ -195,9 +167,8 @@ def of_contest(contest: Contest) -> Summary:
 
 def of_many(many: Many) -> Summary:
     results, shown = many.rows, many.names[:_LONG_CATEGORY]
-    frame = pd.DataFrame(
-        np.vstack([results.rms, results.theta[: len(shown)]]).T, many.index, ["rms", *shown]
-    )
+    values = np.vstack([results.rms, results.theta[: len(shown)]])
+    frame = pd.DataFrame(values.T, many.index, ["rms", *shown])
     frame.insert(0, "nobs", results.nobs, allow_duplicates=True)
     parts: list[str | Table] = [_frame(frame, _corner(many.index, many.unit)), *many.cautions]
     if len(shown) < len(many.names):
@@ -235,8 +206,7 @@ def side_by_side(models: Mapping[str, Model]) -> Summary:
         "Test RMS": lambda m: m.validation.rms if m.validation else "",
         "Standard errors": lambda m: m.covariance.kind if m.covariance else f"none: {m.method}",
     }
-    rows += [
-        [label, *(number(get(model)) for model in models.values())] for label, get in footer.items()
-    ]
+    for label, get in footer.items():
+        rows.append([label, *(number(get(model)) for model in models.values())])
     note = "Standard errors are in parentheses. * p < 0.05, ** p < 0.01, *** p < 0.001."
     return Summary("Models side by side", [Table(["", *models], rows), note])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lsqformula.errors import DataError, require
@@ -27,24 +28,24 @@ def open_source(data: Any) -> Frame | LazySource | None:
 
 
 def _scan(query: Any) -> Stream:
-    failure = require("polars", "polars").exceptions.PolarsError
+    polars = require("polars", "polars")
 
-    def read(names: Collection[str]) -> Iterator[Frame]:
+    @contextmanager
+    def running() -> Iterator[None]:
         try:
-            for batch in query.select([pl_column(name) for name in names]).collect_batches(
-                chunk_size=PARTITION_ROWS
-            ):
-                yield _frame(batch, "the polars query")
-        except failure as error:
+            yield
+        except polars.exceptions.PolarsError as error:
             raise DataError(f"The polars query failed: {error}") from error
 
-    try:
+    with running():
         order = query.collect_schema().names()
-    except failure as error:
-        raise DataError(f"The polars query failed: {error}") from error
 
-    def pl_column(name: str) -> Any:  # by position, as a name like "^a$" would be a pattern
-        return require("polars", "polars").nth(order.index(name))
+    def read(names: Collection[str]) -> Iterator[Frame]:
+        # By position, as a name like "^a$" would be a pattern.
+        chosen = query.select([polars.nth(order.index(name)) for name in names])
+        with running():
+            for batch in chosen.collect_batches(chunk_size=PARTITION_ROWS):
+                yield _frame(batch, "the polars query")
 
     return Stream(read, dict.fromkeys(order), numbered=True)
 

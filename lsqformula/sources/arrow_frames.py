@@ -22,12 +22,8 @@ def in_memory(data: Any, label: str = "the data") -> Frame | None:
         return Frame(names, pd.RangeIndex(len(data)), read, label)
     if type(data).__name__ == "DataFrame":
         data = data.clone()
-        return Frame(
-            dict.fromkeys(data.columns),
-            pd.RangeIndex(len(data)),
-            lambda name: _polars_series(data[name]),
-            label,
-        )
+        names, index = dict.fromkeys(data.columns), pd.RangeIndex(len(data))
+        return Frame(names, index, lambda name: _polars_series(data[name]), label)
     return None
 
 

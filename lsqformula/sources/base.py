@@ -89,10 +89,8 @@ class Fingerprint(NamedTuple):
     @classmethod
     def of(cls, frame: Frame) -> "Fingerprint":
         odd = np.arange(2 * frame.start + 1, 2 * (frame.start + len(frame)), 2, dtype=np.uint64)
-        return cls(
-            len(frame),
-            {name: int(np.einsum("i,i", _bits(s), odd)) for name, s in frame.columns.items()},
-        )
+        sums = {name: int(np.einsum("i,i", _bits(s), odd)) for name, s in frame.columns.items()}
+        return cls(len(frame), sums)
 
     def merge(self, other: "Fingerprint") -> "Fingerprint":
         sums = {name: (total + other.sums[name]) % 2**64 for name, total in self.sums.items()}
@@ -104,9 +102,8 @@ class Fingerprint(NamedTuple):
         if self.rows != earlier.rows:
             change = f"it had {earlier.rows:,} rows, then {self.rows:,}"
         else:
-            change = (
-                f"column {next(n for n in self.sums if self.sums[n] != earlier.sums[n])!r} changed"
-            )
+            changed = next(name for name in self.sums if self.sums[name] != earlier.sums[name])
+            change = f"column {changed!r} changed"
         raise DataError(
             f"The source differs between passes: {change}. It must give the same rows in the same "
             "order each time; open it afresh, fix any seed, and give a query an ORDER BY."
@@ -115,12 +112,7 @@ class Fingerprint(NamedTuple):
 
 def _bits(series: pd.Series) -> Any:
     if series.dtype.kind in "biuf":
-        values = (
-            series.to_numpy()
-            if isinstance(series.dtype, np.dtype)
-            else series.to_numpy(float, na_value=np.nan)
-        )
-        return values.astype(float, copy=False).view(np.uint64)
+        return series.to_numpy(float, na_value=np.nan).view(np.uint64)
     try:
         return pd.util.hash_pandas_object(series, index=False).to_numpy()
     except TypeError:  # containers, which the design refuses by name

@@ -47,9 +47,7 @@ class Partitioned(LazySource):
         parts = self._frame.to_delayed()
         starts = accumulate(self._sizes or [0] * len(parts), initial=0)
         run = dask.delayed(_Task(function), pure=False)
-        return [
-            run(part, number, start) for number, (part, start) in enumerate(zip(parts, starts), 1)
-        ]
+        return list(map(run, parts, range(1, len(parts) + 1), starts))
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
         def both(frame: Frame) -> tuple[T, Fingerprint]:
@@ -79,13 +77,9 @@ class Partitioned(LazySource):
 
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
         meta = function(self.first().take(slice(0)))
+        divisions = self._frame.divisions if self._frame.known_divisions else None
         frames = require("dask.dataframe", "dask")
-        return frames.from_delayed(
-            self._each(function),
-            meta,
-            self._frame.divisions if self._frame.known_divisions else None,
-            verify_meta=False,
-        )
+        return frames.from_delayed(self._each(function), meta, divisions, verify_meta=False)
 
 
 class _Task:

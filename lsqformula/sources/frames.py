@@ -64,11 +64,11 @@ class Frame:
         """One more column, which the formula's `.` must be told to leave out."""
         if self.read is None:
             return replace(self, columns={**self.columns, name: values})
-        return replace(
-            self,
-            columns={**self.columns, name: None},
-            read=lambda n: values if n == name else self.series(n),
-        )
+
+        def read(wanted: str) -> pd.Series:
+            return values if wanted == name else self.series(wanted)
+
+        return replace(self, columns={**self.columns, name: None}, read=read)
 
     def take(self, rows: Any) -> "Frame":
         """Some rows of a snapshot, by position."""

@@ -21,6 +21,8 @@ from lsqformula.sources.streams import Stream
 T = TypeVar("T")
 pq = require("pyarrow.parquet", "arrow")
 _PARTITION_CELLS = 8 * PARTITION_ROWS
+_ALIKE = dict.fromkeys(("int", "uint", "halffloat", "float", "decimal", "bool"), "double")
+_ALIKE["timestamp"] = "date"
 
 
 class _File(NamedTuple):
@@ -66,9 +68,11 @@ def _paths(location: str) -> list[str]:
             f"No file at {location!r}. Give a Parquet file, a folder of them, or a glob."
         )
     # part.2 comes before part.10, as in the frame that was written.
-    return sorted(
-        paths, key=lambda p: [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", p))]
-    )
+    return sorted(paths, key=_natural)
+
+
+def _natural(path: str) -> list[int | str]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]
 
 
 def _folder_keys(location: str, paths: list[str]) -> list[dict[str, Any]]:
@@ -80,9 +84,8 @@ def _folder_keys(location: str, paths: list[str]) -> list[dict[str, Any]]:
         dataset = datasets.dataset(
             paths, format="parquet", partitioning="hive", partition_base_dir=base
         )
-        keys = [
-            datasets.get_partition_keys(f.partition_expression) for f in dataset.get_fragments()
-        ]
+        expressions = [fragment.partition_expression for fragment in dataset.get_fragments()]
+        keys = list(map(datasets.get_partition_keys, expressions))
     return [
         {name: pa.scalar(value, dataset.schema.field(name).type) for name, value in found.items()}
         for found in keys
@@ -94,17 +97,8 @@ def check_types(schemas: Iterable[tuple[str, Any]], names: Collection[str]) -> N
 
     def kind(held: Any) -> str:
         held = held.value_type if pa.types.is_dictionary(held) else held
-        numeric = (
-            pa.types.is_integer,
-            pa.types.is_floating,
-            pa.types.is_decimal,
-            pa.types.is_boolean,
-        )
-        return (
-            "numbers"
-            if any(test(held) for test in numeric)
-            else re.sub(r"^large_|_view|[\[\d].*", "", str(held)).replace("timestamp", "date")
-        )
+        family = re.sub(r"^large_|_view|[\[\d].*", "", str(held))
+        return _ALIKE.get(family, family)
 
     files = list(schemas)
     for name in names:

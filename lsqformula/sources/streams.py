@@ -68,11 +68,9 @@ class Stream(LazySource):
                 if not start:
                     self._head = Fingerprint.of(frame.take(slice(1))).check(self._head)
                 start += len(frame)
-                yield (
-                    replace(frame, index=pd.RangeIndex(frame.start, start))
-                    if self._numbered
-                    else frame
-                )
+                if self._numbered:
+                    frame = replace(frame, index=pd.RangeIndex(frame.start, start))
+                yield frame
         if not start:
             yield Frame({name: pd.Series(dtype=float) for name in self.columns}, pd.RangeIndex(0))
 

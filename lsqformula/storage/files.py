@@ -13,8 +13,18 @@ from lsqformula import limits
 from lsqformula.errors import ModelFileError
 from lsqformula.models.model import Model
 from lsqformula.storage import records
+from lsqformula.storage.values import check
 
 FORMAT, VERSION = "lsqformula model", 1
+_MALFORMED = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    AssertionError,
+)
 Location = str | os.PathLike[str]
 
 
@@ -45,51 +55,30 @@ def _checksum(content: Any) -> str:
 
 def save(model: Model, path: Location) -> None:
     content = records.write(model)
-    write_atomically(
-        path,
-        _compact(
-            {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), "model": content}
-        )
-        + "\n",
-    )
+    saved = {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), "model": content}
+    write_atomically(path, _compact(saved) + "\n")
 
 
 def load(path: Location, context: Mapping[str, Any]) -> Model:
-    file = Path(path).expanduser()
-    limits.check(
-        file.stat().st_size,
-        limits.FILE_BYTES,
-        f"{str(path)!r} has {{}} bytes",
-        "It is not a saved model.",
-    )
+    file, what = Path(path).expanduser(), f"{str(path)!r} has {{}} bytes"
+    limits.check(file.stat().st_size, limits.FILE_BYTES, what, "It is not a saved model.")
     try:
         saved = json.loads(file.read_bytes())
-        if (
-            saved["format"] != FORMAT
-            or not isinstance(saved["version"], int)
-            or saved["version"] < 1
-        ):
-            raise ValueError("it has another format")
+        ours = saved["format"] == FORMAT and isinstance(saved["version"], int)
+        check(ours and saved["version"] >= 1, "it has another format")
         if saved["version"] > VERSION:
             raise ModelFileError(
                 f"{str(path)!r} has format version {saved['version']}, which is newer than the "
                 f"version {VERSION} that this release reads. Upgrade lsqformula."
             )
-        if saved["sha256"] != _checksum(saved["model"]):
-            raise ValueError("its checksum shows that it was altered")
+        check(
+            saved["sha256"] == _checksum(saved["model"]), "its checksum shows that it was altered"
+        )
         model = records.read(saved["model"], context)
         _ = model.theta, model.covariance and model.bse
     except ModelFileError:
         raise
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        AssertionError,
-    ) as error:
+    except _MALFORMED as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise ModelFileError(
             f"{str(path)!r} is truncated, malformed or not a saved model ({reason}). Save the fit "

@@ -106,12 +106,14 @@ def _write_term(name: str, node: Node) -> Saved:
 
 def _write_design(design: Design) -> Saved:
     def coding(c: Coding) -> Saved:
-        arrays = {"picks": write_array(c.picks), "matrix": write_array(c.matrix)}
-        return (
-            _write_term(c.name, c.node)
-            | arrays
-            | {"fields": c.fields, "levels": _maybe(write_index, c.levels), "prefix": c.prefix}
-        )
+        return {
+            **_write_term(c.name, c.node),
+            "picks": write_array(c.picks),
+            "fields": c.fields,
+            "levels": _maybe(write_index, c.levels),
+            "matrix": write_array(c.matrix),
+            "prefix": c.prefix,
+        }
 
     numbers = {id(c): i for i, c in enumerate(design.codings)}
     return {
@@ -141,18 +143,11 @@ def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
         (name, node), levels = named(part), _maybe(read_index, part["levels"])
         picks = None if part["picks"] is None else read_array(part["picks"], None, dtype=np.intp)
         fields = None if part["fields"] is None else list(map(_text, part["fields"]))
-        matrix = (
-            None
-            if part["matrix"] is None
-            else read_array(part["matrix"], len(part["fields"]), len(part["levels"]["values"]))
-        )
+        matrix = None
         if levels is not None:
-            check(
-                picks is not None
-                and levels.is_unique
-                and ((picks >= 0) & (picks < len(levels))).all(),
-                "levels do not match",
-            )
+            matrix = _maybe(read_array, part["matrix"], len(fields or ()), len(levels))
+            within = picks is not None and ((picks >= 0) & (picks < len(levels))).all()
+            check(within and levels.is_unique, "levels do not match")
         return Coding(node, name, picks, fields, levels, matrix, _text(part["prefix"]))
 
     codings = [coding(part) for part in saved["factors"]]
@@ -169,18 +164,12 @@ def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
         entangled=tuple(map(_text, saved["entangled"])),
         origin=(read_array(saved["shift"], None), read_array(saved["scale"], None)),
     )
-    check(
-        design.storage in get_args(Storage) and set(design.kinds.values()) <= set(get_args(Kind)),
-        "a kind is unknown",
-    )
-    check(
-        len(design.responses) == 1 and len(design.shift) == len(design.scale) == design.layout.size,
-        "sizes do not match",
-    )
-    check(
-        design.names == saved["names"] and design.positions.tolist() == saved["positions"],
-        "its terms do not match its names",
-    )
+    check(design.storage in get_args(Storage), "its storage is unknown")
+    check(set(design.kinds.values()) <= set(get_args(Kind)), "a kind is unknown")
+    check(len(design.responses) == 1, "it has several responses")
+    check(len(design.shift) == len(design.scale) == design.layout.size, "sizes do not match")
+    check(design.names == saved["names"], "its terms do not match its names")
+    check(design.positions.tolist() == saved["positions"], "its terms do not match its columns")
     check(set(column_names(*design.predictors)) <= set(design.kinds), "a column has no kind")
     return design
 
@@ -189,11 +178,9 @@ def _write_estimate(estimate: Estimate) -> Saved:
     solution = estimate.solution
     combinations = {"residual": solution.residual, "root": solution.root, "null": solution.null}
     arrays = ("ssr", "kept", "aliased", "slack", "group_weights", "low")
+    pairs = {name: [c.matrix, c.offsets] for name, c in combinations.items()}
     return {
-        **{
-            name: [write_array(c.matrix), write_array(c.offsets)]
-            for name, c in combinations.items()
-        },
+        **{name: list(map(write_array, pair)) for name, pair in pairs.items()},
         **{name: write_array(getattr(solution, name)) for name in arrays},
         "delicate": solution.delicate,
         "sums": list(map(write_value, estimate.sums)),
@@ -204,16 +191,13 @@ def _write_estimate(estimate: Estimate) -> Saved:
 def _read_estimate(saved: Saved, design: Design) -> Estimate:
     size, groups = design.layout.size, design.groups
     kept, aliased = (read_array(saved[name], None, dtype=np.intp) for name in ("kept", "aliased"))
-    check(
-        sorted([*kept, *aliased]) == sorted(design.order), "its solution does not match its terms"
-    )
+    check(sorted([*kept, *aliased]) == sorted(design.order), "its solution lacks some terms")
 
     def combination(name: str, count: int | None) -> Combination:
         matrix = read_array(saved[name][0], size, count)
         check(np.isfinite(matrix).all(), "a coefficient is not finite")
-        return Combination(
-            matrix, read_array(saved[name][1], groups, matrix.shape[1]) if groups else None
-        )
+        offsets = read_array(saved[name][1], groups, matrix.shape[1]) if groups else None
+        return Combination(matrix, offsets)
 
     solution = Solution(
         residual=combination("residual", 1),
@@ -229,12 +213,8 @@ def _read_estimate(saved: Saved, design: Design) -> Estimate:
     )
     rows, *sums = map(read_value, saved["sums"])
     check(rows > 0 and sums[0] > 0, "it has no rows")
-    return Estimate(
-        design,
-        solution,
-        Sums(int(rows), *map(float, sums)),
-        {int(i): float(v) for i, v in saved["pinned"]},
-    )
+    pinned = {int(i): float(value) for i, value in saved["pinned"]}
+    return Estimate(design, solution, Sums(int(rows), *map(float, sums)), pinned)
 
 
 def _write_covariance(covariance: Covariance) -> Saved:
@@ -249,63 +229,44 @@ def _write_covariance(covariance: Covariance) -> Saved:
 
 
 def _read_covariance(saved: Saved, estimate: Estimate) -> Covariance:
-    width, groups = (
-        len(estimate.solution.root) + (estimate.baseline is not None),
-        estimate.design.groups,
-    )
+    width, groups = estimate.coordinates, estimate.design.groups
 
     def meat(parts: list[Any]) -> Meat:
         inner = read_array(parts[0], *[width] * min(len(parts[0]["shape"]), 2))
-        return Meat(
-            inner,
-            _maybe(read_array, parts[1], groups, width),
-            read_array(parts[2], groups) if groups else None,
-        )
+        levels = read_array(parts[2], groups) if groups else None
+        return Meat(inner, _maybe(read_array, parts[1], groups, width), levels)
 
-    sigma2, unknown = float(read_value(saved["sigma2"])), _maybe(meat, saved["unknown"])
     return Covariance(
-        _text(saved["kind"]),
-        int(saved["df"]),
-        sigma2,
-        meat(saved["meat"]),
-        unknown,
-        _text(saved["reason"]),
+        kind=_text(saved["kind"]),
+        df=int(saved["df"]),
+        sigma2=float(read_value(saved["sigma2"])),
+        meat=meat(saved["meat"]),
+        unknown=_maybe(meat, saved["unknown"]),
+        reason=_text(saved["reason"]),
     )
 
 
 def _write_validation(validation: Validation) -> Saved:
-    arrays = {
-        name: write_array(getattr(validation, name))
-        for name in ("train", "test", "tested", "theta", "known_spread")
-    }
+    arrays = "train", "test", "tested", "theta", "known_spread"
     return {
         "scheme": validation.scheme,
         "labels": write_index(validation.labels),
         "by_row": validation.by_row,
-        **arrays,
+        **{name: write_array(getattr(validation, name)) for name in arrays},
     }
 
 
 def _read_validation(saved: Saved, width: int) -> Validation:
     labels = read_index(saved["labels"])
-    train, test = (
-        read_array(saved[name], len(labels), len(Sums._fields)) for name in ("train", "test")
-    )
-    tested, theta = (
-        read_array(saved["tested"], len(labels)),
-        read_array(saved["theta"], len(labels), width),
-    )
-    spread = _maybe(read_array, saved["known_spread"], 3, width)
     return Validation(
-        _text(saved["scheme"]),
-        labels,
-        train,
-        test,
-        tested,
-        theta,
-        None,
-        bool(saved["by_row"]),
-        spread,
+        scheme=_text(saved["scheme"]),
+        labels=labels,
+        train=read_array(saved["train"], len(labels), len(Sums._fields)),
+        test=read_array(saved["test"], len(labels), len(Sums._fields)),
+        tested=read_array(saved["tested"], len(labels)),
+        thetas=read_array(saved["theta"], len(labels), width),
+        by_row=bool(saved["by_row"]),
+        known_spread=_maybe(read_array, saved["known_spread"], 3, width),
     )
 
 
@@ -324,25 +285,14 @@ def _write_calendar(calendar: Calendar) -> Saved:
 def _read_calendar(saved: Saved) -> Calendar:
     labels, first, last = (read_index(saved[name]) for name in ("labels", "first", "last"))
     grid = None if saved["grid"] is None else Grid(*saved["grid"])
+    spacings = ("grid",) if grid else ("trading days", "irregular", "rows")
     check(
-        saved["spacing"] in (("grid",) if grid else ("trading days", "irregular", "rows")),
-        "its spacing is unknown",
+        saved["spacing"] in spacings and (grid is None or grid.step > 0), "its spacing is unknown"
     )
-    check(
-        len(labels) == len(first) == len(last) and (grid is None or grid.step > 0),
-        "its calendar is inconsistent",
-    )
+    check(len(labels) == len(first) == len(last), "its calendar is inconsistent")
     time, panel = _maybe(_text, saved["time"]), _maybe(_text, saved["panel"])
-    return Calendar(
-        time,
-        panel,
-        saved["spacing"],
-        grid,
-        labels,
-        first,
-        last,
-        read_array(saved["counts"], len(labels), dtype=int),
-    )
+    counts = read_array(saved["counts"], len(labels), dtype=int)
+    return Calendar(time, panel, saved["spacing"], grid, labels, first, last, counts)
 
 
 def _write_history(past: History) -> Saved:
@@ -362,15 +312,7 @@ def _read_history(saved: Saved, design: Design) -> History:
         for name, values in saved["columns"]
     }
     labels, last = read_index(saved["labels"]), read_index(saved["last"])
-    check(
-        len(labels) == len(last) and all(len(c) == length * len(last) for c in columns.values()),
-        "its history is incomplete",
-    )
-    return History(
-        length,
-        columns,
-        labels,
-        last,
-        read_array(saved["counters"], 3, len(last)),
-        bool(saved["month_ends"]),
-    )
+    complete = all(len(column) == length * len(last) for column in columns.values())
+    check(complete and len(labels) == len(last), "its history is incomplete")
+    counters = read_array(saved["counters"], 3, len(last))
+    return History(length, columns, labels, last, counters, bool(saved["month_ends"]))

@@ -59,11 +59,8 @@ def write_value(value: Any) -> Any:
     if isinstance(value, int | str):
         return value
     if isinstance(value, tuple | list | set | range):
-        return {
-            type(value).__name__ if type(value) in (list, set) else "tuple": [
-                write_value(v) for v in value
-            ]
-        }
+        tag = type(value).__name__ if type(value) in (list, set) else "tuple"
+        return {tag: list(map(write_value, value))}
     if isinstance(value, np.ndarray):
         return {"array": write_value(value.tolist())}
     if isinstance(value, dict):
@@ -120,13 +117,10 @@ def write_array(array: Array | None) -> Any:
 
 def read_array(saved: Any, *shape: int | None, dtype: type = float) -> Array:
     """An array of the given shape, in which None stands for any length."""
-    array: Array = np.array(
-        [read_value(v) if type(v) is dict else v for v in saved["values"]], dtype
-    ).reshape(saved["shape"])
-    check(
-        array.ndim == len(shape) and all(n in (None, m) for n, m in zip(shape, array.shape)),
-        "an array has the wrong shape",
-    )
+    values = [read_value(v) if type(v) is dict else v for v in saved["values"]]
+    array: Array = np.array(values, dtype).reshape(saved["shape"])
+    fits = all(wanted in (None, found) for wanted, found in zip(shape, array.shape))
+    check(fits and array.ndim == len(shape), "an array has the wrong shape")
     return array
 
 
@@ -148,9 +142,8 @@ def read_index(saved: Any) -> pd.Index:
 
 def write_series(series: pd.Series, name: str) -> dict[str, Any]:
     dated = dtypes.kind_of(series, name) == "date"
-    return write_index(
-        pd.Index(dtypes.as_dates(series) if dated else series.tolist(), tupleize_cols=False)
-    )
+    values = dtypes.as_dates(series) if dated else series.tolist()
+    return write_index(pd.Index(values, tupleize_cols=False))
 
 
 def write_node(node: Node) -> Any:
@@ -163,15 +156,12 @@ def write_node(node: Node) -> Any:
             return {"object": write_value(node.value.value)}
         except ModelFileError:
             return {"supplied": _name(node.value)}
-    function = (
-        {"function": node.function}
-        if isinstance(node.function, str)
-        else {"own": _name(node.function)}
-    )
-    options = (
-        {"options": {key: write_node(value) for key, value in node.options}} if node.options else {}
-    )
-    return {**function, "args": [write_node(arg) for arg in node.args], **options}
+    saved: dict[str, Any] = {"args": list(map(write_node, node.args))}
+    if node.options:
+        saved["options"] = {key: write_node(value) for key, value in node.options}
+    if isinstance(node.function, Foreign):
+        return {"own": _name(node.function), **saved}
+    return {"function": node.function, **saved}
 
 
 def _name(foreign: Foreign) -> str:
@@ -198,34 +188,25 @@ def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
         return Const(_supplied(saved["supplied"], context))
     args = tuple(read_node(arg, context, depth + 1) for arg in saved["args"])
     if "own" in saved:
-        options = tuple(
-            (key, read_node(value, context, depth + 1))
-            for key, value in saved.get("options", {}).items()
-        )
+        given = saved.get("options", {})
+        options = tuple((key, read_node(given[key], context, depth + 1)) for key in given)
         return Call(_supplied(saved["own"], context), args, options)
-    name = saved["function"]
-    check(
-        name in ROWWISE or name in ON_SERIES or name in TEMPORAL,
-        f"{name!r} is not a known function",
-    )
+    _check_call(saved["function"], args)
+    return Call(saved["function"], args)
+
+
+def _check_call(name: str, args: tuple[Node, ...]) -> None:
+    check(name in {*ROWWISE, *ON_SERIES, *TEMPORAL}, f"{name!r} is not a known function")
     # A further argument would be the array that NumPy writes to.
-    check(
-        len(args) == UFUNCS[name].nin if name in UFUNCS else name != "round" or len(args) == 2,
-        f"{name} has the wrong arguments",
-    )
+    arity = UFUNCS[name].nin if name in UFUNCS else 2 if name == "round" else len(args)
+    check(len(args) == arity, f"{name} has the wrong arguments")
+    values = [arg.value if isinstance(arg, Const) else None for arg in args]
     if name in _SIZES:
-        size = getattr(args[_SIZES[name][0]], "value", None)
-        check(isinstance(size, int) and 0 <= size <= _SIZES[name][1], f"{name} is past its limit")
-    lengths = [
-        len(args),
-        *(
-            len(a.value)
-            for a in args
-            if isinstance(a, Const) and isinstance(a.value, tuple) and name != "isin"
-        ),
-    ]
-    check(max(lengths) <= 2 * limits.BASIS_COLUMNS, f"{name} is past its limit")
-    return Call(name, args)
+        position, limit = _SIZES[name]
+        size = values[position]
+        check(isinstance(size, int) and 0 <= size <= limit, f"{name} is past its limit")
+    lengths = [len(value) for value in values if isinstance(value, tuple) and name != "isin"]
+    check(max([len(args), *lengths]) <= 2 * limits.BASIS_COLUMNS, f"{name} is past its limit")
 
 
 def _supplied(name: str, context: Mapping[str, Any]) -> Foreign:
