@@ -63,7 +63,7 @@ def frame():
 def small_blocks(monkeypatch):
     """Makes a few hundred rows span many blocks and threads."""
     from lsqformula.design import summaries
-    from lsqformula.models import problem, rowwise
+    from lsqformula.models.solving import problem, rowwise
 
     for module in (gram, rowwise):
         monkeypatch.setattr(

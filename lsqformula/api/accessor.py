@@ -13,7 +13,8 @@ from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
 from lsqformula.design.text import quoted
 from lsqformula.errors import whole_number
-from lsqformula.models import capm, matrix, rolling
+from lsqformula.models.many import capm, rolling
+from lsqformula.models.solving import matrix
 from lsqformula.sources import open_source
 
 _ROW_OPTIONS = "time", "panel", "missing", "context"

@@ -7,9 +7,10 @@ from lsqformula.api.comparison import Comparison, fitted
 from lsqformula.api.fits import Fits
 from lsqformula.api.scope import caller_scope
 from lsqformula.errors import OptionError, nearest, warn
-from lsqformula.models import groups, responses, selection, stepwise
-from lsqformula.models.job import Request, as_list
-from lsqformula.models.many import Many
+from lsqformula.models.choice import selection, stepwise
+from lsqformula.models.many import groups, responses
+from lsqformula.models.many.results import Many
+from lsqformula.models.solving.job import Request, as_list
 
 
 class Options(TypedDict, total=False):

@@ -9,9 +9,9 @@ import pandas as pd
 from lsqformula.api.fit import Fit
 from lsqformula.caching import cached_property
 from lsqformula.errors import warn
-from lsqformula.models import fitting
-from lsqformula.models.contest import Contest
-from lsqformula.models.job import Job
+from lsqformula.models.choice.contest import Contest
+from lsqformula.models.fitted import fitting
+from lsqformula.models.solving.job import Job
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary
 

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from lsqformula.design.design import Design
-from lsqformula.models.validation import Validation
+from lsqformula.models.fitted.validation import Validation
 from lsqformula.report import summaries
 from lsqformula.report.document import Summary, number
 

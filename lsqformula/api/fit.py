@@ -14,10 +14,11 @@ from lsqformula.api.plotting import FitPlots
 from lsqformula.caching import cached_property
 from lsqformula.errors import OptionError
 from lsqformula.linalg.precise import Array
-from lsqformula.models import anova, diagnostics, forecast, inference, prediction
-from lsqformula.models.baselines import baselines
-from lsqformula.models.covariance import t_quantile
-from lsqformula.models.model import Model
+from lsqformula.models.fitted import anova, diagnostics, inference, prediction
+from lsqformula.models.fitted.covariance import t_quantile
+from lsqformula.models.fitted.model import Model
+from lsqformula.models.series import forecast
+from lsqformula.models.series.baselines import baselines
 from lsqformula.report import page, summaries
 from lsqformula.report.document import Summary, number
 from lsqformula.sources.frames import snapshot

@@ -9,7 +9,7 @@ import pandas as pd
 from lsqformula.api.fit import Fit
 from lsqformula.caching import cached_property
 from lsqformula.errors import LsqError, OptionError, UnavailableError, nearest
-from lsqformula.models.many import Many
+from lsqformula.models.many.results import Many
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary
 from lsqformula.sources.frames import snapshot

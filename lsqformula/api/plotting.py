@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lsqformula.errors import OptionError
-from lsqformula.models.model import Model
+from lsqformula.models.fitted.model import Model
 from lsqformula.report import plots
 
 

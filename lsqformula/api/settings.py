@@ -3,8 +3,8 @@
 from typing import Any
 
 from lsqformula.errors import OptionError, whole_number
-from lsqformula.models.options import SupportVectors, non_negative
-from lsqformula.models.schemes import Forward, Holdout, KFold, Labelled, LeaveOneOut, Scheme
+from lsqformula.models.rows.schemes import Forward, Holdout, KFold, Labelled, LeaveOneOut, Scheme
+from lsqformula.models.solving.options import SupportVectors, non_negative
 
 
 def kfold(

@@ -13,10 +13,11 @@ from lsqformula.design.nodes import Column, calls, column_names, describe
 from lsqformula.design.table import Rows
 from lsqformula.errors import OptionError, UnavailableError, nearest
 from lsqformula.linalg.precise import Array
-from lsqformula.models import prediction, rowwise
-from lsqformula.models.many import Many
-from lsqformula.models.model import Model
-from lsqformula.models.paths import level_of
+from lsqformula.models.fitted import prediction
+from lsqformula.models.fitted.model import Model
+from lsqformula.models.many.results import Many
+from lsqformula.models.series.paths import level_of
+from lsqformula.models.solving import rowwise
 
 _CURVE_POINTS = 200
 

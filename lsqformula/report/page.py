@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from lsqformula.errors import require
-from lsqformula.models.forecast import is_timed
-from lsqformula.models.model import Model
+from lsqformula.models.fitted.model import Model
+from lsqformula.models.series.forecast import is_timed
 from lsqformula.report import plots, summaries
 
 _STYLE = """

@@ -8,12 +8,14 @@ import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import UnavailableError, require
 from lsqformula.linalg.precise import Array
-from lsqformula.models import curves, diagnostics, forecast, prediction
-from lsqformula.models.contest import Contest
-from lsqformula.models.covariance import t_quantile
-from lsqformula.models.many import Many
-from lsqformula.models.model import Model
-from lsqformula.models.validation import Validation
+from lsqformula.models import curves
+from lsqformula.models.choice.contest import Contest
+from lsqformula.models.fitted import diagnostics, prediction
+from lsqformula.models.fitted.covariance import t_quantile
+from lsqformula.models.fitted.model import Model
+from lsqformula.models.fitted.validation import Validation
+from lsqformula.models.many.results import Many
+from lsqformula.models.series import forecast
 from lsqformula.report.summaries import lines_of
 
 _MOST_POINTS = 20_000

@@ -11,13 +11,13 @@ import pandas as pd
 from lsqformula.design.design import Design
 from lsqformula.errors import UnavailableError
 from lsqformula.linalg.precise import Array
-from lsqformula.models import fitting, inference
-from lsqformula.models.contest import Contest
-from lsqformula.models.covariance import t_quantile
-from lsqformula.models.forecast import is_timed
-from lsqformula.models.many import Many
-from lsqformula.models.model import Model
-from lsqformula.models.validation import Validation, pooled_rms
+from lsqformula.models.choice.contest import Contest
+from lsqformula.models.fitted import fitting, inference
+from lsqformula.models.fitted.covariance import t_quantile
+from lsqformula.models.fitted.model import Model
+from lsqformula.models.fitted.validation import Validation, pooled_rms
+from lsqformula.models.many.results import Many
+from lsqformula.models.series.forecast import is_timed
 from lsqformula.report.document import Summary, Table, number
 
 _LONG_CATEGORY = 30

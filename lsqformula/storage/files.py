@@ -11,7 +11,7 @@ from typing import Any
 
 from lsqformula import limits
 from lsqformula.errors import ModelFileError
-from lsqformula.models.model import Model
+from lsqformula.models.fitted.model import Model
 from lsqformula.storage import records
 from lsqformula.storage.values import check
 

@@ -16,13 +16,13 @@ from lsqformula.design.spec import Named, reach
 from lsqformula.errors import ModelFileError
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.solver import Solution
-from lsqformula.models.covariance import Covariance, Meat
-from lsqformula.models.estimate import Estimate, Sums
-from lsqformula.models.forecast import is_timed
-from lsqformula.models.history import History, history
-from lsqformula.models.model import Model
-from lsqformula.models.sample import Tally
-from lsqformula.models.validation import Validation
+from lsqformula.models.fitted.covariance import Covariance, Meat
+from lsqformula.models.fitted.model import Model
+from lsqformula.models.fitted.validation import Validation
+from lsqformula.models.rows.sample import Tally
+from lsqformula.models.series.forecast import is_timed
+from lsqformula.models.series.history import History, history
+from lsqformula.models.solving.estimate import Estimate, Sums
 from lsqformula.storage.values import (
     check,
     read_array,

@@ -1,0 +1,1 @@
+"""Many candidate models, scored from Grams that they share."""

@@ -1,0 +1,1 @@
+"""One fitted model: its covariance, validation, predictions and tests."""

@@ -1,0 +1,1 @@
+"""One formula fitted many times: by response, by group or by window."""

@@ -1,0 +1,1 @@
+"""What a fitted time series model can say beyond its rows."""

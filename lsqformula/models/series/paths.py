@@ -1,0 +1,195 @@
+"""Series continued by iteration: each step's prediction becomes the next step's lag."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.design import dtypes
+from lsqformula.design.clock import Calendar, Clock
+from lsqformula.design.filling import Filler
+from lsqformula.design.nodes import Call, Column, Const, Node, call, column_names, describe
+from lsqformula.design.table import Rows, Table
+from lsqformula.errors import DataError, UnavailableError, listing
+from lsqformula.linalg.precise import Array
+from lsqformula.models.fitted import prediction
+from lsqformula.models.fitted.model import Model
+from lsqformula.models.series.history import History, looked_back, taken
+from lsqformula.models.solving import rowwise
+
+_INVERSES: dict[Any, Callable[..., Array]] = {
+    "log": np.exp,
+    "log1p": np.expm1,
+    "log2": np.exp2,
+    "log10": lambda v: 10.0**v,
+    "sqrt": np.square,
+    "add": np.subtract,
+    "subtract": np.add,
+    "multiply": np.divide,
+    "divide": np.multiply,
+}
+
+
+def level_of(response: Node) -> tuple[Node, list[Node]]:
+    """The series under any differencing, and the lags that were subtracted from it."""
+    subtracted: list[Node] = []
+    while isinstance(response, Call) and response.function == "subtract":
+        series, earlier = response.args
+        if not (isinstance(earlier, Call) and earlier == call("lag", series, *earlier.args[1:])):
+            break
+        response = series
+        subtracted.append(earlier)
+    return response, subtracted
+
+
+def _undone(node: Node, values: Array, name: str) -> Array:
+    """The column's values that give the response these values."""
+    while not isinstance(node, Column):
+        function, args = (node.function, node.args) if isinstance(node, Call) else (None, ())
+        if function in ("add", "multiply") and isinstance(args[0], Const):
+            args = args[::-1]
+        constants = [arg.value for arg in args[1:] if isinstance(arg, Const)]
+        if function not in _INVERSES or len(constants) != len(args) - 1:
+            raise UnavailableError(
+                f"forecast cannot recover the lagged column from the response {name}. Compute the "
+                "response as a column first."
+            )
+        values, node = _INVERSES[function](values, *constants), args[0]
+    return values
+
+
+@dataclass(frozen=True)
+class _Ahead(Clock):
+    """A clock whose counters are given, as they run on past the data."""
+
+    given: Any = None
+
+    def counter(self, name: str) -> Array:
+        return self.given[("trend", "phase", "elapsed").index(name)].ravel()
+
+
+class Paths:
+    """Every series on one grid of steps: its history, then its future."""
+
+    def __init__(
+        self,
+        model: Model,
+        past: History,
+        calendar: Calendar,
+        future: dict[str, pd.Series],
+        elapsed: Array,
+    ) -> None:
+        self.estimate, self.calendar, self.length = model.estimate, calendar, past.length
+        design, (self.count, self.steps) = model.estimate.design, elapsed.shape
+        self.name, response = design.responses[0]
+        self.level, self.subtracted = level_of(response)
+        self.nodes = [*design.predictors, *self.subtracted]
+        self.fed = next((n for n in column_names(response) if n in looked_back(self.nodes)), None)
+        self.grid = np.arange(self.count * (self.length + self.steps)).reshape(self.count, -1)
+        self.columns = {
+            name: self._joined(past.columns.get(name), future.get(name))
+            for name in column_names(*self.nodes)
+        }
+        self.counters = past.counters[:, :, None] + np.arange(1 - self.length, self.steps + 1)
+        if calendar.spacing != "rows":
+            self.counters[2, :, : self.length], self.counters[2, :, self.length :] = np.nan, elapsed
+        self.values = np.full(self.grid.shape, np.nan)
+        if self.fed is not None:
+            known = past.columns[self.fed]
+            numbers = dtypes.to_numbers(known, dtypes.kind_of(known, self.fed), self.fed)
+            self.values[:, : self.length] = numbers.reshape(self.count, -1)
+
+    def _joined(self, before: pd.Series | None, after: pd.Series | None) -> pd.Series:
+        parts: list[pd.Series] = []
+        rows, start = np.full(self.grid.shape, -1), 0
+        for part, span in ((before, slice(self.length)), (after, slice(self.length, None))):
+            if part is not None:
+                rows[:, span] = start + np.arange(len(part)).reshape(self.count, -1)
+                parts, start = [*parts, part], start + len(part)
+        if not parts:
+            return pd.Series(np.full(rows.size, np.nan))
+        return taken(pd.concat(parts, ignore_index=True), rows.ravel())
+
+    def rows(self, start: int, stop: int, values: Array) -> Rows:
+        """Future steps `start` to `stop` of every series, in a table that also holds their lags."""
+        span = slice(start, stop + self.length)
+        cells = self.grid[:, span]
+        columns = {name: series.take(cells.ravel()) for name, series in self.columns.items()}
+        if self.fed is not None:
+            columns[self.fed] = pd.Series(values[:, span].ravel())
+        width = cells.shape[1]
+        clock = _Ahead(
+            calendar=self.calendar,
+            times=pd.RangeIndex(cells.size),
+            edges=np.arange(self.count + 1) * width,
+            known=np.arange(self.count),
+            reach=self.length,
+            steps=np.tile(np.arange(width), self.count),
+            given=self.counters[:, :, span],
+        )
+        ahead = np.arange(cells.size).reshape(cells.shape)[:, self.length :]
+        return Table(columns, cells.size, 0, clock).rows(ahead.ravel())
+
+    def predict(self, rows: Rows) -> Array:
+        estimate, filler = self.estimate, Filler(self.estimate.design, targets=False)
+        values = rowwise.on_rows(estimate, filler, rowwise.predictions(estimate), rows)[0]
+        values += sum(rows.evaluate(node) for node in self.subtracted)
+        return values.reshape(self.count, -1)
+
+    def iterate(self) -> Array:
+        levels = np.empty((self.count, self.steps))
+        stride = 1 if self.fed else self.steps
+        for step in range(0, self.steps, stride):
+            rows = self.rows(step, step + stride, self.values)
+            self._check(rows)
+            levels[:, step : step + stride] = found = self.predict(rows)
+            if (failed := ~np.isfinite(found).ravel()).any():
+                prediction.explain_failure(self.estimate, rows.where(failed), strict=True)
+            if self.fed:
+                self.values[:, self.length + step] = _undone(self.level, found[:, 0], self.name)
+        return levels
+
+    def _check(self, rows: Rows) -> None:
+        def lacks(node: Node) -> bool:
+            if rows.table.kind(node) in dtypes.LABELS:
+                return bool(rows.table.series(node).iloc[rows.at].hasnans)
+            return bool(np.isnan(rows.stored(node)).any())
+
+        lacking = list(filter(lacks, [*self.estimate.design.predictor_inputs, *self.subtracted]))
+        if others := [name for name in column_names(*lacking) if name != self.fed]:
+            raise DataError(
+                f"The forecast needs future values of {listing(others)}. Pass them as a frame with "
+                "a row for each step: fit.forecast(steps, future)."
+            )
+        if lacking:
+            raise DataError(
+                f"The forecast needs {describe(lacking[0])}, which is missing at the end of the "
+                "series. Fill that value, or use fewer lags."
+            )
+
+    def shocks(self, levels: Array, sigma: float, own: Array) -> Array:
+        """The variance that each step gets from its own error and, through lags, earlier ones."""
+        memory = min(self.length, self.steps - 1)
+        if not (self.fed and memory):
+            return own
+        # The slope of each step on each lag, by nudging steps too far apart to share a lag.
+        slopes, steps = np.zeros((self.steps, self.count, memory)), np.arange(self.steps)
+        nudge = 0.1 * sigma + 1e-7 * np.abs(levels).max() or 1.0
+        for offset in range(min(memory + 1, self.steps)):
+            values, moved = self.values.copy(), steps[offset :: memory + 1]
+            nudged = levels[:, moved] + nudge
+            values[:, self.length + moved] = _undone(self.level, nudged, self.name)
+            change = (self.predict(self.rows(0, self.steps, values)) - levels) / nudge
+            lag = (steps - offset) % (memory + 1)
+            reached = (steps > offset) & (lag > 0)
+            slopes[reached, :, lag[reached] - 1] = change.T[reached]
+        state, variances = np.zeros((self.count, memory, memory)), np.empty_like(own)
+        for step in steps:
+            across = np.einsum("sij,sj->si", state, slopes[step])
+            variances[:, step] = own[:, step] + np.einsum("si,si->s", across, slopes[step])
+            state[:, 1:, 1:] = state[:, :-1, :-1]
+            state[:, 0, 1:] = state[:, 1:, 0] = across[:, :-1]
+            state[:, 0, 0] = variances[:, step]
+        return variances

@@ -1,0 +1,116 @@
+"""A call's arguments, resolved: the formula bound, the options checked, the rows chosen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lsqformula.design import learning
+from lsqformula.design.functions import LOOKBACK
+from lsqformula.design.nodes import Column, calls
+from lsqformula.design.plans import plan
+from lsqformula.design.spec import Spec, reach
+from lsqformula.errors import OptionError
+from lsqformula.models.rows.data import Data, Timing, attach, schema_of
+from lsqformula.models.rows.sample import Criteria, Sample, missing_refused
+from lsqformula.models.rows.schemes import Forward, Scheme, scheme_of
+from lsqformula.models.solving.options import Options
+from lsqformula.sources import Source, open_source
+from lsqformula.sources.frames import Frame
+
+_COUNTING = LOOKBACK | {"trend", "phase"}
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    spec: Spec
+    options: Options
+    sample: Sample
+    scheme: Scheme | None = None
+
+
+class Request(NamedTuple):
+    """The data and options, before any formula."""
+
+    source: Source
+    options: Options
+    cv: Any
+    keys: tuple[str, ...]  # of groups
+    extra: tuple[str, ...]  # those, and the columns that folds need
+
+    @classmethod
+    def of(
+        cls,
+        data: Any,
+        *,
+        cv: Any = None,
+        cluster: Any = None,
+        keys: Sequence[Any] = (),
+        **given: Any,
+    ) -> "Request":
+        source = data if isinstance(data, Source) else open_source(data)
+        for role in ("weights", "time", "panel"):
+            if given.get(role) is not None:
+                source, given[role] = attach(source, given[role], role)
+        source, clusters = _attach_all(source, as_list(cluster), "cluster")
+        source, groups = _attach_all(source, keys, "key")
+        extra = groups
+        if (scheme := scheme_of(cv, temporal=False)) is not None:
+            source, scheme, columns = scheme.bound(source)
+            extra += tuple(columns)
+            cv = cv if isinstance(cv, int | float) or getattr(cv, "ndim", 1) == 0 else scheme
+        return cls(source, Options.checked(cluster=clusters, **given), cv, groups, extra)
+
+    def spec(self, formula: str, scope: Mapping[str, Any]) -> Spec:
+        return plan(formula, schema_of(self.source), scope, {*self.options.columns, *self.extra})
+
+    def columns(self, specs: Sequence[Spec]) -> list[str]:
+        used = (name for spec in specs for name in spec.columns)
+        return list(dict.fromkeys((*used, *self.options.columns, *self.extra)))
+
+    def job(self, *specs: Spec, windows: bool = False) -> Job:
+        """The job for the first formula, on the rows that all of them can use."""
+        options = self.options
+        scheme = scheme_of(self.cv, temporal=any(spec.temporal for spec in specs))
+        data = Data.open(self.source, self.columns(specs), self._timing(specs, scheme, windows))
+        named = [n for n in (options.weights, *options.cluster, *self.extra) if n is not None]
+        inputs = tuple(dict.fromkeys((*learning.known_inputs(specs), *map(Column, named))))
+        weights = None if options.weights is None else Column(options.weights)
+        refuse = options.missing == "raise"
+        if refuse and data.untimed:
+            raise missing_refused(max(data.untimed, key=data.untimed.__getitem__))
+        return Job(specs[0], options, Sample(data, Criteria(inputs, weights, refuse)), scheme)
+
+    def _timing(self, specs: Sequence[Spec], scheme: Scheme | None, windows: bool) -> Timing | None:
+        """How to put the rows in time order, if anything depends on that."""
+        options = self.options
+        nodes = [node for spec in specs if spec.temporal for node in spec.nodes]
+        needs = {
+            "Terms such as lag() and trend()": nodes,
+            "Windows": windows,
+            "time= and panel=": options.time or options.panel,
+        }
+        need = next((what for what, present in needs.items() if present), None)
+        if need and not isinstance(self.source, Frame):
+            raise OptionError(
+                f"{need} need the rows in memory, to put them in order. Load the columns, or "
+                "compute the lags first."
+            )
+        if not (need or options.cov_type == "HAC" or isinstance(scheme, Forward)):
+            return None
+        distinct = windows or any(calls(node, _COUNTING) for node in nodes)
+        return Timing(options.time, options.panel, max(map(reach, nodes), default=0), distinct)
+
+
+def as_list(value: Any) -> list[Any]:
+    """One or a few columns, each a name or values for every row."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) and len(value) <= 8 else [value]
+
+
+def _attach_all(source: Source, values: Sequence[Any], role: str) -> tuple[Source, tuple[str, ...]]:
+    names = []
+    for i, value in enumerate(values):
+        source, name = attach(source, value, role if i == 0 else f"{role} {i + 1}")
+        names.append(name)
+    return source, tuple(dict.fromkeys(names))

@@ -1,0 +1,170 @@
+"""From a Gram to an estimate: by least squares, or by a method that starts from it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from lsqformula import limits, parallel
+from lsqformula.design import hypotheses
+from lsqformula.design.hypotheses import Statement
+from lsqformula.errors import OptionError, listing
+from lsqformula.linalg import constrained, losses, refinement
+from lsqformula.linalg.block import Block, Combination
+from lsqformula.linalg.gram import Basis, Gram
+from lsqformula.linalg.precise import Array
+from lsqformula.linalg.solver import Solution, solve
+from lsqformula.models.solving.estimate import Estimate, Sums
+from lsqformula.models.solving.options import Options, SupportVectors
+from lsqformula.models.solving.problem import Problem
+
+# Refinement is free up to this many values; raw powers, whose conversion cancels, get more.
+_POLISHED_CELLS = 2_000
+_POLISHED_POWER_CELLS = 500_000
+
+
+def least_squares(
+    problem: Problem,
+    gram: Gram,
+    ridge: float = 0.0,
+    regram: Callable[[Basis], Gram] | None = None,
+    columns: Array | None = None,
+) -> Solution:
+    """The solution for every target, as accurate as the stored values allow."""
+    solution = solve(problem.system(ridge, columns), gram, regram or problem.gram)
+    design, shape = problem.design, problem.shape
+    budget = _POLISHED_POWER_CELLS if design.centred_powers else _POLISHED_CELLS
+    plain = not (ridge or shape.groups or shape.dense < shape.columns or columns is not None)
+    if plain and gram.count[0] * shape.columns <= budget and not problem.sample.lazy:
+        return refinement.polish(solution, replace(problem, keys=None))
+    return solution
+
+
+def estimate(problem: Problem, gram: Gram, solution: Solution, options: Options) -> Estimate:
+    """The estimate for the first target, under any constraints or other loss."""
+    design = problem.design
+    found = Estimate(design, solution.target(0), Sums.of(design, gram, solution.ssr[0]))
+    if options.method is None:
+        return found
+    problem = replace(problem, keys=None)
+    if options.constraints:
+        found = _constrain(found, hypotheses.read(options.constraints, design.names))
+    elif options.loss != "squared":
+        found = replace(found, solution=_under_loss(problem, found, options.loss))
+    ssr = squares(problem, gram, found.solution)
+    return replace(found, sums=found.sums._replace(ssr=ssr))
+
+
+def squares(problem: Problem, gram: Gram, solution: Solution) -> float:
+    """Σwr² over a problem's rows: from their Gram, or from the rows if that cancels."""
+
+    def task(blocks: Iterator[Block]) -> float:
+        residuals = ((solution.residual.of(b, precise=True)[0], b.weights) for b in blocks)
+        return float(sum(r @ (r if w is None else r * w) for r, w in residuals))
+
+    value = gram.squares(solution.residual)
+    return problem.reduce(task, float.__add__) if value is None else value
+
+
+def statement_matrix(statements: list[Statement], width: int) -> Array:
+    matrix = np.zeros((len(statements), width))
+    for row, statement in zip(matrix, statements):
+        row[list(statement.weights)] = list(statement.weights.values())
+    return matrix
+
+
+def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
+    solution, names = start.solution, start.design.names
+    matrix = statement_matrix(statements, len(names))
+    null = start.loadings(solution.null).listed
+    for statement, row in zip(statements, matrix):
+        if (tied := np.abs(row @ null) > 1e-8 * np.abs(row).max()).any():
+            involved = np.isin(start.design.positions, solution.aliased[tied])
+            aliased = [names[i] for i in np.flatnonzero(involved)]
+            raise OptionError(
+                f"The constraint {statement.text!r} bears on columns that depend on each other, "
+                f"through {listing(aliased)}. Remove that term, or add a small ridge=."
+            )
+    bounds = np.array([s.value for s in statements]) - matrix @ np.nan_to_num(start.theta.listed)
+    equal = np.array([s.equality for s in statements])
+    found = constrained.shortest(matrix @ start.loadings(solution.root).listed, bounds, equal)
+    if found is None:
+        raise OptionError(
+            "The constraints are infeasible: no coefficients meet all of "
+            f"{listing(dict.fromkeys(s.text for s in statements))}. Relax one."
+        )
+    step, binding = found
+    pinned = {
+        index: statement.value / weight + 0.0
+        for statement, binds in zip(statements, binding)
+        if binds and len(statement.weights) == 1
+        for index, weight in statement.weights.items()
+    }
+    return replace(start, solution=_moved(solution, step), pinned=pinned)
+
+
+def _moved(solution: Solution, step: Array) -> Solution:
+    residual = solution.residual - solution.root.mixed(step[:, None])
+    return replace(solution, residual=residual, low=None)
+
+
+def _gather(problem: Problem, columns: Combination, precise: bool) -> tuple[Array, Array]:
+    """Some combinations' values on every row, and the rows' weights."""
+
+    def of(block: Block) -> tuple[Array, Array]:
+        values = columns.of(block, precise=precise).T
+        return values, np.ones(len(values)) if block.weights is None else block.weights
+
+    parts = problem.reduce(lambda blocks: list(map(of, blocks)), parallel.extend, len(columns))
+    values, weights = map(np.concatenate, zip(*parts))
+    return values, weights
+
+
+def _under_loss(problem: Problem, start: Estimate, loss: str | SupportVectors) -> Solution:
+    solution, sums = start.solution, start.sums
+    limit = limits.HUBER_CELLS if loss == "huber" else limits.LINEAR_PROGRAM_CELLS
+    what = f"loss={loss} builds the matrix, which has {{}} values"
+    limits.check(sums.rows * len(start.design.names), limit, what, "Fit a sample of the rows.")
+    if isinstance(loss, SupportVectors):
+        return _support_vectors(problem, start, loss)
+    if not (sums.ssr and solution.rank):
+        return solution
+    # Orthonormal columns and the least squares residual, all of size one, suit every solver.
+    size, rms = np.sqrt(sums.weight), np.sqrt(sums.ssr / sums.weight)
+    both = Combination(np.hstack([solution.root.matrix * size, solution.residual.matrix / rms]))
+    values, weights = _gather(problem, both, solution.delicate)
+    X, r = values[:, :-1], values[:, -1]
+    if loss == "max":
+        step = losses.least_maximum(X, r)
+    else:
+        step = (losses.huber if loss == "huber" else losses.least_absolute)(X, r, weights)
+    return _moved(solution, step * size * rms)
+
+
+def _support_vectors(problem: Problem, start: Estimate, loss: SupportVectors) -> Solution:
+    design, solution = start.design, start.solution
+    if not design.intercept or len(design.names) < 2:
+        raise OptionError(
+            "loss=svr() fits an intercept and at least one term. Remove '0 +', or add a term."
+        )
+    remedy = "Use loss='absolute' or 'huber'."
+    limits.check(start.sums.rows, limits.SVR_ROWS, "loss=svr() was given {} rows", remedy)
+    columns = np.append(design.positions[1:], design.layout.targets[0])
+    picked = np.eye(design.layout.size)[:, columns] / design.scale[columns]
+    values, weights = _gather(problem, Combination(picked), False)
+    slopes, intercept = losses.support_vectors(
+        values[:, :-1], values[:, -1], weights, loss.epsilon, loss.C
+    )
+    residual = picked @ np.append(-slopes, 1.0)[:, None]
+    residual[0] = -intercept
+    # The penalty determines every coefficient.
+    nothing = slice(0)
+    return replace(
+        solution,
+        residual=Combination(residual),
+        kept=design.order,
+        aliased=solution.aliased[nothing],
+        null=solution.null.pick(nothing),
+        slack=solution.slack[nothing],
+        low=None,
+    )
