@@ -58,12 +58,14 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def nearest(name: str, known: Iterable[str], offer_all: bool = True) -> str:
     """A sentence that offers the known names nearest to a misspelt one."""
     names = list(known)
     close = difflib.get_close_matches(name, names, n=3)
     if close:
         return f"Did you mean {' or '.join(map(repr, close))}?"
+    if not offer_all:
+        return "It is not built in."
     return f"Choose from {listing(names, 12)}." if names else "There are none to choose from."
 
 

@@ -12,6 +12,7 @@ from lsqformula.design import parser, syntax
 from lsqformula.errors import DataError, FormulaError, require
 
 _base = require("sklearn.base", "sklearn")
+_metrics = require("sklearn.metrics", "sklearn")
 _validation = require("sklearn.utils.validation", "sklearn")
 
 
@@ -105,6 +106,13 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         """Predictions, as an array."""
         _validation.check_is_fitted(self, "fit_")
         return self.fit_.predict(_frame(X), unseen=self.unseen).to_numpy(copy=True)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on the rows that have a prediction, which a lag's first rows do not."""
+        predicted = self.predict(X)
+        rows = ~np.isnan(predicted)
+        weights = None if sample_weight is None else np.asarray(sample_weight)[rows]
+        return float(_metrics.r2_score(np.ravel(y)[rows], predicted[rows], sample_weight=weights))
 
 
 def _frame(X: Any) -> pd.DataFrame:

@@ -68,7 +68,8 @@ def test_candidates_share_their_rows(frame, cv, rare):
 
 
 def test_a_candidate_that_cannot_predict_is_set_aside(frame):
-    table = frame.assign(id=range(400)).lsq.compare(["y ~ x", "y ~ C(id)"]).table
+    with pytest.warns(lsq.LsqWarning, match=r"'y ~ C\(id\)' cannot be chosen"):
+        table = frame.assign(id=range(400)).lsq.compare(["y ~ x", "y ~ C(id)"]).table
     close(table["test_rms"], [frame.lsq.fit("y ~ x", cv=5).cv.rms, np.nan])
 
 

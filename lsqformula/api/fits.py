@@ -147,7 +147,7 @@ class Fits:
         return summaries.of_many(self._many)
 
     def __repr__(self) -> str:
-        counts = f"{len(self):,} {self._many.unit}s, {self.n_singular:,} singular"
+        counts = f"{len(self):,} {self._many.unit}s, {self.n_singular:,} undetermined"
         return f"<Fits of {self._many.formula[:44]!r}: {counts}>"
 
     def _repr_html_(self) -> str:

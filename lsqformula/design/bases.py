@@ -13,6 +13,7 @@ from lsqformula.design.dtypes import Array
 
 
 def hinge(x: Array, *knots: Any, out: Array | None = None) -> Array:
+    knots = tuple(k for knot in knots for k in (knot if isinstance(knot, tuple) else [knot]))
     at = knots[0]
     if len(knots) > 1:
         at = np.stack([np.atleast_1d(knot) for knot in np.broadcast_arrays(*knots)])

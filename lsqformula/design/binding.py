@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ class Schema(NamedTuple):
     """What binding may know of the data."""
 
     columns: Mapping[str, Any]  # only the keys are read
-    holds_labels: Callable[[str], bool]
+    sample: macros.Peek
     first_cells: Callable[[], Sequence[str]]
 
     def require(self, name: str) -> Column:
@@ -74,6 +75,9 @@ class Snippet:
 
     def __init__(self, source: str, names: Sequence[str]) -> None:
         self.source, self.names = source, names
+        self.fills = (
+            re.search(r"\.(ffill|bfill|interpolate|fillna|combine_first)\(", source) is not None
+        )
 
     def __call__(self, *values: Any) -> Any:
         return eval(self.source, {"np": np, "pd": pd, **dict(zip(self.names, values))})
@@ -101,20 +105,25 @@ class Binder:
         self.schema, self.scope = schema, scope
         self.repeatable = True  # until the result rests on a dtype or on running code
 
-    def _holds_labels(self, name: str) -> bool:
+    def _sample(self, name: str) -> pd.Series:
         self.repeatable = False
-        return self.schema.holds_labels(name)
+        return self.schema.sample(name)
 
     def _foreign(
         self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
     ) -> Node:
         self.repeatable = False
+        args = [macros.as_fitted(arg, self._sample) for arg in args]
+        options = {key: macros.as_fitted(arg, self._sample) for key, arg in options.items()}
         return macros.foreign(function, args, options)
 
     def factor(self, expression: syntax.Expression) -> Node:
         name, tree = expression
         if isinstance(tree, ast.Name):
-            return self.schema.require(tree.id)
+            column, dot, _ = tree.id.partition(".dt.")
+            if tree.id in self.schema.columns or not (dot and column in self.schema.columns):
+                return self.schema.require(tree.id)
+            tree = syntax.read(tree.id).tree
         try:
             node = self._bind(tree)
         except LsqError as error:
@@ -144,7 +153,8 @@ class Binder:
                 self.schema.require(name)
             if isinstance(tree.value, ast.Attribute) and tree.value.attr == "dt":
                 if tree.attr in DATE_PARTS:
-                    return call(f"dt.{tree.attr}", self._bind(tree.value.value))
+                    dates = macros.as_fitted(self._bind(tree.value.value), self._sample)
+                    return call(f"dt.{tree.attr}", dates)
                 if tree.attr == "days":
                     return call("floor", self._bind(tree.value.value))
         return self._operator(tree) or self._snippet(tree)
@@ -165,7 +175,7 @@ class Binder:
             name = _OPERATORS.get(type(symbol))
             if name is None:
                 raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
-            return macros.expand(name, args, {}, self._holds_labels)
+            return macros.expand(name, args, {}, self._sample)
 
         if isinstance(tree, ast.BinOp):
             return apply(tree.op, self._bind(tree.left), self._bind(tree.right))
@@ -173,7 +183,7 @@ class Binder:
             return apply(tree.op, self._bind(tree.operand))
         if isinstance(tree, ast.IfExp):
             parts = tuple(map(self._bind, (tree.test, tree.body, tree.orelse)))
-            return macros.expand("where", parts, {}, self._holds_labels)
+            return macros.expand("where", parts, {}, self._sample)
         if isinstance(tree, ast.Compare):
             sides = [self._bind(side) for side in (tree.left, *tree.comparators)]
             symbol: ast.AST = ast.And()
@@ -206,17 +216,33 @@ class Binder:
                 raise FormulaError("Q() takes a column's name in quotes.")
             return self.schema.require(str(args[0].value))
         if built_in is not None:
-            return macros.expand(built_in, args, options, self._holds_labels)
+            return macros.expand(built_in, args, options, self._sample)
         if not isinstance(tree.func, ast.Attribute):
             raise FormulaError(
-                f"No function {name!r}. {nearest(str(name), [*macros.NAMES, *self.scope])} "
-                "Define your own where you call fit, or pass it in context=."
+                f"No function {name!r}. {nearest(str(name), [*macros.NAMES, *self.scope], False)}"
+                " Define your own where you call fit, or pass it in context=."
             )
-        if (method := macros.method(tree.func.attr, args, options)) is not None:
+        method = macros.method(tree.func.attr, args, options)
+        # What `x.rolling(3)` or `x[mask]` gives is no column, so its mean is not one to learn.
+        if method and (method[0] not in macros.REDUCTIONS or self._is_column(tree.func.value)):
             receiver = self._bind(tree.func.value)
             if not isinstance(receiver, Const):
-                return macros.expand(method[0], [receiver, *method[1]], options, self._holds_labels)
+                return macros.expand(method[0], [receiver, *method[1]], options, self._sample)
         return self._snippet(tree)
+
+    def _is_column(self, tree: ast.AST) -> bool:
+        """Whether the tree surely gives a value for each row, or a constant."""
+        if not isinstance(tree, ast.expr):
+            return False
+        if isinstance(tree, ast.Call):
+            name = syntax.dotted(tree.func)
+            if isinstance(tree.func, ast.Attribute) and tree.func.attr in macros.METHODS:
+                return self._is_column(tree.func.value)
+            return name is not None and self._function(name)[0] is not None
+        if isinstance(tree, ast.Attribute) and getattr(tree.value, "attr", None) == "dt":
+            return tree.attr in DATE_PARTS
+        simple = isinstance(tree, ast.Name | ast.BinOp | ast.UnaryOp | ast.Compare)
+        return simple or syntax.dotted(tree) in self.schema.columns
 
     def _function(self, name: str) -> tuple[str | None, Any]:
         """A called name as a built-in function or as the caller's own."""
@@ -251,8 +277,7 @@ class Binder:
                 return node
             free = not any(isinstance(n, ast.Name) and n.id in local for n in ast.walk(node))
             named = isinstance(node, ast.expr) and syntax.dotted(node) in self.schema.columns
-            whole = isinstance(node, ast.Name | ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare)
-            if top or not (isinstance(node, ast.expr) and free and (named or whole)):
+            if top or not (isinstance(node, ast.expr) and free and self._is_column(node)):
                 return type(node)(**{name: rewrite(part) for name, part in ast.iter_fields(node)})
             if named or not isinstance(node, ast.Name):
                 parts.append(self._bind(node))

@@ -106,11 +106,23 @@ def elapsed_units(times: pd.Index) -> Array:
     return sort_keys(times).astype(float)
 
 
+def distances(earlier: pd.Index, later: pd.Index, spacing: str) -> Array:
+    """How far apart pairs of times are: in weekdays, if they are trading days."""
+    if spacing != "trading days":
+        return elapsed_units(later) - elapsed_units(earlier)
+    start, stop = (_ticks(without_periods(t), "wall") // _TICKS_A_DAY for t in (earlier, later))
+    return np.busday_count(start.astype("M8[D]"), stop.astype("M8[D]"))
+
+
+def without_periods(times: pd.Index) -> pd.Index:
+    return times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
+
+
 def find_grid(times: pd.Index) -> tuple[Grid | None, str]:
     """The grid that distinct, sorted times lie on, or None, and what to call their spacing."""
     if len(times) < 2:
         return None, "irregular"
-    dates = times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
+    dates = without_periods(times)
     unit = "period" if isinstance(times, pd.PeriodIndex) else "number"
     if isinstance(dates, pd.DatetimeIndex):
         wall = _ticks(dates, "wall")

@@ -26,6 +26,8 @@ class Calendar:
     first: pd.Index  # each series' first and last time, or its index label if rows have no times
     last: pd.Index
     counts: Array
+    offsets: Array  # the trading days before each series starts
+    widest_gap: float  # between the times of a series, where they count rows
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,25 @@ class Clock:
         if name == "elapsed" and learned.spacing != "rows":
             return calendar.elapsed_units(self.times) - calendar.elapsed_units(learned.first).min()
         if learned.grid is None:
-            return self.steps + self._before()[series] + float(name != "elapsed")
+            before = self._before() + (self._offsets() if name == "phase" else 0)
+            return self.steps + before[series] + float(name != "elapsed")
         if name == "phase":
             return self.steps + 1.0
         starts = learned.grid.steps(learned.first, "")[self.known]
         starts = np.where(self.known < 0, self.steps[self.edges[:-1]], starts)
         return self.steps + 1.0 - starts[series]
+
+    def _offsets(self) -> Array:
+        """A series that the fit did not see must start on a day that one of its own did."""
+        learned, known = self.calendar, self.known.copy()
+        if learned.spacing != "trading days":
+            return np.zeros(len(known))
+        for new in np.flatnonzero(known < 0):
+            same = np.flatnonzero(learned.first == self.times[self.edges[new]])
+            if not len(same):
+                raise _unplaced()
+            known[new] = same[0]
+        return learned.offsets[known]
 
     def _before(self) -> Array:
         """How many rows of each series came before these, where time is counted in rows."""
@@ -105,7 +120,8 @@ class Clock:
         again = (known < 0) | np.asarray(same_start)
         before, placed = counts, np.zeros(len(known), bool)
         if learned.spacing != "rows":
-            placed = np.asarray(first > learned.last[known])
+            gaps = calendar.distances(learned.last[known], first, learned.spacing)
+            placed = (gaps > 0) & (gaps <= learned.widest_gap * (1 + 1e-9))
         else:
             again &= (known < 0) | (np.diff(self.edges) >= counts)
             if learned.panel is None and first.dtype.kind == learned.first.dtype.kind == "i":
@@ -113,11 +129,7 @@ class Clock:
                 placed = (before > 0) & (learned.last - learned.first + 1 == counts)
                 placed &= self.times[-1] - self.times[0] + 1 == len(self.times)
         if not (again | placed).all():
-            raise DataError(
-                "trend() and fourier() count rows here, so these rows cannot be placed in time. "
-                "Pass the series from its first row, use fit.forecast(), or fit with time= on a "
-                "regular grid."
-            )
+            raise _unplaced()
         return np.where(again, 0, before)
 
     @cached_property
@@ -126,6 +138,13 @@ class Clock:
         if self.calendar.spacing == "rows":
             return self.steps
         return np.unique(calendar.sort_keys(self.times), return_inverse=True)[1]
+
+
+def _unplaced() -> DataError:
+    return DataError(
+        "trend() and fourier() count rows here, so these rows cannot be placed in time. Pass the "
+        "series from its first row, use fit.forecast(), or fit with time= on a regular grid."
+    )
 
 
 @dataclass(frozen=True)
@@ -181,11 +200,7 @@ def arrange(
         labels = series.values[codes[edges[:-1]]]
     resumed = None
     if learned is None:
-        grid, spacing = None, "rows"
-        if times is not None:
-            grid, spacing = calendar.find_grid(stamps.unique().sort_values())
-        first, last = stamps[edges[:-1]], stamps[edges[1:] - 1]
-        learned = Calendar(*names, spacing, grid, labels, first, last, np.diff(edges))
+        learned = _calendar(names, stamps, edges, labels, timed=times is not None)
         resumed = np.zeros(len(labels), int)
     known = np.zeros(len(labels), int)
     if series is not None:
@@ -197,3 +212,23 @@ def arrange(
     else:
         steps = learned.grid.steps(stamps, names[0] or "index")
     return order, Clock(learned, stamps, edges, known, reach, steps, resumed)
+
+
+def _calendar(
+    names: tuple[str | None, str | None],
+    times: pd.Index,
+    edges: Array,
+    labels: pd.Index,
+    timed: bool,
+) -> Calendar:
+    first, last, counts = times[edges[:-1]], times[edges[1:] - 1], np.diff(edges)
+    grid, spacing, offsets, widest = None, "rows", np.zeros(len(labels), int), 0.0
+    if timed:
+        distinct = times.unique().sort_values()
+        grid, spacing = calendar.find_grid(distinct)
+        if grid is None:
+            gaps = np.delete(calendar.distances(times[:-1], times[1:], spacing), edges[1:-1] - 1)
+            widest = float(gaps.max(initial=0))
+        if spacing == "trading days":
+            offsets = distinct.searchsorted(first)
+    return Calendar(*names, spacing, grid, labels, first, last, counts, offsets, widest)

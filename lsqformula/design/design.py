@@ -3,8 +3,8 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
@@ -59,6 +59,13 @@ class Design:
     kinds: Mapping[str, Kind]
     entangled: tuple[str, ...] = ()  # factors whose value in one row depends on the others
     origin: tuple[Array, Array] | None = None
+
+    def rewritten(self, change: Callable[[Node], Node], kinds: Mapping[str, Kind]) -> "Design":
+        """The same columns from other expressions, which may read further columns of data."""
+        new = {id(coding): replace(coding, node=change(coding.node)) for coding in self.codings}
+        pieces = (replace(p, codings=tuple(new[id(c)] for c in p.codings)) for p in self.pieces)
+        offsets = tuple(Named(name, change(node)) for name, node in self.offsets)
+        return replace(self, pieces=tuple(pieces), offsets=offsets, kinds={**self.kinds, **kinds})
 
     def about(self, shift: Array, scale: Array) -> "Design":
         """The same columns with another origin, keeping what was worked out about them."""

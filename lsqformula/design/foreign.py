@@ -83,8 +83,10 @@ def _as_pandas(result: Any, size: int) -> Any:
     if isinstance(result, Mapping):
         result = pd.DataFrame({key: np.asarray(column) for key, column in result.items()})
     elif not isinstance(result, pd.Series | pd.DataFrame):
-        if np.ndim(result) not in (1, 2):
+        if np.ndim(result) > 2 or result is None:
             raise ValueError("it must give one value for each row")
+        if not np.ndim(result):  # a summary, such as x.sum()
+            result = pd.Series(result, range(size))
         result = pd.Series(result) if np.ndim(result) == 1 else pd.DataFrame(result)
     if len(result) != size:
         raise ValueError(f"it gave {len(result):,} values for {size:,} rows")
@@ -101,6 +103,9 @@ def _probes(columns: Sequence[Any], size: int) -> list[Array]:
     spread = np.unique(np.linspace(0, size - 1, min(size, _PROBE_ROWS)).astype(int))
     probes = [spread[1::2], spread[: len(spread) // 2], spread[-1:]]
     for column in columns[:4]:
+        if column.ndim == 1 and column.dtype.kind in "ObU":
+            distinct = ~column.iloc[spread].astype(str).duplicated().to_numpy()
+            probes += list(spread[distinct][:4, None])
         if column.ndim == 1 and column.dtype.kind in "iufM" and column.notna().any():
             order = spread[np.argsort(column.iloc[spread].rank().to_numpy(float, na_value=np.inf))]
             probes += [np.sort(half) for half in np.array_split(order, 2)]

@@ -11,6 +11,7 @@ from formulaic.transforms.hashed import md5_to_int
 
 from lsqformula.design import bases, dtypes
 from lsqformula.design.dtypes import Array
+from lsqformula.errors import DataError, listing
 
 Function = Callable[..., Any]
 
@@ -87,6 +88,26 @@ def _hashed(series: pd.Series, levels: int) -> pd.Series:
     return pd.Series(np.array([md5_to_int(str(v)) % levels for v in values] + [0])[codes])
 
 
+def _as_category(series: pd.Series, levels: list[Any], ordered: bool) -> pd.Series:
+    codes, values, _ = dtypes.factorize(series, str(series.name))
+    known = pd.Index(levels, tupleize_cols=False)
+    used = values[np.unique(codes[codes >= 0])]
+    new = used[dtypes.positions(used, known) < 0]
+    if ordered and len(new):
+        raise DataError(
+            f"{series.name!r} has {listing(new.tolist())}, with no place in the order of its "
+            "categories. Give it the categories that it had in the fit."
+        )
+    known = known.append(new) if len(new) else known
+    codes = np.append(dtypes.positions(values, known), -1)[codes]
+    return pd.Series(pd.Categorical.from_codes(codes, known, ordered))
+
+
+def _in_zone(series: pd.Series, zone: Any) -> pd.Series:
+    dates = dtypes.as_dates(series)
+    return dates if dates.dt.tz is None else dates.dt.tz_convert(zone)
+
+
 def _date_part(part: str, series: pd.Series) -> pd.Series:
     values = getattr(dtypes.as_dates(series).dt, part)
     return values.astype("Int64") if values.dtype.kind == "f" else values
@@ -105,6 +126,8 @@ ON_SERIES: dict[str, Function] = {
     "isna": lambda series: series.isna(),
     "notna": lambda series: series.notna(),
     "hashed": _hashed,
+    "as_category": _as_category,
+    "in_zone": _in_zone,
 }
 # These are asked about missing values, so a missing input does not leave the row out.
 TOLERANT = frozenset({"fillna", "isna", "notna"})

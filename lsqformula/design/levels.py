@@ -99,9 +99,10 @@ def learn(categories: Mapping[Named, Node], scan: Scan) -> dict[Named, Factor]:
         if part in marked:
             settings = marked[part].args[1:]
             contrast, given, spans = (plain(arg) for arg in settings if isinstance(arg, Const))
-        elif isinstance(node, Column) and scan.kind(name) == "text":
+        elif isinstance(node, Column) and scan.kind(name) == "text" and not scan.vetted:
             text.check_bare_text(levels, seen[node].rows, name)
-        text.check_spellings(levels, name)
+        if not scan.vetted:
+            text.check_spellings(levels, name)
         contrast = coding.as_contrast(contrast, part.name)
         if given is not None:
             levels = _in_given_order(levels, given, part.name, coding.fixes_levels(contrast))

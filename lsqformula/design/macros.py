@@ -14,6 +14,7 @@ from lsqformula import limits
 from lsqformula.design import dtypes, transforms
 from lsqformula.design.functions import COMPARISONS, ON_SERIES, ROWWISE, UFUNCS
 from lsqformula.design.nodes import (
+    SEQUENCES,
     Call,
     Column,
     Const,
@@ -30,11 +31,12 @@ from lsqformula.errors import FormulaError, whole_number
 
 # These say how a whole factor is used, so nothing can be computed from them.
 OUTER = ("C", "offset")
+Peek = Callable[[str], pd.Series]  # some rows of a column, for its dtype
 _NONE, _ZERO, _ONE = Const(None), Const(0), Const(1)
 
 
 def _count(node: Node, what: str, least: int = 1, most: int = limits.BASIS_COLUMNS) -> int:
-    count = whole_number(node.value if isinstance(node, Const) else "a column", what, least)
+    count = whole_number(plain(node) if isinstance(node, Const) else "a column", what, least)
     limits.check(count, most, f"{what} is {{}}", "Use a smaller one.")
     return count
 
@@ -55,9 +57,10 @@ def _hashed(data: Node, levels: Node, contrasts: Node = _NONE) -> Node:
 def _hinge(x: Node, knot: Node, *more: Node) -> Node:
     knots: list[Node] = []
     for node in (knot, *more):
-        values = frozen(plain(node)) if isinstance(node, Const) else None
-        knots += map(Const, values) if isinstance(values, tuple) else [node]
-    _count(Const(len(knots)), "The number of knots")
+        values: Any = plain(node) if isinstance(node, Const) else None
+        listed = isinstance(values, SEQUENCES)
+        _count(Const(len(knots) + (len(values) if listed else 1)), "The number of knots")
+        knots += map(Const, frozen(values)) if listed else [node]
     dated = [Const(pd.Timestamp(k[0])) if _is_text(k) else k for k in knots]
     return _numeric("hinge", [x, *dated])
 
@@ -128,6 +131,7 @@ _MACROS: dict[str, Callable[..., Node]] = {
     "fillna": lambda x, value: call("fillna", x, value),
     **dict.fromkeys(("isna", "is.na", "np.isnan"), lambda x: call("isna", x)),
     "notna": lambda x: call("notna", x),
+    "np.nan_to_num": lambda x, *, nan=_ZERO: call("fillna", x, nan),
     "lag": _lag,
     "lags": _lags,
     "diff": _diff,
@@ -152,8 +156,8 @@ NAMES = frozenset(
     {*_MACROS, *_ALIASES, *_BARE, *transforms.TRANSFORMS, "Q", "np.where"}
     | {f"np.{name}" for name in UFUNCS}
 )
-_METHODS = {"mean", "median", "min", "max", "std", "var", "quantile"}
-_METHODS |= {"abs", "clip", "round", "isin", "isna", "notna"}
+REDUCTIONS = {"mean", "median", "min", "max", "std", "var", "quantile"}
+METHODS = REDUCTIONS | {"abs", "clip", "round", "isin", "isna", "notna"}
 _signature = cache(inspect.signature)
 
 
@@ -166,16 +170,11 @@ def method(
         return "positive" if target in (float, "float") else "trunc", ()
     if name == "fillna" and len(args) == 1 and not options:
         return name, args
-    known = name in _METHODS and set(options) <= {"ddof", "q", "lower", "upper", "decimals"}
+    known = name in METHODS and set(options) <= {"ddof", "q", "lower", "upper", "decimals"}
     return (name, args) if known else None
 
 
-def expand(
-    name: str,
-    args: Sequence[Node],
-    options: Mapping[str, Node],
-    holds_labels: Callable[[str], bool],
-) -> Node:
+def expand(name: str, args: Sequence[Node], options: Mapping[str, Node], sample: Peek) -> Node:
     """The node for a call of a built-in function or operator."""
     _check_inner([*args, *options.values()])
     name = _ALIASES.get(name, name)
@@ -194,13 +193,31 @@ def expand(
         if isinstance(node, Call):
             passed_on = node.function in ("lag", "fillna") and labels(node.args[0])
             return passed_on or node.function == "labels.where"
-        return holds_labels(node.name) if isinstance(node, Column) else _is_text(node)
+        if isinstance(node, Column):
+            return dtypes.kind_of(sample(node.name), node.name) in dtypes.LABELS
+        return _is_text(node)
 
     if (name in COMPARISONS or name == "where") and any(map(labels, args)):
+        by_order = name.startswith(("less", "greater"))
+        args = [as_fitted(arg, sample) for arg in args] if by_order else args
         return folded(Call(f"labels.{name}", tuple(args)))
+    if name in ("logical_and", "logical_or") and any(map(_is_number, args)):
+        raise FormulaError("& and | join tests, not bits. For one bit, write x // 4 % 2.")
     if name == "add" and any(map(_is_text, args)):
         return foreign(Foreign(None, _concatenate), args, {})
     return _numeric(name, args)
+
+
+def as_fitted(node: Node, sample: Peek) -> Node:
+    """A column that keeps its present order of categories, or time zone, on any new rows."""
+    dtype = sample(node.name).dtype if isinstance(node, Column) else None
+    if isinstance(dtype, pd.CategoricalDtype):
+        levels = dtype.categories.tolist()
+        held = Const(Foreign(None, levels, identity=hash(tuple(levels))))
+        return call("as_category", node, held, bool(dtype.ordered))
+    if zone := getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None):
+        return call("in_zone", node, Const(Foreign(None, zone, identity=str(zone))))
+    return node
 
 
 def _concatenate(a: Any, b: Any) -> Any:
@@ -209,6 +226,10 @@ def _concatenate(a: Any, b: Any) -> Any:
 
 def _is_text(node: Node) -> bool:
     return isinstance(node, Const) and isinstance(node.value, str)
+
+
+def _is_number(node: Node) -> bool:
+    return isinstance(node, Const) and type(node.value) in (int, float)
 
 
 def _bound(

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeGuard, Union
 import numpy as np
 import pandas as pd
 
+from lsqformula import limits
+
 Node = Union["Column", "Const", "Call"]
 _SCALARS = (numbers.Real, np.bool_, str, datetime.date, datetime.timedelta, type(None))
 SEQUENCES = (list, tuple, range, np.ndarray, pd.Index, pd.Series)
@@ -59,6 +61,8 @@ def constant(value: Any, name: str | None = None) -> Const:
         return Const((pd.Timestamp if value.dtype.kind == "M" else pd.Timedelta)(value))
     if isinstance(value, _SCALARS):
         return Const(value.item() if isinstance(value, np.generic) else value)
+    if isinstance(value, range):
+        limits.check(len(value), limits.RANGE, "A range has {} values", "Use a shorter one.")
     if isinstance(value, (*SEQUENCES, dict, set)):
         value = copy.deepcopy(value)
     return Const(Foreign(name, value))
@@ -116,5 +120,7 @@ def describe(node: Node) -> str:
     if isinstance(node, Const):
         return repr(plain(node))
     function = node.function
+    if function in ("as_category", "in_zone"):
+        return describe(node.args[0])
     name = function if isinstance(function, str) else function.name or "expression"
     return f"{name}({', '.join(map(describe, node.args))})"

@@ -262,7 +262,7 @@ def _explain(error: Exception) -> tuple[str, int]:
     """formulaic's reason, and the position that its message marks."""
     reason, _, source = _COLOURS.sub("", str(error)).partition("\n\n")
     if reason.startswith("Missing operator"):
-        reason += " Join terms with '+', and put a name with spaces in backticks."
+        reason += " Join terms with '+'. Put a name with spaces in backticks, and code inside I()."
     return reason, max(source.find("⧛"), 0)
 
 

@@ -23,6 +23,10 @@ class Scan(Protocol):
     @property
     def lazy(self) -> bool: ...
 
+    @property
+    def vetted(self) -> bool:
+        """Whether these rows are part of some whose text was already checked."""
+
     def kind(self, name: str) -> Kind: ...
 
     def needing(self, nodes: Sequence[Node]) -> Self:

@@ -3,7 +3,7 @@
 import ast
 import keyword
 import re
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from lsqformula import limits
@@ -13,9 +13,12 @@ _PIECES = re.compile(
     r"""(?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
       | `(?P<quoted>[^`]*)`
       | (?P<name>(?<![\w.])[^\W\d]\w*(?:\.\w+)*)
-      | (?P<caret>\^)""",
+      | (?P<symbol>\^|&&?|\|\|?|!(?!=)|%in%|%%|%/%)""",
     re.VERBOSE,
 )
+# R's operators, as the Python ones of the same meaning and precedence.
+_SYMBOLS = {"^": "**", "!": " not ", "%in%": " in ", "%%": "%", "%/%": "//"}
+_SYMBOLS |= {"&": " and ", "&&": " and ", "|": " or ", "||": " or "}
 _ALIAS = re.compile(r"_lsq\d+_")
 
 
@@ -46,18 +49,20 @@ def read(source: str) -> Expression:
         raise _too_deep(source)
     raise FormulaError(
         f"Cannot read {_short(source)!r} ({reason}). Put a column name with spaces or symbols "
-        "in backticks."
+        "in backticks, and a chain of calls inside I()."
     )
 
 
 def _read(source: str, keywords_are_names: bool) -> Expression:
     names: dict[str, str] = {}
     shown: dict[str, str] = {}
+    symbols: set[str] = set()
 
-    def swap(match: re.Match[str], caret: str) -> str:
+    def swap(match: re.Match[str]) -> str:
         name = match["name"] if match["quoted"] is None else match["quoted"]
         if name is None:
-            return caret if match["caret"] else match[0]
+            symbols.add(match[0])
+            return _SYMBOLS.get(match[0], match[0])
         parts = name.split(".") if match["name"] else [name]
         legal = all(p.isascii() and p.isidentifier() and not keyword.iskeyword(p) for p in parts)
         syntax = keyword.iskeyword(name) and (name[0].isupper() or not keywords_are_names)
@@ -68,20 +73,28 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
         names[alias], shown[alias] = name, name if bare else f"`{name}`"
         return f" {alias} "
 
-    def parse(caret: str) -> ast.expr:
-        return ast.parse(_PIECES.sub(lambda m: swap(m, caret), source).strip(), mode="eval").body
-
-    tree = parse("**")
+    tree = ast.parse(_PIECES.sub(swap, source).strip(), mode="eval").body
+    if symbols & {"&", "&&", "|", "||"}:
+        tree = _Elementwise().visit(tree)
     level: list[ast.AST] = [tree]
     for _ in range(limits.NESTING):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
     if level:
         raise _too_deep(source)
-    name = _ALIAS.sub(lambda m: shown.get(m[0], m[0]), ast.unparse(parse("^")))
+    name = ast.unparse(tree).replace(" ** ", " ^ " if "^" in symbols else " ** ")
+    name = _ALIAS.sub(lambda m: shown.get(m[0], m[0]), name)
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             node.id = names.get(node.id, node.id)
     return Expression(name, tree)
+
+
+class _Elementwise(ast.NodeTransformer):
+    """Puts back the `&` and `|` that were parsed as `and` and `or`."""
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        symbol = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
+        return reduce(lambda a, b: ast.BinOp(a, symbol, b), map(self.visit, node.values))
 
 
 def dotted(tree: ast.expr) -> str | None:

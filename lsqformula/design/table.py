@@ -44,10 +44,29 @@ def inputs(*nodes: Node) -> list[Node]:
         if isinstance(node, Column) or (isinstance(node, Call) and node.function in TEMPORAL):
             found[node] = None
         elif isinstance(node, Call) and node.function not in TOLERANT:
-            found |= dict.fromkeys(inputs(*children(node)))
-            if isinstance(node.function, Foreign):
+            needed = [] if _fills(node) else inputs(*children(node))
+            found |= dict.fromkeys(part for part in needed if part != _guarded(node))
+            if is_foreign(node):
                 found[node] = None
     return list(found)
+
+
+def _fills(node: Call) -> bool:
+    """Whether the node is code such as `x.ffill()`, which is there to fill missing values."""
+    return isinstance(node.function, Foreign) and getattr(node.function.value, "fills", False)
+
+
+def _guarded(node: Call) -> Node | None:
+    """The x in `ifelse(is.na(x), 0, log(x))`, which may be missing."""
+    if node.function not in ("where", "labels.where"):
+        return None
+    test, if_missing, otherwise = node.args
+    while isinstance(test, Call) and test.function == "logical_not":
+        test, if_missing, otherwise = test.args[0], otherwise, if_missing
+    if not (isinstance(test, Call) and test.function in ("isna", "notna")):
+        return None
+    used = inputs(if_missing if test.function == "isna" else otherwise)
+    return None if test.args[0] in used else test.args[0]
 
 
 class Table:
@@ -234,7 +253,7 @@ class Table:
             if is_foreign(node):
                 # The first rows of x.shift() are missing; a row-wise function's NaN is a fault.
                 absent = pd.DataFrame(self.series(node)).isna().to_numpy().any(axis=1)
-                mask = absent & self.entangled(node)
+                mask = absent & (_fills(node) or self.entangled(node))
             elif self.kind(node) in LABELS:
                 mask = self.coded(node).codes < 0
             else:

@@ -16,6 +16,7 @@ _NUMBER = re.compile(
     rf"['(]?[-+−–]?\s?{_CURRENCY}?\s?[-+−–]?[.,]?\d[\d.,'’_\s]*(e[-+]?\d+)?\s?(%|{_CURRENCY})?[-)]?"
     r"|[-+]?inf"
 )
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|inf)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
 _DATE = re.compile(
@@ -24,7 +25,7 @@ _DATE = re.compile(
     rf"|(?:{_DAY}[-/. ]+)?{_MONTH}[-/. ]*(?:{_DAY},?[-/ ]+)?\d{{2,4}})"
     r"(?:,?[t ]\s?\d{1,2}:\d\d.*)?|\d{1,2}:\d\d(?::\d\d)?(?:\s?[ap]m)?"
 )
-_CODE = re.compile(r"0\d+(-\d+)?")
+_CODE = re.compile(r"\d+(-\d+)?")
 _SAMPLE = 500
 _SIZEABLE = 30
 
@@ -50,8 +51,14 @@ def _misread(name: str, values: Sequence[object]) -> str | None:
     noun, sample = found
     remedy = f"pd.to_datetime(df[{name!r}], format=...)"
     if noun == "numbers":
-        remedy = f"pd.to_numeric(df[{name!r}], errors='coerce'), or read the file with "
-        remedy += "decimal=, thousands= or na_values="
+        numbers = [str(v).strip() for v in values if _NUMBER.fullmatch(_folded(v)[:60])]
+        # Coercion would turn a number with a separator or a symbol into NaN.
+        dressed = [v for v in numbers if not _PLAIN_NUMBER.fullmatch(v)]
+        remedy = f"pd.to_numeric(df[{name!r}], errors='coerce'), or read the file with na_values="
+        if dressed:
+            sample = dressed[0]
+            remedy = f"pd.to_numeric(df[{name!r}].str.replace(...)) to remove the symbols, or read "
+            remedy += "the file with thousands= or decimal="
     return (
         f"Column {name!r} holds {noun} as text, such as {sample!r}{_obstacle(values)}. "
         f"Convert it with {remedy}."
@@ -75,11 +82,18 @@ def not_numbers(series: pd.Series, name: str) -> DataError:
     )
 
 
+def _are_codes(values: list[str]) -> bool:
+    """Whether some have leading zeros, and most are digits padded to the same lengths."""
+    lengths = {len(value.partition("-")[0]) for value in values if re.match(r"0\d", value)}
+    codes = [v for v in values if _CODE.fullmatch(v) and len(v.partition("-")[0]) in lengths]
+    return 2 * len(codes) > sum(not _PLACEHOLDER.fullmatch(_folded(v)[:60]) for v in values)
+
+
 def check_bare_text(levels: pd.Index, rows: int, name: str) -> None:
     """Refuse text, not wrapped in C(), that is unlikely to be a category."""
     values = levels[:: -(-len(levels) // _SAMPLE)].tolist()
     otherwise = f"If each value really is a category, write C({quoted(name)})."
-    zero_padded = any(isinstance(v, str) and _CODE.fullmatch(v.strip()) for v in values)
+    zero_padded = _are_codes([str(value).strip() for value in values])
     if not zero_padded and (message := _misread(name, values)):
         raise DataError(f"{message} {otherwise}")
     if not zero_padded and rows >= _SIZEABLE and len(levels) > 0.9 * rows:

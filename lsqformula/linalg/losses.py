@@ -23,13 +23,17 @@ def _program(cost: Array, **constraints: Any) -> Any:
 
 
 def least_absolute(matrix: Array, target: Array, weights: Array) -> Array:
-    """Minimise Σ w·|r|, through the dual, which has a constraint per column instead of per row."""
+    """Minimise Σ w·|r|, through the dual, which has a constraint per column instead of per row.
+
+    Targets are clipped at ±1: a row beyond that counts by its sign alone.
+    """
     bounds = np.column_stack([-weights, weights]) / weights.mean()
-    result = _program(-target, A_eq=matrix.T, b_eq=np.zeros(matrix.shape[1]), bounds=bounds)
+    cost = -target.clip(-1, 1)
+    result = _program(cost, A_eq=matrix.T, b_eq=np.zeros(matrix.shape[1]), bounds=bounds)
     return -result.eqlin.marginals
 
 
-def least_maximum(matrix: Array, target: Array) -> Array:
+def least_maximum(matrix: Array, target: Array, _: Array) -> Array:
     """Minimise max |r|, on a growing set of the worst rows."""
     width = matrix.shape[1]
     active, errors = np.zeros(len(target), bool), np.abs(target)
@@ -49,7 +53,7 @@ def huber(matrix: Array, target: Array, weights: Array) -> Array:
     """Huber's M-estimate by reweighted Grams, rescaling by the median absolute residual."""
     matrix, target = matrix * np.sqrt(weights)[:, None], target * np.sqrt(weights)
     theta, errors = np.zeros(matrix.shape[1]), target
-    size = np.sqrt(np.mean(target**2))
+    size = np.median(np.abs(target))
     for _ in range(_MOST_STEPS):
         bend = _HUBER_THRESHOLD * np.median(np.abs(errors)) / _NORMAL_MAD
         if bend <= 1e-14 * size:  # most rows are fitted exactly
@@ -63,18 +67,22 @@ def huber(matrix: Array, target: Array, weights: Array) -> Array:
     raise LsqError("The Huber fit did not converge. Try loss='absolute'.")
 
 
+SOLVERS = {"absolute": least_absolute, "max": least_maximum, "huber": huber}
+
+
 def support_vectors(
     matrix: Array, target: Array, weights: Array, epsilon: float, cost: float
 ) -> tuple[Array, float]:
     """Slopes and free intercept minimising ‖θ‖²/2 + C·Σ w·max(|r| - ε, 0)."""
-    means, mean = matrix.mean(axis=0), target.mean()
-    tolerance = 1e-7 * (target.std() or 1.0)
+    means, middle = matrix.mean(axis=0), np.median(target)
+    spread = np.abs(target - middle)
+    tolerance = 1e-7 * (np.median(spread[spread > 0]) if spread.any() else 1.0)
     machine = require("sklearn.svm", "sklearn").SVR(
         kernel="linear", C=cost, epsilon=epsilon, tol=tolerance, max_iter=20_000_000
     )
-    machine.fit(matrix - means, target - mean, sample_weight=weights)
+    machine.fit(matrix - means, target - middle, sample_weight=weights)
     if machine.fit_status_:
         raise LsqError(
             "Support vector regression did not converge. Wrap large columns in scale(), or lower C."
         )
-    return machine.coef_[0], float(machine.intercept_[0] + mean - means @ machine.coef_[0])
+    return machine.coef_[0], float(machine.intercept_[0] + middle - means @ machine.coef_[0])

@@ -117,9 +117,9 @@ def solve(system: System, gram: Gram, regram: Callable[[Basis], Gram]) -> Soluti
     return solution
 
 
-def stand_ins(system: System, basis: Basis | None) -> tuple[Array, Combination | None, Array]:
+def stand_ins(system: System, gram: Gram) -> tuple[Array, Combination | None, Array]:
     """Which of a system's columns have stand-ins, those, and the Gram column to use for each."""
-    index = np.concatenate([system.columns, system.targets])
+    index, basis = np.concatenate([system.columns, system.targets]), gram.basis
     if basis is None or (basis.columns.offsets is not None and not system.absorb):
         return np.zeros(0, np.intp), None, index
     size = len(basis.columns.matrix)
@@ -130,7 +130,9 @@ def stand_ins(system: System, basis: Basis | None) -> tuple[Array, Combination |
     involved[basis.replaces, np.arange(len(own))] = False
     # A stand-in serves if it was made from earlier columns of this system alone.
     foreign = involved & (place[:, None] >= np.minimum(own, len(system.columns)))
-    usable = np.flatnonzero((own < len(index)) & ~foreign.any(axis=0))
+    # A column of zeros, as for a level that a fold lacks, is already exact.
+    present = gram.cross[0].diagonal()[basis.replaces] > 0
+    usable = np.flatnonzero((own < len(index)) & present & ~foreign.any(axis=0))
     index[own[usable]] = size + usable
     return own[usable], basis.columns.pick(usable), index
 
@@ -141,7 +143,7 @@ class _View:
     def __init__(self, system: System, gram: Gram) -> None:
         self.size = len(system.rounding.relative)
         self.columns = np.concatenate([system.columns, system.targets])
-        self.replaced, self.stand_ins, index = stand_ins(system, gram.basis)
+        self.replaced, self.stand_ins, index = stand_ins(system, gram)
         cross = gram.cross[0].take(index, axis=0).take(index, axis=1)
         if system.penalty is not None:
             cross += self._penalty(system.penalty)

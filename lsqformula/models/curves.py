@@ -111,9 +111,9 @@ def series(model: Model, key: Any) -> tuple[pd.Index, Array, Array, str, Any]:
     return table.clock.times[span], actual, actual - errors[span], name, key
 
 
-def window_times(fits: Many, key: Any) -> tuple[pd.Index, Any]:
-    """The times of one series' windows, and where they are among the fits."""
+def window_times(fits: Many, key: Any) -> tuple[pd.Index, Any, Any]:
+    """The times of one series' windows, where they are among the fits, and the series' key."""
     assert fits.data is not None and fits.data.head.clock is not None
     clock, order = fits.data.head.clock, fits.data.order
-    span = _one_series(clock, key)[0]
-    return clock.times[span], span if order is None else order[span]
+    span, key = _one_series(clock, key)
+    return clock.times[span], span if order is None else order[span], key

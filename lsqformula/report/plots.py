@@ -257,7 +257,8 @@ def many(fits: Many, names: list[str], key: Any, ax: Any) -> Any:
     for name in names:
         theta, errors = (part[fits.names.index(name)] for part in fits.rows[:2])
         if fits.unit == "window":
-            times, rows = curves.window_times(fits, key)
+            times, rows, series = curves.window_times(fits, key)
+            labels = labels if series is None else (f"Windows of {_text(series)}", *labels[1:])
             handles.append(_banded(ax, _axis(times), theta[rows], 2 * errors[rows]))
         elif count <= _MOST_LINES:
             places = np.arange(count) + 0.4 * (len(handles) + 0.5) / len(names) - 0.2

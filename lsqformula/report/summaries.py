@@ -173,6 +173,8 @@ def of_many(many: Many) -> Summary:
     parts: list[str | Table] = [_frame(frame, _corner(many.index, many.unit)), *many.cautions]
     if len(shown) < len(many.names):
         parts.append(f"{len(many.names) - len(shown):,} more coefficients are in .theta.")
+    if many.validated:
+        parts.append("Each fit's folds and test error are in fits[key].cv.")
     if many.undetermined:
         parts.append(
             f"{many.undetermined:,} of them are too small or singular, and have NaN where nothing "

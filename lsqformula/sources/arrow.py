@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lsqformula.errors import DataError, require
-from lsqformula.sources.arrow_frames import in_memory, pa, visible_names
+from lsqformula.sources.arrow_frames import in_memory, pa, stored_dates, visible_names
 from lsqformula.sources.base import PARTITION_ROWS, LazySource
 from lsqformula.sources.frames import Frame
 from lsqformula.sources.parquet import Parquet, check_types
@@ -35,7 +35,10 @@ def _scan(query: Any) -> Stream:
         try:
             yield
         except polars.exceptions.PolarsError as error:
-            raise DataError(f"The polars query failed: {error}") from error
+            raise DataError(
+                f"The polars query failed: {error}. If a Parquet file is damaged, pass the path "
+                "to lsq.fit to have it named."
+            ) from error
 
     with running():
         order = query.collect_schema().names()
@@ -62,14 +65,18 @@ def _dataset(dataset: Any) -> Stream:
             ):
                 batches.append(batch)
                 if sum(map(len, batches)) >= PARTITION_ROWS:
-                    yield _frame(pa.Table.from_batches(batches), "the dataset")
+                    yield _frame(
+                        pa.Table.from_batches(batches).replace_schema_metadata(), "the dataset"
+                    )
                     batches = []
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"Cannot read the dataset: {error}") from error
         if batches:
-            yield _frame(pa.Table.from_batches(batches), "the dataset")
+            yield _frame(pa.Table.from_batches(batches).replace_schema_metadata(), "the dataset")
 
-    return Stream(read, visible_names(dataset.schema), numbered=True)
+    stream = Stream(read, visible_names(dataset.schema), numbered=True)
+    stream.dates = stored_dates(dataset.schema)
+    return stream
 
 
 def _schemas(dataset: Any) -> Iterator[tuple[str, Any]]:

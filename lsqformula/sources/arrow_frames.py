@@ -1,5 +1,6 @@
 """polars frames and Arrow tables in memory. A column is converted only if a formula reads it."""
 
+import re
 from typing import Any
 
 import pandas as pd
@@ -19,7 +20,9 @@ def in_memory(data: Any, label: str = "the data") -> Frame | None:
                 raise DataError(f"There are several columns named {name!r}. Rename them.")
             return _series(data.column(name))
 
-        return Frame(names, pd.RangeIndex(len(data)), read, label)
+        dates = stored_dates(data.schema)
+        index = pd.RangeIndex(len(data)) if dates is None else pd.Index(read(dates), name=dates)
+        return Frame(names, index, read, label)
     if type(data).__name__ == "DataFrame":
         data = data.clone()
         names, index = dict.fromkeys(data.columns), pd.RangeIndex(len(data))
@@ -27,10 +30,22 @@ def in_memory(data: Any, label: str = "the data") -> Frame | None:
     return None
 
 
+def _stored_index(schema: Any) -> list[str]:
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in schema.names if name in index]
+
+
 def visible_names(schema: Any) -> dict[str, None]:
     """The columns, without an index that pandas stored among them."""
-    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    index = _stored_index(schema)
     return {name: None for name in schema.names if name not in index}
+
+
+def stored_dates(schema: Any) -> str | None:
+    """The column in which pandas stored an index of dates or periods."""
+    kinds = {name: str(schema.field(name).type) for name in _stored_index(schema)}
+    dated = [name for name, kind in kinds.items() if re.search("^timestamp|^date|period", kind)]
+    return dated[0] if len(dated) == 1 else None
 
 
 def _series(column: Any) -> pd.Series:

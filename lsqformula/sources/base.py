@@ -21,6 +21,7 @@ class LazySource(ABC):
     """Rows that are read again for each pass, one partition at a time."""
 
     columns: Mapping[str, Any]  # only the keys are read
+    dates: str | None = None  # a further column, which holds a stored index of dates
 
     @abstractmethod
     def select(self, names: Collection[str]) -> "LazySource":
@@ -81,32 +82,43 @@ class LazyRows:
 
 
 class Fingerprint(NamedTuple):
-    """A row count and a checksum of each column. Those of partitions add up."""
+    """A row count and checksums of each column. Those of partitions add up."""
 
     rows: int
-    sums: dict[str, int]
+    sums: dict[str, tuple[int, int]]  # of the values, and of the values in their order
 
     @classmethod
     def of(cls, frame: Frame) -> "Fingerprint":
         odd = np.arange(2 * frame.start + 1, 2 * (frame.start + len(frame)), 2, dtype=np.uint64)
-        sums = {name: int(np.einsum("i,i", _bits(s), odd)) for name, s in frame.columns.items()}
+        bits = {name: _bits(series) for name, series in frame.columns.items()}
+        sums = {name: (int(b.sum()), int(np.einsum("i,i", b, odd))) for name, b in bits.items()}
         return cls(len(frame), sums)
 
     def merge(self, other: "Fingerprint") -> "Fingerprint":
-        sums = {name: (total + other.sums[name]) % 2**64 for name, total in self.sums.items()}
+        sums = {}
+        for name, (values, order) in self.sums.items():
+            sums[name] = (
+                (values + other.sums[name][0]) % 2**64,
+                (order + other.sums[name][1]) % 2**64,
+            )
         return Fingerprint(self.rows + other.rows, sums)
 
-    def check(self, earlier: "Fingerprint | None") -> "Fingerprint":
-        if earlier is None or self == earlier:
+    def check(self, earlier: "Fingerprint | None", ordered: bool = False) -> "Fingerprint":
+        """Refuse a change. That of order matters only once rows are known by their position."""
+        if earlier is None:
             return self
-        if self.rows != earlier.rows:
-            change = f"it had {earlier.rows:,} rows, then {self.rows:,}"
-        else:
-            changed = next(name for name in self.sums if self.sums[name] != earlier.sums[name])
-            change = f"column {changed!r} changed"
+        used = slice(1 + ordered)
+        changed = [
+            name for name, sums in self.sums.items() if sums[used] != earlier.sums[name][used]
+        ]
+        if self.rows == earlier.rows and not changed:
+            return self
+        change = f"it had {earlier.rows:,} rows, then {self.rows:,}"
+        change = f"column {changed[0]!r} changed" if self.rows == earlier.rows else change
         raise DataError(
             f"The source differs between passes: {change}. It must give the same rows in the same "
-            "order each time; open it afresh, fix any seed, and give a query an ORDER BY."
+            "order each time: open it afresh, fix any seed, sort it, or hold it with .collect() or "
+            ".persist()."
         )
 
 

@@ -1,6 +1,7 @@
 """A Dask DataFrame: tasks run on the user's scheduler, and their results merge in a tree."""
 
 from collections.abc import Callable, Collection
+from contextlib import closing
 from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from lsqformula import parallel
-from lsqformula.errors import require
+from lsqformula.errors import LsqError, require
 from lsqformula.sources.base import Fingerprint, LazySource, with_progress
 from lsqformula.sources.frames import Frame
 
@@ -32,7 +33,7 @@ class Partitioned(LazySource):
     def first(self) -> Frame:
         if self._head is None:
             for part in self._frame.to_delayed():
-                head = dask.delayed(pd.DataFrame.head)(part, _HEAD_ROWS).compute()
+                head = self._compute(dask.delayed(pd.DataFrame.head)(part, _HEAD_ROWS))
                 if len(head):
                     break
             self._head = _snapshot(head, 1, 0)
@@ -40,7 +41,8 @@ class Partitioned(LazySource):
 
     def count(self) -> int:
         if self._sizes is None:
-            self._sizes = list(dask.compute(*map(dask.delayed(len), self._frame.to_delayed())))
+            sizes = list(map(dask.delayed(len), self._frame.to_delayed()))
+            self._sizes = self._compute(dask.delayed(sizes))
         return sum(self._sizes)
 
     def _each(self, function: Callable[[Frame], Any]) -> list[Any]:
@@ -50,10 +52,16 @@ class Partitioned(LazySource):
         return list(map(run, parts, range(1, len(parts) + 1), starts))
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
-        def both(frame: Frame) -> tuple[T, Fingerprint]:
-            return task(frame), Fingerprint.of(replace(frame, start=0))
+        # Our errors travel as results, since a worker would log one that a guess expects.
+        def both(frame: Frame) -> tuple[T, Fingerprint] | LsqError:
+            try:
+                return task(frame), Fingerprint.of(replace(frame, start=0))
+            except LsqError as error:
+                return error
 
-        def join(*results: tuple[T, Fingerprint]) -> tuple[T, Fingerprint]:
+        def join(*results: Any) -> tuple[T, Fingerprint] | LsqError:
+            if errors := [result for result in results if isinstance(result, LsqError)]:
+                return errors[0]
             values, prints = zip(*results)
             return reduce(merge, values), reduce(Fingerprint.merge, prints)
 
@@ -63,11 +71,35 @@ class Partitioned(LazySource):
                 dask.delayed(join, pure=False)(*level[i : i + _FAN_IN])
                 for i in range(0, len(level), _FAN_IN)
             ]
-        result, seen = _compute(level[0])
+        if isinstance(outcome := self._compute(level[0]), LsqError):
+            raise outcome
+        result, seen = outcome
         if self._sizes is not None:
             seen.check(seen._replace(rows=sum(self._sizes)))
-        self._seen = seen.check(self._seen)
+        self._seen = seen.check(self._seen, ordered=self._sizes is not None)
         return result
+
+    def _compute(self, result: Any) -> Any:
+        """Run a graph, with a bar for a local scheduler. A cluster has its dashboard."""
+        try:
+            with (
+                closing(with_progress(iter(int, 1), None)) as ticks,
+                parallel.single_threaded_blas(),
+            ):
+                return result.compute(callbacks=[(None, None, None, lambda *_: next(ticks), None)])
+        except (ValueError, OSError):
+            self._check_files()
+            raise
+
+    def _check_files(self) -> None:
+        """Name a damaged Parquet file, which Dask's own error does not."""
+        for step in self._frame.expr.walk():
+            if type(step).__name__.startswith("ReadParquet"):
+                from lsqformula.sources.parquet import Parquet
+
+                paths = step.path if isinstance(step.path, list | tuple) else [step.path]
+                for path in (str(path) for path in paths if "://" not in str(path)):
+                    Parquet.at(path)
 
     def where(self, keep: Callable[[Frame], Any]) -> "Partitioned":
         def filtered(part: pd.DataFrame) -> pd.DataFrame:
@@ -93,13 +125,3 @@ class _Task:
 def _snapshot(part: pd.DataFrame, number: int, start: int) -> Frame:
     frame = Frame.of_pandas(part, f"partition {number}")
     return replace(frame.select(frame.columns), start=start)
-
-
-def _compute(result: Any) -> Any:
-    """Run a graph, with a bar for the tasks of a local scheduler. A cluster has its dashboard."""
-    ticks = with_progress(iter(int, 1), None)
-    try:
-        with parallel.single_threaded_blas():
-            return result.compute(callbacks=[(None, None, None, lambda *_: next(ticks), None)])
-    finally:
-        ticks.close()

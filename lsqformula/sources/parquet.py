@@ -13,7 +13,7 @@ import pandas as pd
 
 from lsqformula import parallel
 from lsqformula.errors import DataError, require
-from lsqformula.sources.arrow_frames import in_memory, pa, visible_names
+from lsqformula.sources.arrow_frames import in_memory, pa, stored_dates, visible_names
 from lsqformula.sources.base import PARTITION_ROWS, LazyRows, LazySource, with_progress
 from lsqformula.sources.frames import Frame
 from lsqformula.sources.streams import Stream
@@ -121,6 +121,7 @@ def check_types(schemas: Iterable[tuple[str, Any]], names: Collection[str]) -> N
 class Parquet(LazySource):
     files: tuple[_File, ...]
     columns: Mapping[str, Any]
+    dates: str | None = None
 
     @classmethod
     def at(cls, location: str) -> "Parquet":
@@ -129,8 +130,9 @@ class Parquet(LazySource):
         for path, keys in zip(paths, _folder_keys(location, paths)):
             with _reading(path):
                 files.append(_File(path, _stamp(path), pq.read_metadata(path), keys))
-        names = visible_names(files[0].metadata.schema.to_arrow_schema())
-        return cls(tuple(files), names | dict.fromkeys(files[0].keys))
+        schema = files[0].metadata.schema.to_arrow_schema()
+        names = visible_names(schema) | dict.fromkeys(files[0].keys)
+        return cls(tuple(files), names, stored_dates(schema))
 
     def select(self, names: Collection[str]) -> "Parquet":
         filled = [file for file in self.files if file.metadata.num_rows]

@@ -25,11 +25,20 @@ class Stream(LazySource):
         self._read, self.columns, self._numbered, self._preview = read, columns, numbered, preview
         self._whole: Fingerprint | None = None
         self._head: Fingerprint | None = None
+        self._counted = False
 
     @classmethod
     def of_function(cls, function: Callable[[], Any]) -> "Stream":
+        last: list[Any] = []
+
         def read(_: Collection[str]) -> Generator[Frame, None, None]:
             chunks = function()
+            if isinstance(chunks, Iterator) and any(chunks is earlier for earlier in last):
+                raise DataError(
+                    "The function returned the same iterator again, which can be read only once. "
+                    "Make a new one in it: lambda: pd.read_csv(path, chunksize=10**6)."
+                )
+            last[:] = [chunks] if isinstance(chunks, Iterator) else []
             if not isinstance(chunks, Iterable) or hasattr(chunks, "columns"):
                 chunks = [chunks]
             try:
@@ -65,8 +74,8 @@ class Stream(LazySource):
         for frame in self._read(self.columns):
             if len(frame):
                 frame = replace(frame.select(self.columns), start=start)
-                if not start:
-                    self._head = Fingerprint.of(frame.take(slice(1))).check(self._head)
+                if not start and self._head is not None:  # a function that resumes an old reader
+                    Fingerprint.of(frame.take(slice(1))).check(self._head)
                 start += len(frame)
                 if self._numbered:
                     frame = replace(frame, index=pd.RangeIndex(frame.start, start))
@@ -83,10 +92,11 @@ class Stream(LazySource):
             )
         if not seen.rows and self._head is not None:
             seen.check(self._head._replace(rows=len(self.first())))
-        self._whole = seen.check(self._whole)
+        self._whole = seen.check(self._whole, self._counted)
         return result
 
     def count(self) -> int:
+        self._counted = True
         return self.reduce(len, int.__add__) if self._whole is None else self._whole.rows
 
     def where(self, keep: Callable[[Frame], Any]) -> "Stream":
@@ -96,11 +106,11 @@ class Stream(LazySource):
 
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
         def parts() -> Iterator[Any]:
-            seen = Fingerprint(0, dict.fromkeys(self.columns, 0))
+            seen = Fingerprint(0, dict.fromkeys(self.columns, (0, 0)))
             for frame in self.partitions():
                 seen = seen.merge(Fingerprint.of(frame))
                 yield function(frame)
-            seen.check(self._whole)
+            seen.check(self._whole, self._counted)
 
         return LazyRows(parts)
 

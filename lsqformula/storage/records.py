@@ -278,6 +278,8 @@ def _write_calendar(calendar: Calendar) -> Saved:
         "spacing": calendar.spacing,
         "grid": calendar.grid,
         "counts": write_array(calendar.counts),
+        "offsets": write_array(calendar.offsets),
+        "widest_gap": calendar.widest_gap,
         **indexes,
     }
 
@@ -291,8 +293,9 @@ def _read_calendar(saved: Saved) -> Calendar:
     )
     check(len(labels) == len(first) == len(last), "its calendar is inconsistent")
     time, panel = _maybe(_text, saved["time"]), _maybe(_text, saved["panel"])
-    counts = read_array(saved["counts"], len(labels), dtype=int)
-    return Calendar(time, panel, saved["spacing"], grid, labels, first, last, counts)
+    counts, offsets = (read_array(saved[n], len(labels), dtype=int) for n in ("counts", "offsets"))
+    spacing, widest = saved["spacing"], float(saved["widest_gap"])
+    return Calendar(time, panel, spacing, grid, labels, first, last, counts, offsets, widest)
 
 
 def _write_history(past: History) -> Saved:

@@ -69,6 +69,8 @@ def write_value(value: Any) -> Any:
         return {"timestamp": [value.isoformat(), _zone(value.tzinfo)]}
     if isinstance(value, datetime.date | datetime.time):
         return {type(value).__name__: value.isoformat()}
+    if isinstance(value, datetime.tzinfo):
+        return _zone(value)
     if isinstance(value, datetime.timedelta):
         return {"timedelta": pd.Timedelta(value).value}
     if isinstance(value, pd.Period):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lsqformula.design.learning import Learner
 from lsqformula.design.spec import Spec
 from lsqformula.errors import DataError, OptionError, listing
 from lsqformula.models.choice.arena import Arena, Candidate, Scores
@@ -63,6 +64,10 @@ class Judge:
         self._request, self._job = request, request.job(*specs)
         if self._job.scheme is None:
             raise OptionError("Choosing a model needs cv=, such as cv=5.")
+        if request.options.constraints:
+            learner = Learner(specs, self._job.sample, centre=False)
+            names = {name: None for spec in specs for name in learner.design(spec, "sparse").names}
+            self._job = replace(self._job, options=request.options.among(names))
         self._by_row = isinstance(self._job.scheme, LeaveOneOut)
         self._scorer = _OneOut(self._job) if self._by_row else Arena(self._job, specs, penalised)
 

@@ -12,7 +12,7 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.design import parser
 from lsqformula.design.spec import Spec
-from lsqformula.errors import FormulaError, OptionError
+from lsqformula.errors import FormulaError, OptionError, listing, warn
 from lsqformula.models.choice.arena import Candidate
 from lsqformula.models.choice.contest import Contest, Judge
 from lsqformula.models.solving.job import Request
@@ -22,7 +22,13 @@ from lsqformula.models.solving.options import non_negative
 def _run(request: Request, candidates: Sequence[Candidate], index: pd.Index) -> Contest:
     specs = list(dict.fromkeys(spec for spec, _ in candidates))
     judge = Judge(request, specs, any(ridge for _, ridge in candidates))
-    return judge.decide(candidates, judge.score(candidates), index)
+    contest = judge.decide(candidates, judge.score(candidates), index)
+    if len(unscored := index[contest.table["test_rms"].isna()]):
+        warn(
+            f"{listing(unscored.tolist(), 3)} cannot be chosen: in some fold, the training rows "
+            "are too few to predict most test rows. Use fewer folds or smaller models."
+        )
+    return contest
 
 
 def _check_count(count: int) -> None:

@@ -119,7 +119,7 @@ def _stack(trial: Trial, entries: list[Entry], width: int) -> tuple[Array, Array
     size, own = train.cross.shape[1], trial.train.shape.columns
     index = np.full((width, len(entries)), size)
     for i, entry in enumerate(entries):
-        columns = stand_ins(system._replace(columns=entry.columns), train.basis)[2]
+        columns = stand_ins(system._replace(columns=entry.columns), train)[2]
         index[: len(columns) - 1, i], index[-1, i] = columns[:-1], columns[-1]
     grams, (penalty, noise) = np.zeros((2, size + 1, size + 1)), np.zeros((2, size + 1))
     grams[:, :size, :size] = train.cross[0], trial.test_gram.cross[0]

@@ -64,10 +64,15 @@ def between(first: Model, second: Model) -> pd.DataFrame:
     dfs = _classical(small).df, _classical(large).df
     a, b = small.estimate.sums, large.estimate.sums
     alike = np.allclose([a.weight, a.response], [b.weight, b.response], rtol=1e-10, atol=0)
-    if a.rows != b.rows or not alike:
+    if a.rows != b.rows:
         raise OptionError(
-            f"anova needs fits of one response on the same rows and weights; these have {a.rows:,} "
-            f"and {b.rows:,} rows. Drop incomplete rows before fitting both."
+            f"anova needs fits on the same rows; these have {a.rows:,} and {b.rows:,} rows. Drop "
+            "incomplete rows before fitting both."
+        )
+    if not alike:
+        raise OptionError(
+            "anova needs fits of one response on the same rows and weights; these differ in their "
+            f"{'weights' if small.weights != large.weights else 'response or rows'}. Refit one."
         )
     if dfs[0] == dfs[1] or not _nested(small, large):
         raise OptionError(

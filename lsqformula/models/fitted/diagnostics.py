@@ -11,7 +11,7 @@ import scipy  # loads scipy.special on first use
 
 from lsqformula.design.table import Rows, Table
 from lsqformula.linalg.block import Block
-from lsqformula.linalg.precise import Array
+from lsqformula.linalg.precise import EPS, Array
 from lsqformula.models.fitted.model import Model, Training
 from lsqformula.models.solving import rowwise
 from lsqformula.models.solving.estimate import Estimate
@@ -51,19 +51,25 @@ def vif(model: Model) -> pd.Series:
     estimate, design = model.estimate, model.estimate.design
     solution = estimate.solution
     inverse, columns, _ = _factors(estimate)
+    variances = (inverse**2).sum(axis=1)
     if solution.root.offsets is not None and solution.group_weights is not None:
         means, weights = solution.root.offsets @ columns, solution.group_weights
         between = (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]
-        columns = np.vstack([columns, between])
+        squares = (columns**2).sum(axis=0) + (between**2).sum(axis=0)
     elif design.intercept:
-        columns = columns[1:]
-    elif model.has_constant:
-        sums = model.require_rows("vif").gram.cross[0, 0, : design.layout.size]
-        constant = sums @ solution.root.matrix
-        columns = columns - np.outer(constant, constant @ columns) / (constant @ constant)
+        squares = (columns[1:] ** 2).sum(axis=0)
+    else:
+        # Columns are centred all the same, as if the constant were one more of them.
+        training = model.require_rows("vif")
+        inside = training.gram.cross[0, 0, : design.layout.size] @ solution.root.matrix
+        outside = 0.0 if model.has_constant else training.solve(solution.kept, target=0).ssr[0]
+        along = inverse @ inside
+        tied = np.abs(along) > 1e-8 * np.linalg.norm(inside)
+        variances += along**2 / outside if outside else np.where(tied, np.inf, 0.0)
+        squares = (columns**2).sum(axis=0) - (inside @ columns) ** 2 / estimate.sums.weight
     values = np.full(len(design.names), np.inf)
     kept = np.flatnonzero(~estimate.aliased)[int(estimate.baseline is not None) :]
-    values[kept] = (inverse**2).sum(axis=1) * (columns**2).sum(axis=0)
+    values[kept] = np.where(np.isinf(variances), np.inf, variances * np.maximum(squares, EPS))
     return pd.Series(values, design.names, name="vif").iloc[int(design.intercept) :]
 
 

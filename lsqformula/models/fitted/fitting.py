@@ -23,7 +23,8 @@ def fit(job: Job) -> Model:
     evidence, solution = solve_job(job, keys)
     problem = replace(evidence.problem, keys=None)
     estimate = methods.estimate(problem, evidence.total, solution, options)
-    job, checked = replace(job, sample=problem.sample), None
+    job = replace(job, sample=problem.sample, options=options.among(problem.design.names))
+    checked = None
     if one_out and leave_one_out.is_exact(job, estimate):
         checked = leave_one_out.validate(job, estimate)
     elif scheme is not None:
@@ -55,6 +56,11 @@ def cautions(model: Model) -> list[str]:
                 f"The standard errors of {listing(names[i] for i in undefined)} are NaN: "
                 f"{covariance.reason}."
             )
+    if model.validation is not None and np.isnan(model.validation.rms):
+        notes.append(
+            "No test row could be scored: each has a level or combination that its training rows "
+            "lack. Use other folds, or drop the category that they follow."
+        )
     return notes
 
 
@@ -69,7 +75,9 @@ def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
     for k, position in enumerate(solution.aliased[:most]):
         own = int(np.argmax(design.positions == position))
         shares = np.abs(listed[:, k]) / np.where(sizes > 0, sizes, np.inf)
-        terms = [design.terms[i] for i in np.flatnonzero(shares > 1e-6 * shares.max()) if i != own]
+        noise = solution.slack[k] * np.sqrt(estimate.sums.weight)
+        involved = np.flatnonzero(shares > max(1e-6 * shares.max(), noise))
+        terms = [design.terms[i] for i in involved if i != own]
         on_levels = levels is not None and np.abs(levels[:, k]).max() > solution.slack[k]
         if on_levels and design.eliminated:
             terms.insert(0, design.eliminated.term)

@@ -8,7 +8,7 @@ import pandas as pd
 import scipy  # loads scipy.special on first use
 
 from lsqformula.design import hypotheses
-from lsqformula.errors import FormulaError, UnavailableError
+from lsqformula.errors import FormulaError, UnavailableError, warn
 from lsqformula.linalg.precise import Array
 from lsqformula.models.fitted.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.models.fitted.model import Model
@@ -71,6 +71,8 @@ def test(model: Model, text: Any) -> Test:
     table = pd.DataFrame(columns, [statement.text for statement in statements])
     fvalue, count = _wald(loadings, meat, gaps)
     fvalue = np.nan if np.isnan(errors).any() else fvalue
+    if np.isnan(fvalue) and not np.isnan(errors).any():
+        warn(f"F is NaN: errors {covariance.kind} cannot support {count} statements at once.")
     pvalue = float(scipy.special.fdtrc(count, covariance.df, fvalue))
     return Test(fvalue, pvalue, count, covariance.df, table)
 

@@ -187,8 +187,11 @@ def _clustered(
 ) -> Covariance:
     sets = [[name] for name in names] + ([list(names)] if len(names) == 2 else [])
     ways = [Labels.learn(problem.sample, columns) for columns in sets]
-    width = len(estimate.solution.root) + 1
+    width, kind = estimate.coordinates, f"clustered by {' and '.join(names)}"
     for name, way in zip(names, ways):
+        if way.count < 2 and problem.sample.vetted:  # one group must not stop the others
+            reason = f"its rows have one value of {name!r}"
+            return replace(plain, kind=kind, df=0, meat=plain.meat.times(np.nan), reason=reason)
         if way.count < 2:
             raise DataError(
                 f"cluster={name!r} has one value in all the rows used. Clustering needs at least "
@@ -211,7 +214,7 @@ def _clustered(
         meats.append(meat.times(sign * correction))
     return replace(
         plain,
-        kind=f"clustered by {' and '.join(names)}",
+        kind=kind,
         df=min(way.count for way in ways) - 1,
         meat=reduce(Meat.plus, meats),
         reason="the two-way clustered variance is negative" if len(names) == 2 else "",

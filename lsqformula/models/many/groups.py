@@ -75,7 +75,6 @@ def fit_by(request: Request, spec: Spec) -> Many:
     source = request.source.select(request.columns([spec]))
     request = request._replace(source=source)
     by_row = Sample(Data.open(source, source.columns), Criteria(tuple(map(Column, request.keys))))
-    by_row.first_rows(1)
     labels = Labels.learn(by_row, request.keys)
     job = _pooled_job(request, spec, labels)
     one_response(job, "fit_by")
@@ -89,6 +88,7 @@ def fit_by(request: Request, spec: Spec) -> Many:
     else:
         problem = Problem.centred(replace(design, storage="sparse"), learner.scan, labels)
         alone |= _solve_together(problem, results)
+    request = request._replace(options=request.options.among(design.names), vetted=True)
     members = _Members(request, spec, labels)
     separate = replace(members, request=request._replace(cv=None))
     if not spec.temporal:  # on its own grid, a group may have lags that it lacks here
@@ -101,8 +101,16 @@ def fit_by(request: Request, spec: Spec) -> Many:
         with suppress(DataError):  # such as too few distinct values for a polynomial
             model = separate(key)
             results.put(key, design.all_names, model.estimate, model.covariance)
-    method = job.options.method
-    return Many(spec.formula, "group", labels.index, design.all_names, results, method, members)
+    return Many(
+        formula=spec.formula,
+        unit="group",
+        index=labels.index,
+        names=design.all_names,
+        rows=results,
+        method=job.options.method,
+        member=members,
+        validated=request.cv is not None,
+    )
 
 
 def _pooled_job(request: Request, spec: Spec, labels: Labels) -> Job:

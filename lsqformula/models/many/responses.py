@@ -35,6 +35,7 @@ def fit_responses(job: Job) -> Many:
         rows=results,
         method=options.method,
         member=partial(_alone, job),
+        validated=job.scheme is not None,
         cautions=tuple(fitting.aliasing(estimate)),
     )
 

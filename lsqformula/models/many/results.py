@@ -89,6 +89,7 @@ class Many:
     predict: Callable[[], Any] | None = None
     cautions: tuple[str, ...] = ()
     data: Data | None = None  # the rows that windows end at
+    validated: bool = False
 
     @property
     def undetermined(self) -> int:

@@ -8,25 +8,27 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
+from lsqformula import parallel
 from lsqformula.caching import cached_property
 from lsqformula.design import calendar, clock, dtypes
 from lsqformula.design.binding import Schema
 from lsqformula.design.clock import Calendar
-from lsqformula.design.dtypes import LABELS, NOUNS, Array, Kind
+from lsqformula.design.dtypes import NOUNS, Array, Kind
 from lsqformula.design.nodes import Column
 from lsqformula.design.table import Table
 from lsqformula.errors import DataError, OptionError
 from lsqformula.sources import Source
+from lsqformula.sources.base import LazySource
 from lsqformula.sources.frames import Frame
 
 T = TypeVar("T")
 
 
 def schema_of(source: Source) -> Schema:
-    def holds_labels(name: str) -> bool:
-        return dtypes.kind_of(source.select([name]).first().columns[name], name) in LABELS
+    def sample(name: str) -> pd.Series:
+        return source.select([name]).first().columns[name]
 
-    return Schema(source.columns, holds_labels, source.first_cells)
+    return Schema(source.columns, sample, source.first_cells)
 
 
 def attach(source: Source, value: Any, role: str) -> tuple[Source, str]:
@@ -75,6 +77,8 @@ class Data:
 
     @classmethod
     def open(cls, source: Source, names: Collection[str], timing: Timing | None = None) -> "Data":
+        if timing is not None and not isinstance(source, Frame):
+            _check_time_order(source, list(names)[:1])
         source = source.select(names)
         if not isinstance(source, Frame):
             return cls(source)
@@ -175,6 +179,31 @@ def date_index(index: pd.Index) -> pd.Index | None:
     kinds = "date", "datetime", "period"
     dated = [level for level in levels if level.dtype.kind == "M" or level.inferred_type in kinds]
     return dated[0] if len(dated) == 1 else None
+
+
+def _check_time_order(source: LazySource, any_column: list[str]) -> None:
+    """Lazy rows cannot be sorted, so an index of dates must show that they need not be."""
+    stored, source = source.dates, source.select([source.dates] if source.dates else any_column)
+
+    def dates(frame: Frame) -> pd.Index | None:
+        return date_index(frame.index) if stored is None else pd.Index(frame.columns[stored])
+
+    def rising(times: pd.Index) -> bool:
+        return bool(times.is_monotonic_increasing and times.is_unique)
+
+    def ends(frame: Frame) -> list[Any]:
+        times = dates(frame)
+        if times is None or not len(times):
+            return []
+        return times[[0, -1]].unique().tolist() if rising(times) else [None]
+
+    if dates(source.first()) is not None:
+        found = source.reduce(ends, parallel.extend)
+        if None in found or not rising(pd.Index(found)):
+            raise DataError(
+                "HAC errors and forward folds follow the index of dates, but its times do not rise "
+                "from row to row. Sort the source, or load it into memory."
+            )
 
 
 def _times(frame: Frame, timing: Timing) -> pd.Index | None:

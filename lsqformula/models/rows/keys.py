@@ -39,6 +39,7 @@ class Labels:
 
     @classmethod
     def learn(cls, sample: Sample, names: Sequence[str]) -> "Labels":
+        sample.first_rows(1)  # which explains it if there are none
         nodes: list[Node] = [Column(name) for name in names]
         seen = design_levels.seen_levels(sample, nodes)
         crossed = cls(tuple(nodes), tuple(seen[node].levels() for node in nodes))

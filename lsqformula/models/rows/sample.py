@@ -47,6 +47,7 @@ class Criteria:
     refuse_missing: bool = False
     trusted: frozenset[Node] = frozenset()
     filters: tuple[Filter, ...] = ()
+    vetted: bool = False  # whether the rows are a fold or group of some that passed the checks
 
     def mask(self, table: Table) -> Array | None:
         mask = self.usable(table)[0]
@@ -123,6 +124,10 @@ class Sample:
         return self.data.lazy
 
     @property
+    def vetted(self) -> bool:
+        return self.criteria.vetted
+
+    @property
     def size_hint(self) -> int:
         """About how many rows a pass reads, for choosing the size of blocks."""
         return 4 * PARTITION_ROWS if self.data.table is None else self.data.table.size
@@ -132,7 +137,7 @@ class Sample:
         return self if inputs == self.criteria.inputs else self._with(inputs=inputs)
 
     def where(self, keep: Filter) -> "Sample":
-        return self._with(filters=(*self.criteria.filters, keep))
+        return self._with(filters=(*self.criteria.filters, keep), vetted=True)
 
     def trusting(self, nodes: frozenset[Node]) -> "Sample":
         return self._with(trusted=nodes)

@@ -1,5 +1,6 @@
 """Ways to split rows for validation. A split numbers the rows; it knows nothing of models."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -159,7 +160,12 @@ class Forward(Scheme):
         size = sample.data.count() if clock is None else int(clock.moments.max(initial=-1)) + 1
         _enough(size - 1, self.k, "later times")
         _check_folds(self.k)
-        tests = size - size // (self.k + 1) * np.arange(self.k, -1, -1)
+        length = size // (self.k + 1)
+        if clock is not None:
+            # Past the rows that lags use up, the first fold needs two rows for each step of them.
+            needed = self.gap + clock.reach + math.ceil(2 * clock.reach / (len(clock.edges) - 1))
+            length = min(length, max((size - needed) // self.k, 1)) if clock.reach else length
+        tests = size - length * np.arange(self.k, -1, -1)
         if tests[0] <= self.gap:
             raise OptionError(
                 f"gap={self.gap} leaves the first fold no training rows. Use less than {tests[0]}."

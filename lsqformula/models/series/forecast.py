@@ -11,7 +11,7 @@ from lsqformula.design.clock import Calendar
 from lsqformula.design.filling import Filler
 from lsqformula.design.functions import TEMPORAL
 from lsqformula.design.nodes import Column, calls
-from lsqformula.errors import DataError, OptionError, UnavailableError, warn, whole_number
+from lsqformula.errors import DataError, OptionError, UnavailableError, listing, warn, whole_number
 from lsqformula.linalg.precise import Array
 from lsqformula.models.fitted import prediction
 from lsqformula.models.fitted.covariance import t_quantile
@@ -65,6 +65,8 @@ def forecast(model: Model, steps: Any, future: Any, alpha: float) -> pd.DataFram
         )
     paths = Paths(model, past, calendar, columns, elapsed)
     levels = paths.iterate()
+    if len(short := past.labels[np.isnan(levels).any(axis=1)]):
+        warn(f"The forecasts of {listing(short.tolist())} are NaN, as a lagged value is missing.")
     half = _half_widths(model, paths, levels, columns, alpha)
     if index is None:
         index = pd.Index(np.tile(np.arange(1, steps + 1), count), name="step")
@@ -121,6 +123,12 @@ def _future(
         raise DataError(
             f"The forecast has {steps:,} steps, but the future frame has {np.diff(starts).min():,} "
             "rows for a series. Give a row for each step."
+        )
+    counted = calendar.spacing == "rows" and calendar.panel is None and len(frame) > steps
+    if counted and past.last[0] in frame.index:
+        raise DataError(
+            f"The future frame holds the series' own last row, {past.last[0]}. Pass only the "
+            f"{steps:,} rows that follow it."
         )
     rows = order[(starts[:-1, None] + np.arange(steps)).ravel()]
     return dict(frame.take(rows).columns), None if stamps is None else stamps[rows]

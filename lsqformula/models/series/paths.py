@@ -1,7 +1,8 @@
 """Series continued by iteration: each step's prediction becomes the next step's lag."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,16 @@ import pandas as pd
 from lsqformula.design import dtypes
 from lsqformula.design.clock import Calendar, Clock
 from lsqformula.design.filling import Filler
-from lsqformula.design.nodes import Call, Column, Const, Node, call, column_names, describe
+from lsqformula.design.nodes import (
+    Call,
+    Column,
+    Const,
+    Node,
+    call,
+    column_names,
+    describe,
+    with_children,
+)
 from lsqformula.design.table import Rows, Table
 from lsqformula.errors import DataError, UnavailableError, listing
 from lsqformula.linalg.precise import Array
@@ -44,20 +54,18 @@ def level_of(response: Node) -> tuple[Node, list[Node]]:
     return response, subtracted
 
 
-def _undone(node: Node, values: Array, name: str) -> Array:
-    """The column's values that give the response these values."""
-    while not isinstance(node, Column):
-        function, args = (node.function, node.args) if isinstance(node, Call) else (None, ())
-        if function in ("add", "multiply") and isinstance(args[0], Const):
-            args = args[::-1]
-        constants = [arg.value for arg in args[1:] if isinstance(arg, Const)]
-        if function not in _INVERSES or len(constants) != len(args) - 1:
-            raise UnavailableError(
-                f"forecast cannot recover the lagged column from the response {name}. Compute the "
-                "response as a column first."
-            )
-        values, node = _INVERSES[function](values, *constants), args[0]
-    return values
+def _inverse(node: Node) -> Callable[[Array], Array] | None:
+    """The function that gives an expression's one column from its values, if there is one."""
+    if not isinstance(node, Call):
+        return lambda values: values
+    args = node.args
+    if node.function in ("add", "multiply") and isinstance(args[0], Const):
+        args = args[::-1]
+    constants = [arg.value for arg in args[1:] if isinstance(arg, Const)]
+    if node.function not in _INVERSES or len(constants) != len(args) - 1:
+        return None
+    outer, inner = _INVERSES[node.function], _inverse(args[0])
+    return inner and (lambda values: inner(outer(values, *constants)))
 
 
 @dataclass(frozen=True)
@@ -82,24 +90,48 @@ class Paths:
         elapsed: Array,
     ) -> None:
         self.estimate, self.calendar, self.length = model.estimate, calendar, past.length
-        design, (self.count, self.steps) = model.estimate.design, elapsed.shape
-        self.name, response = design.responses[0]
-        self.level, self.subtracted = level_of(response)
-        self.nodes = [*design.predictors, *self.subtracted]
-        self.fed = next((n for n in column_names(response) if n in looked_back(self.nodes)), None)
+        self.count, self.steps = elapsed.shape
+        name, response = model.estimate.design.responses[0]
+        level, self.subtracted = level_of(response)
         self.grid = np.arange(self.count * (self.length + self.steps)).reshape(self.count, -1)
         self.columns = {
             name: self._joined(past.columns.get(name), future.get(name))
-            for name in column_names(*self.nodes)
+            for name in column_names(*self.lagging)
         }
         self.counters = past.counters[:, :, None] + np.arange(1 - self.length, self.steps + 1)
         if calendar.spacing != "rows":
             self.counters[2, :, : self.length], self.counters[2, :, self.length :] = np.nan, elapsed
+        # The column that predictions are fed back into, and its values, which grow step by step.
+        self.fed: str | None = None
         self.values = np.full(self.grid.shape, np.nan)
-        if self.fed is not None:
-            known = past.columns[self.fed]
-            numbers = dtypes.to_numbers(known, dtypes.kind_of(known, self.fed), self.fed)
-            self.values[:, : self.length] = numbers.reshape(self.count, -1)
+        self.undo: Callable[[Array], Array] = _inverse(level) or np.asarray
+        if own := [n for n in column_names(level) if n in looked_back(self.lagging)]:
+            known = self.rows(0, 0, self.values).table.rows()
+            fed = level if _inverse(level) is None else Column(own[0])
+            self.values[:, : self.length] = known.evaluate(fed).reshape(self.count, -1)
+            self.fed = own[0] if isinstance(fed, Column) else self._as_column(level, name)
+
+    @property
+    def lagging(self) -> list[Node]:
+        """The expressions that a step evaluates."""
+        return [*self.estimate.design.predictors, *self.subtracted]
+
+    def _as_column(self, level: Node, name: str) -> str:
+        """Treat a response that cannot be undone, such as y / z, as a column of its own."""
+        column = Column(f"({name})")
+
+        def swap(node: Node) -> Node:
+            return column if node == level else with_children(node, swap)
+
+        design = self.estimate.design.rewritten(swap, {column.name: "number"})
+        self.estimate = replace(self.estimate, design=design)
+        self.subtracted = list(map(swap, self.subtracted))
+        if set(column_names(level)) <= set(looked_back(self.lagging)):
+            raise UnavailableError(
+                f"forecast cannot recover the lagged column from the response {name}. Lag the "
+                "whole response, or compute it as a column first."
+            )
+        return column.name
 
     def _joined(self, before: pd.Series | None, after: pd.Series | None) -> pd.Series:
         parts: list[pd.Series] = []
@@ -143,31 +175,37 @@ class Paths:
         stride = 1 if self.fed else self.steps
         for step in range(0, self.steps, stride):
             rows = self.rows(step, step + stride, self.values)
-            self._check(rows)
+            stuck = self._stuck(rows)
             levels[:, step : step + stride] = found = self.predict(rows)
-            if (failed := ~np.isfinite(found).ravel()).any():
+            if (failed := ~np.isfinite(found).ravel() & ~stuck).any():
                 prediction.explain_failure(self.estimate, rows.where(failed), strict=True)
             if self.fed:
-                self.values[:, self.length + step] = _undone(self.level, found[:, 0], self.name)
+                self.values[:, self.length + step] = self.undo(found[:, 0])
         return levels
 
-    def _check(self, rows: Rows) -> None:
-        def lacks(node: Node) -> bool:
-            if rows.table.kind(node) in dtypes.LABELS:
-                return bool(rows.table.series(node).iloc[rows.at].hasnans)
-            return bool(np.isnan(rows.stored(node)).any())
+    def _stuck(self, rows: Rows) -> Array:
+        """The rows of series that lack a past value. It is an error if all do."""
 
-        lacking = list(filter(lacks, [*self.estimate.design.predictor_inputs, *self.subtracted]))
-        if others := [name for name in column_names(*lacking) if name != self.fed]:
+        def absent(node: Node) -> Array:
+            if rows.table.kind(node) in dtypes.LABELS:
+                return rows.of(rows.table.series(node).isna().to_numpy())
+            return np.isnan(rows.stored(node))
+
+        needed = [*self.estimate.design.predictor_inputs, *self.subtracted]
+        lacking = {node: mask for node in needed if (mask := absent(node)).any()}
+        stuck = reduce(np.logical_or, lacking.values(), np.zeros(rows.size, bool))
+        given = [node for node, mask in lacking.items() if mask.all() or isinstance(node, Column)]
+        if others := [name for name in column_names(*given) if name != self.fed]:
             raise DataError(
                 f"The forecast needs future values of {listing(others)}. Pass them as a frame with "
                 "a row for each step: fit.forecast(steps, future)."
             )
-        if lacking:
+        if stuck.reshape(self.count, -1).any(axis=1).all():
             raise DataError(
-                f"The forecast needs {describe(lacking[0])}, which is missing at the end of the "
-                "series. Fill that value, or use fewer lags."
+                f"The forecast needs {describe(next(iter(lacking)))}, which is missing at the end "
+                "of the series or among its future values. Fill that value, or use fewer lags."
             )
+        return stuck
 
     def shocks(self, levels: Array, sigma: float, own: Array) -> Array:
         """The variance that each step gets from its own error and, through lags, earlier ones."""
@@ -176,11 +214,11 @@ class Paths:
             return own
         # The slope of each step on each lag, by nudging steps too far apart to share a lag.
         slopes, steps = np.zeros((self.steps, self.count, memory)), np.arange(self.steps)
-        nudge = 0.1 * sigma + 1e-7 * np.abs(levels).max() or 1.0
+        nudge = 0.1 * sigma + 1e-7 * np.nanmax(np.abs(levels)) or 1.0
         for offset in range(min(memory + 1, self.steps)):
             values, moved = self.values.copy(), steps[offset :: memory + 1]
             nudged = levels[:, moved] + nudge
-            values[:, self.length + moved] = _undone(self.level, nudged, self.name)
+            values[:, self.length + moved] = self.undo(nudged)
             change = (self.predict(self.rows(0, self.steps, values)) - levels) / nudge
             lag = (steps - offset) % (memory + 1)
             reached = (steps > offset) & (lag > 0)

@@ -36,6 +36,7 @@ class Request(NamedTuple):
     cv: Any
     keys: tuple[str, ...]  # of groups
     extra: tuple[str, ...]  # those, and the columns that folds need
+    vetted: bool = False  # whether this is one group of data that passed the checks
 
     @classmethod
     def of(
@@ -50,6 +51,8 @@ class Request(NamedTuple):
         source = data if isinstance(data, Source) else open_source(data)
         for role in ("weights", "time", "panel"):
             if given.get(role) is not None:
+                if role != "weights":
+                    _require_memory(source, "time= and panel=")
                 source, given[role] = attach(source, given[role], role)
         source, clusters = _attach_all(source, as_list(cluster), "cluster")
         source, groups = _attach_all(source, keys, "key")
@@ -71,34 +74,38 @@ class Request(NamedTuple):
         """The job for the first formula, on the rows that all of them can use."""
         options = self.options
         scheme = scheme_of(self.cv, temporal=any(spec.temporal for spec in specs))
-        data = Data.open(self.source, self.columns(specs), self._timing(specs, scheme, windows))
+        timing = self._timing(specs, scheme, windows)
+        data = Data.open(self.source, self.columns(specs), timing)
         named = [n for n in (options.weights, *options.cluster, *self.extra) if n is not None]
         inputs = tuple(dict.fromkeys((*learning.known_inputs(specs), *map(Column, named))))
         weights = None if options.weights is None else Column(options.weights)
         refuse = options.missing == "raise"
         if refuse and data.untimed:
             raise missing_refused(max(data.untimed, key=data.untimed.__getitem__))
-        return Job(specs[0], options, Sample(data, Criteria(inputs, weights, refuse)), scheme)
+        criteria = Criteria(inputs, weights, refuse, vetted=self.vetted)
+        return Job(specs[0], options, Sample(data, criteria), scheme)
 
     def _timing(self, specs: Sequence[Spec], scheme: Scheme | None, windows: bool) -> Timing | None:
         """How to put the rows in time order, if anything depends on that."""
         options = self.options
         nodes = [node for spec in specs if spec.temporal for node in spec.nodes]
-        needs = {
-            "Terms such as lag() and trend()": nodes,
-            "Windows": windows,
-            "time= and panel=": options.time or options.panel,
-        }
-        need = next((what for what, present in needs.items() if present), None)
-        if need and not isinstance(self.source, Frame):
-            raise OptionError(
-                f"{need} need the rows in memory, to put them in order. Load the columns, or "
-                "compute the lags first."
+        if nodes or windows:
+            _require_memory(
+                self.source, "Windows" if windows else "Terms such as lag() and trend()"
             )
-        if not (need or options.cov_type == "HAC" or isinstance(scheme, Forward)):
+        asked = options.time or options.panel or options.cov_type == "HAC"
+        if not (nodes or windows or asked or isinstance(scheme, Forward)):
             return None
         distinct = windows or any(calls(node, _COUNTING) for node in nodes)
         return Timing(options.time, options.panel, max(map(reach, nodes), default=0), distinct)
+
+
+def _require_memory(source: Source, who: str) -> None:
+    if not isinstance(source, Frame):
+        raise OptionError(
+            f"{who} need the rows in memory, to put them in order. Load the columns, or compute "
+            "the lags first."
+        )
 
 
 def as_list(value: Any) -> list[Any]:

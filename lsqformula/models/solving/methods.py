@@ -21,6 +21,7 @@ from lsqformula.models.solving.problem import Problem
 # Refinement is free up to this many values; raw powers, whose conversion cancels, get more.
 _POLISHED_CELLS = 2_000
 _POLISHED_POWER_CELLS = 500_000
+_RESOLVED = 1e3
 
 
 def least_squares(
@@ -48,7 +49,8 @@ def estimate(problem: Problem, gram: Gram, solution: Solution, options: Options)
         return found
     problem = replace(problem, keys=None)
     if options.constraints:
-        found = _constrain(found, hypotheses.read(options.constraints, design.names))
+        statements = _statements(options, design.names)
+        found = _constrain(found, statements) if statements else found
     elif options.loss != "squared":
         found = replace(found, solution=_under_loss(problem, found, options.loss))
     ssr = squares(problem, gram, found.solution)
@@ -66,16 +68,20 @@ def squares(problem: Problem, gram: Gram, solution: Solution) -> float:
     return problem.reduce(task, float.__add__) if value is None else value
 
 
-def statement_matrix(statements: list[Statement], width: int) -> Array:
-    matrix = np.zeros((len(statements), width))
-    for row, statement in zip(matrix, statements):
-        row[list(statement.weights)] = list(statement.weights.values())
-    return matrix
+def _statements(options: Options, names: list[str]) -> list[Statement]:
+    """The constraints that bear on these coefficients. Those of related fits count as zero."""
+    known, found = list(dict.fromkeys((*names, *options.related))), []
+    for statement in hypotheses.read(options.constraints, known):
+        if weights := {i: weight for i, weight in statement.weights.items() if i < len(names)}:
+            found.append(statement._replace(weights=weights))
+    return found
 
 
 def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
     solution, names = start.solution, start.design.names
-    matrix = statement_matrix(statements, len(names))
+    matrix = np.zeros((len(statements), len(names)))
+    for row, statement in zip(matrix, statements):
+        row[list(statement.weights)] = list(statement.weights.values())
     null = start.loadings(solution.null).listed
     for statement, row in zip(statements, matrix):
         if (tied := np.abs(row @ null) > 1e-8 * np.abs(row).max()).any():
@@ -127,18 +133,21 @@ def _under_loss(problem: Problem, start: Estimate, loss: str | SupportVectors) -
     limits.check(sums.rows * len(start.design.names), limit, what, "Fit a sample of the rows.")
     if isinstance(loss, SupportVectors):
         return _support_vectors(problem, start, loss)
-    if not (sums.ssr and solution.rank):
-        return solution
-    # Orthonormal columns and the least squares residual, all of size one, suit every solver.
-    size, rms = np.sqrt(sums.weight), np.sqrt(sums.ssr / sums.weight)
-    both = Combination(np.hstack([solution.root.matrix * size, solution.residual.matrix / rms]))
-    values, weights = _gather(problem, both, solution.delicate)
-    X, r = values[:, :-1], values[:, -1]
-    if loss == "max":
-        step = losses.least_maximum(X, r)
-    else:
-        step = (losses.huber if loss == "huber" else losses.least_absolute)(X, r, weights)
-    return _moved(solution, step * size * rms)
+    # Orthonormal columns and residuals, all of size one, suit every solver.
+    size, reach = np.sqrt(sums.weight), np.inf
+    while sums.ssr and solution.rank:
+        both = Combination(np.hstack([solution.root.matrix * size, solution.residual.matrix]))
+        values, weights = _gather(problem, both, solution.delicate)
+        X, r = values[:, :-1], values[:, -1]
+        reach = min(reach, np.abs(r).max()) or 1.0
+        step = losses.SOLVERS[loss](X, r / reach, weights) * reach
+        solution = _moved(solution, step * size)
+        # A solver resolves only so far below the largest residual. Past a huge outlier, go again.
+        typical = np.median(np.abs(r - X @ step))
+        if loss == "max" or not 0 < _RESOLVED * typical < reach:
+            break
+        reach = max(reach / _RESOLVED, _RESOLVED * typical) / 10
+    return solution
 
 
 def _support_vectors(problem: Problem, start: Estimate, loss: SupportVectors) -> Solution:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lsqformula.design.design import Storage
@@ -49,6 +49,7 @@ class Options:
     time: str | None = None
     panel: str | None = None
     missing: str = "drop"
+    related: tuple[str, ...] = ()  # coefficients that a fit may lack, yet constraints may name
 
     @classmethod
     def checked(
@@ -91,6 +92,10 @@ class Options:
         )
         options.check_method()
         return options
+
+    def among(self, names: Iterable[str]) -> "Options":
+        """The options for one of several fits, which have these coefficients between them."""
+        return replace(self, related=(*self.related, *names)) if self.constraints else self
 
     def check_method(self) -> None:
         if self.loss != "squared" and (self.ridge or self.constraints):
