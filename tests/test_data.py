@@ -326,3 +326,16 @@ def test_a_category_of_one_level_still_refuses_others(frame):
     same_fit(
         lsq.fit("y ~ x + g", lambda: [first, ordered[len(first) :]]), frame.lsq.fit("y ~ x + g")
     )
+
+
+def test_one_leading_zero_does_not_turn_numbers_into_codes(frame):
+    frame["area"] = ["00", "n/a", *map(str, 900 + frame["many"][2:] * 7)]
+    with pytest.raises(lsq.DataError, match="'area' holds numbers as text"):
+        frame.lsq.fit("y ~ area")
+
+
+def test_the_remedy_for_dressed_numbers_does_not_discard_them(frame):
+    frame["area"] = [f"{value:,}" for value in 900 + frame["many"] * 7]
+    with pytest.raises(lsq.DataError, match="thousands=") as refusal:
+        frame.lsq.fit("y ~ area")
+    assert "coerce" not in str(refusal.value)

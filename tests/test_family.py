@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from references import close, matrices, same_fit
 from scipy import optimize, sparse
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import QuantileRegressor, Ridge
 from sklearn.svm import SVR
 from test_accuracy import conditioned, exact
 
@@ -201,3 +201,16 @@ def test_factor_is_accurate_and_keeps_labels():
         lsq.factor(data.assign(b=np.nan))
     with pytest.raises(lsq.DataError, match="40 rows"):
         lsq.factor(data).solve([1, 2])
+
+
+@pytest.mark.parametrize("loss", ["absolute", "huber"])
+@pytest.mark.parametrize("outlier", [1e5, 999_999_999, 1e15])
+def test_robust_losses_do_not_depend_on_how_far_an_outlier_lies(frame, loss, outlier):
+    frame.loc[7, "y"] = 100
+    y, X = matrices("y ~ x + z", frame)
+    if loss == "absolute":
+        expected = QuantileRegressor(alpha=0, fit_intercept=False).fit(X, y).coef_
+    else:
+        expected = sm.RLM(y, pd.DataFrame(X)).fit(conv="coefs", tol=1e-13, maxiter=500).params
+    frame.loc[7, "y"] = outlier
+    close(frame.lsq.fit("y ~ x + z", loss=loss).theta, expected, 1e-6)

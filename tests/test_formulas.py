@@ -449,3 +449,52 @@ def test_the_callers_function_replaces_a_built_in_one(frame, tmp_path):
     same = frame.lsq.fit("y ~ hinge(x, 1)", context={"hinge": lambda v, k: (v - k).clip(lower=0)})
     same.save(tmp_path / "model.json")
     close(lsq.load(tmp_path / "model.json").predict(frame), same.fittedvalues)
+
+
+@pytest.mark.parametrize(
+    ("term", "values"),
+    [
+        ("I(x > 0 & z < 3)", lambda d: (d.x > 0) & (d.z < 3)),
+        ("I(x > 1 || !(z < 3) && k != 2)", lambda d: (d.x > 1) | ((d.z >= 3) & (d.k != 2))),
+        ("I(g %in% ['a', 'c'])", lambda d: d.g != "b"),
+        ("I(many %% 3 + many %/% 4)", lambda d: d.many % 3 + d.many // 4),
+        ("I(x.rolling(3).mean())", lambda d: d.x.rolling(3).mean()),
+        ("I(x.groupby(g).transform('mean'))", lambda d: d.groupby("g").x.transform("mean")),
+        ("I(z / z.sum())", lambda d: d.z / d.z.sum()),
+        ("I(x - x[z > 3].mean())", lambda d: d.x - d.x[d.z > 3].mean()),
+        ("day.dt.month", lambda d: d.day.dt.month),
+        ("ifelse(is.na(gaps), 0, log(gaps))", lambda d: np.log(d.gaps).fillna(0)),
+        ("np.nan_to_num(gaps)", lambda d: d.gaps.fillna(0)),
+        ("gaps.ffill()", lambda d: d.gaps.ffill()),
+    ],
+)
+def test_expressions_as_r_and_pandas_users_write_them(frame, term, values):
+    frame["gaps"] = frame["z"].where(frame.index % 9 > 0)
+    frame["day"] = pd.date_range("2020-01-01", periods=len(frame))
+    fit = frame.lsq.fit(f"y ~ {term}")
+    expected = ols("y ~ v", frame.assign(v=values(frame).astype(float)))
+    assert fit.nobs == expected.nobs
+    close(fit.theta, expected.params)
+
+
+def test_terms_that_differ_only_by_brackets_stay_apart(frame):
+    fit = frame.lsq.fit("y ~ I((x+z)^2) + I(x+z^2)")
+    close(fit.theta, ols("y ~ I((x+z)**2) + I(x+z**2)", frame).params)
+    with pytest.raises(lsq.FormulaError, match="not bits"):
+        frame.lsq.fit("y ~ I(k & 2)")
+
+
+def test_knots_at_several_quantiles(frame):
+    a, b = frame["x"].quantile([0.25, 0.75])
+    fit = frame.lsq.fit("y ~ hinge(x, x.quantile([0.25, 0.75]))")
+    close(fit.theta, ols(f"y ~ hinge(x, {a}) + hinge(x, {b})", frame).params)
+
+
+def test_new_rows_keep_the_fit_s_order_of_categories_and_time_zone(frame):
+    frame["size"] = pd.Categorical(frame["g"], ["c", "a", "b"], ordered=True)
+    frame["at"] = pd.date_range("2020-01-01", periods=400, freq="h", tz="America/New_York")
+    fit = frame.lsq.fit("y ~ I(size > 'c') + size.cat.codes + at.dt.hour")
+    new = frame.assign(size=frame["g"], at=frame["at"].dt.tz_convert("UTC"))
+    close(fit.predict(new), fit.fittedvalues)
+    with pytest.raises(lsq.DataError, match="'d'"):
+        fit.predict(new.assign(size="d"))

@@ -159,3 +159,11 @@ def test_one_step_ahead(frame):
 def test_terms_that_see_later_rows_are_refused(frame, term):
     with pytest.raises(lsq.OptionError, match="learns from later rows"):
         frame.lsq.rolling(f"y ~ {term}", 20)
+
+
+def test_a_group_with_one_cluster_does_not_stop_the_others(frame):
+    frame.loc[frame["g"] == "a", "firm"] = 0
+    fits = frame.lsq.fit_by("g", "y ~ x", cluster="firm")
+    assert fits.bse.loc["a"].isna().all()
+    close(fits.theta.loc["a"], frame.query("g == 'a'").lsq.fit("y ~ x").theta)
+    close(fits.bse.loc["b"], frame.query("g == 'b'").lsq.fit("y ~ x", cluster="firm").bse)

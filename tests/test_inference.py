@@ -164,3 +164,15 @@ def test_weighted_influence(frame):
     fit = frame.lsq.fit(FORMULA, weights="w")
     close(fit.influence()["cooks_d"], whitened.get_influence().cooks_distance[0], 1e-8)
     close(fit.diagnostics()["durbin_watson"], durbin_watson(result.wresid), 1e-8)
+
+
+def test_variance_inflation_is_centred_without_an_intercept_too(frame):
+    expected = np.diag(np.linalg.inv(frame[["x", "z", "w"]].corr()))
+    close(frame.lsq.fit("y ~ 0 + x + z + w").vif(), expected)
+
+
+def test_anova_refuses_fits_that_are_not_nested(frame):
+    with pytest.raises(lsq.OptionError, match="not a special case"):
+        frame.lsq.fit("y ~ x + z").anova(frame.lsq.fit("y ~ w"))
+    with pytest.raises(lsq.OptionError, match="differ in their weights"):
+        frame.lsq.fit("y ~ x + z").anova(frame.lsq.fit("y ~ x", weights="w"))

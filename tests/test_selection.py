@@ -159,3 +159,15 @@ def test_forward_selection_with_more_terms_than_rows():
     data = pd.DataFrame(random.normal(size=(15, 16))).add_prefix("v")
     data["y"] = 5 * data["v3"] + 0.1 * random.normal(size=15)
     assert "v3" in data.lsq.select("y ~ .", cv=3).best.theta
+
+
+def test_an_interaction_with_rare_levels_does_not_win_by_default(houses):
+    assert list(houses.lsq.select("price ~ area*C(zip)").best.theta.filter(like=":")) == []
+
+
+def test_a_constraint_binds_only_the_candidates_that_have_its_coefficient(frame):
+    table = frame.lsq.compare(["y ~ z", "y ~ x + z"], constraints="x <= 1").table
+    alone = frame.lsq.fit("y ~ z", cv=5), frame.lsq.fit("y ~ x + z", cv=5, constraints="x <= 1")
+    close(table["test_rms"], [fit.cv.rms for fit in alone], 1e-8)
+    with pytest.raises(lsq.LsqError, match="xx"):
+        frame.lsq.compare(["y ~ z", "y ~ x + z"], constraints="xx <= 1")

@@ -247,3 +247,37 @@ def test_a_cluster_that_loses_a_worker(data, tmp_path):
         close(fit.diagnostics(), expected.diagnostics())
         with pytest.raises(lsq.DataError, match=r"log\(x\)"):
             frame.lsq.fit("y ~ log(x)")
+
+
+def test_rows_may_change_order_unless_their_positions_matter(frame):
+    seeds = iter(range(100))
+
+    def shuffled():
+        return [frame[:1], frame[1:].sample(frac=1, random_state=next(seeds))]
+
+    same_fit(lsq.fit("y ~ x + g", shuffled), frame.lsq.fit("y ~ x + g"))
+    with pytest.raises(lsq.DataError, match="differs between passes"):
+        lsq.fit("y ~ x + g", shuffled, cv=5)
+
+
+def test_a_function_that_returns_one_iterator_twice_is_refused(frame):
+    chunks = iter([frame[:200], frame[200:]])
+    with pytest.raises(lsq.DataError, match="same iterator"):
+        lsq.fit("y ~ x", lambda: chunks)
+
+
+@pytest.mark.parametrize("kind", ["file", "function", "dask"])
+def test_an_index_of_dates_out_of_order_is_not_taken_for_time_order(frame, kind, tmp_path):
+    def source(data):
+        data.to_parquet(tmp_path / "rows.parquet")
+        lazy = {"function": lambda: [data[:90], data[90:]], "file": tmp_path / "rows.parquet"}
+        return lazy.get(kind) or dd.from_pandas(data, npartitions=3, sort=False)
+
+    dated = frame.set_axis(pd.date_range("2020-01-01", periods=400))
+    shuffled = dated.sample(frac=1, random_state=0)
+    options = {"cov_type": "HAC", "maxlags": 3}
+    expected = shuffled.lsq.fit("y ~ x", **options)
+    same_fit(lsq.fit("y ~ x", source(dated), **options), expected)
+    same_fit(lsq.fit("y ~ x", pa.Table.from_pandas(shuffled), **options), expected)
+    with pytest.raises(lsq.DataError, match="do not rise"):
+        lsq.fit("y ~ x", source(shuffled), **options)

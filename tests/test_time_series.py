@@ -248,3 +248,55 @@ def test_textbook_capm(reference):
         [[0.5953601954, 0.2462892563, 0.5408727304], [0.7443345543, 0.203279149, 0.8383456817]],
         3e-9,
     )
+
+
+def test_forward_folds_leave_room_for_long_lags():
+    random, t = np.random.default_rng(0), np.arange(144)
+    data = pd.DataFrame({"y": np.tile(random.normal(size=12), 12) * 5 + random.normal(size=144)})
+    assert len(data.lsq.ar("y", range(1, 14)).theta) >= 12
+    table = data.assign(t=t).lsq.fit("y ~ lag(y, 24)", cv=5, time="t").cv.table
+    assert table["n_train"].min() >= 24
+    assert table["n_unscored"].sum() == 0
+
+
+def trading_days(count):
+    days = pd.bdate_range("2021-01-04", periods=count + 3).delete([11, 34, 57])
+    y = np.arange(count) + np.random.default_rng(0).normal(size=count)
+    return pd.DataFrame({"day": days, "y": y})
+
+
+def test_a_trend_over_trading_days_refuses_to_skip_rows():
+    data = trading_days(120)
+    fit = data[:80].lsq.fit("y ~ trend()", time="day")
+    close(fit.predict(data[80:]), fit.theta.iloc[0] + fit.theta.iloc[1] * np.arange(81, 121))
+    with pytest.raises(lsq.DataError, match="cannot be placed in time"):
+        fit.predict(data[100:])
+
+
+def test_series_that_start_on_different_trading_days_share_a_season():
+    data = trading_days(120).assign(t=np.arange(1, 121))
+    panel = pd.concat([data.assign(name="a"), data[13:].assign(name="b")], ignore_index=True)
+    fit = panel.lsq.fit("y ~ fourier(21, 1)", time="day", panel="name")
+    angle = 2 * np.pi * panel["t"] / 21
+    close(fit.theta, ols("y ~ s + c", panel.assign(s=np.sin(angle), c=np.cos(angle))).params)
+
+
+def test_forecast_of_a_ratio_that_is_lagged_whole(frame):
+    fit = frame.lsq.fit("I(y / z) ~ lags(y / z, 2)")
+    plain = frame.assign(ratio=frame["y"] / frame["z"]).lsq.fit("ratio ~ lags(ratio, 2)")
+    close(fit.forecast(5), plain.forecast(5), 1e-7)
+
+
+def test_forecast_refuses_a_future_that_overlaps_the_past(frame):
+    fit = frame[:300].lsq.fit("y ~ lag(y) + x")
+    with pytest.raises(lsq.DataError, match="own last row"):
+        fit.forecast(5, frame)
+
+
+def test_a_short_series_does_not_stop_the_forecasts_of_the_others(frame):
+    frame["name"] = ["a"] * 399 + ["b"]
+    fit = frame.lsq.fit("y ~ lags(y, 2)", panel="name")
+    with pytest.warns(lsq.LsqWarning, match="'b' are NaN"):
+        forecasts = fit.forecast(3)
+    assert forecasts.loc["b"].isna().all(axis=None)
+    close(forecasts.loc["a"], frame[:399].lsq.fit("y ~ lags(y, 2)").forecast(3), 1e-7)

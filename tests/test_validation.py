@@ -172,3 +172,22 @@ def test_leave_one_out_needs_no_refits_on_many_rows(frame):
 def test_impossible_splits(frame, cv, words):
     with pytest.raises(lsq.OptionError, match=words):
         frame.lsq.fit("y ~ x", cv=cv)
+
+
+@pytest.mark.parametrize("formula", ["price ~ area*C(zip)", "price ~ area*C(beds)"])
+def test_folds_that_lack_a_level_of_an_interaction(houses, formula):
+    houses["fold"] = np.arange(len(houses)) % 5
+    folds_equal_refits(houses, formula, "fold", label_splits(houses["fold"]), "price")
+
+
+def test_a_fold_is_not_refused_for_text_that_the_whole_column_passes(frame):
+    frame["code"] = np.where(frame.index < 3, ["ab", "cd", "ef", "gh"] * 100, frame["k"] % 2)
+    frame["fold"] = frame.index // 100
+    splits = label_splits(frame["fold"])
+    marked = folds_equal_refits(frame, "y ~ bs(x, df=4) + C(code)", "fold", splits)
+    close(frame.lsq.fit("y ~ bs(x, df=4) + code", cv="fold").cv.table, marked.cv.table)
+
+
+def test_folds_that_follow_a_category_say_that_nothing_is_scored(frame):
+    with pytest.warns(lsq.LsqWarning, match="No test row could be scored"):
+        assert frame.lsq.fit("y ~ x + g", cv="g").cv.table["n_unscored"].sum() == 400

@@ -120,8 +120,8 @@ class Binder:
     def factor(self, expression: syntax.Expression) -> Node:
         name, tree = expression
         if isinstance(tree, ast.Name):
-            column, dot, _ = tree.id.partition(".dt.")
-            if tree.id in self.schema.columns or not (dot and column in self.schema.columns):
+            column = re.split(r"\.(?:dt|cat)\.", tree.id)[0]
+            if tree.id in self.schema.columns or column not in self.schema.columns:
                 return self.schema.require(tree.id)
             tree = syntax.read(tree.id).tree
         try:

@@ -88,10 +88,10 @@ def _half_widths(
     own = np.full(levels.shape, covariance.sigma2)
     if model.weights is not None:
         own /= future[model.weights].to_numpy(float).reshape(levels.shape)
-    filler = Filler(model.estimate.design, targets=False)
+    filler = Filler(paths.estimate.design, targets=False)
     block = block_of(filler, paths.rows(0, paths.steps, paths.values))
     variance = paths.shocks(levels, np.sqrt(model.mse), own)
-    variance += covariance.of_rows(model.estimate, block).reshape(levels.shape)
+    variance += covariance.of_rows(paths.estimate, block).reshape(levels.shape)
     return t_quantile(covariance.df, alpha) * np.sqrt(variance)
 
 
