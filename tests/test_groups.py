@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from references import close, same_fit
+from references import close, matrices, same_fit
 
 import lsqformula as lsq
 
@@ -167,3 +167,31 @@ def test_a_group_with_one_cluster_does_not_stop_the_others(frame):
     assert fits.bse.loc["a"].isna().all()
     close(fits.theta.loc["a"], frame.query("g == 'a'").lsq.fit("y ~ x").theta)
     close(fits.bse.loc["b"], frame.query("g == 'b'").lsq.fit("y ~ x", cluster="firm").bse)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + C(era)", {}),
+        ("y ~ x + C(era)", {"weights": "w"}),
+        ("y ~ 0 + x + rate", {}),
+        ("y ~ x + rate + hinge(x, 2)", {}),
+    ],
+)
+def test_a_window_with_aliased_columns_predicts_the_rows_that_it_determines(
+    frame, formula, options
+):
+    frame["era"] = frame.index // 45 % 4
+    frame["rate"] = 1e-4 * frame["era"]
+    predictions = frame.lsq.rolling(formula, 20, **options).predictions
+    X = matrices(formula, frame)[1].to_numpy()
+    X, y = X / np.abs(X).max(axis=0), frame["y"].to_numpy()
+    roots = np.sqrt(frame["w"].to_numpy()) if options else np.ones(400)
+    expected = np.full(400, np.nan)
+    for row in range(20, 400):
+        past = slice(row - 20, row)
+        theta, _, rank, _ = np.linalg.lstsq(X[past] * roots[past, None], (y * roots)[past], 1e-9)
+        if np.linalg.matrix_rank(X[row - 20 : row + 1], rtol=1e-9) == rank:
+            expected[row] = X[row] @ theta
+    assert 0 < np.isnan(expected[20:]).sum() < 30
+    close(predictions, expected, 1e-8)

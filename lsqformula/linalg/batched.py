@@ -9,10 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.solver import ROUNDINGS, UNRESOLVED
+from lsqformula.linalg.solver import ROUNDINGS, UNRESOLVED, Solution
 
 # Results are good to about 1e-9 up to this amplification of rounding.
 AMPLIFICATION = 2e6
+
+
+class Relation(NamedTuple):
+    """For the systems that leave out a column, a combination that is zero on their rows."""
+
+    column: int
+    systems: Array
+    weights: Array  # (columns up to this one, systems)
 
 
 class Solved(NamedTuple):
@@ -24,6 +32,16 @@ class Solved(NamedTuple):
     variance: Array  # that inverse's diagonal
     kept: Array
     doubtful: Array
+    relations: list[Relation]
+
+    @classmethod
+    def of(cls, solution: Solution) -> "Solved":
+        """A batch of one, from the main solver."""
+        theta, root = -solution.residual.matrix[:-1], solution.root.matrix[:-1].T[:, :, None]
+        kept = np.isin(np.arange(len(theta)), solution.kept)[:, None]
+        only, null = np.zeros(1, np.intp), solution.null.matrix[:-1].T[:, :, None]
+        relations = [Relation(j, only, weights) for j, weights in zip(solution.aliased, null)]
+        return cls(theta, solution.ssr, root, (root**2).sum(axis=0), kept, only > 0, relations)
 
 
 def batch_size(width: int) -> int:
@@ -32,19 +50,22 @@ def batch_size(width: int) -> int:
 
 
 @np.errstate(all="ignore")  # overflow ends as NaN, which is doubtful
-def solve_many(cross: Array, count: Array, relative: float, absolute: Array) -> Solved:
+def solve_many(
+    cross: Array, count: Array, relative: float, absolute: Array, counted: int = 0
+) -> Solved:
     """Regress the last column on the others, in order, overwriting `cross` with its factor.
 
     `cross` is (columns, columns, systems), and only its lower triangle is read. `count` bounds
     each system's rank. In every system, the norm of a predictor's rounding is at most its entry
-    of `absolute`, plus `relative` times its own norm.
+    of `absolute`, plus `relative` times its own norm. The first `counted` columns hold counts, so
+    their rank is never in doubt.
     """
     p, systems = len(cross) - 1, cross.shape[2]
     squares = np.einsum("iis->is", cross).copy()
     floors = UNRESOLVED * squares[:p]
     kept, doubtful = np.empty((p, systems), bool), np.zeros(systems, bool)
     inverse, room = np.zeros((p + 1, p, systems)), count.astype(np.int32)
-    band = max(1, 8_192 // max(systems, 1))
+    band, relations = max(1, 8_192 // max(systems, 1)), []
     for j in range(p + 1):
         row, column = cross[j, :j], cross[j:, j]
         if j:
@@ -55,7 +76,11 @@ def solve_many(cross: Array, count: Array, relative: float, absolute: Array) -> 
         if j < p:
             possible = (room > 0) & (squares[j] != 0)
             np.logical_and(possible, column[0] > floors[j], out=kept[j])
-            doubtful |= possible ^ kept[j]
+            if len(lacking := np.flatnonzero(~kept[j])):
+                doubtful[lacking] |= possible[lacking] & (j >= counted)
+                weights = -inverse[j, : j + 1][:, lacking]
+                weights[j] = 1.0
+                relations.append(Relation(j, lacking, weights))
             room -= kept[j]
             reciprocal = np.divide(1.0, np.sqrt(column[0]), out=inverse[j, j], where=kept[j])
             column[1:] *= reciprocal
@@ -67,7 +92,7 @@ def solve_many(cross: Array, count: Array, relative: float, absolute: Array) -> 
     strain += (margin * absolute**2) @ variance
     size = squares[p] + np.einsum("is,is->s", theta * theta, squares[:p])
     doubtful |= ~(strain <= AMPLIFICATION) | ((room > 0) & ~(ssr * AMPLIFICATION >= size))
-    return Solved(theta, np.abs(ssr), root, variance, kept, doubtful)
+    return Solved(theta, np.abs(ssr), root, variance, kept, doubtful, relations)
 
 
 def unshift(solved: Solved, shift: Array) -> None:

@@ -115,9 +115,8 @@ def _gram_of(shape: Shape, basis: Basis | None, blocks: Iterator[Block]) -> Gram
             count[0] += block.dense.shape[1]
             dense[0] += products.cross(block.dense)
         else:
-            (products.scatter if scatter else products.add_by_key)(
-                count, dense, block.dense, block.keys
-            )
+            add = products.scatter if scatter else products.add_by_key
+            add(count, dense, block.dense, block.keys)
     if scatter:
         for row in range(1, width):
             dense[:, :row, row] = dense[:, row, :row]

@@ -47,10 +47,9 @@ def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None
         ordered = columns.take(order.take(np.concatenate(rows), mode="clip"), axis=1, mode="clip")
         at = 0
         for stack, place in zip(stacks, places):
-            slices = ordered[:, at : at + len(stack) * len(place)].reshape(
-                -1, len(stack), len(place)
-            )
-            at, full = at + slices[0].size, sizes[stack].min()
+            stop = at + len(stack) * len(place)
+            slices = ordered[:, at:stop].reshape(-1, len(stack), len(place))
+            at, full = stop, sizes[stack].min()
             slices[:, :, full:] *= place[full:] < sizes[stack, None]
             totals[stack] += _stacked(slices)
     long = np.flatnonzero(sizes > _LONG)
@@ -82,9 +81,9 @@ def add_sparse(half: Array, dense_at: Array, block: Block) -> None:
     """Add the products that involve sparse entries; the transpose supplies the other half."""
     size, flat = half.shape[1], half.reshape(-1)
     for i, (columns, values) in enumerate(block.sparse):
-        row = (
-            columns if block.keys is None else block.keys.astype(np.intp) * size + columns
-        ) * size
+        row = columns * size
+        if block.keys is not None:
+            row += block.keys.astype(np.intp) * size**2
         weighted = _times(values, block.weights)
         for position, column in zip(dense_at, block.dense):
             _add_at(flat[position:], row, _times(weighted, column))

@@ -24,19 +24,28 @@ class Windows(NamedTuple):
     centred: bool
     ages: Array | None = None  # each row's time in half-lives, if old rows fade
 
+    def batches(self) -> list[Array]:
+        """Sets of runs to take together: of similar length, and few enough to stay in cache."""
+        first, found = self.edges[:-1], []
+        reach = np.maximum(np.diff(self.edges), first - self.starts[first])
+        classes, budget = np.frexp(reach - 1)[1], batch_size(len(self.columns))
+        for size in np.unique(classes):
+            runs = np.flatnonzero(classes == size)
+            count = 1 + len(runs) * int(reach[runs].max()) // budget
+            found += np.array_split(runs, min(len(runs), count))
+        return found
 
-def batches(windows: Windows) -> list[Array]:
-    """Sets of runs to take together: of similar length, and few enough to stay in cache."""
-    lengths = np.diff(windows.edges)
-    reach = np.maximum(lengths, windows.edges[:-1] - windows.starts[windows.edges[:-1]])
-    classes, budget = np.frexp(reach - 1)[1], batch_size(len(windows.columns))
-    found = []
-    for size in np.unique(classes):
-        runs = np.flatnonzero(classes == size)
-        found += np.array_split(
-            runs, min(len(runs), 1 + len(runs) * int(reach[runs].max()) // budget)
-        )
-    return found
+    def single(self, row: int) -> tuple[Array, Array, Array]:
+        """One window's columns about their medians, its weights, and those medians."""
+        span = slice(self.starts[row], row + 1)
+        weights = np.ones(span.stop - span.start) if self.weights is None else self.weights[span]
+        if self.ages is not None:
+            weights = weights * np.exp2(self.ages[span] - self.ages[row])
+        columns = self.columns[1 - self.centred :, span]
+        shift = np.zeros(len(columns))
+        if self.centred:
+            shift[1:] = np.sort(columns[1:], axis=1)[:, len(weights) // 2]
+        return columns - shift[:, None], weights, shift
 
 
 def grams(windows: Windows, runs: Array) -> Iterator[tuple[Array, ...]]:
@@ -53,9 +62,8 @@ def grams(windows: Windows, runs: Array) -> Iterator[tuple[Array, ...]]:
         sums = _products(windows, rows, shift)
         if carried is not None:
             last, totals = carried
-            sums[:, :, 0] += (
-                totals if ages is None else totals * np.exp2(ages[last] - ages[rows[:, 0]])
-            )
+            fading = 1.0 if ages is None else np.exp2(ages[last] - ages[rows[:, 0]])
+            sums[:, :, 0] += fading * totals
         _accumulate(sums, None if ages is None else ages[rows])
         carried = rows[:, -1], sums[:, :, -1].copy()
         before = _pick(earlier, np.maximum(first - windows.starts[rows], 0))
@@ -97,11 +105,8 @@ def _shifts(windows: Windows, first: Array, stop: Array) -> Array:
     """The median of three rows around each run's start, which one outlier cannot move."""
     shift = np.zeros((len(windows.columns), len(first)))
     if windows.centred:
-        rows = np.clip(
-            first[:, None] + np.arange(-1, 2) + (windows.starts[first] == first)[:, None],
-            0,
-            stop[:, None] - 1,
-        )
+        middle = first + (windows.starts[first] == first)
+        rows = np.clip(middle[:, None] + np.arange(-1, 2), 0, stop[:, None] - 1)
         shift[1:] = np.sort(windows.columns[1:, rows], axis=2)[:, :, 1]
     return shift
 
