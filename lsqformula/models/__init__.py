@@ -1,5 +1,10 @@
 """Fitting, validation and inference, as frozen records with no presentation.
 
-`fitting` is the path from a formula to a `Model`. It joins a `Design` to a `Sample` of rows as a
-`Problem`, which is the solver's matrix, and reads the solution back as an `Estimate`.
+Each folder builds on those before it:
+
+- `rows` says which rows are used, and numbers them by fold or group.
+- `solving` joins a `Design` to a `Sample` of rows as a `Problem`, which is the solver's matrix,
+  and reads the solution back as an `Estimate`.
+- `fitted` adds covariance and validation to make a `Model`, and computes what follows from one.
+- `choice`, `many` and `series` compare models, fit many at once, and forecast.
 """
