@@ -194,9 +194,7 @@ def pieces_of(
         if len(term.factors) > limits.INTERACTION_CATEGORIES:
             count = len(spanning.intersection(term.factors))
             what = f"The term {name} crosses {{}} categories"
-            limits.check(
-                count, limits.INTERACTION_CATEGORIES, what, "Combine them into one column."
-            )
+            limits.check(count, limits.INTERACTION_CATEGORIES, what, "Join them in one column.")
     for term, name, parts in zip(terms, names, _scopes(tuple(terms), spanning)):
         for part in filter(None, parts):
             codings = (factors[i].reduced if reduced else factors[i].full for i, reduced in part)
@@ -215,14 +213,19 @@ def _scopes(terms: tuple[Term, ...], spanning: frozenset[int]) -> list[list[Scop
     seen: set[frozenset[int]] = set()
     scopes = []
     for term in terms:
-        fresh = []
-        for chosen in product(*((i, None) if i in spanning else (i,) for i in term.factors)):
-            present = [i for i in chosen if i is not None]
-            if frozenset(present) not in seen:
-                seen.add(frozenset(present))
-                fresh.append(tuple((i, i in spanning) for i in present))
-        scopes.append(_rejoin(fresh))
+        fresh = [part for key, part in _products(term.factors, spanning) if key not in seen]
+        seen.update(key for key, _ in _products(term.factors, spanning))
+        scopes.append(_rejoin(fresh) if len(fresh) > 1 else fresh)
     return scopes
+
+
+@lru_cache(maxsize=1_024)
+def _products(
+    factors: tuple[int, ...], spanning: frozenset[int]
+) -> list[tuple[frozenset[int], Scoped]]:
+    choices = product(*((i, None) if i in spanning else (i,) for i in factors))
+    parts = ([i for i in chosen if i is not None] for chosen in choices)
+    return [(frozenset(part), tuple((i, i in spanning) for i in part)) for part in parts]
 
 
 def _rejoin(parts: list[Scoped]) -> list[Scoped]:

@@ -8,7 +8,7 @@ from lsqformula.linalg.precise import Array
 # Up to this width, OpenBLAS's kernel for small products beats its symmetric one on short slices.
 _NARROW, _SLICE = 18, 512
 # A key with more rows than this in a block has its own BLAS call; the others are stacked.
-_LONG = 512
+_LONG = 2_048
 
 
 def cross(columns: Array) -> Array:

@@ -13,6 +13,8 @@ import numpy as np
 from lsqformula.linalg.batched import batch_size
 from lsqformula.linalg.precise import Array
 
+_CHUNK = 16
+
 
 class Windows(NamedTuple):
     """The window that ends at row i starts at `starts[i]`; `edges` cut the rows into runs."""
@@ -56,15 +58,17 @@ def grams(windows: Windows, runs: Array) -> Iterator[tuple[Array, ...]]:
     carried, length = None, int((stop - first).max())
     step = 2 * max(batch_size(width) // len(runs), 64)
     for offset in range(0, length, step):
-        rows = first + np.arange(offset, min(offset + step, length))
-        inside = (rows < stop).ravel()
+        count = min(step, length - offset)
+        rows = first + offset + _padded(count)
+        inside = (rows[:, :count] < stop).ravel()
         np.minimum(rows, stop - 1, out=rows)
         sums = _products(windows, rows, shift)
         if carried is not None:
             last, totals = carried
             fading = 1.0 if ages is None else np.exp2(ages[last] - ages[rows[:, 0]])
             sums[:, :, 0] += fading * totals
-        _accumulate(sums, None if ages is None else ages[rows])
+        sums = _running_sums(sums) if ages is None else _faded_sums(sums, ages[rows])
+        sums, rows = sums[:, :, :count], rows[:, :count]
         carried = rows[:, -1], sums[:, :, -1].copy()
         before = _pick(earlier, np.maximum(first - windows.starts[rows], 0))
         if ages is not None:
@@ -84,12 +88,12 @@ def _row(i: int) -> slice:
 def _suffixes(windows: Windows, first: Array, shift: Array) -> Array:
     """For each run, entry k sums the k rows before it."""
     start = windows.starts[first]
-    rows = np.maximum(first - np.arange((first - start).max() + 1), start)
+    rows = np.maximum(first - _padded(int((first - start).max()) + 1), start)
     sums = _products(windows, rows, shift)
     sums[:, :, 0] = 0
     if windows.ages is not None:
         sums *= np.exp2(windows.ages[rows] - windows.ages[first])
-    return sums.cumsum(axis=2, out=sums)
+    return _running_sums(sums)
 
 
 def _pick(sums: Array, entries: Array) -> Array:
@@ -122,12 +126,27 @@ def _products(windows: Windows, rows: Array, shift: Array) -> Array:
     return out
 
 
-def _accumulate(sums: Array, ages: Array | None) -> None:
-    if ages is None:
-        sums.cumsum(axis=2, out=sums)
-        return
+def _faded_sums(sums: Array, ages: Array) -> Array:
     # Doubling multiplies only by factors below one, so no length of run can overflow.
     span = 1
     while span < sums.shape[2]:
         sums[:, :, span:] += sums[:, :, :-span] * np.exp2(ages[:, :-span] - ages[:, span:])
         span *= 2
+    return sums
+
+
+def _padded(count: int) -> Array:
+    """Positions 0 to `count` - 1, and a few more so that they cut into equal chunks."""
+    chunks = -(-count // _CHUNK)
+    return np.arange(count + -count % chunks)
+
+
+def _running_sums(values: Array) -> Array:
+    """Along the last axis, as products with a triangle of ones: far quicker than `cumsum`."""
+    chunks = -(-values.shape[-1] // _CHUNK)
+    size = values.shape[-1] // chunks
+    flat = values.reshape(-1, size)
+    if chunks > 1:
+        totals = (flat @ np.ones(size)).reshape(-1, chunks)
+        flat.reshape(-1, chunks, size)[:, 1:, 0] += totals[:, :-1].cumsum(axis=1)
+    return (flat @ np.tri(size).T.copy()).reshape(values.shape)
