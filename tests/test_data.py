@@ -339,3 +339,10 @@ def test_the_remedy_for_dressed_numbers_does_not_discard_them(frame):
     with pytest.raises(lsq.DataError, match="thousands=") as refusal:
         frame.lsq.fit("y ~ area")
     assert "coerce" not in str(refusal.value)
+
+
+def test_dates_beyond_the_reach_of_nanoseconds():
+    dates = [datetime.date(1500, 1, 1), datetime.date(2020, 1, 1), datetime.date(9999, 12, 31)]
+    data = pd.DataFrame({"day": [*dates, None], "y": 1.0})
+    days = [(date - datetime.date(1970, 1, 1)).days for date in dates]
+    assert data.lsq.design("y ~ day")[1]["day"].tolist() == days

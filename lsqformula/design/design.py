@@ -128,7 +128,9 @@ class Design:
         total = sum(piece.width for piece in pieces)
         if total > limits.COLUMNS:
             widest = max(pieces, key=lambda piece: piece.width)
-            beside = f" Only {eliminated.term} can be eliminated." if eliminated else ""
+            beside = ""
+            if eliminated and eliminated.term != widest.term:
+                beside = f" Only {eliminated.term} can be eliminated."
             what = f"With the term {widest.term}, the model's Gram would have {{}} columns"
             limits.check(total, limits.COLUMNS, what, f"Merge rare levels or drop terms.{beside}")
         sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]

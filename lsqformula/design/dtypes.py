@@ -109,7 +109,9 @@ def as_dates(series: pd.Series) -> pd.Series:
         return table.to_pandas(date_as_object=False).set_axis(series.index)
     if series.dtype.kind == "M":
         return series
-    return pd.to_datetime(series, utc=any(getattr(v, "tzinfo", None) for v in series))
+    # Microseconds, since nanoseconds cannot reach a date such as 9999-12-31.
+    zoned = any(getattr(value, "tzinfo", None) for value in series)
+    return series.astype("datetime64[us, UTC]" if zoned else "datetime64[us]")
 
 
 def days(series: pd.Series) -> Array:
