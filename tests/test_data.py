@@ -345,4 +345,6 @@ def test_dates_beyond_the_reach_of_nanoseconds():
     dates = [datetime.date(1500, 1, 1), datetime.date(2020, 1, 1), datetime.date(9999, 12, 31)]
     data = pd.DataFrame({"day": [*dates, None], "y": 1.0})
     days = [(date - datetime.date(1970, 1, 1)).days for date in dates]
-    assert data.lsq.design("y ~ day")[1]["day"].tolist() == days
+    data["span"] = pd.Series([*map(datetime.timedelta, days), None], dtype=object)
+    X = data.lsq.design("y ~ day + span")[1]
+    assert X["day"].tolist() == X["span"].tolist() == days

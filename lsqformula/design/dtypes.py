@@ -116,8 +116,11 @@ def as_dates(series: pd.Series) -> pd.Series:
 
 def days(series: pd.Series) -> Array:
     """Dates as days since 1970 in UTC, or spans as days, equally at every resolution."""
-    if series.dtype.kind == "O" or isinstance(series.dtype, pd.ArrowDtype):
-        series = pd.to_timedelta(series.astype(object))
+    if series.dtype.kind == "O":
+        spans, day = series.to_numpy(object, na_value=None), datetime.timedelta(1)
+        return np.array([np.nan if span is None else span / day for span in spans], float)
+    if isinstance(series.dtype, pd.ArrowDtype):
+        series = series.array.__arrow_array__().to_pandas()
     values = series.to_numpy(series.dtype.base if series.dtype.kind == "M" else None)
     unit = np.datetime_data(values.dtype)[0]
     per_day = np.timedelta64(1, "D").astype(f"m8[{unit}]").view(np.int64)
