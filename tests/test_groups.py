@@ -77,8 +77,9 @@ def direct(data, rows, formula, weights=None):
     return [*fit.theta, *fit.bse, fit.rms, fit.nobs]
 
 
-def found(fits, row):
-    return [*fits.theta.iloc[row], *fits.bse.iloc[row], fits.rms.iloc[row], fits.nobs.iloc[row]]
+def window_equals(fits, row, expected):
+    found = [*fits.theta.iloc[row], *fits.bse.iloc[row], fits.rms.iloc[row], fits.nobs.iloc[row]]
+    np.testing.assert_allclose(found, expected, 1e-8)
 
 
 @pytest.mark.parametrize("formula", ["y ~ x + z", "y ~ 0 + x", "y ~ x + I(x > 1.5)"])
@@ -107,9 +108,7 @@ def test_windows_equal_direct_fits(frame, formula, window, half_life):
         if (past["x"].notna() & (weights > 0)).sum() < 5:
             assert fits.theta.iloc[row].isna().all()
         else:
-            np.testing.assert_allclose(
-                found(fits, row), direct(data, past.index, formula, weights), 1e-8
-            )
+            window_equals(fits, row, direct(data, past.index, formula, weights))
 
 
 def test_windows_forget_an_outlier_on_large_prices():
@@ -120,25 +119,19 @@ def test_windows_forget_an_outlier_on_large_prices():
     fits = data.lsq.rolling("y ~ x", 250)
     assert fits.theta["x"].isna().tolist() == [True] * 249 + [False] * (n - 249)
     for row in (249, 250_000, 250_249, 250_250, 275_100, 275_267, n - 1):
-        np.testing.assert_allclose(
-            found(fits, row), direct(data, slice(row - 249, row + 1), "y ~ x"), 1e-8
-        )
+        window_equals(fits, row, direct(data, slice(row - 249, row + 1), "y ~ x"))
     for half_life in (None, 40):
         expanding = data[:60_000].lsq.rolling("y ~ x", None, half_life=half_life)
         for row in (20_000, 59_999):
             weights = np.maximum(0.5 ** (np.arange(row, -1, -1) / (half_life or np.inf)), 1e-300)
-            np.testing.assert_allclose(
-                found(expanding, row), direct(data, slice(row + 1), "y ~ x", weights), 1e-8
-            )
+            window_equals(expanding, row, direct(data, slice(row + 1), "y ~ x", weights))
 
 
 def test_ill_conditioned_windows(frame):
     frame["near"] = frame["x"] + np.where(frame.index < 200, 1e-7, 1) * frame["z"]
     fits = frame.lsq.rolling("y ~ x + near", 30)
     for row in (50, 199, 215, 300):
-        np.testing.assert_allclose(
-            found(fits, row), direct(frame, slice(row - 29, row + 1), "y ~ x + near"), 1e-8
-        )
+        window_equals(fits, row, direct(frame, slice(row - 29, row + 1), "y ~ x + near"))
 
 
 def test_one_step_ahead(frame):

@@ -27,16 +27,14 @@ class CrossValidation:
     @property
     def table(self) -> pd.DataFrame:
         """A row for each fold: its sizes and errors, then its coefficients."""
-        return pd.concat(
-            [pd.DataFrame(self._validation.scores(), self._validation.labels), self.theta], axis=1
-        )
+        scores = pd.DataFrame(self._validation.scores(), self._validation.labels)
+        return pd.concat([scores, self.theta], axis=1)
 
     @property
     def theta(self) -> pd.DataFrame:
         """Each fold's coefficients, without those of a category of over 500 levels."""
-        return pd.DataFrame(
-            self._validation.theta, self._validation.labels.view(), self._design.names, copy=True
-        )
+        folds = self._validation
+        return pd.DataFrame(folds.theta, folds.labels.view(), self._design.names, copy=True)
 
     @property
     def rms(self) -> float:

@@ -33,9 +33,8 @@ def kfold(
         raise OptionError(
             "Without shuffling, repeats would be the same folds. Drop one of the two."
         )
-    return KFold(
-        whole_number(k, "k", 2), whole_number(seed, "seed", 0), bool(shuffle), group, int(repeats)
-    )
+    k, seed = whole_number(k, "k", 2), whole_number(seed, "seed", 0)
+    return KFold(k, seed, bool(shuffle), group, int(repeats))
 
 
 def holdout(test: Any = 0.2, *, seed: int = 0) -> Scheme:

@@ -55,6 +55,7 @@ _BUILTINS = {"range", "list", "tuple", "dict", "len", "sorted", "sum", "zip"}
 _BUILTINS |= {"int", "float", "str", "bool"}
 # `from math import log` should not displace the built-in log.
 _LIBRARIES = ("numpy", "math", "builtins", "formulaic", "patsy", "statistics", "lsqformula")
+_FILLING = re.compile(r"\.(ffill|bfill|interpolate|fillna|combine_first)\(")
 
 
 class Schema(NamedTuple):
@@ -75,9 +76,7 @@ class Snippet:
 
     def __init__(self, source: str, names: Sequence[str]) -> None:
         self.source, self.names = source, names
-        self.fills = (
-            re.search(r"\.(ffill|bfill|interpolate|fillna|combine_first)\(", source) is not None
-        )
+        self.fills = bool(_FILLING.search(source))
 
     def __call__(self, *values: Any) -> Any:
         return eval(self.source, {"np": np, "pd": pd, **dict(zip(self.names, values))})

@@ -108,9 +108,8 @@ def _expression(formula: str, token: Any) -> Expression:
 
 
 def _responses(formula: str, tokens: list[Any], end: int) -> tuple[Expression, ...]:
-    if not (len(tokens) % 2 and all(map(_is_factor, tokens[::2]))) or not all(
-        _is(token, "+") for token in tokens[1::2]
-    ):
+    summed = len(tokens) % 2 and all(_is(token, "+") for token in tokens[1::2])
+    if not (summed and all(map(_is_factor, tokens[::2]))):
         left = formula[:end].strip()
         spaced = all(token.kind is Token.Kind.NAME for token in tokens)
         remedy = f"`{left}` for a name with spaces" if spaced else f"I({left}) for arithmetic"

@@ -83,9 +83,6 @@ class Spec:
     def intercept(self) -> bool:
         return bool(self.terms) and not self.terms[0].factors
 
-    def term_name(self, term: Term) -> str:
-        return ":".join(self.factors[i].name for i in term.factors)
-
     def with_terms(self, terms: Collection[Term], formula: str) -> "Spec":
         return replace(self, formula=formula, terms=tuple(t for t in self.terms if t in terms))
 

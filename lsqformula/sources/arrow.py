@@ -54,25 +54,24 @@ def _scan(query: Any) -> Stream:
 
 
 def _dataset(dataset: Any) -> Stream:
+    def joined(batches: list[Any]) -> Frame:
+        return _frame(pa.Table.from_batches(batches).replace_schema_metadata(), "the dataset")
+
     def read(names: Collection[str]) -> Iterator[Frame]:
         # Arrow would cast each file to the dataset's types, and fill absent columns with nulls.
         if hasattr(dataset, "files"):
             check_types(_schemas(dataset), names)
         batches = []
         try:
-            for batch in dataset.to_batches(
-                columns=list(names), batch_readahead=2, fragment_readahead=1
-            ):
+            for batch in dataset.to_batches(list(names), batch_readahead=2, fragment_readahead=1):
                 batches.append(batch)
                 if sum(map(len, batches)) >= PARTITION_ROWS:
-                    yield _frame(
-                        pa.Table.from_batches(batches).replace_schema_metadata(), "the dataset"
-                    )
+                    yield joined(batches)
                     batches = []
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"Cannot read the dataset: {error}") from error
         if batches:
-            yield _frame(pa.Table.from_batches(batches).replace_schema_metadata(), "the dataset")
+            yield joined(batches)
 
     stream = Stream(read, visible_names(dataset.schema), numbered=True)
     stream.dates = stored_dates(dataset.schema)

@@ -108,9 +108,7 @@ class Fingerprint(NamedTuple):
         if earlier is None:
             return self
         used = slice(1 + ordered)
-        changed = [
-            name for name, sums in self.sums.items() if sums[used] != earlier.sums[name][used]
-        ]
+        changed = [name for name in self.sums if self.sums[name][used] != earlier.sums[name][used]]
         if self.rows == earlier.rows and not changed:
             return self
         change = f"it had {earlier.rows:,} rows, then {self.rows:,}"

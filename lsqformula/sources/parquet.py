@@ -163,9 +163,8 @@ class Parquet(LazySource):
         with _reading(file.path):
             if _stamp(file.path) != file.stamp:
                 raise DataError(f"{file.path!r} changed since the fit began. Fit again.")
-            with pq.ParquetFile(
-                file.path, metadata=file.metadata, buffer_size=1 << 20, pre_buffer=False
-            ) as reader:
+            streamed = {"buffer_size": 1 << 20, "pre_buffer": False}
+            with pq.ParquetFile(file.path, metadata=file.metadata, **streamed) as reader:
                 for batch in reader.iter_batches(rows, piece.row_groups, stored, use_threads=False):
                     for name in self.columns.keys() & file.keys:
                         batch = batch.append_column(name, pa.repeat(file.keys[name], len(batch)))

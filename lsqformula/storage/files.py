@@ -71,9 +71,8 @@ def load(path: Location, context: Mapping[str, Any]) -> Model:
                 f"{str(path)!r} has format version {saved['version']}, which is newer than the "
                 f"version {VERSION} that this release reads. Upgrade lsqformula."
             )
-        check(
-            saved["sha256"] == _checksum(saved["model"]), "its checksum shows that it was altered"
-        )
+        intact = saved["sha256"] == _checksum(saved["model"])
+        check(intact, "its checksum shows that it was altered")
         model = records.read(saved["model"], context)
         _ = model.theta, model.covariance and model.bse
     except ModelFileError:

@@ -35,9 +35,7 @@ def best_time(call):
     gc.collect()
     time.sleep(0.3)  # the last contender's BLAS threads spin for a while
     times = []
-    while (
-        not times or (sum(times) < 20 and len(times) < 3) or (sum(times) < 1 and len(times) < 200)
-    ):
+    while sum(times) < (20 if len(times) < 3 else 1) and len(times) < 200:
         began = time.perf_counter()
         result = call()
         times.append(time.perf_counter() - began)

@@ -23,9 +23,8 @@ def run(name, make, rows):
     peers = []
     for who, (result, seconds) in sorted(results.items(), key=lambda item: item[1][1]):
         differs = isinstance(expected, float) and not math.isclose(result, expected, rel_tol=1e-4)
-        peers.append(
-            f"{who} {milliseconds(seconds)} ({seconds / ours:.2f}×){', ANOTHER RESULT' * differs}"
-        )
+        flag = ", ANOTHER RESULT" if differs else ""
+        peers.append(f"{who} {milliseconds(seconds)} ({seconds / ours:.2f}×){flag}")
     print(f"| {name} | {rows:,} | {milliseconds(ours)} | {'; '.join(peers)} |", flush=True)
 
 

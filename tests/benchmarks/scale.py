@@ -31,12 +31,9 @@ def extra_memory(call):
 
 
 def in_memory(name):
-    data, formula = (
-        (houses(5_000_000), HOUSE) if name == "tall" else (numbers(1_000_000, 50), "y ~ .")
-    )
-    return extra_memory(lambda: data.lsq.fit(formula).bse) | {
-        "frame MB": data.memory_usage().sum() / 1e6
-    }
+    data = houses(5_000_000) if name == "tall" else numbers(1_000_000, 50)
+    figures = extra_memory(lambda: data.lsq.fit(HOUSE if name == "tall" else "y ~ .").bse)
+    return figures | {"frame MB": data.memory_usage().sum() / 1e6}
 
 
 def million_levels(variant):
@@ -92,18 +89,13 @@ def parquet_polars_ds(folder):
 
 
 def measure(function, argument, label):
-    run = subprocess.run(
-        [sys.executable, __file__, function.__name__, argument], capture_output=True, text=True
-    )
-    figures = (
-        json.loads(run.stdout.splitlines()[-1])
-        if not run.returncode
-        else {"exit status": run.returncode}
-    )
-    print(
-        f"| {label} | {'; '.join(f'{name} {value:.3g}' for name, value in figures.items())} |",
-        flush=True,
-    )
+    command = [sys.executable, __file__, function.__name__, argument]
+    run = subprocess.run(command, capture_output=True, text=True)
+    figures = {"exit status": run.returncode}
+    if not run.returncode:
+        figures = json.loads(run.stdout.splitlines()[-1])
+    shown = "; ".join(f"{name} {value:.3g}" for name, value in figures.items())
+    print(f"| {label} | {shown} |", flush=True)
 
 
 def main():

@@ -90,9 +90,8 @@ class Request(NamedTuple):
         options = self.options
         nodes = [node for spec in specs if spec.temporal for node in spec.nodes]
         if nodes or windows:
-            _require_memory(
-                self.source, "Windows" if windows else "Terms such as lag() and trend()"
-            )
+            who = "Windows" if windows else "Terms such as lag() and trend()"
+            _require_memory(self.source, who)
         asked = options.time or options.panel or options.cov_type == "HAC"
         if not (nodes or windows or asked or isinstance(scheme, Forward)):
             return None
