@@ -176,3 +176,8 @@ def test_anova_refuses_fits_that_are_not_nested(frame):
         frame.lsq.fit("y ~ x + z").anova(frame.lsq.fit("y ~ w"))
     with pytest.raises(lsq.OptionError, match="differ in their weights"):
         frame.lsq.fit("y ~ x + z").anova(frame.lsq.fit("y ~ x", weights="w"))
+
+
+def test_anova_with_a_column_named_residual(frame):
+    table = frame.rename(columns={"z": "Residual"}).lsq.fit("y ~ Residual + x").anova()
+    close(table, frame.lsq.fit("y ~ z + x").anova())

@@ -181,7 +181,7 @@ def test_folds_that_lack_a_level_of_an_interaction(houses, formula):
 
 
 def test_a_fold_is_not_refused_for_text_that_the_whole_column_passes(frame):
-    frame["code"] = np.where(frame.index < 3, ["ab", "cd", "ef", "gh"] * 100, frame["k"] % 2)
+    frame["code"] = np.where(frame.index < 100, ["ab", "cd", "ef", "gh"] * 100, frame["k"] % 2)
     frame["fold"] = frame.index // 100
     splits = label_splits(frame["fold"])
     marked = folds_equal_refits(frame, "y ~ bs(x, df=4) + C(code)", "fold", splits)

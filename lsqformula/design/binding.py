@@ -14,6 +14,7 @@ from formulaic.transforms import TRANSFORMS
 from lsqformula.design import macros, syntax
 from lsqformula.design.functions import DATE_PARTS
 from lsqformula.design.nodes import Call, Column, Const, Foreign, Node, call, constant
+from lsqformula.design.operands import Operands, Peek
 from lsqformula.design.text import unknown_column
 from lsqformula.errors import FormulaError, LsqError, nearest
 
@@ -54,15 +55,26 @@ _DEFAULTS: dict[str, Any] = {
 _BUILTINS = {"range", "list", "tuple", "dict", "len", "sorted", "sum", "zip"}
 _BUILTINS |= {"int", "float", "str", "bool"}
 # `from math import log` should not displace the built-in log.
-_LIBRARIES = ("numpy", "math", "builtins", "formulaic", "patsy", "statistics", "lsqformula")
-_FILLING = re.compile(r"\.(ffill|bfill|interpolate|fillna|combine_first)\(")
+_LIBRARIES = (
+    "numpy",
+    "pandas",
+    "math",
+    "builtins",
+    "formulaic",
+    "patsy",
+    "statistics",
+    "lsqformula",
+)
+_FILLING = {"ffill", "bfill", "interpolate", "fillna", "combine_first", "replace"}
+
+_OF_COLUMNS = macros.REDUCTIONS | macros.ROWWISE_METHODS | _FILLING
 
 
 class Schema(NamedTuple):
     """What binding may know of the data."""
 
     columns: Mapping[str, Any]  # only the keys are read
-    sample: macros.Peek
+    sample: Peek
     first_cells: Callable[[], Sequence[str]]
 
     def require(self, name: str) -> Column:
@@ -74,9 +86,8 @@ class Schema(NamedTuple):
 class Snippet:
     """Python code that the package does not interpret, as a picklable function of its parts."""
 
-    def __init__(self, source: str, names: Sequence[str]) -> None:
-        self.source, self.names = source, names
-        self.fills = bool(_FILLING.search(source))
+    def __init__(self, source: str, names: Sequence[str], fills: bool) -> None:
+        self.source, self.names, self.fills = source, names, fills
 
     def __call__(self, *values: Any) -> Any:
         return eval(self.source, {"np": np, "pd": pd, **dict(zip(self.names, values))})
@@ -97,23 +108,32 @@ def _is_our_hinge(function: Any, knots: tuple[Node, ...]) -> bool:
         return len(knots) > 1
 
 
+def _fills(tree: ast.AST) -> bool:
+    method = tree.func if isinstance(tree, ast.Call) else None
+    of_text = getattr(getattr(method, "value", None), "attr", None) == "str"
+    return isinstance(method, ast.Attribute) and method.attr in _FILLING and not of_text
+
+
+def _under_dt(tree: ast.expr) -> ast.expr | None:
+    """The x in `x.dt.name`."""
+    inner = tree.value if isinstance(tree, ast.Attribute) else None
+    return inner.value if isinstance(inner, ast.Attribute) and inner.attr == "dt" else None
+
+
 class Binder:
     """Turns syntax trees into nodes, against one frame and one scope."""
 
     def __init__(self, schema: Schema, scope: Mapping[str, Any]) -> None:
         self.schema, self.scope = schema, scope
-        self.repeatable = True  # until the result rests on a dtype or on running code
-
-    def _sample(self, name: str) -> pd.Series:
-        self.repeatable = False
-        return self.schema.sample(name)
+        self.operands = Operands(schema.sample)
+        self.runs_code = False
 
     def _foreign(
         self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
     ) -> Node:
-        self.repeatable = False
-        args = [macros.as_fitted(arg, self._sample) for arg in args]
-        options = {key: macros.as_fitted(arg, self._sample) for key, arg in options.items()}
+        self.runs_code = True
+        args = list(map(self.operands.as_fitted, args))
+        options = {key: self.operands.as_fitted(arg) for key, arg in options.items()}
         return macros.foreign(function, args, options)
 
     def factor(self, expression: syntax.Expression) -> Node:
@@ -150,12 +170,10 @@ class Binder:
         if isinstance(tree, ast.Attribute):
             if name and not self._knows(name.partition(".")[0]):
                 self.schema.require(name)
-            if isinstance(tree.value, ast.Attribute) and tree.value.attr == "dt":
-                if tree.attr in DATE_PARTS:
-                    dates = macros.as_fitted(self._bind(tree.value.value), self._sample)
-                    return call(f"dt.{tree.attr}", dates)
-                if tree.attr == "days":
-                    return call("floor", self._bind(tree.value.value))
+            if (dates := _under_dt(tree)) and tree.attr in DATE_PARTS:
+                return call(f"dt.{tree.attr}", self.operands.as_fitted(self._bind(dates)))
+            if dates and tree.attr == "days":
+                return macros.expand("dt.days", [self._bind(dates)], {}, self.operands)
         return self._operator(tree) or self._snippet(tree)
 
     def _knows(self, name: str) -> bool:
@@ -174,7 +192,7 @@ class Binder:
             name = _OPERATORS.get(type(symbol))
             if name is None:
                 raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
-            return macros.expand(name, args, {}, self._sample)
+            return macros.expand(name, args, {}, self.operands)
 
         if isinstance(tree, ast.BinOp):
             return apply(tree.op, self._bind(tree.left), self._bind(tree.right))
@@ -182,7 +200,7 @@ class Binder:
             return apply(tree.op, self._bind(tree.operand))
         if isinstance(tree, ast.IfExp):
             parts = tuple(map(self._bind, (tree.test, tree.body, tree.orelse)))
-            return macros.expand("where", parts, {}, self._sample)
+            return macros.expand("where", parts, {}, self.operands)
         if isinstance(tree, ast.Compare):
             sides = [self._bind(side) for side in (tree.left, *tree.comparators)]
             symbol: ast.AST = ast.And()
@@ -215,18 +233,22 @@ class Binder:
                 raise FormulaError("Q() takes a column's name in quotes.")
             return self.schema.require(str(args[0].value))
         if built_in is not None:
-            return macros.expand(built_in, args, options, self._sample)
+            return macros.expand(built_in, args, options, self.operands)
         if not isinstance(tree.func, ast.Attribute):
             raise FormulaError(
                 f"No function {name!r}. {nearest(str(name), [*macros.NAMES, *self.scope], False)}"
                 " Define your own where you call fit, or pass it in context=."
             )
-        method = macros.method(tree.func.attr, args, options)
+        attribute, receiver = tree.func.attr, tree.func.value
+        if attribute == "total_seconds" and (spans := _under_dt(tree.func)):
+            return macros.expand("dt.total_seconds", [self._bind(spans)], {}, self.operands)
         # What `x.rolling(3)` or `x[mask]` gives is no column, so its mean is not one to learn.
-        if method and (method[0] not in macros.REDUCTIONS or self._is_column(tree.func.value)):
-            receiver = self._bind(tree.func.value)
-            if not isinstance(receiver, Const):
-                return macros.expand(method[0], [receiver, *method[1]], options, self._sample)
+        learned = attribute in macros.REDUCTIONS and self._is_column(receiver)
+        if learned or attribute in macros.ROWWISE_METHODS:
+            x = self._bind(receiver)
+            if not isinstance(x, Const):
+                found = macros.method(attribute, x, args, options, self.operands)
+                return found or self._snippet(tree)
         return self._snippet(tree)
 
     def _is_column(self, tree: ast.AST) -> bool:
@@ -235,10 +257,11 @@ class Binder:
             return False
         if isinstance(tree, ast.Call):
             name = syntax.dotted(tree.func)
-            if isinstance(tree.func, ast.Attribute) and tree.func.attr in macros.METHODS:
-                return self._is_column(tree.func.value)
+            method = tree.func if isinstance(tree.func, ast.Attribute) else None
+            if method and method.attr in _OF_COLUMNS and self._is_column(method.value):
+                return True
             return name is not None and self._function(name)[0] is not None
-        if isinstance(tree, ast.Attribute) and getattr(tree.value, "attr", None) == "dt":
+        if isinstance(tree, ast.Attribute) and _under_dt(tree):
             return tree.attr in DATE_PARTS
         simple = isinstance(tree, ast.Name | ast.BinOp | ast.UnaryOp | ast.Compare)
         return simple or syntax.dotted(tree) in self.schema.columns
@@ -287,5 +310,5 @@ class Binder:
             return ast.Name(f"_{len(parts) - 1}")
 
         source = ast.unparse(ast.fix_missing_locations(rewrite(tree, top=True)))
-        snippet = Snippet(source, [f"_{i}" for i in range(len(parts))])
+        snippet = Snippet(source, [f"_{i}" for i in range(len(parts))], _fills(tree))
         return self._foreign(Foreign(None, snippet, source), parts, {})

@@ -14,9 +14,9 @@ from lsqformula import limits
 from lsqformula.caching import cached_property
 from lsqformula.design.coding import Coding, Piece
 from lsqformula.design.dtypes import Array, Kind
+from lsqformula.design.inputs import inputs
 from lsqformula.design.nodes import Call, Const, Node, call
 from lsqformula.design.spec import Named
-from lsqformula.design.table import inputs
 from lsqformula.errors import FormulaError
 
 # "eliminated" allows the largest category to have no columns at all; "sparse" keeps wide sets of

@@ -16,11 +16,12 @@ from lsqformula.design.text import not_numbers
 from lsqformula.errors import DataError
 
 Array = NDArray[Any]
-Kind = Literal["number", "date", "span", "text", "category", "empty"]
+Kind = Literal["number", "date", "zoned", "span", "text", "category", "empty"]
 LABELS = ("text", "category")
 NOUNS = {
     "number": "numbers",
     "date": "dates",
+    "zoned": "dates with a time zone",
     "span": "time spans",
     "text": "text",
     "category": "categories",
@@ -72,6 +73,10 @@ def kind_of(series: pd.Series, name: str) -> Kind:
     return inferred or next(mixtures, "text")
 
 
+def is_numeric(series: pd.Series) -> bool:
+    return series.dtype.kind in "biuf"
+
+
 def _is_dictionary(dtype: Any) -> bool:
     return hasattr(getattr(dtype, "pyarrow_dtype", None), "index_type")
 
@@ -101,7 +106,7 @@ def to_numbers(series: pd.Series, kind: Kind, name: str) -> Array:
 def as_dates(series: pd.Series) -> pd.Series:
     """Any column of dates as pandas' own datetime dtype."""
     if series.dtype == object:
-        series = series.infer_objects()
+        series = series.where(series.notna(), pd.NaT).infer_objects()
     if isinstance(series.dtype, pd.PeriodDtype):
         return series.dt.to_timestamp()
     if isinstance(series.dtype, pd.ArrowDtype):
@@ -117,8 +122,7 @@ def as_dates(series: pd.Series) -> pd.Series:
 def days(series: pd.Series) -> Array:
     """Dates as days since 1970 in UTC, or spans as days, equally at every resolution."""
     if series.dtype.kind == "O":
-        spans, day = series.to_numpy(object, na_value=None), datetime.timedelta(1)
-        return np.array([np.nan if span is None else span / day for span in spans], float)
+        return np.array(list(map(_span_days, series.to_numpy(object, na_value=None))), float)
     if isinstance(series.dtype, pd.ArrowDtype):
         series = series.array.__arrow_array__().to_pandas()
     values = series.to_numpy(series.dtype.base if series.dtype.kind == "M" else None)
@@ -126,6 +130,15 @@ def days(series: pd.Series) -> Array:
     per_day = np.timedelta64(1, "D").astype(f"m8[{unit}]").view(np.int64)
     whole, rest = np.divmod(values.view(np.int64), per_day)
     return np.where(np.isnat(values), np.nan, whole + rest / per_day)
+
+
+def _span_days(span: Any) -> Any:
+    day = np.timedelta64(1, "D") if isinstance(span, np.timedelta64) else datetime.timedelta(1)
+    return np.nan if span is None else span / day
+
+
+def zone_of(dates: pd.Series) -> Any:
+    return as_dates(dates.dropna().iloc[:1] if dates.dtype == object else dates.iloc[:0]).dt.tz
 
 
 def factorize(series: pd.Series, name: str) -> Coded:

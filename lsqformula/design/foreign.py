@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,24 +36,24 @@ def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: in
             result = function(*args[: len(node.args)], **dict(zip(keys, args[len(node.args) :])))
         return _as_pandas(result, size if rows is None else len(rows))
 
-    result: Any = None
-    floats = False
     columns = [value for value, column in zip(values, by_row) if column]
-    if node.function.name and any(c.ndim == 1 and c.dtype.kind in "iu" for c in columns):
+    in_floats: Any = None
+    if any(c.ndim == 1 and c.dtype.kind in "iu" for c in columns):
         # Floats cannot overflow silently, but labels and look-ups need the integers.
-        try:
-            result = run(floats=True)
-            floats = result.ndim == 2 or result.dtype.kind in "fb"
-        except Exception:
-            floats = False
+        with suppress(Exception):
+            in_floats = run(floats=True)
+    floats = in_floats is not None and (in_floats.ndim == 2 or in_floats.dtype.kind in "fb")
     try:
-        result = result if floats else run(floats=False)
+        result = in_floats if floats and node.function.name else run(floats=False)
     except LsqError:
         raise
     except Exception as error:
         raise FormulaError(
             f"Cannot evaluate {describe(node)}: {type(error).__name__}: {error}"
         ) from error
+    if floats and result is not in_floats:  # a pandas method keeps integers unless they overflow
+        floats = not _same(result, in_floats) and all(map(_fits_a_float, columns))
+        result = in_floats if floats else result
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -61,6 +62,10 @@ def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: in
         except Exception:
             rowwise = False
     return Result(result, rowwise)
+
+
+def _fits_a_float(column: Any) -> bool:
+    return column.ndim == 2 or column.dtype.kind not in "iu" or not (column.abs() > 2**53).any()
 
 
 def _constant(value: Any) -> Any:
@@ -74,7 +79,8 @@ def _handed(values: Any, floats: bool, rows: Array | None) -> Any:
         return values
     numbers = dtypes.to_numbers(values, "number", "")
     code = numbers.dtype.kind
-    wide = bool if code == "b" else np.int64 if code in "iu" and not floats else float
+    integer = np.uint64 if code == "u" and numbers.max(initial=0) >= 2**63 else np.int64
+    wide = bool if code == "b" else integer if code in "iu" and not floats else float
     return pd.Series(numbers.astype(wide), values.index)
 
 
@@ -103,6 +109,8 @@ def _probes(columns: Sequence[Any], size: int) -> list[Array]:
     spread = np.unique(np.linspace(0, size - 1, min(size, _PROBE_ROWS)).astype(int))
     probes = [spread[1::2], spread[: len(spread) // 2], spread[-1:]]
     for column in columns[:4]:
+        if column.ndim == 1 and len(gaps := np.flatnonzero(column.isna())):
+            probes += list(gaps[[0, len(gaps) // 2, -1], None])
         if column.ndim == 1 and column.dtype.kind in "ObU":
             distinct = ~column.iloc[spread].astype(str).duplicated().to_numpy()
             probes += list(spread[distinct][:4, None])

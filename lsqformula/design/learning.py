@@ -12,6 +12,7 @@ from lsqformula.design import bases, levels, macros, transforms
 from lsqformula.design.coding import Coding, Factor, Piece, pieces_of
 from lsqformula.design.design import Design, Storage
 from lsqformula.design.dtypes import LABELS
+from lsqformula.design.inputs import inputs
 from lsqformula.design.nodes import (
     Call,
     Column,
@@ -25,7 +26,7 @@ from lsqformula.design.nodes import (
 )
 from lsqformula.design.spec import Named, Spec, is_raw_poly
 from lsqformula.design.summaries import Moments, Scan, Summary, moments_of, not_finite
-from lsqformula.design.table import Rows, inputs
+from lsqformula.design.table import Rows
 from lsqformula.design.transforms import LEARNERS
 from lsqformula.errors import DataError, FormulaError, LsqError
 
@@ -43,7 +44,7 @@ def in_term(name: str) -> Iterator[None]:
         if repr(name) in str(error):
             raise
         raise type(error)(f"In the term {name}: {error}") from error.__cause__
-    except (TypeError, ValueError, ArithmeticError) as error:
+    except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise FormulaError(f"Cannot evaluate the term {name}: {error}") from error
 
 
@@ -187,14 +188,16 @@ class Learner(Generic[S]):
 
     def _moments_of(self, node: Node) -> Moments:
         if node not in self._moments:
-            wanted = [node]
-            if self._scan.lazy:  # one pass serves every transform that can already be evaluated
+            wanted, scan = [node], self._scan.needing(inputs(node))
+            if scan.lazy and scan is self._scan:
+                # One pass serves every transform of these rows that can already be evaluated.
                 parts = (p for _, n in (*self._named, *self._others) for p in walk(n))
                 found = (p.args[0] for p in parts if isinstance(p, Call) and p.function in LEARNERS)
                 ready = (n for n in found if not (isinstance(n, Const) or calls(n, LEARNERS)))
-                wanted += [n for n in ready if n not in self._moments]
+                alike = (n for n in ready if scan.needing(inputs(n)) is scan)
+                wanted += [n for n in alike if n not in self._moments]
             wanted = list(dict.fromkeys(wanted))
-            self._moments |= zip(wanted, moments_of(self._scan.needing(inputs(node)), wanted))
+            self._moments |= zip(wanted, moments_of(scan, wanted))
         moments, spoiled = self._moments[node]
         if spoiled:
             raise not_finite(spoiled)

@@ -10,13 +10,23 @@ import pandas as pd
 
 from lsqformula.design import coding, dtypes, text
 from lsqformula.design.coding import Factor
-from lsqformula.design.nodes import SEQUENCES, Call, Column, Const, Node, describe, plain
+from lsqformula.design.nodes import (
+    SEQUENCES,
+    Call,
+    Column,
+    Const,
+    Node,
+    column_names,
+    describe,
+    plain,
+)
 from lsqformula.design.spec import Named
 from lsqformula.design.summaries import Scan, not_finite
 from lsqformula.design.table import Rows
 from lsqformula.errors import DataError, FormulaError, listing
 
 _HEAD = 4_096
+_VETTED_ROWS = 200
 
 
 class _Seen(NamedTuple):
@@ -99,8 +109,8 @@ def learn(categories: Mapping[Named, Node], scan: Scan) -> dict[Named, Factor]:
         if part in marked:
             settings = marked[part].args[1:]
             contrast, given, spans = (plain(arg) for arg in settings if isinstance(arg, Const))
-        elif isinstance(node, Column) and scan.kind(name) == "text" and not scan.vetted:
-            text.check_bare_text(levels, seen[node].rows, name)
+        elif not scan.vetted:
+            _check_bare(part.name, node, levels, seen[node].rows, scan)
         if not scan.vetted:
             text.check_spellings(levels, name)
         contrast = coding.as_contrast(contrast, part.name)
@@ -108,6 +118,16 @@ def learn(categories: Mapping[Named, Node], scan: Scan) -> dict[Named, Factor]:
             levels = _in_given_order(levels, given, part.name, coding.fixes_levels(contrast))
         factors[part] = Factor.category(node, part.name, levels, contrast, bool(spans))
     return factors
+
+
+def _check_bare(term: str, node: Node, levels: pd.Index, count: int, scan: Scan) -> None:
+    """Vet text that comes from a column of text, even if filled or trimmed on the way."""
+    texts = [name for name in column_names(node) if scan.kind(name) == "text"]
+    if texts and (rows := scan.first_rows(_VETTED_ROWS)).table.kind(node) == "text":
+        codes, values, _ = rows.table.coded(node)
+        some = values[rows.of(codes)].tolist()
+        written = text.quoted(term) if isinstance(node, Column) else term
+        text.check_bare_text(levels, some, count, texts[0], written)
 
 
 def _in_given_order(found: pd.Index, given: object, name: str, keep_unused: bool) -> pd.Index:

@@ -4,34 +4,35 @@ import datetime
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lsqformula import limits
-from lsqformula.design import dtypes, transforms
-from lsqformula.design.functions import COMPARISONS, ON_SERIES, ROWWISE, UFUNCS
+from lsqformula.design import dtypes, functions, transforms
+from lsqformula.design.dtypes import LABELS
+from lsqformula.design.functions import COMPARISONS, MICROSECONDS_A_DAY, ON_SERIES, ROWWISE, UFUNCS
 from lsqformula.design.nodes import (
     SEQUENCES,
     Call,
-    Column,
     Const,
     Foreign,
     Node,
     call,
     children,
     constant,
+    describe,
     frozen,
     plain,
     walk,
 )
+from lsqformula.design.operands import TIMES, Operands
 from lsqformula.errors import FormulaError, whole_number
 
 # These say how a whole factor is used, so nothing can be computed from them.
 OUTER = ("C", "offset")
-Peek = Callable[[str], pd.Series]  # some rows of a column, for its dtype
 _NONE, _ZERO, _ONE = Const(None), Const(0), Const(1)
 
 
@@ -61,17 +62,12 @@ def _hinge(x: Node, knot: Node, *more: Node) -> Node:
         listed = isinstance(values, SEQUENCES)
         _count(Const(len(knots) + (len(values) if listed else 1)), "The number of knots")
         knots += map(Const, frozen(values)) if listed else [node]
-    dated = [Const(pd.Timestamp(k[0])) if _is_text(k) else k for k in knots]
-    return _numeric("hinge", [x, *dated])
+    return _numeric("hinge", [x, *knots])
 
 
 def _lag(x: Node, k: Node = _ONE) -> Node:
     steps = _count(k, "A lag", least=0, most=limits.LOOKBACK)
     return call("lag", x, steps) if steps else x
-
-
-def _diff(x: Node, k: Node = _ONE) -> Node:
-    return call("subtract", x, call("lag", x, _count(k, "A lag", most=limits.LOOKBACK)))
 
 
 def _moving_average(x: Node, k: Node) -> Node:
@@ -90,12 +86,6 @@ def _fourier(period: Node, K: Node = _ONE) -> Node:
     return call("fourier", call("phase"), length, harmonics)
 
 
-def _isin(x: Node, values: Node) -> Node:
-    if not isinstance(values, Const) or not isinstance(listed := frozen(plain(values)), tuple):
-        raise FormulaError("Test membership in a list of values, as in x.isin(['a', 'b']).")
-    return call("isin", x, listed)
-
-
 def _log(x: Node, base: Node | None = None) -> Node:
     logs = [_numeric("log", [node]) for node in (x, base) if node is not None]
     return logs[0] if base is None else _numeric("divide", logs)
@@ -108,6 +98,10 @@ def _clip(
     return _numeric("clip", [x, *bounds])
 
 
+def _asking(name: str, x: Node) -> Node:
+    return call(name, x)
+
+
 def _reduction(name: str, *fixed: Any) -> Callable[..., Node]:
     return lambda x: call(name, x, *fixed)
 
@@ -116,6 +110,47 @@ def _spread(name: str, default: Const) -> Callable[..., Node]:
     return lambda x, ddof=default: call(name, x, ddof)
 
 
+def _diff(operands: Operands, x: Node, k: Node = _ONE) -> Node:
+    earlier = call("lag", x, _count(k, "A lag", most=limits.LOOKBACK))
+    return _operation("subtract", [x, earlier], operands)
+
+
+def _isin(operands: Operands, x: Node, values: Node) -> Node:
+    if not isinstance(values, Const) or not isinstance(listed := frozen(plain(values)), tuple):
+        raise FormulaError("Test membership in a list of values, as in x.isin(['a', 'b']).")
+    if operands.kind(x) in TIMES:
+        x, listed = _exact(x), tuple(_exact(Const(value))[0] for value in listed)
+    return call("isin", x, listed)
+
+
+def _fillna(operands: Operands, x: Node, value: Node) -> Node:
+    if operands.kind(x) in LABELS:
+        return call("labels.fillna", x, value)
+    return _numeric("fillna", [x, value])
+
+
+def _days(operands: Operands, x: Node) -> Node:
+    return _numeric("floor_divide", [_span(x, operands), Const(MICROSECONDS_A_DAY)])
+
+
+def _seconds(operands: Operands, x: Node) -> Node:
+    return _numeric("divide", [_span(x, operands), Const(1e6)])
+
+
+def _span(x: Node, operands: Operands) -> Node:
+    if operands.kind(x) not in ("span", "empty"):
+        raise FormulaError(f"{describe(x)!r} holds no time spans. Subtract two columns of dates.")
+    return _exact(x)
+
+
+# These depend on what their arguments hold.
+_TYPED: dict[str, Callable[..., Node]] = {
+    **dict.fromkeys(("isin", "np.isin"), _isin),
+    "diff": _diff,
+    "fillna": _fillna,
+    "dt.days": _days,
+    "dt.total_seconds": _seconds,
+}
 _MACROS: dict[str, Callable[..., Node]] = {
     "I": lambda x: x,
     "as.numeric": lambda x: _numeric("positive", [x]),
@@ -127,14 +162,13 @@ _MACROS: dict[str, Callable[..., Node]] = {
     "clip": _clip,
     "round": lambda x, decimals=_ZERO: _numeric("round", [x, decimals]),
     "c": lambda *values: Const(tuple(map(plain, values))),
-    "isin": _isin,
-    "fillna": lambda x, value: call("fillna", x, value),
-    **dict.fromkeys(("isna", "is.na", "np.isnan"), lambda x: call("isna", x)),
-    "notna": lambda x: call("notna", x),
-    "np.nan_to_num": lambda x, *, nan=_ZERO: call("fillna", x, nan),
+    **dict.fromkeys(
+        ("isna", "is.na", "np.isnan", "pd.isna", "pd.isnull"), partial(_asking, "isna")
+    ),
+    **dict.fromkeys(("notna", "pd.notna", "pd.notnull"), partial(_asking, "notna")),
+    "np.nan_to_num": lambda x, *, nan=_ZERO: _numeric("fillna", [x, nan]),
     "lag": _lag,
     "lags": _lags,
-    "diff": _diff,
     "moving_average": _moving_average,
     "trend": lambda: call("trend"),
     "elapsed": lambda: call("elapsed"),
@@ -148,76 +182,102 @@ for _prefix, _ddof in (("", _ONE), ("np.", _ZERO), ("np.nan", _ZERO)):
     _MACROS |= {_prefix + name: _spread(name, _ddof) for name in ("std", "var")}
     _MACROS[_prefix + "median"] = _reduction("quantile", 0.5)
     _MACROS[_prefix + "quantile"] = lambda x, q: call("quantile", x, q)
-_MACROS |= {f"np.{name}": _MACROS[name] for name in ("clip", "round", "isin")}
+_MACROS |= {f"np.{name}": _MACROS[name] for name in ("clip", "round")}
 _ALIASES = {"pmax": "maximum", "pmin": "minimum", "ifelse": "where", "ceiling": "ceil", "cs": "cr"}
 _BARE = {"log2", "log10", "log1p", "exp", "exp2", "exp10", "expm1", "sqrt"}
 _BARE |= {"abs", "sign", "floor", "sin", "cos", "tan", "tanh"}
 NAMES = frozenset(
-    {*_MACROS, *_ALIASES, *_BARE, *transforms.TRANSFORMS, "Q", "np.where"}
+    {*_MACROS, *_TYPED, *_ALIASES, *_BARE, *transforms.TRANSFORMS, "Q", "np.where"}
     | {f"np.{name}" for name in UFUNCS}
 )
-REDUCTIONS = {"mean", "median", "min", "max", "std", "var", "quantile"}
-METHODS = REDUCTIONS | {"abs", "clip", "round", "isin", "isna", "notna"}
+REDUCTIONS = functions.REDUCTIONS | {"median"}
+ROWWISE_METHODS = {"abs", "clip", "round", "isin", "isna", "notna", "isnull", "notnull"}
+ROWWISE_METHODS |= {"astype", "where", "mask", "fillna"}
+_COMPARING = {*COMPARISONS, "divide", "floor_divide"}
 _signature = cache(inspect.signature)
 
 
 def method(
-    name: str, args: Sequence[Node], options: Mapping[str, Node]
-) -> tuple[str, Sequence[Node]] | None:
-    """The function, and its further arguments, that a pandas method stands for."""
+    name: str, x: Node, args: Sequence[Node], options: Mapping[str, Node], operands: Operands
+) -> Node | None:
+    """The node for a pandas method of x, if a built-in function does the same."""
     target = plain(args[0]) if len(args) == 1 and isinstance(args[0], Const) else None
-    if name == "astype" and any(target is t or target == t.__name__ for t in (float, int)):
-        return "positive" if target in (float, "float") else "trunc", ()
-    if name == "fillna" and len(args) == 1 and not options:
-        return name, args
-    known = name in METHODS and set(options) <= {"ddof", "q", "lower", "upper", "decimals"}
-    return (name, args) if known else None
+    if name == "astype":
+        numeric = any(target is t or target == t.__name__ for t in (float, int))
+        function = "positive" if target in (float, "float") else "trunc"
+        return _numeric(function, [x]) if numeric and operands.kind(x) != "text" else None
+    if name in ("where", "mask"):
+        if options or len(args) != 2:
+            return None
+        sides = (x, args[1]) if name == "where" else (args[1], x)
+        return expand("where", [args[0], *sides], {}, operands)
+    takes_axis = name in ("std", "var") and args
+    if takes_axis or not set(options) <= {"ddof", "q", "lower", "upper", "decimals", "value"}:
+        return None
+    return expand(name.replace("null", "na"), [x, *args], options, operands)
 
 
-def expand(name: str, args: Sequence[Node], options: Mapping[str, Node], sample: Peek) -> Node:
+def expand(
+    name: str, args: Sequence[Node], options: Mapping[str, Node], operands: Operands
+) -> Node:
     """The node for a call of a built-in function or operator."""
     _check_inner([*args, *options.values()])
     name = _ALIASES.get(name, name)
-    if name in _MACROS:
-        _bound(name, _MACROS[name], args, options)
-        return _MACROS[name](*args, **options)
     if name in transforms.TRANSFORMS:
-        values = _bound(name, transforms.TRANSFORMS[name], args, options)
-        return call(name, *values)
+        return call(name, *_bound(name, transforms.TRANSFORMS[name], args, options))
+    if _MACROS.get(name) not in (_category, _hashed):
+        args = operands.with_dates(args)
+    if name in _MACROS or name in _TYPED:
+        macro = _MACROS.get(name) or partial(_TYPED[name], operands)
+        _bound(name, macro, args, options)
+        return macro(*args, **options)
     name = name.removeprefix("np.")
     arity = UFUNCS[name].nin if name in UFUNCS else 3 if name == "where" else 1
     if options or len(args) != arity:
         raise FormulaError(f"{name}() takes {arity} argument(s) here, without keywords.")
+    return _operation(name, args, operands)
 
-    def labels(node: Node) -> bool:
-        if isinstance(node, Call):
-            passed_on = node.function in ("lag", "fillna") and labels(node.args[0])
-            return passed_on or node.function == "labels.where"
-        if isinstance(node, Column):
-            return dtypes.kind_of(sample(node.name), node.name) in dtypes.LABELS
-        return _is_text(node)
 
-    if (name in COMPARISONS or name == "where") and any(map(labels, args)):
-        by_order = name.startswith(("less", "greater"))
-        args = [as_fitted(arg, sample) for arg in args] if by_order else args
-        return folded(Call(f"labels.{name}", tuple(args)))
-    if name in ("logical_and", "logical_or") and any(map(_is_number, args)):
+def _operation(name: str, args: Sequence[Node], operands: Operands) -> Node:
+    """A function of numbers, or its counterpart for labels, dates or spans."""
+    with_number = any(map(_is_number, args))
+    if name in ("logical_and", "logical_or") and with_number:
         raise FormulaError("& and | join tests, not bits. For one bit, write x // 4 % 2.")
     if name == "add" and any(map(_is_text, args)):
         return foreign(Foreign(None, _concatenate), args, {})
-    return _numeric(name, args)
+    compared = args if name in COMPARISONS else args[1:] if name == "where" else ()
+    if any(operands.kind(arg) in LABELS for arg in compared):
+        return _on_labels(name, args, operands)
+    values = [arg.value for arg in args if isinstance(arg, Const)]
+    if len(values) == len(args) and any(operands.kind(arg) in TIMES for arg in args):
+        return constant(UFUNCS[name](*(np.array([value], object) for value in values))[0])
+    if name not in (*_COMPARING, "add", "subtract", "remainder") or with_number:
+        return _numeric(name, args)
+    kinds = [operands.kind(arg) for arg in args]
+    if not any(kind in TIMES for kind in kinds) or (name == "divide" and kinds[1] != "span"):
+        return _numeric(name, args)
+    exact = _numeric(name, list(map(_exact, args)))
+    mark = "date_at" if kinds.count("date") == 1 else "span_of"
+    return exact if name in _COMPARING else call(mark, exact)
 
 
-def as_fitted(node: Node, sample: Peek) -> Node:
-    """A column that keeps its present order of categories, or time zone, on any new rows."""
-    dtype = sample(node.name).dtype if isinstance(node, Column) else None
-    if isinstance(dtype, pd.CategoricalDtype):
-        levels = dtype.categories.tolist()
-        held = Const(Foreign(None, levels, identity=hash(tuple(levels))))
-        return call("as_category", node, held, bool(dtype.ordered))
-    if zone := getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None):
-        return call("in_zone", node, Const(Foreign(None, zone, identity=str(zone))))
-    return node
+def _exact(node: Node) -> Node:
+    """A date, a span or a number of days, in microseconds."""
+    if isinstance(node, Call) and node.function in ("date_at", "span_of"):
+        return node.args[0]
+    return _numeric("microseconds", [node])
+
+
+def _on_labels(name: str, args: Sequence[Node], operands: Operands) -> Node:
+    if name.startswith(("less", "greater")):
+        for arg in args:
+            operands.check_alphabetical(arg)
+        args = list(map(operands.as_fitted, args))
+    elif name != "where" and any(map(_is_number, args)):
+        dtype = operands.categories(args[0]) or operands.categories(args[1])
+        if dtype is not None and dtype.categories.dtype.kind in "iuf":
+            return _numeric(name, args)  # so that text in new rows is refused, not just unequal
+    return folded(Call(f"labels.{name}", tuple(args)))
 
 
 def _concatenate(a: Any, b: Any) -> Any:
@@ -235,7 +295,9 @@ def _is_number(node: Node) -> bool:
 def _bound(
     name: str, function: Callable[..., Any], args: Sequence[Node], options: Mapping[str, Node]
 ) -> list[Any]:
-    signature = _signature(function)
+    signature = (
+        inspect.signature(function) if isinstance(function, partial) else _signature(function)
+    )
     try:
         bound = signature.bind(*args, **options)
     except TypeError as error:
@@ -290,6 +352,8 @@ def folded(node: Node) -> Node:
             value = float(ROWWISE[node.function](*floats))
         whole = all(isinstance(a, int) for a in args) and value.is_integer()
         return Const(int(value) if whole else value)
+    if node.function in ("in_zone", "as_span"):
+        return constant(ON_SERIES[node.function](pd.Series(args[:1]), *args[1:])[0])
     if node.function in ON_SERIES or node.function == "hinge":
         raise FormulaError(f"{node.function.removeprefix('labels.')} needs a column here.")
     return node

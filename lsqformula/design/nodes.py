@@ -120,7 +120,7 @@ def describe(node: Node) -> str:
     if isinstance(node, Const):
         return repr(plain(node))
     function = node.function
-    if function in ("as_category", "in_zone"):
+    if function in ("as_category", "in_zone", "as_span", "microseconds", "date_at", "span_of"):
         return describe(node.args[0])
     name = function if isinstance(function, str) else function.name or "expression"
     return f"{name}({', '.join(map(describe, node.args))})"

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from lsqformula.design.binding import Schema
+from lsqformula.design.dtypes import is_numeric
 from lsqformula.design.spec import Spec, specify
 
 _MOST = 128
@@ -35,7 +36,8 @@ def plan(formula: str, schema: Schema, scope: Mapping[str, Any], reserved: Colle
     key = formula if isinstance(formula, str) else None, tuple(schema.columns), frozenset(reserved)
     if known := _plans.get(key):
         spec, asked = known
-        if all(scope.get(name, _ABSENT) is value for name, value in asked.items()):
+        same = all(scope.get(name, _ABSENT) is value for name, value in asked.items())
+        if same and all(is_numeric(schema.sample(name)) for name in spec.numeric):
             return spec
     watched = _Watched(scope)
     spec = specify(formula, schema, watched, reserved)

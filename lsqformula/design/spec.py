@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from lsqformula.caching import cached_property
 from lsqformula.design import parser
 from lsqformula.design.binding import Binder, Schema
+from lsqformula.design.dtypes import is_numeric
 from lsqformula.design.functions import LOOKBACK, TEMPORAL
 from lsqformula.design.nodes import (
     Call,
@@ -38,6 +39,7 @@ class Spec:
     offsets: tuple[Named, ...] = ()
     settings: str = ""  # the values that tuning gave to names in the formula
     repeatable: bool = False  # whether the same names would bind to the same nodes again
+    numeric: tuple[str, ...] = ()  # provided that these columns still hold numbers
 
     @cached_property
     def used(self) -> list[int]:
@@ -155,4 +157,6 @@ def specify(
         raise FormulaError(
             f"The formula {formula!r} has nothing to fit. Add a term or an intercept."
         )
-    return Spec(formula, responses, factors, tuple(terms), tuple(offsets), "", binder.repeatable)
+    seen = tuple(binder.operands.seen)
+    repeatable = not binder.runs_code and all(map(is_numeric, binder.operands.seen.values()))
+    return Spec(formula, responses, factors, tuple(terms), tuple(offsets), "", repeatable, seen)

@@ -13,12 +13,15 @@ _PIECES = re.compile(
     r"""(?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
       | `(?P<quoted>[^`]*)`
       | (?P<name>(?<![\w.])[^\W\d]\w*(?:\.\w+)*)
-      | (?P<symbol>\^|&&?|\|\|?|!(?!=)|%in%|%%|%/%)""",
+      | (?P<symbol>\^|&&?|\|\|?|!(?!=)|%in%|%%|%/%)
+      | (?P<ignored>,\s*na\.rm\s*=\s*T(?:RUE)?\b)""",
     re.VERBOSE,
 )
-# R's operators, as the Python ones of the same meaning and precedence.
-_SYMBOLS = {"^": "**", "!": " not ", "%in%": " in ", "%%": "%", "%/%": "//"}
-_SYMBOLS |= {"&": " and ", "&&": " and ", "|": " or ", "||": " or "}
+# R's operators, as the Python ones of the same meaning and precedence. Those between percent signs
+# bind tighter than `*`, so they are marked and put in place after parsing.
+_TIGHT = {"_lsq_in_": ast.In(), "_lsq_mod_": ast.Mod(), "_lsq_div_": ast.FloorDiv()}
+_SYMBOLS = {symbol: f" @ {mark} @ " for symbol, mark in zip(("%in%", "%%", "%/%"), _TIGHT)}
+_SYMBOLS |= {"^": "**", "!": " not ", "&": " and ", "&&": " and ", "|": " or ", "||": " or "}
 _ALIAS = re.compile(r"_lsq\d+_")
 
 
@@ -49,7 +52,8 @@ def read(source: str) -> Expression:
         raise _too_deep(source)
     raise FormulaError(
         f"Cannot read {_short(source)!r} ({reason}). Put a column name with spaces or symbols "
-        "in backticks, and a chain of calls inside I()."
+        "in backticks, and a chain of calls inside I(). R's 1:3 is range(1, 4), and z * !b is "
+        "z * (!b)."
     )
 
 
@@ -59,6 +63,8 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
     symbols: set[str] = set()
 
     def swap(match: re.Match[str]) -> str:
+        if match["ignored"]:  # means and the like always skip missing values
+            return ""
         name = match["name"] if match["quoted"] is None else match["quoted"]
         if name is None:
             symbols.add(match[0])
@@ -76,6 +82,8 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
     tree = ast.parse(_PIECES.sub(swap, source).strip(), mode="eval").body
     if symbols & {"&", "&&", "|", "||"}:
         tree = _Elementwise().visit(tree)
+    if symbols & {"%in%", "%%", "%/%"}:
+        tree = _Tightened().visit(tree)
     level: list[ast.AST] = [tree]
     for _ in range(limits.NESTING):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
@@ -95,6 +103,28 @@ class _Elementwise(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         symbol = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
         return reduce(lambda a, b: ast.BinOp(a, symbol, b), map(self.visit, node.values))
+
+
+class _Tightened(ast.NodeTransformer):
+    """Turns `a * b @ mark @ c` into `a * (b % c)`, or whichever operator is marked."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        marked = node.left
+        if not (isinstance(marked, ast.BinOp) and getattr(marked.right, "id", "") in _TIGHT):
+            return node
+        symbol, left = _TIGHT[getattr(marked.right, "id", "")], marked.left
+
+        def apply(a: ast.expr) -> ast.expr:
+            if isinstance(symbol, ast.operator):
+                return ast.BinOp(a, symbol, node.right)
+            return ast.Compare(a, [ast.In()], [node.right])
+
+        # A product in brackets starts after the expression that holds it.
+        bare = getattr(left, "col_offset", None) == marked.col_offset
+        if bare and isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mult | ast.Div):
+            return ast.copy_location(ast.BinOp(left.left, left.op, apply(left.right)), node)
+        return ast.copy_location(apply(left), node)
 
 
 def dotted(tree: ast.expr) -> str | None:

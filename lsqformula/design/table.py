@@ -18,8 +18,9 @@ from lsqformula.design.functions import (
     ROWWISE,
     TEMPORAL,
     TESTS,
-    TOLERANT,
+    is_missing,
 )
+from lsqformula.design.inputs import CHOICES, FILLS, fills, inputs, is_tolerant
 from lsqformula.design.nodes import (
     Call,
     Column,
@@ -35,38 +36,6 @@ from lsqformula.errors import FormulaError, LsqError
 
 T = TypeVar("T")
 MISSING, UNSEEN = -1, -2
-
-
-def inputs(*nodes: Node) -> list[Node]:
-    """What a row must have for the expressions to be known: columns, and values from other rows."""
-    found: dict[Node, None] = {}
-    for node in nodes:
-        if isinstance(node, Column) or (isinstance(node, Call) and node.function in TEMPORAL):
-            found[node] = None
-        elif isinstance(node, Call) and node.function not in TOLERANT:
-            needed = [] if _fills(node) else inputs(*children(node))
-            found |= dict.fromkeys(part for part in needed if part != _guarded(node))
-            if is_foreign(node):
-                found[node] = None
-    return list(found)
-
-
-def _fills(node: Call) -> bool:
-    """Whether the node is code such as `x.ffill()`, which is there to fill missing values."""
-    return isinstance(node.function, Foreign) and getattr(node.function.value, "fills", False)
-
-
-def _guarded(node: Call) -> Node | None:
-    """The x in `ifelse(is.na(x), 0, log(x))`, which may be missing."""
-    if node.function not in ("where", "labels.where"):
-        return None
-    test, if_missing, otherwise = node.args
-    while isinstance(test, Call) and test.function == "logical_not":
-        test, if_missing, otherwise = test.args[0], otherwise, if_missing
-    if not (isinstance(test, Call) and test.function in ("isna", "notna")):
-        return None
-    used = inputs(if_missing if test.function == "isna" else otherwise)
-    return None if test.args[0] in used else test.args[0]
 
 
 class Table:
@@ -114,6 +83,11 @@ class Table:
         values = self.series(node)
         kind = "number" if values.ndim == 2 else dtypes.kind_of(values, describe(node))
         return self._cache.setdefault(("kind", node), kind)
+
+    def column_kind(self, name: str) -> Kind:
+        """What a column must hold in other rows too. That includes whether dates have a zone."""
+        kind = self.kind(Column(name))
+        return "zoned" if kind == "date" and dtypes.zone_of(self.columns[name]) else kind
 
     def series(self, node: Node) -> Any:
         """The values as pandas holds them: a Series, or a frame for several columns."""
@@ -170,6 +144,9 @@ class Table:
     def _foreign(self, node: Call) -> foreign.Result:
         def run() -> foreign.Result:
             values = [self._argument(child) for child in children(node)]
+            for i, child in enumerate(children(node)):
+                if isinstance(child, Call) and child.function in TESTS:  # false, as in pandas
+                    values[i] = values[i].fillna(False).astype(bool)
             by_row = [not isinstance(child, Const) for child in children(node)]
             return foreign.evaluate(node, values, by_row, self.size)
 
@@ -253,7 +230,9 @@ class Table:
             if is_foreign(node):
                 # The first rows of x.shift() are missing; a row-wise function's NaN is a fault.
                 absent = pd.DataFrame(self.series(node)).isna().to_numpy().any(axis=1)
-                mask = absent & (_fills(node) or self.entangled(node))
+                mask = absent & (fills(node) or self.entangled(node))
+            elif is_tolerant(node):
+                mask = self._unknown(node)
             elif self.kind(node) in LABELS:
                 mask = self.coded(node).codes < 0
             else:
@@ -264,6 +243,23 @@ class Table:
             found = dtypes.missing([self.numbers(node) for node in numeric], self.size)
             cache.update(zip([("missing", node) for node in numeric], found))
         return [cache["missing", node] for node in nodes]
+
+    def _unknown(self, node: Call) -> Array:
+        """The rows in which an expression that tolerates missing values has none itself."""
+
+        def lacking(part: Node) -> Any:
+            mask = self.missing(*inputs(part))
+            return np.zeros(self.size, bool) if mask is None else mask
+
+        (first, *rest), rows = node.args, self.rows()
+        if node.function in FILLS:
+            return is_missing(self.series(first)).to_numpy() & lacking(rest[0])
+        if node.function in CHOICES:
+            return lacking(first) | np.where(rows.evaluate(first), *map(lacking, rest))
+        # One false side settles `and`, and one true side settles `or`.
+        settles = node.function == "logical_or"
+        a, b = (~lacking(side) & ((rows.evaluate(side) != 0) == settles) for side in node.args)
+        return (lacking(first) | lacking(rest[0])) & ~(a | b)
 
 
 class Rows(NamedTuple):

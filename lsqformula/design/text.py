@@ -14,16 +14,18 @@ _PLACEHOLDER = re.compile(
 _CURRENCY = r"(?:[a-z]{0,2}[$€£¥₹₩₽]|usd|eur|gbp|chf|jpy)"
 _NUMBER = re.compile(
     rf"['(]?[-+−–]?\s?{_CURRENCY}?\s?[-+−–]?[.,]?\d[\d.,'’_\s]*(e[-+]?\d+)?\s?(%|{_CURRENCY})?[-)]?"
-    r"|[-+]?inf"
+    rf"|[-+]?inf|-?{_CURRENCY}\s?\d[\d.,]*\s?(k|m|bn?)"
 )
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|inf)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH = rf"(?:sept|{'|'.join(f'{name}|{name[:3]}' for name in _MONTHS.split())})\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
 _DATE = re.compile(
     rf"(?:[a-z]{{3,9}},?\s)?(?:\d{{1,4}}[-/.]\s?\d{{1,2}}[-/.]\s?\d{{1,4}}"
     rf"|(?:19|20)\d\d[-/](?:0?[1-9]|1[0-2])|\d{{1,2}}/\d{{4}}"
     rf"|(?:{_DAY}[-/. ]+)?{_MONTH}[-/. ]*(?:{_DAY},?[-/ ]+)?\d{{2,4}})"
     r"(?:,?[t ]\s?\d{1,2}:\d\d.*)?|\d{1,2}:\d\d(?::\d\d)?(?:\s?[ap]m)?"
+    rf"|\d{{1,2}}-{_MONTH}|[a-z]{{3}} {_MONTH} \d{{1,2}} \d\d:\d\d.* \d{{4}}"
 )
 _CODE = re.compile(r"\d+(-\d+)?")
 _SAMPLE = 500
@@ -34,21 +36,24 @@ def _folded(value: object) -> str:
     return " ".join(str(value).replace("\ufeff", "").casefold().split())
 
 
-def _reads_as(values: Sequence[object]) -> tuple[str, object] | None:
-    """Whether most values, placeholders aside, read as numbers or dates, with a sample."""
-    words = {v: word for v in values if not _PLACEHOLDER.fullmatch(word := _folded(v)[:60])}
+def _reads_as(values: Sequence[object], share: float) -> tuple[str, object] | None:
+    """Whether over a share of the values, placeholders aside, read as numbers or dates."""
+    words = {v: _folded(v)[:60] for v in dict.fromkeys(values)}
+    words = {v: word for v, word in words.items() if not _PLACEHOLDER.fullmatch(word)}
     dates = [value for value, word in words.items() if _DATE.fullmatch(word)]
     numbers = [value for value, word in words.items() if _NUMBER.fullmatch(word)]
-    if 2 * len({*dates, *numbers}) <= len(words):
+    read = {*dates, *numbers}
+    if sum(v in read for v in values) <= share * sum(v in words for v in values):
         return None
     return ("dates", dates[0]) if len(dates) >= len(numbers) else ("numbers", numbers[0])
 
 
-def _misread(name: str, values: Sequence[object]) -> str | None:
+def _misread(name: str, values: Sequence[object], share: float = 0.5) -> str | None:
     """The message for text that stands for numbers or dates, if it does."""
-    if (found := _reads_as(values)) is None:
+    if (found := _reads_as(values, share)) is None:
         return None
     noun, sample = found
+    values = list(dict.fromkeys(values))
     remedy = f"pd.to_datetime(df[{name!r}], format=...)"
     if noun == "numbers":
         numbers = [str(v).strip() for v in values if _NUMBER.fullmatch(_folded(v)[:60])]
@@ -89,14 +94,23 @@ def _are_codes(values: list[str]) -> bool:
     return 2 * len(codes) > sum(not _PLACEHOLDER.fullmatch(_folded(v)[:60]) for v in values)
 
 
-def check_bare_text(levels: pd.Index, rows: int, name: str) -> None:
+def check_not_misread(values: list[str], name: str) -> None:
+    if not _are_codes(values) and (message := _misread(name, values)):
+        raise DataError(message)
+
+
+def check_bare_text(
+    levels: pd.Index, some_rows: Sequence[object], rows: int, name: str, term: str
+) -> None:
     """Refuse text, not wrapped in C(), that is unlikely to be a category."""
     values = levels[:: -(-len(levels) // _SAMPLE)].tolist()
-    otherwise = f"If each value really is a category, write C({quoted(name)})."
-    zero_padded = _are_codes([str(value).strip() for value in values])
-    if not zero_padded and (message := _misread(name, values)):
+    if _are_codes([str(value).strip() for value in values]):
+        return
+    otherwise = f"If each value really is a category, write C({term})."
+    # A few rare words, such as "refused", do not make a category of a column of numbers.
+    if message := _misread(name, values) or _misread(name, some_rows, 0.9):
         raise DataError(f"{message} {otherwise}")
-    if not zero_padded and rows >= _SIZEABLE and len(levels) > 0.9 * rows:
+    if rows >= _SIZEABLE and len(levels) > 0.9 * rows:
         raise DataError(
             f"Column {name!r} holds text that differs in nearly every row, such as {values[0]!r}. "
             f"Convert it to numbers, or leave it out. {otherwise}"

@@ -90,6 +90,8 @@ def write_value(value: Any) -> Any:
 def _zone(zone: Any) -> str | None:
     if zone is None:
         return None
+    if isinstance(zone, datetime.timezone):  # its name may be that of a zone with summer time
+        zone = datetime.timezone(zone.utcoffset(None))
     try:
         pd.Timestamp(0, tz=str(zone))
     except (KeyError, ValueError, OSError):
@@ -157,6 +159,8 @@ def write_node(node: Node) -> Any:
         try:
             return {"object": write_value(node.value.value)}
         except ModelFileError:
+            if isinstance(node.value.value, datetime.tzinfo):
+                raise
             return {"supplied": _name(node.value)}
     saved: dict[str, Any] = {"args": list(map(write_node, node.args))}
     if node.options:

@@ -44,16 +44,16 @@ def by_term(model: Model, typ: Any) -> pd.DataFrame:
             solved[frozenset(terms)] = float(solution.ssr[0]), solution.rank
         return solved[frozenset(terms)]
 
-    rows, names = {}, list(factors)
+    rows, names = [], list(factors)
     for i, term in enumerate(names):
         apart = {other for other in names if not factors[term] <= factors[other]}
         given = set(names[:i]) if typ in (1, "I") else apart
         (before, rank), (after, new_rank) = fitted(given), fitted(given | {term})
-        rows[term] = new_rank - rank, max(before - after, 0.0) if new_rank > rank else 0.0
-    rows["Residual"] = covariance.df, model.estimate.sums.ssr
-    table = pd.DataFrame(rows.values(), list(rows), ["df", "sum_sq"], float)
+        rows.append((new_rank - rank, max(before - after, 0.0) if new_rank > rank else 0.0))
+    rows.append((covariance.df, model.estimate.sums.ssr))
+    table = pd.DataFrame(rows, [*names, "Residual"], ["df", "sum_sq"], float)
     table["mean_sq"] = table["sum_sq"] / table["df"]
-    table["F"] = table["mean_sq"].iloc[:-1] / covariance.sigma2
+    table["F"] = np.append(table["mean_sq"].iloc[:-1] / covariance.sigma2, np.nan)
     table["PR(>F)"] = scipy.special.fdtrc(table["df"], covariance.df, table["F"])
     return table
 

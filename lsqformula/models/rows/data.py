@@ -14,7 +14,6 @@ from lsqformula.design import calendar, clock, dtypes
 from lsqformula.design.binding import Schema
 from lsqformula.design.clock import Calendar
 from lsqformula.design.dtypes import NOUNS, Array, Kind
-from lsqformula.design.nodes import Column
 from lsqformula.design.table import Table
 from lsqformula.errors import DataError, OptionError
 from lsqformula.sources import Source
@@ -161,7 +160,7 @@ def _on_partition(task: Callable[[Table], T], kinds: Mapping[str, Kind], frame: 
 
 def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
     for name, expected in kinds.items():
-        found = table.kind(Column(name)) if name in table.columns else expected
+        found = table.column_kind(name) if name in table.columns else expected
         # A category's values are checked as they are used: against its levels, or as numbers.
         if found == expected or {"category", "empty"} & {found, expected}:
             continue

@@ -10,6 +10,7 @@ import numpy as np
 from lsqformula import parallel
 from lsqformula.caching import cached_property
 from lsqformula.design.dtypes import Array, Kind
+from lsqformula.design.inputs import is_tolerant
 from lsqformula.design.nodes import Column, Node, describe, is_foreign
 from lsqformula.design.table import Rows, Table
 from lsqformula.errors import DataError
@@ -72,8 +73,8 @@ class Criteria:
         for node, mask in zip(self.inputs, table.masks(self.inputs)):
             if mask is not None:
                 missing[describe(node)] = int(np.count_nonzero(mask))
-                if self.refuse_missing and isinstance(node, Column):
-                    raise missing_refused(node.name)
+                if self.refuse_missing and (isinstance(node, Column) or is_tolerant(node)):
+                    raise missing_refused(describe(node))
         used = np.ones(table.size, bool) if absent is None else ~absent
         zeros = 0 if weightless is None else int(np.count_nonzero(used & weightless))
         return used if weightless is None else used & ~weightless, Tally(table.size, missing, zeros)
@@ -173,7 +174,7 @@ class Sample:
         return Sample(Data(self.data.source.first(), self._head), self.criteria)
 
     def kind(self, name: str) -> Kind:
-        return self._head.kind(Column(name))
+        return self._head.column_kind(name)
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:

@@ -1,14 +1,15 @@
 """The end of each series: all that a forecast needs of the training rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from lsqformula.design.functions import LOOKBACK
-from lsqformula.design.nodes import Call, Node, column_names, walk
+from lsqformula.design.inputs import inputs
+from lsqformula.design.nodes import Call, Column, Node, children, column_names, walk
 from lsqformula.design.spec import reach
-from lsqformula.design.table import inputs
 from lsqformula.linalg.precise import Array
 from lsqformula.models.fitted.model import Model, Training
 
@@ -27,6 +28,15 @@ def looked_back(nodes: list[Node]) -> list[str]:
     """The columns whose earlier values some expression reads."""
     parts = (part for node in nodes for part in walk(node) if isinstance(part, Call))
     return column_names(*(part for part in parts if part.function in LOOKBACK))
+
+
+def read_now(nodes: Sequence[Node]) -> list[str]:
+    """The columns whose value in a row's own step some expression reads."""
+    found = [node.name for node in nodes if isinstance(node, Column)]
+    for node in nodes:
+        if isinstance(node, Call) and node.function not in LOOKBACK:
+            found += read_now(children(node))
+    return list(dict.fromkeys(found))
 
 
 def history(model: Model) -> History:

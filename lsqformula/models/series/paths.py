@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.design import dtypes
 from lsqformula.design.clock import Calendar, Clock
 from lsqformula.design.filling import Filler
 from lsqformula.design.nodes import (
@@ -26,7 +25,7 @@ from lsqformula.errors import DataError, UnavailableError, listing
 from lsqformula.linalg.precise import Array
 from lsqformula.models.fitted import prediction
 from lsqformula.models.fitted.model import Model
-from lsqformula.models.series.history import History, looked_back, taken
+from lsqformula.models.series.history import History, looked_back, read_now, taken
 from lsqformula.models.solving import rowwise
 
 _INVERSES: dict[Any, Callable[..., Array]] = {
@@ -52,6 +51,13 @@ def level_of(response: Node) -> tuple[Node, list[Node]]:
         response = series
         subtracted.append(earlier)
     return response, subtracted
+
+
+def _needs_future(names: list[str]) -> DataError:
+    return DataError(
+        f"The forecast needs future values of {listing(names)}. Pass them as a frame with a row "
+        "for each step: fit.forecast(steps, future)."
+    )
 
 
 def _inverse(node: Node) -> Callable[[Array], Array] | None:
@@ -93,6 +99,8 @@ class Paths:
         self.count, self.steps = elapsed.shape
         name, response = model.estimate.design.responses[0]
         level, self.subtracted = level_of(response)
+        if absent := [name for name in read_now(self.lagging) if name not in future]:
+            raise _needs_future(absent)
         self.grid = np.arange(self.count * (self.length + self.steps)).reshape(self.count, -1)
         self.columns = {
             name: self._joined(past.columns.get(name), future.get(name))
@@ -185,21 +193,13 @@ class Paths:
 
     def _stuck(self, rows: Rows) -> Array:
         """The rows of series that lack a past value. It is an error if all do."""
-
-        def absent(node: Node) -> Array:
-            if rows.table.kind(node) in dtypes.LABELS:
-                return rows.of(rows.table.series(node).isna().to_numpy())
-            return np.isnan(rows.stored(node))
-
         needed = [*self.estimate.design.predictor_inputs, *self.subtracted]
-        lacking = {node: mask for node in needed if (mask := absent(node)).any()}
+        masks = {n: rows.of(m) for n, m in zip(needed, rows.table.masks(needed)) if m is not None}
+        lacking = {node: mask for node, mask in masks.items() if mask.any()}
         stuck = reduce(np.logical_or, lacking.values(), np.zeros(rows.size, bool))
         given = [node for node, mask in lacking.items() if mask.all() or isinstance(node, Column)]
         if others := [name for name in column_names(*given) if name != self.fed]:
-            raise DataError(
-                f"The forecast needs future values of {listing(others)}. Pass them as a frame with "
-                "a row for each step: fit.forecast(steps, future)."
-            )
+            raise _needs_future(others)
         if stuck.reshape(self.count, -1).any(axis=1).all():
             raise DataError(
                 f"The forecast needs {describe(next(iter(lacking)))}, which is missing at the end "

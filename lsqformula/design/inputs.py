@@ -1,0 +1,44 @@
+"""What a row must have for an expression to be known.
+
+That is every column that the expression reads, unless it asks about missing values, as
+`ifelse(is.na(x), 0, x)` does. Such an expression is an input itself, known wherever its answer
+does not rest on a missing value.
+"""
+
+from typing import TypeGuard
+
+from lsqformula.design.functions import REDUCTIONS, TEMPORAL
+from lsqformula.design.nodes import Call, Column, Foreign, Node, calls, children, is_foreign
+
+_ASKING = frozenset({"isna", "notna"})
+FILLS, CHOICES = ("fillna", "labels.fillna"), ("where", "labels.where")
+
+
+def inputs(*nodes: Node) -> list[Node]:
+    """Columns, values from other rows, and expressions that tolerate missing values."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if isinstance(node, Column) or (isinstance(node, Call) and node.function in TEMPORAL):
+            found[node] = None
+        elif is_tolerant(node):
+            if node.function not in FILLS or inputs(node.args[1]):
+                found[node] = None
+        elif isinstance(node, Call) and node.function not in _ASKING | REDUCTIONS:
+            found |= dict.fromkeys([] if fills(node) else inputs(*children(node)))
+            if is_foreign(node):
+                found[node] = None
+    return list(found)
+
+
+def fills(node: Call) -> bool:
+    """Whether the node is code such as `x.ffill()`, which is there to fill missing values."""
+    return isinstance(node.function, Foreign) and getattr(node.function.value, "fills", False)
+
+
+def is_tolerant(node: Node) -> TypeGuard[Call]:
+    if not isinstance(node, Call):
+        return False
+    if node.function in CHOICES:
+        return calls(node.args[0], _ASKING)
+    joins = node.function in ("logical_and", "logical_or")
+    return node.function in FILLS or (joins and calls(node, _ASKING))
