@@ -204,7 +204,7 @@ def test_factor_is_accurate_and_keeps_labels():
 
 
 @pytest.mark.parametrize("loss", ["absolute", "huber"])
-@pytest.mark.parametrize("outlier", [1e5, 999_999_999, 1e15])
+@pytest.mark.parametrize("outlier", [1e5, 999_999_999, 1e15, 1e20, 9.97e36])
 def test_robust_losses_do_not_depend_on_how_far_an_outlier_lies(frame, loss, outlier):
     frame.loc[7, "y"] = 100
     y, X = matrices("y ~ x + z", frame)
@@ -214,3 +214,17 @@ def test_robust_losses_do_not_depend_on_how_far_an_outlier_lies(frame, loss, out
         expected = sm.RLM(y, pd.DataFrame(X)).fit(conv="coefs", tol=1e-13, maxiter=500).params
     frame.loc[7, "y"] = outlier
     close(frame.lsq.fit("y ~ x + z", loss=loss).theta, expected, 1e-6)
+
+
+@pytest.mark.parametrize("loss", ["absolute", "huber"])
+def test_robust_losses_when_most_responses_are_zero(frame, loss):
+    frame["y"] = frame["k"].where(frame.index % 5 == 0, 0)
+    np.testing.assert_allclose(frame.lsq.fit("y ~ x + z", loss=loss).theta, 0, atol=1e-12)
+
+
+def test_a_constraint_on_a_level_that_a_fold_lacks_does_not_bind_the_others(frame):
+    frame["g"] = ["c"] * 40 + ["a", "b"] * 180
+    frame["y"] += frame["g"].map({"a": 0, "b": 5, "c": 9})
+    options = {"cv": lsq.kfold(5, shuffle=False)}
+    fit = frame.lsq.fit("y ~ x + g", constraints="g[T.c] >= g[T.b]", **options)
+    close(fit.cv.table, frame.lsq.fit("y ~ x + g", **options).cv.table, 1e-8)

@@ -188,3 +188,42 @@ def test_a_window_with_aliased_columns_predicts_the_rows_that_it_determines(
             expected[row] = X[row] @ theta
     assert 0 < np.isnan(expected[20:]).sum() < 30
     close(predictions, expected, 1e-8)
+
+
+@pytest.mark.parametrize("options", [{"constraints": "beds >= 0"}, {"loss": "huber"}], ids=str)
+def test_a_small_group_does_not_stop_a_constrained_or_robust_fit_of_the_rest(houses, options):
+    fits = houses.lsq.fit_by("zip", "price ~ area + beds", **options)
+    alone = houses.query("zip == 95823").lsq.fit("price ~ area + beds", **options)
+    close(fits.theta.loc[95823], alone.theta, 1e-8)
+    assert 0 < fits.n_singular < len(fits.theta) / 3
+
+
+@pytest.mark.parametrize("formula", ["y ~ g", "y ~ x * g", "y ~ 0 + g + x"])
+@pytest.mark.parametrize("weights", [None, "w"])
+def test_a_window_that_lacks_the_baseline_takes_its_first_level(frame, formula, weights):
+    frame["g"] = ["a", "b", "c", "d"] * 25 + ["b", "c", "d"] * 50 + ["c", "d"] * 75
+    fits = frame.lsq.rolling(formula, 40, weights=weights)
+    for row in (90, 200, 399):
+        alone = frame[row - 39 : row + 1].lsq.fit(formula, weights=weights)
+        close(fits.theta.iloc[row], alone.theta.reindex(fits.theta.columns), 1e-8)
+        close(fits.bse.iloc[row], alone.bse.reindex(fits.theta.columns), 1e-8)
+
+
+def test_windows_forget_an_outlier_before_a_gap(frame):
+    frame.loc[49, ["x", "y"]], frame.loc[50:89, "y"] = 1e12, np.nan
+    fits = frame.lsq.rolling("y ~ x", 40)
+    for row in (95, 100, 130):
+        window_equals(fits, row, direct(frame, slice(row - 39, row + 1), "y ~ x"))
+
+
+def test_an_outlier_in_two_columns_does_not_alias_them_in_other_windows(frame):
+    data = frame[["x", "z", "y"]].astype("float32")
+    data.loc[10, ["x", "z"]] = 1e8
+    window_equals(
+        data.lsq.rolling("y ~ x + z", 30), 399, direct(data, slice(370, 400), "y ~ x + z")
+    )
+
+
+def test_windows_that_are_all_too_short_say_so(frame):
+    with pytest.warns(lsq.LsqWarning, match="Every window is NaN.* 26 usable rows"):
+        frame.lsq.rolling("y ~ x + C(many)", 20)

@@ -171,3 +171,19 @@ def test_a_constraint_binds_only_the_candidates_that_have_its_coefficient(frame)
     close(table["test_rms"], [fit.cv.rms for fit in alone], 1e-8)
     with pytest.raises(lsq.LsqError, match="xx"):
         frame.lsq.compare(["y ~ z", "y ~ x + z"], constraints="xx <= 1")
+
+
+@pytest.mark.parametrize("cv", [5, lsq.leave_one_out()], ids=str)
+def test_a_candidate_that_cannot_meet_the_constraints_is_set_aside(frame, cv):
+    data, options = frame[:30], {"cv": cv, "constraints": "w >= 5"}
+    with pytest.warns(lsq.LsqWarning, match="'y ~ x' cannot meet the constraints"):
+        found = data.lsq.compare(["y ~ x", "y ~ w"], **options)
+    close(found.table["test_rms"], [np.nan, data.lsq.fit("y ~ w", **options).cv.rms], 1e-8)
+    with pytest.raises(lsq.OptionError, match="infeasible"):
+        data.lsq.compare(["y ~ x + w", "y ~ w"], cv=cv, constraints=["w >= 5", "w <= 4"])
+
+
+def test_a_search_passes_through_models_too_small_for_the_constraints(frame):
+    shares = ["x + z + w = 1", "x <= 0.4", "z <= 0.4", "w <= 0.4"]
+    best = frame.lsq.select("y ~ x + z + w", constraints=shares).best
+    close(best.theta, frame.lsq.fit("y ~ x + z + w", constraints=shares).theta)

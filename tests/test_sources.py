@@ -281,3 +281,36 @@ def test_an_index_of_dates_out_of_order_is_not_taken_for_time_order(frame, kind,
     same_fit(lsq.fit("y ~ x", pa.Table.from_pandas(shuffled), **options), expected)
     with pytest.raises(lsq.DataError, match="do not rise"):
         lsq.fit("y ~ x", source(shuffled), **options)
+
+
+def two_files(frame, folder, change=lambda part: part):
+    frame[:200].to_parquet(folder / "0.parquet")
+    change(frame[200:]).to_parquet(folder / "1.parquet")
+    return str(folder)
+
+
+def test_dask_residuals_notice_a_file_that_changed_since_the_fit(frame, tmp_path):
+    fit = lsq.fit("y ~ x", dd.read_parquet(two_files(frame, tmp_path)))
+    two_files(frame, tmp_path, lambda part: part.assign(y=part["y"] + 100))
+    with pytest.raises(lsq.DataError, match="'y' changed"):
+        fit.resid.compute()
+
+
+def test_dask_names_the_file_that_lacks_a_column(frame, tmp_path):
+    source = dd.read_parquet(two_files(frame, tmp_path, lambda part: part.drop(columns="x")))
+    with pytest.raises(lsq.DataError, match=r"'x' is absent from .*1\.parquet"):
+        lsq.fit("y ~ x", source)
+
+
+def test_a_dataset_may_not_round_a_later_file(frame, tmp_path):
+    two_files(frame.astype({"x": "float32"}), tmp_path, lambda part: part.astype({"x": float}))
+    with pytest.raises(lsq.DataError, match=r"'x' is double in .*1\.parquet"):
+        lsq.fit("y ~ x", pyarrow.dataset.dataset(tmp_path))
+
+
+def test_a_resumed_reader_is_noticed_even_if_chunks_start_alike(frame):
+    data = frame.assign(x=frame["k"] % 2, y=frame["many"] % 2)
+    data.loc[::100, ["x", "y"]] = 0
+    reader = (data[start : start + 100] for start in range(0, 400, 100))
+    with pytest.raises(lsq.DataError, match="differs between passes"):
+        lsq.fit("y ~ x", lambda: (chunk for chunk in reader))

@@ -255,7 +255,7 @@ def test_forward_folds_leave_room_for_long_lags():
     data = pd.DataFrame({"y": np.tile(random.normal(size=12), 12) * 5 + random.normal(size=144)})
     assert len(data.lsq.ar("y", range(1, 14)).theta) >= 12
     table = data.assign(t=t).lsq.fit("y ~ lag(y, 24)", cv=5, time="t").cv.table
-    assert table["n_train"].min() >= 24
+    assert table["n_train"].tolist() == [10, 32, 54, 76, 98]  # from half a share of 120 rows
     assert table["n_unscored"].sum() == 0
 
 
@@ -300,3 +300,31 @@ def test_a_short_series_does_not_stop_the_forecasts_of_the_others(frame):
         forecasts = fit.forecast(3)
     assert forecasts.loc["b"].isna().all(axis=None)
     close(forecasts.loc["a"], frame[:399].lsq.fit("y ~ lags(y, 2)").forecast(3), 1e-7)
+
+
+@pytest.mark.parametrize("irregular", [False, True])
+@pytest.mark.parametrize("rows", [[0, 79], slice(80, None, 5), slice(None, None, 2), [0, 1, 40]])
+def test_a_trend_that_counts_rows_refuses_a_filtered_frame(rows, irregular):
+    data = trading_days(120)
+    if irregular:
+        data["day"] = np.random.default_rng(0).uniform(1, 2, 120).cumsum()
+    fit = data[:80].lsq.fit("y ~ trend()", time="day")
+    close(fit.predict(data), fit.theta.iloc[0] + fit.theta.iloc[1] * np.arange(1, 121))
+    with pytest.raises(lsq.DataError, match="cannot be placed in time"):
+        fit.predict(data.iloc[rows])
+
+
+def test_a_forecast_refuses_future_rows_that_skip_trading_days():
+    data = trading_days(120)
+    fit = data[:80].lsq.fit("y ~ lag(y) + trend()", time="day")
+    close(fit.forecast(5, data[80:]), fit.forecast(5))
+    for future in (data[100:], data[80::5]):
+        with pytest.raises(lsq.DataError, match="skip from"):
+            fit.forecast(5, future)
+
+
+def test_one_long_lag_leaves_forward_folds_their_test_rows(weather):
+    table = weather.lsq.fit("temp ~ lag(temp) + lag(temp, 250)", time="time", cv=5).cv.table
+    share = (len(weather) - 250) // 6
+    assert table["n_test"].min() >= share
+    assert table["n_train"].min() >= share // 2

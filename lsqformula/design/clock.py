@@ -29,6 +29,11 @@ class Calendar:
     offsets: Array  # the trading days before each series starts
     widest_gap: float  # between the times of a series, where they count rows
 
+    def skips(self, gaps: Array) -> Array:
+        """Whether gaps are too wide to lie between neighbouring rows. A holiday is not."""
+        holiday = 2.0 if self.spacing == "trading days" else 0.0
+        return gaps > max(self.widest_gap, holiday) * (1 + 1e-9)
+
 
 @dataclass(frozen=True)
 class Clock:
@@ -121,7 +126,8 @@ class Clock:
         before, placed = counts, np.zeros(len(known), bool)
         if learned.spacing != "rows":
             gaps = calendar.distances(learned.last[known], first, learned.spacing)
-            placed = (gaps > 0) & (gaps <= learned.widest_gap * (1 + 1e-9))
+            whole = self._unbroken()
+            again, placed = again & whole, whole & (gaps > 0) & ~learned.skips(gaps)
         else:
             again &= (known < 0) | (np.diff(self.edges) >= counts)
             if learned.panel is None and first.dtype.kind == learned.first.dtype.kind == "i":
@@ -131,6 +137,22 @@ class Clock:
         if not (again | placed).all():
             raise _unplaced()
         return np.where(again, 0, before)
+
+    def _unbroken(self) -> Array:
+        """Whether each series shows no sign of rows that were filtered out."""
+        learned, known, series = self.calendar, self.known, self.series
+        old = np.asarray(self.times <= learned.last[known[series]]) & (known[series] >= 0)
+        within, trading = series[1:] == series[:-1], learned.spacing == "trading days"
+        gaps = calendar.distances(self.times[:-1], self.times[1:], learned.spacing)
+        # New irregular times may hold a gap wider than any so far, but not mostly such gaps.
+        later = gaps[within & ~old[1:] & (known[series[1:]] >= 0)]
+        if len(later) > 3 and np.median(later) > (1 if trading else learned.widest_gap):
+            return np.zeros(len(known), bool)
+        skipped = within & (old[1:] | trading) & learned.skips(gaps)
+        count = np.bincount(series, old, len(known))
+        reaches = np.asarray(self.times[self.edges[1:] - 1] >= learned.last[known])
+        short = reaches & (count > 0) & (count != learned.counts[known])
+        return ~short & (np.bincount(series[1:], skipped, len(known)) == 0)
 
     @cached_property
     def moments(self) -> Array:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.errors import LsqError, require
+from lsqformula.errors import DataError, LsqError, require
 from lsqformula.linalg.factorization import Factorization
 from lsqformula.linalg.precise import Array
 
@@ -64,7 +64,7 @@ def huber(matrix: Array, target: Array, weights: Array) -> Array:
         theta, errors = theta + step, errors - change
         if np.abs(change).max() <= 1e-11 * bend:
             return theta
-    raise LsqError("The Huber fit did not converge. Try loss='absolute'.")
+    raise DataError("The Huber fit did not converge. Try loss='absolute'.")
 
 
 SOLVERS = {"absolute": least_absolute, "max": least_maximum, "huber": huber}

@@ -46,7 +46,8 @@ class Windows(NamedTuple):
         columns = self.columns[1 - self.centred :, span]
         shift = np.zeros(len(columns))
         if self.centred:
-            shift[1:] = np.sort(columns[1:], axis=1)[:, len(weights) // 2]
+            counted = columns[1:, weights >= 1e-6 * weights.max()]
+            shift[1:] = np.sort(counted, axis=1)[:, counted.shape[1] // 2]
         return columns - shift[:, None], weights, shift
 
 

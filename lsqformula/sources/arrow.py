@@ -60,7 +60,9 @@ def _dataset(dataset: Any) -> Stream:
     def read(names: Collection[str]) -> Iterator[Frame]:
         # Arrow would cast each file to the dataset's types, and fill absent columns with nulls.
         if hasattr(dataset, "files"):
-            check_types(_schemas(dataset), names)
+            schemas = list(_schemas(dataset))
+            check_types(schemas, names)
+            _check_widths(dataset.schema, schemas, names)
         batches = []
         try:
             for batch in dataset.to_batches(list(names), batch_readahead=2, fragment_readahead=1):
@@ -76,6 +78,17 @@ def _dataset(dataset: Any) -> Stream:
     stream = Stream(read, visible_names(dataset.schema), numbered=True)
     stream.dates = stored_dates(dataset.schema)
     return stream
+
+
+def _check_widths(own: Any, schemas: list[tuple[str, Any]], names: Collection[str]) -> None:
+    for path, schema in schemas:
+        for name in set(names) & set(schema.names):
+            held, read = schema.field(name).type, own.field(name).type
+            if pa.types.is_floating(held) and read not in (held, pa.float64()):
+                raise DataError(
+                    f"Column {name!r} is {held} in {path!r}, but the dataset reads it as {read}. "
+                    "Give the dataset a schema with float64, or pass the path."
+                )
 
 
 def _schemas(dataset: Any) -> Iterator[tuple[str, Any]]:

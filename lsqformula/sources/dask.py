@@ -24,7 +24,7 @@ class Partitioned(LazySource):
     def __init__(self, frame: Any) -> None:
         self._frame, self.columns = frame, {str(key): key for key in frame.columns}
         self._sizes: list[int] | None = None
-        self._seen: Fingerprint | None = None
+        self._seen: list[Fingerprint] | None = None  # of each partition
         self._head: Frame | None = None
 
     def select(self, names: Collection[str]) -> "Partitioned":
@@ -45,25 +45,25 @@ class Partitioned(LazySource):
             self._sizes = self._compute(dask.delayed(sizes))
         return sum(self._sizes)
 
-    def _each(self, function: Callable[[Frame], Any]) -> list[Any]:
+    def _each(self, function: Callable[[Frame], Any], seen: list[Any] | None = None) -> list[Any]:
         parts = self._frame.to_delayed()
         starts = accumulate(self._sizes or [0] * len(parts), initial=0)
-        run = dask.delayed(_Task(function), pure=False)
+        run = dask.delayed(_Task(function, seen), pure=False)
         return list(map(run, parts, range(1, len(parts) + 1), starts))
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
         # Our errors travel as results, since a worker would log one that a guess expects.
-        def both(frame: Frame) -> tuple[T, Fingerprint] | LsqError:
+        def both(frame: Frame) -> tuple[T, list[Fingerprint]] | LsqError:
             try:
-                return task(frame), Fingerprint.of(replace(frame, start=0))
+                return task(frame), [_fingerprint(frame)]
             except LsqError as error:
                 return error
 
-        def join(*results: Any) -> tuple[T, Fingerprint] | LsqError:
+        def join(*results: Any) -> tuple[T, list[Fingerprint]] | LsqError:
             if errors := [result for result in results if isinstance(result, LsqError)]:
                 return errors[0]
             values, prints = zip(*results)
-            return reduce(merge, values), reduce(Fingerprint.merge, prints)
+            return reduce(merge, values), reduce(parallel.extend, prints)
 
         level = self._each(both)
         while len(level) > 1:
@@ -73,10 +73,12 @@ class Partitioned(LazySource):
             ]
         if isinstance(outcome := self._compute(level[0]), LsqError):
             raise outcome
-        result, seen = outcome
-        if self._sizes is not None:
-            seen.check(seen._replace(rows=sum(self._sizes)))
-        self._seen = seen.check(self._seen, ordered=self._sizes is not None)
+        result, prints = outcome
+        seen, counted = reduce(Fingerprint.merge, prints), self._sizes is not None
+        seen.check(seen._replace(rows=sum(self._sizes or [seen.rows])))
+        if self._seen is not None:
+            seen.check(reduce(Fingerprint.merge, self._seen), ordered=counted)
+        self._seen = prints
         return result
 
     def _compute(self, result: Any) -> Any:
@@ -87,19 +89,20 @@ class Partitioned(LazySource):
                 parallel.single_threaded_blas(),
             ):
                 return result.compute(callbacks=[(None, None, None, lambda *_: next(ticks), None)])
-        except (ValueError, OSError):
+        except (ValueError, OSError, KeyError):
             self._check_files()
             raise
 
     def _check_files(self) -> None:
-        """Name a damaged Parquet file, which Dask's own error does not."""
+        """Name a damaged or mismatched Parquet file, which Dask's own error does not."""
         for step in self._frame.expr.walk():
             if type(step).__name__.startswith("ReadParquet"):
                 from lsqformula.sources.parquet import Parquet
 
                 paths = step.path if isinstance(step.path, list | tuple) else [step.path]
                 for path in (str(path) for path in paths if "://" not in str(path)):
-                    Parquet.at(path)
+                    files = Parquet.at(path)
+                    files.select([name for name in self.columns if name in files.columns])
 
     def where(self, keep: Callable[[Frame], Any]) -> "Partitioned":
         def filtered(part: pd.DataFrame) -> pd.DataFrame:
@@ -111,15 +114,26 @@ class Partitioned(LazySource):
         meta = function(self.first().take(slice(0)))
         divisions = self._frame.divisions if self._frame.known_divisions else None
         frames = require("dask.dataframe", "dask")
-        return frames.from_delayed(self._each(function), meta, divisions, verify_meta=False)
+        return frames.from_delayed(
+            self._each(function, self._seen), meta, divisions, verify_meta=False
+        )
 
 
 class _Task:
-    def __init__(self, function: Callable[[Frame], Any]) -> None:
-        self.function = function
+    """`seen` is what the partitions must still hold."""
+
+    def __init__(self, function: Callable[[Frame], Any], seen: list[Fingerprint] | None) -> None:
+        self.function, self.seen = function, seen
 
     def __call__(self, part: pd.DataFrame, number: int, start: int) -> Any:
-        return parallel.as_worker(self.function, _snapshot(part, number, start))
+        frame = _snapshot(part, number, start)
+        if self.seen is not None:
+            _fingerprint(frame).check(self.seen[number - 1])
+        return parallel.as_worker(self.function, frame)
+
+
+def _fingerprint(frame: Frame) -> Fingerprint:
+    return Fingerprint.of(replace(frame, start=0))
 
 
 def _snapshot(part: pd.DataFrame, number: int, start: int) -> Frame:

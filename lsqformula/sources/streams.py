@@ -15,6 +15,8 @@ from lsqformula.sources.frames import Frame
 T = TypeVar("T")
 Reader = Callable[[Collection[str]], Iterable[Frame]]
 
+_COMPARED_ROWS = 100
+
 
 class Stream(LazySource):
     """`read(names)` starts a pass. `numbered` partitions take their positions as their index."""
@@ -24,7 +26,7 @@ class Stream(LazySource):
     ) -> None:
         self._read, self.columns, self._numbered, self._preview = read, columns, numbered, preview
         self._whole: Fingerprint | None = None
-        self._head: Fingerprint | None = None
+        self._reopened = False  # whether the preview came from an earlier call of a function
         self._counted = False
 
     @classmethod
@@ -59,8 +61,7 @@ class Stream(LazySource):
     def select(self, names: Collection[str]) -> "Stream":
         selected = Stream(self._read, dict.fromkeys(names), self._numbered)
         if self._preview is not None:
-            selected._preview = self._preview.select(names)
-            selected._head = Fingerprint.of(selected._preview.take(slice(1)))
+            selected._preview, selected._reopened = self._preview.select(names), True
         return selected
 
     def first(self) -> Frame:
@@ -74,8 +75,9 @@ class Stream(LazySource):
         for frame in self._read(self.columns):
             if len(frame):
                 frame = replace(frame.select(self.columns), start=start)
-                if not start and self._head is not None:  # a function that resumes an old reader
-                    Fingerprint.of(frame.take(slice(1))).check(self._head)
+                if not start and self._reopened:  # a function may resume an old reader
+                    head = slice(min(len(frame), len(self.first()), _COMPARED_ROWS))
+                    Fingerprint.of(frame.take(head)).check(Fingerprint.of(self.first().take(head)))
                 start += len(frame)
                 if self._numbered:
                     frame = replace(frame, index=pd.RangeIndex(frame.start, start))
@@ -90,8 +92,8 @@ class Stream(LazySource):
                 with_progress(frames, None),
                 lambda a, b: (merge(a[0], b[0]), a[1].merge(b[1])),
             )
-        if not seen.rows and self._head is not None:
-            seen.check(self._head._replace(rows=len(self.first())))
+        if not seen.rows and self._reopened:
+            seen.check(seen._replace(rows=len(self.first())))
         self._whole = seen.check(self._whole, self._counted)
         return result
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lsqformula.models.fitted import fitting
 from lsqformula.models.fitted.model import likelihood, log_weights
 from lsqformula.models.rows.schemes import LeaveOneOut
 from lsqformula.models.solving.job import Job, Request
+from lsqformula.models.solving.methods import InfeasibleError
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +35,18 @@ class _OneOut:
     def __init__(self, job: Job) -> None:
         self._job, self.sample = job, job.sample
         self._common: Any = None
+        self._rows = job.sample.reduce(lambda blocks: sum(b.size for b in blocks), add, 1 << 20)
 
     def score(self, candidates: Sequence[Candidate]) -> Scores:
         job, found = self._job, []
         for spec, ridge in candidates:
-            model = fitting.fit(replace(job, spec=spec, options=replace(job.options, ridge=ridge)))
+            own = replace(job, spec=spec, options=replace(job.options, ridge=ridge))
+            try:
+                model = fitting.fit(own)
+            except InfeasibleError:
+                nothing = np.full((self._rows, 2), np.nan)
+                found.append((0, np.nan, len(nothing), nothing, nothing))
+                continue
             estimate, folds = model.estimate, model.validation
             assert folds is not None
             whole = estimate.solution.rank, estimate.sums.ssr, estimate.sums.rows
@@ -66,8 +75,8 @@ class Judge:
             raise OptionError("Choosing a model needs cv=, such as cv=5.")
         if request.options.constraints:
             learner = Learner(specs, self._job.sample, centre=False)
-            names = {name: None for spec in specs for name in learner.design(spec, "sparse").names}
-            self._job = replace(self._job, options=request.options.among(names))
+            designs = (learner.design(spec, "sparse") for spec in specs)
+            self._job = replace(self._job, options=request.options.among(designs))
         self._by_row = isinstance(self._job.scheme, LeaveOneOut)
         self._scorer = _OneOut(self._job) if self._by_row else Arena(self._job, specs, penalised)
 
@@ -76,6 +85,8 @@ class Judge:
 
     def decide(self, candidates: Sequence[Candidate], scores: Scores, index: pd.Index) -> Contest:
         job, test_rms = self._job, pooled_rms(scores.test)
+        if np.isnan(scores.ssr).all():
+            raise OptionError("The constraints are infeasible for every candidate. Relax one.")
         if np.isnan(test_rms).all():
             raise DataError(
                 "No candidate can predict its test rows: they hold levels or combinations that the "

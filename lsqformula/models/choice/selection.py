@@ -23,7 +23,10 @@ def _run(request: Request, candidates: Sequence[Candidate], index: pd.Index) -> 
     specs = list(dict.fromkeys(spec for spec, _ in candidates))
     judge = Judge(request, specs, any(ridge for _, ridge in candidates))
     contest = judge.decide(candidates, judge.score(candidates), index)
-    if len(unscored := index[contest.table["test_rms"].isna()]):
+    infeasible = contest.table["train_rms"].isna()
+    if infeasible.any():
+        warn(f"{listing(index[infeasible].tolist(), 3)} cannot meet the constraints.")
+    if len(unscored := index[contest.table["test_rms"].isna() & ~infeasible]):
         warn(
             f"{listing(unscored.tolist(), 3)} cannot be chosen: in some fold, the training rows "
             "are too few to predict most test rows. Use fewer folds or smaller models."

@@ -86,8 +86,12 @@ def solve_entries(entries: Sequence[Entry], options: Options) -> None:
             problem, gram = entry.trial.train, entry.trial.train_gram
             solution = solve(problem.system(entry.ridge, entry.columns), gram, problem.gram)
             own = replace(options, ridge=entry.ridge)
-            entry.estimate = methods.estimate(problem, gram, solution, own)
-            entry.rank, entry.train_ssr = solution.rank, entry.estimate.sums.ssr
+            entry.rank = solution.rank
+            try:
+                entry.estimate = methods.estimate(problem, gram, solution, own)
+                entry.train_ssr = entry.estimate.sums.ssr
+            except methods.InfeasibleError:
+                entry.test_ssr = np.nan
 
 
 def _solve_batch(entries: Sequence[Entry], width: int) -> None:

@@ -23,7 +23,7 @@ def fit(job: Job) -> Model:
     evidence, solution = solve_job(job, keys)
     problem = replace(evidence.problem, keys=None)
     estimate = methods.estimate(problem, evidence.total, solution, options)
-    job = replace(job, sample=problem.sample, options=options.among(problem.design.names))
+    job = replace(job, sample=problem.sample, options=options.among([problem.design]))
     checked = None
     if one_out and leave_one_out.is_exact(job, estimate):
         checked = leave_one_out.validate(job, estimate)

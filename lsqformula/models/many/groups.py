@@ -88,7 +88,7 @@ def fit_by(request: Request, spec: Spec) -> Many:
     else:
         problem = Problem.centred(replace(design, storage="sparse"), learner.scan, labels)
         alone |= _solve_together(problem, results)
-    request = request._replace(options=request.options.among(design.names), vetted=True)
+    request = request._replace(options=request.options.among([design]), vetted=True)
     members = _Members(request, spec, labels)
     separate = replace(members, request=request._replace(cv=None))
     if not spec.temporal:  # on its own grid, a group may have lags that it lacks here

@@ -15,7 +15,7 @@ from lsqformula.linalg import batched, gram, windows
 from lsqformula.linalg.arrays import ArrayRows
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.solver import Rounding, System, solve
+from lsqformula.linalg.solver import Rounding, Solution, System, solve
 from lsqformula.linalg.windows import Windows
 from lsqformula.models.fitted import fitting
 from lsqformula.models.many.results import Many, Results, one_response
@@ -24,6 +24,8 @@ from lsqformula.models.solving import rowwise
 from lsqformula.models.solving.estimate import Estimate, Sums
 from lsqformula.models.solving.job import Job
 from lsqformula.models.solving.problem import Evidence, Problem
+
+_SAMPLE_ROWS = 128
 
 
 def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
@@ -41,13 +43,17 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
     assert table.clock is not None
     spans = Spans.of(table.clock, window, half_life)
 
-    # A column that is aliased on all rows is aliased in every window.
     evidence = Evidence(Problem.centred(design, learner.scan))
     problem, design = evidence.problem, evidence.problem.design
     solution = evidence.solve(problem.system())
     pooled = Estimate(design, solution.target(0), Sums.of(design, evidence.total, solution.ssr[0]))
-    results = Results.unset(len(design.names), table.size)
-    results.theta[pooled.aliased] = results.bse[pooled.aliased] = np.nan
+    kept = _columns(problem, solution)
+    results, dropped = (
+        Results.unset(len(design.names), table.size),
+        ~np.isin(design.positions, kept),
+    )
+    results.theta[dropped] = results.bse[dropped] = np.nan
+    cautions = fitting.aliasing(pooled) if dropped.any() else []
 
     mask = problem.sample.criteria.mask(table)
     lengths = np.subtract(np.arange(1, table.size + 1), spans.starts, out=results.nobs)
@@ -55,9 +61,14 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
     if mask is not None:
         reached = np.append(0, mask.cumsum())
         results.nobs[:] = reached[1:] - reached[spans.starts]
-    fewest = max(len(solution.kept), 1) if min_rows is None else whole_number(min_rows, "min_rows")
-    fits = _Fits.unset(evidence, pooled, results, ready=full & (results.nobs >= fewest))
-    columns, weights = _matrix(problem, solution.kept, mask)
+    fewest = max(len(kept), 1) if min_rows is None else whole_number(min_rows, "min_rows")
+    fits = _Fits.unset(evidence, pooled, kept, results, ready=full & (results.nobs >= fewest))
+    if not fits.ready.any():
+        cautions.append(
+            f"Every window is NaN: none is complete, with {fewest:,} usable rows or more. Use "
+            "another window, or set min_rows=."
+        )
+    columns, weights = _matrix(problem, kept, mask)
     fits.solve(Windows(columns, weights, spans.counted, spans.runs, design.intercept, spans.ages))
     return Many(
         formula=spec.formula,
@@ -66,9 +77,28 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
         names=design.names,
         rows=results if data.order is None else Results(*map(data.unsorted, results)),
         predict=fits.one_step_ahead,
-        cautions=tuple(fitting.aliasing(pooled)),
+        cautions=tuple(cautions),
         data=data,
     )
+
+
+def _columns(problem: Problem, pooled: Solution) -> Array:
+    """The block columns that windows are fitted on, in the order that decides their rank."""
+    design, order = problem.design, problem.design.order
+    if len(pooled.aliased):
+        # Drop a column whose relation holds row by row, not one that an outlier drowned.
+        sample = Filler(design)(problem.sample.first_rows(_SAMPLE_ROWS))[0]
+        null = pooled.null.matrix[: len(sample)].T
+        stored = np.abs(sample + (design.shift * design.scale)[: len(sample), None])
+        misses, sizes = np.median(np.abs(null @ sample), axis=1), np.abs(null) @ stored.mean(axis=1)
+        order = order[~np.isin(order, pooled.aliased[misses <= 1e-5 * sizes])]
+    # A window that lacks the baseline takes its first level instead, so that one comes last.
+    for piece, start, _ in design.layout.placed:
+        if any(c.indicators and c.width < c.level_count for c in piece.codings):
+            own = (start <= order) & (order < start + piece.width)
+            order = order.copy()
+            order[own] = order[own][::-1]
+    return order
 
 
 def _matrix(problem: Problem, kept: Array, mask: Array | None) -> tuple[Array, Array | None]:
@@ -95,10 +125,11 @@ def _matrix(problem: Problem, kept: Array, mask: Array | None) -> tuple[Array, A
 
 @dataclass(frozen=True)
 class _Fits:
-    """The windows' fits in time order, on the columns that the pooled fit kept."""
+    """The windows' fits in time order."""
 
     problem: Problem
     pooled: Estimate
+    kept: Array
     results: Results
     ready: Array  # whether a window has enough rows
     # A window determines a row that obeys the relations of its aliased columns. One random
@@ -107,16 +138,14 @@ class _Fits:
     null: Array
 
     @classmethod
-    def unset(cls, evidence: Evidence, pooled: Estimate, results: Results, ready: Array) -> "_Fits":
-        kept, squares = pooled.solution.kept, evidence.total.cross[0].diagonal()
+    def unset(
+        cls, evidence: Evidence, pooled: Estimate, kept: Array, results: Results, ready: Array
+    ) -> "_Fits":
+        squares = evidence.total.cross[0].diagonal()
         mixture = np.random.default_rng(0).uniform(1, 2, len(kept))
         mixture *= np.sqrt(squares[0] / squares[kept])
         null = np.zeros((len(kept), len(ready)))
-        return cls(evidence.problem, pooled, results, ready, mixture, null)
-
-    @property
-    def kept(self) -> Array:
-        return self.pooled.solution.kept
+        return cls(evidence.problem, pooled, kept, results, ready, mixture, null)
 
     def solve(self, every: Windows) -> None:
         for row in np.concatenate(parallel.each(partial(self._batch, every), every.batches())):
@@ -164,7 +193,7 @@ class _Fits:
     def one_step_ahead(self) -> Any:
         """Each row's prediction from the window that ended at the row before."""
         design, data = self.problem.design, self.problem.sample.data
-        table, listed = data.head, np.flatnonzero(~self.pooled.aliased)
+        table, listed = data.head, np.flatnonzero(np.isin(design.positions, self.kept))
         assert table.clock is not None
         positions = design.positions[listed]
         scale, shift = design.scale[positions, None], design.shift[positions, None]

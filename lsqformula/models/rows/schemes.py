@@ -12,6 +12,8 @@ import pandas as pd
 
 from lsqformula import limits
 from lsqformula.design.dtypes import Array
+from lsqformula.design.functions import LOOKBACK
+from lsqformula.design.nodes import calls
 from lsqformula.design.table import Table
 from lsqformula.errors import OptionError, whole_number
 from lsqformula.models.rows.data import attach
@@ -161,10 +163,14 @@ class Forward(Scheme):
         _enough(size - 1, self.k, "later times")
         _check_folds(self.k)
         length = size // (self.k + 1)
-        if clock is not None:
-            # Past the rows that lags use up, the first fold needs two rows for each step of them.
-            needed = self.gap + clock.reach + math.ceil(2 * clock.reach / (len(clock.edges) - 1))
-            length = min(length, max((size - needed) // self.k, 1)) if clock.reach else length
+        if clock is not None and clock.reach:
+            # Lags use up the start. Tests shrink, by half at most, to leave the first fold two
+            # rows for each lag, and half of its share.
+            lags = sum(calls(node, LOOKBACK) for node in sample.criteria.inputs)
+            usable = size - clock.reach - self.gap
+            half = max(usable // (2 * self.k + 2), 1)
+            needed = max(math.ceil(2 * lags / (len(clock.edges) - 1)), half)
+            length = min(length, max((usable - needed) // self.k, half))
         tests = size - length * np.arange(self.k, -1, -1)
         if tests[0] <= self.gap:
             raise OptionError(

@@ -144,6 +144,10 @@ def _continued(
     elif given is not None:
         if not (times.alike(given, last) and (given > last.repeat(steps)).all()):
             raise DataError(f"The future rows must come after the series' last time, {last.max()}.")
+        if calendar.spacing == "trading days":
+            _check_unbroken(calendar, last, given[::steps])
+            later = np.flatnonzero(np.arange(len(given)) % steps)
+            _check_unbroken(calendar, given[later - 1], given[later])
         return given.rename(last.name)
     elif calendar.spacing == "trading days" and isinstance(last, pd.DatetimeIndex):
         parts = [pd.bdate_range(t, periods=steps + 1, normalize=False)[1:] for t in last]
@@ -165,3 +169,12 @@ def _continued(
             f"at {given[0]} or skip a step."
         )
     return index
+
+
+def _check_unbroken(calendar: Calendar, earlier: pd.Index, later: pd.Index) -> None:
+    skips = calendar.skips(times.distances(earlier, later, calendar.spacing))
+    if skips.any():
+        raise DataError(
+            f"The future rows skip from {earlier[skips][0]} to {later[skips][0]}. Give a row for "
+            "each trading day."
+        )

@@ -8,11 +8,11 @@ import numpy as np
 from lsqformula import limits, parallel
 from lsqformula.design import hypotheses
 from lsqformula.design.hypotheses import Statement
-from lsqformula.errors import OptionError, listing
+from lsqformula.errors import DataError, OptionError, listing
 from lsqformula.linalg import constrained, losses, refinement
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.gram import Basis, Gram
-from lsqformula.linalg.precise import Array
+from lsqformula.linalg.precise import EPS, Array
 from lsqformula.linalg.solver import Solution, solve
 from lsqformula.models.solving.estimate import Estimate, Sums
 from lsqformula.models.solving.options import Options, SupportVectors
@@ -22,6 +22,10 @@ from lsqformula.models.solving.problem import Problem
 _POLISHED_CELLS = 2_000
 _POLISHED_POWER_CELLS = 500_000
 _RESOLVED = 1e3
+
+
+class InfeasibleError(OptionError):
+    """No coefficients meet the constraints."""
 
 
 def least_squares(
@@ -49,8 +53,8 @@ def estimate(problem: Problem, gram: Gram, solution: Solution, options: Options)
         return found
     problem = replace(problem, keys=None)
     if options.constraints:
-        statements = _statements(options, design.names)
-        found = _constrain(found, statements) if statements else found
+        statements = _statements(options, found, problem.sample.vetted)
+        found = _constrain(found, statements, problem.sample.vetted) if statements else found
     elif options.loss != "squared":
         found = replace(found, solution=_under_loss(problem, found, options.loss))
     ssr = squares(problem, gram, found.solution)
@@ -68,16 +72,24 @@ def squares(problem: Problem, gram: Gram, solution: Solution) -> float:
     return problem.reduce(task, float.__add__) if value is None else value
 
 
-def _statements(options: Options, names: list[str]) -> list[Statement]:
-    """The constraints that bear on these coefficients. Those of related fits count as zero."""
-    known, found = list(dict.fromkeys((*names, *options.related))), []
-    for statement in hypotheses.read(options.constraints, known):
-        if weights := {i: weight for i, weight in statement.weights.items() if i < len(names)}:
-            found.append(statement._replace(weights=weights))
-    return found
+def _statements(options: Options, start: Estimate, partial: bool) -> list[Statement]:
+    """The constraints on one fit's coefficients. `partial` rows are a fold or group.
+
+    A term that only related fits have is zero here. A coefficient that these rows leave
+    undetermined could meet any constraint that names it, so such a constraint is dropped.
+    """
+    design, terms = start.design, dict(options.related)
+    known, width = list(dict.fromkeys((*design.names, *terms))), len(design.names)
+    leveled = {p.term for p in design.pieces if any(c.levels is not None for c in p.codings)}
+    free = [*(start.aliased & partial), *(terms[name] in leveled for name in known[width:])]
+    return [
+        statement._replace(weights={i: w for i, w in statement.weights.items() if i < width})
+        for statement in hypotheses.read(options.constraints, known)
+        if not any(free[i] for i in statement.weights)
+    ]
 
 
-def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
+def _constrain(start: Estimate, statements: list[Statement], partial: bool) -> Estimate:
     solution, names = start.solution, start.design.names
     matrix = np.zeros((len(statements), len(names)))
     for row, statement in zip(matrix, statements):
@@ -87,7 +99,7 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
         if (tied := np.abs(row @ null) > 1e-8 * np.abs(row).max()).any():
             involved = np.isin(start.design.positions, solution.aliased[tied])
             aliased = [names[i] for i in np.flatnonzero(involved)]
-            raise OptionError(
+            raise (DataError if partial else OptionError)(
                 f"The constraint {statement.text!r} bears on columns that depend on each other, "
                 f"through {listing(aliased)}. Remove that term, or add a small ridge=."
             )
@@ -95,7 +107,7 @@ def _constrain(start: Estimate, statements: list[Statement]) -> Estimate:
     equal = np.array([s.equality for s in statements])
     found = constrained.shortest(matrix @ start.loadings(solution.root).listed, bounds, equal)
     if found is None:
-        raise OptionError(
+        raise InfeasibleError(
             "The constraints are infeasible: no coefficients meet all of "
             f"{listing(dict.fromkeys(s.text for s in statements))}. Relax one."
         )
@@ -135,18 +147,22 @@ def _under_loss(problem: Problem, start: Estimate, loss: str | SupportVectors) -
         return _support_vectors(problem, start, loss)
     # Orthonormal columns and residuals, all of size one, suit every solver.
     size, reach = np.sqrt(sums.weight), np.inf
+    response = np.eye(len(solution.root.matrix))[:, start.design.layout.targets[:1]]
     while sums.ssr and solution.rank:
-        both = Combination(np.hstack([solution.root.matrix * size, solution.residual.matrix]))
-        values, weights = _gather(problem, both, solution.delicate)
-        X, r = values[:, :-1], values[:, -1]
-        reach = min(reach, np.abs(r).max()) or 1.0
-        step = losses.SOLVERS[loss](X, r / reach, weights) * reach
-        solution = _moved(solution, step * size)
+        wanted = np.hstack([solution.root.matrix * size, solution.residual.matrix, response])
+        values, weights = _gather(problem, Combination(wanted), solution.delicate)
+        X, r, y = values[:, :-2], values[:, -2], np.abs(values[:, -1])
         # A solver resolves only so far below the largest residual. Past a huge outlier, go again.
-        typical = np.median(np.abs(r - X @ step))
-        if loss == "max" or not 0 < _RESOLVED * typical < reach:
+        needed = _RESOLVED * np.median(np.abs(r))
+        if reach == np.inf:
+            reach = np.abs(r).max() or 1.0
+        elif y.any() and max(needed, EPS * np.median(y[y > 0])) < reach:
+            reach = max(reach / _RESOLVED, needed) / 10
+        else:
             break
-        reach = max(reach / _RESOLVED, _RESOLVED * typical) / 10
+        solution = _moved(solution, losses.SOLVERS[loss](X, r / reach, weights) * reach * size)
+        if loss == "max":
+            break
     return solution
 
 

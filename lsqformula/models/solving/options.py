@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lsqformula.design.design import Storage
+from lsqformula.design.design import Design, Storage
 from lsqformula.errors import OptionError, nearest, whole_number
 
 COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
@@ -49,7 +49,8 @@ class Options:
     time: str | None = None
     panel: str | None = None
     missing: str = "drop"
-    related: tuple[str, ...] = ()  # coefficients that a fit may lack, yet constraints may name
+    # Coefficients that a fit may lack, yet constraints may name, each with its term.
+    related: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def checked(
@@ -93,9 +94,12 @@ class Options:
         options.check_method()
         return options
 
-    def among(self, names: Iterable[str]) -> "Options":
-        """The options for one of several fits, which have these coefficients between them."""
-        return replace(self, related=(*self.related, *names)) if self.constraints else self
+    def among(self, designs: Iterable[Design]) -> "Options":
+        """The options for one of several fits, which have these designs between them."""
+        if not self.constraints:
+            return self
+        pairs = (pair for design in designs for pair in zip(design.names, design.terms))
+        return replace(self, related=tuple(dict.fromkeys((*self.related, *pairs))))
 
     def check_method(self) -> None:
         if self.loss != "squared" and (self.ridge or self.constraints):
