@@ -217,8 +217,8 @@ def test_windows_forget_an_outlier_before_a_gap(frame):
 
 
 def test_an_outlier_in_two_columns_does_not_alias_them_in_other_windows(frame):
-    data = frame[["x", "z", "y"]].astype("float32")
-    data.loc[10, ["x", "z"]] = 1e8
+    data = frame[["x", "z", "y"]].astype("float32").assign(z=lambda d: d["z"] - 3)
+    data.loc[0, ["x", "z"]] = 1e9
     window_equals(
         data.lsq.rolling("y ~ x + z", 30), 399, direct(data, slice(370, 400), "y ~ x + z")
     )
@@ -227,3 +227,8 @@ def test_an_outlier_in_two_columns_does_not_alias_them_in_other_windows(frame):
 def test_windows_that_are_all_too_short_say_so(frame):
     with pytest.warns(lsq.LsqWarning, match="Every window is NaN.* 26 usable rows"):
         frame.lsq.rolling("y ~ x + C(many)", 20)
+
+
+def test_an_outlier_does_not_make_a_later_window_predict_what_it_cannot(frame):
+    frame.loc[0, "x"] = 1e7
+    assert frame.lsq.rolling("y ~ x + I(x**2)", 2, min_rows=2).predictions[5:].isna().all()

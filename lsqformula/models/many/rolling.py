@@ -82,16 +82,20 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
     )
 
 
+def _sample(problem: Problem) -> Array:
+    return Filler(problem.design)(problem.sample.first_rows(_SAMPLE_ROWS))[0]
+
+
 def _columns(problem: Problem, pooled: Solution) -> Array:
     """The block columns that windows are fitted on, in the order that decides their rank."""
     design, order = problem.design, problem.design.order
     if len(pooled.aliased):
         # Drop a column whose relation holds row by row, not one that an outlier drowned.
-        sample = Filler(design)(problem.sample.first_rows(_SAMPLE_ROWS))[0]
+        sample = _sample(problem)
         null = pooled.null.matrix[: len(sample)].T
         stored = np.abs(sample + (design.shift * design.scale)[: len(sample), None])
-        misses, sizes = np.median(np.abs(null @ sample), axis=1), np.abs(null) @ stored.mean(axis=1)
-        order = order[~np.isin(order, pooled.aliased[misses <= 1e-5 * sizes])]
+        holds = np.abs(null @ sample) <= 1e-5 * np.abs(null) @ stored
+        order = order[~np.isin(order, pooled.aliased[holds.mean(axis=1) > 0.5])]
     # A window that lacks the baseline takes its first level instead, so that one comes last.
     for piece, start, _ in design.layout.placed:
         if any(c.indicators and c.width < c.level_count for c in piece.codings):
@@ -142,8 +146,11 @@ class _Fits:
         cls, evidence: Evidence, pooled: Estimate, kept: Array, results: Results, ready: Array
     ) -> "_Fits":
         squares = evidence.total.cross[0].diagonal()
-        mixture = np.random.default_rng(0).uniform(1, 2, len(kept))
-        mixture *= np.sqrt(squares[0] / squares[kept])
+        # A column's usual size, which an outlier would hide in its mean square.
+        sample = np.abs(_sample(evidence.problem)[kept])
+        usual = [np.median(values[values > 0]) if values.any() else np.inf for values in sample]
+        sizes = np.minimum(usual, np.sqrt(squares[kept] / squares[0]))
+        mixture = np.random.default_rng(0).uniform(1, 2, len(kept)) / sizes
         null = np.zeros((len(kept), len(ready)))
         return cls(evidence.problem, pooled, kept, results, ready, mixture, null)
 
