@@ -144,7 +144,7 @@ class _View:
         self.size = len(system.rounding.relative)
         self.columns = np.concatenate([system.columns, system.targets])
         self.replaced, self.stand_ins, index = stand_ins(system, gram)
-        cross = gram.cross[0].take(index, axis=0).take(index, axis=1)
+        cross = gram.cross[0][index[:, None], index]
         if system.penalty is not None:
             cross += self._penalty(system.penalty)
         self.norms = np.sqrt(cross.diagonal())
@@ -197,9 +197,10 @@ def _attempt(system: System, gram: Gram) -> tuple[Solution, Basis | None]:
     shares = inverse @ effects
     pivots = view.cross[others, others] - (effects**2).sum(axis=0)
     growth = (1 + (shares**2).sum(axis=0)) * (view.norms[others] > 0)
-    weights = np.zeros((len(scale), len(scale)))
-    weights[kept, : len(kept)] = inverse * scale[kept, None]
-    weights[kept, len(kept) :] = -shares * scale[kept, None] / scale[others]
+    weights = view.cross  # which is large, and has served
+    weights[:] = 0
+    weights[kept, : len(kept)], weights[kept, len(kept) :] = inverse, -shares / scale[others]
+    weights *= scale[:, None]
     weights[others, np.arange(len(kept), len(scale))] = 1.0
     lifted = view.lift(weights)
     root, null = lifted.pick(slice(len(kept))), lifted.pick(slice(len(kept), p))
