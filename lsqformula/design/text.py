@@ -1,7 +1,9 @@
 """Signs that a frame came from a badly read file, and the messages that name the cause."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 import pandas as pd
 
@@ -36,44 +38,40 @@ def _folded(value: object) -> str:
     return " ".join(str(value).replace("\ufeff", "").casefold().split())
 
 
-def _reads_as(values: Sequence[object], share: float) -> tuple[str, object] | None:
-    """Whether over a share of the values, placeholders aside, read as numbers or dates."""
-    words = {v: _folded(v)[:60] for v in dict.fromkeys(values)}
-    words = {v: word for v, word in words.items() if not _PLACEHOLDER.fullmatch(word)}
-    dates = [value for value, word in words.items() if _DATE.fullmatch(word)]
-    numbers = [value for value, word in words.items() if _NUMBER.fullmatch(word)]
-    read = {*dates, *numbers}
-    if sum(v in read for v in values) <= share * sum(v in words for v in values):
-        return None
-    return ("dates", dates[0]) if len(dates) >= len(numbers) else ("numbers", numbers[0])
+@lru_cache(maxsize=4 * _SAMPLE)
+def _look(start: str) -> str:
+    word = _folded(start)
+    patterns = {"nothing": _PLACEHOLDER, "dates": _DATE, "numbers": _NUMBER}
+    return next((noun for noun, pattern in patterns.items() if pattern.fullmatch(word)), "words")
+
+
+def _reading(value: object) -> str:
+    """What a piece of text looks like, judging by its start."""
+    return _look(str(value).strip()[:60])
 
 
 def _misread(name: str, values: Sequence[object], share: float = 0.5) -> str | None:
-    """The message for text that stands for numbers or dates, if it does."""
-    if (found := _reads_as(values, share)) is None:
+    """The message for text of which over a share, placeholders aside, is numbers or dates."""
+    counts = Counter(map(_reading, values))
+    if counts["dates"] + counts["numbers"] <= share * (len(values) - counts["nothing"]):
         return None
-    noun, sample = found
-    values = list(dict.fromkeys(values))
+    noun = max(("dates", "numbers"), key=counts.__getitem__)
+    readings = {value: _reading(value) for value in values}
+    samples = [value for value, reading in readings.items() if reading == noun]
+    odd = [value for value, reading in readings.items() if reading in ("nothing", "words")]
     remedy = f"pd.to_datetime(df[{name!r}], format=...)"
     if noun == "numbers":
-        numbers = [str(v).strip() for v in values if _NUMBER.fullmatch(_folded(v)[:60])]
-        # Coercion would turn a number with a separator or a symbol into NaN.
-        dressed = [v for v in numbers if not _PLAIN_NUMBER.fullmatch(v)]
         remedy = f"pd.to_numeric(df[{name!r}], errors='coerce'), or read the file with na_values="
-        if dressed:
-            sample = dressed[0]
+        # Coercion would turn a number with a separator or a symbol into NaN.
+        if dressed := [v for v in samples if not _PLAIN_NUMBER.fullmatch(str(v).strip())]:
+            samples = dressed
             remedy = f"pd.to_numeric(df[{name!r}].str.replace(...)) to remove the symbols, or read "
             remedy += "the file with thousands= or decimal="
+    others = f", along with {listing(odd, 3)}" if odd else ""
     return (
-        f"Column {name!r} holds {noun} as text, such as {sample!r}{_obstacle(values)}. "
+        f"Column {name!r} holds {noun} as text, such as {samples[0]!r}{others}. "
         f"Convert it with {remedy}."
     )
-
-
-def _obstacle(values: Sequence[object]) -> str:
-    words = {value: _folded(value)[:60] for value in values}
-    odd = [v for v, word in words.items() if not (_NUMBER.fullmatch(word) or _DATE.fullmatch(word))]
-    return f", along with {listing(odd, 3)}" if odd else ""
 
 
 def not_numbers(series: pd.Series, name: str) -> DataError:
@@ -91,7 +89,7 @@ def _are_codes(values: list[str]) -> bool:
     """Whether some have leading zeros, and most are digits padded to the same lengths."""
     lengths = {len(value.partition("-")[0]) for value in values if re.match(r"0\d", value)}
     codes = [v for v in values if _CODE.fullmatch(v) and len(v.partition("-")[0]) in lengths]
-    return 2 * len(codes) > sum(not _PLACEHOLDER.fullmatch(_folded(v)[:60]) for v in values)
+    return 2 * len(codes) > sum(_reading(v) != "nothing" for v in values)
 
 
 def check_not_misread(values: list[str], name: str) -> None:

@@ -74,9 +74,7 @@ def _in_groups(among: Among, frame: Frame) -> Array:
 def fit_by(request: Request, spec: Spec) -> Many:
     source = request.source.select(request.columns([spec]))
     request = request._replace(source=source)
-    by_row = Sample(Data.open(source, source.columns), Criteria(tuple(map(Column, request.keys))))
-    labels = Labels.learn(by_row, request.keys)
-    job = _pooled_job(request, spec, labels)
+    job, labels = _pooled(request, spec)
     one_response(job, "fit_by")
     learner = Learner([spec], job.sample, centre=False)
     design = learner.design(spec, "eliminated")
@@ -113,17 +111,25 @@ def fit_by(request: Request, spec: Spec) -> Many:
     )
 
 
-def _pooled_job(request: Request, spec: Spec, labels: Labels) -> Job:
-    """The job on all rows, in which each group is its own series."""
-    source, options = request.source, request.options
-    if (spec.temporal or options.time) and isinstance(source, Frame):
-        codes = labels.of(table_of(source)).astype(np.int64)
-        if options.panel is not None:
-            inner, values = pd.factorize(source.columns[options.panel])
-            codes = np.where(inner < 0, -1, codes * len(values) + inner)
-        source = source.with_column("(series)", pd.Series(np.where(codes < 0, np.nan, codes)))
-        options = replace(options, panel="(series)")
-    return request._replace(source=source, options=options, cv=None).job(spec)
+def _pooled(request: Request, spec: Spec) -> tuple[Job, Labels]:
+    """The job on all rows, in which each group is its own series, and the groups."""
+
+    def groups(data: Data) -> Labels:
+        return Labels.learn(Sample(data, Criteria(tuple(map(Column, request.keys)))), request.keys)
+
+    request, source, options = request._replace(cv=None), request.source, request.options
+    if not ((spec.temporal or options.time) and isinstance(source, Frame)):
+        job = request.job(spec)
+        return job, groups(job.sample.data)
+    data = Data.open(source, source.columns)
+    labels = groups(data)
+    codes = labels.of(data.head).astype(np.int64)
+    if options.panel is not None:
+        inner, values = pd.factorize(source.columns[options.panel])
+        codes = np.where(inner < 0, -1, codes * len(values) + inner)
+    source = source.with_column("(series)", pd.Series(np.where(codes < 0, np.nan, codes)))
+    options = replace(options, panel="(series)")
+    return request._replace(source=source, options=options).job(spec), labels
 
 
 def _needs_own_fit(job: Job, design: Design, labels: Labels) -> Array:
