@@ -44,13 +44,8 @@ def exact(X, y, weights=None):
 @pytest.mark.parametrize("name", NIST)
 def test_nist(reference, name):
     certified = json.loads(reference("nist/certified.json").read_text())[name]
-    right = (
-        "."
-        if name == "Longley"
-        else "0 + x"
-        if "NoInt" in name
-        else f"poly(x, {certified['degree']}, raw=True)"
-    )
+    powers = f"poly(x, {certified.get('degree')}, raw=True)"
+    right = {"Longley": ".", "NoInt1": "0 + x", "NoInt2": "0 + x"}.get(name, powers)
     fit = reference(f"nist/{name}.csv").lsq.fit(f"y ~ {right}")
     assert digits(fit.theta, certified["coefficients"]) >= 13
     assert digits(fit.bse, certified["standard_errors"]) >= 10

@@ -124,6 +124,10 @@ def test_parts_of_what_is_not_a_date_are_refused(values):
         column("s.dt.month", s=values)
 
 
+def test_numpy_reads_spans_as_days():
+    close(column("np.interp(s, [0, 30], [0, 1])", s=pd.to_timedelta([3, 15], "D")), [0.1, 0.5])
+
+
 def test_parts_of_periods_and_of_categories_of_dates():
     quarters = pd.Series([*pd.period_range("2024Q1", periods=2, freq="Q"), None])
     close(column("q.dt.month", q=quarters), [3, 6, NAN])
@@ -227,3 +231,41 @@ def test_a_formula_is_bound_again_when_a_column_changes_its_kind():
     term = "I((b - a) // 1)"
     close(column(term, a=[1.0, 2], b=[3.0, 5]), [2, 3])
     close(column(term, a=dates + pd.Timedelta("1h"), b=dates + pd.Timedelta("49h")), [2, 2])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "m.fillna(m.groupby(g).transform('mean'))",
+        "m.fillna(m.mode()[0])",
+        "m.fillna(2 * m.shift())",
+        "z - z.where(g == 'a').mean()",
+        "z.where(lambda s: s > 2, 0)",
+        "(b - a).abs().dt.days",
+        "(-(b - a) * 2 / 7).dt.days",
+    ],
+)
+def test_code_equals_pandas(frame, code):
+    a = pd.Series(pd.date_range("2024-01-01", periods=400))
+    b = a + pd.to_timedelta(frame["many"] - 10, "D")
+    columns = {"m": frame["k"].where(frame.index % 4 > 0), "g": frame["g"], "z": frame["z"]}
+    columns |= {"a": a, "b": b}
+    close(column(f"I({code})", **columns), eval(code, columns))
+
+
+@pytest.mark.parametrize("term", ["x.shift().fillna(0)", "x.fillna(x.rank())", "is.na(x.diff())"])
+def test_a_lazy_source_refuses_code_that_reads_other_rows_inside_a_fill(frame, term):
+    with pytest.raises(lsq.DataError, match="depends on the other rows"):
+        lsq.fit(f"y ~ I({term})", lambda: [frame[:200], frame[200:]])
+
+
+def test_a_fill_of_text_that_the_first_chunk_lacks(frame):
+    frame["g"] = frame["g"].astype(object).where(frame.index >= 200)
+    formula = "y ~ g.fillna('none')"
+    same_fit(lsq.fit(formula, lambda: [frame[:100], frame[100:]]), frame.lsq.fit(formula))
+
+
+def test_where_keeps_the_order_of_a_category():
+    sizes = pd.Categorical(SIZES * 2, SIZES, ordered=True)
+    close(column("s.where(s != 'large', 'medium')", s=sizes), [1, 0, 0] * 2)
+    close(column("I(q.str[:4])", q=["2020Q1", "2021Q1"]), [1, 0])

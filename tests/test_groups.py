@@ -232,3 +232,15 @@ def test_windows_that_are_all_too_short_say_so(frame):
 def test_an_outlier_does_not_make_a_later_window_predict_what_it_cannot(frame):
     frame.loc[0, "x"] = 1e7
     assert frame.lsq.rolling("y ~ x + I(x**2)", 2, min_rows=2).predictions[5:].isna().all()
+
+
+def test_a_group_without_the_baseline_keeps_only_constraints_on_differences(frame):
+    frame.loc[(frame["h"] == "south") & (frame["g"] == "a"), "g"] = "b"
+    south = frame.query("h == 'south'")
+    tied = frame.lsq.fit_by("h", "y ~ x + g", constraints="g[T.b] = g[T.c]").theta.loc["south"]
+    close(
+        tied.dropna(),
+        south.lsq.fit("y ~ x + g", constraints="g[T.c] = 0").theta[tied.dropna().index],
+    )
+    free = frame.lsq.fit_by("h", "y ~ x + g", constraints="g[T.c] >= 5").theta.loc["south"]
+    close(free, south.lsq.fit("y ~ x + g").theta.reindex(free.index))

@@ -187,3 +187,8 @@ def test_a_search_passes_through_models_too_small_for_the_constraints(frame):
     shares = ["x + z + w = 1", "x <= 0.4", "z <= 0.4", "w <= 0.4"]
     best = frame.lsq.select("y ~ x + z + w", constraints=shares).best
     close(best.theta, frame.lsq.fit("y ~ x + z + w", constraints=shares).theta)
+
+
+def test_a_search_starts_with_the_terms_that_constraints_require(frame):
+    table = frame.lsq.select("y ~ k + firm + x + z", constraints=["x >= 1", "z <= -0.1"]).table
+    assert table["change"].tolist()[1:3] == ["+ x", "+ z"]

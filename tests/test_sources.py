@@ -314,3 +314,8 @@ def test_a_resumed_reader_is_noticed_even_if_chunks_start_alike(frame):
     reader = (data[start : start + 100] for start in range(0, 400, 100))
     with pytest.raises(lsq.DataError, match="differs between passes"):
         lsq.fit("y ~ x", lambda: (chunk for chunk in reader))
+
+
+def test_dask_results_by_row_after_set_index(frame, tmp_path):
+    source = dd.read_parquet(two_files(frame.assign(key=range(400)), tmp_path)).set_index("key")
+    close(lsq.fit("y ~ x", source).resid.compute(), frame.lsq.fit("y ~ x").resid)

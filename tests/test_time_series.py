@@ -319,7 +319,7 @@ def test_a_forecast_refuses_future_rows_that_skip_trading_days():
     fit = data[:80].lsq.fit("y ~ lag(y) + trend()", time="day")
     close(fit.forecast(5, data[80:]), fit.forecast(5))
     for future in (data[100:], data[80::5]):
-        with pytest.raises(lsq.DataError, match="skip from"):
+        with pytest.raises(lsq.DataError, match="skip trading days"):
             fit.forecast(5, future)
 
 
@@ -328,3 +328,11 @@ def test_one_long_lag_leaves_forward_folds_their_test_rows(weather):
     share = (len(weather) - 250) // 6
     assert table["n_test"].min() >= share
     assert table["n_train"].min() >= share // 2
+
+
+def test_a_market_holiday_longer_than_any_so_far_is_no_skip():
+    data = trading_days(120).drop([90, 91, 92]).reset_index(drop=True)
+    fit = data[:80].lsq.fit("y ~ trend()", time="day")
+    line = fit.theta.iloc[0] + fit.theta.iloc[1] * np.arange(1, 118)
+    close(fit.predict(data), line)
+    close(fit.forecast(37, data[80:])["prediction"], line[80:])

@@ -67,7 +67,7 @@ _LIBRARIES = (
 )
 _FILLING = {"ffill", "bfill", "interpolate", "fillna", "combine_first", "replace"}
 
-_OF_COLUMNS = macros.REDUCTIONS | macros.ROWWISE_METHODS | _FILLING
+_OF_COLUMNS = (macros.REDUCTIONS | macros.ROWWISE_METHODS | _FILLING) - {"where", "mask"}
 
 
 class Schema(NamedTuple):
@@ -132,9 +132,15 @@ class Binder:
         self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
     ) -> Node:
         self.runs_code = True
+        if str(getattr(function.value, "__module__", "")).startswith("numpy"):
+            # NumPy would read a span as a count of whatever unit pandas stored it in.
+            args = [call("positive", a) if self._is_span(a) else a for a in args]
         args = list(map(self.operands.as_fitted, args))
         options = {key: self.operands.as_fitted(arg) for key, arg in options.items()}
         return macros.foreign(function, args, options)
+
+    def _is_span(self, node: Node) -> bool:
+        return not isinstance(node, Const) and self.operands.kind(node) == "span"
 
     def factor(self, expression: syntax.Expression) -> Node:
         name, tree = expression

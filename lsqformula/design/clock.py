@@ -13,6 +13,9 @@ from lsqformula.design.calendar import Grid
 from lsqformula.design.dtypes import Array
 from lsqformula.errors import DataError
 
+# The weekdays from one trading day to the next, across holidays.
+_USUAL_CLOSURE, _LONGEST_CLOSURE = 4, 10
+
 
 @dataclass(frozen=True)
 class Calendar:
@@ -29,10 +32,20 @@ class Calendar:
     offsets: Array  # the trading days before each series starts
     widest_gap: float  # between the times of a series, where they count rows
 
-    def skips(self, gaps: Array) -> Array:
-        """Whether gaps are too wide to lie between neighbouring rows. A holiday is not."""
-        holiday = 2.0 if self.spacing == "trading days" else 0.0
-        return gaps > max(self.widest_gap, holiday) * (1 + 1e-9)
+    def resumes(self, gaps: Array) -> Array:
+        """Whether a row that far after a series' last could be its next."""
+        usual = _USUAL_CLOSURE if self.spacing == "trading days" else 0
+        return (gaps > 0) & (gaps <= max(self.widest_gap, usual) * (1 + 1e-9))
+
+    def is_thinned(self, gaps: Array) -> bool:
+        """Whether the gaps between later rows show that some were left out.
+
+        A few may be wider than any so far, but not most.
+        """
+        trading = self.spacing == "trading days"
+        if trading and gaps.max(initial=0) > max(self.widest_gap, _LONGEST_CLOSURE):
+            return True
+        return len(gaps) > 3 and bool(np.median(gaps) > (1 if trading else self.widest_gap))
 
 
 @dataclass(frozen=True)
@@ -127,7 +140,7 @@ class Clock:
         if learned.spacing != "rows":
             gaps = calendar.distances(learned.last[known], first, learned.spacing)
             whole = self._unbroken()
-            again, placed = again & whole, whole & (gaps > 0) & ~learned.skips(gaps)
+            again, placed = again & whole, whole & learned.resumes(gaps)
         else:
             again &= (known < 0) | (np.diff(self.edges) >= counts)
             if learned.panel is None and first.dtype.kind == learned.first.dtype.kind == "i":
@@ -142,13 +155,11 @@ class Clock:
         """Whether each series shows no sign of rows that were filtered out."""
         learned, known, series = self.calendar, self.known, self.series
         old = np.asarray(self.times <= learned.last[known[series]]) & (known[series] >= 0)
-        within, trading = series[1:] == series[:-1], learned.spacing == "trading days"
+        within = series[1:] == series[:-1]
         gaps = calendar.distances(self.times[:-1], self.times[1:], learned.spacing)
-        # New irregular times may hold a gap wider than any so far, but not mostly such gaps.
-        later = gaps[within & ~old[1:] & (known[series[1:]] >= 0)]
-        if len(later) > 3 and np.median(later) > (1 if trading else learned.widest_gap):
+        if learned.is_thinned(gaps[within & ~old[1:] & (known[series[1:]] >= 0)]):
             return np.zeros(len(known), bool)
-        skipped = within & (old[1:] | trading) & learned.skips(gaps)
+        skipped = within & old[1:] & (gaps > learned.widest_gap * (1 + 1e-9))
         count = np.bincount(series, old, len(known))
         reaches = np.asarray(self.times[self.edges[1:] - 1] >= learned.last[known])
         short = reaches & (count > 0) & (count != learned.counts[known])

@@ -113,6 +113,17 @@ class Design:
     def categories(self) -> list[Coding]:
         return list({id(c.levels): c for c in self.codings if c.levels is not None}.values())
 
+    @property
+    def baselines(self) -> list[str]:
+        """The names that the main effects' baseline levels would have as coefficients."""
+        alone = (piece.codings[0] for piece in self.pieces if len(piece.codings) == 1)
+        return [
+            f"{coding.name}[T.{level}]"
+            for coding in alone
+            if coding.indicators and coding.levels is not None
+            for level in coding.levels.delete(coding.picked).tolist()
+        ]
+
     @cached_property
     def predictors(self) -> list[Node]:
         return [*(coding.node for coding in self.codings), *(node for _, node in self.offsets)]

@@ -5,6 +5,7 @@ That is every column that the expression reads, unless it asks about missing val
 does not rest on a missing value.
 """
 
+from collections.abc import Callable
 from typing import TypeGuard
 
 from lsqformula.design.functions import REDUCTIONS, TEMPORAL
@@ -14,8 +15,16 @@ _ASKING = frozenset({"isna", "notna"})
 FILLS, CHOICES = ("fillna", "labels.fillna"), ("where", "labels.where")
 
 
-def inputs(*nodes: Node) -> list[Node]:
-    """Columns, values from other rows, and expressions that tolerate missing values."""
+def fills(node: Call) -> bool:
+    """Whether the node is code such as `x.ffill()`, which is there to fill missing values."""
+    return isinstance(node.function, Foreign) and getattr(node.function.value, "fills", False)
+
+
+def inputs(*nodes: Node, opaque: Callable[[Call], bool] = fills) -> list[Node]:
+    """Columns, values from other rows, and expressions that tolerate missing values.
+
+    Of `opaque` code only the result counts, not its arguments.
+    """
     found: dict[Node, None] = {}
     for node in nodes:
         if isinstance(node, Column) or (isinstance(node, Call) and node.function in TEMPORAL):
@@ -24,15 +33,11 @@ def inputs(*nodes: Node) -> list[Node]:
             if node.function not in FILLS or inputs(node.args[1]):
                 found[node] = None
         elif isinstance(node, Call) and node.function not in _ASKING | REDUCTIONS:
-            found |= dict.fromkeys([] if fills(node) else inputs(*children(node)))
+            if not (is_foreign(node) and opaque(node)):
+                found |= dict.fromkeys(inputs(*children(node), opaque=opaque))
             if is_foreign(node):
                 found[node] = None
     return list(found)
-
-
-def fills(node: Call) -> bool:
-    """Whether the node is code such as `x.ffill()`, which is there to fill missing values."""
-    return isinstance(node.function, Foreign) and getattr(node.function.value, "fills", False)
 
 
 def is_tolerant(node: Node) -> TypeGuard[Call]:

@@ -20,6 +20,7 @@ from lsqformula.design.nodes import (
     Foreign,
     Node,
     calls,
+    is_foreign,
     plain,
     walk,
     with_children,
@@ -52,6 +53,12 @@ def known_inputs(specs: Sequence[Spec]) -> list[Node]:
     """The inputs whose absence is known before anything is learned."""
     found = inputs(*(node for spec in specs for node in spec.nodes))
     return [node for node in found if not calls(node, LEARNERS)]
+
+
+def known_code(specs: Sequence[Spec]) -> tuple[Node, ...]:
+    """The calls of the caller's code that can run before anything is learned."""
+    parts = (part for spec in specs for node in spec.nodes for part in walk(node))
+    return tuple(part for part in parts if is_foreign(part) and not calls(part, LEARNERS))
 
 
 class Learner(Generic[S]):

@@ -124,10 +124,12 @@ def _check_bare(term: str, node: Node, levels: pd.Index, count: int, scan: Scan)
     """Vet text that comes from a column of text, even if filled or trimmed on the way."""
     texts = [name for name in column_names(node) if scan.kind(name) == "text"]
     if texts and (rows := scan.first_rows(_VETTED_ROWS)).table.kind(node) == "text":
-        codes, values, _ = rows.table.coded(node)
-        some = values[rows.of(codes)].tolist()
-        written = text.quoted(term) if isinstance(node, Column) else term
-        text.check_bare_text(levels, some, count, texts[0], written)
+        codes, values, _ = rows.table.coded(Column(texts[0]))
+        some = values[(found := rows.of(codes))[found >= 0]].tolist()
+        if isinstance(node, Column):
+            text.check_bare_text(levels, some, count, texts[0], text.quoted(term))
+        elif text.is_misread(some):
+            text.check_bare_text(levels, [], count, texts[0], term)
 
 
 def _in_given_order(found: pd.Index, given: object, name: str, keep_unused: bool) -> pd.Index:

@@ -4,7 +4,7 @@ import datetime
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,8 @@ def _hinge(x: Node, knot: Node, *more: Node) -> Node:
         listed = isinstance(values, SEQUENCES)
         _count(Const(len(knots) + (len(values) if listed else 1)), "The number of knots")
         knots += map(Const, frozen(values)) if listed else [node]
-    return _numeric("hinge", [x, *knots])
+    dated = [Const(pd.Timestamp(k[0])) if _is_text(k) else k for k in knots]
+    return _numeric("hinge", [x, *dated])
 
 
 def _lag(x: Node, k: Node = _ONE) -> Node:
@@ -98,11 +99,7 @@ def _clip(
     return _numeric("clip", [x, *bounds])
 
 
-def _asking(name: str, x: Node) -> Node:
-    return call(name, x)
-
-
-def _reduction(name: str, *fixed: Any) -> Callable[..., Node]:
+def _unary(name: str, *fixed: Any) -> Callable[..., Node]:
     return lambda x: call(name, x, *fixed)
 
 
@@ -124,7 +121,7 @@ def _isin(operands: Operands, x: Node, values: Node) -> Node:
 
 
 def _fillna(operands: Operands, x: Node, value: Node) -> Node:
-    if operands.kind(x) in LABELS:
+    if operands.kind(x) in LABELS or operands.kind(value) in LABELS:
         return call("labels.fillna", x, value)
     return _numeric("fillna", [x, value])
 
@@ -162,10 +159,8 @@ _MACROS: dict[str, Callable[..., Node]] = {
     "clip": _clip,
     "round": lambda x, decimals=_ZERO: _numeric("round", [x, decimals]),
     "c": lambda *values: Const(tuple(map(plain, values))),
-    **dict.fromkeys(
-        ("isna", "is.na", "np.isnan", "pd.isna", "pd.isnull"), partial(_asking, "isna")
-    ),
-    **dict.fromkeys(("notna", "pd.notna", "pd.notnull"), partial(_asking, "notna")),
+    **dict.fromkeys(("isna", "is.na", "np.isnan", "pd.isna", "pd.isnull"), _unary("isna")),
+    **dict.fromkeys(("notna", "pd.notna", "pd.notnull"), _unary("notna")),
     "np.nan_to_num": lambda x, *, nan=_ZERO: _numeric("fillna", [x, nan]),
     "lag": _lag,
     "lags": _lags,
@@ -178,9 +173,9 @@ _MACROS: dict[str, Callable[..., Node]] = {
 }
 # Each reduction has three spellings. pandas' spread divides by N - 1, and NumPy's by N.
 for _prefix, _ddof in (("", _ONE), ("np.", _ZERO), ("np.nan", _ZERO)):
-    _MACROS |= {_prefix + name: _reduction(name) for name in ("mean", "min", "max")}
+    _MACROS |= {_prefix + name: _unary(name) for name in ("mean", "min", "max")}
     _MACROS |= {_prefix + name: _spread(name, _ddof) for name in ("std", "var")}
-    _MACROS[_prefix + "median"] = _reduction("quantile", 0.5)
+    _MACROS[_prefix + "median"] = _unary("quantile", 0.5)
     _MACROS[_prefix + "quantile"] = lambda x, q: call("quantile", x, q)
 _MACROS |= {f"np.{name}": _MACROS[name] for name in ("clip", "round")}
 _ALIASES = {"pmax": "maximum", "pmin": "minimum", "ifelse": "where", "ceiling": "ceil", "cs": "cr"}
@@ -194,7 +189,6 @@ REDUCTIONS = functions.REDUCTIONS | {"median"}
 ROWWISE_METHODS = {"abs", "clip", "round", "isin", "isna", "notna", "isnull", "notnull"}
 ROWWISE_METHODS |= {"astype", "where", "mask", "fillna"}
 _COMPARING = {*COMPARISONS, "divide", "floor_divide"}
-_signature = cache(inspect.signature)
 
 
 def method(
@@ -207,7 +201,7 @@ def method(
         function = "positive" if target in (float, "float") else "trunc"
         return _numeric(function, [x]) if numeric and operands.kind(x) != "text" else None
     if name in ("where", "mask"):
-        if options or len(args) != 2:
+        if options or len(args) != 2 or isinstance(args[0], Const) or operands.kind(x) in LABELS:
             return None
         sides = (x, args[1]) if name == "where" else (args[1], x)
         return expand("where", [args[0], *sides], {}, operands)
@@ -295,9 +289,7 @@ def _is_number(node: Node) -> bool:
 def _bound(
     name: str, function: Callable[..., Any], args: Sequence[Node], options: Mapping[str, Node]
 ) -> list[Any]:
-    signature = (
-        inspect.signature(function) if isinstance(function, partial) else _signature(function)
-    )
+    signature = inspect.signature(function)
     try:
         bound = signature.bind(*args, **options)
     except TypeError as error:

@@ -37,6 +37,7 @@ _MARKS: dict[Any, Kind] = {"date_at": "date", "span_of": "span"}
 # These give what they are given. Those of numbers turn a category into a number.
 _OF_LABELS = {"lag", "labels.fillna", "labels.where"}
 _OF_NUMBERS = {"fillna", "where", "clip", "minimum", "maximum", "min", "max", "mean", "quantile"}
+_SCALING = {"abs", "absolute", "negative", "multiply", "divide"}
 _ISO_DATE = re.compile(r"\d{4}-\d\d.*")
 _EXAMPLE_ROWS = 1_000
 
@@ -55,6 +56,10 @@ class Operands:
             return dtypes.kind_of(example, describe(node))
         if not isinstance(node, Call):
             return "number"
+        if node.function in _SCALING:
+            spans = [self.kind(arg) == "span" for arg in node.args]
+            scaled = spans[0] if node.function == "divide" else any(spans)
+            return "span" if scaled else "number"
         if node.function not in _OF_LABELS | _OF_NUMBERS:
             return _MARKS.get(node.function, "number")
         kind = self.kind(_passed_on(node))

@@ -248,7 +248,8 @@ class Table:
         """The rows in which an expression that tolerates missing values has none itself."""
 
         def lacking(part: Node) -> Any:
-            mask = self.missing(*inputs(part))
+            # A group's mean of x, say, is there in the rows that lack x.
+            mask = self.missing(*inputs(part, opaque=lambda n: fills(n) or self.entangled(n)))
             return np.zeros(self.size, bool) if mask is None else mask
 
         (first, *rest), rows = node.args, self.rows()

@@ -92,6 +92,10 @@ def _are_codes(values: list[str]) -> bool:
     return 2 * len(codes) > sum(_reading(v) != "nothing" for v in values)
 
 
+def is_misread(values: Sequence[object]) -> bool:
+    return _misread("", values) is not None
+
+
 def check_not_misread(values: list[str], name: str) -> None:
     if not _are_codes(values) and (message := _misread(name, values)):
         raise DataError(message)

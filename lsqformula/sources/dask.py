@@ -112,7 +112,8 @@ class Partitioned(LazySource):
 
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
         meta = function(self.first().take(slice(0)))
-        divisions = self._frame.divisions if self._frame.known_divisions else None
+        planned = self._frame.optimize()  # which may merge partitions
+        divisions = planned.divisions if planned.known_divisions else None
         frames = require("dask.dataframe", "dask")
         return frames.from_delayed(
             self._each(function, self._seen), meta, divisions, verify_meta=False

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lsqformula.design import hypotheses
 from lsqformula.design.learning import Learner
 from lsqformula.design.spec import Spec
 from lsqformula.errors import DataError, OptionError, listing
@@ -79,6 +80,15 @@ class Judge:
             self._job = replace(self._job, options=request.options.among(designs))
         self._by_row = isinstance(self._job.scheme, LeaveOneOut)
         self._scorer = _OneOut(self._job) if self._by_row else Arena(self._job, specs, penalised)
+
+    @property
+    def constrained_terms(self) -> set[str]:
+        options = self._job.options
+        if not options.constraints:
+            return set()
+        names, terms = zip(*options.related)
+        statements = hypotheses.read(options.constraints, list(names))
+        return {terms[i] for statement in statements for i in statement.weights}
 
     def score(self, candidates: Sequence[Candidate]) -> Scores:
         return self._scorer.score(candidates)

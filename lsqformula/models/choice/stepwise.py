@@ -70,7 +70,10 @@ def select(request: Request, formula: str, direction: Any, scope: Mapping[str, A
     path, chosen = [first_step(full)], set(subsets.terms)
     if forward:
         path, chosen = [first_step(subsets.spec(set()))] if full.intercept else [], set()
+    constrained = judge.constrained_terms
     while moves := subsets.addable(chosen) if forward else subsets.removable(chosen):
+        # The first move is taken if none meets the constraints, so it should lead toward them.
+        moves.sort(key=lambda term: (_name(full, term) in constrained) != forward)
         candidates = [Candidate(subsets.spec(chosen ^ {move}), ridge) for move in moves]
         scores = judge.score(candidates)
         best = int(np.argmin(np.nan_to_num(pooled_rms(scores.test), nan=np.inf)))
@@ -82,6 +85,10 @@ def select(request: Request, formula: str, direction: Any, scope: Mapping[str, A
     index = pd.Index([step.candidate.spec.formula for step in path], name="model")
     contest = judge.decide([step.candidate for step in path], scores, index)
     return replace(contest, table=contest.table.assign(change=[step.change for step in path]))
+
+
+def _name(spec: Spec, term: Term) -> str:
+    return ":".join(spec.factors[i].name for i in term.factors)
 
 
 def _written(spec: Spec, term: Term) -> str:

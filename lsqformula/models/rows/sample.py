@@ -49,6 +49,7 @@ class Criteria:
     trusted: frozenset[Node] = frozenset()
     filters: tuple[Filter, ...] = ()
     vetted: bool = False  # whether the rows are a fold or group of some that passed the checks
+    code: tuple[Node, ...] = ()  # calls of the caller's code, which need not be inputs
 
     def mask(self, table: Table) -> Array | None:
         mask = self.usable(table)[0]
@@ -196,7 +197,7 @@ class Sample:
 
         def on_table(table: Table) -> tuple[T, Tally]:
             if lazy:
-                _check_rowwise(table, criteria.inputs)
+                _check_rowwise(table, (*criteria.inputs, *criteria.code))
             mask = criteria.mask(table)
             spans = parallel.slices(table.size, max(span, _BLOCKS_A_TASK * size))
             result = parallel.fold(

@@ -145,9 +145,7 @@ def _continued(
         if not (times.alike(given, last) and (given > last.repeat(steps)).all()):
             raise DataError(f"The future rows must come after the series' last time, {last.max()}.")
         if calendar.spacing == "trading days":
-            _check_unbroken(calendar, last, given[::steps])
-            later = np.flatnonzero(np.arange(len(given)) % steps)
-            _check_unbroken(calendar, given[later - 1], given[later])
+            _check_unbroken(calendar, last, given, steps)
         return given.rename(last.name)
     elif calendar.spacing == "trading days" and isinstance(last, pd.DatetimeIndex):
         parts = [pd.bdate_range(t, periods=steps + 1, normalize=False)[1:] for t in last]
@@ -171,10 +169,12 @@ def _continued(
     return index
 
 
-def _check_unbroken(calendar: Calendar, earlier: pd.Index, later: pd.Index) -> None:
-    skips = calendar.skips(times.distances(earlier, later, calendar.spacing))
-    if skips.any():
+def _check_unbroken(calendar: Calendar, last: pd.Index, given: pd.Index, steps: int) -> None:
+    later = np.flatnonzero(np.arange(len(given)) % steps)
+    joins = calendar.resumes(times.distances(last, given[::steps], calendar.spacing))
+    gaps = times.distances(given[later - 1], given[later], calendar.spacing)
+    if not joins.all() or calendar.is_thinned(gaps):
         raise DataError(
-            f"The future rows skip from {earlier[skips][0]} to {later[skips][0]}. Give a row for "
-            "each trading day."
+            f"The future rows skip trading days after {last[joins.argmin()]}. Give a row for each, "
+            "or leave out their dates."
         )

@@ -82,7 +82,8 @@ class Request(NamedTuple):
         refuse = options.missing == "raise"
         if refuse and data.untimed:
             raise missing_refused(max(data.untimed, key=data.untimed.__getitem__))
-        criteria = Criteria(inputs, weights, refuse, vetted=self.vetted)
+        code = learning.known_code(specs) if data.lazy else ()
+        criteria = Criteria(inputs, weights, refuse, vetted=self.vetted, code=code)
         return Job(specs[0], options, Sample(data, criteria), scheme)
 
     def _timing(self, specs: Sequence[Spec], scheme: Scheme | None, windows: bool) -> Timing | None:

@@ -75,17 +75,29 @@ def squares(problem: Problem, gram: Gram, solution: Solution) -> float:
 def _statements(options: Options, start: Estimate, partial: bool) -> list[Statement]:
     """The constraints on one fit's coefficients. `partial` rows are a fold or group.
 
-    A term that only related fits have is zero here. A coefficient that these rows leave
-    undetermined could meet any constraint that names it, so such a constraint is dropped.
+    A term that only related fits have is zero here. What these rows leave undetermined could meet
+    any constraint, so one that rests on it is dropped.
     """
     design, terms = start.design, dict(options.related)
     known, width = list(dict.fromkeys((*design.names, *terms))), len(design.names)
     leveled = {p.term for p in design.pieces if any(c.levels is not None for c in p.codings)}
-    free = [*(start.aliased & partial), *(terms[name] in leveled for name in known[width:])]
+    # A category that lacks the usual baseline has its own, and determines only differences.
+    rebased = {name: terms[name] for name in design.baselines if name in known[width:]}
+    absent = [terms[name] in leveled and name not in rebased for name in known[width:]]
+    free = [*(start.aliased & partial), *absent]
+
+    def is_determined(weights: dict[int, float]) -> bool:
+        constant = weights.get(0, 0.0) if design.intercept else 0.0
+        for term in rebased.values():
+            total = sum(weight for i, weight in weights.items() if terms.get(known[i]) == term)
+            if not np.isclose(total, constant):
+                return False
+        return not any(free[i] for i in weights)
+
     return [
         statement._replace(weights={i: w for i, w in statement.weights.items() if i < width})
         for statement in hypotheses.read(options.constraints, known)
-        if not any(free[i] for i in statement.weights)
+        if is_determined(statement.weights)
     ]
 
 
