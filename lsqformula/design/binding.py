@@ -66,7 +66,6 @@ _LIBRARIES = (
     "lsqformula",
 )
 _FILLING = {"ffill", "bfill", "interpolate", "fillna", "combine_first", "replace"}
-
 _OF_COLUMNS = (macros.REDUCTIONS | macros.ROWWISE_METHODS | _FILLING) - {"where", "mask"}
 
 

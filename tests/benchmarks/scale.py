@@ -1,6 +1,7 @@
 """Memory, and data that does not fit in it. Each measurement runs in a new process."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -106,6 +107,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for i in range(10):
             houses(FILE_ROWS, i).to_parquet(f"{folder}/{i}.parquet")
+        os.sync()  # so that writing the files to disk does not compete with the timings
         measure(parquet, f"{folder}/0.parquet", "Parquet, 10M rows, 5 folds")
         measure(parquet, folder, "Parquet, 100M rows, 5 folds")
         measure(parquet_parts, folder, "its parts")
