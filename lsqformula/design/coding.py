@@ -189,7 +189,7 @@ def pieces_of(
     """
     spanning = frozenset(i for i, factor in factors.items() if factor.spans_intercept)
     pieces = []
-    names = [":".join(factors[i].full.name for i in term.factors) for term in terms]
+    names = [":".join([factors[i].full.name for i in term.factors]) for term in terms]
     for term, name in zip(terms, names):
         if len(term.factors) > limits.INTERACTION_CATEGORIES:
             count = len(spanning.intersection(term.factors))
@@ -197,9 +197,10 @@ def pieces_of(
             limits.check(count, limits.INTERACTION_CATEGORIES, what, "Join them in one column.")
     for term, name, parts in zip(terms, names, _scopes(tuple(terms), spanning)):
         for part in filter(None, parts):
-            codings = (factors[i].reduced if reduced else factors[i].full for i, reduced in part)
-            piece = Piece(name, tuple(codings), term.scale)
-            pieces.append(shared.setdefault((name, piece.codings, term.scale), piece))
+            codings = [factors[i].reduced if reduced else factors[i].full for i, reduced in part]
+            if (key := (name, tuple(codings), term.scale)) not in shared:
+                shared[key] = Piece(*key)
+            pieces.append(shared[key])
     return pieces
 
 
@@ -213,19 +214,18 @@ def _scopes(terms: tuple[Term, ...], spanning: frozenset[int]) -> list[list[Scop
     seen: set[frozenset[int]] = set()
     scopes = []
     for term in terms:
-        fresh = [part for key, part in _products(term.factors, spanning) if key not in seen]
-        seen.update(key for key, _ in _products(term.factors, spanning))
+        products = _products(term.factors, spanning)
+        fresh = [part for key, part in products.items() if key not in seen]
+        seen.update(products)
         scopes.append(_rejoin(fresh) if len(fresh) > 1 else fresh)
     return scopes
 
 
 @lru_cache(maxsize=1_024)
-def _products(
-    factors: tuple[int, ...], spanning: frozenset[int]
-) -> list[tuple[frozenset[int], Scoped]]:
+def _products(factors: tuple[int, ...], spanning: frozenset[int]) -> dict[frozenset[int], Scoped]:
     choices = product(*((i, None) if i in spanning else (i,) for i in factors))
     parts = ([i for i in chosen if i is not None] for chosen in choices)
-    return [(frozenset(part), tuple((i, i in spanning) for i in part)) for part in parts]
+    return {frozenset(part): tuple((i, i in spanning) for i in part) for part in parts}
 
 
 def _rejoin(parts: list[Scoped]) -> list[Scoped]:

@@ -11,7 +11,7 @@ from lsqformula.caching import cached_property
 from lsqformula.design import bases, levels, macros, transforms
 from lsqformula.design.coding import Coding, Factor, Piece, pieces_of
 from lsqformula.design.design import Design, Storage
-from lsqformula.design.dtypes import LABELS
+from lsqformula.design.dtypes import LABELS, Kind
 from lsqformula.design.inputs import inputs
 from lsqformula.design.nodes import (
     Call,
@@ -20,6 +20,7 @@ from lsqformula.design.nodes import (
     Foreign,
     Node,
     calls,
+    column_names,
     is_foreign,
     plain,
     walk,
@@ -114,6 +115,12 @@ class Learner(Generic[S]):
     def _entangled(self) -> list[Named]:
         return [part for part, node in self._nodes.items() if self._sample.table.entangled(node)]
 
+    @cached_property
+    def _kinds(self) -> dict[Named, list[tuple[str, Kind]]]:
+        """The columns that each part reads, with their kinds."""
+        kind = self.scan.kind
+        return {p: [(name, kind(name)) for name in column_names(p.node)] for p in self._nodes}
+
     def design(self, spec: Spec, storage: Storage) -> Design:
         factors = {i: self._factors[spec.factors[i]] for i in spec.used}
         return Design(
@@ -122,7 +129,7 @@ class Learner(Generic[S]):
             intercept=spec.intercept,
             pieces=tuple(pieces_of(spec.terms, factors, self._pieces)),
             storage=storage,
-            kinds={name: self.scan.kind(name) for name in spec.columns},
+            kinds={name: kind for part in spec.parts for name, kind in self._kinds[part]},
             entangled=tuple(part.name for part in self._entangled if part in spec.parts),
         )
 

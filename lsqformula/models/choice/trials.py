@@ -122,16 +122,19 @@ def _stack(trial: Trial, entries: list[Entry], width: int) -> tuple[Array, Array
     system = system._replace(targets=system.targets[:1])
     size, own = train.cross.shape[1], trial.train.shape.columns
     index = np.full((width, len(entries)), size)
+    index[-1] = system.targets
     for i, entry in enumerate(entries):
-        columns = stand_ins(system._replace(columns=entry.columns), train)[2]
-        index[: len(columns) - 1, i], index[-1, i] = columns[:-1], columns[-1]
+        index[: len(entry.columns), i] = entry.columns
     grams, (penalty, noise) = np.zeros((2, size + 1, size + 1)), np.zeros((2, size + 1))
     grams[:, :size, :size] = train.cross[0], trial.test_gram.cross[0]
     penalty[:own], noise[:own] = system.penalty, system.rounding.norms(train)
     if train.basis is not None:  # which penalised trials never have
         noise[own:size] = noise[:own] @ np.abs(train.basis.columns.matrix)
-    pairs, ridges = (index[:, None], index[None]), [entry.ridge for entry in entries]
-    return grams[0][pairs], grams[1][pairs], penalty[index] * ridges, noise[index]
+        for i, entry in enumerate(entries):
+            columns = stand_ins(system._replace(columns=entry.columns), train)[2]
+            index[: len(columns) - 1, i], index[-1, i] = columns[:-1], columns[-1]
+    pairs, ridges = index[:, None] * (size + 1) + index, [entry.ridge for entry in entries]
+    return grams[0].take(pairs), grams[1].take(pairs), penalty[index] * ridges, noise[index]
 
 
 def tested(entry: Entry, predicts_all: bool) -> tuple[float, float]:
