@@ -336,3 +336,31 @@ def test_a_market_holiday_longer_than_any_so_far_is_no_skip():
     line = fit.theta.iloc[0] + fit.theta.iloc[1] * np.arange(1, 118)
     close(fit.predict(data), line)
     close(fit.forecast(37, data[80:])["prediction"], line[80:])
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("panel", [None, "name"])
+@pytest.mark.parametrize("right", ["trend()", "trend() + x", "fourier(7, 1) + x + kind"])
+def test_later_rows_numbered_from_zero_do_not_pass_for_the_past(
+    frame, right, panel, saved, tmp_path
+):
+    data = frame[["y", "x"]].assign(name=["a", "b"] * 200, kind=list("ppqr") * 100)
+    past, later = data[:200], data[200:].reset_index(drop=True)
+    fit = past.lsq.fit(f"y ~ {right}", panel=panel)
+    expected = fit.fittedvalues
+    if saved:
+        fit.save(tmp_path / "model.json")
+        fit = lsq.load(tmp_path / "model.json")
+    for rows in (later, later.drop(columns="y"), later.assign(y=np.nan), later.assign(y="?")):
+        with pytest.raises(lsq.DataError, match="index starts again.*forecast"):
+            fit.predict(rows)
+    close(fit.predict(data)[:200], expected)
+    assert fit.predict(data[:0]).empty
+    if "x" in right:
+        close(fit.predict(past.drop(columns="y")), expected)
+        close(fit.predict(past.assign(x=past["x"] + 1)), expected + fit.theta["x"])
+    if panel:
+        close(fit.predict(past[1::2]), expected[1::2])
+    elif right == "trend()":
+        line = fit.theta.iloc[0] + fit.theta.iloc[1] * np.arange(201, 401)
+        close(fit.predict(data[200:].assign(y="?")), line)

@@ -108,7 +108,7 @@ class Clock:
         if name == "elapsed" and learned.spacing != "rows":
             return calendar.elapsed_units(self.times) - calendar.elapsed_units(learned.first).min()
         if learned.grid is None:
-            before = self._before() + (self._offsets() if name == "phase" else 0)
+            before = self.before() + (self._offsets() if name == "phase" else 0)
             return self.steps + before[series] + float(name != "elapsed")
         if name == "phase":
             return self.steps + 1.0
@@ -128,7 +128,7 @@ class Clock:
             known[new] = same[0]
         return learned.offsets[known]
 
-    def _before(self) -> Array:
+    def before(self) -> Array:
         """How many rows of each series came before these, where time is counted in rows."""
         if self.resumed is not None:
             return self.resumed
@@ -143,7 +143,8 @@ class Clock:
             again, placed = again & whole, whole & learned.resumes(gaps)
         else:
             again &= (known < 0) | (np.diff(self.edges) >= counts)
-            if learned.panel is None and first.dtype.kind == learned.first.dtype.kind == "i":
+            numbered = first.dtype.kind == learned.first.dtype.kind == "i"
+            if numbered and learned.panel is None and len(first):
                 before = (first - learned.first).to_numpy()
                 placed = (before > 0) & (learned.last - learned.first + 1 == counts)
                 placed &= self.times[-1] - self.times[0] + 1 == len(self.times)

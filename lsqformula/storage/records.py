@@ -16,6 +16,7 @@ from lsqformula.design.spec import Named, reach
 from lsqformula.errors import ModelFileError
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.solver import Solution
+from lsqformula.models.fitted import fingerprints
 from lsqformula.models.fitted.covariance import Covariance, Meat
 from lsqformula.models.fitted.model import Model
 from lsqformula.models.fitted.validation import Validation
@@ -53,6 +54,7 @@ def write(model: Model) -> Saved:
     validation, timed = model.validation, is_timed(model)
     if validation is not None and validation.by_row:
         validation = validation.pooled()  # its folds would give the rows away
+    prints = fingerprints.of_training(model) if fingerprints.are_needed(model) else {}
     return {
         "formula": model.formula,
         "settings": model.settings,
@@ -70,6 +72,7 @@ def write(model: Model) -> Saved:
         "validation": _maybe(_write_validation, validation),
         "calendar": _maybe(_write_calendar, model.calendar if timed else None),
         "history": _write_history(history(model)) if timed else None,
+        "fingerprints": [[name, write_array(values)] for name, values in prints.items()],
     }
 
 
@@ -83,7 +86,7 @@ def read(saved: Saved, context: Mapping[str, Any]) -> Model:
     if saved["calendar"] is not None:
         facts["history"] = _read_history(saved["history"], design)
     missing = {_text(name): int(count) for name, count in saved["missing"]}
-    return Model(
+    model = Model(
         formula=_text(saved["formula"]),
         estimate=estimate,
         method=_maybe(_text, saved["method"]),
@@ -95,6 +98,10 @@ def read(saved: Saved, context: Mapping[str, Any]) -> Model:
         settings=_text(saved["settings"]),
         facts=facts,
     )
+    if model.calendar is not None and fingerprints.are_needed(model):
+        count, prints = len(model.calendar.labels), saved["fingerprints"]
+        facts["fingerprints"] = {_text(name): read_array(values, count) for name, values in prints}
+    return model
 
 
 def _write_term(name: str, node: Node) -> Saved:

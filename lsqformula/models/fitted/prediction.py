@@ -14,6 +14,7 @@ from lsqformula.design.table import UNSEEN, Rows, Table
 from lsqformula.errors import DataError, OptionError, listing, nearest
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
+from lsqformula.models.fitted import fingerprints
 from lsqformula.models.fitted.covariance import Covariance, t_quantile
 from lsqformula.models.fitted.model import Model
 from lsqformula.models.rows.data import Data, Timing, attach, schema_of
@@ -87,8 +88,12 @@ def _open(model: Model, source: Source, extra: list[str]) -> Data:
     for name in names:
         if name not in source.columns:
             schema_of(source).require(name)
-    # Without a column, a lazy source would have no rows to count.
-    return Data.open(source, names or list(source.columns)[:1], timing)
+    if not (names or isinstance(source, Frame)):
+        names = list(source.columns)[:1]  # or a lazy source would have no rows to count
+    data = Data.open(source, names, timing)
+    if fingerprints.are_needed(model):
+        fingerprints.check(model, source, data)
+    return data
 
 
 def _predict(
