@@ -10,7 +10,7 @@ Examples
 8
 """
 
-from lsqformula import datasets  # type: ignore[attr-defined]  # installed from datasets/
+from lsqformula import datasets
 from lsqformula.api import accessor as _accessor
 from lsqformula.api.calls import compare, fit, fit_by, select, tune
 from lsqformula.api.comparison import Comparison

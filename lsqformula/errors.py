@@ -86,3 +86,11 @@ def require(module: str, extra: str) -> Any:
             f"This needs {module.partition('.')[0]}, which is not installed. "
             f"Install it, or the extra that brings it: lsqformula[{extra}]."
         ) from error
+
+
+def check_limit(size: float, limit: int, what: str, remedy: str) -> None:
+    """Refuse a size past its limit. `what` holds `{}` where the size goes."""
+    if size > limit:
+        shown = f"{int(size):,}" if size < 1e18 else "over 1e18"
+        head, _, tail = what.rpartition("{}")
+        raise LimitError(f"{head}{shown}{tail}; the limit is {limit:,}. {remedy}")

@@ -1,7 +1,5 @@
 """The sizes past which a job is refused. docs/how-it-works.md lists them for users."""
 
-from lsqformula.errors import LimitError
-
 FORMULA_CHARACTERS = 1_000_000
 TERMS = 10_000
 NESTING = 100
@@ -21,11 +19,3 @@ LOOKBACK = 1_000_000
 RANGE = 1_000_000
 FORECAST_STEPS = 100_000
 FILE_BYTES = 2_000_000_000
-
-
-def check(size: float, limit: int, what: str, remedy: str) -> None:
-    """Refuse a size past its limit. `what` holds `{}` where the size goes."""
-    if size > limit:
-        shown = f"{int(size):,}" if size < 1e18 else "over 1e18"
-        head, _, tail = what.rpartition("{}")
-        raise LimitError(f"{head}{shown}{tail}; the limit is {limit:,}. {remedy}")

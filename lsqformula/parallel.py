@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -110,3 +110,19 @@ def slices(stop: int, size: int, start: int = 0) -> list[slice]:
     count += count % 2 * (size > 1)  # so that pairs of threads finish together
     edges = [start + (stop - start) * i // count for i in range(count + 1)]
     return [slice(edges[i], edges[i + 1]) for i in range(count)]
+
+
+class cached_property(Generic[T]):
+    """`functools.cached_property` without the lock that Python 3.11 shares among all instances.
+
+    That lock would make fits in different threads wait on each other's passes.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._name] = self._compute(instance)
+        return value

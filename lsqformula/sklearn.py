@@ -8,8 +8,9 @@ import pandas as pd
 
 from lsqformula.api import calls
 from lsqformula.api.accessor import Accessor
-from lsqformula.design import parser, syntax
 from lsqformula.errors import DataError, FormulaError, require
+from lsqformula.formula import parse as parser
+from lsqformula.formula import syntax
 
 _base = require("sklearn.base", "sklearn")
 _metrics = require("sklearn.metrics", "sklearn")

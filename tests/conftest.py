@@ -62,8 +62,8 @@ def frame():
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Makes a few hundred rows span many blocks and threads."""
-    from lsqformula.design import summaries
-    from lsqformula.models.solving import problem, rowwise
+    from lsqformula.formula import statistics as summaries
+    from lsqformula.solving import problem, rowwise
 
     for module in (gram, rowwise):
         monkeypatch.setattr(

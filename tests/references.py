@@ -1,6 +1,7 @@
 """Slow, plain references that share no code with the package."""
 
 import formulaic
+import mpmath
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
@@ -87,3 +88,25 @@ def folds_equal_refits(data, formula, cv, splits, response="y", **options):
 def label_splits(labels):
     labels = np.asarray(labels)
     return [(np.flatnonzero(labels != v), np.flatnonzero(labels == v)) for v in np.unique(labels)]
+
+
+def exact(X, y, weights=None):
+    """θ, standard errors and the residual sum of the stored values, to 80 digits."""
+    with mpmath.workdps(80):
+        roots = [mpmath.sqrt(w) for w in (np.ones(len(y)) if weights is None else weights)]
+        A = mpmath.matrix([[root * v for v in row] for root, row in zip(roots, X.tolist())])
+        b = mpmath.matrix([root * v for root, v in zip(roots, y.tolist())])
+        inverse = (A.T * A) ** -1
+        theta = inverse * (A.T * b)
+        ssr = sum(r * r for r in b - A * theta)
+        errors = [mpmath.sqrt(inverse[i, i] * ssr / (A.rows - A.cols)) for i in range(A.cols)]
+        return np.array(theta.T.tolist()[0], float), np.array(errors, float), float(ssr)
+
+
+def conditioned(condition, rows, seed=0):
+    random = np.random.default_rng(seed)
+    left, right = (np.linalg.qr(random.normal(size=shape))[0] for shape in ((rows, 5), (5, 5)))
+    X = left * np.geomspace(1, 1 / condition, 5) @ right
+    return pd.DataFrame(X, columns=list("abcde")).assign(
+        y=X @ random.normal(size=5) + 1e-3 * random.normal(size=rows), w=random.uniform(1, 2, rows)
+    )

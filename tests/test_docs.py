@@ -15,6 +15,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [m.name for m in pkgutil.walk_packages(lsq.__path__, "lsqformula.")]
 
 
+def trimmed(text):
+    return [line.rstrip() for line in text.strip("\n").splitlines()]
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -23,9 +27,13 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_resolve(page):
-    text = page.read_text("utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)), {})
+def test_examples_print_what_is_shown_and_links_resolve(page, capsys):
+    """A page's Python blocks run in order. A text block straight after one is what it prints."""
+    text, names = page.read_text("utf-8"), {}
+    blocks = re.findall(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", text, re.S)
+    for code, shown in blocks:
+        exec(code, names)
+        assert trimmed(capsys.readouterr().out) == trimmed(shown) or not shown
     for target in re.findall(r"\]\(([\w./-]+)[#)]", text):
         assert (page.parent / target).exists()
 

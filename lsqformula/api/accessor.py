@@ -11,11 +11,11 @@ from lsqformula.api.calls import Options
 from lsqformula.api.comparison import Comparison
 from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
-from lsqformula.design.text import quoted
+from lsqformula.data.misread import quoted
+from lsqformula.data.sources import open_source
 from lsqformula.errors import whole_number
-from lsqformula.models.many import capm, rolling
-from lsqformula.models.solving import matrix
-from lsqformula.sources import open_source
+from lsqformula.fitting.many import capm, rolling
+from lsqformula.solving import matrix
 
 _ROW_OPTIONS = "time", "panel", "missing", "context"
 

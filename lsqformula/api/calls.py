@@ -7,10 +7,10 @@ from lsqformula.api.comparison import Comparison, fitted
 from lsqformula.api.fits import Fits
 from lsqformula.api.scope import caller_scope
 from lsqformula.errors import OptionError, nearest, warn
-from lsqformula.models.choice import selection, stepwise
-from lsqformula.models.many import groups, responses
-from lsqformula.models.many.results import Many
-from lsqformula.models.solving.job import Request, as_list
+from lsqformula.fitting.many import groups, responses
+from lsqformula.fitting.many.results import Many
+from lsqformula.fitting.search import selection, stepwise
+from lsqformula.solving.job import Request, as_list
 
 
 class Options(TypedDict, total=False):

@@ -7,13 +7,13 @@ from typing import Any
 import pandas as pd
 
 from lsqformula.api.fit import Fit
-from lsqformula.caching import cached_property
 from lsqformula.errors import warn
-from lsqformula.models.choice.contest import Contest
-from lsqformula.models.fitted import fitting
-from lsqformula.models.solving.job import Job
+from lsqformula.fitting.search.contest import Contest
+from lsqformula.parallel import cached_property
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary
+from lsqformula.results import fitting
+from lsqformula.solving.job import Job
 
 
 def fitted(job: Job) -> Fit:

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from lsqformula.design.design import Design
-from lsqformula.models.fitted.validation import Validation
+from lsqformula.formula.design import Design
 from lsqformula.report import summaries
 from lsqformula.report.document import Summary, number
+from lsqformula.results.validation import Validation
 
 
 @dataclass(frozen=True, eq=False, repr=False)

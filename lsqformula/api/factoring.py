@@ -8,12 +8,12 @@ import pandas as pd
 from scipy import sparse
 
 from lsqformula import limits
-from lsqformula.caching import cached_property
-from lsqformula.design import dtypes
-from lsqformula.errors import DataError
-from lsqformula.linalg.factorization import Factorization
+from lsqformula.data import dtypes
+from lsqformula.data.sources.frames import snapshot
+from lsqformula.errors import DataError, check_limit
+from lsqformula.linalg.factor import Factorization
 from lsqformula.linalg.precise import EPS, Array
-from lsqformula.sources.frames import snapshot
+from lsqformula.parallel import cached_property
 
 
 def _numbers(values: Any, what: str) -> Array:
@@ -159,7 +159,7 @@ def factor(A: Any) -> Factor:
             f"A has shape {matrix.shape}. It must be a matrix with at least one row and one column."
         )
     remedy = "Use an iterative solver, such as SciPy's lsqr."
-    limits.check(min(matrix.shape), limits.COLUMNS, "The Gram of A would have {} columns", remedy)
+    check_limit(min(matrix.shape), limits.COLUMNS, "The Gram of A would have {} columns", remedy)
     stored = [getattr(A, "dtype", None)] if frame is None else frame.dtypes
     eps = float(np.finfo(np.float32).eps) if any(dtype == np.float32 for dtype in stored) else EPS
     try:

@@ -11,17 +11,17 @@ import pandas as pd
 
 from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.plotting import FitPlots
-from lsqformula.caching import cached_property
+from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import OptionError
 from lsqformula.linalg.precise import Array
-from lsqformula.models.fitted import anova, diagnostics, inference, prediction
-from lsqformula.models.fitted.covariance import t_quantile
-from lsqformula.models.fitted.model import Model
-from lsqformula.models.series import forecast
-from lsqformula.models.series.baselines import baselines
+from lsqformula.parallel import cached_property
 from lsqformula.report import page, summaries
 from lsqformula.report.document import Summary, number
-from lsqformula.sources.frames import snapshot
+from lsqformula.results import anova, diagnostics, inference, prediction
+from lsqformula.results.covariance import t_quantile
+from lsqformula.results.model import Model
+from lsqformula.results.series import forecast
+from lsqformula.results.series.baselines import baselines
 from lsqformula.storage import files
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from lsqformula.api.fit import Fit
-from lsqformula.caching import cached_property
+from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import LsqError, OptionError, UnavailableError, nearest
-from lsqformula.models.many.results import Many
+from lsqformula.fitting.many.results import Many
+from lsqformula.parallel import cached_property
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary
-from lsqformula.sources.frames import snapshot
 
 
 class UnknownKey(LsqError, KeyError):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lsqformula.errors import OptionError
-from lsqformula.models.fitted.model import Model
 from lsqformula.report import plots
+from lsqformula.results.model import Model
 
 
 @dataclass(frozen=True, repr=False)

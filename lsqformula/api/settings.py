@@ -3,8 +3,8 @@
 from typing import Any
 
 from lsqformula.errors import OptionError, whole_number
-from lsqformula.models.rows.schemes import Forward, Holdout, KFold, Labelled, LeaveOneOut, Scheme
-from lsqformula.models.solving.options import SupportVectors, non_negative
+from lsqformula.rows.schemes import Forward, Holdout, KFold, Labelled, LeaveOneOut, Scheme
+from lsqformula.solving.options import SupportVectors, non_negative
 
 
 def kfold(
@@ -20,7 +20,7 @@ def kfold(
     shuffle : bool
         False gives consecutive rows.
     group : str or array, optional
-        Rows with the same value stay in one fold.
+        Batch with the same value stay in one fold.
     repeats : int
         How many times to draw the folds.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.solver import ROUNDINGS, UNRESOLVED, Solution
+from lsqformula.linalg.solve import ROUNDINGS, UNRESOLVED, Regression
 
 # Results are good to about 1e-9 up to this amplification of rounding.
 AMPLIFICATION = 2e6
@@ -35,7 +35,7 @@ class Solved(NamedTuple):
     relations: list[Relation]
 
     @classmethod
-    def of(cls, solution: Solution) -> "Solved":
+    def of(cls, solution: Regression) -> "Solved":
         """A batch of one, from the main solver."""
         theta, root = -solution.residual.matrix[:-1], solution.root.matrix[:-1].T[:, :, None]
         kept = np.isin(np.arange(len(theta)), solution.kept)[:, None]

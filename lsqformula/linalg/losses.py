@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lsqformula.errors import DataError, LsqError, require
-from lsqformula.linalg.factorization import Factorization
+from lsqformula.linalg.factor import Factorization
 from lsqformula.linalg.precise import Array
 
 _HUBER_THRESHOLD = 1.345

@@ -8,12 +8,12 @@ import numpy as np
 
 from lsqformula.linalg.block import Block, Combination, Matrix
 from lsqformula.linalg.precise import Array, product, two_sum
-from lsqformula.linalg.solver import Solution
+from lsqformula.linalg.solve import Regression
 
 Parts = tuple[Array, Array]
 
 
-def polish(solution: Solution, matrix: Matrix) -> Solution:
+def polish(solution: Regression, matrix: Matrix) -> Regression:
     """Refine the unpenalised solution of a dense matrix, keeping digits beyond float64."""
     high, low = matrix.reduce(partial(_gradient, solution.residual.matrix), add_parts)
     root = solution.root.matrix

@@ -19,7 +19,7 @@ _LATEX = str.maketrans(
 )
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     """The first column holds labels, and the rest hold numbers."""
 
     headers: Sequence[str]
@@ -48,7 +48,7 @@ def _latex(text: str) -> str:
     return text.translate(_LATEX).replace("--", "-{}-")
 
 
-def _render(table: Table, style: str, escape: Any) -> str:
+def _render(table: TextTable, style: str, escape: Any) -> str:
     from tabulate import tabulate  # slow to import
 
     rows = [[escape(_visible(cell)) for cell in row] for row in table.rows]
@@ -57,7 +57,7 @@ def _render(table: Table, style: str, escape: Any) -> str:
     return str(tabulate(rows, headers, style, disable_numparse=True, colalign=align))
 
 
-def _fitted(table: Table) -> Iterable[str]:
+def _fitted(table: TextTable) -> Iterable[str]:
     """A table as text, its columns split over several tables if they are too wide together."""
 
     def wrapped(text: str) -> str:
@@ -78,7 +78,7 @@ def _fitted(table: Table) -> Iterable[str]:
         room -= width
     for group in groups:
         rows = [[row[i] for i in group] for row in table.rows]
-        yield _render(Table([table.headers[i] for i in group], rows), "simple", wrapped)
+        yield _render(TextTable([table.headers[i] for i in group], rows), "simple", wrapped)
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,12 +93,12 @@ class Summary:
     """
 
     title: str
-    parts: Sequence[str | Table]
+    parts: Sequence[str | TextTable]
 
     def __str__(self) -> str:
         blocks: list[str] = []
         for part in (self.title, *self.parts):
-            if isinstance(part, Table):
+            if isinstance(part, TextTable):
                 blocks += _fitted(part)
             else:
                 blocks.append(textwrap.fill(_visible(part), WIDTH))
@@ -109,7 +109,7 @@ class Summary:
     def _joined(self, style: str, escape: Any, title: str, paragraph: str) -> str:
         blocks = [title.format(escape(_visible(self.title)))]
         for part in self.parts:
-            if isinstance(part, Table):
+            if isinstance(part, TextTable):
                 blocks.append(_render(part, style, escape))
             else:
                 blocks.append(paragraph.format(escape(_visible(part))))

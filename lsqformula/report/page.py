@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from lsqformula.errors import require
-from lsqformula.models.fitted.model import Model
-from lsqformula.models.series.forecast import is_timed
 from lsqformula.report import plots, summaries
+from lsqformula.results.model import Model
+from lsqformula.results.series.forecast import is_timed
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222;

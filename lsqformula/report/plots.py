@@ -7,16 +7,16 @@ import pandas as pd
 import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import UnavailableError, require
+from lsqformula.fitting.many.results import Many
+from lsqformula.fitting.search.contest import Contest
 from lsqformula.linalg.precise import Array
-from lsqformula.models import curves
-from lsqformula.models.choice.contest import Contest
-from lsqformula.models.fitted import diagnostics, prediction
-from lsqformula.models.fitted.covariance import t_quantile
-from lsqformula.models.fitted.model import Model
-from lsqformula.models.fitted.validation import Validation
-from lsqformula.models.many.results import Many
-from lsqformula.models.series import forecast
+from lsqformula.report import curves
 from lsqformula.report.summaries import lines_of
+from lsqformula.results import diagnostics, prediction
+from lsqformula.results.covariance import t_quantile
+from lsqformula.results.model import Model
+from lsqformula.results.series import forecast
+from lsqformula.results.validation import Validation
 
 _MOST_POINTS = 20_000
 _MOST_LINES = 40

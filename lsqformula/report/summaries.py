@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.design.design import Design
 from lsqformula.errors import UnavailableError
+from lsqformula.fitting.many.results import Many
+from lsqformula.fitting.search.contest import Contest
+from lsqformula.formula.design import Design
 from lsqformula.linalg.precise import Array
-from lsqformula.models.choice.contest import Contest
-from lsqformula.models.fitted import fitting, inference
-from lsqformula.models.fitted.covariance import t_quantile
-from lsqformula.models.fitted.model import Model
-from lsqformula.models.fitted.validation import Validation, pooled_rms
-from lsqformula.models.many.results import Many
-from lsqformula.models.series.forecast import is_timed
-from lsqformula.report.document import Summary, Table, number
+from lsqformula.report.document import Summary, TextTable, number
+from lsqformula.results import fitting, inference
+from lsqformula.results.covariance import t_quantile
+from lsqformula.results.model import Model
+from lsqformula.results.series.forecast import is_timed
+from lsqformula.results.validation import Validation, pooled_rms
 
 _LONG_CATEGORY = 30
 _MOST_ROWS = 20
@@ -90,7 +90,7 @@ def of_fit(model: Model) -> Summary:
         return ["" if at is None else number(v[at], digits) for v, digits in columns.values()]
 
     rows = [[name, *cells(at)] for name, at in lines_of(model.estimate.design)]
-    parts: list[str | Table] = [_rows_used(model), Table(["term", *columns], rows)]
+    parts: list[str | TextTable] = [_rows_used(model), TextTable(["term", *columns], rows)]
     parts += _goodness(model)
     if model.calendar is not None and is_timed(model):
         parts.append(_SPACINGS[model.calendar.spacing])
@@ -108,7 +108,7 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     scores, labels = validation.scores(), validation.labels
     unscored = int(scores["n_unscored"].sum())
     scores = {name.replace("_relative", "_rel"): values for name, values in scores.items()}
-    parts: list[str | Table] = [_frame(pd.DataFrame(scores, labels), "fold", digits=5)]
+    parts: list[str | TextTable] = [_frame(pd.DataFrame(scores, labels), "fold", digits=5)]
     if unscored:
         parts.append(
             f"{unscored:,} test rows are not scored: their training rows lack their level, or "
@@ -126,10 +126,10 @@ def of_validation(validation: Validation, design: Design) -> Summary:
         for name, at in lines_of(design)
         if at is not None
     ]
-    return Summary(title, [*parts, Table(["theta by fold", *columns], moving)])
+    return Summary(title, [*parts, TextTable(["theta by fold", *columns], moving)])
 
 
-def _frame(frame: pd.DataFrame, corner: str, most: int = _MOST_ROWS, digits: int = 6) -> Table:
+def _frame(frame: pd.DataFrame, corner: str, most: int = _MOST_ROWS, digits: int = 6) -> TextTable:
     """A frame as a table; of one with more than `most` rows, only the first and last."""
 
     def render(part: pd.DataFrame) -> list[list[str]]:
@@ -140,9 +140,9 @@ def _frame(frame: pd.DataFrame, corner: str, most: int = _MOST_ROWS, digits: int
 
     headers, half = [corner, *map(str, frame.columns)], _MOST_ROWS // 2
     if len(frame) <= most:
-        return Table(headers, render(frame))
+        return TextTable(headers, render(frame))
     gap = ["..."] * len(headers)
-    return Table(headers, [*render(frame.iloc[:half]), gap, *render(frame.iloc[-half:])])
+    return TextTable(headers, [*render(frame.iloc[:half]), gap, *render(frame.iloc[-half:])])
 
 
 def _joined(label: object) -> str:
@@ -156,7 +156,7 @@ def _corner(index: pd.Index, default: str) -> str:
 def of_contest(contest: Contest) -> Summary:
     table = contest.table.drop(columns="change", errors="ignore")
     best, rms = _joined(table.index[contest.winner]), table["test_rms"].iloc[contest.winner]
-    parts: list[str | Table] = [f"Least test error: {best}, with test RMS {number(rms)}."]
+    parts: list[str | TextTable] = [f"Least test error: {best}, with test RMS {number(rms)}."]
     parts.append(_frame(table, _corner(table.index, "model"), most=200))
     if table["test_rms"].isna().any():
         parts.append("A test error of NaN marks a candidate that cannot predict the test rows.")
@@ -170,7 +170,7 @@ def of_many(many: Many) -> Summary:
     values = np.vstack([results.rms, results.theta[: len(shown)]])
     frame = pd.DataFrame(values.T, many.index, ["rms", *shown])
     frame.insert(0, "nobs", results.nobs, allow_duplicates=True)
-    parts: list[str | Table] = [_frame(frame, _corner(many.index, many.unit)), *many.cautions]
+    parts: list[str | TextTable] = [_frame(frame, _corner(many.index, many.unit)), *many.cautions]
     if len(shown) < len(many.names):
         parts.append(f"{len(many.names) - len(shown):,} more coefficients are in .theta.")
     if many.validated:
@@ -211,4 +211,4 @@ def side_by_side(models: Mapping[str, Model]) -> Summary:
     for label, get in footer.items():
         rows.append([label, *(number(get(model)) for model in models.values())])
     note = "Standard errors are in parentheses. * p < 0.05, ** p < 0.01, *** p < 0.001."
-    return Summary("Models side by side", [Table(["", *models], rows), note])
+    return Summary("Models side by side", [TextTable(["", *models], rows), note])

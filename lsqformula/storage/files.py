@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lsqformula import limits
-from lsqformula.errors import ModelFileError
-from lsqformula.models.fitted.model import Model
+from lsqformula.errors import ModelFileError, check_limit
+from lsqformula.results.model import Model
 from lsqformula.storage import records
 from lsqformula.storage.values import check
 
@@ -61,7 +61,7 @@ def save(model: Model, path: Location) -> None:
 
 def load(path: Location, context: Mapping[str, Any]) -> Model:
     file, what = Path(path).expanduser(), f"{str(path)!r} has {{}} bytes"
-    limits.check(file.stat().st_size, limits.FILE_BYTES, what, "It is not a saved model.")
+    check_limit(file.stat().st_size, limits.FILE_BYTES, what, "It is not a saved model.")
     try:
         saved = json.loads(file.read_bytes())
         ours = saved["format"] == FORMAT and isinstance(saved["version"], int)

@@ -6,24 +6,23 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 import pandas as pd
 
-from lsqformula.design.calendar import Grid
-from lsqformula.design.clock import Calendar
-from lsqformula.design.coding import Coding, Piece
-from lsqformula.design.design import Design, Storage
-from lsqformula.design.dtypes import Kind
-from lsqformula.design.nodes import Node, column_names
-from lsqformula.design.spec import Named, reach
+from lsqformula.data.dtypes import Kind
+from lsqformula.data.time.calendar import Grid
+from lsqformula.data.time.clock import Calendar
 from lsqformula.errors import ModelFileError
+from lsqformula.formula.design import Coding, Design, Piece, Storage
+from lsqformula.formula.expression import Node, column_names
+from lsqformula.formula.formula import Named, reach
 from lsqformula.linalg.block import Combination
-from lsqformula.linalg.solver import Solution
-from lsqformula.models.fitted import fingerprints
-from lsqformula.models.fitted.covariance import Covariance, Meat
-from lsqformula.models.fitted.model import Model
-from lsqformula.models.fitted.validation import Validation
-from lsqformula.models.rows.sample import Tally
-from lsqformula.models.series.forecast import is_timed
-from lsqformula.models.series.history import History, history
-from lsqformula.models.solving.estimate import Estimate, Sums
+from lsqformula.linalg.solve import Regression
+from lsqformula.results import fingerprints
+from lsqformula.results.covariance import Covariance, Meat
+from lsqformula.results.model import Model
+from lsqformula.results.series.forecast import is_timed
+from lsqformula.results.series.history import History, history
+from lsqformula.results.validation import Validation
+from lsqformula.rows.sample import Tally
+from lsqformula.solving.estimate import Estimate, Sums
 from lsqformula.storage.values import (
     check,
     read_array,
@@ -206,7 +205,7 @@ def _read_estimate(saved: Saved, design: Design) -> Estimate:
         offsets = read_array(saved[name][1], groups, matrix.shape[1]) if groups else None
         return Combination(matrix, offsets)
 
-    solution = Solution(
+    solution = Regression(
         residual=combination("residual", 1),
         ssr=read_array(saved["ssr"], 1),
         root=combination("root", None),

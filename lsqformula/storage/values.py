@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from lsqformula import limits
-from lsqformula.design import dtypes
-from lsqformula.design.dtypes import Array
-from lsqformula.design.functions import ON_SERIES, ROWWISE, TEMPORAL, UFUNCS
-from lsqformula.design.nodes import Call, Column, Const, Foreign, Node
+from lsqformula.data import dtypes
+from lsqformula.data.dtypes import Array
 from lsqformula.errors import ModelFileError
+from lsqformula.formula.expression import Call, Column, Const, Foreign, Node
+from lsqformula.formula.functions import ON_SERIES, ROWWISE, TEMPORAL, UFUNCS
 
 _READERS: dict[str, Callable[[Any], Any]] = {
     "float": float,

@@ -1,0 +1,1 @@
+"""Where rows come from, what their columns hold, and their order in time. No formulas here."""

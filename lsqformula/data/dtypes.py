@@ -1,0 +1,213 @@
+"""What a column holds, whatever its dtype: as float-ready numbers, or as codes of levels."""
+
+import datetime
+import decimal
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lsqformula import parallel
+from lsqformula.data.misread import not_numbers
+from lsqformula.errors import DataError
+
+Array = NDArray[Any]
+Kind = Literal["number", "date", "zoned", "span", "text", "category", "empty"]
+LABELS = ("text", "category")
+NOUNS = {
+    "number": "numbers",
+    "date": "dates",
+    "zoned": "dates with a time zone",
+    "span": "time spans",
+    "text": "text",
+    "category": "categories",
+}
+SCAN_ROWS = 1 << 18
+
+_BY_CODE: dict[str, Kind] = {**dict.fromkeys("biuf", "number"), "M": "date", "m": "span"}
+_INFERRED: dict[str, Kind] = {
+    **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "boolean"), "number"),
+    **dict.fromkeys(("datetime", "datetime64", "date", "period"), "date"),
+    **dict.fromkeys(("timedelta", "timedelta64"), "span"),
+    "string": "text",
+    "interval": "category",
+}
+_SCALARS: dict[Kind, Any] = {
+    "number": (numbers.Real, decimal.Decimal, np.bool_),
+    "date": (datetime.date, np.datetime64),
+}
+
+
+class Coded(NamedTuple):
+    """Each row's position in `values`, or -1 where it is missing. Some values may be unused."""
+
+    codes: Array
+    values: pd.Index
+    ordered: bool = False  # whether the order of the values is the user's
+
+
+def kind_of(series: pd.Series, name: str) -> Kind:
+    dtype = series.dtype
+    if dtype.kind in _BY_CODE:
+        return _BY_CODE[dtype.kind]
+    if isinstance(dtype, pd.CategoricalDtype) or _is_dictionary(dtype):
+        return "category"
+    if dtype.kind == "c":
+        raise DataError(f"Column {name!r} holds complex numbers. Use its real or imaginary part.")
+    if isinstance(dtype, pd.StringDtype) or dtype.kind == "U":
+        return "text"
+    if isinstance(dtype, pd.PeriodDtype):
+        return "date"
+    try:
+        present = series.dropna().to_numpy(object)
+    except decimal.InvalidOperation:
+        raise DataError(f"Column {name!r} holds a signalling NaN. Replace it with None.") from None
+    if not len(present):
+        return "empty"
+    inferred = _INFERRED.get(pd.api.types.infer_dtype(present))
+    mixtures = (k for k, types in _SCALARS.items() if all(isinstance(v, types) for v in present))
+    return inferred or next(mixtures, "text")
+
+
+def is_numeric(series: pd.Series) -> bool:
+    return series.dtype.kind in "biuf"
+
+
+def _is_dictionary(dtype: Any) -> bool:
+    return hasattr(getattr(dtype, "pyarrow_dtype", None), "index_type")
+
+
+def to_numbers(series: pd.Series, kind: Kind, name: str) -> Array:
+    """Numbers with NaN where missing; dates and spans in days. NumPy columns are not copied."""
+    if kind == "number" and isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
+        return series.to_numpy()
+    if kind == "empty" or (kind in LABELS and series.isna().all()):
+        return np.full(len(series), np.nan)
+    if kind == "category":
+        codes, values, _ = factorize(series, name)
+        inner = pd.Series(values)
+        return np.append(to_numbers(inner, kind_of(inner, name), name), np.nan)[codes]
+    if kind == "text":
+        raise not_numbers(series, name)
+    if kind != "number":
+        return days(series if kind == "span" else as_dates(series))
+    if series.dtype.kind == "O":
+        return series.astype(object).where(series.notna(), np.nan).to_numpy(float)
+    native = getattr(series.dtype, "numpy_dtype", np.dtype(float))
+    if native.kind != "f" and not series.hasnans:
+        return series.to_numpy(native)
+    return series.to_numpy(native if native.kind == "f" else float, na_value=np.nan)
+
+
+def as_dates(series: pd.Series) -> pd.Series:
+    """Any column of dates as pandas' own datetime dtype."""
+    if series.dtype == object:
+        series = series.where(series.notna(), pd.NaT).infer_objects()
+    if isinstance(series.dtype, pd.PeriodDtype):
+        return series.dt.to_timestamp()
+    if isinstance(series.dtype, pd.ArrowDtype):
+        table = series.array.__arrow_array__()
+        return table.to_pandas(date_as_object=False).set_axis(series.index)
+    if series.dtype.kind == "M":
+        return series
+    # Microseconds, since nanoseconds cannot reach a date such as 9999-12-31.
+    zoned = any(getattr(value, "tzinfo", None) for value in series)
+    return series.astype("datetime64[us, UTC]" if zoned else "datetime64[us]")
+
+
+def days(series: pd.Series) -> Array:
+    """Dates as days since 1970 in UTC, or spans as days, equally at every resolution."""
+    if series.dtype.kind == "O":
+        return np.array(list(map(_span_days, series.to_numpy(object, na_value=None))), float)
+    if isinstance(series.dtype, pd.ArrowDtype):
+        series = series.array.__arrow_array__().to_pandas()
+    values = series.to_numpy(series.dtype.base if series.dtype.kind == "M" else None)
+    unit = np.datetime_data(values.dtype)[0]
+    per_day = np.timedelta64(1, "D").astype(f"m8[{unit}]").view(np.int64)
+    whole, rest = np.divmod(values.view(np.int64), per_day)
+    return np.where(np.isnat(values), np.nan, whole + rest / per_day)
+
+
+def _span_days(span: Any) -> Any:
+    day = np.timedelta64(1, "D") if isinstance(span, np.timedelta64) else datetime.timedelta(1)
+    return np.nan if span is None else span / day
+
+
+def zone_of(dates: pd.Series) -> Any:
+    return as_dates(dates.dropna().iloc[:1] if dates.dtype == object else dates.iloc[:0]).dt.tz
+
+
+def factorize(series: pd.Series, name: str) -> Coded:
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return Coded(series.array.codes, series.dtype.categories, True)
+    if _is_dictionary(series.dtype):
+        return factorize(series.array.__arrow_array__().to_pandas(), name)
+    if series.dtype.kind in "iu" and len(series):
+        integers = to_numbers(series, "number", name)
+        if integers.dtype.kind in "iu" and (coded := _by_range(integers)):
+            return coded
+    try:
+        codes, values = series.array.factorize()
+    except (TypeError, NotImplementedError) as error:
+        raise DataError(
+            f"Column {name!r} holds lists or other containers. Give each row a single value."
+        ) from error
+    values = pd.Index(np.asarray(values), tupleize_cols=False)
+    if values.hasnans:  # Arrow keeps NaN apart from null
+        present = np.append(~values.isna(), False)
+        codes, values = np.where(present, present.cumsum() - 1, -1)[codes], values.dropna()
+    return Coded(codes.astype(code_type(len(values))), values)
+
+
+def code_type(count: int) -> Any:
+    return np.int8 if count < 2**7 else np.int16 if count < 2**15 else np.int32
+
+
+def _by_range(values: Array) -> Coded | None:
+    """Integers that lie close together are their own codes, with no hashing."""
+    spans = parallel.slices(len(values), SCAN_ROWS)
+    bounds = parallel.each(lambda span: (int(values[span].min()), int(values[span].max())), spans)
+    low, high = min(b[0] for b in bounds), max(b[1] for b in bounds)
+    if high - low > max(len(values), 1_000) or high - low >= 2**31 - 1 or high >= 2**63 - 1:
+        return None
+    codes = np.empty(len(values), code_type(high - low + 1))
+    wide = np.uint64 if values.dtype == np.uint64 else np.int64
+
+    def fill(span: slice) -> None:
+        np.subtract(values[span], low, out=codes[span], dtype=wide, casting="unsafe")
+
+    parallel.each(fill, spans)
+    return Coded(codes, pd.RangeIndex(low, high + 1))
+
+
+def missing(columns: Sequence[Any], rows: int) -> list[Array | None]:
+    """Where each column of numbers is NaN, or None if nowhere.
+
+    All columns are scanned a span at a time, since those of a row-major array share their memory.
+    """
+    floats = [i for i, values in enumerate(columns) if values.dtype.kind == "f"] if rows else []
+    masks: dict[int, Array] = {}
+
+    def scan(span: slice) -> None:
+        for i in floats:
+            # The minimum is NaN if any value is, and needs no temporary array.
+            if i in masks or math.isnan(np.minimum.reduce(columns[i][span])):
+                mask = masks[i] if i in masks else masks.setdefault(i, np.zeros(rows, bool))
+                np.isnan(columns[i][span], out=mask[span])
+
+    parallel.each(scan, parallel.slices(rows, SCAN_ROWS // 2))
+    return [masks.get(i) for i in range(len(columns))]
+
+
+def positions(values: pd.Index, levels: pd.Index) -> Array:
+    """Where each value is among the levels, or -1. True and 1 are the same level."""
+    if (values.dtype == bool) != (levels.dtype == bool):
+        found = {level: i for i, level in enumerate(levels)}
+        return np.array([found.get(value, -1) for value in values], np.intp)
+    if isinstance(levels, pd.IntervalIndex):
+        levels = levels.astype(object)
+    return levels.get_indexer(values)

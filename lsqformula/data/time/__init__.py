@@ -1,0 +1,1 @@
+"""Rows in time order, and what a step of time is."""

@@ -1,0 +1,328 @@
+"""A learned formula: its columns, their names, and where each lies in a block of rows."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product, takewhile
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import limits
+from lsqformula.data.dtypes import Array, Kind
+from lsqformula.errors import FormulaError, check_limit
+from lsqformula.formula.expression import Call, Const, Node, call
+from lsqformula.formula.formula import Named
+from lsqformula.formula.inputs import inputs
+from lsqformula.parallel import cached_property
+
+# "eliminated" allows the largest category to have no columns at all; "sparse" keeps wide sets of
+# indicators as codes; "dense" writes every column out.
+Storage = Literal["eliminated", "sparse", "dense"]
+SPARSE_WIDTH = 20
+ELIMINATED_LEVELS = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """One factor's columns: some columns of a basis, indicators of some levels, or contrasts."""
+
+    node: Node
+    name: str
+    picks: Array | None = None  # None for a single number
+    fields: Sequence[str] | None = None  # None to label indicators by their level
+    levels: pd.Index | None = None
+    matrix: Array | None = None  # (columns, levels)
+    prefix: str = ""
+
+    @property
+    def width(self) -> int:
+        return 1 if self.picks is None else len(self.picks)
+
+    @property
+    def picked(self) -> list[int]:
+        return [] if self.picks is None else self.picks.tolist()
+
+    @property
+    def level_count(self) -> int:
+        return 0 if self.levels is None else len(self.levels)
+
+    @property
+    def indicators(self) -> bool:
+        return self.levels is not None and self.matrix is None
+
+    @cached_property
+    def labels(self) -> list[str]:
+        if self.picks is None:
+            return [self.name]
+        fields = self.fields
+        if fields is None:
+            assert self.levels is not None
+            fields = self.levels.take(self.picks).tolist()
+        return [f"{self.name}[{self.prefix}{field}]" for field in fields]
+
+    @cached_property
+    def identities(self) -> list[Any]:
+        """Keys that are equal where columns are, even if their labels differ."""
+        if self.levels is not None:
+            levels = tuple(self.levels.tolist())
+            if self.matrix is not None:
+                return [(self.node, levels, row.tobytes()) for row in self.matrix]
+            return [(self.node, "level", levels[pick]) for pick in self.picked]
+        if isinstance(self.node, Call) and self.node.function == "lags":
+            return [(lag, -1) for lag in self.node.args]
+        return [(self.node, pick) for pick in self.picked or [-1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """All products of some factors' columns, the first factor varying fastest."""
+
+    term: str
+    codings: tuple[Coding, ...]
+    scale: float = 1.0
+
+    @cached_property
+    def width(self) -> int:
+        return math.prod(coding.width for coding in self.codings)
+
+    @property
+    def labels(self) -> list[str]:
+        if len(self.codings) == 1:
+            return self.codings[0].labels
+        return [":".join(p[::-1]) for p in product(*(c.labels for c in self.codings[::-1]))]
+
+    @cached_property
+    def identities(self) -> list[Any]:
+        parts = product(*(coding.identities for coding in self.codings[::-1]))
+        return [(frozenset(p), self.scale) for p in parts]
+
+    @property
+    def is_category(self) -> bool:
+        return len(self.codings) == 1 and self.codings[0].levels is not None
+
+
+class Placed(NamedTuple):
+    piece: Piece
+    start: int
+    sparse: bool
+
+
+class Layout(NamedTuple):
+    """A block's columns: the constant, dense pieces, targets, sparse pieces, and a spare one.
+
+    The spare column takes the sparse entries of baseline levels.
+    """
+
+    placed: tuple[Placed, ...]  # in the formula's order, without the eliminated piece
+    targets: Array
+    dense: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """Everything needed to turn new rows into the columns that a fit used.
+
+    A block holds `(column - shift) * scale`, which keeps large offsets out of the Gram.
+    """
+
+    responses: tuple[Named, ...]
+    offsets: tuple[Named, ...]
+    intercept: bool
+    pieces: tuple[Piece, ...]
+    storage: Storage
+    kinds: Mapping[str, Kind]
+    entangled: tuple[str, ...] = ()  # factors whose value in one row depends on the others
+    origin: tuple[Array, Array] | None = None
+
+    def rewritten(self, change: Callable[[Node], Node], kinds: Mapping[str, Kind]) -> "Design":
+        """The same columns from other expressions, which may read further columns of data."""
+        new = {id(coding): replace(coding, node=change(coding.node)) for coding in self.codings}
+        pieces = (replace(p, codings=tuple(new[id(c)] for c in p.codings)) for p in self.pieces)
+        offsets = tuple(Named(name, change(node)) for name, node in self.offsets)
+        return replace(self, pieces=tuple(pieces), offsets=offsets, kinds={**self.kinds, **kinds})
+
+    def about(self, shift: Array, scale: Array) -> "Design":
+        """The same columns with another origin, keeping what was worked out about them."""
+        moved = copy.copy(self)
+        vars(moved).update(origin=(shift, scale), shift=shift, scale=scale)
+        vars(moved).pop("moved", None)
+        return moved
+
+    @cached_property
+    def shift(self) -> Array:
+        return np.zeros(self.layout.size) if self.origin is None else self.origin[0]
+
+    @cached_property
+    def scale(self) -> Array:
+        return np.ones(self.layout.size) if self.origin is None else self.origin[1]
+
+    @cached_property
+    def moved(self) -> list[int]:
+        """The block columns that are shifted or scaled."""
+        if self.origin is None:
+            return []
+        return np.flatnonzero((self.shift != 0) | (self.scale != 1)).tolist()
+
+    @cached_property
+    def offset(self) -> Node | None:
+        total = None
+        for _, node in self.offsets:
+            total = node if total is None else call("add", total, node)
+        return total
+
+    @cached_property
+    def targets(self) -> list[Named]:
+        """What is regressed; after it, if there is an offset, the responses themselves."""
+        offset = self.offset
+        if offset is None:
+            return list(self.responses)
+        less = [Named(name, call("subtract", y, offset)) for name, y in self.responses]
+        return [*less, *self.responses]
+
+    @cached_property
+    def codings(self) -> list[Coding]:
+        return list({id(c): c for piece in self.pieces for c in piece.codings}.values())
+
+    @cached_property
+    def categories(self) -> list[Coding]:
+        return list({id(c.levels): c for c in self.codings if c.levels is not None}.values())
+
+    @property
+    def baselines(self) -> list[str]:
+        """The names that the main effects' baseline levels would have as coefficients."""
+        alone = (piece.codings[0] for piece in self.pieces if len(piece.codings) == 1)
+        return [
+            f"{coding.name}[T.{level}]"
+            for coding in alone
+            if coding.indicators and coding.levels is not None
+            for level in coding.levels.delete(coding.picked).tolist()
+        ]
+
+    @cached_property
+    def predictors(self) -> list[Node]:
+        return [*(coding.node for coding in self.codings), *(node for _, node in self.offsets)]
+
+    @cached_property
+    def predictor_inputs(self) -> list[Node]:
+        return inputs(*self.predictors)
+
+    @cached_property
+    def layout(self) -> Layout:
+        eliminated = self.eliminated
+        pieces = [piece for piece in self.pieces if piece is not eliminated and piece.width]
+        total = sum(piece.width for piece in pieces)
+        if total > limits.COLUMNS:
+            widest = max(pieces, key=lambda piece: piece.width)
+            beside = ""
+            if eliminated and eliminated.term != widest.term:
+                beside = f" Only {eliminated.term} can be eliminated."
+            what = f"With the term {widest.term}, the model's Gram would have {{}} columns"
+            check_limit(total, limits.COLUMNS, what, f"Merge rare levels or drop terms.{beside}")
+        sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]
+        first_target = 1 + sum(p.width for p, coded in zip(pieces, sparse) if not coded)
+        dense = first_target + len(self.targets)
+        placed, free = [], [1, dense]
+        for piece, coded in zip(pieces, sparse):
+            placed.append(Placed(piece, free[coded], coded))
+            free[coded] += piece.width
+        return Layout(tuple(placed), np.arange(first_target, dense), dense, free[1] + any(sparse))
+
+    @cached_property
+    def eliminated(self) -> Piece | None:
+        """The largest category, if it is large enough to be solved for without columns."""
+
+        def qualifies(piece: Piece) -> bool:
+            coding = piece.codings[0]
+            if not (piece.is_category and coding.indicators and piece.scale == 1):
+                return False
+            return piece.width + self.intercept == coding.level_count
+
+        large = [p for p in self.pieces if p.width >= ELIMINATED_LEVELS and qualifies(p)]
+        return max(large, key=lambda p: p.width) if large and self.storage == "eliminated" else None
+
+    @cached_property
+    def groups(self) -> int:
+        """The number of levels of the eliminated category."""
+        eliminated = self.eliminated
+        return 0 if eliminated is None else eliminated.width + self.intercept
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The coefficients' names, without those of the eliminated category."""
+        names = ["Intercept"] * self.intercept
+        for piece, _, _ in self.layout.placed:
+            names += ["`Intercept`" if n == "Intercept" else n for n in piece.labels]
+        if len(set(names)) < len(names):
+            twice = next(name for name, count in Counter(names).items() if count > 1)
+            raise FormulaError(f"Two coefficients would be named {twice!r}. Rename the column.")
+        return names
+
+    @cached_property
+    def all_names(self) -> list[str]:
+        piece, at = self.eliminated, self.eliminated_at
+        return self.names if piece is None else self.names[:at] + piece.labels + self.names[at:]
+
+    @cached_property
+    def terms(self) -> list[str]:
+        """The term of each of `names`."""
+        each = (piece.term for piece, _, _ in self.layout.placed for _ in range(piece.width))
+        return [*["Intercept"] * self.intercept, *each]
+
+    @cached_property
+    def positions(self) -> Array:
+        """The block column of each of `names`."""
+        return self._columns(self.layout.placed)
+
+    @cached_property
+    def eliminated_at(self) -> int:
+        """Where among `names` the eliminated category's coefficients belong."""
+        before = takewhile(lambda piece: piece is not self.eliminated, self.pieces)
+        return self.intercept + sum(piece.width for piece in before)
+
+    @cached_property
+    def order(self) -> Array:
+        """Block columns in the order that decides rank."""
+
+        def precedence(placed: Placed) -> int:
+            levels = placed.piece.codings[0].levels
+            return -len(levels) if placed.piece.is_category and levels is not None else 0
+
+        columns = self._columns(tuple(sorted(self.layout.placed, key=precedence)))
+        return columns[1:] if self.groups and self.intercept else columns
+
+    @cached_property
+    def counted(self) -> int:
+        """How many columns at the head of `order` hold only ones and zeros."""
+        categories = [piece for piece, _, _ in self.layout.placed if piece.is_category]
+        if not all(piece.codings[0].indicators for piece in categories):
+            return 0
+        return (self.intercept and not self.groups) + sum(piece.width for piece in categories)
+
+    def _columns(self, placed: tuple[Placed, ...]) -> Array:
+        each = (i for piece, start, _ in placed for i in range(start, start + piece.width))
+        return np.array([*[0] * self.intercept, *each], np.intp)
+
+    @cached_property
+    def centred_powers(self) -> list[tuple[slice, Array]]:
+        """For each raw polynomial fitted in a shifted basis: its block columns, and the matrix
+        whose column k holds the coefficients of 1, x, x², ... in basis function k + 1."""
+        found = []
+        for piece, start, _ in self.layout.placed:
+            node = piece.codings[0].node
+            if isinstance(node, Call) and node.function == "powers" and len(piece.codings) == 1:
+                centre, scale = (arg.value for arg in node.args[2:] if isinstance(arg, Const))
+                if (centre, scale) != (0, 1):
+                    j, k = np.arange(piece.width + 1)[:, None], np.arange(1, piece.width + 1)
+                    choices = np.vectorize(math.comb, [float])(k, j)
+                    matrix = choices * (-centre / scale) ** np.maximum(k - j, 0) / scale**j
+                    found.append((slice(start, start + piece.width), matrix))
+        return found
+
+
+def _is_sparse(piece: Piece) -> bool:
+    return math.prod(c.width for c in piece.codings if c.indicators) > SPARSE_WIDTH

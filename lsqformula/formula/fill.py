@@ -1,0 +1,230 @@
+"""A design's columns on a block of rows."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data.dtypes import Array
+from lsqformula.errors import DataError, FormulaError
+from lsqformula.formula.design import Coding, Design, Piece
+from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.expression import Column, Node, column_names
+
+Entry = tuple[Array, Array | None]
+_EPS = float(np.finfo(float).eps)
+# Columns beyond this size, or its reciprocal, are rescaled so that their squares stay in range.
+_EXTREME = 1e60
+
+
+class Filler:
+    """Writes blocks into one buffer, which each block overwrites."""
+
+    def __init__(self, design: Design, targets: bool = True) -> None:
+        self.design, self.targets = design, targets
+        self._buffer = np.empty(0)
+        self._width = design.layout.dense if targets else int(design.layout.targets[0])
+        self._moved = [position for position in design.moved if position < self._width]
+
+    @np.errstate(all="ignore")  # the caller finds and explains what is not finite
+    def __call__(
+        self, rows: Batch, out: Array | None = None
+    ) -> tuple[Array, list[Entry], Array | None]:
+        """The dense columns, the sparse entries, and the codes of the eliminated category."""
+        design, layout, width = self.design, self.design.layout, self._width
+        if out is None:
+            if len(self._buffer) < width * rows.size:
+                self._buffer = np.empty(width * (rows.size + rows.size // 64 + 1))
+            out = self._buffer[: width * rows.size].reshape(width, rows.size)
+        out[0] = 1.0
+        values, entries = _Values(rows), []
+        for coding in design.categories:
+            values.codes(coding)
+        for piece, start, sparse in layout.placed:
+            if sparse:
+                entries += _entries(piece, values, start, layout.size - 1)
+            else:
+                _write(piece, values, out[start : start + piece.width])
+        if self.targets:
+            for position, (_, node) in zip(layout.targets, design.targets):
+                rows.write(node, out[position])
+        for position in self._moved:
+            out[position] -= design.shift[position]
+            if design.scale[position] != 1:
+                out[position] *= design.scale[position]
+        groups = values.codes(design.eliminated.codings[0]) if design.eliminated else None
+        return out, entries, groups
+
+
+class _Values:
+    """Each factor's values on a block, computed once however many terms hold it."""
+
+    def __init__(self, rows: Batch) -> None:
+        self.rows = rows
+        self._known: dict[Any, Array] = {}
+
+    def codes(self, coding: Coding) -> Array:
+        key = id(coding.levels)
+        if key not in self._known:
+            codes = self._known[key] = self.rows.codes(coding.node, coding.levels)
+            if len(codes) and codes.min() < 0:
+                raise DataError(
+                    f"The term {coding.name} has a level that an earlier pass did not show. The "
+                    "source must give the same rows each time."
+                )
+        return self._known[key]
+
+    def numbers(self, coding: Coding) -> Array:
+        """A row for each of the coding's columns, in any numeric dtype."""
+        if coding.matrix is not None:
+            return coding.matrix.take(self.codes(coding), axis=1)
+        if coding.levels is not None:
+            assert coding.picks is not None
+            codes = self.codes(coding)
+            return codes == coding.picks.astype(codes.dtype)[:, None]
+        key = id(coding.node)
+        if key not in self._known:
+            self._known[key] = self.rows.stored(coding.node)
+        values, picks = self._known[key], coding.picks
+        return values[None] if picks is None else values[picks[0] : picks[-1] + 1]
+
+
+def _write(piece: Piece, values: _Values, out: Array) -> None:
+    first, *others = piece.codings
+    done = first.width
+    if first.picks is None and not others:
+        values.rows.write(first.node, out[0])
+    else:
+        out[:done] = values.numbers(first)
+    for coding in others:
+        # Backwards, so that the columns being multiplied are overwritten last.
+        for k, column in reversed(list(enumerate(values.numbers(coding)))):
+            np.multiply(out[:done], column, out=out[k * done : (k + 1) * done])
+        done *= coding.width
+    if piece.scale != 1:
+        out *= piece.scale
+
+
+def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entry]:
+    where: Any = start
+    numeric, stride = [], 1
+    for coding in piece.codings:
+        if coding.indicators:
+            assert coding.levels is not None and coding.picks is not None
+            # A baseline level lands far beyond the piece, and is then capped at the spare column.
+            offsets = np.full(len(coding.levels), spare, np.intp)
+            offsets[coding.picks] = np.arange(coding.width) * stride
+            where = where + offsets.take(values.codes(coding))
+        else:
+            numeric.append([(k * stride, row) for k, row in enumerate(values.numbers(coding))])
+        stride *= coding.width
+    entries: list[Entry] = []
+    for chosen in product(*numeric):
+        scale: Any = None if piece.scale == 1 else np.full(values.rows.size, piece.scale)
+        for _, row in chosen:
+            scale = row.astype(float) if scale is None else scale * row
+        entries.append((np.minimum(where + sum(k for k, _ in chosen), spare), scale))
+    return entries
+
+
+@np.errstate(all="ignore")
+def with_origin(design: Design, sample: Batch) -> Design:
+    """The design, with a shift and scale for each column that a sample shows to need them."""
+    layout = design.layout
+    shift, scale = np.zeros(layout.size), np.ones(layout.size)
+    columns = Filler(design)(sample)[0][1:]
+    if sample.size:
+        size = np.abs(columns).max(axis=1)
+        extreme = ((size > _EXTREME) & (size < np.inf)) | ((size > 0) & (size < 1 / _EXTREME))
+        if extreme.any():
+            for (name, _), position in zip(design.targets, layout.targets):
+                if extreme[position - 1] and not 1e-120 < size[position - 1] < 1e120:
+                    raise DataError(
+                        f"The response {name} is near {size[position - 1]:.0e}, where its squares "
+                        "leave the range of float64. Rescale it."
+                    )
+            extreme[layout.targets - 1] = False
+            scale[1 : layout.dense][extreme] = 2.0 ** -np.frexp(size[extreme])[1].clip(-1000, 1000)
+            columns *= scale[1 : layout.dense, None]
+        if design.intercept or design.groups:
+            shift[1 : layout.dense] = _centres(columns) / scale[1 : layout.dense]
+    return design.about(shift, scale)
+
+
+def needs_no_origin(cross: Array, dense: int) -> bool:
+    """Whether the Gram of unshifted columns shows none far from zero or of extreme size."""
+    weight, *sums = cross[0, :dense].tolist()
+    return all(
+        _EXTREME**-2 < squares < _EXTREME**2 and total * total < 0.95 * squares * weight
+        for total, squares in zip(sums, cross.diagonal()[1:dense].tolist())
+    )
+
+
+def _centres(columns: Array) -> Array:
+    """A short binary number near each mean that is far from zero, so subtracting it is exact."""
+    first = columns[:, 0]
+    apart = columns - first[:, None]
+    drift = apart.sum(axis=1) / columns.shape[1]
+    spread = np.sqrt(np.einsum("ij,ij->i", apart, apart) / columns.shape[1] - drift**2)
+    grid = np.ldexp(0.5, np.frexp(spread)[1])
+    centre = np.where(spread > 0, np.round((first + drift) / grid) * grid, first)
+    return np.where((np.abs(centre) > 4 * spread) & np.isfinite(centre), centre, 0.0)
+
+
+def _precisions(design: Design, table: Table) -> dict[str, float]:
+    """The epsilon of each column stored in less than float64.
+
+    Rounding in a column that feeds several others moves them all together, so it is left out.
+    """
+    found = {}
+    for name, kind in design.kinds.items():
+        dtype = table.columns[name].dtype
+        if kind == "number" and dtype.kind == "f" and getattr(dtype, "itemsize", 8) < 8:
+            found[name] = float(np.finfo(f"f{dtype.itemsize}").eps)
+    if found:
+        uses = [name for c in design.codings for name in column_names(c.node) * min(c.width, 2)]
+        found = {name: eps for name, eps in found.items() if uses.count(name) == 1}
+    return found
+
+
+def relative_rounding(design: Design, table: Table) -> Array:
+    """The share of each block column's stored values that may be rounding."""
+    rounding, coarse = np.full(design.layout.size, _EPS), _precisions(design, table)
+    for piece, start, _ in design.layout.placed if coarse else ():
+        names = column_names(*(c.node for c in piece.codings if c.levels is None))
+        rounding[start : start + piece.width] = max([_EPS, *(coarse.get(n, 0) for n in names)])
+    return rounding
+
+
+class _Jittered(Table):
+    """Some rows, with every number that is not whole moved by its own rounding."""
+
+    def __init__(self, rows: Batch, coarse: dict[str, float]) -> None:
+        super().__init__({}, rows.size)
+        self._rows, self._coarse, self._random = rows, coarse, np.random.default_rng(0)
+
+    def _numbers(self, node: Node) -> Array:
+        values = self._rows.evaluate(node)
+        eps = self._coarse.get(node.name, _EPS) if isinstance(node, Column) else _EPS
+        return values * (1 + eps * self._random.choice([-1, 1], values.shape) * (values % 1 != 0))
+
+    def codes(self, node: Node, levels: pd.Index) -> Array:
+        return self._rows.codes(node, levels)
+
+
+@np.errstate(all="ignore")
+def inherited_rounding(design: Design, sample: Batch) -> Array:
+    """The rounding that each column inherits a row, as `center(t)` does from a large `t`."""
+    rounding = np.zeros(design.layout.size)
+    if sample.size:
+        exact = Filler(design)(sample)[0]
+        jittered = _Jittered(sample, _precisions(design, sample.table)).rows()
+        try:
+            moves = np.abs(Filler(design)(jittered)[0] - exact)
+        except FormulaError:  # a spline that refuses values past its bounds
+            return rounding
+        # A larger move is a step function crossing its step.
+        moves[~(moves < 1e-3 * np.ptp(exact, axis=1, keepdims=True))] = 0
+        rounding[: len(moves)] = np.sqrt((moves**2).mean(axis=1)) / 2
+    return rounding

@@ -1,0 +1,233 @@
+"""Statistics of an expression over the rows in use, from blocks that merge."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from typing import NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+
+from lsqformula import limits, parallel
+from lsqformula.data.dtypes import Array, Kind
+from lsqformula.errors import DataError, FormulaError, check_limit
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.expression import Node
+
+T = TypeVar("T")
+_BLOCK_ROWS = 32_768
+_THINNING = 256
+
+
+class Scan(Protocol):
+    """The rows in use, which can be passed over again and again."""
+
+    @property
+    def lazy(self) -> bool: ...
+
+    @property
+    def vetted(self) -> bool:
+        """Whether these rows are part of some whose text was already checked."""
+
+    def kind(self, name: str) -> Kind: ...
+
+    def needing(self, nodes: Sequence[Node]) -> Self:
+        """The same, without the rows that lack any of these inputs."""
+
+    def first_partition(self) -> Self: ...
+
+    def first_rows(self, count: int) -> Batch:
+        """About `count` rows, spread over the first partition that has any."""
+
+    def reduce(
+        self, task: Callable[[Iterator[Batch]], T], merge: Callable[[T, T], T], size: int
+    ) -> T: ...
+
+
+class Moments(NamedTuple):
+    rows: int
+    mean: float
+    squares: float  # about the mean
+    low: float
+    high: float
+
+    def merge(self, other: "Moments") -> "Moments":
+        count, gap = self.rows + other.rows, other.mean - self.mean
+        share = other.rows / max(count, 1)
+        squares = self.squares + other.squares + gap * gap * self.rows * share
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Moments(count, self.mean + gap * share, squares, low, high)
+
+
+def not_finite(count: int) -> DataError:
+    return DataError(
+        f"It is infinite or undefined in {count:,} row{'s' * (count != 1)} whose inputs are "
+        "present. Leave those rows out, or change the transform."
+    )
+
+
+def _column(rows: Batch, node: Node) -> Array:
+    values = rows.evaluate(node)
+    if np.ndim(values) != 1:
+        raise FormulaError("It takes a single column here.")
+    return values
+
+
+def moments_of(scan: Scan, nodes: Sequence[Node]) -> list[tuple[Moments, int]]:
+    """Each expression's moments and its count of values that are not finite, in one pass."""
+    nothing = Moments(0, 0.0, 0.0, np.inf, -np.inf)
+
+    def of(values: Array) -> tuple[Moments, int]:
+        if not len(values):
+            return nothing, 0
+        low, high = float(values.min()), float(values.max())
+        if not np.isfinite([low, high]).all():
+            return nothing, int(np.count_nonzero(~np.isfinite(values)))
+        with np.errstate(over="ignore", invalid="ignore"):
+            mean = float(values.mean())
+            centred = values - mean
+            return Moments(len(values), mean, float(centred @ centred), low, high), 0
+
+    def merge(
+        a: list[tuple[Moments, int]], b: list[tuple[Moments, int]]
+    ) -> list[tuple[Moments, int]]:
+        return [(x.merge(y), i + j) for (x, i), (y, j) in zip(a, b)]
+
+    def task(blocks: Iterator[Batch]) -> list[tuple[Moments, int]]:
+        return reduce(merge, ([of(_column(rows, node)) for node in nodes] for rows in blocks))
+
+    return scan.reduce(task, merge, _BLOCK_ROWS)
+
+
+class Statistics:
+    """One expression's values, as the statistics that transforms learn from."""
+
+    def __init__(self, scan: Scan, node: Node, moments: Callable[[Node], Moments]) -> None:
+        self.scan, self.node, self._moments = scan, node, moments
+
+    @property
+    def moments(self) -> Moments:
+        return self._moments(self.node)
+
+    def first_values(self) -> Array:
+        values = _column(self.scan.first_rows(1_024), self.node)
+        return values[np.isfinite(values)]
+
+    def _gather(self, function: Callable[[Array], T]) -> list[T]:
+        node = self.node
+
+        def task(blocks: Iterator[Batch]) -> list[T]:
+            return [function(_column(rows, node)) for rows in blocks]
+
+        return self.scan.reduce(task, parallel.extend, _BLOCK_ROWS)
+
+    def mean_of(self, basis: Callable[[Array], Array]) -> Array:
+        return np.sum(self._gather(lambda x: basis(x).sum(axis=1)), axis=0) / self.moments.rows
+
+    def quantiles(
+        self, levels: Array, low: float = -np.inf, high: float = np.inf, distinct: bool = False
+    ) -> Array:
+        """Exact quantiles of the values, or of the distinct values, between two bounds."""
+        if not len(levels):
+            return np.zeros(0)
+        bounded = low > self.moments.low or high < self.moments.high
+
+        def within(x: Array) -> Array:
+            return x[(low <= x) & (x <= high)] if bounded else x
+
+        if self.scan.lazy and not distinct:
+            return self._streamed_quantiles(levels, within)
+        values = self._distinct(within) if distinct else np.concatenate(self._gather(within))
+        if not len(values):
+            raise _no_values()
+        return np.quantile(values, levels, overwrite_input=True)
+
+    def _distinct(self, within: Callable[[Array], Array]) -> Array:
+        node, lazy = self.node, self.scan.lazy
+
+        def union(parts: list[Array], more: list[Array]) -> list[Array]:
+            parts = parts + more
+            if sum(map(len, parts[1:])) < len(parts[0]):
+                return parts
+            values = np.unique(np.concatenate(parts))
+            if lazy:
+                what = "Its knots depend on at least {} distinct values"
+                check_limit(len(values), limits.STREAMED_DISTINCT, what, "Give knots=.")
+            return [values]
+
+        def task(blocks: Iterator[Batch]) -> list[Array]:
+            return [np.unique(within(_column(rows, node))) for rows in blocks]
+
+        return np.unique(np.concatenate(self.scan.reduce(task, union, _BLOCK_ROWS)))
+
+    def _streamed_quantiles(self, levels: Array, within: Callable[[Array], Array]) -> Array:
+        """Bracket each quantile from thinned, sorted blocks, then fetch what the brackets hold."""
+
+        def thin(x: Array) -> tuple[int, Array]:
+            x = within(x)
+            return len(x), np.sort(x)[_THINNING - 1 :: _THINNING].copy()
+
+        thinned = self._gather(thin)
+        count = sum(size for size, _ in thinned)
+        if not count:
+            raise _no_values()
+        marks = np.sort(np.concatenate([[-np.inf, np.inf], *(marks for _, marks in thinned)]))
+        ranks = levels * (count - 1)
+        # A mark's rank is uncertain by less than one thinning step in each block.
+        place = (ranks // _THINNING).astype(int)
+        lows = marks[np.clip(place - len(thinned) - 1, 0, len(marks) - 2)]
+        highs = marks[np.minimum(place + 3, len(marks) - 1)]
+
+        def bracket(x: Array, low: float, high: float) -> tuple[int, Array, Array]:
+            values, counts = np.unique(x[(low <= x) & (x <= high)], return_counts=True)
+            return int(np.count_nonzero(x < low)), values, counts
+
+        def fetch(x: Array) -> list[tuple[int, Array, Array]]:
+            return list(map(partial(bracket, within(x)), lows, highs))
+
+        found = []
+        for rank, parts in zip(ranks, zip(*self._gather(fetch))):
+            below, values, counts = zip(*parts)
+            pooled = np.concatenate(values)
+            order = pooled.argsort()
+            reached = sum(below) + np.concatenate(counts)[order].cumsum()
+            a, b = pooled[order[reached.searchsorted([np.floor(rank), np.ceil(rank)], "right")]]
+            found.append(a + (b - a) * (rank % 1))
+        return np.array(found)
+
+    def recurrence(self, degree: int) -> tuple[Array, Array] | None:
+        """Constants of the orthonormal polynomials, or None if too few values are distinct."""
+        mean = self.moments.mean
+        rules = self._gather(lambda x: _rule(x - mean, degree + 1))
+        nodes, weights = map(np.concatenate, zip(*rules))
+        if len(np.unique(nodes)) <= degree:
+            return None
+        centres, norms = _stieltjes(nodes, weights, degree + 1)
+        return centres[:-1] + mean, norms
+
+
+def _no_values() -> DataError:
+    return DataError("No value lies between its bounds. Widen lower_bound= and upper_bound=.")
+
+
+def _rule(x: Array, size: int) -> tuple[Array, Array]:
+    """A few weighted points on which polynomials below degree 2·size sum as they do on x."""
+    if len(x) <= 2_048 or len(np.unique(x[:2_048])) <= 8 * size:
+        values, counts = np.unique(x, return_counts=True)
+        if len(values) <= 2_048:
+            return values, counts.astype(float)
+    centres, norms = _stieltjes(x, np.ones(len(x)), size)
+    nodes, vectors = np.linalg.eigh(np.diag(centres) + np.diag(norms[1:], -1))
+    return nodes, len(x) * vectors[0] ** 2
+
+
+def _stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
+    centres, norms = np.empty(size), np.empty(size)
+    before, current = np.zeros(len(x)), np.sqrt(weights)
+    for k in range(size):
+        norms[k] = np.sqrt(current @ current)
+        current *= 1 / norms[k]
+        following = x * current
+        following -= norms[k] * before
+        centres[k] = following @ current
+        following -= centres[k] * current
+        before, current = current, following
+    return centres, norms

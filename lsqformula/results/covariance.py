@@ -1,0 +1,127 @@
+"""The covariance of θ, held in the solution's orthonormal coordinates.
+
+There the classical covariance is σ² times the identity, and a robust one is a sum over rows.
+With an eliminated category, each level's mean is a further coordinate. Only its variance and its
+covariance with the others are held; the baseline's mean also joins the others, as the last.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy  # loads scipy.special on first use
+
+from lsqformula.errors import OptionError
+from lsqformula.linalg.block import Block
+from lsqformula.linalg.precise import Array
+from lsqformula.solving import rowwise
+from lsqformula.solving.estimate import Estimate, Loadings
+
+
+class Meat(NamedTuple):
+    inner: Array  # a matrix, or just the diagonal of a diagonal one
+    across: Array | None = None  # (levels, coordinates)
+    levels: Array | None = None
+
+    def plus(self, other: "Meat", factor: float = 1.0) -> "Meat":
+        parts = (
+            None if b is None else factor * b if a is None else a + factor * b
+            for a, b in zip(self, other)
+        )
+        return Meat._make(parts)
+
+    def times(self, factor: float) -> "Meat":
+        return Meat(np.zeros(())).plus(self, factor)
+
+    def weighted(self, loadings: Array) -> Array:
+        return loadings * self.inner if self.inner.ndim == 1 else loadings @ self.inner
+
+    def variances(self, loadings: Array, levels: Array | slice | None = None) -> Array:
+        """For each row of loadings, plus the mean of a level if any are given."""
+        total = np.einsum("ij,ij->i", self.weighted(loadings), loadings)
+        if levels is not None and self.levels is not None:
+            total += self.levels[levels]
+            if self.across is not None:
+                total += 2 * np.einsum("ij,ij->i", self.across[levels], loadings)
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    kind: str
+    df: int  # for t and F
+    sigma2: float
+    meat: Meat
+    unknown: Meat | None = None  # nonzero for whatever rests on rows where the formula fails
+    reason: str = ""
+
+    @classmethod
+    def classical(cls, estimate: Estimate) -> "Covariance":
+        df = estimate.sums.rows - estimate.solution.rank
+        sigma2 = estimate.sums.ssr / df if df > 0 else np.nan
+        return cls("nonrobust", df, sigma2, unit_meat(estimate).times(sigma2))
+
+    def variances(
+        self, estimate: Estimate, loadings: Array, levels: Array | slice | None = None
+    ) -> Array:
+        total = self.meat.variances(loadings, levels)
+        if self.kind == "nonrobust":
+            return total
+        plain = unit_meat(estimate).variances(loadings, levels)
+        undefined = total < -1e-12 * plain * self.sigma2
+        if self.unknown is not None:
+            undefined |= self.unknown.variances(loadings, levels) > 1e-12 * plain
+        return np.where(undefined, np.nan, np.maximum(total, 0))
+
+    def of_rows(self, estimate: Estimate, block: Block) -> Array:
+        """The variance of each row's prediction."""
+        coordinates, leverage = rowwise.leverages(estimate, block)
+        if self.kind == "nonrobust":
+            return self.sigma2 * leverage
+        return self.variances(estimate, _extended(estimate, coordinates.T, 0.0), block.groups)
+
+    def standard_errors(self, estimate: Estimate) -> Loadings:
+        listed, levels = root_loadings(estimate)
+        size = np.abs(listed).max(axis=1, initial=1e-300)  # whose square might overflow
+        errors = size * np.sqrt(self.variances(estimate, listed / size[:, None]))
+        errors[estimate.aliased] = np.nan
+        if levels is not None:
+            levels = np.sqrt(self.variances(estimate, levels, slice(None)))
+        return Loadings(errors, levels)
+
+
+def unit_meat(estimate: Estimate) -> Meat:
+    """The classical covariance for σ = 1."""
+    weights, inner = estimate.solution.group_weights, np.ones(len(estimate.solution.root))
+    if weights is None:
+        return Meat(inner)
+    levels = 1 / np.where(weights > 0, weights, np.nan)
+    if estimate.baseline is not None:
+        inner = np.append(inner, levels[estimate.baseline])
+    return Meat(inner, None, levels)
+
+
+def _extended(estimate: Estimate, loadings: Array, on_baseline: float | Array) -> Array:
+    if estimate.baseline is None:
+        return loadings
+    return np.column_stack([loadings, np.broadcast_to(on_baseline, len(loadings))])
+
+
+def root_loadings(estimate: Estimate) -> Loadings:
+    """How each coefficient's error depends on the coordinates. A level adds its own mean's."""
+    listed, levels = estimate.loadings(estimate.solution.root)
+    listed = _extended(estimate, listed, np.arange(len(listed)) == 0)
+    return Loadings(listed, None if levels is None else _extended(estimate, levels, -1.0))
+
+
+def two_sided(df: int, t: Array) -> Array:
+    """The p-values of some t statistics."""
+    return 2 * scipy.special.stdtr(df, -np.abs(t))
+
+
+def t_quantile(df: int, alpha: float) -> float:
+    if not (isinstance(alpha, float) and 0 < alpha < 1):
+        raise OptionError(
+            f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}."
+        )
+    return float(-scipy.special.stdtrit(df, alpha / 2)) if df > 0 else np.nan

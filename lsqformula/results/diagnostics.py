@@ -1,0 +1,173 @@
+"""Checks on a least squares fit: influential rows, collinear columns, ill-behaved residuals."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy  # loads scipy.special on first use
+
+from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.linalg.block import Block
+from lsqformula.linalg.precise import EPS, Array
+from lsqformula.results.model import Model, Training
+from lsqformula.solving import rowwise
+from lsqformula.solving.estimate import Estimate
+
+
+def influence(model: Model) -> Any:
+    covariance, estimate = model.require_covariance("influence"), model.estimate
+    sample, df, sigma2 = model.require_rows("influence").sample, model.df_resid(), covariance.sigma2
+    criteria, rank = sample.criteria, estimate.solution.rank
+
+    def formula(block: Block, rows: Batch) -> Array:
+        weights = criteria.weights_of(rows)
+        leverage = np.minimum(rowwise.leverages(estimate, block)[1] * weights, 1.0)
+        room = np.where(leverage < 1 - 1e-10, 1 - leverage, np.nan)
+        standard = rowwise.residuals(estimate)(block, rows)[0] * np.sqrt(weights / room / sigma2)
+        student = standard * np.sqrt((df - 1 or np.nan) / np.maximum(df - standard**2, 0))
+        return np.stack([leverage, standard, student, standard**2 * leverage / room / rank])
+
+    def task(table: Table) -> Array:
+        return rowwise.on_training(estimate, formula, table, criteria, outputs=4)
+
+    return sample.data.by_row(task, ["leverage", "standard_resid", "student_resid", "cooks_d"], {})
+
+
+def _factors(estimate: Estimate) -> tuple[Array, Array, Array]:
+    """The rows of R⁻¹ for the kept, listed columns, scaled to size one; that R; and the scales."""
+    kept = ~estimate.aliased
+    kept[: int(estimate.baseline is not None)] = False
+    inverse = estimate.loadings(estimate.solution.root).listed[kept]
+    sizes = np.abs(inverse).max(axis=1, initial=0.0)
+    inverse /= sizes[:, None]
+    return inverse, np.linalg.inv(inverse), sizes
+
+
+def vif(model: Model) -> pd.Series:
+    model.require_covariance("vif")
+    estimate, design = model.estimate, model.estimate.design
+    solution = estimate.solution
+    inverse, columns, _ = _factors(estimate)
+    variances = (inverse**2).sum(axis=1)
+    if solution.root.offsets is not None and solution.group_weights is not None:
+        means, weights = solution.root.offsets @ columns, solution.group_weights
+        between = (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]
+        squares = (columns**2).sum(axis=0) + (between**2).sum(axis=0)
+    elif design.intercept:
+        squares = (columns[1:] ** 2).sum(axis=0)
+    else:
+        # Columns are centred all the same, as if the constant were one more of them.
+        training = model.require_rows("vif")
+        inside = training.gram.cross[0, 0, : design.layout.size] @ solution.root.matrix
+        outside = 0.0 if model.has_constant else training.solve(solution.kept, target=0).ssr[0]
+        along = inverse @ inside
+        tied = np.abs(along) > 1e-8 * np.linalg.norm(inside)
+        variances += along**2 / outside if outside else np.where(tied, np.inf, 0.0)
+        squares = (columns**2).sum(axis=0) - (inside @ columns) ** 2 / estimate.sums.weight
+    values = np.full(len(design.names), np.inf)
+    kept = np.flatnonzero(~estimate.aliased)[int(estimate.baseline is not None) :]
+    values[kept] = np.where(np.isinf(variances), np.inf, variances * np.maximum(squares, EPS))
+    return pd.Series(values, design.names, name="vif").iloc[int(design.intercept) :]
+
+
+class _Residuals(NamedTuple):
+    """Consecutive weighted residuals: sums of powers 0 to 4, of squared steps, and the two ends."""
+
+    powers: Array
+    steps: float
+    ends: tuple[tuple[float, int], ...]  # each with its series
+
+    def merge(self, other: "_Residuals") -> "_Residuals":
+        if not (self.ends and other.ends):
+            return self if self.ends else other
+        (a, series), (b, next_series) = self.ends[1], other.ends[0]
+        steps = self.steps + other.steps + (a - b) ** 2 * (series == next_series)
+        return _Residuals(self.powers + other.powers, steps, (self.ends[0], other.ends[1]))
+
+
+def _weighted(estimate: Estimate, block: Block) -> Array:
+    """Residuals of unit weight, scaled to a size near one."""
+    solution, sums = estimate.solution, estimate.sums
+    errors = solution.residuals(block)[0] / (np.sqrt(sums.ssr / sums.rows) or 1.0)
+    return errors if block.weights is None else errors * np.sqrt(block.weights)
+
+
+def _residuals(estimate: Estimate, pairs: Iterator[tuple[Block, Batch]]) -> _Residuals:
+    def of(block: Block, rows: Batch) -> _Residuals:
+        r, clock = _weighted(estimate, block), rows.table.clock
+        series = np.zeros(len(r), int) if clock is None else rows.of(clock.series)
+        squares, steps = r * r, np.diff(r) * (series[1:] == series[:-1])
+        powers = np.array([len(r), r.sum(), r @ r, squares @ r, squares @ squares])
+        ends = tuple((r[i], series[i]) for i in (0, -1) if len(r))
+        return _Residuals(powers, steps @ steps, ends)
+
+    return reduce(_Residuals.merge, (of(*pair) for pair in pairs))
+
+
+def _with_squared_residuals(estimate: Estimate, block: Block) -> Block:
+    block.dense[estimate.design.layout.targets[0]] = _weighted(estimate, block) ** 2
+    return block._replace(weights=None)
+
+
+def _breusch_pagan(model: Model, training: Training) -> tuple[float, float]:
+    """Koenker's form: N·R² of the squared residuals on the model's columns and a constant."""
+    estimate, design = model.estimate, model.estimate.design
+    problem = replace(training.problem, rewrite=partial(_with_squared_residuals, estimate))
+    auxiliary, kept = Training(problem, problem.gram()), estimate.solution.kept
+    columns = kept if design.intercept or design.groups else np.append(0, kept)
+    full = auxiliary.solve(columns, absorb=bool(design.groups))
+    constant = auxiliary.solve(np.zeros(1))
+    statistic = estimate.sums.rows * (1 - full.ssr[0] / constant.ssr[0])
+    return statistic, scipy.special.chdtrc(full.rank - 1, statistic) if full.rank > 1 else np.nan
+
+
+@np.errstate(all="ignore")
+def diagnostics(model: Model) -> pd.Series:
+    model.require_covariance("diagnostics")
+    training, estimate = model.require_rows("diagnostics"), model.estimate
+    powers, steps, _ = training.problem.reduce_rows(partial(_residuals, estimate), _Residuals.merge)
+    _, mean, m2, m3, m4 = powers / powers[0]
+    variance = m2 - mean**2
+    skew = (m3 - 3 * mean * m2 + 2 * mean**3) / variance**1.5
+    kurtosis = (m4 - 4 * mean * m3 + 6 * mean**2 * m2 - 3 * mean**4) / variance**2
+    jarque_bera = powers[0] / 6 * (skew**2 + (kurtosis - 3) ** 2 / 4)
+    condition: Any = np.nan
+    if not estimate.design.groups and estimate.solution.rank:
+        inverse, columns, sizes = _factors(estimate)
+        condition = np.linalg.norm(inverse * sizes[:, None], 2) * np.linalg.norm(columns / sizes, 2)
+    breusch_pagan, breusch_pagan_pvalue = _breusch_pagan(model, training)
+    values = {
+        "condition_number": condition,
+        "durbin_watson": steps / powers[2],
+        "breusch_pagan": breusch_pagan,
+        "breusch_pagan_pvalue": breusch_pagan_pvalue,
+        "jarque_bera": jarque_bera,
+        "jarque_bera_pvalue": scipy.special.chdtrc(2, jarque_bera),
+        "skew": skew,
+        "kurtosis": kurtosis,
+    }
+    return pd.Series(values, name="diagnostics", dtype=float)
+
+
+def residual_norm(model: Model, p: float) -> float:
+    """The norm of the unweighted residuals of the rows used."""
+    estimate, sums = model.estimate, model.estimate.sums
+    # A solver leaves residuals this small where the exact ones are zero.
+    zero = 1e-9 * np.sqrt(sums.ssr / sums.weight) + 1e-14 * np.sqrt(sums.response / sums.weight)
+
+    def norm(sizes: Any) -> float:
+        sizes = np.abs(sizes)
+        largest = float(sizes.max(initial=0.0))
+        return largest * float(np.linalg.norm(sizes / largest, p)) if largest else 0.0
+
+    def merge(a: float, b: float) -> float:
+        return norm([a, b]) if p else a + b
+
+    def task(blocks: Iterator[Block]) -> float:
+        errors = (estimate.solution.residual.of(block, precise=True)[0] for block in blocks)
+        return reduce(merge, (norm(r) if p else float((np.abs(r) > zero).sum()) for r in errors))
+
+    return model.require_rows("residual_norm").problem.reduce(task, merge)

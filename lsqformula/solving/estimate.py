@@ -1,0 +1,130 @@
+"""A solution read back through its design, as the coefficients that users see."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from lsqformula.formula.design import Design
+from lsqformula.linalg.block import Combination
+from lsqformula.linalg.gram import Gram
+from lsqformula.linalg.precise import Array, product
+from lsqformula.linalg.solve import Regression
+from lsqformula.parallel import cached_property
+
+
+class Sums(NamedTuple):
+    """Over some rows: their count, Σw, Σwr² and Σwy²."""
+
+    rows: int
+    weight: float
+    ssr: float
+    response: float
+
+    @classmethod
+    def of(cls, design: Design, gram: Gram, ssr: float, which: int = -1) -> "Sums":
+        y, cross = design.layout.targets[which], gram.cross[0]
+        shift = design.shift[y]
+        squares = cross[y, y] + shift * (2 * cross[0, y] + shift * cross[0, 0])
+        return cls(int(gram.count[0]), float(cross[0, 0]), float(ssr), float(squares))
+
+    def merge(self, other: "Sums") -> "Sums":
+        return Sums(self.rows + other.rows, *(a + b for a, b in zip(self[1:], other[1:])))
+
+
+class Loadings(NamedTuple):
+    """Linear functions of θ: of the listed coefficients, and of the eliminated levels' ones."""
+
+    listed: Array
+    levels: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    design: Design
+    solution: Regression
+    sums: Sums
+    pinned: dict[int, float] = field(default_factory=dict)  # coefficients held at a bound
+
+    @cached_property
+    def baseline(self) -> int | None:
+        """The eliminated category's baseline: the first level with rows, if its own has none."""
+        piece, weights = self.design.eliminated, self.solution.group_weights
+        if piece is None or weights is None or not self.design.intercept:
+            return None
+        picks = piece.codings[0].picks
+        assert picks is not None
+        own = int(np.count_nonzero(picks == np.arange(len(picks))))
+        return own if weights[own] else int(np.argmax(weights > 0))
+
+    @property
+    def coordinates(self) -> int:
+        """How many orthonormal coordinates a covariance has; the baseline's mean is one."""
+        return len(self.solution.root) + (self.baseline is not None)
+
+    def loadings(self, combination: Combination, low: Array | None = None) -> Loadings:
+        """Combinations of a block's shifted columns, as coefficients of the design's own."""
+        design, matrix = self.design, combination.matrix
+        scale, positions = design.scale, design.positions
+        if not (design.moved or design.centred_powers or design.groups):
+            return Loadings(matrix.take(positions, axis=0), None)
+
+        def times(rows: Array, columns: Array | slice) -> Array:
+            if low is None:
+                return rows @ matrix[columns]
+            head, tail = product(rows, matrix[columns])
+            return head + (tail + rows @ low[columns])
+
+        listed = matrix[positions] * scale[positions, None]
+        to_constant = -design.shift * scale
+        to_constant[0] = 1.0
+        for columns, change in design.centred_powers:
+            to_constant[columns] += change[0] * scale[columns]
+            at = int(np.argmax(positions == columns.start))
+            listed[at : at + len(change) - 1] = times(change[1:] * scale[columns], columns)
+        involved = np.flatnonzero(to_constant)
+        constant = times(to_constant[None, involved], involved)[0]
+        levels = None if combination.offsets is None else -combination.offsets
+        if levels is not None and self.baseline is not None:
+            constant, levels = constant + levels[self.baseline], levels - levels[self.baseline]
+        elif levels is not None:
+            levels += constant
+        if design.intercept:
+            listed[0] = constant
+        return Loadings(listed, levels)
+
+    @cached_property
+    def aliased(self) -> Array:
+        """A mask of the listed coefficients."""
+        mask = np.zeros(self.design.layout.size, bool)
+        mask[self.solution.aliased] = True
+        return mask[self.design.positions]
+
+    @cached_property
+    def theta(self) -> Loadings:
+        """The coefficients, with NaN where nothing determines them."""
+        solution = self.solution
+        low = None if solution.low is None else -solution.low
+        listed, levels = self.loadings(-solution.residual, low)
+        listed = np.where(self.aliased, np.nan, listed[:, 0] + 0.0)
+        listed[list(self.pinned)] = list(self.pinned.values())
+        if levels is not None and solution.group_weights is not None:
+            levels = np.where(solution.group_weights > 0, levels[:, 0], np.nan)
+        return Loadings(listed, levels)
+
+    def joined(self, parts: Loadings) -> Array:
+        """One value for each coefficient, in the order of their names."""
+        piece, at = self.design.eliminated, self.design.eliminated_at
+        if piece is None or parts.levels is None:
+            return parts.listed
+        levels = parts.levels[piece.codings[0].picks]
+        return np.concatenate([parts.listed[:at], levels, parts.listed[at:]])
+
+
+def misplaces_powers(design: Design, solution: Regression) -> bool:
+    """Whether a power is aliased before a kept one, which a shifted basis cannot express."""
+    for columns, _ in design.centred_powers if len(solution.aliased) else ():
+        aliased = np.isin(np.arange(columns.start, columns.stop), solution.aliased)
+        if (aliased[:-1] > aliased[1:]).any():
+            return True
+    return False
