@@ -1,0 +1,56 @@
+"""Models saved by release 0.1.0 open and give its numbers, and so do the same fits made today."""
+
+import functools
+import json
+
+import pandas as pd
+import pytest
+from reference.released.cases import CASES, CONTEXT, FOLDER, fitted, results
+from references import close
+
+import lsqformula as lsq
+
+pytestmark = pytest.mark.filterwarnings("ignore::lsqformula.LsqWarning")
+RELEASED = json.loads((FOLDER / "results.json").read_text())
+# An iteration's answer is only as close as its stopping rule.
+TOLERANCES = {"huber": 1e-6, "svr": 1e-6}
+
+
+def released(name):
+    return {key: pd.DataFrame(**record) for key, record in RELEASED[name].items()}
+
+
+@functools.cache
+def results_of(name, origin):
+    if origin == "fitted":
+        return results(fitted(CASES[name]), CASES[name])
+    return results(lsq.load(FOLDER / "models" / f"{name}.json", context=CONTEXT), CASES[name])
+
+
+def assert_as_released(found, name, tolerance):
+    for key, expected in released(name).items():
+        if key != "forecast_interval":
+            assert list(map(str, found[key].index)) == list(expected.index), key
+            # Tables may gain columns.
+            close(found[key].rename(columns=str)[expected.columns], expected, tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_model_gives_its_numbers(name):
+    assert_as_released(results_of(name, "loaded"), name, 1e-9)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_fit_gives_the_released_numbers(name):
+    assert_as_released(results_of(name, "fitted"), name, TOLERANCES.get(name, 1e-8))
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.forecast])
+def test_forecast_intervals_are_as_released_at_first_and_not_much_narrower_later(name):
+    """Release 0.1.0 left out how the error in θ compounds, which begins at the second step."""
+    before = released(name)["forecast_interval"]
+    now = results_of(name, "loaded")["forecast_interval"]
+    close(now.iloc[0], before.iloc[0], 1e-8)
+    close(now, results_of(name, "fitted")["forecast_interval"], 1e-8)
+    widths = [(frame["upper"] - frame["lower"]).to_numpy() for frame in (before, now)]
+    assert (widths[1] > 0.95 * widths[0]).all()
