@@ -1,16 +1,40 @@
-"""Linear statements about coefficients, such as "beds = 0, area >= 2*condo"."""
+"""Text about coefficients: linear statements such as "beds = 0, area >= 2*condo", and functions
+such as "-a / (2*b)".
+
+A coefficient's name can hold any symbol, so names are found first and replaced by `c0`, `c1` and
+so on. What remains is Python's arithmetic.
+"""
 
 import ast
+import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import permutations
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lsqformula.data.dtypes import Array
 from lsqformula.errors import FormulaError, nearest
 
 Linear = dict[int | None, float]  # coefficient's position, or None for the constant, to its weight
 _RELATION = re.compile(r"(<=|>=|==|=|<|>)")
-_SYMBOL = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.])|[-+*/(),<>=]")
-_WORD = re.compile(r"[\w.]+(?:\([^()]*\))?(?:\[[^\]]*\])?|.")
+_SYMBOL = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.])|[-+*/^(),<>=]")
+_WORD = re.compile(r"[\w.]+(?:\([^()]*\))?(?:\[[^\]]*\])?(?::[\w.]+)*|.")
+_FUNCTIONS = ["exp", "expm1", "log", "log2", "log10", "log1p", "sqrt", "abs", "sin", "cos", "tan"]
+_CALL = re.compile(rf"(?:np\.)?({'|'.join(_FUNCTIONS)})\s*\(")
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+}
+_UNREADABLE = SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError
+# An interaction of up to this many factors is found in any order.
+_REORDERED = 4
 
 
 class Statement(NamedTuple):
@@ -22,43 +46,133 @@ class Statement(NamedTuple):
     equality: bool
 
 
-def read(statements: str | Iterable[str], names: Sequence[str]) -> list[Statement]:
-    """Parse statements about the named coefficients. Spaces inside a name do not matter."""
-    several = isinstance(statements, Iterable) and not isinstance(statements, str)
-    texts: list[Any] = list(statements) if several else [statements]
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise FormulaError("Give statements as text, such as 'beds = 0, area = 2*condo'.")
-    exact = {name: i for i, name in enumerate(names)}
-    known = {_tight(name): i for name, i in exact.items()} | exact
-    lengths = sorted({len(name) for name in known}, reverse=True)
+class Function(NamedTuple):
+    """A function of θ at the estimate: its value, and its derivative in each coefficient."""
+
+    text: str
+    value: float
+    gradient: dict[int, float]
+
+
+def read(
+    statements: str | Iterable[str],
+    names: Sequence[str],
+    terms: Mapping[str, Sequence[int]] | None = None,
+) -> list[Statement]:
+    """Parse statements about the named coefficients. Spaces inside a name do not matter.
+
+    `terms` gives the positions of each term's coefficients. A term's name says that all are zero.
+    """
+    terms = terms or {}
+    whole = [term for term in terms if term not in names]
     found = []
-    for text in texts:
-        code, shown = "", ""
-        for token, source in [*_tokens(text, known, lengths, names), (",", "")]:
-            if token != ",":
-                code, shown = code + token, shown + source
+    for code, text in _clauses(statements, [*names, *whole], "'beds = 0, area = 2*condo'"):
+        for statement in _statements(code, text):
+            last = max(statement.weights)
+            if last < len(names):
+                found.append(statement)
                 continue
-            found += _statements(code, shown.strip())
-            code, shown = "", ""
+            term = whole[last - len(names)]
+            if len(statement.weights) > 1 or statement.value or not statement.equality:
+                raise FormulaError(
+                    f"{term} is a whole term, so it can only be tested against zero. In {text!r}, "
+                    "name one of its coefficients."
+                )
+            found += [Statement(names[i], {i: 1.0}, 0.0, True) for i in terms[term]]
     return found
 
 
-def _tight(text: str) -> str:
+def functions(texts: str | Iterable[str], names: Sequence[str], theta: Array) -> list[Function]:
+    """Parse functions of the named coefficients, and differentiate each at θ."""
+    found = []
+    for code, text in _clauses(texts, names, "'-a / (2*b)'"):
+        involved = sorted({int(i) for i in re.findall(r" c(\d+) ", code)})
+        if not involved:
+            raise FormulaError(f"{text!r} says nothing about any coefficient.")
+        # f(θ + ih) has the imaginary part h·f'(θ). Nothing is subtracted, so h can be tiny.
+        at = theta[involved]
+        steps = 1e-20 * np.where(at == 0, 1.0, np.abs(at))
+        try:
+            tree = ast.parse(code.strip(), mode="eval").body
+            with np.errstate(all="ignore"):
+                value = _value(tree, dict(zip(involved, at)))
+                moved = _value(tree, dict(zip(involved, at[:, None] + 1j * np.diag(steps))))
+        except _UNREADABLE:
+            raise FormulaError(
+                f"Cannot read {text!r}. Write arithmetic in the coefficients, with no '='. The "
+                f"functions are {', '.join(_FUNCTIONS)}."
+            ) from None
+        found.append(Function(text, float(value), dict(zip(involved, moved.imag / steps))))
+    return found
+
+
+def _value(tree: ast.expr, theta: Mapping[int, Any]) -> Any:
+    match tree:
+        case ast.Constant(value=int() | float() as value):
+            return np.float64(value)
+        case ast.Name(id=name):
+            return theta[int(name[1:])]
+        case ast.UnaryOp(op=op, operand=operand):
+            return _OPERATORS[type(op)](_value(operand, theta))
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)](_value(left, theta), _value(right, theta))
+        case ast.Call(func=ast.Name(id=name), args=[argument], keywords=[]) if name in _FUNCTIONS:
+            inner = _value(argument, theta)
+            return inner * np.sign(inner.real) if name == "abs" else getattr(np, name)(inner)
+    raise ValueError("not arithmetic")
+
+
+def _clauses(given: Any, names: Sequence[str], example: str) -> Iterator[tuple[str, str]]:
+    """The parts between commas of one or several texts: each as Python, and as it was written."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    texts: list[Any] = list(given) if several else [given]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise FormulaError(f"Give statements as text, such as {example}.")
+    known = {other: i for i, name in enumerate(names) for other in spellings(name)}
+    known |= {name: i for i, name in enumerate(names)}
+    for text in texts:
+        code, shown = "", ""
+        for token, source in [*_tokens(text, known, names), (",", "")]:
+            if token != ",":
+                code, shown = code + token, shown + source
+                continue
+            yield code, shown.strip()
+            code, shown = "", ""
+
+
+def tight(text: str) -> str:
+    """A name without the spaces and the choice of quotes that make no difference to it."""
     return "".join(text.split()).replace('"', "'")
 
 
-def _tokens(
-    text: str, known: dict[str, int], lengths: list[int], names: Sequence[str]
-) -> Iterator[tuple[str, str]]:
+def spellings(name: str) -> list[str]:
+    """A name's tight spellings: one for each order of an interaction's factors."""
+    if ":" not in name:
+        return [tight(name)]
+    factors, depth = [""], 0
+    for symbol in tight(name):
+        depth += (symbol in "([{") - (symbol in ")]}")
+        if symbol == ":" and not depth:
+            factors.append("")
+        else:
+            factors[-1] += symbol
+    orders = permutations(factors) if len(factors) <= _REORDERED else [tuple(factors)]
+    return [":".join(order) for order in orders]
+
+
+def _tokens(text: str, known: dict[str, int], names: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Python tokens, in which coefficient i is `ci`, each with the text that it came from."""
-    at = 0
+    at, longest = 0, max(map(len, known), default=0)
     while at < len(text):
+        match, call = _name_at(text, at, known, longest), _CALL.match(text, at)
         if text[at].isspace():
             token, end = " ", at + 1
-        elif (match := _name_at(text, at, known, lengths)) is not None:
+        elif call and (match is None or match[1] < call.end()):
+            token, end = f"{call[1]}(", call.end()
+        elif match is not None:
             token, end = f" c{match[0]} ", match[1]
         elif symbol := _SYMBOL.match(text, at):
-            token, end = symbol[0], symbol.end()
+            token, end = symbol[0].replace("^", "**"), symbol.end()
         else:
             word = _WORD.match(text, at)
             name = word[0] if word and text[at] != "`" else text[at:].split("`")[1]
@@ -69,18 +183,16 @@ def _tokens(
         at = end
 
 
-def _name_at(
-    text: str, at: int, known: dict[str, int], lengths: list[int]
-) -> tuple[int, int] | None:
+def _name_at(text: str, at: int, known: dict[str, int], longest: int) -> tuple[int, int] | None:
     """The longest name that starts here, and where it ends."""
-    for end in range(min(len(text), at + 2 * lengths[0] + 8), at, -1):
+    for end in range(min(len(text), at + 2 * longest + 8), at, -1):
         piece = text[at:end]
-        if piece[-1].isspace() or re.fullmatch(r"[\w.]{2}", text[end - 1 : end + 1]):
+        if piece[-1].isspace() or re.fullmatch(r"[\w.][\w.:]", text[end - 1 : end + 1]):
             continue
         if _SYMBOL.fullmatch(piece):  # a number, unless in backticks
             continue
         unquoted = piece[1:-1] if piece[0] == piece[-1] == "`" else piece
-        for spelling in (piece, _tight(piece), unquoted, _tight(unquoted)):
+        for spelling in (piece, tight(piece), unquoted, tight(unquoted)):
             if spelling in known:
                 return known[spelling], end
     return None
@@ -92,7 +204,7 @@ def _statements(code: str, text: str) -> list[Statement]:
         parts += ["=", "0"]
     try:
         sides = [_linear(ast.parse(part.strip(), mode="eval").body) for part in parts[::2]]
-    except (SyntaxError, ValueError, ArithmeticError, RecursionError, MemoryError):
+    except _UNREADABLE:
         raise FormulaError(
             f"Cannot read {text!r}. Write sums of numbers times coefficients, joined by =, <= or "
             ">=."

@@ -3,14 +3,20 @@
 import html
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 WIDTH = 100
-_LABEL_WIDTH = 40
+_WIDEST_CELL, _NARROWEST_LABEL = 40, 18
+_LEAST_P = 1e-300  # about where float64 runs out
+# A number, perhaps in brackets or with stars, cut at its decimal point.
+_NUMBER = re.compile(r"([(<]?-?\d[\d,]*)((?:\.\d+)?(?:e[-+]\d+)?\)?\**)")
+# Stand-ins for padding and for a line, which tabulate would strip. No visible text holds them.
+_PAD, _RULE = "\ue000", "\ue001"
 _LATEX = str.maketrans(
     {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
     | {symbol: f"{{{symbol}}}" for symbol in "[]*"}
@@ -24,6 +30,8 @@ class TextTable(NamedTuple):
 
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
+    decimal: bool = False  # align numbers on their decimal points, not on their last digits
+    rules: Sequence[int] = ()  # the rows that have a line above them
 
 
 def number(value: Any, digits: int = 6) -> str:
@@ -33,6 +41,11 @@ def number(value: Any, digits: int = 6) -> str:
     if isinstance(value, int | np.integer):
         return f"{value:,}"
     return "NaN" if np.isnan(value) else f"{value:.{digits}g}"
+
+
+def p_value(value: float, digits: int = 3) -> str:
+    """A p-value, which is never zero however far it underflows."""
+    return f"<{_LEAST_P:g}" if value < _LEAST_P else number(value, digits)
 
 
 def _visible(text: object) -> str:
@@ -48,37 +61,92 @@ def _latex(text: str) -> str:
     return text.translate(_LATEX).replace("--", "-{}-")
 
 
-def _render(table: TextTable, style: str, escape: Any) -> str:
+def _latex_number(text: str) -> str:
+    """Part of a number, with a true minus sign and raised stars."""
+    text = re.sub(r"[-<]", r"\\ensuremath{\g<0>}", text)
+    return re.sub(r"\*+", r"\\ensuremath{^{\g<0>}}", text)
+
+
+def _aligned(cells: Sequence[str], space: str) -> list[str]:
+    """A column with its numbers padded on the right, so that their decimal points line up."""
+    numbers = [_NUMBER.fullmatch(cell) for cell in cells]
+    longest = max((len(found[2]) for found in numbers if found), default=0)
+    return [
+        cell + space * (longest - len(found[2])) if found else cell
+        for cell, found in zip(cells, numbers)
+    ]
+
+
+def _wrapped(text: str, width: int) -> str:
+    return text if len(text) <= width else "\n".join(textwrap.wrap(text, width))
+
+
+def _render(style: str, escape: Callable[[str], str], table: TextTable, labels: int = 0) -> str:
+    """A table in one of tabulate's styles. `labels` is a width to wrap the first column at."""
     from tabulate import tabulate  # slow to import
 
-    rows = [[escape(_visible(cell)) for cell in row] for row in table.rows]
+    columns = [[_visible(cell) for cell in column] for column in zip(*table.rows)]
+    if table.decimal:
+        columns[1:] = [_aligned(column, _PAD) for column in columns[1:]]
+    rows = [list(map(escape, row)) for row in zip(*columns)]
     headers = [escape(_visible(cell)) for cell in table.headers]
+    if style == "simple":
+        for first, row in zip([table.headers[0], *(r[0] for r in table.rows)], [headers, *rows]):
+            row[0] = _wrapped(_visible(first), labels - 2 * (row is headers))
+        for at in sorted(table.rules, reverse=True):
+            rows.insert(at, [_RULE, *[""] * (len(headers) - 1)])
     align = ("left", *["right"] * (len(headers) - 1)) if rows else None
-    return str(tabulate(rows, headers, style, disable_numparse=True, colalign=align))
+    text = str(tabulate(rows, headers, style, disable_numparse=True, colalign=align))
+    if style != "simple":
+        return text.replace(_PAD, "&#8199;" if style == "unsafehtml" else " ")  # a digit's width
+    lines = text.replace(_PAD, " ").split("\n")
+    rule = next((line for line in lines if not line.strip("- ")), "")
+    return "\n".join(rule if line.startswith(_RULE) else line.rstrip() for line in lines)
 
 
-def _fitted(table: TextTable) -> Iterable[str]:
-    """A table as text, its columns split over several tables if they are too wide together."""
+def _tabular(table: TextTable) -> str:
+    """A booktabs table. A decimal column is two columns that meet at the point."""
 
-    def wrapped(text: str) -> str:
-        return text if len(text) <= _LABEL_WIDTH else "\n".join(textwrap.wrap(text, _LABEL_WIDTH))
+    def cell(text: str) -> str:
+        found = _NUMBER.fullmatch(text)
+        if found:
+            return (" & " if table.decimal else "").join(map(_latex_number, found.groups()))
+        text = _latex(_visible(text))
+        return rf"\multicolumn{{2}}{{c}}{{{text}}}" if table.decimal else text
+
+    def line(row: Sequence[str]) -> str:
+        return " & ".join([_latex(_visible(row[0])), *map(cell, row[1:])]) + r" \\"
+
+    columns = ("r@{}l" if table.decimal else "r") * (len(table.headers) - 1)
+    lines = [rf"\begin{{tabular}}{{l{columns}}}", r"\toprule", line(table.headers)]
+    for at, row in enumerate(table.rows):
+        lines += [r"\midrule"] * (at == 0 or at in table.rules) + [line(row)]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def _within_width(table: TextTable) -> Iterable[str]:
+    """A table as text. Labels wrap to make room, and only then are the columns split up."""
 
     def width_of(header: str, *cells: str) -> int:
         # tabulate pads a header by two, and sets columns two apart.
-        widest = max([len(_visible(header)) + 2, *(len(_visible(cell)) for cell in cells)])
-        return min(widest, _LABEL_WIDTH + 2) + 2
+        shown = _aligned(cells, " ") if table.decimal else cells
+        widest = max([len(_visible(header)) + 2, *(len(_visible(cell)) for cell in shown)])
+        return min(widest, _WIDEST_CELL + 2) + 2
 
-    widths = list(map(width_of, table.headers, *table.rows))
-    groups, room = [[0]], WIDTH + 2 - widths[0]
-    for i, width in enumerate(widths[1:], 1):
+    labels, *widths = map(width_of, table.headers, *table.rows)
+    if (room := WIDTH + 2 - sum(widths)) >= _NARROWEST_LABEL:
+        labels = min(labels, room)
+    groups, room = [[0]], WIDTH + 2 - labels
+    for i, width in enumerate(widths, 1):
         if width > room:
             groups.append([0])
-            room = WIDTH + 2 - widths[0]
+            room = WIDTH + 2 - labels
         groups[-1].append(i)
         room -= width
     for group in groups:
-        rows = [[row[i] for i in group] for row in table.rows]
-        yield _render(TextTable([table.headers[i] for i in group], rows), "simple", wrapped)
+        headers, *rows = ([row[i] for i in group] for row in (table.headers, *table.rows))
+        part = table._replace(headers=headers, rows=rows)
+        yield _render("simple", partial(_wrapped, width=_WIDEST_CELL), part, labels - 2)
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,40 +162,52 @@ class Summary:
 
     title: str
     parts: Sequence[str | TextTable]
+    label: str | None = None  # if not None, LaTeX floats the report as a numbered table
 
     def __str__(self) -> str:
         blocks: list[str] = []
         for part in (self.title, *self.parts):
             if isinstance(part, TextTable):
-                blocks += _fitted(part)
+                blocks += _within_width(part)
             else:
                 blocks.append(textwrap.fill(_visible(part), WIDTH))
         return "\n\n".join(blocks)
 
     __repr__ = __str__
 
-    def _joined(self, style: str, escape: Any, title: str, paragraph: str) -> str:
-        blocks = [title.format(escape(_visible(self.title)))]
-        for part in self.parts:
-            if isinstance(part, TextTable):
-                blocks.append(_render(part, style, escape))
-            else:
-                blocks.append(paragraph.format(escape(_visible(part))))
-        return "\n\n".join(blocks)
+    def _blocks(
+        self, render: Callable[[TextTable], str], escape: Callable[[str], str], paragraph: str
+    ) -> list[str]:
+        return [
+            render(part)
+            if isinstance(part, TextTable)
+            else paragraph.format(escape(_visible(part)))
+            for part in self.parts
+        ]
 
     def to_html(self) -> str:
         """The report as an HTML fragment."""
-        body = self._joined("unsafehtml", html.escape, "<p><strong>{}</strong></p>", "<p>{}</p>")
+        title = f"<p><strong>{html.escape(_visible(self.title))}</strong></p>"
+        blocks = self._blocks(partial(_render, "unsafehtml", html.escape), html.escape, "<p>{}</p>")
+        body = "\n\n".join([title, *blocks])
         # The classes keep a notebook from reading dollar signs as mathematics.
         return f'<div class="lsq tex2jax_ignore mathjax_ignore">\n{body}\n</div>'
 
     def to_markdown(self) -> str:
         """The report as Markdown, with pipe tables."""
-        return self._joined("pipe", _markdown, "**{}**", "{}")
+        blocks = self._blocks(partial(_render, "pipe", _markdown), _markdown, "{}")
+        return "\n\n".join([f"**{_markdown(_visible(self.title))}**", *blocks])
 
     def to_latex(self) -> str:
-        """The report as a LaTeX fragment that needs no extra package."""
-        return self._joined("latex_raw", _latex, r"\noindent\textbf{{{}}}", r"\noindent {}")
+        """The report as a LaTeX fragment, for a document that uses the package booktabs."""
+        title = _latex(_visible(self.title))
+        if self.label is None:
+            blocks = [rf"\textbf{{{title}}}", *self._blocks(_tabular, _latex, "{}")]
+            return "\n\n".join(rf"\smallskip\noindent {block}" for block in blocks)
+        caption = rf"\caption{{{title}}}" + (rf"\label{{{self.label}}}" if self.label else "")
+        blocks = self._blocks(_tabular, _latex, r"\par\smallskip{{\footnotesize {}\par}}")
+        opening = [r"\begin{table}[htbp]", r"\centering", caption, r"\smallskip"]
+        return "\n".join([*opening, *blocks, r"\end{table}"])
 
     def _repr_html_(self) -> str:
         return self.to_html()
