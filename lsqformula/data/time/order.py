@@ -18,16 +18,19 @@ class Timing(NamedTuple):
     """How to put rows in order. `distinct` refuses a time that repeats within a series."""
 
     time: str | None
-    panel: str | None
+    panel: Any  # the columns that tell series apart, as a tuple
     reach: int = 0
     distinct: bool = False
     learned: Calendar | None = None
+    step: Any = None
 
 
 def in_time_order(
     source: Frame, timing: Timing
 ) -> tuple[Frame, Array | None, Clock, dict[str, int]]:
     """The sorted rows, where each came from, their clock, and how many lack a time or a series."""
+    if isinstance(timing.panel, tuple):
+        timing = timing._replace(panel=timing.panel[0] if timing.panel else None)
     times, series = _times(source, timing), None
     if timing.panel is not None:
         series = dtypes.factorize(source.columns[timing.panel], timing.panel)
