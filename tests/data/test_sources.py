@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import dask.dataframe as dd
 import distributed
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -22,6 +23,7 @@ from lsqformula.formula import statistics as summaries
 
 CUTS = [0, 0, 90, 90, 91, 260, 400]
 KINDS = ["polars", "arrow", "scan", "dataset", "file", "folder", "glob", "function", "dask"]
+KINDS += ["duckdb"]
 LEARNED = (
     "y ~ g + C(k) + scale(x) + poly(z, 3) + bs(w, df=5) + cr(firm, df=4, constraints='center')"
 )
@@ -54,6 +56,7 @@ def source_of(kind, data, folder):
         "arrow": lambda: pa.Table.from_pandas(data),
         "scan": lambda: pl.scan_parquet(files),
         "dataset": lambda: pyarrow.dataset.dataset(files),
+        "duckdb": lambda: duckdb.connect().read_parquet(files),
         "file": lambda: folder / "_whole",
         "folder": lambda: folder,
         "glob": lambda: str(folder / "part.*.parquet"),
@@ -263,7 +266,7 @@ def test_rows_may_change_order_unless_their_positions_matter(frame):
 def test_a_function_that_returns_one_iterator_twice_is_refused(frame):
     chunks = iter([frame[:200], frame[200:]])
     with pytest.raises(lsq.DataError, match="same iterator"):
-        lsq.fit("y ~ x", lambda: chunks)
+        lsq.fit("y ~ x", lambda: chunks).resid.compute()
 
 
 @pytest.mark.parametrize("kind", ["file", "function", "dask"])
@@ -313,7 +316,7 @@ def test_a_resumed_reader_is_noticed_even_if_chunks_start_alike(frame):
     data.loc[::100, ["x", "y"]] = 0
     reader = (data[start : start + 100] for start in range(0, 400, 100))
     with pytest.raises(lsq.DataError, match="differs between passes"):
-        lsq.fit("y ~ x", lambda: (chunk for chunk in reader))
+        lsq.fit("y ~ x", lambda: (chunk for chunk in reader), cov_type="HC1")
 
 
 def test_dask_results_by_row_after_set_index(frame, tmp_path):

@@ -1,89 +1,249 @@
-"""What polars and pyarrow can open: tables, scans, datasets and Parquet paths."""
+"""Data that arrives as Arrow: tables, polars frames and queries, datasets and streams.
 
-import os
-from collections.abc import Collection, Iterator
+A column is converted to pandas only if a formula reads it.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lsqformula.data.sources.arrow_frames import in_memory, pa, stored_dates, visible_names
+import pandas as pd
+
 from lsqformula.data.sources.base import PARTITION_ROWS, LazySource
 from lsqformula.data.sources.frames import Frame
-from lsqformula.data.sources.parquet import Parquet, check_types
 from lsqformula.data.sources.streams import Stream
 from lsqformula.errors import DataError, require
 
+pa = require("pyarrow", "arrow")
+# This makes pandas register its Arrow types. Until then, stored periods are read as integers.
+pa.array(pd.array([], "period[D]"))
+# Types that files may mix in one column.
+_ALIKE = dict.fromkeys(("int", "uint", "halffloat", "float", "decimal", "bool"), "double")
+_ALIKE["timestamp"] = "date"
 
-def open_source(data: Any) -> Frame | LazySource | None:
-    if isinstance(data, str | os.PathLike):
-        return Parquet.at(os.fspath(data))
-    if type(data).__name__ == "LazyFrame":
-        return _scan(data)
-    if hasattr(data, "get_fragments"):
+
+class PandasNotes:
+    """What pandas noted in a schema about the frame that it wrote."""
+
+    def __init__(self, schema: Any) -> None:
+        notes = schema.pandas_metadata or {}
+        index = notes.get("index_columns", [])
+        self._metadata = schema.metadata
+        self.range = None  # unless it was the default one
+        for entry in index:
+            if isinstance(entry, dict) and (entry["start"] or entry["step"] != 1 or entry["name"]):
+                self.range = pd.RangeIndex(*(entry[k] for k in ("start", "stop", "step")))
+                self.range.name = entry["name"]
+        self.columns = {note.get("field_name"): note for note in notes.get("columns", [])}
+        self.index_columns = [name for name in schema.names if name in index]
+        self.names = {name: None for name in schema.names if name not in self.index_columns}
+
+    def stored_range(self, rows: int) -> pd.RangeIndex | None:
+        """An index that was a range. As in pandas, it counts only if it has all the rows."""
+        return self.range if self.range is not None and len(self.range) == rows else None
+
+    def frame(self, table: Any, numbering: pd.RangeIndex, label: str, stored: bool) -> Frame:
+        """A table or batch, with the index among its columns, or else with `numbering`.
+
+        Parquet keeps only categories of text, so the others are restored if it was `stored`.
+        """
+
+        def read(name: str) -> pd.Series:
+            if table.schema.names.count(name) > 1:
+                raise DataError(f"There are several columns named {name!r}. Rename them.")
+            series = _series(table.column(name), table.schema.field(name))
+            if stored and self.columns.get(name, {}).get("pandas_type") == "categorical":
+                return _as_category(series)
+            return series
+
+        index = numbering
+        if self.index_columns:
+            levels = table.select(self.index_columns).replace_schema_metadata(self._metadata)
+            index = levels.to_pandas().index
+        names = {name: None for name in table.schema.names if name not in self.index_columns}
+        return Frame(names, index, read, label)
+
+
+def _series(column: Any, field: Any) -> pd.Series:
+    kind = column.type
+    if (pa.types.is_integer(kind) and not column.null_count) or pa.types.is_floating(kind):
+        return pd.Series(column.to_numpy(zero_copy_only=False), copy=False)
+    if pa.types.is_dictionary(kind):
+        series = column.cast(_for_pandas(kind)).to_pandas()
+        # polars numbers categories as it meets them; only an Enum's order is the user's.
+        unordered = any(key.startswith(b"_PL_CATEGORICAL") for key in field.metadata or ())
+        return _sorted(series) if unordered else series
+    if pa.types.is_temporal(kind) or isinstance(kind, pa.BaseExtensionType):
+        return column.to_pandas(date_as_object=False)
+    return pd.Series(pd.arrays.ArrowExtensionArray(column.cast(_for_pandas(kind))))
+
+
+def _for_pandas(kind: Any) -> Any:
+    """The nearest type that pandas can hold: it takes no string views or unsigned codes."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), _for_pandas(kind.value_type), kind.ordered)
+    return pa.large_string() if pa.types.is_string_view(kind) else kind
+
+
+def _as_category(series: pd.Series) -> pd.Series:
+    if isinstance(series.dtype, pd.ArrowDtype):
+        series = series.astype(object).where(series.notna(), None)
+    return series.astype("category")
+
+
+def _sorted(series: pd.Series) -> pd.Series:
+    return series.cat.reorder_categories(series.dtype.categories.sort_values())
+
+
+def open_source(data: Any) -> Frame | LazySource:
+    """Queries and datasets are run for each pass. Any other stream is read once, into memory."""
+    if hasattr(type(data), "collect_batches"):
+        return _polars_query(data)
+    if hasattr(type(data), "get_fragments"):
         return _dataset(data)
-    if isinstance(data, pa.RecordBatchReader):
-        raise DataError(
-            "A RecordBatchReader can be read only once. Pass a function that opens a new one."
-        )
-    return in_memory(data)
+    if type(data).__module__.lstrip("_").startswith("duckdb"):
+        return _duckdb_query(data)
+    if _is_polars_frame(data):
+        return _polars_frame(data, "the data", 0)
+    with _running("the Arrow stream"):
+        return _table_frame(_reader(data).read_all(), "the data", 0)
 
 
-def _scan(query: Any) -> Stream:
-    polars = require("polars", "polars")
+def frames_of(data: Any, label: str, start: int = 0) -> Iterator[Frame]:
+    """The partitions of anything with the stream interface, with rows numbered from `start`."""
+    if _is_polars_frame(data):
+        yield _polars_frame(data, label, start)
+        return
+    with _running(label), _reader(data) as batches:
+        for table in _joined(batches):
+            yield _table_frame(table, label, start)
+            start += len(table)
 
-    @contextmanager
-    def running() -> Iterator[None]:
-        try:
-            yield
-        except polars.exceptions.PolarsError as error:
-            raise DataError(
-                f"The polars query failed: {error}. If a Parquet file is damaged, pass the path "
-                "to lsq.fit to have it named."
-            ) from error
 
-    with running():
+def _reader(data: Any) -> Any:
+    if isinstance(data, pa.RecordBatch):
+        data = pa.Table.from_batches([data])
+    if isinstance(data, pa.Table):
+        return data.to_reader()
+    try:
+        return pa.RecordBatchReader.from_stream(data)
+    except pa.ArrowInvalid as error:
+        raise DataError(f"The {type(data).__name__} is not a table: {error}.") from error
+
+
+def _joined(batches: Iterable[Any]) -> Iterator[Any]:
+    """Tables of about a partition's size, since each partition has a fixed cost."""
+    held, rows = [], 0
+    for batch in batches:
+        held.append(batch)
+        rows += len(batch)
+        if rows >= PARTITION_ROWS:
+            yield pa.Table.from_batches(held)
+            held, rows = [], 0
+    if held:
+        yield pa.Table.from_batches(held)
+
+
+def _table_frame(table: Any, label: str, start: int) -> Frame:
+    notes = PandasNotes(table.schema)
+    numbering = notes.stored_range(len(table))
+    if numbering is None:
+        numbering = pd.RangeIndex(start, start + len(table))
+    return notes.frame(table, numbering, label, stored=False)
+
+
+@contextmanager
+def _running(what: str, *errors: type[Exception], remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, *errors) as error:
+        raise DataError(f"Cannot read {what}: {str(error).rstrip('.')}.{remedy}") from error
+
+
+def _is_polars_frame(data: Any) -> bool:
+    return type(data).__module__.startswith("polars") and type(data).__name__ == "DataFrame"
+
+
+def _polars_frame(data: Any, label: str, start: int) -> Frame:
+    data = data.clone()
+
+    def read(name: str) -> pd.Series:
+        column = data[name].to_arrow()
+        series = _series(column, pa.field(name, column.type))
+        return _sorted(series) if str(data[name].dtype).startswith("Categorical") else series
+
+    return Frame(dict.fromkeys(data.columns), pd.RangeIndex(start, start + len(data)), read, label)
+
+
+def _polars_query(query: Any) -> Stream:
+    polars, label = require("polars", "polars"), "the polars query"
+    remedy = " If a Parquet file is damaged, pass the path to lsq.fit to have it named."
+    with _running(label, polars.exceptions.PolarsError, remedy=remedy):
         order = query.collect_schema().names()
 
     def read(names: Collection[str]) -> Iterator[Frame]:
         # By position, as a name like "^a$" would be a pattern.
-        chosen = query.select([polars.nth(order.index(name)) for name in names])
-        with running():
+        chosen, start = query.select([polars.nth(order.index(name)) for name in names]), 0
+        with _running(label, polars.exceptions.PolarsError, remedy=remedy):
             for batch in chosen.collect_batches(chunk_size=PARTITION_ROWS):
-                yield _frame(batch, "the polars query")
+                yield _polars_frame(batch, label, start)
+                start += len(batch)
 
-    return Stream(read, dict.fromkeys(order), numbered=True)
+    return Stream(read, dict.fromkeys(order))
+
+
+def _duckdb_query(query: Any) -> Stream:
+    duckdb, label, order = require("duckdb", "arrow"), "the DuckDB query", query.columns
+
+    def read(names: Collection[str]) -> Iterator[Frame]:
+        for name in names:
+            if order.count(name) > 1:
+                raise DataError(f"There are several columns named {name!r}. Rename them.")
+        # By position, as DuckDB's names ignore case.
+        chosen = ", ".join(f"#{order.index(name) + 1} AS c{i}" for i, name in enumerate(names))
+        with _running(label, duckdb.Error), _reader(query.project(chosen)) as batches:
+            start = 0
+            for table in _joined(batches):
+                yield _table_frame(table.rename_columns(list(names)), label, start)
+                start += len(table)
+
+    return Stream(read, dict.fromkeys(order))
 
 
 def _dataset(dataset: Any) -> Stream:
-    def joined(batches: list[Any]) -> Frame:
-        return _frame(pa.Table.from_batches(batches).replace_schema_metadata(), "the dataset")
+    notes, label = PandasNotes(dataset.schema), "the dataset"
+    with _running(label):
+        # Counting can cost a pass, and only a stored range needs it.
+        numbering = None if notes.range is None else notes.stored_range(dataset.count_rows())
 
     def read(names: Collection[str]) -> Iterator[Frame]:
-        # Arrow would cast each file to the dataset's types, and fill absent columns with nulls.
+        wanted, start = [*names, *notes.index_columns], 0
         if hasattr(dataset, "files"):
-            schemas = list(_schemas(dataset))
-            check_types(schemas, names)
-            _check_widths(dataset.schema, schemas, names)
-        batches = []
-        try:
-            for batch in dataset.to_batches(list(names), batch_readahead=2, fragment_readahead=1):
-                batches.append(batch)
-                if sum(map(len, batches)) >= PARTITION_ROWS:
-                    yield joined(batches)
-                    batches = []
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"Cannot read the dataset: {error}") from error
-        if batches:
-            yield joined(batches)
+            _check_dataset(dataset, names)
+        with _running(label):
+            batches = dataset.to_batches(wanted, batch_readahead=2, fragment_readahead=1)
+            for table in _joined(batches):
+                rows = pd.RangeIndex(start, start + len(table))
+                rows = rows if numbering is None else numbering[rows.start : rows.stop]
+                yield notes.frame(table, rows, label, stored=hasattr(dataset, "files"))
+                start += len(table)
 
-    stream = Stream(read, visible_names(dataset.schema), numbered=True)
-    stream.dates = stored_dates(dataset.schema)
-    return stream
+    return Stream(read, notes.names)
 
 
-def _check_widths(own: Any, schemas: list[tuple[str, Any]], names: Collection[str]) -> None:
+def _check_dataset(dataset: Any, names: Collection[str]) -> None:
+    """Arrow would cast each file to the dataset's types, and fill absent columns with nulls."""
+    schemas = []
+    for path in dataset.files:
+        fragment = dataset.format.make_fragment(path, dataset.filesystem)
+        with _running(repr(path), remedy=" Replace or remove the file."):
+            schemas.append((path, fragment.physical_schema))
+            _check_int96(fragment, names)
+    check_types(schemas, names)
     for path, schema in schemas:
         for name in set(names) & set(schema.names):
-            held, read = schema.field(name).type, own.field(name).type
+            held, read = schema.field(name).type, dataset.schema.field(name).type
             if pa.types.is_floating(held) and read not in (held, pa.float64()):
                 raise DataError(
                     f"Column {name!r} is {held} in {path!r}, but the dataset reads it as {read}. "
@@ -91,17 +251,45 @@ def _check_widths(own: Any, schemas: list[tuple[str, Any]], names: Collection[st
                 )
 
 
-def _schemas(dataset: Any) -> Iterator[tuple[str, Any]]:
-    for fragment in (dataset.format.make_fragment(p, dataset.filesystem) for p in dataset.files):
+def _check_int96(fragment: Any, names: Collection[str]) -> None:
+    """Refuse dates in Spark's old form that the dataset's nanoseconds would wrap around."""
+    schema = fragment.physical_schema
+    fine = {field.name for field in schema if field.type == pa.timestamp("ns")} & set(names)
+    if not (fine and hasattr(fragment, "metadata")):
+        return
+    old = [c.path for c in fragment.metadata.schema if c.physical_type == "INT96"]
+    for name in fine.intersection(old):
+        dates = require("pyarrow.parquet", "arrow").read_table(
+            fragment.open(), columns=[name], coerce_int96_timestamp_unit="us"
+        )
         try:
-            yield fragment.path, fragment.physical_schema
-        except (pa.ArrowException, OSError) as error:
+            dates[name].cast(pa.timestamp("ns"))
+        except pa.ArrowInvalid:
             raise DataError(
-                f"Cannot read {fragment.path!r}: {error} Replace or remove the file."
-            ) from error
+                f"Column {name!r} in {fragment.path!r} has dates outside 1677 to 2262, which the "
+                "dataset would misread. Pass the path instead."
+            ) from None
 
 
-def _frame(data: Any, label: str) -> Frame:
-    frame = in_memory(data, label)
-    assert frame is not None
-    return frame
+def check_types(schemas: list[tuple[str, Any]], names: Collection[str]) -> None:
+    """Refuse files in which a column is absent, or holds another kind of value."""
+
+    def kind(held: Any) -> str:
+        held = held.value_type if pa.types.is_dictionary(held) else held
+        family = re.sub(r"^large_|_view|[\[\d].*", "", str(held))
+        return _ALIKE.get(family, family)
+
+    for name in names:
+        having = [(path, held.field(name).type) for path, held in schemas if name in held.names]
+        if 0 < len(having) < len(schemas):
+            path = next(path for path, schema in schemas if name not in schema.names)
+            raise DataError(
+                f"Column {name!r} is absent from {path!r}. Give every file the same columns."
+            )
+        typed = [(path, held) for path, held in having if not pa.types.is_null(held)]
+        for path, held in typed:
+            if kind(held) != kind(typed[0][1]):
+                raise DataError(
+                    f"Column {name!r} is {typed[0][1]} in {typed[0][0]!r} but {held} in {path!r}. "
+                    "Write every file with one type."
+                )

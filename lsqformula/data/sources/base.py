@@ -21,7 +21,7 @@ class LazySource(ABC):
     """Rows that are read again for each pass, one partition at a time."""
 
     columns: Mapping[str, Any]  # only the keys are read
-    dates: str | None = None  # a further column, which holds a stored index of dates
+    dates: str | None = None
 
     @abstractmethod
     def select(self, names: Collection[str]) -> "LazySource":
@@ -51,7 +51,16 @@ class LazySource(ABC):
         """A lazy column or frame, from a function that gives a pandas object for a partition."""
 
     def first_cells(self) -> list[str]:
+        """The text in the first rows, where a header that was not recognised would be."""
         return self.first().first_cells()
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Nothing, since each pass checks the rows that it reads."""
+
+
+def no_rows(names: Collection[str]) -> Frame:
+    """The one partition of an empty source."""
+    return Frame({name: pd.Series(dtype=float) for name in names}, pd.RangeIndex(0))
 
 
 class LazyRows:
@@ -89,6 +98,7 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, frame: Frame) -> "Fingerprint":
+        # An odd multiplier loses no bits modulo 2⁶⁴.
         odd = np.arange(2 * frame.start + 1, 2 * (frame.start + len(frame)), 2, dtype=np.uint64)
         bits = {name: _bits(series) for name, series in frame.columns.items()}
         sums = {name: (int(b.sum()), int(np.einsum("i,i", b, odd))) for name, b in bits.items()}
@@ -103,12 +113,16 @@ class Fingerprint(NamedTuple):
             )
         return Fingerprint(self.rows + other.rows, sums)
 
+    def changed(self, earlier: "Fingerprint", ordered: bool = False) -> list[str]:
+        """The columns whose values differ, or with `ordered`, whose order does."""
+        used = slice(1 + ordered)
+        return [name for name in self.sums if self.sums[name][used] != earlier.sums[name][used]]
+
     def check(self, earlier: "Fingerprint | None", ordered: bool = False) -> "Fingerprint":
         """Refuse a change. That of order matters only once rows are known by their position."""
         if earlier is None:
             return self
-        used = slice(1 + ordered)
-        changed = [name for name in self.sums if self.sums[name][used] != earlier.sums[name][used]]
+        changed = self.changed(earlier, ordered)
         if self.rows == earlier.rows and not changed:
             return self
         change = f"it had {earlier.rows:,} rows, then {self.rows:,}"
@@ -121,6 +135,7 @@ class Fingerprint(NamedTuple):
 
 
 def _bits(series: pd.Series) -> Any:
+    """64 bits for each value, the same whichever numeric dtype a chunk gave it."""
     if series.dtype.kind in "biuf":
         return series.to_numpy(float, na_value=np.nan).view(np.uint64)
     try:

@@ -1,5 +1,6 @@
 """A Dask DataFrame: tasks run on the user's scheduler, and their results merge in a tree."""
 
+import uuid
 from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import replace
@@ -12,15 +13,18 @@ import pandas as pd
 from lsqformula import parallel
 from lsqformula.data.sources.base import Fingerprint, LazySource, with_progress
 from lsqformula.data.sources.frames import Frame
-from lsqformula.errors import LsqError, require
+from lsqformula.errors import DataError, LsqError, require
 
 T = TypeVar("T")
 dask = require("dask", "dask")
+_Blockwise = require("dask.dataframe.dask_expr._expr", "dask").Blockwise
 _HEAD_ROWS = 10_000
 _FAN_IN = 4
 
 
 class Partitioned(LazySource):
+    """A Dask DataFrame. Checksums of its partitions show that its passes agree."""
+
     def __init__(self, frame: Any) -> None:
         self._frame, self.columns = frame, {str(key): key for key in frame.columns}
         self._sizes: list[int] | None = None
@@ -30,9 +34,20 @@ class Partitioned(LazySource):
     def select(self, names: Collection[str]) -> "Partitioned":
         return Partitioned(self._frame[[self.columns[name] for name in names]])
 
+    def _parts(self) -> list[Any]:
+        """The partitions, as delayed frames.
+
+        Dask joins neighbouring files when few of their columns are read, so partitions depend on
+        what else is computed with them. Where it can, a pass takes the finest ones: any other
+        partition is then a run of those.
+        """
+        if all(isinstance(step, _Blockwise) for step in self._frame.expr.walk()):
+            return self._frame.simplify().to_delayed(optimize_graph=False)
+        return self._frame.to_delayed()
+
     def first(self) -> Frame:
         if self._head is None:
-            for part in self._frame.to_delayed():
+            for part in self._parts():
                 head = self._compute(dask.delayed(pd.DataFrame.head)(part, _HEAD_ROWS))
                 if len(head):
                     break
@@ -41,21 +56,16 @@ class Partitioned(LazySource):
 
     def count(self) -> int:
         if self._sizes is None:
-            sizes = list(map(dask.delayed(len), self._frame.to_delayed()))
+            sizes = list(map(dask.delayed(len), self._parts()))
             self._sizes = self._compute(dask.delayed(sizes))
         return sum(self._sizes)
 
-    def _each(self, function: Callable[[Frame], Any], seen: list[Any] | None = None) -> list[Any]:
-        parts = self._frame.to_delayed()
-        starts = accumulate(self._sizes or [0] * len(parts), initial=0)
-        run = dask.delayed(_Task(function, seen), pure=False)
-        return list(map(run, parts, range(1, len(parts) + 1), starts))
-
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
         # Our errors travel as results, since a worker would log one that a guess expects.
-        def both(frame: Frame) -> tuple[T, list[Fingerprint]] | LsqError:
+        def both(part: Any, number: int, start: int) -> tuple[T, list[Fingerprint]] | LsqError:
             try:
-                return task(frame), [_fingerprint(frame)]
+                frame = _snapshot(part, number, start)
+                return parallel.as_worker(task, frame), [_fingerprint(frame)]
             except LsqError as error:
                 return error
 
@@ -65,7 +75,9 @@ class Partitioned(LazySource):
             values, prints = zip(*results)
             return reduce(merge, values), reduce(parallel.extend, prints)
 
-        level = self._each(both)
+        parts = self._parts()
+        starts = accumulate(self._sizes or [0] * len(parts), initial=0)
+        level = list(map(dask.delayed(both, pure=False), parts, range(1, len(parts) + 1), starts))
         while len(level) > 1:
             level = [
                 dask.delayed(join, pure=False)(*level[i : i + _FAN_IN])
@@ -111,26 +123,57 @@ class Partitioned(LazySource):
         return Partitioned(self._frame.map_partitions(filtered, meta=self._frame))
 
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
+        if self._sizes is not None and self._seen is None:
+            self.reduce(len, int.__add__)
+        seen, counted = self._seen, self._sizes is not None
+        joins = self._frame.optimize().npartitions < len(seen or ())
+
+        def on_partition(part: pd.DataFrame, partition_info: Any = None) -> Any:
+            number = partition_info["number"]
+            frame = _snapshot(part, number + 1, 0)
+            if seen is not None and len(frame):
+                starts = _starts(_fingerprint(frame), seen)
+                if counted and joins and len(starts) > 1:
+                    raise DataError(
+                        "Some partitions are identical, and Dask joins them, so their rows cannot "
+                        "be told apart. Hold the frame with .persist()."
+                    )
+                own = sum(earlier.rows for earlier in seen[:number])
+                frame = replace(frame, start=own if own in starts else min(starts))
+            return parallel.as_worker(function, frame)
+
+        # Dask pairs the partitions of a mapped result with those of its frame. Any other result
+        # it would join by index, and each file's index starts at 0 again.
         meta = function(self.first().take(slice(0)))
-        planned = self._frame.optimize()  # which may merge partitions
-        divisions = planned.divisions if planned.known_divisions else None
-        frames = require("dask.dataframe", "dask")
-        return frames.from_delayed(
-            self._each(function, self._seen), meta, divisions, verify_meta=False
-        )
+        return self._frame.map_partitions(_Task(on_partition), meta=meta, enforce_metadata=False)
 
 
 class _Task:
-    """`seen` is what the partitions must still hold."""
+    """A function of a partition, which Dask names by a random key instead of pickling it."""
 
-    def __init__(self, function: Callable[[Frame], Any], seen: list[Fingerprint] | None) -> None:
-        self.function, self.seen = function, seen
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._key = function, uuid.uuid4().hex
 
-    def __call__(self, part: pd.DataFrame, number: int, start: int) -> Any:
-        frame = _snapshot(part, number, start)
-        if self.seen is not None:
-            _fingerprint(frame).check(self.seen[number - 1])
-        return parallel.as_worker(self.function, frame)
+    def __call__(self, part: pd.DataFrame, partition_info: Any = None) -> Any:
+        return self._function(part, partition_info)
+
+    def __dask_tokenize__(self) -> str:
+        return self._key
+
+
+def _starts(found: Fingerprint, seen: list[Fingerprint]) -> set[int]:
+    """The positions at which a run of the fit's partitions holds just what a partition does."""
+    edges = list(accumulate((part.rows for part in seen), initial=0))
+    stops = {edge: i for i, edge in enumerate(edges)}
+    runs = {
+        start: reduce(Fingerprint.merge, seen[i : stops[start + found.rows]])
+        for i, start in enumerate(edges)
+        if start + found.rows in stops
+    }
+    starts = {start for start, run in runs.items() if not found.changed(run)}
+    if not starts:
+        found.check(min(runs.values() or seen, key=lambda run: len(found.changed(run))))
+    return starts
 
 
 def _fingerprint(frame: Frame) -> Fingerprint:
@@ -139,4 +182,4 @@ def _fingerprint(frame: Frame) -> Fingerprint:
 
 def _snapshot(part: pd.DataFrame, number: int, start: int) -> Frame:
     frame = Frame.of_pandas(part, f"partition {number}")
-    return replace(frame.select(frame.columns), start=start)
+    return frame.partition(frame.columns, start)

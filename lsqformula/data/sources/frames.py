@@ -1,14 +1,19 @@
 """Data in memory. A partition of a lazy source is one of these too."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lsqformula.errors import DataError
 
 _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
+# Copy-on-write does not see edits to a NumPy array that a frame was made from. Copying this many
+# cells takes under a millisecond; a larger frame stays shared, and some of its rows are watched.
+_COPIED_CELLS = 1 << 20
+_WATCHED_ROWS = 256
 
 
 def _copies_on_write() -> bool:
@@ -22,16 +27,21 @@ def snapshot(values: Any) -> Any:
 
 @dataclass(frozen=True)
 class Frame:
-    """Columns by name. Before `select`, they are keys that `read` turns into Series."""
+    """Columns by name, and the index of their rows.
+
+    Until `select` takes a snapshot, the columns are only keys, which `read` turns into Series.
+    """
 
     columns: Mapping[str, Any]
     index: pd.Index
     read: Callable[[str], pd.Series] | None = None
     label: str = "the data"
     start: int = 0  # the position of the first row among all partitions
+    watched: Mapping[str, bytes] = field(default_factory=dict)  # some rows of shared columns
 
     @classmethod
     def of_pandas(cls, frame: pd.DataFrame, label: str = "the data") -> "Frame":
+        """A view of a DataFrame, whose column labels count as their text."""
         labels = frame.columns.tolist()
         keys = {str(key): key for key in labels}
 
@@ -41,8 +51,7 @@ class Frame:
                     f"There are {count} columns named {name!r}. Rename them, or keep the first "
                     "with df.loc[:, ~df.columns.duplicated()]."
                 )
-            column = frame[keys[name]]
-            return column if _copies_on_write() else column.copy()
+            return frame[keys[name]]
 
         return cls(keys, frame.index, read, label)
 
@@ -50,6 +59,7 @@ class Frame:
         return len(self.index)
 
     def series(self, name: str) -> pd.Series:
+        """One column, to be read at once: it may share its memory with the caller's data."""
         if name not in self.columns:
             raise DataError(
                 f"Column {name!r} is absent from {self.label}. Give every part the same columns."
@@ -57,8 +67,29 @@ class Frame:
         return self.read(name) if self.read else self.columns[name]
 
     def select(self, names: Collection[str]) -> "Frame":
-        """A snapshot of some columns."""
-        return Frame({n: self.series(n) for n in names}, self.index, None, self.label, self.start)
+        """A snapshot of some columns. A large one shares the caller's memory."""
+        columns = {name: self.series(name) for name in names}
+        watched = {name: rows for name, rows in self.watched.items() if name in columns}
+        if self.read is not None:
+            if len(self) * len(columns) <= _COPIED_CELLS or not _copies_on_write():
+                columns = {name: series.copy() for name, series in columns.items()}
+            else:
+                watched = {name: _some_rows(series) for name, series in columns.items()}
+        return Frame(columns, self.index, None, self.label, self.start, watched)
+
+    def partition(self, names: Collection[str], start: int, copy: bool = False) -> "Frame":
+        """Some columns for one pass, as the rows of a lazy source from position `start`."""
+        columns = {name: self.series(name).copy() if copy else self.series(name) for name in names}
+        return Frame(columns, self.index, None, self.label, start)
+
+    def check_unchanged(self) -> None:
+        """Refuse to go on if the memory behind a large snapshot was written to."""
+        for name, rows in self.watched.items():
+            if _some_rows(self.columns[name]) != rows:
+                raise DataError(
+                    f"The array behind column {name!r} was edited after the fit, which keeps no "
+                    "copy of so large a frame. Fit on df.copy(), or edit a copy of the array."
+                )
 
     def with_column(self, name: str, values: pd.Series) -> "Frame":
         """One more column, which the formula's `.` must be told to leave out."""
@@ -76,6 +107,7 @@ class Frame:
         return Frame(columns, self.index[rows], None, self.label)
 
     def first(self) -> "Frame":
+        """The first partition, which is the only one."""
         return self
 
     def first_cells(self) -> list[str]:
@@ -88,6 +120,14 @@ class Frame:
             except DataError:
                 continue
         return [cell for cell in cells if isinstance(cell, str)]
+
+
+def _some_rows(series: pd.Series) -> bytes:
+    """The bytes of evenly spaced rows and of the last, if a NumPy array of numbers holds them."""
+    if not isinstance(series.dtype, np.dtype) or series.dtype.hasobject:
+        return b""
+    values = series.values
+    return bytes(values[:: len(values) // _WATCHED_ROWS + 1].tobytes() + values[-1:].tobytes())
 
 
 def concatenate(frames: list[Frame]) -> Frame:

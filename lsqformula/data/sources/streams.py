@@ -1,14 +1,11 @@
-"""Sources that are read from start to end: chunk iterators, polars scans and Arrow datasets."""
+"""Sources that are read from start to end: functions that give chunks, queries and datasets."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, TypeVar
 
-import pandas as pd
-
 from lsqformula import parallel
-from lsqformula.data.sources.base import Fingerprint, LazyRows, LazySource, with_progress
+from lsqformula.data.sources.base import Fingerprint, LazyRows, LazySource, no_rows, with_progress
 from lsqformula.data.sources.frames import Frame
 from lsqformula.errors import DataError
 
@@ -18,72 +15,80 @@ Reader = Callable[[Collection[str]], Iterable[Frame]]
 _COMPARED_ROWS = 100
 
 
-class Stream(LazySource):
-    """`read(names)` starts a pass. `numbered` partitions take their positions as their index."""
+class _Function:
+    """Passes over the chunks of a function. The first goes on from the preview of its columns."""
 
-    def __init__(
-        self, read: Reader, columns: Mapping[str, Any], numbered: bool, preview: Frame | None = None
-    ) -> None:
-        self._read, self.columns, self._numbered, self._preview = read, columns, numbered, preview
-        self._whole: Fingerprint | None = None
-        self._reopened = False  # whether the preview came from an earlier call of a function
-        self._counted = False
-
-    @classmethod
-    def of_function(cls, function: Callable[[], Any]) -> "Stream":
-        last: list[Any] = []
-
-        def read(_: Collection[str]) -> Generator[Frame, None, None]:
-            chunks = function()
-            if isinstance(chunks, Iterator) and any(chunks is earlier for earlier in last):
-                raise DataError(
-                    "The function returned the same iterator again, which can be read only once. "
-                    "Make a new one in it: lambda: pd.read_csv(path, chunksize=10**6)."
-                )
-            last[:] = [chunks] if isinstance(chunks, Iterator) else []
-            if not isinstance(chunks, Iterable) or hasattr(chunks, "columns"):
-                chunks = [chunks]
-            try:
-                for number, chunk in enumerate(chunks, 1):
-                    yield _as_frame(chunk, f"chunk {number}")
-            finally:
-                getattr(chunks, "close", lambda: None)()
-
-        with closing(read(())) as frames:
-            # An empty chunk may not know its columns.
-            preview = next((frame for frame in frames if len(frame)), None)
+    def __init__(self, chunks: Callable[[], Generator[Frame, None, None]]) -> None:
+        self._chunks, self._paused = chunks, [chunks()]
+        # An empty chunk may not know its columns.
+        preview = next((frame for frame in self._paused[0] if len(frame)), None)
         if preview is None:
             raise DataError(
                 "The function gave no rows. It must return a new iterator of frames each time."
             )
-        return cls(read, preview.columns, numbered=False, preview=preview)
+        self.preview = preview
+
+    def __call__(self, names: Collection[str]) -> Iterator[Frame]:
+        if self._paused:
+            with closing(self._paused.pop()) as rest:
+                yield self.preview
+                yield from rest
+            return
+        with closing(self._chunks()) as frames:
+            first = next((frame for frame in frames if len(frame)), None)
+            self._check_start(first, names)
+            if first is not None:
+                yield first
+            yield from frames
+
+    def _check_start(self, first: Frame | None, names: Collection[str]) -> None:
+        """A function may resume an old reader instead of opening a new one."""
+        rows = slice(min(len(first or self.preview), len(self.preview), _COMPARED_ROWS))
+        expected = Fingerprint.of(self.preview.partition(names, 0).take(rows))
+        found = no_rows(names) if first is None else first.partition(names, 0).take(rows)
+        Fingerprint.of(found).check(expected)
+
+    def close(self) -> None:
+        while self._paused:
+            self._paused.pop().close()
+
+
+class Stream(LazySource):
+    """A source whose `read(names)` starts a pass. Checksums show that its passes agree."""
+
+    def __init__(self, read: Reader, columns: Mapping[str, Any]) -> None:
+        self._read, self.columns = read, columns
+        self._first: Frame | None = None
+        self._whole: Fingerprint | None = None
+        self._counted = False
+
+    @classmethod
+    def of_function(cls, chunks: Callable[[], Generator[Frame, None, None]]) -> "Stream":
+        function = _Function(chunks)
+        return cls(function, function.preview.columns)
 
     def select(self, names: Collection[str]) -> "Stream":
-        selected = Stream(self._read, dict.fromkeys(names), self._numbered)
-        if self._preview is not None:
-            selected._preview, selected._reopened = self._preview.select(names), True
-        return selected
+        return Stream(self._read, dict.fromkeys(names))
 
     def first(self) -> Frame:
-        if self._preview is None:
+        if self._first is None and isinstance(self._read, _Function):
+            self._first = self._read.preview.partition(self.columns, 0)
+        if self._first is None:
             with closing(self.partitions()) as frames:
-                self._preview = next(frames)
-        return self._preview
+                self._first = next(frames)
+        return self._first
 
     def partitions(self) -> Generator[Frame, None, None]:
+        """One pass, with at least one partition."""
         start = 0
+        # A function may refill one array for each chunk, while threads still work on the last.
+        copy = isinstance(self._read, _Function)
         for frame in self._read(self.columns):
             if len(frame):
-                frame = replace(frame.select(self.columns), start=start)
-                if not start and self._reopened:  # a function may resume an old reader
-                    head = slice(min(len(frame), len(self.first()), _COMPARED_ROWS))
-                    Fingerprint.of(frame.take(head)).check(Fingerprint.of(self.first().take(head)))
+                yield frame.partition(self.columns, start, copy)
                 start += len(frame)
-                if self._numbered:
-                    frame = replace(frame, index=pd.RangeIndex(frame.start, start))
-                yield frame
         if not start:
-            yield Frame({name: pd.Series(dtype=float) for name in self.columns}, pd.RangeIndex(0))
+            yield no_rows(self.columns)
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
         with closing(self.partitions()) as frames:
@@ -92,8 +97,6 @@ class Stream(LazySource):
                 with_progress(frames, None),
                 lambda a, b: (merge(a[0], b[0]), a[1].merge(b[1])),
             )
-        if not seen.rows and self._reopened:
-            seen.check(seen._replace(rows=len(self.first())))
         self._whole = seen.check(self._whole, self._counted)
         return result
 
@@ -102,9 +105,7 @@ class Stream(LazySource):
         return self.reduce(len, int.__add__) if self._whole is None else self._whole.rows
 
     def where(self, keep: Callable[[Frame], Any]) -> "Stream":
-        return Stream(
-            lambda _: (frame.take(keep(frame)) for frame in self.partitions()), self.columns, False
-        )
+        return Stream(lambda _: (f.take(keep(f)) for f in self.partitions()), self.columns)
 
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
         def parts() -> Iterator[Any]:
@@ -114,17 +115,6 @@ class Stream(LazySource):
                 yield function(frame)
             seen.check(self._whole, self._counted)
 
+        if isinstance(self._read, _Function):
+            self._read.close()  # the result may be read much later, when an open cursor is stale
         return LazyRows(parts)
-
-
-def _as_frame(chunk: Any, label: str) -> Frame:
-    if isinstance(chunk, pd.DataFrame):
-        return Frame.of_pandas(chunk, label)
-    if type(chunk).__module__.startswith(("polars", "pyarrow")):
-        from lsqformula.data.sources.arrow_frames import in_memory
-
-        if (frame := in_memory(chunk, label)) is not None:
-            return frame
-    raise DataError(
-        f"The function must return an iterator of frames, but {label} is a {type(chunk).__name__}."
-    )

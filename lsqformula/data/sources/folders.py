@@ -1,0 +1,136 @@
+"""The files of a path, URI or glob, and the columns that folder names such as year=2024 give."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+from lsqformula.errors import DataError, require
+
+pa = require("pyarrow", "arrow")
+fs = require("pyarrow.fs", "arrow")
+_WILDCARD = re.compile(r"[*?[]")
+# Without leading zeros, which mark a code such as a ZIP code.
+_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]\d+)?")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+
+
+def locate(location: str) -> tuple[Any, str]:
+    """The pyarrow file system of a path or URI, and the path within it."""
+    if "://" not in location:
+        path = os.path.abspath(os.path.expanduser(location))
+        return fs.LocalFileSystem(), path.replace(os.sep, "/")
+    try:
+        filesystem, path = fs.FileSystem.from_uri(quote(location, safe="%/:?&=@*+"))
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"Cannot open the {location.partition(':')[0]}:// location: {error}. Give a path, or "
+            "a URI that pyarrow.fs.FileSystem.from_uri takes."
+        ) from error
+    return filesystem, path.rstrip("/")
+
+
+def find_files(filesystem: Any, path: str) -> list[str]:
+    """The files at or under a path or glob, in the order of the frame that was written."""
+    found = filesystem.get_file_info(path)
+    matches = [found]
+    if found.type == fs.FileType.NotFound and (wildcard := _WILDCARD.search(path)):
+        base = path[: wildcard.start()].rpartition("/")[0]
+        pattern = path[len(base) + 1 :].split("/")
+        matches = list(_matches(filesystem, filesystem.get_file_info(base or "/"), pattern))
+    visited: dict[str, str] = {}
+    entries = (entry for match in matches for entry in _walk(filesystem, match, visited))
+    files = {entry.path for entry in entries if entry.is_file}
+    if not files:
+        raise DataError(f"No file at {path!r}. Give a Parquet file, a folder of them, or a glob.")
+    return sorted(files, key=_natural)
+
+
+def _entries(filesystem: Any, folder: Any, prefix: str = "") -> list[Any]:
+    """What a folder holds, less a writer's own files such as _SUCCESS, unless `prefix` asks."""
+    if folder.type != fs.FileType.Directory:
+        return []
+    return [
+        entry
+        for entry in filesystem.get_file_info(fs.FileSelector(folder.path))
+        if not re.match(r"\.|_[^=]*$", entry.base_name) or entry.base_name[0] == prefix
+    ]
+
+
+def _walk(filesystem: Any, top: Any, visited: dict[str, str]) -> Iterator[Any]:
+    """A file, or a folder and all that is under it. Links are followed."""
+    if top.type == fs.FileType.Directory and filesystem.type_name == "local":
+        first = visited.setdefault(os.path.realpath(top.path), top.path)
+        if first != top.path:
+            raise DataError(
+                f"{first!r} and {top.path!r} are the same folder, so its rows would count twice. "
+                "Remove the link, or give a glob that leaves it out."
+            )
+    yield top
+    for entry in _entries(filesystem, top):
+        yield from _walk(filesystem, entry, visited)
+
+
+def _matches(filesystem: Any, top: Any, pattern: list[str]) -> Iterator[Any]:
+    """What the parts of a glob match under a folder."""
+    if not pattern:
+        yield top
+        return
+    part, *rest = pattern
+    if part == "**":
+        entries = list(_walk(filesystem, top, {}))
+    else:
+        entries = _entries(filesystem, top, part[:1])
+        entries = [entry for entry in entries if fnmatch.fnmatchcase(entry.base_name, part)]
+    for entry in entries:
+        yield from _matches(filesystem, entry, rest)
+
+
+def _natural(path: str) -> list[int | str]:
+    """A key by which part.2 comes before part.10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]
+
+
+def folder_keys(base: str, files: list[str], notes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """For each file, the Arrow scalars that its folders name. `notes` are pandas' on each type."""
+    texts = []
+    for file in files:
+        folders = [] if file == base else file.removeprefix(f"{base}/").split("/")[:-1]
+        pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+        texts.append({unquote(name): unquote(text) for name, text in pairs})
+    values = {}
+    for name in dict.fromkeys(name for keys in texts for name in keys):
+        distinct = sorted({keys[name] for keys in texts if name in keys})
+        values[name] = dict(zip(distinct, _typed(distinct, notes.get(name, {}))))
+    return [{name: values[name][text] for name, text in keys.items()} for keys in texts]
+
+
+def _typed(texts: list[str], note: Mapping[str, Any]) -> Any:
+    """The values of one key: of the type that pandas noted, or else the one that they all spell."""
+    stored = {note.get("pandas_type"), note.get("numpy_type")}
+    if stored & {"unicode", "str", "string"}:
+        return pa.array([None if text == _NO_VALUE else text for text in texts], pa.string())
+    present = set(texts) - {_NO_VALUE, "NULL"}  # as DuckDB once wrote it
+    kinds = []
+    if stored & {"float32", "float64"}:
+        kinds = [pa.float32() if "float32" in stored else pa.float64()]
+    elif all(map(_NUMBER.fullmatch, present)):
+        kinds = [
+            pa.int64() if all(text.lstrip("-").isdigit() for text in present) else pa.float64()
+        ]
+    elif {text.lower() for text in present} <= {"true", "false"}:
+        kinds = [pa.bool_()]
+    elif all(map(_DATE.match, present)):
+        zone = (note.get("metadata") or {}).get("timezone") or "UTC"
+        kinds = [pa.date32(), *(pa.timestamp(u, z) for z in (None, zone) for u in ("us", "ns"))]
+    for kind in kinds:
+        try:
+            values = pa.array([t if t in present else None for t in texts], pa.string()).cast(kind)
+        except pa.ArrowInvalid:
+            continue
+        if len(values.drop_null().unique()) == len(present):  # unlike the versions 1.1 and 1.10
+            return values
+    return _typed(texts, {"pandas_type": "unicode"})
