@@ -1,0 +1,49 @@
+"""Conjugate gradients: a symmetric system solved by products with its matrix alone."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lsqformula.linalg.precise import Array
+
+Operator = Callable[[Array], Array]
+
+MOST_STEPS = 20_000
+# A singular system is consistent only to rounding, which puts a floor under its error. So an error
+# within this factor of the goal will do, if the steps run out or the next one would double it.
+_FLOOR = 100.0
+
+
+class NotConverged(ArithmeticError):
+    """An iteration did not reach its tolerance. The message says why, as a clause."""
+
+
+def conjugate_gradients(
+    times: Operator, precondition: Operator, side: Array, goal: float, steps: int = MOST_STEPS
+) -> Array:
+    """An x with `times(x) = side`.
+
+    The matrix is positive semidefinite, and `precondition` is roughly its inverse M⁻¹. The error
+    is √(rᵀM⁻¹r) for the residual r, and must fall to `goal`. For normal equations, it estimates
+    the norm of the error in the fitted values.
+    """
+    x, residual = np.zeros_like(side), side.copy()
+    direction = precondition(residual)
+    squares, near = residual @ direction, (_FLOOR * goal) ** 2
+    for _ in range(steps):
+        if squares <= goal**2:
+            break
+        image = times(direction)
+        curvature = direction @ image
+        if not curvature > 0:
+            break
+        residual -= squares / curvature * image
+        descent = precondition(residual)
+        after = residual @ descent
+        if squares <= near and after > 4 * squares:
+            break
+        x += squares / curvature * direction
+        direction, squares = descent + after / squares * direction, after
+    if not squares <= near:
+        raise NotConverged(f"conjugate gradients did not converge in {steps:,} steps")
+    return x
