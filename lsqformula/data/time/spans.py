@@ -1,0 +1,92 @@
+"""Lengths of time that users write, such as "90min", "7D", "3M" and "1Y"."""
+
+import datetime
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data.time.stamps import DAY
+from lsqformula.errors import OptionError
+
+MONTH = 2_629_746_000_000  # the mean length of a Gregorian month, in microseconds
+_IN_MONTHS = re.compile(r"\s*(\d*)\s*(?:([MQY])[SE]?|(mo)(?:nths?)?|(q)uarters?|(y)(?:ears?)?)\s*")
+_MONTHS_IN = {"m": 1, "q": 3, "y": 12}
+_WEEK = 7 * DAY
+_UNITS = {"D": DAY, "h": DAY // 24, "min": 60_000_000, "s": 1_000_000, "ms": 1_000, "us": 1}
+
+
+class Span(NamedTuple):
+    """A number of calendar months, or else a fixed length."""
+
+    months: int
+    microseconds: int
+
+    @classmethod
+    def of(cls, value: Any, what: str) -> "Span":
+        """Read text or a timedelta. `what` names it in the error."""
+        span = cls(0, 0)
+        if isinstance(value, str) and (found := _IN_MONTHS.fullmatch(value)):
+            letter = next(filter(None, found.groups()[1:]))[0].lower()
+            span = cls(int(found[1] or 1) * _MONTHS_IN[letter], 0)
+        elif isinstance(value, str | datetime.timedelta | np.timedelta64):
+            span = cls(0, _fixed_length(value))
+        if max(span) <= 0:
+            raise OptionError(
+                f"{what} must be a positive span of time, such as '12h', '7D', '3M' or '1Y', not "
+                f"{value!r}."
+            )
+        return span
+
+    @classmethod
+    def near(cls, microseconds: float) -> "Span":
+        """The round span that a typical gap stands for, such as a minute for 59.98 seconds."""
+        months = round(microseconds / MONTH)
+        if months and abs(microseconds - months * MONTH) < 4 * DAY and microseconds % _WEEK:
+            return cls(months, 0)
+        rounded = (unit * round(microseconds / unit) for unit in _UNITS.values())
+        return cls(0, next((n for n in rounded if abs(n / microseconds - 1) < 0.02), 1))
+
+    @property
+    def length(self) -> int:
+        """In microseconds, with months at their mean length."""
+        return self.microseconds or self.months * MONTH
+
+    def before(self, times: pd.DatetimeIndex) -> pd.DatetimeIndex:
+        """The times this long before. In months, a month's last day stays a last day."""
+        if not self.months:
+            return times - pd.Timedelta(self.microseconds, "us")
+        local = times.tz_localize(None)
+        earlier = local - pd.DateOffset(months=self.months)
+        earlier = earlier.where(~local.is_month_end, earlier + pd.offsets.MonthEnd(0))
+        return localized(earlier, times.tz)
+
+    def __str__(self) -> str:
+        """As a pandas frequency."""
+        units = {"YE": 12, "QE": 3, "ME": 1} if self.months else _UNITS
+        name = next(name for name, size in units.items() if not max(self) % size)
+        count = max(self) // units[name]
+        return f"{count}{name}" if count > 1 else name
+
+
+def _fixed_length(value: Any) -> int:
+    """In microseconds, or 0 if it is no span."""
+    if isinstance(value, str):
+        # pandas would read "30" as nanoseconds, and it needs a number before the unit.
+        if not any(map(str.isalpha, value)) and ":" not in value:
+            return 0
+        value = re.sub(
+            r"(?<=\d)[dw]\b", lambda unit: unit[0].upper(), re.sub(r"^(?=[^\W\dP])", "1", value)
+        )
+    try:
+        return int(pd.Timedelta(value) // pd.Timedelta(1, "us"))
+    except (ValueError, OverflowError):
+        return 0
+
+
+def localized(local: pd.DatetimeIndex, zone: Any) -> pd.DatetimeIndex:
+    """Local times in a zone. A skipped time moves on, and a repeated one is the first."""
+    if zone is None:
+        return local
+    return local.tz_localize(zone, np.ones(len(local), bool), "shift_forward")

@@ -1,0 +1,106 @@
+"""Reading a column or an index as times: numbers, dates or periods."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data import dtypes
+from lsqformula.data.dtypes import Array
+from lsqformula.errors import DataError
+
+DAY = 86_400_000_000  # in microseconds, the unit in which dates are counted
+
+
+def as_times(series: pd.Series, name: str, measured: bool = True) -> pd.Index:
+    """Numbers, dates or periods, from any column that unambiguously holds them.
+
+    Unless `measured`, only their order matters, so codes such as 201901 will do.
+    """
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        series = series.astype(object)
+    kind = dtypes.kind_of(series, name)
+    if isinstance(series.infer_objects().dtype, pd.PeriodDtype):
+        return pd.PeriodIndex(series)
+    if kind == "date":
+        return pd.DatetimeIndex(dtypes.as_dates(series))
+    if kind not in dtypes.LABELS:
+        numbers = dtypes.to_numbers(series, kind, name)
+        _check_numbers(numbers, name, measured)
+        return pd.Index(numbers.astype(np.int64 if numbers.dtype.kind in "biu" else float))
+    text = series.astype(object).where(series.notna(), None)
+    sample = str(text.dropna().iloc[0]) if text.notna().any() else ""
+    zoned = re.search(r":\d\d(\.\d+)?\s?(Z|[-+]\d\d:?\d\d)$", sample) is not None
+    times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=zoned)
+    if (unread := times.isna() & text.notna()).any():
+        raise DataError(
+            f"The time column {name!r} holds text that is not an ISO 8601 date, such as "
+            f"{text[unread].iloc[0]!r}. Convert it with pd.to_datetime(df[{name!r}], format=...)."
+        )
+    return pd.DatetimeIndex(times)
+
+
+def _check_numbers(values: Array, name: str, measured: bool) -> None:
+    if np.isinf(values).any():
+        raise DataError(f"The time column {name!r} has infinite values. Leave those rows out.")
+    values = values[values == values] if measured else values[:0]
+    for layout, scale in (("%Y%m", 1), ("%Y%m%d", 100)):
+        if len(values) and 180_000 * scale < values.min() and values.max() < 220_000 * scale:
+            month, day = values // scale % 100, values % scale
+            valid = (values % 1 == 0) & (month >= 1) & (month <= 12) & (day <= 31)
+            if valid.all() and len(np.unique(values // 100)) > 1:
+                raise DataError(
+                    f"The time column {name!r} holds dates written as numbers, such as "
+                    f"{int(values[0])}, whose gaps are not real. Convert it with "
+                    f"pd.to_datetime(df[{name!r}], format={layout!r}), or pass step='observed'."
+                )
+
+
+def date_index(index: pd.Index) -> pd.Index | None:
+    """The index, or its one level of dates, if it tells the time."""
+    levels = map(index.get_level_values, range(index.nlevels)) if index.nlevels > 1 else [index]
+    kinds = "date", "datetime", "period"
+    dated = [level for level in levels if level.dtype.kind == "M" or level.inferred_type in kinds]
+    return dated[0] if len(dated) == 1 else None
+
+
+def alike(a: pd.Index, b: pd.Index) -> bool:
+    """Whether two sets of times can be compared."""
+    if isinstance(a, pd.DatetimeIndex) and isinstance(b, pd.DatetimeIndex):
+        return (a.tz is None) == (b.tz is None)
+    return a.dtype == b.dtype or (a.dtype.kind in "if" and b.dtype.kind in "if")
+
+
+def are_dates(times: pd.Index) -> bool:
+    return isinstance(times, pd.DatetimeIndex | pd.PeriodIndex)
+
+
+def without_periods(times: pd.Index) -> pd.Index:
+    return times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
+
+
+def sort_keys(times: pd.Index) -> Array:
+    """Times as exact numbers, in whatever unit they are stored."""
+    return times.asi8 if are_dates(times) else times.to_numpy()
+
+
+def instants(times: pd.Index) -> Array:
+    """Times as exact numbers that other times can be compared with: dates in UTC microseconds."""
+    return sort_keys(times.as_unit("us") if isinstance(times, pd.DatetimeIndex) else times)
+
+
+def wall_clock(times: pd.Index) -> Array:
+    """Dates in microseconds as a local clock shows them, so that every day is equally long."""
+    return without_periods(times).tz_localize(None).as_unit("us").asi8
+
+
+def months_of(wall: Array) -> Array:
+    """The months since January 1970."""
+    return wall.view("M8[us]").astype("M8[M]").view(np.int64)
+
+
+def elapsed_units(times: pd.Index) -> Array:
+    """Times as floats: dates in days, and periods counted."""
+    if isinstance(times, pd.DatetimeIndex):
+        return dtypes.days(pd.Series(times))
+    return sort_keys(times).astype(float)
