@@ -27,12 +27,18 @@ def results_of(name, origin):
     return results(lsq.load(FOLDER / "models" / f"{name}.json", context=CONTEXT), CASES[name])
 
 
+def as_distances(table):
+    """Bounds as distances from the prediction. One near 0 would magnify SciPy's error in t."""
+    bounds = table.columns.intersection(["lower", "upper"])
+    return table.assign(**{name: table[name] - table["prediction"] for name in bounds})
+
+
 def assert_as_released(found, name, tolerance):
     for key, expected in released(name).items():
         if key != "forecast_interval":
             assert list(map(str, found[key].index)) == list(expected.index), key
-            # Tables may gain columns.
-            close(found[key].rename(columns=str)[expected.columns], expected, tolerance)
+            table = found[key].rename(columns=str)[expected.columns]  # it may have gained some
+            close(as_distances(table), as_distances(expected), tolerance)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -1,0 +1,44 @@
+"""MkDocs hooks. The README becomes the front page, and its links give the order of the pages."""
+
+import os
+import re
+from pathlib import Path
+
+from mkdocs.structure.files import File
+
+DOCS = Path(__file__).resolve().parent
+ROOT = DOCS.parent
+# Pages that live outside docs/, and their names in the site.
+ADOPTED = {ROOT / "README.md": "index.md", ROOT / "lsqformula/datasets/README.md": "datasets.md"}
+LINK = re.compile(r"\[([^\]\n]+)\]\(([\w./-]+)(#[\w-]+)?\)")
+
+
+def on_config(config):
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text("utf-8"))
+    # The README's table of pages comes after any passing mention of them.
+    listed = list(dict.fromkeys(listed[::-1]))[::-1]
+    others = sorted(page.name for page in DOCS.glob("*.md"))
+    config.nav = list(dict.fromkeys(["index.md", *listed, *others, *ADOPTED.values()]))
+
+
+def on_files(files, config):
+    for path, name in ADOPTED.items():
+        files.append(File.generated(config, name, abs_src_path=str(path)))
+    return files
+
+
+def on_page_markdown(markdown, page, **_):
+    """Links that work in the repository, as they must read in the site."""
+
+    def in_site(link):
+        text, target, anchor = link.groups("")
+        path = (Path(page.file.abs_src_path).parent / target).resolve()
+        if not path.exists():
+            return link[0]  # for MkDocs to report
+        if path in ADOPTED:
+            return f"[{text}]({ADOPTED[path]}{anchor})"
+        if path.is_file() and path.is_relative_to(DOCS):
+            return f"[{text}]({os.path.relpath(path, DOCS)}{anchor})"
+        return text  # a folder or source file, which the site does not hold
+
+    return LINK.sub(in_site, markdown)
