@@ -1,6 +1,16 @@
 """A formula to columns of numbers. This is the only folder that calls formulaic.
 
-`parser` expands the formula into terms, and `binding` turns each factor into a tree of `nodes`.
-`learning` replaces whatever depends on the data (means, knots, levels) with constants, `coding`
-lays terms out as columns, and the resulting `Design` fills blocks from a `Table`.
+`parse` expands the text into products of factors, and `bind` turns each factor into an
+`expression` tree over the functions in `terms`. `learn` replaces whatever depends on the rows
+(means, knots, levels) with constants, which gives a `Design`. `fill` writes its columns for a
+block of rows, with values from `evaluate`.
 """
+
+import importlib
+import pkgutil
+
+from lsqformula.formula import terms
+
+# Each file in terms/ registers its functions when it is imported.
+for _module in pkgutil.iter_modules(terms.__path__):
+    importlib.import_module(f"{terms.__name__}.{_module.name}")

@@ -1,5 +1,6 @@
 """The values of expressions on one partition of the data, and on blocks of its rows."""
 
+import datetime
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -18,25 +19,22 @@ from lsqformula.formula.expression import (
     Const,
     Foreign,
     Node,
+    calls,
     children,
+    column_names,
     describe,
+    fills,
+    inputs,
     is_foreign,
     plain,
+    term_of,
 )
-from lsqformula.formula.functions import (
-    IN_PLACE,
-    INTEGRAL,
-    LOOKBACK,
-    ON_SERIES,
-    ROWWISE,
-    TEMPORAL,
-    TESTS,
-    is_missing,
-)
-from lsqformula.formula.inputs import CHOICES, FILLS, fills, inputs, is_tolerant
+from lsqformula.formula.terms import LEARNERS, TEMPORAL
 
 T = TypeVar("T")
 MISSING, UNSEEN = -1, -2
+_EXAMPLE_ROWS = 1_000
+_CONSTANTS: dict[type, Kind] = {str: "text", datetime.date: "date", datetime.timedelta: "span"}
 
 
 class Table:
@@ -74,16 +72,31 @@ class Table:
         return Batch(self, index, len(index))
 
     def kind(self, node: Node) -> Kind:
+        """What an expression gives. A block sees dates and spans as numbers of days."""
         if known := self._cache.get(("kind", node)):
             return known
-        if isinstance(node, Const) or (isinstance(node, Call) and node.function in ROWWISE):
-            return "number"
-        if isinstance(node, Call) and node.function in TEMPORAL:
-            return self.kind(node.args[0]) if node.function == "lag" else "number"
+        if isinstance(node, Const):
+            return next((k for t, k in _CONSTANTS.items() if isinstance(node.value, t)), "number")
+        if isinstance(node, Call) and isinstance(node.function, str):
+            kind = term_of(node).kind
+            return kind(self, node) if callable(kind) else kind
+        values = self.example(node)
+        found = "number" if values is None else dtypes.kind_of(values, describe(node))
+        return self._cache.setdefault(("kind", node), found)
 
-        values = self.series(node)
-        kind = "number" if values.ndim == 2 else dtypes.kind_of(values, describe(node))
-        return self._cache.setdefault(("kind", node), kind)
+    def example(self, node: Node) -> pd.Series | None:
+        """The values of a column, or of the caller's code if it gives one column."""
+        values = self.series(node) if isinstance(node, Column) or is_foreign(node) else None
+        return values if isinstance(values, pd.Series) else None
+
+    def is_whole(self, node: Node) -> bool:
+        """Whether an expression gives whole numbers by its nature, and not just on these rows."""
+        if isinstance(node, Const):
+            return not isinstance(node.value, float)
+        term = term_of(node)
+        if isinstance(node, Column) or term.on_series:
+            return self.series(node).dtype.kind in "iub"
+        return term.test or (term.whole(self, node) if callable(term.whole) else term.whole)
 
     def column_kind(self, name: str) -> Kind:
         """What a column must hold in other rows too. That includes whether dates have a zone."""
@@ -101,52 +114,43 @@ class Table:
         return self.cached(("series", node), lambda: self._series(node))
 
     def _series(self, node: Call) -> Any:
-        if node.function in ON_SERIES:
+        term = term_of(node)
+        if term.on_series:
             args = [self._argument(arg) for arg in node.args]
             try:
-                return ON_SERIES[str(node.function)](*args)
+                return term.on_series(*args)
             except LsqError:
                 raise
             except Exception as error:
                 raise FormulaError(f"Cannot evaluate {describe(node)}: {error}") from error
-        if node.function == "lag" and self.kind(node) != "number":
-            assert self.clock and isinstance(node.args[1], Const)
-            earlier = self.clock.earlier(node.args[1].value)
-            return pd.Series(self.series(node.args[0]).array.take(earlier, allow_fill=True))
+        if term.on_clock and isinstance(values := self._on_clock(node), pd.Series):
+            return values
         values = self.rows().evaluate(node)
         if values.ndim == 2:
             return pd.DataFrame(values.T)
         absent = self.missing(*inputs(node))
         series = pd.Series(values if absent is None else np.where(absent, np.nan, values))
-        whole = (series.dropna().abs() < 2**53).all()
-        if node.function in TESTS and whole:
+        exact = (series.dropna().abs() < 2**53).all()
+        if term.test and exact:
             return series.astype("boolean" if series.hasnans else bool)
-        if self._integral(node) and whole and not (series % 1).any():
+        if self.is_whole(node) and exact and not (series % 1).any():
             return series.astype("Int64" if series.hasnans else np.int64)
         return series
+
+    def _on_clock(self, node: Call) -> Any:
+        compute = term_of(node).on_clock
+        assert compute
+        return self.cached(("clock", node), lambda: compute(self, node))
 
     def _argument(self, node: Node) -> Any:
         values = self.series(node)
         return values.reset_index(drop=True) if isinstance(node, Column) else values
 
-    def _integral(self, node: Node) -> bool:
-        if isinstance(node, Const):
-            return not isinstance(node.value, float)
-        if isinstance(node, Column) or node.function in ON_SERIES:
-            return self.series(node).dtype.kind in "iub"
-        if node.function == "where":
-            return all(map(self._integral, node.args[1:]))
-        return (
-            node.function in TESTS
-            or node.function in ("trend", "trunc")
-            or (node.function in INTEGRAL and all(map(self._integral, node.args)))
-        )
-
     def _foreign(self, node: Call) -> user_code.Result:
         def run() -> user_code.Result:
             values = [self._argument(child) for child in children(node)]
             for i, child in enumerate(children(node)):
-                if isinstance(child, Call) and child.function in TESTS:  # false, as in pandas
+                if term_of(child).test:  # an unknown answer is false, as in pandas
                     values[i] = values[i].fillna(False).astype(bool)
             by_row = [not isinstance(child, Const) for child in children(node)]
             return user_code.evaluate(node, values, by_row, self.size)
@@ -167,31 +171,17 @@ class Table:
             return self.cached(("numbers", node), lambda: self._numbers(node))
 
     def _numbers(self, node: Node) -> Any:
-        if isinstance(node, Call) and node.function in TEMPORAL:
-            assert self.clock
-            if node.function not in LOOKBACK:
-                return self.clock.counter(str(node.function))
-            source, steps = node.args[0], self.series(node.args[1])
-            line = self.cached(("timeline", source), lambda: self._timeline(source))
-            if node.function == "lag":
-                return self.clock.lag(line, steps)
-            return self.clock.moving_average(line, steps)
-        values = self.series(node)
-        if values.ndim == 2:
-            return values.to_numpy(float).T
-        return dtypes.to_numbers(values, self.kind(node), describe(node))
-
-    def _timeline(self, node: Node) -> Array:
-        assert self.clock
-        values = self.rows().evaluate(node)
-        if np.ndim(values) != 1:
-            raise FormulaError(f"A lag takes a single column, which {describe(node)} is not.")
-        absent = self.missing(*inputs(node))
-        # What a transform spoiled must stay an error, not pass for a missing value.
-        values = np.where(np.isnan(values), np.inf, values)
-        return self.clock.timeline(values if absent is None else np.where(absent, np.nan, values))
+        if isinstance(node, Column):
+            return dtypes.to_numbers(self.columns[node.name], self.kind(node), node.name)
+        assert isinstance(node, Call)
+        values = self._on_clock(node) if term_of(node).on_clock else self.series(node)
+        if isinstance(values, pd.Series):
+            return dtypes.to_numbers(values, dtypes.kind_of(values, describe(node)), describe(node))
+        return values.to_numpy(float).T if isinstance(values, pd.DataFrame) else values
 
     def coded(self, node: Node) -> Coded:
+        """An expression's distinct values, and which of them each row has."""
+
         def factorize() -> Coded:
             values = self.series(node)
             if np.ndim(values) != 1:
@@ -226,42 +216,56 @@ class Table:
         return combined
 
     def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
+        """For each input, the rows that lack it, or None if none does."""
         cache, numeric = self._cache, []
         for node in (node for node in nodes if ("missing", node) not in cache):
+            mask: Array | None
             if is_foreign(node):
                 # The first rows of x.shift() are missing; a row-wise function's NaN is a fault.
                 absent = pd.DataFrame(self.series(node)).isna().to_numpy().any(axis=1)
                 mask = absent & (fills(node) or self.entangled(node))
-            elif is_tolerant(node):
-                mask = self._unknown(node)
+            elif isinstance(node, Call) and (lacking := term_of(node).lacking):
+                mask = lacking(self, node)
             elif self.kind(node) in LABELS:
                 mask = self.coded(node).codes < 0
             else:
                 numeric.append(node)
                 continue
-            cache["missing", node] = mask if mask.any() else None
+            cache["missing", node] = mask if mask is not None and mask.any() else None
         if numeric:
             found = dtypes.missing([self.numbers(node) for node in numeric], self.size)
             cache.update(zip([("missing", node) for node in numeric], found))
         return [cache["missing", node] for node in nodes]
 
-    def _unknown(self, node: Call) -> Array:
-        """The rows in which an expression that tolerates missing values has none itself."""
+    def lacking(self, node: Node) -> Array:
+        """The rows in which an argument of a tolerant function has no value."""
+        if isinstance(node, Const):
+            return np.full(self.size, pd.isna(node.value))
+        # A group's mean of x, say, is there in the rows that lack x.
+        mask = self.missing(*inputs(node, opaque=lambda n: fills(n) or self.entangled(n)))
+        return np.zeros(self.size, bool) if mask is None else mask
 
-        def lacking(part: Node) -> Any:
-            # A group's mean of x, say, is there in the rows that lack x.
-            mask = self.missing(*inputs(part, opaque=lambda n: fills(n) or self.entangled(n)))
-            return np.zeros(self.size, bool) if mask is None else mask
 
-        (first, *rest), rows = node.args, self.rows()
-        if node.function in FILLS:
-            return is_missing(self.series(first)).to_numpy() & lacking(rest[0])
-        if node.function in CHOICES:
-            return lacking(first) | np.where(rows.evaluate(first), *map(lacking, rest))
-        # One false side settles `and`, and one true side settles `or`.
-        settles = node.function == "logical_or"
-        a, b = (~lacking(side) & ((rows.evaluate(side) != 0) == settles) for side in node.args)
-        return (lacking(first) | lacking(rest[0])) & ~(a | b)
+class Preview(Table):
+    """The data as binding sees it: the first partition of each column, fetched on demand."""
+
+    def __init__(self, fetch: Callable[[str], pd.Series]) -> None:
+        super().__init__({}, 0)
+        self._fetch = fetch
+        self.seen: dict[str, pd.Series] = {}
+
+    def example(self, node: Node) -> pd.Series | None:
+        if isinstance(node, Column):
+            if node.name not in self.seen:
+                self.seen[node.name] = self._fetch(node.name)
+            return self.seen[node.name]
+        if not is_foreign(node) or calls(node, LEARNERS | TEMPORAL):
+            return None
+        head = {name: self._fetch(name).iloc[:_EXAMPLE_ROWS] for name in column_names(node)}
+        try:
+            return Table(head, min(map(len, head.values()))).example(node)
+        except LsqError:  # a real fault will show when it runs on all rows
+            return None
 
 
 class Batch(NamedTuple):
@@ -276,6 +280,7 @@ class Batch(NamedTuple):
         return np.arange(self.at.start, self.at.stop) if isinstance(self.at, slice) else self.at
 
     def where(self, mask: Array) -> "Batch":
+        """Those of the rows that the mask keeps."""
         if mask.all():
             return self
         chosen = np.flatnonzero(mask)
@@ -291,7 +296,7 @@ class Batch(NamedTuple):
     def write(self, node: Node, out: Array) -> None:
         """Put a single column's values in `out`, without a temporary where that is possible."""
         gathered = isinstance(node, Column) and not isinstance(self.at, slice)
-        if isinstance(node, Call) and node.function in IN_PLACE:
+        if term_of(node).in_place:
             self.stored(node, out=out)
         elif gathered and _is_plain(values := self.table.numbers(node)):
             values.take(self.at, out=out, mode="clip")
@@ -302,12 +307,12 @@ class Batch(NamedTuple):
         """The values in whatever numeric dtype they have; a view where possible."""
         if isinstance(node, Const):
             return node.value
-        if isinstance(node, Column) or node.function not in ROWWISE:
+        if isinstance(node, Column) or not (compute := term_of(node).compute):
             return self.of(self.table.numbers(node))
         args = [self.evaluate(arg) for arg in node.args]
         try:
             with np.errstate(all="ignore"):
-                return ROWWISE[str(node.function)](*args, **options)
+                return compute(*args, **options)
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             raise FormulaError(f"Cannot evaluate {describe(node)[:200]}: {error}") from error
 

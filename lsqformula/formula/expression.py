@@ -1,4 +1,7 @@
-"""Expression trees. They are tuples, so equal expressions share their cached values."""
+"""Expression trees, and what can be told of one without any data.
+
+Nodes are tuples, so equal expressions share their cached values.
+"""
 
 import copy
 import datetime
@@ -10,19 +13,26 @@ import numpy as np
 import pandas as pd
 
 from lsqformula import limits
-from lsqformula.errors import check_limit
+from lsqformula.data import dtypes
+from lsqformula.errors import FormulaError, check_limit, whole_number
+from lsqformula.formula.terms import LEARNERS, TERMS, Term
 
 Node = Union["Column", "Const", "Call"]
 _SCALARS = (numbers.Real, np.bool_, str, datetime.date, datetime.timedelta, type(None))
 SEQUENCES = (list, tuple, range, np.ndarray, pd.Index, pd.Series)
+_NO_TERM = Term("")
 
 
 class Column(NamedTuple):
+    """A column of the data."""
+
     name: str
     tag: str = "column"  # keeps Column("a") and Const("a") unequal
 
 
 class Const(NamedTuple):
+    """A value that is the same in every row."""
+
     value: Any  # a scalar, nested tuples of scalars, or a Foreign
 
 
@@ -46,6 +56,21 @@ class Call(NamedTuple):
     function: str | Foreign
     args: tuple[Node, ...] = ()
     options: tuple[tuple[str, Node], ...] = ()
+
+
+class Named(NamedTuple):
+    """An expression, with the name that the formula gave it."""
+
+    name: str
+    node: Node
+
+
+NONE, ZERO, ONE = Const(None), Const(0), Const(1)
+
+
+def term_of(node: Node) -> Term:
+    """The built-in function that a node calls, or a Term with nothing to say."""
+    return TERMS.get(node.function, _NO_TERM) if isinstance(node, Call) else _NO_TERM
 
 
 def call(function: str, *args: Any) -> Call:
@@ -74,7 +99,18 @@ def is_foreign(node: Node) -> TypeGuard[Call]:
     return isinstance(node, Call) and isinstance(node.function, Foreign)
 
 
-def plain(node: Const) -> Any:
+def is_text(node: Node) -> bool:
+    return isinstance(node, Const) and isinstance(node.value, str)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(node, Const) and type(node.value) in (int, float)
+
+
+def plain(node: Node) -> Any:
+    """The value of an argument that must be a constant."""
+    if not isinstance(node, Const):
+        raise FormulaError(f"{describe(node)} differs by row, where a constant is needed.")
     return node.value.value if isinstance(node.value, Foreign) else node.value
 
 
@@ -83,6 +119,59 @@ def frozen(values: Any) -> Any:
     if isinstance(values, (*SEQUENCES, set)):
         return tuple(map(frozen, values))
     return values.item() if isinstance(values, np.generic) else values
+
+
+def count_of(node: Node, what: str, least: int = 1, most: int = limits.BASIS_COLUMNS) -> int:
+    """The value of an argument that counts something."""
+    count = whole_number(plain(node) if isinstance(node, Const) else "a column", what, least)
+    check_limit(count, most, f"{what} is {{}}", "Use a smaller one.")
+    return count
+
+
+def at_most(position: int, limit: int) -> Callable[[Call], bool]:
+    """A `Term.check` of the argument that sets how much work a function does."""
+
+    def check(node: Call) -> bool:
+        size = getattr(node.args[position], "value", None)
+        return isinstance(size, int) and 0 <= size <= limit
+
+    return check
+
+
+def numeric(function: str, *args: Node) -> Node:
+    """A call of a function of numbers. Constant dates and spans become days."""
+    return folded(Call(function, tuple(_number(a) if isinstance(a, Const) else a for a in args)))
+
+
+def _number(node: Const) -> Const:
+    value = node.value
+    if isinstance(value, datetime.date | datetime.timedelta):
+        series = pd.Series([value])
+        return Const(float(dtypes.to_numbers(series, dtypes.kind_of(series, ""), "")[0]))
+    if isinstance(value, Foreign | str | tuple):
+        name = value.name or "A value" if isinstance(value, Foreign) else repr(value)
+        raise FormulaError(
+            f"{name} is neither a column nor a single number. If it has a value for each row, "
+            "add it to the frame as a column."
+        )
+    return node
+
+
+def folded(node: Node) -> Node:
+    """A call of constants, replaced by its value."""
+    if not isinstance(node, Call) or not all(isinstance(c, Const) for c in children(node)):
+        return node
+    args, term = list(map(plain, node.args)), term_of(node)
+    if isinstance(node.function, Foreign):
+        return constant(node.function.value(*args, **{k: plain(v) for k, v in node.options}))
+    if term.on_series:
+        return constant(term.on_series(pd.Series(args[:1]), *args[1:]).iloc[0])
+    if not term.compute or node.function in LEARNERS:
+        return node
+    with np.errstate(all="ignore"):
+        value = term.compute(*(a if a is None else np.array([a], float) for a in args)).item()
+    whole = all(isinstance(a, int) for a in args) and float(value).is_integer()
+    return Const(int(value) if whole else float(value))
 
 
 def children(node: Node) -> tuple[Node, ...]:
@@ -114,14 +203,69 @@ def column_names(*nodes: Node) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def describe(node: Node) -> str:
-    """A short name for messages and for the count of missing rows."""
+def learns(node: Node) -> bool:
+    """Whether an expression depends on which rows are used, levels aside."""
+    if not isinstance(node, Call):
+        return False
+    is_fixed = term_of(node).is_fixed
+    if node.function in LEARNERS and not (is_fixed and is_fixed(node)):
+        return True
+    return any(map(learns, children(node)))
+
+
+def reach(node: Node, ahead: bool = False) -> int:
+    """How many steps back in time an expression looks, or how many ahead."""
+    if not isinstance(node, Call):
+        return 0
+    steps = term_of(node).ahead if ahead else term_of(node).back
+    inner = max((reach(arg, ahead) for arg in children(node)), default=0)
+    return inner + (steps(node) if steps else 0)
+
+
+def fills(node: Call) -> bool:
+    """Whether the node is code such as `x.ffill()`, which is there to fill missing values."""
+    return isinstance(node.function, Foreign) and getattr(node.function.value, "fills", False)
+
+
+def is_tolerant(node: Node) -> TypeGuard[Call]:
+    """Whether the node can have a value where an argument has none, as `a | b` can."""
+    return term_of(node).lacking is not None
+
+
+def inputs(*nodes: Node, opaque: Callable[[Call], bool] = fills) -> list[Node]:
+    """What a row must have for the expressions to be known.
+
+    That is the columns that they read. A value from another time or a tolerant expression is an
+    input itself, in place of its arguments. So is `opaque` code.
+    """
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if isinstance(node, Column):
+            found[node] = None
+        elif isinstance(node, Call):
+            term, foreign = term_of(node), isinstance(node.function, Foreign)
+            if term.complete(node) if callable(term.complete) else term.complete:
+                continue
+            itself = term.on_clock or term.lacking
+            if not (itself or (foreign and opaque(node))):
+                found |= dict.fromkeys(inputs(*children(node), opaque=opaque))
+            if itself or foreign:
+                found[node] = None
+    return list(found)
+
+
+def describe(node: Node, inner: bool = False) -> str:
+    """An expression roughly as it was typed, for messages and for the count of missing rows."""
     if isinstance(node, Column):
         return node.name
     if isinstance(node, Const):
         return repr(plain(node))
-    function = node.function
-    if function in ("as_category", "in_zone", "as_span", "microseconds", "date_at", "span_of"):
-        return describe(node.args[0])
-    name = function if isinstance(function, str) else function.name or "expression"
-    return f"{name}({', '.join(map(describe, node.args))})"
+    function, shown = node.function, term_of(node).shown
+    if shown == "{0}":
+        return describe(node.args[0], inner)
+    if not shown:
+        name = function if isinstance(function, str) else function.name or "expression"
+        return f"{name}({', '.join(map(describe, node.args))})"
+    operator = not shown.endswith(")") and " " in shown
+    text = shown.format(*(describe(arg, not shown[0].isalpha()) for arg in node.args))
+    return f"({text})" if operator and inner else text

@@ -2,39 +2,45 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
+from itertools import product
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
+import pandas as pd
 
+from lsqformula import limits
+from lsqformula.data import misread
 from lsqformula.data.dtypes import LABELS, Kind
-from lsqformula.errors import DataError, FormulaError, LsqError
-from lsqformula.formula import bases, levels, macros, transforms
-from lsqformula.formula.contrasts import Factor, pieces_of
+from lsqformula.errors import DataError, FormulaError, LsqError, check_limit
+from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Coding, Design, Piece, Storage
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import (
     Call,
     Column,
     Const,
-    Foreign,
+    Named,
     Node,
     calls,
     column_names,
+    describe,
+    folded,
+    inputs,
     is_foreign,
     plain,
+    term_of,
     walk,
     with_children,
 )
-from lsqformula.formula.formula import Formula, Named, is_raw_poly
-from lsqformula.formula.inputs import inputs
+from lsqformula.formula.parse import Product
 from lsqformula.formula.statistics import Moments, Scan, Statistics, moments_of, not_finite
-from lsqformula.formula.transforms import LEARNERS
+from lsqformula.formula.terms import LEARNERS, Factor, categories
 from lsqformula.parallel import cached_property
 
 S = TypeVar("S", bound=Scan)
-_REMEMBERED_LEVELS = 200
-_last_designs: WeakKeyDictionary[Formula, tuple[str, Design]] = WeakKeyDictionary()
+Scoped = tuple[tuple[int, bool], ...]  # factors, and whether each drops a column
+_REMEMBERED_LEVELS = 200  # comparing more costs as much as making the design again
 
 
 @contextmanager
@@ -43,22 +49,22 @@ def in_term(name: str) -> Iterator[None]:
     try:
         yield
     except LsqError as error:
-        if repr(name) in str(error):
+        if repr(name) in str(error) or f"term {name} " in str(error):
             raise
         raise type(error)(f"In the term {name}: {error}") from error.__cause__
     except (TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise FormulaError(f"Cannot evaluate the term {name}: {error}") from error
 
 
-def known_inputs(specs: Sequence[Formula]) -> list[Node]:
+def known_inputs(formulas: Sequence[Formula]) -> list[Node]:
     """The inputs whose absence is known before anything is learned."""
-    found = inputs(*(node for spec in specs for node in spec.nodes))
+    found = inputs(*(node for formula in formulas for node in formula.nodes))
     return [node for node in found if not calls(node, LEARNERS)]
 
 
-def known_code(specs: Sequence[Formula]) -> tuple[Node, ...]:
+def known_code(formulas: Sequence[Formula]) -> tuple[Node, ...]:
     """The calls of the caller's code that can run before anything is learned."""
-    parts = (part for spec in specs for node in spec.nodes for part in walk(node))
+    parts = (part for formula in formulas for node in formula.nodes for part in walk(node))
     return tuple(part for part in parts if is_foreign(part) and not calls(part, LEARNERS))
 
 
@@ -70,46 +76,156 @@ class Learner(Generic[S]):
     """
 
     def __init__(
-        self, specs: Sequence[Formula], scan: S, centre: bool = True, guess: bool = False
+        self, formulas: Sequence[Formula], scan: S, centre: bool = True, guess: bool = False
     ) -> None:
-        self._scan: S = scan
+        self._formulas, self._centre, self._scan = formulas, centre, scan
         self._moments: dict[Node, tuple[Moments, int]] = {}
-        self._pieces: dict[Any, Piece] = {}
         self._learned: dict[Node, Node] = {}
-        self._named = list(dict.fromkeys(spec.factors[i] for spec in specs for i in spec.used))
-        others = (part for spec in specs for part in (*spec.responses, *spec.offsets))
-        self._others = list(dict.fromkeys(others))
-        # The span of raw powers survives a shift only as a main effect beside the intercept.
-        self._uncentred = {
-            spec.factors[i].node
-            for spec in specs
-            for term in spec.terms
-            for i in term.factors
-            if not (centre and spec.intercept and len(term.factors) == 1 and term.scale == 1)
-        }
-        nodes = {part: self._top(part) for part in (*self._named, *self._others)}
-        self._nodes = {part: levels.unmarked(node) for part, node in nodes.items()}
+        self._reduced: dict[Named, tuple[Coding, ...]] = {}
+        self._pieces: dict[Any, Piece] = {}
+        self._named = list(dict.fromkeys(f.factors[i] for f in formulas for i in f.used))
+        self._others = list(dict.fromkeys(p for f in formulas for p in (*f.responses, *f.offsets)))
+        self._nodes = {part: self._top(part) for part in (*self._named, *self._others)}
         self.scan: S = scan.needing(inputs(*self._nodes.values()))
         self._sample = self.scan.first_rows(1)
-        table = self._sample.table
-        categories = {
-            part: node
-            for part in self._named
-            if levels.is_marked(node := nodes[part]) or table.kind(node) in LABELS
-        }
         for part in self._others:
             self._check_number(part)
+        by_level = [node for part in self._named for node in self._categories(self._nodes[part])]
         searched = self.scan.first_partition() if guess else self.scan
-        self._categories = levels.learn(categories, searched)
+        self.seen = categories.seen_levels(searched, list(dict.fromkeys(by_level)))
+        self._levels = {node: seen.levels() for node, seen in self.seen.items()}
+        self._coded_factors = {part: self._coded(part) for part in self._named}
+
+    # What a Term's `factor` may ask.
+
+    def learned(self, node: Node) -> Node:
+        """An expression with constants in place of all that it learns."""
+        if not calls(node, LEARNERS):
+            return node
+        if node not in self._learned:
+            inner = with_children(node, self.learned)
+            learns = isinstance(inner, Call) and inner.function in LEARNERS
+            self._learned[node] = self.shared(self._learn(inner) if learns else folded(inner))
+        return self._learned[node]
+
+    def shared(self, node: Node) -> Node:
+        """One object for all equal learned nodes, so that a block computes their values once."""
+        return self._learned.setdefault(node, node)
+
+    def levels(self, node: Node) -> pd.Index:
+        """The levels, in the rows used, of an argument that its Term lists as a category."""
+        levels = self._levels[node]
+        if self.seen[node].undefined:
+            raise not_finite(self.seen[node].undefined)
+        if levels.dtype.kind in "OU" and not self.scan.vetted:
+            misread.check_spellings(levels, describe(node))
+        return levels
+
+    def statistics(self, node: Node) -> Statistics:
+        """What can be learned of an expression, from the rows in use that have it."""
+        return Statistics(self._scan.needing(inputs(node)), node, self._moments_of)
+
+    def calls_of(self, function: str) -> list[Call]:
+        """The factors, of any of the formulas, that are calls of a function."""
+        nodes = (self._nodes[part] for part in self._named)
+        return [node for node in nodes if isinstance(node, Call) and node.function == function]
+
+    def may_shift(self, node: Node) -> bool:
+        """Whether a factor is only ever a main effect beside the intercept."""
+        return self._centre and node not in self._crossed
+
+    # Designs.
+
+    def design(self, formula: Formula, storage: Storage) -> Design:
+        """The design of one of the formulas. Equal pieces are one object in all the designs."""
+        return Design(
+            responses=tuple(Named(part.name, self._nodes[part]) for part in formula.responses),
+            offsets=tuple(Named(part.name, self._nodes[part]) for part in formula.offsets),
+            intercept=formula.intercept,
+            pieces=tuple(self._pieces_of(formula)),
+            storage=storage,
+            kinds={name: kind for part in formula.parts for name, kind in self._kinds[part]},
+            entangled=tuple(part.name for part in self._entangled if part in formula.parts),
+        )
+
+    def sole_design(self, formula: Formula, storage: Storage) -> Design:
+        """The design of a formula that is fitted alone.
+
+        With nothing learned but a few levels, it may be the one that the formula had last time,
+        whose layout and names are already worked out.
+        """
+        few = sum(map(len, self._levels.values())) <= _REMEMBERED_LEVELS
+        if formula.needs_rows or not few:
+            return self.design(formula, storage)
+        kinds = [self.scan.kind(name) for name in formula.columns]
+        key = repr((storage, kinds, [levels.tolist() for levels in self._levels.values()]))
+        if (design := formula.remembered.get(key)) is None:
+            design = self.design(formula, storage)
+            formula.remembered.clear()
+            formula.remembered[key] = design
+        return design
+
+    def _pieces_of(self, formula: Formula) -> Iterator[Piece]:
+        """The columns of every term but the intercept, with none that earlier terms span.
+
+        A category of one level keeps a piece of no columns, so other levels are still refused.
+        """
+        parts = formula.factors
+        spanning = frozenset(i for i in formula.used if self._factors[parts[i]].reduce)
+        names = [":".join([parts[i].name for i in term.factors]) for term in formula.terms]
+        for term, name in zip(formula.terms, names):
+            if len(term.factors) > limits.INTERACTION_CATEGORIES:
+                count = len(spanning.intersection(term.factors))
+                what = f"The term {name} crosses {{}} categories"
+                check_limit(count, limits.INTERACTION_CATEGORIES, what, "Join them in one column.")
+        for term, name, scopes in zip(formula.terms, names, _scopes(formula.terms, spanning)):
+            for scope in filter(None, scopes):
+                codings = [c for i, reduced in scope for c in self._codings(parts[i], reduced)]
+                if (key := (name, tuple(codings), term.scale)) not in self._pieces:
+                    self._pieces[key] = Piece(*key)
+                yield self._pieces[key]
+
+    def _codings(self, part: Named, reduced: bool) -> tuple[Coding, ...]:
+        full, reduce = self._factors[part]
+        if reduced and reduce and part not in self._reduced:
+            self._reduced[part] = reduce()
+        return self._reduced[part] if reduced else full
+
+    def _coded(self, part: Named) -> Factor | None:
+        """The factor of a category, or of a call that its own Term codes."""
+        node = self._nodes[part]
+        code = term_of(node).factor
+        if not (code or (node in self.seen and self._categories(node))):
+            return None
+        with in_term(part.name):
+            if code and isinstance(node, Call):
+                return code(part.name, node, self)
+            return categories.bare(part.name, node, self)
 
     @cached_property
     def _factors(self) -> dict[Named, Factor]:
-        factors = dict(self._categories)
-        for part in self._named:
-            if part not in factors:
-                with in_term(part.name):
-                    factors[part] = _numeric(part, self._nodes[part], self._sample)
+        factors = {}
+        for part, factor in self._coded_factors.items():
+            with in_term(part.name):
+                factors[part] = factor or _numbers(part.name, self._nodes[part], self._sample)
         return factors
+
+    def _categories(self, node: Node) -> list[Node]:
+        """The parts of a factor that have levels."""
+        if isinstance(node, Call) and term_of(node).factor:
+            marked = (node.args[i] for i in term_of(node).categories)
+            return [arg for arg in marked if not isinstance(arg, Const)]
+        return [node] if self._sample.table.kind(node) in LABELS else []
+
+    @cached_property
+    def _crossed(self) -> set[Node]:
+        return {
+            self._nodes[formula.factors[i]]
+            for formula in self._formulas
+            for term in formula.terms
+            for i in term.factors
+            if not (formula.intercept and len(term.factors) == 1 and term.scale == 1)
+        }
 
     @cached_property
     def _entangled(self) -> list[Named]:
@@ -120,34 +236,6 @@ class Learner(Generic[S]):
         """The columns that each part reads, with their kinds."""
         kind = self.scan.kind
         return {p: [(name, kind(name)) for name in column_names(p.node)] for p in self._nodes}
-
-    def design(self, spec: Formula, storage: Storage) -> Design:
-        factors = {i: self._factors[spec.factors[i]] for i in spec.used}
-        return Design(
-            responses=tuple(Named(part.name, self._nodes[part]) for part in spec.responses),
-            offsets=tuple(Named(part.name, self._nodes[part]) for part in spec.offsets),
-            intercept=spec.intercept,
-            pieces=tuple(pieces_of(spec.terms, factors, self._pieces)),
-            storage=storage,
-            kinds={name: kind for part in spec.parts for name, kind in self._kinds[part]},
-            entangled=tuple(part.name for part in self._entangled if part in spec.parts),
-        )
-
-    def sole_design(self, spec: Formula, storage: Storage) -> Design:
-        """The design of a formula that is fitted alone.
-
-        With nothing learned but a few levels, it is the one that the same plan and levels gave
-        last time, whose layout and names are already worked out.
-        """
-        found = [f.full.levels for f in self._categories.values() if f.full.levels is not None]
-        if not spec.repeatable or self._learned or sum(map(len, found)) > _REMEMBERED_LEVELS:
-            return self.design(spec, storage)
-        kinds = [self.scan.kind(name) for name in spec.columns]
-        key = repr((storage, kinds, [levels.tolist() for levels in found]))
-        known = _last_designs.get(spec)
-        if known is None or known[0] != key:
-            known = _last_designs[spec] = key, self.design(spec, storage)
-        return known[1]
 
     def _check_number(self, part: Named) -> None:
         node, table = self._nodes[part], self._sample.table
@@ -164,41 +252,26 @@ class Learner(Generic[S]):
                     "A response or offset is a single column. Join several responses with '+'."
                 )
 
+    # Learning.
+
     def _top(self, part: Named) -> Node:
-        node = part.node
-        if not calls(node, LEARNERS):
-            return node
+        """A part of a formula, learned, except for a call that its own Term will code."""
+        if not calls(part.node, LEARNERS):
+            return part.node
         with in_term(part.name):
-            if not (isinstance(node, Call) and node.function == "poly" and part in self._named):
-                return self._learn(node)
-            # Lower degrees are the first columns of the highest.
-            family = [n for _, n in self._named if _same_family(n, node)]
-            degree = max(_degree(n) for n in family)
-            x = self._learn(node.args[0])
-            if is_raw_poly(node) and self._uncentred.isdisjoint(family):
-                key = Call("centred", (x, Const(degree)))
-                if key not in self._learned:
-                    self._learned[key] = transforms.centred_powers(self._summary(x), degree)
-                return self._learned[key]
-            return self._learn(Call("poly", (x, Const(degree), node.args[2])))
+            if term_of(part.node).factor and part not in self._others:
+                return with_children(part.node, self.learned)
+            return self.learned(part.node)
 
-    def _learn(self, node: Node) -> Node:
-        if not calls(node, LEARNERS):
-            return node
-        if node not in self._learned:
-            inner = with_children(node, self._learn)
-            if isinstance(inner, Call) and inner.function in LEARNERS:
-                x, *settings = inner.args
-                if isinstance(x, Const) or not all(isinstance(s, Const) for s in settings):
-                    raise FormulaError(f"{inner.function}() takes one column, then constants.")
-                values = [plain(s) for s in settings if isinstance(s, Const)]
-                self._learned[node] = LEARNERS[str(inner.function)](self._summary(x), *values)
-            else:
-                self._learned[node] = macros.folded(inner)
-        return self._learned[node]
-
-    def _summary(self, node: Node) -> Statistics:
-        return Statistics(self._scan.needing(inputs(node)), node, self._moments_of)
+    def _learn(self, node: Any) -> Node:
+        term = term_of(node)
+        assert term.learn
+        by_row = [not isinstance(arg, Const) for arg in node.args]
+        if any(by_row[term.reads :]) or (term.reads and not by_row[0]):
+            columns = "one column" if term.reads == 1 else "columns"
+            raise FormulaError(f"{term.name}() takes {columns}, then constants.")
+        pairs = zip(node.args, by_row)
+        return term.learn(*(self.statistics(a) if column else plain(a) for a, column in pairs))
 
     def _moments_of(self, node: Node) -> Moments:
         if node not in self._moments:
@@ -206,9 +279,12 @@ class Learner(Generic[S]):
             if scan.lazy and scan is self._scan:
                 # One pass serves every transform of these rows that can already be evaluated.
                 parts = (p for _, n in (*self._named, *self._others) for p in walk(n))
-                found = (p.args[0] for p in parts if isinstance(p, Call) and p.function in LEARNERS)
+                learning = (p for p in parts if isinstance(p, Call) and p.function in LEARNERS)
+                found = (arg for p in learning for arg in p.args[: term_of(p).reads])
                 ready = (n for n in found if not (isinstance(n, Const) or calls(n, LEARNERS)))
-                alike = (n for n in ready if scan.needing(inputs(n)) is scan)
+                table = scan.first_rows(1).table
+                numbers = (n for n in ready if table.kind(n) not in LABELS)
+                alike = (n for n in numbers if scan.needing(inputs(n)) is scan)
                 wanted += [n for n in alike if n not in self._moments]
             wanted = list(dict.fromkeys(wanted))
             self._moments |= zip(wanted, moments_of(scan, wanted))
@@ -218,31 +294,58 @@ class Learner(Generic[S]):
         return moments
 
 
-def _same_family(a: Node, b: Call) -> bool:
-    return (
-        isinstance(a, Call)
-        and a.function == "poly"
-        and a.args[::2] == b.args[::2]
-        and isinstance(a.args[1], Const)
-    )
-
-
-def _degree(node: Node) -> int:
-    assert isinstance(node, Call) and isinstance(node.args[1], Const)
-    return transforms.checked_degree(node.args[1].value)
-
-
-def _numeric(part: Named, node: Node, sample: Batch) -> Factor:
+def _numbers(name: str, node: Node, sample: Batch) -> Factor:
+    """The factor of a learned expression that gives one column of numbers, or a basis."""
     if isinstance(node, Const):
         raise FormulaError("It is the same in every row. Remove it.")
     values = sample.stored(node)
     if values.ndim == 1:
-        return Factor(Coding(node, part.name))
+        return Factor((Coding(node, name),))
     assert isinstance(node, Call)
-    constants = [getattr(arg, "value", None) for arg in node.args]
-    fields, spans = bases.fields(node.function, constants, len(values))
-    if isinstance(node.function, Foreign):
-        fields = [str(label) for label in sample.table.series(node).columns]
-    elif isinstance(part.node, Call) and part.node.function == "poly":
-        fields = fields[: _degree(part.node)]
-    return Factor(Coding(node, part.name, np.arange(len(fields)), fields), spans)
+    term, picks = term_of(node), np.arange(len(values))
+    labels = term.labels(node, len(picks)) if term.labels else picks + 1
+    fields = list(map(str, sample.table.series(node).columns if is_foreign(node) else labels))
+    full = (Coding(node, name, picks, fields),)
+    if term.spans_constant and term.spans_constant(node):
+        return Factor(full, lambda: (Coding(node, name, picks[1:], fields[1:]),))
+    return Factor(full)
+
+
+@lru_cache(maxsize=256)
+def _scopes(terms: tuple[Product, ...], spanning: frozenset[int]) -> list[list[Scoped]]:
+    """formulaic's rank reduction.
+
+    A factor that spans the intercept is the constant plus its reduced columns, so a term is a
+    sum of products of reduced factors. Each term keeps the products that are new.
+    """
+    seen: set[frozenset[int]] = set()
+    scopes = []
+    for term in terms:
+        products = _products(term.factors, spanning)
+        fresh = [part for key, part in products.items() if key not in seen]
+        seen.update(products)
+        scopes.append(_rejoin(fresh) if len(fresh) > 1 else fresh)
+    return scopes
+
+
+@lru_cache(maxsize=1_024)
+def _products(factors: tuple[int, ...], spanning: frozenset[int]) -> dict[frozenset[int], Scoped]:
+    choices = product(*((i, None) if i in spanning else (i,) for i in factors))
+    parts = ([i for i in chosen if i is not None] for chosen in choices)
+    return {frozenset(part): tuple((i, i in spanning) for i in part) for part in parts}
+
+
+def _rejoin(parts: list[Scoped]) -> list[Scoped]:
+    """Where both a product and that product times a reduced factor are kept, code it in full."""
+    kept: list[Scoped] = []
+    for part in sorted(parts, key=len):
+        for other in kept:
+            if len(other) + 1 == len(part) and len(extra := set(part) - set(other)) == 1:
+                factor, reduced = extra.pop()
+                if reduced:
+                    joined = tuple((i, r and i != factor) for i, r in part)
+                    kept = _rejoin([*(k for k in kept if k is not other), joined])
+                    break
+        else:
+            kept.append(part)
+    return kept

@@ -16,7 +16,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos.tokenize import tokenize
 from formulaic.parser.types import ASTNode, Factor, OrderedSet, Token
-from formulaic.parser.types import Term as Product
+from formulaic.parser.types import Term as _Product
 
 from lsqformula import limits
 from lsqformula.errors import FormulaError, check_limit
@@ -30,7 +30,7 @@ _PRODUCTS = 20 * limits.TERMS
 Terms = dict[Any, None]  # an ordered set of formulaic's terms
 
 
-class Term(NamedTuple):
+class Product(NamedTuple):
     """A product of factors, given as positions in a list of them, and a number."""
 
     factors: tuple[int, ...]
@@ -39,7 +39,7 @@ class Term(NamedTuple):
 
 class Expansion(NamedTuple):
     factors: tuple[Expression, ...]  # with those that the formula only removes
-    terms: tuple[Term, ...]  # lowest degree first; the intercept has no factors
+    terms: tuple[Product, ...]  # lowest degree first; the intercept has no factors
 
 
 class Parsed(NamedTuple):
@@ -181,7 +181,7 @@ class _Expander:
         except FormulaicError as error:
             reason, position = _explain(error)
             raise self._fail(position, reason) from None
-        terms: dict[frozenset[int], Term] = {}
+        terms: dict[frozenset[int], Product] = {}
         for product in products:
             factors = tuple(int(f.expr[1:]) for f in product.factors if f.expr[0] == "v")
             numbers = [f for f in product.factors if f.expr[0] != "v"]
@@ -191,7 +191,7 @@ class _Expander:
             if frozenset(factors) in terms or (not factors and scale != 1):
                 at = numbers[0].token.source_start if numbers and numbers[0].token else 0
                 raise self._fail(at, "A number is not a term. Write arithmetic as I(2 * x).")
-            terms[frozenset(factors)] = Term(factors, scale)
+            terms[frozenset(factors)] = Product(factors, scale)
         ordered = sorted(terms.values(), key=lambda term: len(term.factors))
         return Expansion(tuple(e for _, e in self.factors.values()), tuple(ordered))
 
@@ -202,7 +202,7 @@ class _Expander:
         while stack:
             node, ready = stack.pop()
             if not isinstance(node, ASTNode):
-                values.append({Product([node.to_factor()]): None})
+                values.append({_Product([node.to_factor()]): None})
             elif ready:
                 args = [values.pop() for _ in node.args][::-1]
                 values.append(self._apply(node.operator, args))
@@ -215,7 +215,7 @@ class _Expander:
         symbol = operator.symbol
         if symbol == ".":
             names = (self._placeholder(syntax.lookup(name)) for name in self.dot)
-            return {Product([Factor(name, eval_method="lookup")]): None for name in names}
+            return {_Product([Factor(name, eval_method="lookup")]): None for name in names}
         if symbol == "+" and len(args) == 2:
             args[0].update(args[1])
             return args[0]
@@ -272,3 +272,6 @@ def _malformed(formula: str, position: int | None, reason: str) -> FormulaError:
     return FormulaError(
         f"Cannot read the formula at position {at + 1}. {reason}\n  {line}\n  {' ' * (at - start)}^"
     )
+
+
+Term = Product  # its former name

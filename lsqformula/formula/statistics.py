@@ -1,10 +1,12 @@
 """Statistics of an expression over the rows in use, from blocks that merge."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from lsqformula import limits, parallel
 from lsqformula.data.dtypes import Array, Kind
@@ -14,7 +16,7 @@ from lsqformula.formula.expression import Node
 
 T = TypeVar("T")
 _BLOCK_ROWS = 32_768
-_THINNING = 256
+_THINNING = 256  # a first pass for quantiles keeps one in so many sorted values
 
 
 class Scan(Protocol):
@@ -43,6 +45,8 @@ class Scan(Protocol):
 
 
 class Moments(NamedTuple):
+    """The count, mean, spread and range of some values."""
+
     rows: int
     mean: float
     squares: float  # about the mean
@@ -64,8 +68,8 @@ def not_finite(count: int) -> DataError:
     )
 
 
-def _column(rows: Batch, node: Node) -> Array:
-    values = rows.evaluate(node)
+def _column(batch: Batch, node: Node) -> Array:
+    values = batch.evaluate(node)
     if np.ndim(values) != 1:
         raise FormulaError("It takes a single column here.")
     return values
@@ -92,13 +96,13 @@ def moments_of(scan: Scan, nodes: Sequence[Node]) -> list[tuple[Moments, int]]:
         return [(x.merge(y), i + j) for (x, i), (y, j) in zip(a, b)]
 
     def task(blocks: Iterator[Batch]) -> list[tuple[Moments, int]]:
-        return reduce(merge, ([of(_column(rows, node)) for node in nodes] for rows in blocks))
+        return reduce(merge, ([of(_column(batch, node)) for node in nodes] for batch in blocks))
 
     return scan.reduce(task, merge, _BLOCK_ROWS)
 
 
 class Statistics:
-    """One expression's values, as the statistics that transforms learn from."""
+    """One expression's values, as the statistics that terms learn from. Most take a pass."""
 
     def __init__(self, scan: Scan, node: Node, moments: Callable[[Node], Moments]) -> None:
         self.scan, self.node, self._moments = scan, node, moments
@@ -108,19 +112,37 @@ class Statistics:
         return self._moments(self.node)
 
     def first_values(self) -> Array:
+        """Some values from all over the first partition, without a pass."""
         values = _column(self.scan.first_rows(1_024), self.node)
         return values[np.isfinite(values)]
 
-    def _gather(self, function: Callable[[Array], T]) -> list[T]:
+    def counts(self) -> pd.Series:
+        """How many rows have each distinct value, in the order of first sight."""
+        node = self.node
+
+        def count(batch: Batch) -> pd.Series:
+            codes, values, _ = batch.table.coded(node)
+            codes = batch.of(codes)
+            found = pd.Series(np.bincount(codes[codes >= 0], minlength=len(values)), values)
+            return found[found > 0]
+
+        def add(a: pd.Series, b: pd.Series) -> pd.Series:
+            return pd.concat([a, b]).groupby(level=0, sort=False).sum()
+
+        return self.scan.reduce(lambda blocks: reduce(add, map(count, blocks)), add, sys.maxsize)
+
+    def gather(self, function: Callable[[Array], T]) -> list[T]:
+        """A function of each block's values."""
         node = self.node
 
         def task(blocks: Iterator[Batch]) -> list[T]:
-            return [function(_column(rows, node)) for rows in blocks]
+            return [function(_column(batch, node)) for batch in blocks]
 
         return self.scan.reduce(task, parallel.extend, _BLOCK_ROWS)
 
     def mean_of(self, basis: Callable[[Array], Array]) -> Array:
-        return np.sum(self._gather(lambda x: basis(x).sum(axis=1)), axis=0) / self.moments.rows
+        """The mean of each column of a basis."""
+        return np.sum(self.gather(lambda x: basis(x).sum(axis=1)), axis=0) / self.moments.rows
 
     def quantiles(
         self, levels: Array, low: float = -np.inf, high: float = np.inf, distinct: bool = False
@@ -135,7 +157,7 @@ class Statistics:
 
         if self.scan.lazy and not distinct:
             return self._streamed_quantiles(levels, within)
-        values = self._distinct(within) if distinct else np.concatenate(self._gather(within))
+        values = self._distinct(within) if distinct else np.concatenate(self.gather(within))
         if not len(values):
             raise _no_values()
         return np.quantile(values, levels, overwrite_input=True)
@@ -154,7 +176,7 @@ class Statistics:
             return [values]
 
         def task(blocks: Iterator[Batch]) -> list[Array]:
-            return [np.unique(within(_column(rows, node))) for rows in blocks]
+            return [np.unique(within(_column(batch, node))) for batch in blocks]
 
         return np.unique(np.concatenate(self.scan.reduce(task, union, _BLOCK_ROWS)))
 
@@ -165,7 +187,7 @@ class Statistics:
             x = within(x)
             return len(x), np.sort(x)[_THINNING - 1 :: _THINNING].copy()
 
-        thinned = self._gather(thin)
+        thinned = self.gather(thin)
         count = sum(size for size, _ in thinned)
         if not count:
             raise _no_values()
@@ -184,7 +206,7 @@ class Statistics:
             return list(map(partial(bracket, within(x)), lows, highs))
 
         found = []
-        for rank, parts in zip(ranks, zip(*self._gather(fetch))):
+        for rank, parts in zip(ranks, zip(*self.gather(fetch))):
             below, values, counts = zip(*parts)
             pooled = np.concatenate(values)
             order = pooled.argsort()
@@ -193,41 +215,6 @@ class Statistics:
             found.append(a + (b - a) * (rank % 1))
         return np.array(found)
 
-    def recurrence(self, degree: int) -> tuple[Array, Array] | None:
-        """Constants of the orthonormal polynomials, or None if too few values are distinct."""
-        mean = self.moments.mean
-        rules = self._gather(lambda x: _rule(x - mean, degree + 1))
-        nodes, weights = map(np.concatenate, zip(*rules))
-        if len(np.unique(nodes)) <= degree:
-            return None
-        centres, norms = _stieltjes(nodes, weights, degree + 1)
-        return centres[:-1] + mean, norms
-
 
 def _no_values() -> DataError:
     return DataError("No value lies between its bounds. Widen lower_bound= and upper_bound=.")
-
-
-def _rule(x: Array, size: int) -> tuple[Array, Array]:
-    """A few weighted points on which polynomials below degree 2·size sum as they do on x."""
-    if len(x) <= 2_048 or len(np.unique(x[:2_048])) <= 8 * size:
-        values, counts = np.unique(x, return_counts=True)
-        if len(values) <= 2_048:
-            return values, counts.astype(float)
-    centres, norms = _stieltjes(x, np.ones(len(x)), size)
-    nodes, vectors = np.linalg.eigh(np.diag(centres) + np.diag(norms[1:], -1))
-    return nodes, len(x) * vectors[0] ** 2
-
-
-def _stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
-    centres, norms = np.empty(size), np.empty(size)
-    before, current = np.zeros(len(x)), np.sqrt(weights)
-    for k in range(size):
-        norms[k] = np.sqrt(current @ current)
-        current *= 1 / norms[k]
-        following = x * current
-        following -= norms[k] * before
-        centres[k] = following @ current
-        following -= centres[k] * current
-        before, current = current, following
-    return centres, norms

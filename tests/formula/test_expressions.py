@@ -61,7 +61,7 @@ def test_r_operators_have_r_precedence(term, expected):
         ("I(!is.na(m) & m > 2)", [0, 0, 1, 1, 0]),
         ("I(!is.na(m) & z > 2)", [NAN, 0, NAN, 1, 0]),
         ("I(z - m.max())", [NAN, -4, NAN, 3, NAN]),
-        ("I(m > 2 | z > 2)", [NAN, NAN, NAN, 1, NAN]),
+        ("I(m > 2 | z > 2)", [NAN, NAN, 1, 1, NAN]),
         ("I(m.ffill().gt(z))", [NAN, 0, NAN, 0, NAN]),
         ("m.mask(m > 2, 0)", [1, NAN, 0, 0, NAN]),
         ("I(m - m[m > 2].min())", [-2, NAN, 0, 3, NAN]),

@@ -441,14 +441,16 @@ def test_odd_frames(values, formula, rows):
     result_or_clear_error(data.iloc[:rows], formula)
 
 
-def test_the_callers_function_replaces_a_built_in_one(frame, tmp_path):
+def test_the_callers_function_replaces_a_built_in_one(frame):
     other = frame.lsq.design(
         "y ~ 0 + hinge(x, 1)", context={"hinge": lambda v, k: np.maximum(k - v, 0)}
     )
     close(other[1].iloc[:, 0], np.maximum(1 - frame["x"], 0))
-    same = frame.lsq.fit("y ~ hinge(x, 1)", context={"hinge": lambda v, k: (v - k).clip(lower=0)})
-    same.save(tmp_path / "model.json")
-    close(lsq.load(tmp_path / "model.json").predict(frame), same.fittedvalues)
+    cubed = {"hinge": lambda x, knot, degree: np.maximum(x - knot, 0) ** degree}
+    close(
+        frame.lsq.design("y ~ 0 + hinge(x, 1, 3)", context=cubed)[1].iloc[:, 0],
+        np.maximum(frame["x"] - 1, 0) ** 3,
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,59 +1,34 @@
-"""Transforms that learn from the rows. Each returns a tree that holds what it learned."""
+"""Regression splines: `bs`, `ns`, `cr` and `cc`."""
 
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from formulaic.transforms import basis_spline, natural_cubic_spline
 
 from lsqformula import limits
+from lsqformula.data.dtypes import Array
 from lsqformula.errors import DataError, FormulaError, check_limit, whole_number
-from lsqformula.formula import bases
-from lsqformula.formula.expression import Const, Node, call, frozen
+from lsqformula.formula.expression import (
+    NONE,
+    Call,
+    Const,
+    Node,
+    at_most,
+    call,
+    frozen,
+    is_text,
+    plain,
+    term_of,
+)
 from lsqformula.formula.statistics import Statistics
+from lsqformula.formula.terms import Term, register
+from lsqformula.formula.terms.polynomials import checked_degree
 
+_BOUNDS = ("lower_bound", "upper_bound")
 _OUTSIDE = ("extend", "raise", "clip", "na", "zero")
-
-
-def _scale(x: Statistics, center: Any = True, scale: Any = True, ddof: Any = 1) -> Node:
-    origin = (x.moments.mean if center else 0.0) if isinstance(center, bool) else float(center)
-    node = call("subtract", x.node, origin)
-    if scale is False:
-        return node
-    if scale is True:
-        count, mean, squares, low, high = x.moments
-        if low == high and center is True:
-            raise DataError(f"It cannot be scaled, as it is {low:g} in every row. Remove the term.")
-        scale = np.sqrt((squares + count * (mean - origin) ** 2) / (count - ddof))
-    return call("divide", node, float(scale))
-
-
-def _poly(x: Statistics, degree: Any = 1, raw: Any = False) -> Node:
-    degree = checked_degree(degree)
-    if raw:
-        return call("powers", x.node, degree, 0.0, 1.0)
-    recurrence = x.recurrence(degree)
-    if recurrence is None:
-        raise DataError(
-            f"Degree {degree} needs at least {degree + 1} distinct values. Lower the degree."
-        )
-    return call("orthogonal", x.node, *frozen(recurrence))
-
-
-def checked_degree(degree: Any, least: int = 1) -> int:
-    degree = whole_number(degree, "The degree", least)
-    check_limit(degree, limits.DEGREE, "The degree is {}", "A spline bends as much with less.")
-    return int(degree)
-
-
-def centred_powers(x: Statistics, degree: int) -> Node:
-    """Powers of x shifted and scaled by short binary numbers, so that doing so is exact."""
-    values = x.first_values()
-    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75]) if len(values) else np.zeros(3)
-    grid = 2.0 ** np.floor(np.log2(high - low) - 2) if high > low else 0.0
-    centre = np.round(middle / grid) * grid if grid else middle
-    reach = np.abs(values - centre).max(initial=0.0)
-    return call("powers", x.node, degree, float(centre), float(2.0 ** np.frexp(reach)[1]))
 
 
 def _knots(
@@ -142,49 +117,99 @@ def _cubic(cyclic: bool) -> Callable[..., Node]:
         outside = _outside(extrapolation)
         if centred:
             inside = "clip" if outside == "clip" else "extend"
-            constraints = x.mean_of(lambda v: bases.cubic_spline(v, found, cyclic, None, inside))
+            constraints = x.mean_of(lambda v: _cubic_spline(v, found, cyclic, None, inside))
         matrix = None if constraints is None else frozen(np.atleast_2d(constraints))
         return call("cubic_spline", x.node, found, cyclic, matrix, outside)
 
     return learn
 
 
-def _quantile(x: Statistics, q: Any) -> Node:
-    levels = np.asarray(q, float)
-    if not ((levels >= 0) & (levels <= 1)).all():
-        raise FormulaError("A quantile must lie between 0 and 1.")
-    return Const(frozen(x.quantiles(levels.ravel()).reshape(levels.shape).tolist()))
+def _is_fixed(node: Call) -> bool:
+    """Whether a spline was given its knots and bounds."""
+    learn = term_of(node).learn
+    assert learn
+    given = dict(zip(inspect.signature(learn).parameters, node.args))
+    bounded = all(isinstance(given[key], Const) and given[key] != NONE for key in _BOUNDS)
+    return bounded and given["df"] == NONE and not is_text(given.get("constraints", NONE))
 
 
-def _variance(x: Statistics, ddof: Any) -> float:
-    return float(np.divide(x.moments.squares, x.moments.rows - ddof))
+def _b_spline(x: Array, knots: tuple[float, ...], degree: int, first: bool, outside: str) -> Array:
+    state = {"lower_bound": knots[0], "upper_bound": knots[-1], "knots": list(knots)}
+    columns = basis_spline(
+        x, degree=degree, include_intercept=first, extrapolation=outside, _state=state
+    )
+    return np.array(list(columns.values())).reshape(len(columns), len(x))
 
 
-def _center(x: Statistics) -> Node:
-    return _scale(x, scale=False)
+def _cubic_spline(
+    x: Array, knots: tuple[float, ...], cyclic: bool, constraints: Any, outside: str
+) -> Array:
+    state = {
+        "lower_bound": knots[0],
+        "upper_bound": knots[-1],
+        "knots": list(knots),
+        "cyclic": cyclic,
+        "constraints": None if constraints is None else np.array(constraints),
+    }
+    # NaN would index past the last knot.
+    columns = natural_cubic_spline(
+        np.nan_to_num(x, nan=knots[0]), extrapolation=outside, _state=state
+    )
+    return np.where(np.isfinite(x), list(columns.values()), np.nan)
 
 
-def _standardize(x: Statistics, center: Any = True, rescale: Any = True, ddof: Any = 0) -> Node:
-    return _scale(x, center, rescale, ddof)
+def _natural_spline(x: Array, knots: tuple[float, ...], first: bool) -> Array:
+    """R's ns(): cubic B-splines with no curvature at the ends, and straight beyond them."""
+    spline = _natural(knots, first)
+    inside = np.clip(x, knots[0], knots[-1])
+    values = spline(inside).T
+    beyond = np.flatnonzero(x != inside)
+    values[:, beyond] += spline(inside[beyond], 1).T * (x - inside)[beyond]
+    return values
 
 
-TRANSFORMS: dict[str, Callable[..., Node]] = {
-    "center": _center,
-    "scale": _scale,
-    "standardize": _standardize,
-    "poly": _poly,
-    "bs": _bs,
-    "ns": _ns,
-    "cr": _cubic(cyclic=False),
-    "cc": _cubic(cyclic=True),
-}
-SETTINGS = {name: list(inspect.signature(f).parameters)[1:] for name, f in TRANSFORMS.items()}
-_REDUCTIONS: dict[str, Any] = {
-    "mean": lambda x: Const(x.moments.mean),
-    "min": lambda x: Const(x.moments.low),
-    "max": lambda x: Const(x.moments.high),
-    "var": lambda x, ddof: Const(_variance(x, ddof)),
-    "std": lambda x, ddof: Const(_variance(x, ddof) ** 0.5),
-    "quantile": _quantile,
-}
-LEARNERS: dict[str, Callable[..., Node]] = TRANSFORMS | _REDUCTIONS
+@lru_cache(maxsize=64)
+def _natural(knots: tuple[float, ...], first: bool) -> Any:
+    from scipy.interpolate import BSpline  # slow to import, and only ns() needs it
+
+    padded = np.pad(knots, 3, mode="edge")
+    splines = np.eye(len(knots) + 2)[:, 0 if first else 1 :]
+    curvature = BSpline(padded, splines, 3)([knots[0], knots[-1]], 2)
+    return BSpline(padded, splines @ np.linalg.qr(curvature.T, mode="complete")[0][:, 2:], 3)
+
+
+def _has_first(node: Call) -> bool:
+    """Whether B-splines include the first, so that they sum to 1."""
+    return bool(plain(node.args[3]))
+
+
+register(
+    Term(
+        "bs",
+        learn=_bs,
+        learned="b_spline",
+        is_fixed=_is_fixed,
+        compute=_b_spline,
+        labels=lambda node, count: [str(k + (not _has_first(node))) for k in range(count)],
+        spans_constant=_has_first,
+        check=at_most(2, limits.DEGREE),
+    ),
+    Term(
+        "ns",
+        learn=_ns,
+        learned="natural_spline",
+        is_fixed=_is_fixed,
+        compute=_natural_spline,
+        spans_constant=lambda node: bool(plain(node.args[2])),
+    ),
+    Term(
+        "cr",
+        learn=_cubic(cyclic=False),
+        learned="cubic_spline",
+        is_fixed=_is_fixed,
+        compute=_cubic_spline,
+        spans_constant=lambda node: node.args[3] == NONE and node.args[4] != Const("zero"),
+    ),
+    Term("cs", learn=_cubic(cyclic=False), is_fixed=_is_fixed),
+    Term("cc", learn=_cubic(cyclic=True), is_fixed=_is_fixed),
+)

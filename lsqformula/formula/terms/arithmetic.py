@@ -1,0 +1,180 @@
+"""Functions of numbers: the operators, NumPy's ufuncs, R's names for them, and `hinge`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data.dtypes import Array, Kind
+from lsqformula.formula.evaluate import Preview, Table
+from lsqformula.formula.expression import (
+    NONE,
+    SEQUENCES,
+    ZERO,
+    Call,
+    Const,
+    Foreign,
+    Node,
+    call,
+    constant,
+    count_of,
+    folded,
+    frozen,
+    is_number,
+    is_text,
+    numeric,
+    plain,
+)
+from lsqformula.formula.terms import Term, dates, labels, register
+
+_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
+_SYMBOLS |= {"floor_divide": "//", "remainder": "%"}
+# The ufuncs that can be typed without `np.`, and R's other names for some.
+_BARE = {"log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt"}
+_BARE |= {"abs", "sign", "floor", "sin", "cos", "tan", "tanh"}
+_ALIASES = {"maximum": "pmax", "minimum": "pmin", "ceil": "ceiling"}
+# Those that give whole numbers from whole numbers.
+_INTEGRAL = {"add", "subtract", "multiply", "floor_divide", "remainder", "mod", "negative"}
+_INTEGRAL |= {"absolute", "abs", "minimum", "maximum", "sign", "power"}
+_ON_TIMES = ("add", "subtract", "remainder", "divide", "floor_divide")
+# terms/logic.py has these, since they must keep track of missing values.
+_TESTS = {*labels.COMPARISONS, "logical_and", "logical_or", "logical_xor", "logical_not", "isnan"}
+
+
+def all_whole(table: Table, node: Call) -> bool:
+    """`Term.whole` of a function that gives whole numbers from whole numbers."""
+    return all(map(table.is_whole, node.args))
+
+
+def operation(name: str, data: Preview, a: Node, b: Node) -> Node:
+    """The node for a ufunc of two arguments, which may be numbers, dates or spans."""
+    if name == "add" and (is_text(a) or is_text(b)):
+        return folded(Call(Foreign(None, labels.concatenate), (a, b)))
+    both_constant = isinstance(a, Const) and isinstance(b, Const)
+    timed = on_times(name, data, a, b) if name in _ON_TIMES or both_constant else None
+    return timed or numeric(name, a, b)
+
+
+def on_times(name: str, data: Preview, a: Node, b: Node) -> Node | None:
+    """An operator or comparison in whole microseconds, if a side is a date or a span."""
+    both_constant = isinstance(a, Const) and isinstance(b, Const)
+    if (is_number(a) or is_number(b)) and not both_constant:
+        return None
+    kinds = [data.kind(a), data.kind(b)]
+    if not any(kind in dates.TIMES for kind in kinds):
+        return None
+    if both_constant:
+        return constant(getattr(np, name)(*(np.array([plain(c)], object) for c in (a, b)))[0])
+    if name == "divide" and kinds[1] != "span":
+        return None
+    exact = numeric(name, dates.exact(a), dates.exact(b))
+    if name not in ("add", "subtract", "remainder"):
+        return exact
+    return call("date_at" if kinds.count("date") == 1 else "span_of", exact)
+
+
+def _kind_of_multiple(table: Table, node: Call) -> Kind:
+    """A span stays a span when it is scaled."""
+    scaled = node.args[:1] if node.function == "divide" else node.args
+    return "span" if any(table.kind(arg) == "span" for arg in scaled) else "number"
+
+
+def _ufunc(name: str, ufunc: np.ufunc) -> Term:
+    def unary(_: Preview, x: Node, /) -> Node:
+        return numeric(name, x)
+
+    def binary(data: Preview, a: Node, b: Node, /) -> Node:
+        return operation(name, data, a, b)
+
+    names = [f"np.{name}", *[name] * (name in _BARE), *filter(None, [_ALIASES.get(name)])]
+    makers: dict[int, Callable[..., Node]] = {1: unary, 2: binary}
+    kinds = dict.fromkeys(("abs", "absolute", "negative", "multiply", "divide"), _kind_of_multiple)
+    kinds |= dict.fromkeys(("minimum", "maximum"), dates.kind_of_numbers)
+    return Term(
+        name,
+        typed=dict.fromkeys(names, makers[ufunc.nin]),
+        shown=f"{{0}} {_SYMBOLS[name]} {{1}}" if name in _SYMBOLS else "",
+        compute=ufunc,
+        in_place=True,
+        kind=kinds.get(name, "number"),
+        whole=all_whole if name in _INTEGRAL else name == "trunc",
+    )
+
+
+def _log(_: Preview, x: Node, base: Node | None = None) -> Node:
+    log = numeric("log", x)
+    return log if base is None else numeric("divide", log, numeric("log", base))
+
+
+def _clip(
+    _: Preview,
+    x: Node,
+    lower: Node = NONE,
+    upper: Node = NONE,
+    *,
+    a_min: Node = NONE,
+    a_max: Node = NONE,
+) -> Node:
+    return numeric("clip", x, a_min if lower == NONE else lower, a_max if upper == NONE else upper)
+
+
+def _round(_: Preview, x: Node, decimals: Node = ZERO) -> Node:
+    return numeric("round", x, decimals)
+
+
+def _hinge(_: Preview, x: Node, knot: Node, *more: Node) -> Node:
+    knots: list[Node] = []
+    for node in (knot, *more):
+        values: Any = plain(node) if isinstance(node, Const) else None
+        listed = isinstance(values, SEQUENCES)
+        count_of(Const(len(knots) + (len(values) if listed else 1)), "The number of knots")
+        knots += map(Const, frozen(values)) if listed else [node]
+    dated = [Const(pd.Timestamp(plain(k))) if is_text(k) else k for k in knots]
+    return numeric("hinge", x, *dated)
+
+
+def _excess(x: Array, *knots: Any, out: Array | None = None) -> Array:
+    """max(x - knot, 0), with a row for each knot if there are several."""
+    at = knots[0]
+    if len(knots) > 1 or isinstance(at, tuple):  # a learned quantile may give several
+        knots = tuple(k for knot in knots for k in (knot if isinstance(knot, tuple) else [knot]))
+        rows = [np.atleast_1d(knot) for knot in np.broadcast_arrays(*knots)]
+        at = np.stack(rows) if len(rows) > 1 else knots[0]
+    excess = np.subtract(x, at, out=out)
+    return excess.clip(0.0, np.inf, out=excess)
+
+
+register(
+    *(
+        _ufunc(name, value)
+        for name, value in vars(np).items()
+        if isinstance(value, np.ufunc) and value.nout == 1 and value.nin <= 2
+        if not value.signature and name[0] != "_" and name not in _TESTS
+    ),
+    Term("I", typed={"I": lambda _, x: x}),
+    Term("c", typed={"c": lambda _, *values: Const(tuple(map(plain, values)))}),
+    Term("as.numeric", typed={"as.numeric": lambda _, x: numeric("positive", x)}),
+    Term("offset", typed={"offset": lambda _, x: call("offset", x)}, outermost=True),
+    Term("logarithm", typed={"log": _log}),
+    Term("exp10", typed={"exp10": lambda _, x: numeric("exp10", x)}, compute=lambda x: 10.0**x),
+    Term(
+        "clip",
+        typed=dict.fromkeys(("clip", "np.clip"), _clip),
+        compute=lambda x, lower=None, upper=None: np.clip(x, lower, upper),
+        kind=dates.kind_of_numbers,
+        whole=all_whole,
+    ),
+    Term(
+        "round",
+        typed=dict.fromkeys(("round", "np.round"), _round),
+        compute=lambda x, decimals: np.round(x, int(np.asarray(decimals).item())),
+    ),
+    Term(
+        "hinge",
+        typed={"hinge": _hinge},
+        compute=_excess,
+        in_place=True,
+        labels=lambda _, count: list(map(str, range(count))),
+    ),
+)

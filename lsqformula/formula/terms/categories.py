@@ -1,0 +1,197 @@
+"""`C` and bare labels: their levels, learned from the rows in use, and a column for each."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms.hashed import md5_to_int
+
+from lsqformula import limits
+from lsqformula.data import dtypes, misread
+from lsqformula.errors import DataError, FormulaError, listing
+from lsqformula.formula import contrasts
+from lsqformula.formula.design import Coding
+from lsqformula.formula.evaluate import Batch, Preview
+from lsqformula.formula.expression import (
+    NONE,
+    ONE,
+    SEQUENCES,
+    Call,
+    Column,
+    Const,
+    Node,
+    at_most,
+    call,
+    column_names,
+    count_of,
+    plain,
+)
+from lsqformula.formula.statistics import Scan
+from lsqformula.formula.terms import Factor, Term, register
+
+if TYPE_CHECKING:
+    from lsqformula.formula.learn import Learner
+
+_HEAD = 4_096  # rows that often show every level, so that the rest need not be searched
+_VETTED_ROWS = 200
+
+
+class Seen(NamedTuple):
+    """The distinct values in some rows."""
+
+    values: pd.Index
+    order: pd.Index | None  # the user's order, if every partition gives the same one
+    rows: int
+    undefined: int
+
+    def merge(self, other: "Seen") -> "Seen":
+        if not (self.rows and other.rows):
+            return self if self.rows else other
+        agree = self.order is not None and self.order.equals(other.order)
+        values, order = self.values.append(other.values).unique(), self.order if agree else None
+        return Seen(values, order, self.rows + other.rows, self.undefined + other.undefined)
+
+    def levels(self) -> pd.Index:
+        """The values in the user's order, or else sorted."""
+        if self.values is self.order:
+            return self.values
+        if self.order is not None:
+            return self.order[self.order.isin(self.values)]
+        if self.values.is_monotonic_increasing:
+            return self.values
+        try:
+            return self.values.sort_values()
+        except TypeError:
+            return self.values[np.argsort([f"{isinstance(v, str)}{v}" for v in self.values])]
+
+
+def present(codes: dtypes.Array, count: int) -> dtypes.Array:
+    """Which codes occur, with one more entry for -1."""
+    found = np.zeros(count + 1, bool)
+    found[codes[: _HEAD + 16 * count].astype(np.intp)] = True
+    if not found[:-1].all():
+        found[codes[_HEAD + 16 * count :]] = True
+    return found
+
+
+def _seen(batch: Batch, node: Node) -> Seen:
+    codes, values, ordered = batch.table.coded(node)
+    codes = batch.of(codes)
+    found = present(codes, len(values))[:-1]
+    undefined = 0 if isinstance(node, Column) else int(np.count_nonzero(codes < 0))
+    if values.dtype.kind == "f":
+        undefined += int(np.isin(codes, np.flatnonzero(np.isinf(values))).sum())
+    used = values if found.all() else values[found]
+    return Seen(used, values if ordered else None, batch.size, undefined)
+
+
+def seen_levels(scan: Scan, nodes: list[Node]) -> dict[Node, Seen]:
+    """The distinct values of each expression, in one pass."""
+
+    def merge(a: list[Seen], b: list[Seen]) -> list[Seen]:
+        return [x.merge(y) for x, y in zip(a, b)]
+
+    def task(blocks: Iterator[Batch]) -> list[Seen]:
+        return reduce(merge, ([_seen(batch, node) for node in nodes] for batch in blocks))
+
+    return dict(zip(nodes, scan.reduce(task, merge, sys.maxsize))) if nodes else {}
+
+
+def indicators(node: Node, name: str, levels: pd.Index, baseline: int | None = None) -> Coding:
+    """A column for each level, or for each but the one at the position `baseline`."""
+    if baseline is None:
+        return Coding(node, name, np.arange(len(levels)), None, levels)
+    picks = np.arange(len(levels) - 1)
+    picks[baseline:] += 1
+    return Coding(node, name, picks, None, levels, None, "T.")
+
+
+def bare(name: str, node: Node, learner: "Learner[Any]") -> Factor:
+    """The factor of labels that no C() marks as a category, and so may be a badly read column."""
+    levels, scan = learner.levels(node), learner.scan
+    texts = [column for column in column_names(node) if scan.kind(column) == "text"]
+    if (
+        texts
+        and not scan.vetted
+        and (batch := scan.first_rows(_VETTED_ROWS)).table.kind(node) == "text"
+    ):
+        codes, values, _ = batch.table.coded(Column(texts[0]))
+        some, rows = (
+            values[(found := batch.of(codes))[found >= 0]].tolist(),
+            learner.seen[node].rows,
+        )
+        if isinstance(node, Column):
+            misread.check_bare_text(levels, some, rows, texts[0], misread.quoted(name))
+        elif misread.is_misread(some):  # even if it was filled or trimmed on the way
+            misread.check_bare_text(levels, [], rows, texts[0], name)
+    return _factor(name, call("C", node, None, None, True), learner)
+
+
+def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
+    data, (contrast, given, spans) = node.args[0], map(plain, node.args[1:])
+    levels = learner.levels(data)
+    contrast = None if contrast is None else contrasts.as_contrast(contrast)
+    if given is not None:
+        levels = _in_given_order(levels, given, contrasts.fixes_levels(contrast))
+    full, reduced = indicators(data, name, levels), partial(_reduced, data, name, levels, contrast)
+    if contrast is not None and contrasts.is_matrix(contrast):
+        return Factor(codings := reduced(), (lambda: codings) if spans else None)
+    return Factor((full,), reduced if spans else None)
+
+
+def _reduced(node: Node, name: str, levels: pd.Index, contrast: Any) -> tuple[Coding]:
+    baseline = 0 if contrast is None else contrasts.baseline(contrast, levels, name)
+    if baseline is None:
+        return (contrasts.coding(contrast, node, name, levels),)
+    return (indicators(node, name, levels, baseline),)
+
+
+def _in_given_order(found: pd.Index, given: object, keep_unused: bool) -> pd.Index:
+    levels = pd.Index(given, tupleize_cols=False) if isinstance(given, SEQUENCES) else None
+    if levels is None or not levels.is_unique:
+        raise FormulaError("levels= must be a list of distinct values.")
+    where = dtypes.positions(found, levels)
+    if (where < 0).any():
+        raise DataError(
+            f"It has {listing(found[where < 0].tolist())} outside its levels=. Add them, or leave "
+            "those rows out."
+        )
+    return levels if keep_unused else levels[np.sort(where)]
+
+
+def _category(
+    _: Preview,
+    data: Node,
+    contrasts: Node = NONE,
+    *,
+    levels: Node = NONE,
+    spans_intercept: Node = ONE,
+) -> Node:
+    if not all(isinstance(option, Const) for option in (contrasts, levels, spans_intercept)):
+        raise FormulaError("C() takes one column. For the combinations of two, write C(a):C(b).")
+    return call("C", data, contrasts, levels, spans_intercept)
+
+
+def _hashed(preview: Preview, data: Node, levels: Node, contrasts: Node = NONE) -> Node:
+    count = count_of(levels, "levels", most=limits.COLUMNS)
+    return _category(preview, call("hashed", data, count), contrasts)
+
+
+def _buckets(series: pd.Series, levels: int) -> pd.Series:
+    codes, values, _ = dtypes.factorize(series, "hashed")
+    return pd.Series(np.array([md5_to_int(str(v)) % levels for v in values] + [0])[codes])
+
+
+register(
+    Term(
+        "C",
+        typed=dict.fromkeys(("C", "factor", "as.factor"), _category),
+        outermost=True,
+        factor=_factor,
+        categories=(0,),
+    ),
+    Term("hashed", typed={"hashed": _hashed}, on_series=_buckets, check=at_most(1, limits.COLUMNS)),
+)

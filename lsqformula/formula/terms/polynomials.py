@@ -1,0 +1,148 @@
+"""`poly`: orthonormal polynomials, or plain powers."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lsqformula import limits
+from lsqformula.data.dtypes import Array
+from lsqformula.errors import DataError, check_limit, whole_number
+from lsqformula.formula.design import Coding
+from lsqformula.formula.expression import Call, Const, Node, at_most, call, frozen, plain
+from lsqformula.formula.statistics import Statistics, not_finite
+from lsqformula.formula.terms import Factor, Term, register
+
+if TYPE_CHECKING:
+    from lsqformula.formula.learn import Learner
+
+_RULE_POINTS = 2_048  # a block with no more distinct values than this is its own quadrature rule
+
+
+def checked_degree(degree: Any, least: int = 1) -> int:
+    degree = whole_number(degree, "The degree", least)
+    check_limit(degree, limits.DEGREE, "The degree is {}", "A spline bends as much with less.")
+    return int(degree)
+
+
+def _poly(x: Statistics, degree: Any = 1, raw: Any = False) -> Node:
+    degree = checked_degree(degree)
+    if raw:
+        return call("powers", x.node, degree, 0.0, 1.0)
+    return call("orthogonal", x.node, *frozen(_recurrence(x, degree)))
+
+
+def _is_raw(node: Call) -> bool:
+    return node.args[2] == Const(True)
+
+
+def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
+    """Polynomials of one variable share their columns: the first ones of the highest degree."""
+    x, degree, raw = node.args
+    family = [other for other in learner.calls_of("poly") if other.args[::2] == (x, raw)]
+    highest = max(checked_degree(plain(other.args[1])) for other in family)
+    if _is_raw(node) and all(map(learner.may_shift, family)):
+        learned = _centred_powers(learner.statistics(x), highest)
+    else:
+        learned = learner.learned(call("poly", x, highest, raw))
+    picks, first = np.arange(checked_degree(plain(degree))), int(not plain(raw))
+    return Factor((Coding(learner.shared(learned), name, picks, list(map(str, picks + first))),))
+
+
+def _centred_powers(x: Statistics, degree: int) -> Node:
+    """Powers of x shifted and scaled by short binary numbers, so that doing so is exact."""
+    values = x.first_values()
+    low, middle, high = np.quantile(values, [0.25, 0.5, 0.75]) if len(values) else np.zeros(3)
+    grid = 2.0 ** np.floor(np.log2(high - low) - 2) if high > low else 0.0
+    centre = np.round(middle / grid) * grid if grid else middle
+    reach = np.abs(values - centre).max(initial=0.0)
+    return call("powers", x.node, degree, float(centre), float(2.0 ** np.frexp(reach)[1]))
+
+
+def _powers(x: Array, degree: int, centre: float, scale: float) -> Array:
+    """t, t², ... for t = (x - centre) / scale."""
+    out = np.empty((degree, len(x)))
+    np.divide(x - centre, scale, out=out[0])
+    for k in range(1, degree):
+        np.multiply(out[k - 1], out[0], out=out[k])
+    return out
+
+
+def _orthogonal(x: Array, centres: tuple[float, ...], norms: tuple[float, ...]) -> Array:
+    """Orthonormal polynomials, by their three-term recurrence."""
+    out = np.empty((len(centres), len(x)))
+    before: Any = 0.0
+    current: Any = 1 / norms[0]
+    for row, centre, norm, next_norm in zip(out, centres, norms, norms[1:]):
+        np.subtract(x, centre, out=row)
+        row *= current
+        row -= norm * before
+        row /= next_norm
+        before, current = current, row
+    return out
+
+
+def _recurrence(x: Statistics, degree: int) -> tuple[Array, Array]:
+    """The constants of the orthonormal polynomials, from one pass that condenses each block."""
+    some = x.first_values()
+    origin = float(np.median(some)) if len(some) else 0.0  # keeps a large offset out of the sums
+
+    def condense(values: Array) -> tuple[int, Array, Array]:
+        finite = np.isfinite(values)
+        spoiled = len(values) - int(np.count_nonzero(finite))
+        return spoiled, *_rule((values[finite] if spoiled else values) - origin, degree + 1)
+
+    spoiled, *rules = zip(*x.gather(condense))
+    if any(spoiled):
+        raise not_finite(sum(spoiled))
+    nodes, weights = map(np.concatenate, rules)
+    if len(np.unique(nodes)) <= degree:
+        raise DataError(
+            f"Degree {degree} needs at least {degree + 1} distinct values. Lower the degree."
+        )
+    centres, norms = _stieltjes(nodes, weights, degree + 1)
+    return centres[:-1] + origin, norms
+
+
+def _rule(x: Array, size: int) -> tuple[Array, Array]:
+    """A few weighted points on which polynomials below degree 2·size sum as they do on x."""
+    if len(x) <= _RULE_POINTS or len(np.unique(x[:_RULE_POINTS])) <= 8 * size:
+        values, counts = np.unique(x, return_counts=True)
+        if len(values) <= _RULE_POINTS:
+            return values, counts.astype(float)
+    centres, norms = _stieltjes(x, np.ones(len(x)), size)
+    nodes, vectors = np.linalg.eigh(np.diag(centres) + np.diag(norms[1:], -1))
+    return nodes, len(x) * vectors[0] ** 2
+
+
+def _stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
+    """Stieltjes' procedure: the recurrence of the polynomials orthonormal on weighted points."""
+    centres, norms = np.empty(size), np.empty(size)
+    before, current = np.zeros(len(x)), np.sqrt(weights)
+    for k in range(size):
+        norms[k] = np.sqrt(current @ current)
+        current *= 1 / norms[k]
+        following = x * current
+        following -= norms[k] * before
+        centres[k] = following @ current
+        following -= centres[k] * current
+        before, current = current, following
+    return centres, norms
+
+
+register(
+    Term(
+        "poly",
+        learn=_poly,
+        learned="orthogonal",
+        is_fixed=_is_raw,
+        affine=True,
+        compute=_orthogonal,
+        factor=_factor,
+    ),
+    Term(
+        "powers",
+        compute=_powers,
+        labels=lambda _, count: list(map(str, range(count))),
+        check=at_most(1, limits.DEGREE),
+    ),
+)

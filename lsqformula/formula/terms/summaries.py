@@ -1,0 +1,91 @@
+"""Means, spreads and quantiles of the rows in use, and columns centred or scaled by them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lsqformula.errors import DataError, FormulaError
+from lsqformula.formula.evaluate import Preview
+from lsqformula.formula.expression import ONE, ZERO, Const, Node, call, frozen, plain
+from lsqformula.formula.statistics import Statistics
+from lsqformula.formula.terms import Term, register
+from lsqformula.formula.terms.dates import kind_of_numbers
+
+
+def _scale(x: Statistics, center: Any = True, scale: Any = True, ddof: Any = 1) -> Node:
+    origin = (x.moments.mean if center else 0.0) if isinstance(center, bool) else float(center)
+    node = call("subtract", x.node, origin)
+    if scale is False:
+        return node
+    if scale is True:
+        count, mean, squares, low, high = x.moments
+        if low == high and center is True:
+            raise DataError(f"It cannot be scaled, as it is {low:g} in every row. Remove the term.")
+        scale = np.sqrt((squares + count * (mean - origin) ** 2) / (count - ddof))
+    return call("divide", node, float(scale))
+
+
+def _center(x: Statistics) -> Node:
+    return _scale(x, scale=False)
+
+
+def _standardize(x: Statistics, center: Any = True, rescale: Any = True, ddof: Any = 0) -> Node:
+    return _scale(x, center, rescale, ddof)
+
+
+def _quantile(x: Statistics, q: Any) -> Node:
+    levels = np.asarray(q, float)
+    if not ((levels >= 0) & (levels <= 1)).all():
+        raise FormulaError("A quantile must lie between 0 and 1.")
+    return Const(frozen(x.quantiles(levels.ravel()).reshape(levels.shape).tolist()))
+
+
+def _variance(x: Statistics, ddof: Any) -> float:
+    return float(np.divide(x.moments.squares, x.moments.rows - ddof))
+
+
+def _spellings(name: str, make: Callable[..., Node]) -> dict[str, Callable[..., Node]]:
+    return {prefix + name: make for prefix in ("", "np.", "np.nan")}
+
+
+def _summary(name: str, learn: Callable[[Statistics], Node]) -> Term:
+    typed = _spellings(name, lambda _, x: call(name, x))
+    return Term(name, typed=typed, learn=learn, kind=kind_of_numbers, complete=True)
+
+
+def _spread(name: str, power: float, *aliases: str) -> Term:
+    """pandas and R divide by N - 1, and NumPy by N."""
+
+    def make(default: Node, _: Preview, x: Node, ddof: Node | None = None) -> Node:
+        return call(name, x, ddof or default)
+
+    typed = _spellings(name, partial(make, ZERO))
+    typed |= dict.fromkeys((name, *aliases), partial(make, ONE))
+    return Term(
+        name, typed=typed, learn=lambda x, ddof: Const(_variance(x, ddof) ** power), complete=True
+    )
+
+
+register(
+    Term("center", learn=_center, affine=True),
+    Term("scale", learn=_scale, affine=True),
+    Term("standardize", learn=_standardize, affine=True),
+    _summary("mean", lambda x: Const(x.moments.mean)),
+    _summary("min", lambda x: Const(x.moments.low)),
+    _summary("max", lambda x: Const(x.moments.high)),
+    _spread("var", 1),
+    _spread("std", 0.5, "sd"),
+    Term(
+        "quantile",
+        typed={
+            **_spellings("quantile", lambda _, x, q: call("quantile", x, q)),
+            **_spellings("median", lambda _, x: call("quantile", x, 0.5)),
+            "np.percentile": lambda _, x, q: call("quantile", x, frozen(np.divide(plain(q), 100))),
+        },
+        learn=_quantile,
+        kind=kind_of_numbers,
+        complete=True,
+    ),
+)

@@ -1,0 +1,97 @@
+"""Expression trees as strict JSON, and back. A file names functions, and never holds code."""
+
+import datetime
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from lsqformula import limits
+from lsqformula.errors import ModelFileError
+from lsqformula.formula.expression import Call, Column, Const, Foreign, Node, term_of
+from lsqformula.formula.terms import LEARNERS
+from lsqformula.storage.values import check, read_value, write_value
+
+
+def write_node(node: Node) -> Any:
+    if isinstance(node, Column):
+        return {"column": node.name}
+    if isinstance(node, Const):
+        if not isinstance(node.value, Foreign):
+            return {"constant": write_value(node.value)}
+        try:
+            return {"object": write_value(node.value.value)}
+        except ModelFileError:
+            if isinstance(node.value.value, datetime.tzinfo):
+                raise
+            return {"supplied": _name(node.value)}
+    saved: dict[str, Any] = {"args": list(map(write_node, node.args))}
+    if node.options:
+        saved["options"] = {key: write_node(value) for key, value in node.options}
+    if isinstance(node.function, Foreign):
+        return {"own": _name(node.function), **saved}
+    return {"function": node.function, **saved}
+
+
+def _name(foreign: Foreign) -> str:
+    if foreign.name is None:
+        raise ModelFileError(
+            "It holds Python code, which a saved model never does. Move the code into a named "
+            "function, or compute it as a column."
+        )
+    return foreign.name
+
+
+def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
+    check(depth <= 2 * limits.NESTING, "an expression nests too deeply")
+    if "column" in saved:
+        check(isinstance(saved["column"], str), "a column's name is not text")
+        return Column(saved["column"])
+    if "constant" in saved:
+        constant = Const(read_value(saved["constant"]))
+        hash(constant)
+        return constant
+    if "object" in saved:
+        return Const(Foreign(None, read_value(saved["object"])))
+    if "supplied" in saved:
+        return Const(_supplied(saved["supplied"], context))
+    args = tuple(read_node(arg, context, depth + 1) for arg in saved["args"])
+    if "own" in saved:
+        given = saved.get("options", {})
+        options = tuple((key, read_node(given[key], context, depth + 1)) for key in given)
+        return Call(_supplied(saved["own"], context), args, options)
+    return _checked(Call(saved["function"], args))
+
+
+def _checked(node: Call) -> Call:
+    """Refuse a call that no learned formula could hold, or that would do unbounded work."""
+    name, term = node.function, term_of(node)
+    compute = term.compute or term.on_series
+    check((compute or term.on_clock) and name not in LEARNERS, f"{name!r} is not a known function")
+    check(compute is None or _takes(compute, len(node.args)), f"{name} has the wrong arguments")
+    # Tuples of numbers are knots and the like. A list of labels costs only its own length.
+    values = [arg.value for arg in node.args if isinstance(arg, Const)] if term.compute else []
+    lengths = [len(node.args), *(len(value) for value in values if isinstance(value, tuple))]
+    within = max(lengths) <= 2 * limits.BASIS_COLUMNS and (not term.check or term.check(node))
+    check(within, f"{name} is past its limit")
+    return node
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    if isinstance(function, np.ufunc):  # a further argument would be the array that it writes to
+        return count == function.nin
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _supplied(name: str, context: Mapping[str, Any]) -> Foreign:
+    if name not in context:
+        raise ModelFileError(
+            f"The model uses your own {name!r}, which its file does not hold. Pass it again: "
+            f"lsq.load(path, context={{{name!r}: ...}})."
+        )
+    return Foreign(name, context[name])
