@@ -4,6 +4,7 @@ import datetime
 import decimal
 import math
 import numbers
+import threading
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +28,7 @@ NOUNS = {
     "category": "categories",
 }
 SCAN_ROWS = 1 << 18
+_LOOKUP = threading.Lock()  # pandas 2 builds an index's hash table on first use, without a lock
 
 _BY_CODE: dict[str, Kind] = {**dict.fromkeys("biuf", "number"), "M": "date", "m": "span"}
 _INFERRED: dict[str, Kind] = {
@@ -210,4 +212,5 @@ def positions(values: pd.Index, levels: pd.Index) -> Array:
         return np.array([found.get(value, -1) for value in values], np.intp)
     if isinstance(levels, pd.IntervalIndex):
         levels = levels.astype(object)
-    return levels.get_indexer(values)
+    with _LOOKUP:
+        return levels.get_indexer(values)

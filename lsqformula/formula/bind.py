@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,11 +16,11 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
-from lsqformula.data.dtypes import LABELS, is_numeric
+from lsqformula.data.dtypes import is_numeric
 from lsqformula.data.misread import unknown_column
 from lsqformula.errors import FormulaError, LsqError, nearest
+from lsqformula.formula import methods, syntax
 from lsqformula.formula import parse as parser
-from lsqformula.formula import syntax
 from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import (
     SEQUENCES,
@@ -34,10 +35,10 @@ from lsqformula.formula.expression import (
     children,
     column_names,
     constant,
+    describe,
     folded,
     is_foreign,
     learns,
-    numeric,
     plain,
     term_of,
     walk,
@@ -46,37 +47,18 @@ from lsqformula.formula.parse import Product
 from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, dates, labels
 from lsqformula.parallel import cached_property
 
-_OPERATORS: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.Div: "divide",
-    ast.FloorDiv: "floor_divide",
-    ast.Mod: "remainder",
-    ast.Pow: "power",
-    ast.USub: "negative",
-    ast.UAdd: "positive",
-    ast.BitAnd: "logical_and",
-    ast.And: "logical_and",
-    ast.BitOr: "logical_or",
-    ast.Or: "logical_or",
-    ast.Invert: "logical_not",
-    ast.Not: "logical_not",
-    ast.Eq: "equal",
-    ast.NotEq: "not_equal",
-    ast.Lt: "less",
-    ast.LtE: "less_equal",
-    ast.Gt: "greater",
-    ast.GtE: "greater_equal",
-    ast.In: "isin",
-}
 _DEFAULTS: dict[str, Any] = {
     "np": np,
     "numpy": np,
     "pd": pd,
     "TRUE": True,
     "FALSE": False,
+    "T": True,
+    "F": False,
+    "NULL": None,
+    "Inf": np.inf,
     "pi": np.pi,
+    **dict.fromkeys(("NA", "NA_real_", "NA_integer_", "NA_character_"), np.nan),
     **{name: TRANSFORMS[name] for name in ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")},
 }
 # Ordinary names that a caller's scope would not be expected to override in a formula.
@@ -97,13 +79,6 @@ _ABSENT = object()
 _MAYBE_DATES = (str, datetime.date, *SEQUENCES)
 _REMEMBERED_FORMULAS = 128
 _STEADY = (int, float, str, ModuleType)  # the same object is sure to mean the same next time
-_FILLING = {"ffill", "bfill", "interpolate", "fillna", "combine_first", "replace"}
-# The methods of a pandas column that built-in functions stand in for.
-_REDUCTIONS = {"mean", "min", "max", "std", "var", "quantile", "median"}
-_ROWWISE_METHODS = {"abs", "clip", "round", "isin", "isna", "notna", "isnull", "notnull"}
-_ROWWISE_METHODS |= {"astype", "where", "mask", "fillna"}
-_OF_COLUMNS = (_REDUCTIONS | _ROWWISE_METHODS | _FILLING) - {"where", "mask"}
-_DT_METHODS = {"total_seconds", "day_name", "month_name", "normalize"}
 
 
 class Schema(NamedTuple):
@@ -117,32 +92,6 @@ class Schema(NamedTuple):
         if name not in self.columns:
             raise unknown_column(name, list(self.columns), self.first_cells())
         return Column(name)
-
-
-class Snippet:
-    """Python code that the package does not interpret, as a picklable function of its parts."""
-
-    def __init__(self, source: str, names: Sequence[str], fills: bool) -> None:
-        self.source, self.names, self.fills = source, names, fills
-
-    def __call__(self, *values: Any) -> Any:
-        return eval(self.source, {"np": np, "pd": pd, **dict(zip(self.names, values))})
-
-
-def _fills(tree: ast.AST) -> bool:
-    method = tree.func if isinstance(tree, ast.Call) else None
-    of_text = getattr(getattr(method, "value", None), "attr", None) == "str"
-    return isinstance(method, ast.Attribute) and method.attr in _FILLING and not of_text
-
-
-def _under_dt(tree: ast.expr) -> ast.expr | None:
-    """The x in `x.dt.name`."""
-    inner = tree.value if isinstance(tree, ast.Attribute) else None
-    return inner.value if isinstance(inner, ast.Attribute) and inner.attr == "dt" else None
-
-
-def _is_dt_attribute(name: str) -> bool:
-    return f"dt.{name}" in TYPED and name not in _DT_METHODS
 
 
 @cache
@@ -163,6 +112,7 @@ class Binder:
     def __init__(self, schema: Schema, scope: Mapping[str, Any]) -> None:
         self.schema, self.scope = schema, scope
         self.data = Preview(schema.sample)
+        self.parameters: Mapping[str, float] = {}  # of a nonlinear fit, with starting values
         self.runs_code = False
         self.asked: dict[str, Any] = {}  # each name sought in the scope, and what it was
 
@@ -193,9 +143,7 @@ class Binder:
             args = tuple(dates.with_dates(self.data, args))
         return make(self.data, *args, **options)
 
-    def _foreign(
-        self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
-    ) -> Node:
+    def foreign(self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]) -> Node:
         self.runs_code = True
         if str(getattr(function.value, "__module__", "")).startswith("numpy"):
             # NumPy would read a span as a count of whatever unit pandas stored it in.
@@ -208,15 +156,16 @@ class Binder:
     def _is_span(self, node: Node) -> bool:
         return not isinstance(node, Const) and self.data.kind(node) == "span"
 
-    def factor(self, expression: syntax.Expression) -> Node:
+    def factor(self, expression: syntax.Expression) -> Named:
+        """A whole factor, response or effect. Its errors name it."""
         name, tree = expression
-        if isinstance(tree, ast.Name):
+        if isinstance(tree, ast.Name) and tree.id not in self.parameters:
             column = re.split(r"\.(?:dt|cat)\.", tree.id)[0]
             if tree.id in self.schema.columns or column not in self.schema.columns:
-                return self.schema.require(tree.id)
+                return Named(name, self.schema.require(tree.id))
             tree = syntax.read(tree.id).tree
         try:
-            node = self._bind(tree)
+            node = self.bind(tree)
         except LsqError as error:
             raise type(error)(f"In the term {name}: {error}") from None
         except Exception as error:
@@ -228,28 +177,29 @@ class Binder:
                 if used in self.scope and used not in _DEFAULTS and not callable(self.scope[used]):
                     self.schema.require(used)
             raise FormulaError(f"The term {name} uses no column of the data. Remove it.")
-        return node
+        return Named(name, node)
 
-    def _bind(self, tree: ast.expr) -> Node:
+    def bind(self, tree: ast.expr) -> Node:
         if isinstance(tree, ast.Constant):
             return constant(tree.value)
-        if (name := syntax.dotted(tree)) in self.schema.columns:
+        if (name := syntax.dotted(tree)) in self.parameters:
+            return call("parameter", name, float(self.parameters[str(name)]))
+        if name in self.schema.columns:
             return Column(str(name))
         if isinstance(tree, ast.Name):
-            return constant(self._lookup(tree.id), tree.id)
+            return constant(self.lookup(tree.id), tree.id)
         if isinstance(tree, ast.Call) and self._is_plain(tree):
             return self._call(tree)
         if isinstance(tree, ast.Attribute):
             if name and not self._knows(name.partition(".")[0]):
                 self.schema.require(name)
-            if (times := _under_dt(tree)) and _is_dt_attribute(tree.attr):
-                return self.apply(f"dt.{tree.attr}", self._bind(times))
-        return self._operator(tree) or self._snippet(tree)
+            return methods.attribute(self, tree)
+        return self._operator(tree) or methods.snippet(self, tree)
 
     def _knows(self, name: str) -> bool:
         return name in self.schema.columns or self._scoped(name) is not _ABSENT
 
-    def _lookup(self, name: str) -> Any:
+    def lookup(self, name: str) -> Any:
         if (value := self._scoped(name)) is not _ABSENT:
             return value
         if name in _BUILTINS:
@@ -258,24 +208,24 @@ class Binder:
 
     def _operator(self, tree: ast.expr) -> Node | None:
         def apply(symbol: ast.AST, *args: Node) -> Node:
-            name = _OPERATORS.get(type(symbol))
+            name = syntax.OPERATORS.get(type(symbol))
             if name is None:
                 raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
             return self.apply(f"np.{name}", *args)
 
         if isinstance(tree, ast.BinOp):
-            return apply(tree.op, self._bind(tree.left), self._bind(tree.right))
+            return apply(tree.op, self.bind(tree.left), self.bind(tree.right))
         if isinstance(tree, ast.UnaryOp):
-            return apply(tree.op, self._bind(tree.operand))
+            return apply(tree.op, self.bind(tree.operand))
         if isinstance(tree, ast.IfExp):
-            parts = tuple(map(self._bind, (tree.test, tree.body, tree.orelse)))
+            parts = tuple(map(self.bind, (tree.test, tree.body, tree.orelse)))
             return self.apply("ifelse", *parts)
         if isinstance(tree, ast.Compare):
-            sides = [self._bind(side) for side in (tree.left, *tree.comparators)]
+            sides = [self.bind(side) for side in (tree.left, *tree.comparators)]
             symbol: ast.AST = ast.And()
             tests = [apply(op, a, b) for op, a, b in zip(tree.ops, sides, sides[1:])]
         elif isinstance(tree, ast.BoolOp):
-            symbol, tests = tree.op, [self._bind(value) for value in tree.values]
+            symbol, tests = tree.op, [self.bind(value) for value in tree.values]
         else:
             return None
         while len(tests) > 1:
@@ -289,11 +239,11 @@ class Binder:
 
     def _call(self, tree: ast.Call) -> Node:
         name = syntax.dotted(tree.func)
-        built_in, function = self._function(name) if name else (None, None)
-        args = [self._bind(arg) for arg in tree.args]
-        options = {str(k.arg): self._bind(k.value) for k in tree.keywords}
+        built_in, function = self.function(name) if name else (None, None)
+        args = [self.bind(arg) for arg in tree.args]
+        options = {str(k.arg): self.bind(k.value) for k in tree.keywords}
         if function is not None:
-            return self._foreign(Foreign(name, function), args, options)
+            return self.foreign(Foreign(name, function), args, options)
         if built_in == "Q":
             if len(args) != 1 or not isinstance(args[0], Const):
                 raise FormulaError("Q() takes a column's name in quotes.")
@@ -305,53 +255,9 @@ class Binder:
                 f"No function {name!r}. {nearest(str(name), [*TYPED, *self.scope], False)}"
                 " Define your own where you call fit, or pass it in context=."
             )
-        attribute, receiver = tree.func.attr, tree.func.value
-        if attribute in _DT_METHODS and (times := _under_dt(tree.func)) and not (args or options):
-            return self.apply(f"dt.{attribute}", self._bind(times))
-        # What `x.rolling(3)` or `x[mask]` gives is no column, so its mean is not one to learn.
-        learned = attribute in _REDUCTIONS and self._is_column(receiver)
-        if learned or attribute in _ROWWISE_METHODS:
-            x = self._bind(receiver)
-            if not isinstance(x, Const):
-                found = self._method(attribute, x, args, options)
-                return found or self._snippet(tree)
-        return self._snippet(tree)
+        return methods.method(self, tree, args, options)
 
-    def _method(
-        self, name: str, x: Node, args: Sequence[Node], options: Mapping[str, Node]
-    ) -> Node | None:
-        """The node for a pandas method of x, if a built-in function does the same."""
-        target = plain(args[0]) if len(args) == 1 and isinstance(args[0], Const) else None
-        if name == "astype":
-            number = any(target is t or target == t.__name__ for t in (float, int))
-            function = "positive" if target in (float, "float") else "trunc"
-            return numeric(function, x) if number and self.data.kind(x) != "text" else None
-        if name in ("where", "mask"):
-            plainly = not options and len(args) == 2 and not isinstance(args[0], Const)
-            if not plainly or self.data.kind(x) in LABELS:
-                return None
-            return self.apply("ifelse", args[0], *((x, args[1])[:: 1 if name == "where" else -1]))
-        takes_axis = name in ("std", "var") and args
-        if takes_axis or not set(options) <= {"ddof", "q", "lower", "upper", "decimals", "value"}:
-            return None
-        return self.apply(name.replace("null", "na"), x, *args, **options)
-
-    def _is_column(self, tree: ast.AST) -> bool:
-        """Whether the tree surely gives a value for each row, or a constant."""
-        if not isinstance(tree, ast.expr):
-            return False
-        if isinstance(tree, ast.Call):
-            name = syntax.dotted(tree.func)
-            method = tree.func if isinstance(tree.func, ast.Attribute) else None
-            if method and method.attr in _OF_COLUMNS and self._is_column(method.value):
-                return True
-            return name is not None and self._function(name)[0] is not None
-        if isinstance(tree, ast.Attribute) and _under_dt(tree):
-            return _is_dt_attribute(tree.attr)
-        simple = isinstance(tree, ast.Name | ast.BinOp | ast.UnaryOp | ast.Compare)
-        return simple or syntax.dotted(tree) in self.schema.columns
-
-    def _function(self, name: str) -> tuple[str | None, Any]:
+    def function(self, name: str) -> tuple[str | None, Any]:
         """A called name as a built-in function or as the caller's own."""
         root, *path = name.split(".")
         value = self._scoped(root)
@@ -371,34 +277,6 @@ class Binder:
             return name, None
         return None, getattr(builtins, name) if name in _BUILTINS else None
 
-    def _snippet(self, tree: ast.expr) -> Node:
-        """Hand the tree to Python, with the parts that we do understand as its arguments."""
-        parts: list[Node] = []
-        local = {n.arg for n in ast.walk(tree) if isinstance(n, ast.arg)} | {
-            n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-        }
-
-        def rewrite(node: Any, top: bool = False) -> Any:
-            if isinstance(node, list):
-                return [rewrite(item) for item in node]
-            if not isinstance(node, ast.AST):
-                return node
-            free = not any(isinstance(n, ast.Name) and n.id in local for n in ast.walk(node))
-            named = isinstance(node, ast.expr) and syntax.dotted(node) in self.schema.columns
-            if top or not (isinstance(node, ast.expr) and free and self._is_column(node)):
-                return type(node)(**{name: rewrite(part) for name, part in ast.iter_fields(node)})
-            if named or not isinstance(node, ast.Name):
-                parts.append(self._bind(node))
-            elif (value := self._lookup(node.id)) is np or value is pd:
-                return ast.Name("np" if value is np else "pd")
-            else:
-                parts.append(constant(value, node.id))
-            return ast.Name(f"_{len(parts) - 1}")
-
-        source = ast.unparse(ast.fix_missing_locations(rewrite(tree, top=True)))
-        snippet = Snippet(source, [f"_{i}" for i in range(len(parts))], _fills(tree))
-        return self._foreign(Foreign(None, snippet, source), parts, {})
-
 
 @dataclass(frozen=True, eq=False)
 class Formula:
@@ -410,6 +288,9 @@ class Formula:
     terms: tuple[Product, ...]
     offsets: tuple[Named, ...] = ()
     settings: str = ""  # the values that tuning gave to names in the formula
+    effects: tuple[tuple[Named, ...], ...] = ()  # absorbed: each is the categories that it crosses
+    endogenous: tuple[Product, ...] = ()  # these two are also the last of `terms`
+    instruments: tuple[Product, ...] = ()
 
     @cached_property
     def used(self) -> list[int]:
@@ -423,7 +304,7 @@ class Formula:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return [node for _, node in self.parts]
+        return [node for _, node in chain(self.parts, *self.effects)]
 
     @cached_property
     def columns(self) -> list[str]:
@@ -507,33 +388,56 @@ def plan(
     return formula
 
 
-def _bind_formula(formula: str, binder: Binder, reserved: Collection[str]) -> Formula:
-    parsed = parser.parse(formula)
-    responses = tuple(Named(e.name, binder.factor(e)) for e in parsed.responses)
+def plan_curve(
+    text: str, schema: Schema, scope: Mapping[str, Any], parameters: Mapping[str, float]
+) -> Formula:
+    """A formula of one term: its whole right side, as arithmetic in the given parameters."""
+    binder = Binder(schema, scope)
+    responses = _responses(text, binder)
+    binder.parameters = parameters
+    return Formula(text, responses, (binder.factor(parser.arithmetic(text)),), (Product((0,)),))
+
+
+def _responses(text: str, binder: Binder) -> tuple[Named, ...]:
+    responses = tuple(map(binder.factor, parser.parse(text).responses))
     for name, node in responses:
-        if isinstance(node, Call) and term_of(node).outermost:
-            raise FormulaError(f"The response {name} must be a number. Remove {node.function}().")
-    dot: tuple[str, ...] = ()
-    if parsed.has_dot:
-        taken = {*column_names(*(node for _, node in responses)), *reserved}
-        dot = tuple(name for name in binder.schema.columns if name not in taken)
-    expansion = parser.expand(formula, dot)
-    factors = tuple(Named(e.name, binder.factor(e)) for e in expansion.factors)
+        if (term := term_of(node)).outermost:
+            raise FormulaError(f"The response {name} must be a number. Remove {term.name}().")
+    return responses
+
+
+def _bind_formula(text: str, binder: Binder, reserved: Collection[str]) -> Formula:
+    responses, dot = _responses(text, binder), []
+    if parser.parse(text).has_dot:
+        others = (*responses, *map(binder.factor, parser.beyond_bar(text)))
+        taken = {*column_names(*(node for _, node in others)), *reserved}
+        dot = [name for name in binder.schema.columns if name not in taken]
+    expansion = parser.expand(text, tuple(dot))
+    factors, beyond = tuple(map(binder.factor, expansion.factors)), expansion[3:]
     terms, offsets = [], []
     for term in expansion.terms:
         name, node = factors[term.factors[0]] if term.factors else ("", Const(1))
         if len(term.factors) == 1 and any(node == response for _, response in responses):
-            raise FormulaError(
-                f"The response {name} is also a term. Remove it from the right side."
-            )
+            raise FormulaError(f"The response {name} is also a term. Remove it from the right.")
         if not any(calls(factors[i].node, ("offset",)) for i in term.factors):
             terms.append(term)
-        elif len(term.factors) == 1 and isinstance(node, Call):
+        elif len(term.factors) == 1 and isinstance(node, Call) and term not in chain(*beyond):
             offsets.append(Named(name, call("multiply", node.args[0], term.scale)))
         else:
-            raise FormulaError("offset() cannot be part of an interaction. Add it as its own term.")
+            raise FormulaError("offset() cannot be in an interaction or after a '|'. Add it alone.")
     if not terms:
-        raise FormulaError(
-            f"The formula {formula!r} has nothing to fit. Add a term or an intercept."
-        )
-    return Formula(formula, responses, factors, tuple(terms), tuple(offsets))
+        raise FormulaError(f"The formula {text!r} has nothing to fit. Add a term or an intercept.")
+    crossed = [
+        tuple(dict.fromkeys(_level(binder.factor(e)) for e in each)) for each in expansion.effects
+    ]
+    effects = tuple({frozenset(effect): effect for effect in crossed}.values())
+    return Formula(text, responses, factors, tuple(terms), tuple(offsets), "", effects, *beyond)
+
+
+def _level(part: Named) -> Named:
+    """One category of an absorbed effect, for which C() says nothing more."""
+    if isinstance(part.node, Call) and part.node.function == "C":
+        return Named(describe(part.node.args[0]), part.node.args[0])
+    if term_of(part.node).outermost:
+        raise FormulaError(f"{part.name} cannot be an absorbed effect. Write it before the '|'.")
+    return part

@@ -126,8 +126,8 @@ class Table:
         if term.on_clock and isinstance(values := self._on_clock(node), pd.Series):
             return values
         values = self.rows().evaluate(node)
-        if values.ndim == 2:
-            return pd.DataFrame(values.T)
+        if values.ndim != 1:  # the parameter of a nonlinear fit is a single number
+            return pd.DataFrame(values.T) if values.ndim else values
         absent = self.missing(*inputs(node))
         series = pd.Series(values if absent is None else np.where(absent, np.nan, values))
         exact = (series.dropna().abs() < 2**53).all()
@@ -152,7 +152,10 @@ class Table:
             for i, child in enumerate(children(node)):
                 if term_of(child).test:  # an unknown answer is false, as in pandas
                     values[i] = values[i].fillna(False).astype(bool)
-            by_row = [not isinstance(child, Const) for child in children(node)]
+            by_row = [
+                not isinstance(child, Const) and np.ndim(value) > 0
+                for child, value in zip(children(node), values)
+            ]
             return user_code.evaluate(node, values, by_row, self.size)
 
         return self.cached(("foreign", node), run)

@@ -78,6 +78,8 @@ class Learner(Generic[S]):
     def __init__(
         self, formulas: Sequence[Formula], scan: S, centre: bool = True, guess: bool = False
     ) -> None:
+        if any(formula.effects or formula.instruments for formula in formulas):
+            raise FormulaError("'|' is not supported. For an effect of each level of g, add C(g).")
         self._formulas, self._centre, self._scan = formulas, centre, scan
         self._moments: dict[Node, tuple[Moments, int]] = {}
         self._learned: dict[Node, Node] = {}

@@ -1,51 +1,57 @@
-"""A formula's text to its responses and terms, by formulaic's grammar.
+"""A formula's text to its responses and terms, by R's grammar. Nothing in it is run.
 
-formulaic sees only placeholder names, because its parser can run the code in a factor. Its
-operators are applied from here, one at a time, so that an expansion is sized before it is made.
+    responses ~ terms | absorbed effects | endogenous terms ~ instruments
+
+From the loosest to the tightest, the operators between terms are `+ -`, `* /`, `%in%`, `:` and `^`.
 """
 
 import ast
+import math
 import re
-from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import pairwise
 from typing import Any, NamedTuple
-
-from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.algos.tokenize import tokenize
-from formulaic.parser.types import ASTNode, Factor, OrderedSet, Token
-from formulaic.parser.types import Term as _Product
 
 from lsqformula import limits
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula import syntax
-from lsqformula.formula.syntax import Expression
+from lsqformula.formula.syntax import Expression, Token
 
-_PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_PLACEHOLDER = re.compile(r"\bv(\d+)\b")
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "^": 5, "**": 5}
 _PRODUCTS = 20 * limits.TERMS
-Terms = dict[Any, None]  # an ordered set of formulaic's terms
+# While a formula is expanded, a term is a tuple of factors' positions and of numbers as text. The
+# constant is the empty one. They are kept in order, each under its set, since a:b is b:a.
+_Terms = dict[frozenset[int | str], tuple[int | str, ...]]
+_CONSTANT: frozenset[int | str] = frozenset()
 
 
 class Product(NamedTuple):
-    """A product of factors, given as positions in a list of them, and a number."""
+    """One term of a formula: a product of factors, given as positions in a list, and a number."""
 
     factors: tuple[int, ...]
     scale: float = 1.0
 
 
 class Expansion(NamedTuple):
+    """The right side of a formula, with its operators applied."""
+
     factors: tuple[Expression, ...]  # with those that the formula only removes
     terms: tuple[Product, ...]  # lowest degree first; the intercept has no factors
+    effects: tuple[tuple[Expression, ...], ...] = ()
+    endogenous: tuple[Product, ...] = ()  # these two are also the last of `terms`
+    instruments: tuple[Product, ...] = ()
 
 
 class Parsed(NamedTuple):
+    """A formula split at its first `~`."""
+
     responses: tuple[Expression, ...]
-    right: tuple[Any, ...]  # tokens
-    has_dot: bool
+    right: tuple[Token, ...]
+
+    @property
+    def has_dot(self) -> bool:
+        return any(token.kind == "." for token in self.right)
 
 
 def parse(formula: object) -> Parsed:
@@ -55,223 +61,267 @@ def parse(formula: object) -> Parsed:
             f"The formula must be text such as 'y ~ x', not {type(formula).__name__}. "
             "It comes first: lsq.fit(formula, data)."
         )
-    check_limit(
-        len(formula), limits.FORMULA_CHARACTERS, "The formula has {} characters", "Use '.'."
-    )
+    what = "The formula has {} characters"
+    check_limit(len(formula), limits.FORMULA_CHARACTERS, what, "Use '.'.")
     return _parse(formula)
 
 
 @lru_cache(maxsize=512)
 def _parse(formula: str) -> Parsed:
-    try:
-        tokens = [part for token in tokenize(formula) for part in _split_tilde(token)]
-    except FormulaicError as error:
-        reason, position = _explain(error)
-        raise _malformed(formula, position, reason) from None
-    tildes = [i for i, token in enumerate(tokens) if _is(token, "~")]
-    if len(tildes) != 1 or tildes[0] in (0, len(tokens) - 1):
-        at = tokens[tildes[-1]].source_start if tildes else len(formula)
-        raise _malformed(formula, at, "It needs a response, one '~' and terms, as in 'y ~ x'.")
-    left, right = tokens[: tildes[0]], tokens[tildes[0] + 1 :]
-    responses = _responses(formula, left, tokens[tildes[0]].source_start)
-    return Parsed(responses, tuple(right), any(_is_dot(formula, token) for token in right))
+    tokens = syntax.tokenize(formula)
+    left, *others = _split(tokens, "~")
+    if not (left and others and others[0]):
+        at = tokens[len(left)].start if others else len(formula)
+        raise syntax.malformed(formula, at, "It needs a response, '~' and terms, as in 'y ~ x'.")
+    return Parsed(tuple(_responses(formula, left)), tuple(tokens[len(left) + 1 :]))
 
 
-def _is(token: Any, operator: str) -> bool:
-    return token.kind is Token.Kind.OPERATOR and token.token == operator
+def _split(tokens: Sequence[Token], symbol: str) -> list[Sequence[Token]]:
+    """The runs of tokens between those of a symbol that lie outside all brackets."""
+    cuts = [i for i, token in enumerate(tokens) if token.kind == symbol and not token.depth]
+    return [tokens[a + 1 : b] for a, b in pairwise([-1, *cuts, len(tokens)])]
 
 
-def _is_dot(formula: str, token: Any) -> bool:
-    return token.token == "." and formula[token.source_start] != "`"
-
-
-def _is_factor(token: Any) -> bool:
-    return token.kind in (Token.Kind.NAME, Token.Kind.PYTHON)
-
-
-def _split_tilde(token: Any) -> Iterator[Any]:
-    parts = re.split("(~)", token.token) if token.kind is Token.Kind.OPERATOR else []
-    if len(parts) < 2:
-        yield token
-        return
-    for part in filter(None, parts):
-        yield Token(part, kind="operator", source_start=token.source_start)
-
-
-def _expression(formula: str, token: Any) -> Expression:
-    if token.kind is Token.Kind.NAME:
-        return syntax.lookup(token.token)
-    try:
-        return syntax.read(token.token)
-    except FormulaError as error:
-        raise _malformed(formula, token.source_start, str(error)) from None
-
-
-def _responses(formula: str, tokens: list[Any], end: int) -> tuple[Expression, ...]:
-    summed = len(tokens) % 2 and all(_is(token, "+") for token in tokens[1::2])
-    if not (summed and all(map(_is_factor, tokens[::2]))):
-        left = formula[:end].strip()
-        spaced = all(token.kind is Token.Kind.NAME for token in tokens)
+def _responses(formula: str, tokens: Sequence[Token]) -> Iterable[Expression]:
+    parts, responses = _split(tokens, "+"), []
+    if not all(len(part) == 1 and part[0].is_factor for part in parts):
+        left = formula[: tokens[-1].start + len(tokens[-1].text)].strip()
+        spaced = all(token.kind == "name" for token in tokens)
         remedy = f"`{left}` for a name with spaces" if spaced else f"I({left}) for arithmetic"
-        raise _malformed(formula, 0, f"The left side {left!r} is not a response. Write {remedy}.")
-    responses: list[Expression] = []
-    for token in tokens[::2]:
-        name, tree = _expression(formula, token)
+        reason = f"The left side {left!r} is not a response. Write {remedy}."
+        raise syntax.malformed(formula, 0, reason)
+    for name, tree in (part[0].read(formula) for part in parts):
         if isinstance(tree, ast.Call) and syntax.dotted(tree.func) == "cbind" and tree.args:
             responses += [Expression(ast.unparse(part), part) for part in tree.args]
         else:
             responses.append(Expression(name, tree))
-    return tuple({response.name: response for response in responses}.values())
+    return {response.name: response for response in responses}.values()
+
+
+def arithmetic(formula: str) -> Expression:
+    """The whole right side as one expression, as if it were inside I()."""
+    start = parse(formula).right[0].start
+    return Token("code", formula[start:], start, 0).read(formula)
+
+
+def beyond_bar(formula: str) -> list[Expression]:
+    """The factors after the first `|`."""
+    right = parse(formula).right
+    return [token.read(formula) for token in right[len(_split(right, "|")[0]) :] if token.is_factor]
+
+
+def names_in(formula: str) -> set[str]:
+    """Every name that a formula mentions."""
+    responses, right = parse(formula)
+    expressions = (*responses, *(token.read(formula) for token in right if token.is_factor))
+    return {n.id for _, tree in expressions for n in ast.walk(tree) if isinstance(n, ast.Name)}
 
 
 @lru_cache(maxsize=512)
 def expand(formula: str, dot: tuple[str, ...] = ()) -> Expansion:
     """The terms of the right side, where `.` stands for the columns in `dot`."""
-    return _Expander(formula, dot).run()
+    right, expander = parse(formula).right, _Expander(formula, dot)
+    main, *parts = _split(right, "|")
+    sides = _split(parts.pop(), "~") if parts and len(_split(parts[-1], "~")) > 1 else []
+    stray = [t for part in (main, *parts) for t in part if t.kind == "~"]
+    if stray or len(parts) > 1 or len(sides) > 2 or not all([main, *parts, *sides]):
+        reason = "Its forms are y ~ x, y ~ x | effects, and either followed by | d ~ instruments."
+        raise syntax.malformed(formula, (stray or right)[-1].start, reason)
+    effects = tuple(_effects(formula, parts[0])) if parts else ()
+    terms = expander.terms(main)
+    constant = [Product(())] if expander.intercept or effects else []
+    endogenous, instruments = map(expander.terms, sides) if sides else ((), ())
+    if sides and not (endogenous and instruments):
+        raise syntax.malformed(formula, sides[0][0].start, "Each side of d ~ z needs a term.")
+    every = (*constant, *terms, *endogenous, *instruments)
+    for term in (*endogenous, *instruments):
+        if sum(set(other.factors) == set(term.factors) for other in every) > 1:
+            name = ":".join(expander.factors[i].name for i in term.factors)
+            reason = f"{name} is in two parts. Exogenous terms are their own instruments."
+            raise syntax.malformed(formula, sides[0][0].start, f"{reason} Write it once.")
+    return Expansion(expander.factors, every, effects, endogenous, instruments)
 
 
-def names_in(formula: str) -> set[str]:
-    """Every name that a formula mentions."""
-    expressions = (*parse(formula).responses, *expand(formula, ("", " ")).factors)
-    return {n.id for _, tree in expressions for n in ast.walk(tree) if isinstance(n, ast.Name)}
+def _effects(formula: str, tokens: Sequence[Token]) -> Iterator[tuple[Expression, ...]]:
+    """`a + b^c`: each effect, as the expressions whose combinations are its levels."""
+    if [token.text for token in tokens] == ["0"]:
+        return
+    for part in _split(tokens, "+"):
+        joined = len(part) % 2 and all(token.kind in ("^", ":") for token in part[1::2])
+        factors = [token.read(formula) for token in part[::2] if token.is_factor]
+        sloped = any(isinstance(tree, ast.Subscript) for _, tree in factors)
+        if sloped or not joined or 2 * len(factors) - 1 != len(part):
+            reason = (
+                "Absorbed effects are categories joined by +, or a^b for their combinations. For "
+                "a slope at each level, write the term C(a):x before the bar."
+            )
+            raise syntax.malformed(formula, (part or tokens)[0].start, reason)
+        yield tuple(factors)
 
 
 class _Expander:
+    """Applies a formula's operators, sizing each expansion before it is made."""
+
     def __init__(self, formula: str, dot: tuple[str, ...]) -> None:
-        self.formula, self.dot, self.tokens = formula, dot, _parse(formula).right
-        self.factors: dict[tuple[str, bool], tuple[int, Expression]] = {}
-        self.work = 0
-        words = [self._word(token) + " " for token in self.tokens]
-        self.text, self.starts = "".join(words), [0, *accumulate(map(len, words))][:-1]
+        self.formula, self.dot = formula, dot
+        self.intercept, self._work = True, 0
+        self._factors: dict[tuple[str, bool], tuple[int, Expression]] = {}
+        self._ahead: list[Token] = []  # the tokens yet to be read, last first
+        self._needed: list[tuple[_Terms, Token, str]] = []  # each with why it must be in the model
 
-    def _placeholder(self, expression: Expression) -> str:
-        key = expression.name, isinstance(expression.tree, ast.Name)
-        return f"v{self.factors.setdefault(key, (len(self.factors), expression))[0]}"
+    @property
+    def factors(self) -> tuple[Expression, ...]:
+        return tuple(expression for _, expression in self._factors.values())
 
-    def _word(self, token: Any) -> str:
-        if _is_dot(self.formula, token):
-            return "."
-        if _is_factor(token):
-            return self._placeholder(_expression(self.formula, token))
-        if token.kind is Token.Kind.OPERATOR and "|" in token.token:
-            reason = "'|' is not supported. For an effect of each level of g, add C(g)."
-            raise _malformed(self.formula, token.source_start, reason)
-        if token.kind is Token.Kind.VALUE and not re.fullmatch(r"\d+\.?\d*|\.\d+", token.token):
-            reason = f"{token.token} is not a term. Put a column's name in backticks, not quotes."
-            raise _malformed(self.formula, token.source_start, reason)
-        return "%in%" if _is(token, "in") else token.token
+    def terms(self, tokens: Sequence[Token]) -> tuple[Product, ...]:
+        """The terms of one side, lowest degree first, without the intercept."""
+        self._ahead = [Token("end", "", tokens[-1].start, 0), *reversed(tokens)]
+        self._needed = []
+        found = self._closed("end", adding=True)
+        for terms, token, reason in self._needed:
+            if not terms.keys() <= found.keys():
+                raise self._fail(token, reason)
+        products: dict[frozenset[int], Product] = {}
+        for term in filter(None, found.values()):
+            factors = tuple(part for part in term if isinstance(part, int))
+            if not factors or frozenset(factors) in products:
+                number = next(
+                    (t for t in tokens if t.kind == "number" and t.text != "1"), tokens[0]
+                )
+                raise self._fail(number, "A number is not a term. Write arithmetic as I(2 * x).")
+            scale = math.prod((float(part) for part in term if isinstance(part, str)), start=1.0)
+            products[frozenset(factors)] = Product(factors, scale)
+        return tuple(sorted(products.values(), key=lambda product: len(product.factors)))
 
-    def _fail(self, position: int | None, reason: str) -> FormulaError:
-        token = self.tokens[max(bisect_right(self.starts, position or 0) - 1, 0)]
-        return _malformed(self.formula, token.source_start, self._named(reason))
+    def _closed(self, closer: str, adding: bool) -> _Terms:
+        terms, token = self._expression(1, adding), self._ahead.pop()
+        if token.kind == closer:
+            return terms
+        reason = "Join terms with '+'. Put a name with spaces in backticks, and code inside I()."
+        raise self._fail(token, f"An operator of formulas is missing here. {reason}")
 
-    def _named(self, text: str) -> str:
-        names = [expression.name for _, expression in self.factors.values()]
-        return _PLACEHOLDER.sub(lambda match: names[int(match[1])], text)
-
-    def run(self) -> Expansion:
-        last = self.tokens[-1]
-        if last.kind is Token.Kind.OPERATOR:
-            raise self._fail(len(self.text), f"A term is missing after {last.token!r}.")
-        depths = accumulate({"(": 1, ")": -1}.get(t.token, 0) for t in self.tokens)
-        check_limit(max(depths), limits.NESTING, "The formula's nesting is {} deep", "Flatten it.")
-        self._bound(sum(map(_is_factor, self.tokens)) // 2, limits.TERMS, None)
-        try:
-            products = self._evaluate(_PARSER.get_ast(self.text))
-        except FormulaicError as error:
-            reason, position = _explain(error)
-            raise self._fail(position, reason) from None
-        terms: dict[frozenset[int], Product] = {}
-        for product in products:
-            factors = tuple(int(f.expr[1:]) for f in product.factors if f.expr[0] == "v")
-            numbers = [f for f in product.factors if f.expr[0] != "v"]
-            scale = 1.0
-            for number in numbers:
-                scale *= float(number.expr)
-            if frozenset(factors) in terms or (not factors and scale != 1):
-                at = numbers[0].token.source_start if numbers and numbers[0].token else 0
-                raise self._fail(at, "A number is not a term. Write arithmetic as I(2 * x).")
-            terms[frozenset(factors)] = Product(factors, scale)
-        ordered = sorted(terms.values(), key=lambda term: len(term.factors))
-        return Expansion(tuple(e for _, e in self.factors.values()), tuple(ordered))
-
-    def _evaluate(self, root: Any) -> Terms:
-        # A long sum is a deep tree, so this keeps its own stack.
-        values: list[Terms] = []
-        stack = [(root, False)]
-        while stack:
-            node, ready = stack.pop()
-            if not isinstance(node, ASTNode):
-                values.append({_Product([node.to_factor()]): None})
-            elif ready:
-                args = [values.pop() for _ in node.args][::-1]
-                values.append(self._apply(node.operator, args))
-                self._bound(len(values[-1]) - 1, limits.TERMS, values[-1])
+    def _expression(self, loosest: int, adding: bool) -> _Terms:
+        """Read on while operators bind tightly enough. After a `-`, `adding` is reversed."""
+        left = self._operand(adding)
+        while (precedence := _PRECEDENCE.get(self._ahead[-1].kind, 0)) >= loosest:
+            token = self._ahead.pop()
+            if token.kind in ("^", "**"):
+                left = self._power(left)
             else:
-                stack += [(node, True), *((arg, False) for arg in reversed(list(node.args)))]
-        return values[0]
+                right = self._expression(precedence + 1, adding != (token.kind == "-"))
+                left = self._apply(token, left, right)
+            self._bound(len(left) - 1, limits.TERMS, left)
+        return left
 
-    def _apply(self, operator: Any, args: list[Terms]) -> Terms:
-        symbol = operator.symbol
-        if symbol == ".":
-            names = (self._placeholder(syntax.lookup(name)) for name in self.dot)
-            return {_Product([Factor(name, eval_method="lookup")]): None for name in names}
-        if symbol == "+" and len(args) == 2:
-            args[0].update(args[1])
-            return args[0]
-        if symbol in ("**", "^"):
-            return self._power(*args)
-        if symbol not in "+-":
-            if not all(args):
-                raise self._fail(0, f"One side of {symbol!r} has no terms.")
-            self._spend(len(args[0]) * len(args[1]), args[0])
-        return dict.fromkeys(operator.to_terms(*map(OrderedSet, args)))
+    def _operand(self, adding: bool) -> _Terms:
+        token, negative = self._ahead.pop(), False
+        while token.kind in ("+", "-"):
+            token, negative = self._ahead.pop(), negative != (token.kind == "-")
+        if token.kind == "number" and float(token.text) in (0, 1):
+            # As in R, the last 0 or 1 decides the intercept, inside brackets too.
+            present = (float(token.text) == 1) != negative
+            self.intercept = present == adding
+            return {_CONSTANT: ()} if present else {}
+        if negative:
+            raise self._fail(token, "A '-' removes a term from those before it. Or write I(-x).")
+        if token.kind == "(":
+            return self._closed(")", adding)
+        if token.kind == "number":
+            return _ordered([(token.text,)])
+        if token.kind == ".":
+            return _ordered((self._position(syntax.lookup(name)),) for name in self.dot)
+        if token.is_factor:
+            return _ordered([(self._position(token.read(self.formula)),)])
+        if token.kind == "text":
+            reason = f"{token.text} is not a term. Put a column's name in backticks, not quotes."
+            raise self._fail(token, reason)
+        raise self._fail(token, f"A term is missing {'after this' if not token.text else 'here'}.")
 
-    def _power(self, base: Terms, exponent: Terms) -> Terms:
-        text = "+".join(map(str, exponent))
-        at = next((f.token.source_start for t in exponent for f in t.factors if f.token), 0)
+    def _position(self, expression: Expression) -> int:
+        key = expression.name, isinstance(expression.tree, ast.Name)
+        return self._factors.setdefault(key, (len(self._factors), expression))[0]
+
+    def _apply(self, token: Token, left: _Terms, right: _Terms) -> _Terms:
+        symbol = token.kind
+        if symbol == "+":
+            left.update((key, term) for key, term in right.items() if key not in left)
+            return left
+        if symbol == "-":
+            return {key: term for key, term in left.items() if key not in right}
+        if not (left and right):
+            raise self._fail(token, f"One side of {symbol!r} has no terms.")
+        if symbol == "*":
+            return _ordered([*left.values(), *right.values(), *self._cross(left, right).values()])
+        if symbol == ":":
+            for one, other in ((left, right), (right, left)):
+                if _CONSTANT in one:
+                    reason = "R reads (1 + a):b as a:b, others as b + a:b. Write the one you mean."
+                    self._needed.append((dict(other), token, reason))
+            return self._cross(_varying(left), _varying(right))
+        outer, inner = (left, right) if symbol == "/" else (right, left)
+        nested = self._cross(_ordered([sum(outer.values(), ())]), inner)
+        if symbol == "/":
+            return _ordered([*outer.values(), *nested.values()])
+        a, b = (f"({self._shown(s)})" if len(s) > 1 else self._shown(s) for s in (outer, inner))
+        reason = f"{a} is not in the model. Write {a}/{b} to add it, or {a}:{b} to do without."
+        self._needed.append((dict(outer), token, reason))
+        return nested
+
+    def _cross(self, left: _Terms, right: _Terms, suffix: str = "") -> _Terms:
+        self._work += len(left) * len(right)
+        self._bound(self._work, _PRODUCTS, right if suffix else left, suffix)
+        return _ordered(a + b for a in left.values() for b in right.values())
+
+    def _power(self, base: _Terms) -> _Terms:
+        """`(a + b + c)^2`: the products of up to so many terms."""
+        first = last = self._ahead[-1]
+        while len(self._ahead) > 1:
+            last = self._ahead.pop()
+            if last.depth == first.depth and last.kind not in ("(", "+", "-"):
+                break
+        power = self.formula[first.start : last.start + len(last.text)]
+        base = _varying(base)
         if len(base) == 1:
-            term = str(next(iter(base))).replace(":", " * ")
-            term = f"({term})" if "*" in term else term
-            reason = f"In a formula, a power of {term} is just {term}. Write I({term}**{text})."
-            raise self._fail(at, reason)
-        if not (text.isdecimal() and len(text) < 20 and int(text) > 0):
-            raise self._fail(at, "The power of a sum of terms must be a positive whole number.")
+            term = self._shown(base).replace(":", " * ")
+            term = f"({term})" if len(*base.values()) > 1 else term
+            reason = f"In a formula, a power of {term} is just {term}. Write I({term}**{power})."
+            raise self._fail(first, reason)
+        if not (order := re.fullmatch(r"\(?([1-9]\d{0,18})L?\)?", power)):
+            raise self._fail(first, "The power of a sum of terms must be a positive whole number.")
         terms = base
-        for _ in range(min(int(text), len(base)) - 1):
-            self._spend(len(terms) * len(base), base, f"**{text}")
-            terms = dict.fromkeys(term * factor for term in terms for factor in base)
-            self._bound(len(terms), limits.TERMS, base, f"**{text}")
+        for _ in range(min(int(order[1]), len(base)) - 1):
+            terms = self._cross(terms, base, f"**{power}")
+            self._bound(len(terms), limits.TERMS, base, f"**{power}")
         return terms
 
-    def _spend(self, products: int, terms: Terms, suffix: str = "") -> None:
-        self.work += products
-        self._bound(self.work, _PRODUCTS, terms, suffix)
+    def _shown(self, terms: _Terms) -> str:
+        """The first few terms, for a message."""
+        names: Any = [name for name, _ in self.factors]
+        first = [term for term in terms.values() if term][:3]
+        words = [":".join(p if isinstance(p, str) else names[p] for p in term) for term in first]
+        return " + ".join(words + ["..."] * (len(terms) > 3))
 
-    def _bound(self, size: int, limit: int, terms: Terms | None, suffix: str = "") -> None:
+    def _bound(self, size: int, limit: int, terms: _Terms, suffix: str = "") -> None:
         if size > limit:
-            shown = self._named(" + ".join(map(str, list(terms or ())[:3])))
-            where = f"The term ({shown} + ...){suffix}" if shown else "The formula"
             unit = "terms" if limit == limits.TERMS else "products"
-            remedy = "Lower the order of the interactions, or use fewer variables."
-            check_limit(size, limit, f"{where} expands to at least {{}} {unit}", remedy)
+            what = f"The term ({self._shown(terms)}){suffix} expands to at least {{}} {unit}"
+            check_limit(size, limit, what, "Lower the order of interactions, or use fewer columns.")
+
+    def _fail(self, token: Token, reason: str) -> FormulaError:
+        return syntax.malformed(self.formula, token.start, reason)
 
 
-def _explain(error: Exception) -> tuple[str, int]:
-    """formulaic's reason, and the position that its message marks."""
-    reason, _, source = _COLOURS.sub("", str(error)).partition("\n\n")
-    if reason.startswith("Missing operator"):
-        reason += " Join terms with '+'. Put a name with spaces in backticks, and code inside I()."
-    return reason, max(source.find("⧛"), 0)
+def _varying(terms: _Terms) -> _Terms:
+    return {key: term for key, term in terms.items() if term}
 
 
-def _malformed(formula: str, position: int | None, reason: str) -> FormulaError:
-    at = position or 0
-    start = max(at - 50, 0)
-    line = re.sub(r"\s", " ", formula[start : at + 40])
-    return FormulaError(
-        f"Cannot read the formula at position {at + 1}. {reason}\n  {line}\n  {' ' * (at - start)}^"
-    )
+def _ordered(terms: Iterable[tuple[int | str, ...]]) -> _Terms:
+    """Terms without repeats, each without a repeated factor."""
+    found: _Terms = {}
+    for term in terms:
+        if (key := frozenset(term)) not in found:
+            found[key] = term if len(key) == len(term) else tuple(dict.fromkeys(term))
+    return found
 
 
 Term = Product  # its former name

@@ -1,4 +1,4 @@
-"""The Python expression inside one factor, with R's spellings allowed."""
+"""A formula's tokens, and the Python expression inside a factor, with R's spellings allowed."""
 
 import ast
 import keyword
@@ -7,22 +7,59 @@ from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from lsqformula import limits
-from lsqformula.errors import FormulaError, LimitError
+from lsqformula.errors import FormulaError, LimitError, check_limit
 
-_PIECES = re.compile(
-    r"""(?P<text>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
-      | `(?P<quoted>[^`]*)`
-      | (?P<name>(?<![\w.])[^\W\d]\w*(?:\.\w+)*)
-      | (?P<symbol>\^|&&?|\|\|?|!(?!=)|%in%|%%|%/%)
-      | (?P<ignored>,\s*na\.rm\s*=\s*T(?:RUE)?\b)""",
+_STRING = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_TOKEN = re.compile(
+    rf"""(?P<number>(?:\d+\.?\d*|\.\d+)(?![\w.]))
+       | (?P<name>`[^`]+`|(?:\w+::)?(?:\w|\.[\w.])[\w.]*)
+       | (?P<text>{_STRING})
+       | \*\* | %in% | %/?% | \S""",
     re.VERBOSE,
 )
+_LINK = re.compile(r"\s*\(|\[|(?P<attribute>\.[^\W\d]\w*)")  # what continues a factor
+_BRACKET = re.compile(rf"{_STRING}|`[^`]*`|[][(){{}}]")
+_TESTS = {"<", ">", "=", "!", "&", "%%", "%/%"}
+_PIECES = re.compile(
+    rf"""(?P<text>{_STRING})
+       | `(?P<quoted>[^`]*)`
+       | (?P<package>\b(?:base|stats|splines)::)
+       | (?P<name>(?<![\w.])[^\W\d]\w*(?:\.\w+)*)(?P<keyword>\s*=(?!=))?
+       | (?<![\w.])(?P<integer>\d+)L\b
+       | (?P<symbol>\^|&&?|\|\|?|!(?!=)|%in%|%%|%/%)""",
+    re.VERBOSE,
+)
+_RANGE = re.compile(rf"{_STRING}|`[^`]*`|(?<=[(,=%])\s*(-?\d+)L?\s*:\s*(-?\d+)L?(?=\s*[,)&|])")
 # R's operators, as the Python ones of the same meaning and precedence. Those between percent signs
 # bind tighter than `*`, so they are marked and put in place after parsing.
 _TIGHT = {"_lsq_in_": ast.In(), "_lsq_mod_": ast.Mod(), "_lsq_div_": ast.FloorDiv()}
 _SYMBOLS = {symbol: f" @ {mark} @ " for symbol, mark in zip(("%in%", "%%", "%/%"), _TIGHT)}
 _SYMBOLS |= {"^": "**", "!": " not ", "&": " and ", "&&": " and ", "|": " or ", "||": " or "}
-_ALIAS = re.compile(r"_lsq\d+_")
+_ALIAS = re.compile(r"_lsq\d+_|\b\w+=")
+OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "subtract",
+    ast.Mult: "multiply",
+    ast.Div: "divide",
+    ast.FloorDiv: "floor_divide",
+    ast.Mod: "remainder",
+    ast.Pow: "power",
+    ast.USub: "negative",
+    ast.UAdd: "positive",
+    ast.BitAnd: "logical_and",
+    ast.And: "logical_and",
+    ast.BitOr: "logical_or",
+    ast.Or: "logical_or",
+    ast.Invert: "logical_not",
+    ast.Not: "logical_not",
+    ast.Eq: "equal",
+    ast.NotEq: "not_equal",
+    ast.Lt: "less",
+    ast.LtE: "less_equal",
+    ast.Gt: "greater",
+    ast.GtE: "greater_equal",
+    ast.In: "isin",
+}
 
 
 class Expression(NamedTuple):
@@ -32,7 +69,89 @@ class Expression(NamedTuple):
     tree: ast.expr
 
 
+class Token(NamedTuple):
+    """A piece of a formula. Its kind is "name", "code", "number", "text", or the symbol itself."""
+
+    kind: str
+    text: str
+    start: int
+    depth: int  # how many brackets are open around it
+
+    @property
+    def is_factor(self) -> bool:
+        return self.kind in ("name", "code")
+
+    def read(self, formula: str) -> Expression:
+        """The expression that a factor's token stands for."""
+        if self.kind == "name":
+            return lookup(self.text.strip("`"))
+        try:
+            return read(self.text[1:-1] if self.text[0] == "{" else self.text)
+        except FormulaError as error:
+            raise malformed(formula, self.start, str(error)) from None
+
+
+def tokenize(formula: str) -> list[Token]:
+    """Split a formula into operators and factors. A call, with all that follows it, is one."""
+    tokens: list[Token] = []
+    opened: list[int] = []  # the positions in `tokens` of the brackets that are open
+    at = 0
+    while match := _TOKEN.search(formula, at):
+        start, at, text = match.start(), match.end(), match[0]
+        kind = match.lastgroup or text
+        if kind == "name":
+            while link := _LINK.match(formula, at):
+                kind, at = (
+                    "code",
+                    link.end() if link["attribute"] else _closing(formula, link.end()),
+                )
+        elif kind == "{":
+            kind, at = "code", _closing(formula, at)
+        elif kind in ("'", '"', "`") or (kind == ")" and not opened):
+            raise malformed(formula, start, f"This {text} has no partner.")
+        elif kind == ")" and _is_test(formula, tokens, first := opened.pop()):
+            kind, start = "code", tokens[first].start
+            del tokens[first:]
+        tokens.append(Token(kind, formula[start:at], start, len(opened)))
+        if kind == "(":
+            opened.append(len(tokens) - 1)
+            what = "The formula's nesting is over {} deep"
+            check_limit(len(opened), limits.NESTING, what, "Flatten it.")
+    if opened:
+        raise malformed(formula, tokens[opened[-1]].start, "This ( has no partner.")
+    return tokens
+
+
+def _closing(formula: str, at: int) -> int:
+    """Where the bracket that opens just before `at` has closed. Those in strings do not count."""
+    depth = 1
+    for match in _BRACKET.finditer(formula, at):
+        depth += (match[0] in ("(", "[", "{")) - (match[0] in (")", "]", "}"))
+        if not depth:
+            return match.end()
+    raise malformed(formula, at - 1, f"This {formula[at - 1]} has no partner.")
+
+
+def _is_test(formula: str, tokens: list[Token], first: int) -> bool:
+    """Whether brackets hold a test such as `(z > 0)`, which is one factor, as in R."""
+    kinds = {token.kind for token in tokens[first:] if token.depth == tokens[first].depth + 1}
+    if "|" in kinds and kinds.isdisjoint(_TESTS) and not kinds <= {"|", "code"}:
+        reason = "For an effect of each level of g, write C(g) or shrink(g). For 'or', I(a | b)."
+        raise malformed(formula, tokens[first].start, reason)
+    return "|" in kinds or not kinds.isdisjoint(_TESTS)
+
+
+def malformed(formula: str, at: int, reason: str) -> FormulaError:
+    """An error that points at a place in the formula."""
+    start = max(at - 50, 0)
+    line = re.sub(r"\s", " ", formula[start : at + 40])
+    return FormulaError(
+        f"Cannot read the formula at position {at + 1}. {reason}\n  {line}\n  {' ' * (at - start)}^"
+    )
+
+
 def lookup(name: str) -> Expression:
+    """The expression that is only a name."""
     return Expression(name, ast.Name(name, ast.Load()))
 
 
@@ -52,8 +171,7 @@ def read(source: str) -> Expression:
         raise _too_deep(source)
     raise FormulaError(
         f"Cannot read {_short(source)!r} ({reason}). Put a column name with spaces or symbols "
-        "in backticks, and a chain of calls inside I(). R's 1:3 is range(1, 4), and z * !b is "
-        "z * (!b)."
+        "in backticks. R's 1:n is range(1, n + 1), and z * !b is z * (!b)."
     )
 
 
@@ -63,8 +181,12 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
     symbols: set[str] = set()
 
     def swap(match: re.Match[str]) -> str:
-        if match["ignored"]:  # means and the like always skip missing values
-            return ""
+        if match["package"] or match["integer"]:
+            return match["integer"] or ""
+        if match["keyword"]:  # R's Boundary.knots= is the parameter Boundary_knots
+            spelled = match["name"].replace(".", "_")
+            shown[f"{spelled}="] = f"{match['name']}="
+            return f"{spelled}="
         name = match["name"] if match["quoted"] is None else match["quoted"]
         if name is None:
             symbols.add(match[0])
@@ -79,7 +201,8 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
         names[alias], shown[alias] = name, name if bare else f"`{name}`"
         return f" {alias} "
 
-    tree = ast.parse(_PIECES.sub(swap, source).strip(), mode="eval").body
+    code = _PIECES.sub(swap, _RANGE.sub(_as_range, source))
+    tree = ast.parse(f"({code}\n)", mode="eval").body
     if symbols & {"&", "&&", "|", "||"}:
         tree = _Elementwise().visit(tree)
     if symbols & {"%in%", "%%", "%/%"}:
@@ -89,12 +212,25 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
         level = [child for node in level for child in ast.iter_child_nodes(node)]
     if level:
         raise _too_deep(source)
+    for node in ast.walk(tree):
+        # Means and the like always skip missing values.
+        if isinstance(node, ast.Call) and dotted(node.func) not in ("pmax", "pmin"):
+            skips = ("na_rm=T", "na_rm=TRUE") if shown.get("na_rm=") == "na.rm=" else ()
+            node.keywords = [k for k in node.keywords if not skips or ast.unparse(k) not in skips]
     name = ast.unparse(tree).replace(" ** ", " ^ " if "^" in symbols else " ** ")
     name = _ALIAS.sub(lambda m: shown.get(m[0], m[0]), name)
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
             node.id = names.get(node.id, node.id)
     return Expression(name, tree)
+
+
+def _as_range(match: re.Match[str]) -> str:
+    """R's 1:3, where it is a whole argument."""
+    if match[1] is None:
+        return match[0]
+    first, last = int(match[1]), int(match[2])
+    return f"range({first}, {last + 1})" if first <= last else f"range({first}, {last - 1}, -1)"
 
 
 class _Elementwise(ast.NodeTransformer):

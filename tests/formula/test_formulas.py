@@ -37,7 +37,7 @@ def equals_formulaic(frame, formula):
         "(x + z + g)**2",
         "(x + z + g + h)^3 - x:z",
         "g / x",
-        "x %in% g",
+        "g + x %in% g",
         "g:h",
         "0 + g:h",
         "2:x + z",

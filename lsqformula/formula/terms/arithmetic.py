@@ -156,6 +156,7 @@ register(
     Term("c", typed={"c": lambda _, *values: Const(tuple(map(plain, values)))}),
     Term("as.numeric", typed={"as.numeric": lambda _, x: numeric("positive", x)}),
     Term("offset", typed={"offset": lambda _, x: call("offset", x)}, outermost=True),
+    Term("parameter", shown="{0}", compute=lambda name, value: np.float64(value)),
     Term("logarithm", typed={"log": _log}),
     Term("exp10", typed={"exp10": lambda _, x: numeric("exp10", x)}, compute=lambda x: 10.0**x),
     Term(

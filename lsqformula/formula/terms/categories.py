@@ -43,15 +43,14 @@ class Seen(NamedTuple):
     """The distinct values in some rows."""
 
     values: pd.Index
-    order: pd.Index | None  # the user's order, if every partition gives the same one
+    order: pd.Index | None  # the user's order, if every partition gives one
     rows: int
     undefined: int
 
     def merge(self, other: "Seen") -> "Seen":
         if not (self.rows and other.rows):
             return self if self.rows else other
-        agree = self.order is not None and self.order.equals(other.order)
-        values, order = self.values.append(other.values).unique(), self.order if agree else None
+        values, order = self.values.append(other.values).unique(), _joined(self.order, other.order)
         return Seen(values, order, self.rows + other.rows, self.undefined + other.undefined)
 
     def levels(self) -> pd.Index:
@@ -66,6 +65,16 @@ class Seen(NamedTuple):
             return self.values.sort_values()
         except TypeError:
             return self.values[np.argsort([f"{isinstance(v, str)}{v}" for v in self.values])]
+
+
+def _joined(a: pd.Index | None, b: pd.Index | None) -> pd.Index | None:
+    """One order from those of two partitions, each of which may list only some levels."""
+    if a is None or b is None or a.equals(b):
+        return None if b is None else a
+    if a.is_monotonic_increasing and b.is_monotonic_increasing and a.dtype == b.dtype:
+        return a.union(b)
+    longer, other = (a, b) if len(a) >= len(b) else (b, a)
+    return longer.append(other[~other.isin(longer)])
 
 
 def present(codes: dtypes.Array, count: int) -> dtypes.Array:
