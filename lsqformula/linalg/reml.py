@@ -6,25 +6,30 @@ likelihood is, up to a constant,
 
     df · log(r'r + θ'Λθ) + log |X'X + Λ| − log |Λ|,
 
-where df is the number of rows less the unpenalised columns. Newton's method minimises it over
-log λ. A step costs one Cholesky factorisation and no pass over the rows.
+where df is the number of rows less the unpenalised columns. Each step toward its minimum costs
+one Cholesky factorisation, and no pass over the rows.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
+from lsqformula import parallel
 from lsqformula.linalg.precise import EPS, Array
+from lsqformula.parallel import cached_property
 
-# The search ends when a step gains less than this much of the criterion, a chi-squared statistic.
-TOLERANCE = 1e-7
+# The criterion is a chi-squared statistic, and the search ends when a step gains little of it. A
+# few variances are found to many digits. Where penalties are many or overlap, the last steps
+# only trade one for another, so each pair of penalties widens the tolerance.
+_FINE, _FEW, _FOR_EACH_PAIR, _COARSEST = 1e-10, 8, 1e-5, 0.2
 # A penalty stays within this factor of its columns' squares, so that their sum keeps its digits.
-_REACH = 1e9
-_LONGEST_STEP = 4.0  # in log λ
-_FIXED_POINT_STEPS, _MOST_STEPS, _HALVINGS = 3, 100, 6
+_RANGE = 1e9
+# Each log λ may move this far in a step: less after it turns back, and more while it does not.
+_LONGEST, _TURNING, _CONTINUING = 3.0, 0.6, 1.7
+_DAMPING = 0.02  # of the information's diagonal, for penalties that can stand in for each other
+_FIXED_POINT_STEPS, _MOST_STEPS, _MOST_RETRIES, _MOST_PIVOTS = 3, 100, 6, 20
 
 
 class Levels(NamedTuple):
@@ -35,7 +40,7 @@ class Levels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Penalised:
+class Mixed:
     """A regression whose penalty weights are still to be chosen."""
 
     cross: Array  # of the columns, and then the response
@@ -44,10 +49,19 @@ class Penalised:
     levels: Levels | None = None
 
 
+class _Slopes(NamedTuple):
+    """The criterion's gradient in log λ is `sizes - spent`."""
+
+    sizes: Array  # each penalty's value, in units of σ²
+    spent: Array  # the degrees of freedom that each penalty governs
+    information: Array  # the "average information": like the Hessian, but never negative
+    leads: Array  # whether each penalty outweighs the others on its columns
+
+
 class Trial:
     """The penalised solution at one value of log λ, and the REML criterion there."""
 
-    def __init__(self, system: Penalised, logs: Array) -> None:
+    def __init__(self, system: Mixed, logs: Array) -> None:
         self.system, self.logs, self.weights = system, logs, np.exp(logs)
         self.parts = self.weights[: len(system.patterns), None] * system.patterns
         self.ridge = self.parts.sum(axis=0)
@@ -59,134 +73,126 @@ class Trial:
             cross = cross - sums.T @ self.means
             volume = np.log1p(weights / self.weights[-1]).sum()
         matrix = np.array(cross[:size, :size].T, order="F")
-        matrix[np.diag_indices(size)] += self.ridge
+        np.einsum("ii->i", matrix)[:] += self.ridge
         self._lower, failed = lapack.dpotrf(matrix, lower=1, overwrite_a=1)
-        self.criterion = np.inf
+        self.criterion, self.theta = np.inf, np.zeros(size)
         if failed:
             return
-        self.theta = np.zeros(0)
         if size:
             self.theta = lapack.dpotrs(self._lower, cross[:size, size], lower=1)[0]
         # An exact fit would send the logarithm, and with it every λ, to minus infinity.
-        floor = max(1e3 * EPS * system.cross[size, size], np.finfo(float).tiny)
+        floor = max(1e3 * EPS * system.cross[size, size], np.finfo(float).tiny ** 0.5)
         self.squares = max(cross[size, size] - self.theta @ cross[:size, size], floor)
-        volume += (
-            2 * np.log(self._lower.diagonal()).sum() - np.log(self.ridge[self.ridge > 0]).sum()
-        )
+        volume += 2 * np.log(self._lower.diagonal()).sum()
+        volume -= np.log(self.ridge[self.ridge > 0]).sum()
         self.criterion = float(system.df * np.log(self.squares) + volume)
 
     @cached_property
     def root(self) -> Array:
-        """A matrix R with RR' = (X'X + Λ)⁻¹, after any levels are eliminated."""
+        """A triangular R with RR' = (X'X + Λ)⁻¹, after any levels are eliminated."""
         return lapack.dtrtri(self._lower, lower=1)[0].T if len(self.ridge) else self._lower
 
     @cached_property
-    def inverse(self) -> Array:
-        return self.root @ self.root.T
-
-    @property
-    def effects(self) -> Array:
-        """The effect of each level."""
-        return self.means @ np.append(-self.theta, 1.0)
-
-    @property
     def edf(self) -> Array:
         """Each column's effective degrees of freedom: 1 if it is free, 0 if it is shrunk away."""
         return np.maximum(1 - self.ridge * np.einsum("ij,ij->i", self.root, self.root), 0.0)
 
-    @property
-    def level_edf(self) -> float:
-        """The effective degrees of freedom of all levels."""
-        return float(self._derivatives.spent[-1])
-
     @cached_property
-    def _derivatives(self) -> "_Derivatives":
-        parts, inverse = self.parts, self.inverse
-        shares = parts / np.where(self.ridge > 0, self.ridge, 1.0)
-        pulls = parts * self.theta
-        sizes, spent = pulls @ self.theta, shares.sum(axis=1) - parts @ inverse.diagonal()
-        overlap = shares @ shares.T - parts @ inverse**2 @ parts.T
-        own = 0.0
+    def level_edf(self) -> float:
+        """The effective degrees of freedom of all the levels."""
+        assert self.system.levels is not None
+        means = self.means[:, :-1]
+        shared = ((means.T @ means @ self.root) * self.root).sum()
+        return float(self.system.levels.weights @ self.level_variances - self.weights[-1] * shared)
+
+    def slopes(self) -> _Slopes:
+        shares = self.parts / np.where(self.ridge > 0, self.ridge, 1.0)
+        pulls, spent = self.parts * self.theta, shares @ self.edf
+        sizes, products = pulls @ self.theta, pulls @ (shares * self.theta).T
+        leads = (2 * shares - 1) * shares @ (self.edf + EPS) >= 0
         if self.system.levels is not None:
-            # The same quantities for the levels, from the blocks of the partitioned inverse.
-            weight, variances, effects = self.weights[-1], self.level_variances, self.effects
-            means = self.means[:, :-1]
-            spread = inverse @ (means.T @ means)
-            kept = self.system.levels.weights * variances
-            pulls = np.vstack([pulls, -weight * effects @ means])
+            weight, effects = self.weights[-1], self.means @ np.append(-self.theta, 1.0)
+            kept = self.system.levels.weights * self.level_variances
+            pulls = np.vstack([pulls, -weight * effects @ self.means[:, :-1]])
             sizes = np.append(sizes, weight * effects @ effects)
-            spent = np.append(spent, kept.sum() - weight * spread.trace())
-            beside = -weight * parts @ (spread * inverse).sum(axis=1)
-            between = (
-                2 * (inverse * (means.T * variances @ means)).sum() + (spread * spread.T).sum()
-            )
-            corner = kept @ (2 - kept) - weight**2 * between
-            overlap = np.block([[overlap, beside[:, None]], [beside, corner]])
-            own = weight**2 * variances @ effects**2
-        moves = pulls @ inverse @ pulls.T
-        moves[-1, -1] += own
-        precision = self.system.df / self.squares
-        gradient = precision * sizes - spent
-        curvature = overlap - precision * (2 * moves + np.outer(sizes, sizes) / self.squares)
-        return _Derivatives(precision * sizes, spent, curvature + np.diag(gradient))
+            spent, leads = np.append(spent, self.level_edf), np.append(leads, True)
+            products = np.pad(products, (0, 1))
+            products[-1, -1] = weight * effects**2 @ kept
+        moves, precision = pulls @ self.root, self.system.df / self.squares
+        information = products - moves @ moves.T - np.outer(sizes, sizes / self.squares)
+        return _Slopes(precision * sizes, spent, precision * information, leads)
 
 
-class _Derivatives(NamedTuple):
-    """The gradient in log λ is `sizes - spent`."""
+def choose(system: Mixed, rough: bool = False) -> Trial:
+    """The solution at the REML weights, or `rough`ly near them."""
+    # NumPy and SciPy each bring a BLAS, whose idle threads spin and stall the other's.
+    with parallel.single_threaded_blas():
+        return _minimise(system, _COARSEST if rough else _tolerance(system.patterns))
 
-    sizes: Array  # each penalty's value, in units of σ²
-    spent: Array  # the degrees of freedom that each penalty governs
-    hessian: Array
+
+def _tolerance(patterns: Array) -> float:
+    if len(patterns) <= _FEW and (np.count_nonzero(patterns, axis=0) <= 1).all():
+        return _FINE
+    return min(_FOR_EACH_PAIR * len(patterns) ** 2, _COARSEST)
 
 
-def choose(system: Penalised, start: Array | None = None, tolerance: float = TOLERANCE) -> Trial:
-    """The solution at the REML weights. `start` holds guesses of log λ, with NaN for none."""
+def _minimise(system: Mixed, tolerance: float) -> Trial:
     low, middle, high = _range(system)
-    logs = middle if start is None else np.where(np.isnan(start), middle, start)
-    trial = Trial(system, np.clip(logs, low, high))
-    for count in range(_MOST_STEPS if len(logs) else 0):
-        sizes, spent, hessian = trial._derivatives
-        gradient = sizes - spent
-        free = np.where(gradient > 0, trial.logs > low, trial.logs < high)
-        step = np.zeros(len(logs))
-        if count < _FIXED_POINT_STEPS:
-            # Fellner and Schall's update is slow to finish, but safe far from the optimum.
-            step = np.log(np.maximum(spent, EPS) / np.maximum(sizes, EPS))
-        elif free.any():
-            step[free] = _newton_step(gradient[free], hessian[np.ix_(free, free)])
-        step, before = step.clip(-_LONGEST_STEP, _LONGEST_STEP), trial.criterion
-        for _ in range(_HALVINGS):
-            moved = Trial(system, np.clip(trial.logs + step, low, high))
+    trial, reach, last = Trial(system, middle), np.full(len(low), _LONGEST), np.zeros(len(low))
+    for count in range(_MOST_STEPS if len(low) and np.isfinite(trial.criterion) else 0):
+        slopes, before = trial.slopes(), trial.criterion
+        method = _fixed_point_step if count < _FIXED_POINT_STEPS else _newton_step
+        for _ in range(_MOST_RETRIES):
+            down, up = np.maximum(low - trial.logs, -reach), np.minimum(high - trial.logs, reach)
+            step = method(slopes, down, up)
+            moved = Trial(system, trial.logs + step)
             if moved.criterion <= before:
-                trial = moved
+                shorter = np.maximum(_TURNING * np.abs(step), reach / 10)
+                longer = np.minimum(_CONTINUING * reach, _LONGEST)
+                trial, reach, last = moved, np.where(step * last < 0, shorter, longer), step
                 break
-            step /= 3
+            if moved.criterion - before < min(tolerance, _FINE):  # level but for rounding
+                break
+            reach = np.minimum(reach, max(np.abs(step).max(), EPS)) / 2
         if count >= _FIXED_POINT_STEPS and before - trial.criterion < tolerance:
             break
     return trial
 
 
-def _range(system: Penalised) -> tuple[Array, Array, Array]:
+def _range(system: Mixed) -> tuple[Array, Array, Array]:
     """The least log λ, one that shrinks a typical column by half, and the greatest."""
-    squares = system.cross.diagonal()[:-1]
+    squares, found = system.cross.diagonal()[:-1], []
     ratios = [squares[pattern > 0] / pattern[pattern > 0] for pattern in system.patterns]
-    if system.levels is not None:
-        ratios.append(system.levels.weights)
-    logs = [
-        np.log(ratio[ratio > 0]) if ratio.max(initial=0) > 0 else np.zeros(1) for ratio in ratios
-    ]
-    middle, top = np.array([(each.mean(), each.max()) for each in logs]).reshape(-1, 2).T
-    return middle - np.log(_REACH), middle, top + np.log(_REACH)
+    for ratio in ratios if system.levels is None else [*ratios, system.levels.weights]:
+        logs = np.log(ratio[ratio > 0]) if ratio.max(initial=0) > 0 else np.zeros(1)
+        found.append((logs.mean(), logs.max()))
+    middle, top = np.reshape(found, (-1, 2)).T
+    return middle - np.log(_RANGE), middle, top + np.log(_RANGE)
 
 
-def _newton_step(gradient: Array, hessian: Array) -> Array:
-    """A step downhill in log λ.
+def _fixed_point_step(slopes: _Slopes, down: Array, up: Array) -> Array:
+    """Fellner and Schall's update, which is slow to finish but safe far from the optimum."""
+    return np.log(np.maximum(slopes.spent, EPS) / np.maximum(slopes.sizes, EPS)).clip(down, up)
 
-    Toward λ = 0 or ∞ the criterion flattens like an exponential, along which Newton's method
-    would creep by 1 a step. So the step is taken in λ^½ or λ^-½, where that tail is a parabola.
+
+def _newton_step(slopes: _Slopes, down: Array, up: Array) -> Array:
+    """The step in log λ, within bounds, that minimises a quadratic model of the criterion.
+
+    In log λ the criterion flattens toward both ends, where Newton's method would creep. So the
+    model is in the variance 1/λ for a penalty that leads, and in λ itself for one that does not.
     """
-    hessian = hessian - np.diag(np.abs(gradient) / 2)
-    scale = 1 / np.sqrt(np.abs(hessian.diagonal()) + np.abs(gradient) / 2 + 1e-10)
-    values, vectors = np.linalg.eigh(hessian * scale * scale[:, None])
-    step = -scale * (vectors @ (vectors.T @ (scale * gradient) / np.maximum(np.abs(values), 0.02)))
-    return -2 * np.sign(step) * np.log(np.maximum(1 - np.abs(step) / 2, EPS))
+    sign = np.where(slopes.leads, -1.0, 1.0)
+    gradient = sign * (slopes.sizes - slopes.spent)
+    hessian = slopes.information * sign * sign[:, None]
+    hessian += np.diag(_DAMPING * (np.abs(hessian.diagonal()) + np.abs(gradient)) + 100 * EPS)
+    least, most = np.expm1(np.sort([sign * down, sign * up], axis=0))
+    change, free, pull = np.zeros(len(sign)), np.ones(len(sign), bool), gradient
+    for _ in range(_MOST_PIVOTS):
+        change[free] -= np.linalg.solve(hessian[free][:, free], pull[free])
+        change = change.clip(least, most)
+        pull = gradient + hessian @ change
+        held = ((change <= least) & (pull > 0)) | ((change >= most) & (pull < 0))
+        if (held != free).all():
+            break
+        free = ~held
+    return sign * np.log1p(change)
