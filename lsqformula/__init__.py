@@ -31,7 +31,7 @@ from lsqformula.errors import (
 )
 from lsqformula.report.document import Summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Comparison",
     "CrossValidation",

@@ -26,6 +26,10 @@ class OptionError(LsqError):
     """An option has an invalid value, or does not combine with another."""
 
 
+class InfeasibleError(OptionError):
+    """No coefficients meet the constraints."""
+
+
 class LimitError(LsqError):
     """The job is past one of the documented limits."""
 
@@ -94,3 +98,19 @@ def check_limit(size: float, limit: int, what: str, remedy: str) -> None:
         shown = f"{int(size):,}" if size < 1e18 else "over 1e18"
         head, _, tail = what.rpartition("{}")
         raise LimitError(f"{head}{shown}{tail}; the limit is {limit:,}. {remedy}")
+
+
+def non_negative(value: Any, what: str, hint: str = "") -> float:
+    """Check an argument that is a size."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and 0 <= float(value) < float("inf")):
+        raise OptionError(f"{what} must be a finite number of at least 0, not {value!r}.{hint}")
+    return float(value)
+
+
+def one_of(value: Any, what: str, allowed: Iterable[str]) -> str:
+    """Check an argument that is one of some words, in any letter case."""
+    names = {name.lower(): name for name in allowed}
+    if not isinstance(value, str) or value.lower() not in names:
+        raise OptionError(f"{what}={value!r} is not known. {nearest(str(value), names.values())}")
+    return names[value.lower()]

@@ -7,17 +7,18 @@ import pandas as pd
 import wrapt
 
 from lsqformula.api import calls
-from lsqformula.api.calls import Options
 from lsqformula.api.comparison import Comparison
 from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
 from lsqformula.data.misread import quoted
 from lsqformula.data.sources import open_source
-from lsqformula.errors import whole_number
+from lsqformula.errors import OptionError, whole_number
 from lsqformula.fitting.many import capm, rolling
+from lsqformula.fitting.options import Keywords, Options, RowKeywords
+from lsqformula.formula.learn import Learner
 from lsqformula.solving import matrix
 
-_ROW_OPTIONS = "time", "panel", "missing", "context"
+_ROW_OPTIONS = tuple(RowKeywords.__annotations__)
 
 
 class Accessor:
@@ -26,7 +27,7 @@ class Accessor:
     def __init__(self, frame: Any) -> None:
         self._frame = frame
 
-    def fit(self, formula: str, *, cv: Any = None, **options: Unpack[Options]) -> Any:
+    def fit(self, formula: str, *, cv: Any = None, **options: Unpack[Keywords]) -> Fit:
         return calls.fit(formula, self._frame, cv=cv, **options)
 
     def compare(
@@ -34,9 +35,10 @@ class Accessor:
         formulas: Iterable[str] | Mapping[Any, str],
         *,
         cv: Any = 5,
-        **options: Unpack[Options],
+        rule: str = "min",
+        **options: Unpack[Keywords],
     ) -> Comparison:
-        return calls.compare(formulas, self._frame, cv=cv, **options)
+        return calls.compare(formulas, self._frame, cv=cv, rule=rule, **options)
 
     def tune(
         self,
@@ -44,21 +46,28 @@ class Accessor:
         grid: Mapping[str, Iterable[Any]],
         *,
         cv: Any = 5,
-        **options: Unpack[Options],
+        rule: str = "min",
+        **options: Unpack[Keywords],
     ) -> Comparison:
-        return calls.tune(formula, grid, self._frame, cv=cv, **options)
+        return calls.tune(formula, grid, self._frame, cv=cv, rule=rule, **options)
 
     def select(
-        self, formula: str, *, cv: Any = 5, direction: str = "forward", **options: Unpack[Options]
+        self,
+        formula: str,
+        *,
+        cv: Any = 5,
+        direction: str = "forward",
+        rule: str = "min",
+        **options: Unpack[Keywords],
     ) -> Comparison:
-        return calls.select(formula, self._frame, cv=cv, direction=direction, **options)
+        return calls.select(formula, self._frame, cv=cv, rule=rule, direction=direction, **options)
 
     def fit_by(
-        self, keys: Any, formula: str, *, cv: Any = None, **options: Unpack[Options]
+        self, keys: Any, formula: str, *, cv: Any = None, **options: Unpack[Keywords]
     ) -> Fits:
         return calls.fit_by(keys, formula, self._frame, cv=cv, **options)
 
-    def design(self, formula: str, **options: Any) -> tuple[Any, pd.DataFrame]:
+    def design(self, formula: str, **options: Unpack[RowKeywords]) -> tuple[Any, pd.DataFrame]:
         """Build the response and the design matrix, on the rows that a fit would use.
 
         Parameters
@@ -79,8 +88,13 @@ class Accessor:
         >>> list(X)
         ['Intercept', 'hinge(area, 1.5)']
         """
-        request, scope = calls.prepare(self._frame, options, _ROW_OPTIONS)
-        return matrix.materialize(request.job(request.spec(formula, scope)))
+        source, checked = Options.read(self._frame, options, allowed=_ROW_OPTIONS)
+        bound = checked.bind(formula, source, calls.caller_scope(options))
+        rows = checked.rows(source, bound)
+        if rows.lazy:
+            raise OptionError("design builds the whole matrix, so it needs the rows in memory.")
+        learner = Learner([bound], rows, centre=False)
+        return matrix.frames(learner.design(bound, "dense"), learner.scan)
 
     def rolling(
         self,
@@ -89,7 +103,8 @@ class Accessor:
         *,
         min_rows: int | None = None,
         half_life: Any = None,
-        **options: Any,
+        weights: Any = None,
+        **options: Unpack[RowKeywords],
     ) -> Fits:
         """Fit the window that ends at each row.
 
@@ -116,9 +131,11 @@ class Accessor:
         >>> returns.lsq.rolling("steady ~ market", 60, time="month").theta.dropna().shape
         (181, 2)
         """
-        request, scope = calls.prepare(self._frame, options, ("weights", *_ROW_OPTIONS))
-        job = request.job(request.spec(formula, scope), windows=True)
-        return calls.warned(rolling.rolling(job, window, min_rows, half_life))
+        given, allowed = {"weights": weights, **options}, ("weights", *_ROW_OPTIONS)
+        source, checked = Options.read(self._frame, given, allowed=allowed)
+        bound = checked.bind(formula, source, calls.caller_scope(options))
+        rows = checked.rows(source, bound, windows=True)
+        return calls.with_cautions(rolling.rolling(bound, rows, window, min_rows, half_life))
 
     def ar(
         self,
@@ -127,7 +144,7 @@ class Accessor:
         *,
         intercept: bool = False,
         cv: Any = None,
-        **options: Unpack[Options],
+        **options: Unpack[Keywords],
     ) -> Fit:
         """Fit the auto-regression of a column on its last `memory` values.
 
@@ -158,7 +175,7 @@ class Accessor:
         return self.compare(map(formula, memory), cv=5 if cv is None else cv, **options).best
 
     def trend(
-        self, column: Any, degree: int = 1, *, cv: Any = None, **options: Unpack[Options]
+        self, column: Any, degree: int = 1, *, cv: Any = None, **options: Unpack[Keywords]
     ) -> Fit:
         """Fit a polynomial in elapsed time. The fit's `resid` is the de-trended series.
 

@@ -1,71 +1,27 @@
 """The calls that work on any source. `df.lsq` has each of them, without the data argument."""
 
+import sys
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from typing import Any, TypedDict, Unpack
+from types import FrameType
+from typing import Any, Unpack, cast
 
-from lsqformula.api.comparison import Comparison, fitted
+from lsqformula.api.comparison import Comparison
+from lsqformula.api.fit import Fit, warned
 from lsqformula.api.fits import Fits
-from lsqformula.api.scope import caller_scope
-from lsqformula.errors import OptionError, nearest, warn
+from lsqformula.errors import OptionError, warn
+from lsqformula.fitting import fit as fitting
 from lsqformula.fitting.many import groups, responses
 from lsqformula.fitting.many.results import Many
-from lsqformula.fitting.search import selection, stepwise
-from lsqformula.solving.job import Request, as_list
+from lsqformula.fitting.options import Keywords, Options
+from lsqformula.fitting.search import listed, stepwise
+from lsqformula.formula.parse import parse
+
+_GO_BETWEENS = ("lsqformula.", "sklearn.", "joblib.")
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
-class Options(TypedDict, total=False):
-    """The options of `fit` other than `cv`."""
-
-    weights: Any
-    cov_type: str | None
-    cluster: Any
-    maxlags: int | None
-    ridge: float | None
-    constraints: str | Iterable[str] | None
-    loss: Any
-    time: Any
-    panel: Any
-    missing: str
-    context: Mapping[str, Any] | None
-
-
-def prepare(
-    data: Any,
-    options: Mapping[str, Any],
-    allowed: Iterable[str] = Options.__annotations__,
-    **more: Any,
-) -> tuple[Request, Mapping[str, Any]]:
-    """The request that some options make, and the scope for its formulas."""
-    for name in options.keys() - allowed:
-        raise TypeError(f"Unexpected keyword argument {name!r}. {nearest(name, allowed)}")
-    given = dict(options)
-    scope = caller_scope(given.pop("context", None))
-    return Request.of(data, **given, **more), scope
-
-
-def warned(fits: Many) -> Fits:
-    for caution in fits.cautions:
-        warn(caution)
-    return Fits(fits)
-
-
-def fit(
-    formula: str,
-    data: Any,
-    *,
-    cv: Any = None,
-    weights: Any = None,
-    cov_type: str | None = None,
-    cluster: Any = None,
-    maxlags: int | None = None,
-    ridge: float | None = None,
-    constraints: str | Iterable[str] | None = None,
-    loss: Any = None,
-    time: Any = None,
-    panel: Any = None,
-    missing: str = "drop",
-    context: Mapping[str, Any] | None = None,
-) -> Any:
+def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords]) -> Fit:
     """Fit a formula by least squares.
 
     Parameters
@@ -77,9 +33,11 @@ def fit(
         file, folder or glob, or a function that returns an iterator of frames.
     cv : int, str or scheme, optional
         A number of folds, a column of fold labels, `kfold`, `holdout`, `leave_one_out`, `forward`
-        or a scikit-learn splitter. With lags or trends, a number means `forward`.
+        or a scikit-learn splitter. With `time=`, lags or trends, a number means `forward`.
     weights : str or array, optional
         A row of weight zero is not an observation.
+    freq_weights : str or array, optional
+        How many identical rows each row stands for.
     cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC"}, optional
     cluster : str or list of two str, optional
         Columns to cluster the standard errors by.
@@ -107,22 +65,15 @@ def fit(
     >>> lsq.fit("price ~ area + hinge(area, 1.5) + C(zipgroup)", houses, cv=5).rank
     6
     """
-    request = Request.of(
-        data,
-        cv=cv,
-        weights=weights,
-        cov_type=cov_type,
-        cluster=cluster,
-        maxlags=maxlags,
-        ridge=ridge,
-        constraints=constraints,
-        loss=loss,
-        time=time,
-        panel=panel,
-        missing=missing,
+    source, checked = Options.read(data, options, cv=cv)
+    scope = caller_scope(options)
+    if len(parse(formula).responses) == 1:
+        return warned(fitting.fit(formula, source, checked, scope))
+    bound = checked.bind(formula, source, scope)
+    # Typed as the usual case, so that an editor completes `fit.theta`.
+    return cast(
+        Fit, with_cautions(responses.fit_responses(bound, checked.rows(source, bound), checked))
     )
-    job = request.job(request.spec(formula, caller_scope(context)))
-    return fitted(job) if len(job.spec.responses) == 1 else warned(responses.fit_responses(job))
 
 
 def compare(
@@ -130,13 +81,16 @@ def compare(
     data: Any,
     *,
     cv: Any = 5,
-    **options: Unpack[Options],
+    rule: str = "min",
+    **options: Unpack[Keywords],
 ) -> Comparison:
     """Choose among formulas for one response by their test error.
 
     Parameters
     ----------
     formulas : list of str, or dict from names to formulas
+    rule : {"min", "1se"}
+        The least test error, or the simplest candidate within one standard error of that.
     data, cv, **options
         As for `fit`.
 
@@ -145,8 +99,8 @@ def compare(
     >>> lsq.compare(["price ~ beds", "price ~ area"], houses).choice
     'price ~ area'
     """
-    request, scope = prepare(data, options, cv=cv)
-    return Comparison(selection.compare(request, formulas, scope))
+    source, checked = Options.read(data, options, cv=cv)
+    return Comparison(listed.compare(formulas, source, checked, caller_scope(options), rule))
 
 
 def tune(
@@ -155,15 +109,18 @@ def tune(
     data: Any,
     *,
     cv: Any = 5,
-    **options: Unpack[Options],
+    rule: str = "min",
+    **options: Unpack[Keywords],
 ) -> Comparison:
-    """Choose values for names in a formula, or for "ridge", by their test error.
+    """Choose values for names in a formula, or for options such as "ridge", by their test error.
 
     Parameters
     ----------
     formula : str
     grid : dict from names to values
         Every combination is a candidate.
+    rule : {"min", "1se"}
+        The least test error, or the simplest candidate within one standard error of that.
     data, cv, **options
         As for `fit`.
 
@@ -172,12 +129,18 @@ def tune(
     >>> lsq.tune("price ~ poly(area, d)", {"d": range(1, 5)}, houses).table.index.tolist()
     [1, 2, 3, 4]
     """
-    request, scope = prepare(data, options, cv=cv)
-    return Comparison(selection.tune(request, formula, grid, scope))
+    source, checked = Options.read(data, options, cv=cv)
+    return Comparison(listed.tune(formula, grid, source, checked, caller_scope(options), rule))
 
 
 def select(
-    formula: str, data: Any, *, cv: Any = 5, direction: str = "forward", **options: Unpack[Options]
+    formula: str,
+    data: Any,
+    *,
+    cv: Any = 5,
+    direction: str = "forward",
+    rule: str = "min",
+    **options: Unpack[Keywords],
 ) -> Comparison:
     """Choose among a formula's terms by test error, keeping main effects under interactions.
 
@@ -189,6 +152,8 @@ def select(
     formula : str
         The largest model.
     direction : {"forward", "backward"}
+    rule : {"min", "1se"}
+        The least test error, or the simplest candidate within one standard error of that.
     data, cv, **options
         As for `fit`.
 
@@ -197,12 +162,14 @@ def select(
     >>> lsq.select("price ~ baths + area + beds", houses).table["change"].tolist()[:2]
     ['', '+ area']
     """
-    request, scope = prepare(data, options, cv=cv)
-    return Comparison(stepwise.select(request, formula, direction, scope))
+    source, checked = Options.read(data, options, cv=cv)
+    return Comparison(
+        stepwise.select(formula, direction, source, checked, caller_scope(options), rule)
+    )
 
 
 def fit_by(
-    keys: Any, formula: str, data: Any, *, cv: Any = None, **options: Unpack[Options]
+    keys: Any, formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords]
 ) -> Fits:
     """Fit each group of rows separately, from one pass.
 
@@ -218,7 +185,31 @@ def fit_by(
     >>> lsq.fit_by(["zipgroup", "condo"], "price ~ area", houses).theta.index.names
     FrozenList(['zipgroup', 'condo'])
     """
-    if not as_list(keys):
+    source, checked = Options.read(data, options, cv=cv, groups=keys)
+    if not checked.groups:
         raise OptionError("fit_by needs at least one key. Name the column that makes the groups.")
-    request, scope = prepare(data, options, cv=cv, keys=as_list(keys))
-    return Fits(groups.fit_by(request, request.spec(formula, scope)))
+    bound = checked.bind(formula, source, caller_scope(options))
+    return with_cautions(groups.fit_by(bound, source, checked))
+
+
+def with_cautions(fits: Many) -> Fits:
+    """The public face of many fits, after warning of what their user should know."""
+    for caution in fits.cautions:
+        warn(caution)
+    return Fits(fits)
+
+
+def caller_scope(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The names that a formula may use: `context=`, then the caller's locals and globals."""
+    context = options.get("context")
+    if context is not None and not isinstance(context, Mapping):
+        raise OptionError("context= must be a dict from names to functions or constants.")
+    frame: FrameType = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    layers: list[Any] = [context or {}, frame.f_locals]
+    # A comprehension sees only those of its function's names that its own code mentions.
+    while frame.f_back and frame.f_code.co_name in _COMPREHENSIONS:
+        frame = frame.f_back
+        layers.append(frame.f_locals)
+    return ChainMap(*layers, frame.f_globals)

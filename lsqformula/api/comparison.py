@@ -1,27 +1,18 @@
 """The result of choosing among models."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from lsqformula.api.fit import Fit
-from lsqformula.errors import warn
-from lsqformula.fitting.search.contest import Contest
+from lsqformula.api.fit import Fit, warned
+from lsqformula.api.fits import UnknownKey
+from lsqformula.errors import nearest
+from lsqformula.fitting.search.choice import Choice
 from lsqformula.parallel import cached_property
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary
-from lsqformula.results import fitting
-from lsqformula.solving.job import Job
-
-
-def fitted(job: Job) -> Fit:
-    """Run a job, and pass on its cautions."""
-    model = fitting.fit(job)
-    for caution in fitting.cautions(model):
-        warn(caution)
-    return Fit(model)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +26,7 @@ class Comparison:
     ('line', 'price ~ area')
     """
 
-    _contest: Contest
+    _choice: Choice
 
     @property
     def table(self) -> pd.DataFrame:
@@ -44,28 +35,41 @@ class Comparison:
         `parameters` is the rank. `train_rms` and `test_rms` are pooled over the folds, and
         `test_rms_se` is the standard error across them. `aic` and `bic` are on all shared rows.
         """
-        return self._contest.table.copy()
+        return self._choice.table.copy()
 
     @property
     def choice(self) -> Hashable:
-        """The label in `table` of the candidate with the least test error."""
-        return self._contest.table.index.tolist()[self._contest.winner]
+        """The label in `table` of the candidate that the rule chose."""
+        return self._choice.table.index.tolist()[self._choice.winner]
 
     @cached_property
     def best(self) -> Fit:
-        """That candidate, fitted on all the rows that it can use, with its own `cv`."""
-        return fitted(self._contest.best)
+        """That candidate, fitted on all the rows that it can use.
+
+        Its `cv` is nested: each fold makes the choice again from its training rows.
+        """
+        return warned(self._choice.best())
+
+    def __getitem__(self, key: Hashable) -> Fit:
+        """Any candidate by its label in `table`, fitted alone and with its own plain `cv`."""
+        labels = self._choice.table.index.tolist()
+        if key not in labels:
+            raise UnknownKey(f"No candidate {key!r}. {nearest(str(key), map(str, labels))}")
+        return warned(self._choice.fit(labels.index(key)))
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._choice.table.index)
 
     def plot(self, *, ax: Any = None) -> Any:
         """Train and test error against the setting, or by candidate. Returns the axes."""
-        return plots.comparison(self._contest, plots.new_axes(ax))
+        return plots.comparison(self._choice, plots.new_axes(ax))
 
     def summary(self) -> Summary:
         """The report to print or export."""
-        return summaries.of_contest(self._contest)
+        return summaries.of_choice(self._choice)
 
     def __repr__(self) -> str:
-        count = len(self._contest.table)
+        count = len(self._choice.table)
         return f"<Comparison of {count:,} candidates: best {str(self.choice)[:50]!r}>"
 
     def _repr_html_(self) -> str:

@@ -38,8 +38,13 @@ class CrossValidation:
 
     @property
     def rms(self) -> float:
-        """The RMS error pooled over all held-out rows that could be predicted."""
+        """The RMS error pooled over all held-out rows."""
         return self._validation.rms
+
+    @property
+    def mae(self) -> float:
+        """The mean absolute error pooled over all held-out rows."""
+        return float(self._validation.absolute.sum() / self._validation.test[:, 1].sum())
 
     @property
     def predictions(self) -> Any:
@@ -50,8 +55,14 @@ class CrossValidation:
         """Train beside test error, and how each coefficient moves across folds."""
         return summaries.of_validation(self._validation, self._design)
 
+    def _brief(self) -> str:
+        scored, unseen, unscored = self._validation.counts
+        counts = (f"{unseen:,} unseen", f"{unscored:,} unscored")
+        odd = ", ".join(text for text in counts if text[0] != "0")
+        return f"test RMS {number(self.rms, 4)} on {scored:,}" + (f" ({odd})" if odd else "")
+
     def __repr__(self) -> str:
-        return f"<CrossValidation by {self._validation.scheme}: test RMS {number(self.rms)}>"
+        return f"<CrossValidation by {self._validation.scheme}: {self._brief()}>"
 
     def _repr_html_(self) -> str:
         return self.summary().to_html()

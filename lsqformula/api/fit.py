@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,16 +12,17 @@ import pandas as pd
 from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.plotting import FitPlots
 from lsqformula.data.sources.frames import snapshot
-from lsqformula.errors import OptionError
+from lsqformula.errors import OptionError, warn
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.report import page, summaries
 from lsqformula.report.document import Summary, number
 from lsqformula.results import anova, diagnostics, inference, prediction
-from lsqformula.results.covariance import t_quantile
+from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.results.series import forecast
 from lsqformula.results.series.baselines import baselines
+from lsqformula.solving.covariance import t_quantile
 from lsqformula.storage import files
 
 
@@ -98,7 +99,7 @@ class Fit:
     @property
     def rank(self) -> int:
         """The number of coefficients that are determined."""
-        return self._model.estimate.solution.rank
+        return self._model.estimate.regression.rank
 
     @property
     def nobs(self) -> int:
@@ -253,8 +254,10 @@ class Fit:
             An interval for the mean, or for a new observation.
         alpha : float
             0.05 gives 95% intervals.
-        unseen : {"raise", "nan"}
+        unseen : {"raise", "nan", "mean"}
             What to do with a level that the fit did not see, or a row it cannot determine.
+            "mean" averages over the fit's levels by their rows, and takes an aliased θ as zero.
+            Such a row has no interval.
         weights : str, float or array, optional
             The new rows' weights, for a prediction interval. By default the fit's column.
 
@@ -412,16 +415,24 @@ class Fit:
 
     def __reduce__(self) -> tuple[Any, ...]:
         model = self._model
-        lazy = model.training is not None and model.training.sample.lazy
-        return Fit, (model.detached() if lazy else model,)
+        lazy = model.problem is not None and model.problem.rows.lazy
+        return Fit, (model.detached() if lazy else replace(model, validate=model.validation),)
 
     def __repr__(self) -> str:
         formula = self.formula if len(self.formula) <= 44 else self.formula[:41] + "..."
-        tested = "" if self.cv is None else f", test RMS {number(self.cv.rms, 4)}"
+        tested = "" if self.cv is None else f", {self.cv._brief()}"
         return f"<Fit {formula!r}: {self.nobs:,} rows, RMS {number(self.rms, 4)}{tested}>"
 
     def _repr_html_(self) -> str:
         return self.summary().to_html()
+
+
+def warned(model: Model) -> Fit:
+    """The public face of a new model, after warning of what its user should know."""
+    if len(model.estimate.regression.aliased) or (model.covariance and model.covariance.reason):
+        for caution in cautions(model):
+            warn(caution)
+    return Fit(model)
 
 
 def load(path: str | os.PathLike[str], *, context: Mapping[str, Any] | None = None) -> Fit:

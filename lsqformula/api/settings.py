@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from lsqformula.errors import OptionError, whole_number
-from lsqformula.rows.schemes import Forward, Holdout, KFold, Labelled, LeaveOneOut, Scheme
-from lsqformula.solving.options import SupportVectors, non_negative
+from lsqformula.errors import OptionError, non_negative, whole_number
+from lsqformula.estimators.losses import SupportVectors
+from lsqformula.rows.forward import Forward
+from lsqformula.rows.given import GroupFolds, Labelled
+from lsqformula.rows.splits import Holdout, KFold, LeaveOneOut, Scheme
 
 
 def kfold(
@@ -34,7 +36,8 @@ def kfold(
             "Without shuffling, repeats would be the same folds. Drop one of the two."
         )
     k, seed = whole_number(k, "k", 2), whole_number(seed, "seed", 0)
-    return KFold(k, seed, bool(shuffle), group, int(repeats))
+    folds = KFold(k, seed, bool(shuffle), int(repeats))
+    return folds if group is None else GroupFolds(folds, group)
 
 
 def holdout(test: Any = 0.2, *, seed: int = 0) -> Scheme:

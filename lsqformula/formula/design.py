@@ -14,16 +14,19 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import FormulaError, check_limit
+from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Call, Const, Node, call
 from lsqformula.formula.formula import Named
 from lsqformula.formula.inputs import inputs
 from lsqformula.parallel import cached_property
 
-# "eliminated" allows the largest category to have no columns at all; "sparse" keeps wide sets of
+# "absorbed" allows the largest category to have no columns at all; "sparse" keeps wide sets of
 # indicators as codes; "dense" writes every column out.
-Storage = Literal["eliminated", "sparse", "dense"]
+Storage = Literal["absorbed", "sparse", "dense"]
+# Past this many indicators, adding each row's entry is quicker than multiplying by zeros.
 SPARSE_WIDTH = 20
-ELIMINATED_LEVELS = 500
+# From this many levels, a category's own part of the Gram is worth avoiding.
+ABSORBED_LEVELS = 500
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,13 @@ class Coding:
     levels: pd.Index | None = None
     matrix: Array | None = None  # (columns, levels)
     prefix: str = ""
+    # For predicting unseen levels: sends each code to itself, or to one further "mean" level.
+    recode: Array | None = None
+
+    def codes(self, batch: Batch) -> Array:
+        """Each row's level, or MISSING, or UNSEEN."""
+        codes = batch.codes(self.node, self.levels)
+        return codes if self.recode is None else self.recode[codes]
 
     @property
     def width(self) -> int:
@@ -48,7 +58,7 @@ class Coding:
 
     @property
     def level_count(self) -> int:
-        return 0 if self.levels is None else len(self.levels)
+        return 0 if self.levels is None else len(self.levels) + (self.recode is not None)
 
     @property
     def indicators(self) -> bool:
@@ -106,6 +116,8 @@ class Piece:
 
 
 class Placed(NamedTuple):
+    """A piece, and the block column where it starts."""
+
     piece: Piece
     start: int
     sparse: bool
@@ -117,7 +129,7 @@ class Layout(NamedTuple):
     The spare column takes the sparse entries of baseline levels.
     """
 
-    placed: tuple[Placed, ...]  # in the formula's order, without the eliminated piece
+    placed: tuple[Placed, ...]  # in the formula's order, without the absorbed piece
     targets: Array
     dense: int
     size: int
@@ -137,7 +149,8 @@ class Design:
     storage: Storage
     kinds: Mapping[str, Kind]
     entangled: tuple[str, ...] = ()  # factors whose value in one row depends on the others
-    origin: tuple[Array, Array] | None = None
+    origin: tuple[Array, Array] | None = None  # the shift and scale of each block column
+    absorbs: int | None = None  # which piece is absorbed, where that is not left to `storage`
 
     def rewritten(self, change: Callable[[Node], Node], kinds: Mapping[str, Kind]) -> "Design":
         """The same columns from other expressions, which may read further columns of data."""
@@ -190,6 +203,7 @@ class Design:
 
     @cached_property
     def categories(self) -> list[Coding]:
+        """One coding of each factor that has levels."""
         return list({id(c.levels): c for c in self.codings if c.levels is not None}.values())
 
     @property
@@ -205,6 +219,7 @@ class Design:
 
     @cached_property
     def predictors(self) -> list[Node]:
+        """The expressions that a prediction evaluates."""
         return [*(coding.node for coding in self.codings), *(node for _, node in self.offsets)]
 
     @cached_property
@@ -213,14 +228,14 @@ class Design:
 
     @cached_property
     def layout(self) -> Layout:
-        eliminated = self.eliminated
-        pieces = [piece for piece in self.pieces if piece is not eliminated and piece.width]
+        absorbed = self.absorbed
+        pieces = [piece for piece in self.pieces if piece is not absorbed and piece.width]
         total = sum(piece.width for piece in pieces)
         if total > limits.COLUMNS:
             widest = max(pieces, key=lambda piece: piece.width)
             beside = ""
-            if eliminated and eliminated.term != widest.term:
-                beside = f" Only {eliminated.term} can be eliminated."
+            if absorbed and absorbed.term != widest.term:
+                beside = f" Only {absorbed.term} can be absorbed."
             what = f"With the term {widest.term}, the model's Gram would have {{}} columns"
             check_limit(total, limits.COLUMNS, what, f"Merge rare levels or drop terms.{beside}")
         sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]
@@ -233,8 +248,10 @@ class Design:
         return Layout(tuple(placed), np.arange(first_target, dense), dense, free[1] + any(sparse))
 
     @cached_property
-    def eliminated(self) -> Piece | None:
+    def absorbed(self) -> Piece | None:
         """The largest category, if it is large enough to be solved for without columns."""
+        if self.absorbs is not None:
+            return self.pieces[self.absorbs]
 
         def qualifies(piece: Piece) -> bool:
             coding = piece.codings[0]
@@ -242,18 +259,17 @@ class Design:
                 return False
             return piece.width + self.intercept == coding.level_count
 
-        large = [p for p in self.pieces if p.width >= ELIMINATED_LEVELS and qualifies(p)]
-        return max(large, key=lambda p: p.width) if large and self.storage == "eliminated" else None
+        large = [p for p in self.pieces if p.width >= ABSORBED_LEVELS and qualifies(p)]
+        return max(large, key=lambda p: p.width) if large and self.storage == "absorbed" else None
 
     @cached_property
-    def groups(self) -> int:
-        """The number of levels of the eliminated category."""
-        eliminated = self.eliminated
-        return 0 if eliminated is None else eliminated.width + self.intercept
+    def absorbed_levels(self) -> int:
+        """The number of levels of the absorbed category."""
+        return 0 if self.absorbed is None else self.absorbed.codings[0].level_count
 
     @cached_property
     def names(self) -> list[str]:
-        """The coefficients' names, without those of the eliminated category."""
+        """The coefficients' names, without those of the absorbed category."""
         names = ["Intercept"] * self.intercept
         for piece, _, _ in self.layout.placed:
             names += ["`Intercept`" if n == "Intercept" else n for n in piece.labels]
@@ -264,7 +280,8 @@ class Design:
 
     @cached_property
     def all_names(self) -> list[str]:
-        piece, at = self.eliminated, self.eliminated_at
+        """Every coefficient's name."""
+        piece, at = self.absorbed, self.absorbed_at
         return self.names if piece is None else self.names[:at] + piece.labels + self.names[at:]
 
     @cached_property
@@ -279,9 +296,9 @@ class Design:
         return self._columns(self.layout.placed)
 
     @cached_property
-    def eliminated_at(self) -> int:
-        """Where among `names` the eliminated category's coefficients belong."""
-        before = takewhile(lambda piece: piece is not self.eliminated, self.pieces)
+    def absorbed_at(self) -> int:
+        """Where among `names` the absorbed category's coefficients belong."""
+        before = takewhile(lambda piece: piece is not self.absorbed, self.pieces)
         return self.intercept + sum(piece.width for piece in before)
 
     @cached_property
@@ -293,7 +310,7 @@ class Design:
             return -len(levels) if placed.piece.is_category and levels is not None else 0
 
         columns = self._columns(tuple(sorted(self.layout.placed, key=precedence)))
-        return columns[1:] if self.groups and self.intercept else columns
+        return columns[1:] if self.absorbed_levels and self.intercept else columns
 
     @cached_property
     def counted(self) -> int:
@@ -301,7 +318,9 @@ class Design:
         categories = [piece for piece, _, _ in self.layout.placed if piece.is_category]
         if not all(piece.codings[0].indicators for piece in categories):
             return 0
-        return (self.intercept and not self.groups) + sum(piece.width for piece in categories)
+        return (self.intercept and not self.absorbed_levels) + sum(
+            piece.width for piece in categories
+        )
 
     def _columns(self, placed: tuple[Placed, ...]) -> Array:
         each = (i for piece, start, _ in placed for i in range(start, start + piece.width))

@@ -29,16 +29,16 @@ class Filler:
 
     @np.errstate(all="ignore")  # the caller finds and explains what is not finite
     def __call__(
-        self, rows: Batch, out: Array | None = None
+        self, batch: Batch, out: Array | None = None
     ) -> tuple[Array, list[Entry], Array | None]:
-        """The dense columns, the sparse entries, and the codes of the eliminated category."""
+        """The dense columns, the sparse entries, and the codes of the absorbed category."""
         design, layout, width = self.design, self.design.layout, self._width
         if out is None:
-            if len(self._buffer) < width * rows.size:
-                self._buffer = np.empty(width * (rows.size + rows.size // 64 + 1))
-            out = self._buffer[: width * rows.size].reshape(width, rows.size)
+            if len(self._buffer) < width * batch.size:
+                self._buffer = np.empty(width * (batch.size + batch.size // 64 + 1))
+            out = self._buffer[: width * batch.size].reshape(width, batch.size)
         out[0] = 1.0
-        values, entries = _Values(rows), []
+        values, entries = _Values(batch), []
         for coding in design.categories:
             values.codes(coding)
         for piece, start, sparse in layout.placed:
@@ -48,26 +48,26 @@ class Filler:
                 _write(piece, values, out[start : start + piece.width])
         if self.targets:
             for position, (_, node) in zip(layout.targets, design.targets):
-                rows.write(node, out[position])
+                batch.write(node, out[position])
         for position in self._moved:
             out[position] -= design.shift[position]
             if design.scale[position] != 1:
                 out[position] *= design.scale[position]
-        groups = values.codes(design.eliminated.codings[0]) if design.eliminated else None
-        return out, entries, groups
+        levels = values.codes(design.absorbed.codings[0]) if design.absorbed else None
+        return out, entries, levels
 
 
 class _Values:
     """Each factor's values on a block, computed once however many terms hold it."""
 
-    def __init__(self, rows: Batch) -> None:
-        self.rows = rows
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
         self._known: dict[Any, Array] = {}
 
     def codes(self, coding: Coding) -> Array:
         key = id(coding.levels)
         if key not in self._known:
-            codes = self._known[key] = self.rows.codes(coding.node, coding.levels)
+            codes = self._known[key] = coding.codes(self.batch)
             if len(codes) and codes.min() < 0:
                 raise DataError(
                     f"The term {coding.name} has a level that an earlier pass did not show. The "
@@ -85,16 +85,17 @@ class _Values:
             return codes == coding.picks.astype(codes.dtype)[:, None]
         key = id(coding.node)
         if key not in self._known:
-            self._known[key] = self.rows.stored(coding.node)
+            self._known[key] = self.batch.stored(coding.node)
         values, picks = self._known[key], coding.picks
         return values[None] if picks is None else values[picks[0] : picks[-1] + 1]
 
 
 def _write(piece: Piece, values: _Values, out: Array) -> None:
+    """Put a piece's columns in the rows of `out`."""
     first, *others = piece.codings
     done = first.width
     if first.picks is None and not others:
-        values.rows.write(first.node, out[0])
+        values.batch.write(first.node, out[0])
     else:
         out[:done] = values.numbers(first)
     for coding in others:
@@ -107,13 +108,14 @@ def _write(piece: Piece, values: _Values, out: Array) -> None:
 
 
 def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entry]:
+    """A piece of wide indicators as entries: each row's column, and its value there."""
     where: Any = start
     numeric, stride = [], 1
     for coding in piece.codings:
         if coding.indicators:
             assert coding.levels is not None and coding.picks is not None
             # A baseline level lands far beyond the piece, and is then capped at the spare column.
-            offsets = np.full(len(coding.levels), spare, np.intp)
+            offsets = np.full(coding.level_count, spare, np.intp)
             offsets[coding.picks] = np.arange(coding.width) * stride
             where = where + offsets.take(values.codes(coding))
         else:
@@ -121,7 +123,7 @@ def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entr
         stride *= coding.width
     entries: list[Entry] = []
     for chosen in product(*numeric):
-        scale: Any = None if piece.scale == 1 else np.full(values.rows.size, piece.scale)
+        scale: Any = None if piece.scale == 1 else np.full(values.batch.size, piece.scale)
         for _, row in chosen:
             scale = row.astype(float) if scale is None else scale * row
         entries.append((np.minimum(where + sum(k for k, _ in chosen), spare), scale))
@@ -147,7 +149,7 @@ def with_origin(design: Design, sample: Batch) -> Design:
             extreme[layout.targets - 1] = False
             scale[1 : layout.dense][extreme] = 2.0 ** -np.frexp(size[extreme])[1].clip(-1000, 1000)
             columns *= scale[1 : layout.dense, None]
-        if design.intercept or design.groups:
+        if design.intercept or design.absorbed_levels:
             shift[1 : layout.dense] = _centres(columns) / scale[1 : layout.dense]
     return design.about(shift, scale)
 
@@ -200,17 +202,17 @@ def relative_rounding(design: Design, table: Table) -> Array:
 class _Jittered(Table):
     """Some rows, with every number that is not whole moved by its own rounding."""
 
-    def __init__(self, rows: Batch, coarse: dict[str, float]) -> None:
-        super().__init__({}, rows.size)
-        self._rows, self._coarse, self._random = rows, coarse, np.random.default_rng(0)
+    def __init__(self, batch: Batch, coarse: dict[str, float]) -> None:
+        super().__init__({}, batch.size)
+        self._batch, self._coarse, self._random = batch, coarse, np.random.default_rng(0)
 
     def _numbers(self, node: Node) -> Array:
-        values = self._rows.evaluate(node)
+        values = self._batch.evaluate(node)
         eps = self._coarse.get(node.name, _EPS) if isinstance(node, Column) else _EPS
         return values * (1 + eps * self._random.choice([-1, 1], values.shape) * (values % 1 != 0))
 
     def codes(self, node: Node, levels: pd.Index) -> Array:
-        return self._rows.codes(node, levels)
+        return self._batch.codes(node, levels)
 
 
 @np.errstate(all="ignore")

@@ -21,23 +21,23 @@ class Sparse(NamedTuple):
 class Block(NamedTuple):
     """Some rows. Dense columns come first, and column 0 is the constant.
 
-    `groups` holds the codes of a category that is eliminated instead of being given columns.
+    `levels` holds each row's level of the absorbed category, which has no columns.
     `keys` say which Gram each row is added to: its fold, or its group in a grouped fit.
     """
 
     dense: Array  # (columns, rows), so that each column is contiguous
     sparse: tuple[Sparse, ...] = ()
     weights: Array | None = None
-    groups: Array | None = None
+    levels: Array | None = None
     keys: Array | None = None
 
 
 class Shape(NamedTuple):
-    """How many columns, dense columns, groups and keys a matrix has."""
+    """How many columns, dense columns, absorbed levels and keys a matrix has."""
 
     columns: int
     dense: int
-    groups: int = 0
+    levels: int = 0
     keys: int = 1
 
 
@@ -55,7 +55,10 @@ class Matrix(Protocol):
 
 @dataclass(frozen=True)
 class Combination:
-    """Linear combinations of a row z in group g: `z @ matrix - offsets[g]`."""
+    """Linear combinations of a row z whose absorbed level is l: `z @ matrix - offsets[l]`.
+
+    A residual is one, with -θ on the predictors and 1 on the response.
+    """
 
     matrix: Array
     offsets: Array | None = None
@@ -68,7 +71,7 @@ class Combination:
             entries = self.matrix[columns].T
             values += entries if scale is None else entries * scale
         if self.offsets is not None:
-            values -= self.offsets[block.groups].T
+            values -= self.offsets[block.levels].T
         return values if low is None else np.add(values, low, out=values)
 
     def mixed(self, weights: Array) -> "Combination":
@@ -77,6 +80,7 @@ class Combination:
         return Combination(self.matrix @ weights, offsets)
 
     def pick(self, which: Array | slice) -> "Combination":
+        """Some of the combinations."""
         offsets = None if self.offsets is None else self.offsets[:, which]
         return Combination(self.matrix[:, which], offsets)
 

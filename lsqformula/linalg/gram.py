@@ -34,11 +34,11 @@ class Basis(NamedTuple):
 
 @dataclass(frozen=True)
 class Gram:
-    """Row counts, cross-products and column sums by group, each with a leading axis of keys."""
+    """Row counts, cross-products and column sums by absorbed level, each with a leading axis of keys."""
 
     count: Array  # (keys,)
     cross: Array  # (keys, columns, columns)
-    sums: Array  # (keys, groups, columns)
+    sums: Array  # (keys, levels, columns)
     basis: Basis | None = None
 
     def merge(self, other: "Gram") -> "Gram":
@@ -54,6 +54,23 @@ class Gram:
         cross = (share @ self.cross.reshape(len(self.count), -1)).reshape(1, *self.cross.shape[1:])
         sums = (share @ self.sums.transpose(2, 0, 1)).transpose(1, 2, 0)
         return Gram((share @ self.count).astype(np.int64), cross, sums, self.basis)
+
+    def part(self, columns: Array) -> "Gram":
+        """The Gram of some columns, with the stand-ins that are made of those alone."""
+        basis = None
+        if self.basis is not None:
+            replaces, stand_ins = self.basis
+            size = len(stand_ins.matrix)
+            usable = np.flatnonzero(~np.delete(stand_ins.matrix, columns, axis=0).any(axis=0))
+            if len(usable):
+                distinct, first = np.unique(columns, return_index=True)
+                matrix = np.zeros((len(columns), len(usable)))
+                matrix[first] = stand_ins.matrix[distinct][:, usable]
+                moved = Combination(matrix, stand_ins.pick(usable).offsets)
+                basis = Basis(first[distinct.searchsorted(replaces[usable])], moved)
+                columns = np.append(columns, size + usable)
+        cross = self.cross[:, columns[:, None], columns]
+        return Gram(self.count, cross, self.sums[:, :, columns], basis)
 
     def squares(self, combination: Combination) -> float | None:
         """The weighted sum of squares of one combination, or None if it cancels too much."""
@@ -93,6 +110,7 @@ def block_rows(width: int, rows: int, keys: int = 1) -> int:
 
 @np.errstate(all="ignore")  # the caller finds and explains what is not finite
 def _gram_of(shape: Shape, basis: Basis | None, blocks: Iterator[Block]) -> Gram:
+    """The Gram of a run of blocks. Stand-ins are formed from each block as further columns."""
     size = shape.columns + (len(basis.replaces) if basis else 0)
     dense_at = np.concatenate([np.arange(shape.dense), np.arange(shape.columns, size)])
     width = len(dense_at)
@@ -103,14 +121,14 @@ def _gram_of(shape: Shape, basis: Basis | None, blocks: Iterator[Block]) -> Gram
     else:
         dense = np.zeros((shape.keys, width, width))
     sparse = np.zeros((shape.keys, size, size)) if shape.dense < shape.columns else None
-    sums = np.zeros((size, shape.keys, shape.groups))
+    sums = np.zeros((size, shape.keys, shape.levels))
     for block in blocks:
         if basis:
             stand_ins = basis.columns.of(block, precise=True)
             block = block._replace(dense=np.concatenate([block.dense, stand_ins]))
         if sparse is not None:
             products.add_sparse(sparse, dense_at, block)
-        if shape.groups:
+        if shape.levels:
             products.add_sums(sums, dense_at, block)
         if block.weights is not None:
             np.multiply(block.dense, np.sqrt(block.weights), out=block.dense)

@@ -4,13 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.errors import DataError, LsqError, require
-from lsqformula.linalg.factor import Factorization
+from lsqformula.errors import LsqError, require
 from lsqformula.linalg.precise import Array
-
-_HUBER_THRESHOLD = 1.345
-_MOST_STEPS = 2_000
-_NORMAL_MAD = 0.6744897501960817
 
 
 def _program(cost: Array, **constraints: Any) -> Any:
@@ -49,25 +44,7 @@ def least_maximum(matrix: Array, target: Array, _: Array) -> Array:
             return theta
 
 
-def huber(matrix: Array, target: Array, weights: Array) -> Array:
-    """Huber's M-estimate by reweighted Grams, rescaling by the median absolute residual."""
-    matrix, target = matrix * np.sqrt(weights)[:, None], target * np.sqrt(weights)
-    theta, errors = np.zeros(matrix.shape[1]), target
-    size = np.median(np.abs(target))
-    for _ in range(_MOST_STEPS):
-        bend = _HUBER_THRESHOLD * np.median(np.abs(errors)) / _NORMAL_MAD
-        if bend <= 1e-14 * size:  # most rows are fitted exactly
-            return theta
-        root = np.sqrt(bend / np.maximum(np.abs(errors), bend))[:, None]
-        step = Factorization(matrix * root).solve(errors[:, None] * root)[:, 0]
-        change = matrix @ step
-        theta, errors = theta + step, errors - change
-        if np.abs(change).max() <= 1e-11 * bend:
-            return theta
-    raise DataError("The Huber fit did not converge. Try loss='absolute'.")
-
-
-SOLVERS = {"absolute": least_absolute, "max": least_maximum, "huber": huber}
+SOLVERS = {"absolute": least_absolute, "max": least_maximum}
 
 
 def support_vectors(

@@ -102,9 +102,9 @@ def finish_sparse(half: Array) -> Array:
 
 
 def add_sums(sums: Array, dense_at: Array, block: Block) -> None:
-    """Add each column's sum within each group."""
-    assert block.groups is not None
-    cell = block.groups.astype(np.intp, copy=False)
+    """Add each column's sum within each absorbed level."""
+    assert block.levels is not None
+    cell = block.levels.astype(np.intp, copy=False)
     if block.keys is not None:
         cell = cell + block.keys.astype(np.intp) * sums.shape[2]
     for position, column in zip(dense_at, block.dense):

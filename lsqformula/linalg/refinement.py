@@ -10,15 +10,20 @@ from lsqformula.linalg.block import Block, Combination, Matrix
 from lsqformula.linalg.precise import Array, product, two_sum
 from lsqformula.linalg.solve import Regression
 
-Parts = tuple[Array, Array]
+Parts = tuple[Array, Array]  # a sum of a high and a low part, left unevaluated
 
 
-def polish(solution: Regression, matrix: Matrix) -> Regression:
-    """Refine the unpenalised solution of a dense matrix, keeping digits beyond float64."""
-    high, low = matrix.reduce(partial(_gradient, solution.residual.matrix), add_parts)
-    root = solution.root.matrix
-    residual, low = two_sum(solution.residual.matrix, -root @ (root.T @ (high + low)))
-    return replace(solution, residual=Combination(residual), low=low)
+def polish(regression: Regression, matrix: Matrix) -> Regression:
+    """Refine the unpenalised regression of a dense matrix, keeping digits beyond float64."""
+    root, residual = regression.root.matrix, regression.residual.matrix
+    residual, low = two_sum(residual, -root @ (root.T @ gradient(residual, matrix)))
+    return replace(regression, residual=Combination(residual), low=low)
+
+
+def gradient(residual: Array, matrix: Matrix) -> Array:
+    """ZᵀWr, where Z is the matrix and r = Z @ residual. It nearly cancels at a solution."""
+    high, low = matrix.reduce(partial(_gradient, residual), add_parts)
+    return high + low
 
 
 def inner_products(columns: Array, high: Array, low: Array) -> Parts:

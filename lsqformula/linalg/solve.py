@@ -1,28 +1,47 @@
 """The normal equations, solved without their usual loss of accuracy.
 
-A column that is nearly a combination of earlier ones loses its digits in the Gram. Such a column
-is replaced by what remains of it, formed from the rows in extended precision, and the Gram is
-accumulated again (CholeskyQR2, on those columns alone). The response is one more column: its
-remainder is the residual, so the same step refines θ and the residual sum. Rank is decided on
-remainders that the Gram resolves.
+Forming XᵀX squares the condition number, so a column that is nearly a combination of earlier ones
+loses its digits in the Gram. Each round of `solve` has three steps:
+
+1. `_factor` makes a Cholesky factorisation, passing over columns that seem to add nothing.
+2. `_decide_rank` finds which of those columns, and which responses, the Gram really settles.
+3. `_choose_stand_ins` replaces each column in doubt by its remainder after the earlier ones.
+
+The remainders are formed from the rows in extended precision, and the Gram is accumulated again.
+That is CholeskyQR2, on those columns alone. The response is one more column: its remainder is the
+residual, so the same round refines θ and the residual sum. Most problems need one round.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack, solve_triangular
 
+from lsqformula import parallel
+from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Block, Combination
-from lsqformula.linalg.cholesky import inverse_root
 from lsqformula.linalg.gram import AMPLIFICATION, Basis, Gram
 from lsqformula.linalg.precise import EPS, Array
 
 # A remainder within this many roundings of the values involved is no information.
 ROUNDINGS = 4.0
-# A pivot below this share of its column's squares is left for the next pass.
+# A pivot below this share of its column's squares has too few digits to divide by.
 UNRESOLVED = 1e-9
-_MOST_PASSES = 8
+# A bound on the error in a pivot of the scaled Gram, from summing the rows and factoring.
+PIVOT_ERROR = 32 * EPS
+# A residual sum whose error is this far below the response's own rounding needs no refining.
+BELOW_ROUNDING = 1e-4
+# A new row may miss an aliased column's relation by these shares: of the column's typical size,
+# and of the row's own values. Both are far above rounding and far below a real departure.
+SLACK_OF_COLUMN, SLACK_OF_ROW = 1e-8, 1e-9
+# Each round gains about ten digits, so more than this many would mean that it is not converging.
+MOST_ROUNDS = 8
+# Between these sizes one thread factors faster: NumPy and SciPy each bring a BLAS, and the idle
+# threads of one stall the other's.
+_ONE_THREAD = range(61, 2_500)
 
 
 class Rounding(NamedTuple):
@@ -51,14 +70,15 @@ class System(NamedTuple):
     columns: Array  # in the order that decides rank
     targets: Array
     rounding: Rounding
-    absorb: bool = False  # eliminate the Gram's groups first
+    absorb: bool = False  # whether the Gram's absorbed levels come first
     counted: int = 0  # leading columns of counts, whose rank the first Gram settles
-    penalty: Array | None = None  # ridge weight of each column
+    penalty: Array | None = None  # the ridge weight of each of the Gram's columns
+    level_penalty: Array | None = None  # and of each absorbed level
 
 
 @dataclass(frozen=True)
 class Regression:
-    """A least squares solution, as combinations of the matrix's columns."""
+    """A solved `System`, as combinations of the matrix's columns."""
 
     residual: Combination  # one for each target
     ssr: Array  # includes the penalty, if any
@@ -67,20 +87,31 @@ class Regression:
     aliased: Array
     null: Combination  # for each aliased column, its relation to earlier ones
     slack: Array  # how far a row may miss each relation by rounding alone
-    group_weights: Array | None = None
+    absorber: Absorber | None = None
     delicate: bool = False  # whether the combinations cancel enough to need extended precision
     low: Array | None = None  # further digits of `residual.matrix`
 
     @property
     def rank(self) -> int:
-        groups = 0 if self.group_weights is None else np.count_nonzero(self.group_weights)
-        return len(self.kept) + int(groups)
+        return len(self.kept) + (0 if self.absorber is None else self.absorber.rank)
 
     def target(self, which: int) -> "Regression":
-        """The solution for one of several targets."""
+        """The regression of one of several targets."""
+        if len(self.ssr) == 1:
+            return self
         one = slice(which, which + 1)
         low = None if self.low is None else self.low[:, one]
         return replace(self, residual=self.residual.pick(one), ssr=self.ssr[one], low=low)
+
+    def with_residual(self, residual: Combination) -> "Regression":
+        """Other coefficients on the same columns."""
+        return replace(self, residual=residual, low=None)
+
+    def unrestricted(self) -> "Regression":
+        """The same coefficients, taken to determine every row: aliased ones count as zero."""
+        none = slice(0)
+        relations = self.aliased[none], self.null.pick(none), self.slack[none]
+        return replace(self, aliased=relations[0], null=relations[1], slack=relations[2])
 
     def residuals(self, block: Block) -> Array:
         """A row for each target. On a block without the targets' columns, they count as zero."""
@@ -95,26 +126,30 @@ class Regression:
 
     def determines(self, block: Block) -> Array | None:
         """Which rows lie in the span of the rows solved on; None if every row would."""
-        known = None if self.group_weights is None else self.group_weights[block.groups] > 0
+        known = None if self.absorber is None else self.absorber.knows(block)
         if not len(self.aliased):
             return known
         size = np.abs(self.null.matrix[: len(block.dense)].T) @ np.abs(block.dense)
-        obeys = (np.abs(self.null.of(block)) <= self.slack[:, None] + 1e-9 * size).all(axis=0)
+        allowed = self.slack[:, None] + SLACK_OF_ROW * size
+        obeys = (np.abs(self.null.of(block)) <= allowed).all(axis=0)
         return obeys if known is None else obeys & known
 
 
 def solve(system: System, gram: Gram, regram: Callable[[Basis], Gram]) -> Regression:
     """Solve from a Gram of one key. `regram` passes over the same rows again, if needed."""
-    for _ in range(_MOST_PASSES):
-        solution, better = _attempt(system, gram)
-        if better is None:
+    for _ in range(MOST_ROUNDS):
+        scaled = _ScaledGram(system, gram)
+        factored = _factor(scaled)
+        settled = _decide_rank(scaled, factored, system.counted)
+        basis = _choose_stand_ins(scaled, factored, settled)
+        if basis is None:
             break
         measure = system.rounding.measure
         if measure is not None:
             absolute = np.maximum(system.rounding.absolute, measure())
             system = system._replace(rounding=Rounding(system.rounding.relative, absolute))
-        gram = regram(better)
-    return solution
+        gram = regram(basis)
+    return _regression(scaled, factored)
 
 
 def stand_ins(system: System, gram: Gram) -> tuple[Array, Combination | None, Array]:
@@ -137,115 +172,204 @@ def stand_ins(system: System, gram: Gram) -> tuple[Array, Combination | None, Ar
     return own[usable], basis.columns.pick(usable), index
 
 
-class _View:
-    """A system's part of a Gram, with stand-ins where they apply, scaled to a unit diagonal."""
+class _ScaledGram:
+    """A system's part of a Gram, with stand-ins where they apply, scaled to a unit diagonal.
+
+    Its columns are the system's `width` predictors, then its targets.
+    """
 
     def __init__(self, system: System, gram: Gram) -> None:
-        self.size = len(system.rounding.relative)
+        self.gram, self.size, self.width = gram, len(system.rounding.relative), len(system.columns)
         self.columns = np.concatenate([system.columns, system.targets])
         self.replaced, self.stand_ins, index = stand_ins(system, gram)
         cross = gram.cross[0][index[:, None], index]
         if system.penalty is not None:
             cross += self._penalty(system.penalty)
+        self.absorber: Absorber | None = None
+        self.effects: Array | None = None
+        if system.absorb:
+            sums, weights = gram.sums[0][:, index], gram.sums[0, :, 0].copy()
+            if system.level_penalty is not None:
+                self._penalise_levels(system.level_penalty, cross, sums, weights)
+            self.absorber = Absorber(weights)
         self.norms = np.sqrt(cross.diagonal())
         self.scale = 1 / np.where(self.norms > 0, self.norms, 1.0)
-        self.means = self.group_weights = None
-        if system.absorb:
-            sums, self.group_weights = gram.sums[0][:, index], gram.sums[0, :, 0].copy()
-            self.means = sums / np.where(self.group_weights > 0, self.group_weights, 1.0)[:, None]
-            cross -= sums.T @ self.means
+        if self.absorber is not None:
+            self.effects = self.absorber.project(cross, sums)
         cross *= self.scale
         cross *= self.scale[:, None]
         self.cross = cross
+        # The norm of the rounding in each of the Gram's columns; and, for each of these columns,
+        # the pivot that such rounding alone could leave.
+        self.noise = system.rounding.norms(gram)
+        tolerance = ROUNDINGS * self.noise[self.columns]
+        if self.stand_ins is not None:
+            tolerance[self.replaced] = ROUNDINGS * self.noise @ np.abs(self.stand_ins.matrix)
+        self.negligible = np.minimum(tolerance * self.scale, 2.0) ** 2
 
     def _penalty(self, weights: Array) -> Array:
+        """The cross-products of the rows √λ·eⱼ that a ridge penalty amounts to."""
         if self.stand_ins is None:
             return np.diag(weights[self.columns])
         change = np.eye(self.size)[:, self.columns]
         change[:, self.replaced] = self.stand_ins.matrix
         return change.T @ (weights[:, None] * change)
 
+    def _penalise_levels(self, penalty: Array, cross: Array, sums: Array, weights: Array) -> None:
+        """Add such a row for each level. On it, a stand-in is minus its offset."""
+        weights += penalty
+        if self.stand_ins is not None and self.stand_ins.offsets is not None:
+            pulled = penalty[:, None] * self.stand_ins.offsets
+            sums[:, self.replaced] -= pulled
+            cross[np.ix_(self.replaced, self.replaced)] += self.stand_ins.offsets.T @ pulled
+
     def lift(self, weights: Array) -> Combination:
-        """Combinations of the view's columns, as combinations of the matrix's own."""
+        """Combinations of these columns, unscaled, as combinations of the matrix's own."""
         matrix = np.zeros((self.size, weights.shape[1]))
         matrix[self.columns] = weights
-        lifted = Combination(matrix, None if self.means is None else self.means @ weights)
+        lifted = Combination(matrix, None if self.effects is None else self.effects @ weights)
         if self.stand_ins is None:
             return lifted
         matrix[self.columns[self.replaced]] = 0
         return lifted - self.stand_ins.mixed(-weights[self.replaced])
 
 
-def _attempt(system: System, gram: Gram) -> tuple[Regression, Basis | None]:
-    """The solution that this Gram gives, and a better basis if it cannot be trusted."""
-    view = _View(system, gram)
-    p, scale = len(system.columns), view.scale
-    noise = system.rounding.norms(gram)
-    tolerance = ROUNDINGS * noise[view.columns]
-    if view.stand_ins is not None:
-        tolerance[view.replaced] = ROUNDINGS * noise @ np.abs(view.stand_ins.matrix)
-    negligible = np.minimum(tolerance * scale, 2.0) ** 2
-    kept, inverse = inverse_root(view.cross[:p, :p], np.maximum(negligible[:p], UNRESOLVED))
+class _Factored(NamedTuple):
+    """The scaled Gram's columns, as those that were kept and the others.
 
-    # The skipped columns and the targets, each regressed on the kept columns before it.
-    others, skips = np.arange(p, len(scale)), p - len(kept)
-    if skips:
-        others = np.delete(np.arange(len(scale)), kept)
-    effects = inverse.T @ view.cross[kept[:, None], others]
-    if skips:
-        effects[kept[:, None] > others] = 0
-    shares = inverse @ effects
-    pivots = view.cross[others, others] - (effects**2).sum(axis=0)
-    growth = (1 + (shares**2).sum(axis=0)) * (view.norms[others] > 0)
-    weights = view.cross  # which is large, and has served
+    The others are the skipped predictors, then the targets.
+    """
+
+    kept: Array
+    others: Array
+    skipped: int  # how many of the others are predictors
+    inverse: Array  # R⁻¹, where RᵀR is the Gram of the kept columns
+    pivots: Array  # the squared norm of each other's remainder
+    growth: Array  # 1 + ‖its coefficients‖², by which its pivot amplifies rounding
+    remainders: Combination  # of every column, kept ones first, after the kept ones before it
+
+
+def _factor(scaled: _ScaledGram) -> _Factored:
+    """Step 1: G = RᵀR on the columns with a clear pivot, and the other columns regressed on them.
+
+    Another column g has the coefficients R⁻¹e, where e = R⁻ᵀg, and the pivot 1 - ‖e‖².
+    """
+    width, scale, cross = scaled.width, scaled.scale, scaled.cross
+    floors = np.maximum(scaled.negligible[:width], UNRESOLVED)
+    kept, inverse = inverse_root(cross[:width, :width], floors)
+    rank, skipped = len(kept), width - len(kept)
+    others = np.delete(np.arange(len(scale)), kept) if skipped else np.arange(width, len(scale))
+    along = inverse.T @ cross[kept[:, None], others]
+    if skipped:
+        along[kept[:, None] > others] = 0  # a column depends only on those before it
+    coefficients = inverse @ along
+    pivots = cross[others, others] - (along**2).sum(axis=0)
+    growth = (1 + (coefficients**2).sum(axis=0)) * (scaled.norms[others] > 0)
+    weights = cross  # reuse the p × p buffer: the cross-products are no longer needed
     weights[:] = 0
-    weights[kept, : len(kept)], weights[kept, len(kept) :] = inverse, -shares / scale[others]
+    weights[kept, :rank], weights[kept, rank:] = inverse, -coefficients / scale[others]
     weights *= scale[:, None]
-    weights[others, np.arange(len(kept), len(scale))] = 1.0
-    lifted = view.lift(weights)
-    root, null = lifted.pick(slice(len(kept))), lifted.pick(slice(len(kept), p))
-    aliased = view.columns[others[:skips]]
-    slack = np.zeros(0)
-    if skips:
-        norms = np.sqrt(gram.cross[0].diagonal())
-        slack = 1e-8 * norms[aliased] + 16 * ROUNDINGS * noise @ np.abs(null.matrix)
-        slack /= norms[0] or 1.0
-    solution = Regression(
-        residual=lifted.pick(slice(p, None)),
-        ssr=np.maximum(pivots[skips:], 0) * view.norms[p:] ** 2,
-        root=root,
-        kept=view.columns[kept],
+    weights[others, np.arange(rank, len(scale))] = 1.0
+    return _Factored(kept, others, skipped, inverse, pivots, growth, scaled.lift(weights))
+
+
+def inverse_root(cross: Array, floor: Array) -> tuple[Array, Array]:
+    """The columns whose pivot exceeds its floor, and R⁻¹ for those, where RᵀR = `cross`."""
+    with parallel.single_threaded_blas() if len(cross) in _ONE_THREAD else nullcontext():
+        kept, lower = _cholesky(cross, floor)
+        return kept, lapack.dtrtri(lower, lower=1, overwrite_c=1)[0].T if len(kept) else lower
+
+
+def _cholesky(cross: Array, floor: Array) -> tuple[Array, Array]:
+    """The columns whose pivot exceeds its floor, in their order, and their lower factor."""
+    size = len(cross)
+    if not (cross.diagonal() > floor).any():
+        return np.zeros(0, np.intp), np.zeros((0, 0))
+    lower, failed = lapack.dpotrf(cross.T, lower=1)
+    if not failed and (lower.diagonal() ** 2 > floor).all():
+        return np.arange(size), lower
+    if size == 1:
+        return np.zeros(0, np.intp), np.zeros((0, 0))
+    # Halving keeps the work in LAPACK however many columns are passed over.
+    half = size // 2
+    first, head = _cholesky(cross[:half, :half], floor[:half])
+    link = cross[first, half:]
+    if len(first):
+        link = solve_triangular(head, link, lower=True, check_finite=False)
+    second, tail = _cholesky(cross[half:, half:] - link.T @ link, floor[half:])
+    rank = len(first)
+    lower = np.zeros((rank + len(second),) * 2, order="F")
+    lower[:rank, :rank], lower[rank:, :rank], lower[rank:, rank:] = head, link.T[second], tail
+    return np.concatenate([first, second + half]), lower
+
+
+def _decide_rank(scaled: _ScaledGram, factored: _Factored, counted: int) -> Array:
+    """Step 2: whether the Gram settles each of the columns that were not kept.
+
+    A pivot is known to within `PIVOT_ERROR` times its growth. A skipped column is aliased if its
+    pivot is negligible even with that error. A target is settled if its pivot, the residual sum,
+    has kept enough digits, or if its error is far below the rounding in the response itself.
+    """
+    _, others, skipped, _, pivots, growth, _ = factored
+    error, negligible = PIVOT_ERROR * growth, scaled.negligible[others]
+    settled = pivots * AMPLIFICATION >= growth
+    settled |= error <= BELOW_ROUNDING * negligible
+    if skipped:
+        aliased = (np.maximum(pivots, 0) + error <= negligible) | (others < counted)
+        settled[:skipped] = aliased[:skipped]
+    return settled
+
+
+def _choose_stand_ins(scaled: _ScaledGram, factored: _Factored, settled: Array) -> Basis | None:
+    """Step 3: the remainders to accumulate in place of the columns in doubt, if any are.
+
+    A kept column is in doubt if its column of R⁻¹ amplifies the Gram's rounding too much, or if
+    its remainder is no larger than the rounding of the values that make it.
+    """
+    kept, others, skipped, inverse, _, _, remainders = factored
+    rank, aliased = len(kept), scaled.columns[others[:skipped]]
+    amplifies = np.einsum("ij,ij->j", inverse, inverse) > AMPLIFICATION
+    is_noise = ROUNDINGS * scaled.noise @ np.abs(remainders.matrix[:, :rank]) >= 1
+    in_doubt = np.concatenate([amplifies | is_noise, ~settled])
+    if skipped and scaled.stand_ins is not None:
+        # An earlier round's stand-in may be made from a column that has since proved aliased.
+        uses_aliased = remainders.matrix[aliased] != 0
+        uses_aliased[np.arange(skipped), rank + np.arange(skipped)] = False
+        in_doubt |= uses_aliased[settled[:skipped]].any(axis=0)
+    if not in_doubt.any():
+        return None
+
+    # The targets come along, and so do the earlier stand-ins, which the new Gram must still hold.
+    order = np.concatenate([kept, others])
+    chosen = np.flatnonzero(in_doubt | np.isin(order, scaled.replaced) | (order >= scaled.width))
+    replaces, columns = scaled.columns[order[chosen]], remainders.pick(chosen)
+    for i in reversed(np.flatnonzero(settled[:skipped])):
+        share = np.where(replaces == aliased[i], 0.0, columns.matrix[aliased[i]])
+        if share.any():  # write the aliased column in terms of the kept ones
+            columns -= remainders.pick(slice(rank + i, rank + i + 1)).mixed(share[None])
+    own = np.arange(len(chosen))
+    columns = columns.mixed(np.diag(1 / columns.matrix[replaces, own]))
+    columns.matrix[replaces, own] = 1.0
+    return Basis(replaces, columns)
+
+
+def _regression(scaled: _ScaledGram, factored: _Factored) -> Regression:
+    """The last round's factorisation, in terms of the matrix's own columns."""
+    kept, others, skipped, _, pivots, _, remainders = factored
+    width, aliased = scaled.width, scaled.columns[others[:skipped]]
+    null, slack = remainders.pick(slice(len(kept), width)), np.zeros(0)
+    if skipped:
+        norms = np.sqrt(scaled.gram.cross[0].diagonal())
+        rounding = 16 * ROUNDINGS * scaled.noise @ np.abs(null.matrix)
+        slack = (SLACK_OF_COLUMN * norms[aliased] + rounding) / (norms[0] or 1.0)
+    return Regression(
+        residual=remainders.pick(slice(width, None)),
+        ssr=np.maximum(pivots[skipped:], 0) * scaled.norms[width:] ** 2,
+        root=remainders.pick(slice(len(kept))),
+        kept=scaled.columns[kept],
         aliased=aliased,
         null=null,
         slack=slack,
-        group_weights=view.group_weights,
-        delicate=view.stand_ins is not None,
+        absorber=scaled.absorber,
+        delicate=scaled.stand_ins is not None,
     )
-
-    error = 32 * EPS * growth
-    settled = (np.maximum(pivots, 0) + error <= negligible[others]) | (others < system.counted)
-    settled[skips:] = pivots[skips:] * AMPLIFICATION >= growth[skips:]
-    settled[skips:] |= error[skips:] <= 1e-4 * negligible[p:]
-    shaky = np.einsum("ij,ij->j", inverse, inverse) > AMPLIFICATION
-    shaky |= ROUNDINGS * noise @ np.abs(root.matrix) >= 1
-    doubtful = np.concatenate([shaky, ~settled])
-    order = np.concatenate([kept, others])
-    if skips and view.stand_ins is not None:
-        # A stand-in may lean on a column that has since proved aliased.
-        leans = lifted.matrix[aliased] != 0
-        leans[np.arange(skips), len(kept) + np.arange(skips)] = False
-        doubtful |= leans[settled[:skips]].any(axis=0)
-    if not doubtful.any():
-        return solution, None
-
-    doubtful |= np.isin(order, view.replaced) | (order >= p)
-    chosen = np.flatnonzero(doubtful)
-    replaces, better = view.columns[order[chosen]], lifted.pick(chosen)
-    for i in reversed(np.flatnonzero(settled[:skips])):
-        lean = np.where(replaces == aliased[i], 0.0, better.matrix[aliased[i]])
-        if lean.any():
-            better -= null.pick(slice(i, i + 1)).mixed(lean[None])
-    own = np.arange(len(chosen))
-    better = better.mixed(np.diag(1 / better.matrix[replaces, own]))
-    better.matrix[replaces, own] = 1.0
-    return solution, Basis(replaces, better)

@@ -23,13 +23,13 @@ _CURVE_POINTS = 200
 
 
 def _rows(model: Model) -> Batch:
-    sample = model.require_rows("This plot").sample
+    sample = model.require_problem("This plot").rows
     if sample.lazy:
         raise UnavailableError(
             "This plot needs the rows in memory. Fit a sample of them to see it."
         )
-    mask = sample.criteria.mask(sample.data.head)
-    return sample.data.head.rows(None if mask is None else np.flatnonzero(mask))
+    mask = sample.selection.mask(sample.head)
+    return sample.head.rows(None if mask is None else np.flatnonzero(mask))
 
 
 def fitted_and_residuals(model: Model) -> tuple[Array, Array]:
@@ -105,7 +105,7 @@ def series(model: Model, key: Any) -> tuple[pd.Index, Array, Array, str, Any]:
     span, key = _one_series(table.clock, key)
     name, response = estimate.design.responses[0]
     level = level_of(response)[0]
-    criteria = model.require_rows("This plot").sample.criteria
+    criteria = model.require_problem("This plot").rows.selection
     errors = rowwise.on_training(estimate, rowwise.residuals(estimate), table, criteria, 1)[0]
     actual, name = table.rows(span).evaluate(level), name if level is response else describe(level)
     return table.clock.times[span], actual, actual - errors[span], name, key

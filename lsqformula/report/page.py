@@ -41,7 +41,7 @@ def page(model: Model) -> str:
     if model.validation is not None:
         images.append(_image(partial(plots.folds, model), "Error by fold"))
         images.append(_image(partial(plots.stability, model), "Coefficients across folds"))
-    if model.training is not None and not model.training.sample.lazy:
+    if model.problem is not None and not model.problem.rows.lazy:
         if is_timed(model):
             images.append(_image(partial(plots.series, model, 0, None, None), "The series"))
         images.append(_image(partial(plots.panel, model), "Diagnostics", 2))

@@ -8,15 +8,15 @@ import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import UnavailableError, require
 from lsqformula.fitting.many.results import Many
-from lsqformula.fitting.search.contest import Contest
+from lsqformula.fitting.search.choice import Choice
 from lsqformula.linalg.precise import Array
 from lsqformula.report import curves
 from lsqformula.report.summaries import lines_of
 from lsqformula.results import diagnostics, prediction
-from lsqformula.results.covariance import t_quantile
 from lsqformula.results.model import Model
 from lsqformula.results.series import forecast
 from lsqformula.results.validation import Validation
+from lsqformula.solving.covariance import t_quantile
 
 _MOST_POINTS = 20_000
 _MOST_LINES = 40
@@ -211,21 +211,21 @@ def series(model: Model, steps: int, future: Any, key: Any, ax: Any) -> Any:
     return _label(ax, "" if key is None else _text(key), times.name or "time", name)
 
 
-def comparison(contest: Contest, ax: Any) -> Any:
-    index = contest.table.index
+def comparison(choice: Choice, ax: Any) -> Any:
+    index = choice.table.index
     numeric = index.nlevels == 1 and index.dtype.kind in "iuf"
-    (_against_setting if numeric else _by_candidate)(contest, ax)
+    (_against_setting if numeric else _by_candidate)(choice, ax)
     ax.legend()
     return ax
 
 
-def _against_setting(contest: Contest, ax: Any) -> None:
-    table = contest.table.sort_index()
+def _against_setting(choice: Choice, ax: Any) -> None:
+    table = choice.table.sort_index()
     x, test, spread = table.index.to_numpy(), table["test_rms"], table["test_rms_se"]
     ax.plot(x, table["train_rms"], ".-", color=_DATA, label="train")
     ax.plot(x, test, ".-", color=_MODEL, label="test")
     ax.fill_between(x, test - spread, test + spread, color=_MODEL, alpha=0.2, lw=0)
-    ax.axvline(contest.table.index[contest.winner], color="grey", ls=":", label="best")
+    ax.axvline(choice.table.index[choice.winner], color="grey", ls=":", label="best")
     positive = x[x > 0]
     if not len(positive) or positive[-1] <= 100 * positive[0]:
         ax.xaxis.get_major_locator().set_params(integer=x.dtype.kind != "f")
@@ -238,12 +238,12 @@ def _against_setting(contest: Contest, ax: Any) -> None:
     _label(ax, "Error by candidate", table.index.name, "RMS")
 
 
-def _by_candidate(contest: Contest, ax: Any) -> None:
-    table, lines = contest.table, range(len(contest.table))
+def _by_candidate(choice: Choice, ax: Any) -> None:
+    table, lines = choice.table, range(len(choice.table))
     test, spread = table["test_rms"].to_numpy(), table["test_rms_se"].to_numpy()
     ax.plot(table["train_rms"], lines, "o", color=_DATA, label="train")
     ax.errorbar(test, lines, xerr=spread, fmt="o", color=_MODEL, capsize=3, label="test")
-    ax.axhline(contest.winner, color="grey", ls=":", label="best")
+    ax.axhline(choice.winner, color="grey", ls=":", label="best")
     labels = table["change"].replace("", "start") if "change" in table else table.index
     _name_ticks(ax.yaxis, list(labels))
     ax.set_ylim(len(table) - 0.5, -0.5)

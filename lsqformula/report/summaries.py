@@ -10,15 +10,16 @@ import pandas as pd
 
 from lsqformula.errors import UnavailableError
 from lsqformula.fitting.many.results import Many
-from lsqformula.fitting.search.contest import Contest
+from lsqformula.fitting.search.choice import Choice
 from lsqformula.formula.design import Design
 from lsqformula.linalg.precise import Array
-from lsqformula.report.document import Summary, TextTable, number
-from lsqformula.results import fitting, inference
-from lsqformula.results.covariance import t_quantile
+from lsqformula.report.document import Summary, TextTable, number, p_value
+from lsqformula.results import inference
+from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.results.series.forecast import is_timed
 from lsqformula.results.validation import Validation, pooled_rms
+from lsqformula.solving.covariance import t_quantile
 
 _LONG_CATEGORY = 30
 _MOST_ROWS = 20
@@ -40,7 +41,7 @@ def lines_of(design: Design) -> Iterator[Line]:
             yield f"{piece.term} ({piece.width:,} coefficients)", None
         else:
             yield from zip(design.names[listed : listed + piece.width], range(at, at + piece.width))
-        at, listed = at + piece.width, listed + piece.width * (piece is not design.eliminated)
+        at, listed = at + piece.width, listed + piece.width * (piece is not design.absorbed)
 
 
 def _title(model: Model) -> str:
@@ -74,7 +75,7 @@ def _goodness(model: Model) -> list[str]:
     errors = f"Sigma {sigma} on {model.df_resid():,} degrees of freedom"
     with suppress(UnavailableError):
         fvalue, pvalue = inference.overall(model)
-        errors += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {number(pvalue, 3)}"
+        errors += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {p_value(pvalue)}"
     kind = "" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}."
     return [text, f"{errors}.{kind}"]
 
@@ -86,34 +87,45 @@ def of_fit(model: Model) -> Summary:
         columns |= {"std err": (model.bse, 5), "t": (model.tvalues, 3), "p": (model.pvalues, 3)}
         columns |= {"95% lower": (model.theta - half, 5), "95% upper": (model.theta + half, 5)}
 
+    def cell(name: str, at: int) -> str:
+        values, digits = columns[name]
+        return p_value(values[at]) if name == "p" else number(values[at], digits)
+
     def cells(at: int | None) -> list[str]:
-        return ["" if at is None else number(v[at], digits) for v, digits in columns.values()]
+        return ["" if at is None else cell(name, at) for name in columns]
 
     rows = [[name, *cells(at)] for name, at in lines_of(model.estimate.design)]
     parts: list[str | TextTable] = [_rows_used(model), TextTable(["term", *columns], rows)]
     parts += _goodness(model)
     if model.calendar is not None and is_timed(model):
         parts.append(_SPACINGS[model.calendar.spacing])
-    parts += fitting.cautions(model)
+    parts += [*model.estimate.notes, *model.notes, *cautions(model)]
     if model.validation is not None:
         folds = of_validation(model.validation, model.estimate.design)
         parts += [folds.title, *folds.parts]
     return Summary(_title(model), parts)
 
 
+def rests_on(scored: int, unseen: int, unscored: int = 0) -> str:
+    """The sentence that goes with every test error."""
+    return (
+        f"The test error rests on {scored:,} rows; {unseen:,} had unseen levels, and "
+        f"{unscored:,} more had no prediction."
+    )
+
+
 def of_validation(validation: Validation, design: Design) -> Summary:
     test, train = number(validation.rms), number(pooled_rms(validation.train))
     title = f"Cross-validation, {validation.scheme}: test RMS {test}, train RMS {train}."
     validation = validation.pooled() if validation.by_row else validation
-    scores, labels = validation.scores(), validation.labels
-    unscored = int(scores["n_unscored"].sum())
-    scores = {name.replace("_relative", "_rel"): values for name, values in scores.items()}
-    parts: list[str | TextTable] = [_frame(pd.DataFrame(scores, labels), "fold", digits=5)]
-    if unscored:
-        parts.append(
-            f"{unscored:,} test rows are not scored: their training rows lack their level, or "
-            "cannot determine them."
-        )
+    labels = validation.labels
+    scores = {
+        name.replace("_relative", "_rel"): values
+        for name, values in validation.scores().items()
+        if values.any() or not name.startswith("n_")
+    }
+    parts: list[str | TextTable] = [rests_on(*validation.counts)]
+    parts.append(_frame(pd.DataFrame(scores, labels), "fold", digits=5))
     low, high, spread = validation.spread
     columns = {"least": low, "greatest": high}
     if len(labels) <= 5 and not validation.by_row:
@@ -153,16 +165,20 @@ def _corner(index: pd.Index, default: str) -> str:
     return ", ".join(str(name) for name in index.names if name is not None) or default
 
 
-def of_contest(contest: Contest) -> Summary:
-    table = contest.table.drop(columns="change", errors="ignore")
-    best, rms = _joined(table.index[contest.winner]), table["test_rms"].iloc[contest.winner]
-    parts: list[str | TextTable] = [f"Least test error: {best}, with test RMS {number(rms)}."]
+def of_choice(choice: Choice) -> Summary:
+    table = choice.table.drop(columns="change", errors="ignore")
+    best, rms = _joined(table.index[choice.winner]), table["test_rms"].iloc[choice.winner]
+    how = "Least test error" if choice.rule == "min" else "Simplest within one standard error"
+    parts: list[str | TextTable] = [
+        f"{how}: {best}, with test RMS {number(rms)}. These folds chose it, so .best.cv has its "
+        f"honest error. {rests_on(choice.tested, choice.unseen)}"
+    ]
     parts.append(_frame(table, _corner(table.index, "model"), most=200))
     if table["test_rms"].isna().any():
         parts.append("A test error of NaN marks a candidate that cannot predict the test rows.")
     if table["aic"].isna().any():
         parts.append("AIC and BIC have no valid formula under a penalty, constraint or other loss.")
-    return Summary(f"{len(table):,} candidates, by {contest.scheme}", parts)
+    return Summary(f"{len(table):,} candidates, by {choice.scheme}", parts)
 
 
 def of_many(many: Many) -> Summary:

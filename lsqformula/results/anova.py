@@ -8,8 +8,8 @@ import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import OptionError, UnavailableError
 from lsqformula.results import prediction
-from lsqformula.results.covariance import Covariance
 from lsqformula.results.model import Model
+from lsqformula.solving.covariance import Covariance
 
 
 def _classical(model: Model) -> Covariance:
@@ -26,22 +26,23 @@ def by_term(model: Model, typ: Any) -> pd.DataFrame:
     """Each term after the terms before it (type I), or after all that do not contain it (II)."""
     if typ not in (1, 2, "I", "II"):
         raise OptionError(f"typ must be 1 or 2, not {typ!r}.")
-    covariance, training = _classical(model), model.require_rows("anova")
+    covariance, problem = _classical(model), model.require_problem("anova")
     design = model.estimate.design
     factors: dict[str, set[str]] = {}
     for piece in design.pieces:
         factors.setdefault(piece.term, set()).update(coding.name for coding in piece.codings)
-    eliminated = design.eliminated and design.eliminated.term
+    absorbed = design.absorbed and design.absorbed.term
+    target = design.layout.targets[:1]
     term_at = dict(zip(design.positions.tolist(), design.terms))
     solved: dict[frozenset[str], tuple[float, int]] = {}
 
     def fitted(terms: set[str]) -> tuple[float, int]:
         if frozenset(terms) not in solved:
-            absorb = eliminated in terms
-            constant = [0] if (design.intercept or eliminated) and not absorb else []
+            absorb = absorbed in terms
+            constant = [0] if (design.intercept or absorbed) and not absorb else []
             columns = [c for c in design.order.tolist() if c and term_at[c] in terms]
-            solution = training.solve(np.array(constant + columns), absorb=absorb)
-            solved[frozenset(terms)] = float(solution.ssr[0]), solution.rank
+            regression = problem.solve(np.array(constant + columns), target, absorb=absorb)
+            solved[frozenset(terms)] = float(regression.ssr[0]), regression.rank
         return solved[frozenset(terms)]
 
     rows, names = [], list(factors)
@@ -60,7 +61,7 @@ def by_term(model: Model, typ: Any) -> pd.DataFrame:
 
 def between(first: Model, second: Model) -> pd.DataFrame:
     """The F test of one model within another."""
-    small, large = sorted((first, second), key=lambda model: model.estimate.solution.rank)
+    small, large = sorted((first, second), key=lambda model: model.estimate.regression.rank)
     dfs = _classical(small).df, _classical(large).df
     a, b = small.estimate.sums, large.estimate.sums
     alike = np.allclose([a.weight, a.response], [b.weight, b.response], rtol=1e-10, atol=0)
@@ -94,7 +95,7 @@ def _nested(small: Model, large: Model) -> bool:
 
     Without both models' rows in memory, only their names can tell.
     """
-    if any(model.training is None or model.training.sample.lazy for model in (small, large)):
+    if any(model.problem is None or model.problem.rows.lazy for model in (small, large)):
         return set(small.estimate.design.all_names) <= set(large.estimate.design.all_names)
     weights = [prediction.row_weights(model).to_numpy() for model in (small, large)]
     a, b = (

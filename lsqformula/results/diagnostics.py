@@ -1,7 +1,6 @@
 """Checks on a least squares fit: influential rows, collinear columns, ill-behaved residuals."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -12,18 +11,19 @@ import scipy  # loads scipy.special on first use
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import EPS, Array
-from lsqformula.results.model import Model, Training
+from lsqformula.results.model import Model
 from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.problem import Problem
 
 
 def influence(model: Model) -> Any:
     covariance, estimate = model.require_covariance("influence"), model.estimate
-    sample, df, sigma2 = model.require_rows("influence").sample, model.df_resid(), covariance.sigma2
-    criteria, rank = sample.criteria, estimate.solution.rank
+    used, df, sigma2 = model.require_problem("influence").rows, model.df_resid(), covariance.sigma2
+    selection, rank = used.selection, estimate.regression.rank
 
     def formula(block: Block, rows: Batch) -> Array:
-        weights = criteria.weights_of(rows)
+        weights = selection.weights_of(rows)
         leverage = np.minimum(rowwise.leverages(estimate, block)[1] * weights, 1.0)
         room = np.where(leverage < 1 - 1e-10, 1 - leverage, np.nan)
         standard = rowwise.residuals(estimate)(block, rows)[0] * np.sqrt(weights / room / sigma2)
@@ -31,16 +31,16 @@ def influence(model: Model) -> Any:
         return np.stack([leverage, standard, student, standard**2 * leverage / room / rank])
 
     def task(table: Table) -> Array:
-        return rowwise.on_training(estimate, formula, table, criteria, outputs=4)
+        return rowwise.on_training(estimate, formula, table, selection, outputs=4)
 
-    return sample.data.by_row(task, ["leverage", "standard_resid", "student_resid", "cooks_d"], {})
+    return used.by_row(task, ["leverage", "standard_resid", "student_resid", "cooks_d"], {})
 
 
 def _factors(estimate: Estimate) -> tuple[Array, Array, Array]:
     """The rows of R⁻¹ for the kept, listed columns, scaled to size one; that R; and the scales."""
     kept = ~estimate.aliased
     kept[: int(estimate.baseline is not None)] = False
-    inverse = estimate.loadings(estimate.solution.root).listed[kept]
+    inverse = estimate.loadings(estimate.regression.root).listed[kept]
     sizes = np.abs(inverse).max(axis=1, initial=0.0)
     inverse /= sizes[:, None]
     return inverse, np.linalg.inv(inverse), sizes
@@ -49,20 +49,20 @@ def _factors(estimate: Estimate) -> tuple[Array, Array, Array]:
 def vif(model: Model) -> pd.Series:
     model.require_covariance("vif")
     estimate, design = model.estimate, model.estimate.design
-    solution = estimate.solution
+    regression = estimate.regression
     inverse, columns, _ = _factors(estimate)
     variances = (inverse**2).sum(axis=1)
-    if solution.root.offsets is not None and solution.group_weights is not None:
-        means, weights = solution.root.offsets @ columns, solution.group_weights
+    if regression.root.offsets is not None and regression.absorber is not None:
+        means, weights = regression.root.offsets @ columns, regression.absorber.weights
         between = (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]
         squares = (columns**2).sum(axis=0) + (between**2).sum(axis=0)
     elif design.intercept:
         squares = (columns[1:] ** 2).sum(axis=0)
     else:
         # Columns are centred all the same, as if the constant were one more of them.
-        training = model.require_rows("vif")
-        inside = training.gram.cross[0, 0, : design.layout.size] @ solution.root.matrix
-        outside = 0.0 if model.has_constant else training.solve(solution.kept, target=0).ssr[0]
+        problem = model.require_problem("vif")
+        inside = problem.gram.cross[0, 0, : design.layout.size] @ regression.root.matrix
+        outside = 0.0 if model.has_constant else problem.solve(regression.kept, np.zeros(1)).ssr[0]
         along = inverse @ inside
         tied = np.abs(along) > 1e-8 * np.linalg.norm(inside)
         variances += along**2 / outside if outside else np.where(tied, np.inf, 0.0)
@@ -90,8 +90,8 @@ class _Residuals(NamedTuple):
 
 def _weighted(estimate: Estimate, block: Block) -> Array:
     """Residuals of unit weight, scaled to a size near one."""
-    solution, sums = estimate.solution, estimate.sums
-    errors = solution.residuals(block)[0] / (np.sqrt(sums.ssr / sums.rows) or 1.0)
+    regression, sums = estimate.regression, estimate.sums
+    errors = regression.residuals(block)[0] / (np.sqrt(sums.ssr / sums.rows) or 1.0)
     return errors if block.weights is None else errors * np.sqrt(block.weights)
 
 
@@ -107,19 +107,19 @@ def _residuals(estimate: Estimate, pairs: Iterator[tuple[Block, Batch]]) -> _Res
     return reduce(_Residuals.merge, (of(*pair) for pair in pairs))
 
 
-def _with_squared_residuals(estimate: Estimate, block: Block) -> Block:
+def _with_squared_residuals(estimate: Estimate, block: Block, _: Batch) -> Block:
     block.dense[estimate.design.layout.targets[0]] = _weighted(estimate, block) ** 2
     return block._replace(weights=None)
 
 
-def _breusch_pagan(model: Model, training: Training) -> tuple[float, float]:
+def _breusch_pagan(model: Model, problem: Problem) -> tuple[float, float]:
     """Koenker's form: N·R² of the squared residuals on the model's columns and a constant."""
     estimate, design = model.estimate, model.estimate.design
-    problem = replace(training.problem, rewrite=partial(_with_squared_residuals, estimate))
-    auxiliary, kept = Training(problem, problem.gram()), estimate.solution.kept
-    columns = kept if design.intercept or design.groups else np.append(0, kept)
-    full = auxiliary.solve(columns, absorb=bool(design.groups))
-    constant = auxiliary.solve(np.zeros(1))
+    auxiliary = problem.reweighted(partial(_with_squared_residuals, estimate))
+    kept, target = estimate.regression.kept, design.layout.targets[:1]
+    columns = kept if design.intercept or design.absorbed_levels else np.append(0, kept)
+    full = auxiliary.solve(columns, target)
+    constant = auxiliary.solve(np.zeros(1), target, absorb=False)
     statistic = estimate.sums.rows * (1 - full.ssr[0] / constant.ssr[0])
     return statistic, scipy.special.chdtrc(full.rank - 1, statistic) if full.rank > 1 else np.nan
 
@@ -127,18 +127,18 @@ def _breusch_pagan(model: Model, training: Training) -> tuple[float, float]:
 @np.errstate(all="ignore")
 def diagnostics(model: Model) -> pd.Series:
     model.require_covariance("diagnostics")
-    training, estimate = model.require_rows("diagnostics"), model.estimate
-    powers, steps, _ = training.problem.reduce_rows(partial(_residuals, estimate), _Residuals.merge)
+    problem, estimate = model.require_problem("diagnostics"), model.estimate
+    powers, steps, _ = problem.reduce_pairs(partial(_residuals, estimate), _Residuals.merge)
     _, mean, m2, m3, m4 = powers / powers[0]
     variance = m2 - mean**2
     skew = (m3 - 3 * mean * m2 + 2 * mean**3) / variance**1.5
     kurtosis = (m4 - 4 * mean * m3 + 6 * mean**2 * m2 - 3 * mean**4) / variance**2
     jarque_bera = powers[0] / 6 * (skew**2 + (kurtosis - 3) ** 2 / 4)
     condition: Any = np.nan
-    if not estimate.design.groups and estimate.solution.rank:
+    if not estimate.design.absorbed_levels and estimate.regression.rank:
         inverse, columns, sizes = _factors(estimate)
         condition = np.linalg.norm(inverse * sizes[:, None], 2) * np.linalg.norm(columns / sizes, 2)
-    breusch_pagan, breusch_pagan_pvalue = _breusch_pagan(model, training)
+    breusch_pagan, breusch_pagan_pvalue = _breusch_pagan(model, problem)
     values = {
         "condition_number": condition,
         "durbin_watson": steps / powers[2],
@@ -167,7 +167,7 @@ def residual_norm(model: Model, p: float) -> float:
         return norm([a, b]) if p else a + b
 
     def task(blocks: Iterator[Block]) -> float:
-        errors = (estimate.solution.residual.of(block, precise=True)[0] for block in blocks)
+        errors = (estimate.regression.residual.of(block, precise=True)[0] for block in blocks)
         return reduce(merge, (norm(r) if p else float((np.abs(r) > zero).sum()) for r in errors))
 
-    return model.require_rows("residual_norm").problem.reduce(task, merge)
+    return model.require_problem("residual_norm").reduce(task, merge)

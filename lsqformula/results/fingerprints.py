@@ -11,8 +11,9 @@ from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Column, calls, column_names
 from lsqformula.formula.functions import COUNTERS
 from lsqformula.linalg.precise import Array
-from lsqformula.results.model import Model, Training
-from lsqformula.rows.data import Data
+from lsqformula.results.model import Model
+from lsqformula.rows.rows import Rows
+from lsqformula.solving.problem import Problem
 
 
 def are_needed(model: Model) -> bool:
@@ -29,14 +30,14 @@ def of_training(model: Model) -> dict[str, Array]:
     design = model.estimate.design
     names = column_names(design.responses[0].node, *design.predictors)
 
-    def from_rows(training: Training) -> dict[str, Array]:
-        return {name: _fingerprint(training.sample.data.head, name) for name in names}
+    def from_rows(problem: Problem) -> dict[str, Array]:
+        return {name: _fingerprint(problem.rows.head, name) for name in names}
 
     found: dict[str, Array] = model.fact("fingerprints", from_rows)
     return found
 
 
-def check(model: Model, source: Source, data: Data) -> None:
+def check(model: Model, source: Source, data: Rows) -> None:
     """Refuse rows that are numbered as the start of a series but do not hold its values."""
     clock, design = data.head.clock, model.estimate.design
     assert clock is not None

@@ -10,8 +10,8 @@ import scipy  # loads scipy.special on first use
 from lsqformula.errors import FormulaError, UnavailableError, warn
 from lsqformula.formula import hypotheses
 from lsqformula.linalg.precise import Array
-from lsqformula.results.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.results.model import Model
+from lsqformula.solving.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.solving.estimate import Loadings
 
 
@@ -117,7 +117,7 @@ def _wald(loadings: Array, meat: Array, gaps: Array) -> tuple[float, int]:
 def overall(model: Model) -> tuple[float, float]:
     """F and its p-value for all terms but the constant."""
     covariance, estimate = model.require_covariance("The F statistic"), model.estimate
-    count = estimate.solution.rank - model.has_constant
+    count = estimate.regression.rank - model.has_constant
     if count < 1 or covariance.df < 1:
         return np.nan, np.nan
     fvalue: Any
@@ -125,7 +125,7 @@ def overall(model: Model) -> tuple[float, float]:
         explained = max(model.total_squares - estimate.sums.ssr, 0)
         with np.errstate(all="ignore"):
             fvalue = np.divide(explained / count, covariance.sigma2)
-    elif estimate.design.groups:
+    elif estimate.design.absorbed_levels:
         raise UnavailableError(
             "An F statistic over so large a category has no valid formula with errors "
             f"{covariance.kind}. Use fit.test on chosen terms."

@@ -2,43 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lsqformula.data.time.clock import Calendar
 from lsqformula.errors import UnavailableError
 from lsqformula.formula.evaluate import Batch
-from lsqformula.linalg.gram import Gram
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.solve import Regression, System, solve
 from lsqformula.parallel import cached_property
-from lsqformula.results.covariance import Covariance, root_loadings, two_sided
 from lsqformula.results.validation import Validation
-from lsqformula.rows.sample import Sample, Tally
+from lsqformula.rows.rows import Rows, Tally
+from lsqformula.solving.covariance import Covariance, root_loadings, two_sided
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
-
-class Training(NamedTuple):
-    """The rows that a model was fitted on, and their Gram."""
-
-    problem: Problem
-    gram: Gram
-
-    @property
-    def sample(self) -> Sample:
-        return self.problem.sample
-
-    def solve(self, columns: Array, target: int | None = None, absorb: bool = False) -> Regression:
-        """Regress the response, or another block column, on some block columns."""
-        targets = self.problem.design.layout.targets[:1] if target is None else np.array([target])
-        system = System(np.asarray(columns, np.intp), targets, self.problem.rounding, absorb)
-        return solve(system, self.gram, self.problem.gram)
+# Shares of a sum of squares that only rounding leaves: of a constant that the columns span, and
+# of a response that never varies.
+_SPANNED, _CONSTANT = 1e-22, 1e-30
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The frozen record behind a `Fit`."""
+
     formula: str
     estimate: Estimate
     method: str | None  # how it departs from least squares
@@ -46,18 +33,24 @@ class Model:
     weights: str | None
     tally: Tally
     calendar: Calendar | None = None
-    validation: Validation | None = None
-    settings: str = ""
-    training: Training | None = None  # a saved model has none
+    validate: Validation | Callable[[], Validation] | None = None  # a function, if it is costly
+    settings: str = ""  # the values that tuning gave to names in the formula
+    problem: Problem | None = None  # the rows and their Gram, which a saved model lacks
+    notes: tuple[str, ...] = ()  # how the model came to be chosen
     facts: dict[str, Any] = field(default_factory=dict)  # what was derived from the rows
 
-    def require_rows(self, what: str) -> Training:
-        if self.training is None:
+    @cached_property
+    def validation(self) -> Validation | None:
+        return self.validate() if callable(self.validate) else self.validate
+
+    def require_problem(self, what: str) -> Problem:
+        if self.problem is None:
             raise UnavailableError(
                 f"{what} needs the training rows, which a saved model does not hold. Use predict "
                 "on them."
             )
-        return self.training
+        self.problem.rows.source.check_unchanged()
+        return self.problem
 
     def require_covariance(self, what: str) -> Covariance:
         if self.covariance is None:
@@ -67,38 +60,58 @@ class Model:
             )
         return self.covariance
 
-    def fact(self, name: str, compute: Callable[[Training], Any]) -> Any:
+    def fact(self, name: str, compute: Callable[[Problem], Any]) -> Any:
+        """Something derived from the rows: computed on first use, and kept when they are gone."""
         if name not in self.facts:
-            self.facts[name] = compute(self.require_rows(name))
+            self.facts[name] = compute(self.require_problem(name))
         return self.facts[name]
 
     def detached(self) -> "Model":
         """The model without its rows, keeping the statistics that came from them."""
-        _ = self.total_squares, self.log_weights
+        _ = self.total_squares, self.log_weights, self.level_counts
         validation = self.validation and self.validation.detached()
-        return replace(self, training=None, validation=validation)
+        return replace(self, problem=None, validate=validation)
 
     @property
     def has_constant(self) -> bool:
         """Whether a constant lies in the span, as an intercept or otherwise."""
         design = self.estimate.design
 
-        def spans(training: Training) -> bool:
-            unexplained = training.solve(self.estimate.solution.kept, target=0).ssr[0]
-            return bool(unexplained <= 1e-22 * self.estimate.sums.weight)
+        def spans(problem: Problem) -> bool:
+            unexplained = problem.solve(
+                self.estimate.regression.kept, np.zeros(1), absorb=False
+            ).ssr[0]
+            return bool(unexplained <= _SPANNED * self.estimate.sums.weight)
 
-        return design.intercept or bool(design.groups) or bool(self.fact("has_constant", spans))
+        return (
+            design.intercept
+            or bool(design.absorbed_levels)
+            or bool(self.fact("has_constant", spans))
+        )
 
     @property
     def total_squares(self) -> float:
-        constant = np.zeros(int(self.has_constant))
-        return float(self.fact("total_squares", lambda rows: rows.solve(constant).ssr[0]))
+        """The target's sum of squares: about its mean, if a constant lies in the span."""
+        constant, target = np.zeros(int(self.has_constant)), self.estimate.design.layout.targets[:1]
+
+        def total(problem: Problem) -> float:
+            return float(problem.solve(constant, target, absorb=False).ssr[0])
+
+        return float(self.fact("total_squares", total))
+
+    @property
+    def level_counts(self) -> list[Array]:
+        """For each of the design's categories, the number of rows of each level."""
+        if not self.estimate.design.categories:
+            return []
+        counts: list[Array] = self.fact("level_counts", lambda problem: problem.level_counts)
+        return counts
 
     @property
     def log_weights(self) -> float:
         if not self.weights:
             return 0.0
-        return float(self.fact("log_weights", lambda rows: log_weights(rows.sample)))
+        return float(self.fact("log_weights", lambda problem: log_weights(problem.rows)))
 
     @property
     def mse(self) -> float:
@@ -112,11 +125,11 @@ class Model:
     @property
     def rsquared(self) -> float:
         sums, total = self.estimate.sums, self.total_squares
-        return 1 - sums.ssr / total if total > 1e-30 * sums.response else np.nan
+        return 1 - sums.ssr / total if total > _CONSTANT * sums.response else np.nan
 
     def df_resid(self, what: str = "df_resid") -> int:
         self.require_covariance(what)
-        return self.estimate.sums.rows - self.estimate.solution.rank
+        return self.estimate.sums.rows - self.estimate.regression.rank
 
     @property
     def rsquared_adj(self) -> float:
@@ -125,7 +138,7 @@ class Model:
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
         self.require_covariance(what)
-        sums, rank = self.estimate.sums, self.estimate.solution.rank
+        sums, rank = self.estimate.sums, self.estimate.regression.rank
         llf, aic, bic = likelihood(sums.ssr, sums.rows, rank, self.log_weights)
         return float(llf), float(aic), float(bic)
 
@@ -162,12 +175,13 @@ def likelihood(ssr: Any, rows: int, rank: Any, log_weights: float) -> tuple[Any,
     return llf, 2 * rank - 2 * llf, np.log(rows) * rank - 2 * llf
 
 
-def log_weights(sample: Sample) -> float:
-    weights = sample.criteria.weights
+def log_weights(rows: Rows) -> float:
+    """Σ log w, which the likelihood of a weighted fit needs."""
+    weights = rows.selection.weights
     if weights is None:
         return 0.0
 
-    def task(blocks: Iterator[Batch]) -> float:
-        return float(sum(np.log(rows.evaluate(weights)).sum() for rows in blocks))
+    def task(batches: Iterator[Batch]) -> float:
+        return float(sum(np.log(batch.evaluate(weights)).sum() for batch in batches))
 
-    return sample.reduce(task, float.__add__, 65_536)
+    return rows.reduce(task, float.__add__, 65_536)

@@ -9,7 +9,7 @@ import numpy as np
 from lsqformula.data.sources import Source, open_source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time.order import Timing
-from lsqformula.errors import DataError, OptionError, listing, nearest
+from lsqformula.errors import DataError, OptionError, UnavailableError, listing, nearest, one_of
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import UNSEEN, Batch, Table
 from lsqformula.formula.expression import Column, Const, Node, calls, column_names, describe
@@ -18,14 +18,14 @@ from lsqformula.formula.functions import LOOKBACK, TEMPORAL
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 from lsqformula.results import fingerprints
-from lsqformula.results.covariance import Covariance, t_quantile
 from lsqformula.results.model import Model
-from lsqformula.rows.data import Data, attach, schema_of
-from lsqformula.rows.sample import entangled
+from lsqformula.rows.columns import attach
+from lsqformula.rows.rows import Rows, entangled, schema_of
 from lsqformula.solving import rowwise
+from lsqformula.solving.covariance import Covariance, t_quantile
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.options import choice
-from lsqformula.solving.problem import Culprit, explain, spoiled
+from lsqformula.solving.faults import Culprit, explain, spoiled
+from lsqformula.solving.unseen import for_every_row, mean_levels
 
 BAND = ["prediction", "lower", "upper"]
 
@@ -33,27 +33,38 @@ BAND = ["prediction", "lower", "upper"]
 def predict(model: Model, new: Any, interval: Any, alpha: float, unseen: Any, weights: Any) -> Any:
     """Predictions for `new`, or for the fit's own rows if that is None."""
     design = model.estimate.design
-    strict = choice(unseen, "unseen", ("raise", "nan")) == "raise"
-    kind = None if interval is None else choice(interval, "interval", ("confidence", "prediction"))
+    unseen = one_of(unseen, "unseen", ("raise", "nan", "mean"))
+    kind = None if interval is None else one_of(interval, "interval", ("confidence", "prediction"))
     if weights is not None and kind != "prediction":
         raise OptionError(
             "weights= sets the width of prediction intervals. Add interval='prediction'."
         )
     if new is None:
-        data = model.require_rows("Predicting the fit's own rows").sample.data
-        weight = _weight(model, data.source, weights, own=True)[1] if kind == "prediction" else None
+        rows = model.require_problem("Predicting the fit's own rows").rows
+        weight = _weight(model, rows.source, weights, own=True)[1] if kind == "prediction" else None
     else:
         if design.entangled:
             raise entangled(design.entangled[0], "predict")
         source = open_source(new)
         source, weight = _weight(model, source, weights) if kind == "prediction" else (source, None)
-        data = _open(model, source, [] if weight is None else column_names(weight))
+        rows = _open(model, source, [] if weight is None else column_names(weight))
     band = None
     if kind is not None:
         covariance = model.require_covariance("An interval")
         band = covariance, t_quantile(covariance.df, alpha), weight
-    task = partial(_predict, model.estimate, band, strict and new is not None, new is not None)
-    return data.by_row(task, BAND if band else "prediction", design.kinds)
+    fallback = _for_every_row(model) if unseen == "mean" else None
+    task = partial(_predict, model.estimate, fallback, band, unseen == "raise", new is not None)
+    return rows.by_row(task, BAND if band else "prediction", design.kinds)
+
+
+def _for_every_row(model: Model) -> Estimate:
+    estimate = model.estimate
+    if estimate.design.categories and model.problem is None and "level_counts" not in model.facts:
+        raise UnavailableError(
+            "unseen='mean' needs the number of rows of each level, which this file, from release "
+            "0.1.0, does not hold. Fit and save the model again, or pass unseen='nan'."
+        )
+    return for_every_row(estimate, mean_levels(estimate.design, lambda: model.level_counts))
 
 
 def _weight(model: Model, source: Source, given: Any, own: bool = False) -> tuple[Source, Node]:
@@ -74,7 +85,7 @@ def _weight(model: Model, source: Source, given: Any, own: bool = False) -> tupl
     return source, Column(name)
 
 
-def _open(model: Model, source: Source, extra: list[str]) -> Data:
+def _open(model: Model, source: Source, extra: list[str]) -> Rows:
     nodes, timing = model.estimate.design.predictors, None
     names = [*column_names(*nodes), *extra]
     if model.calendar is not None and any(calls(node, TEMPORAL) for node in nodes):
@@ -91,14 +102,15 @@ def _open(model: Model, source: Source, extra: list[str]) -> Data:
             schema_of(source).require(name)
     if not (names or isinstance(source, Frame)):
         names = list(source.columns)[:1]  # or a lazy source would have no rows to count
-    data = Data.open(source, names, timing)
+    rows = Rows.open(source, names, timing=timing)
     if fingerprints.are_needed(model):
-        fingerprints.check(model, source, data)
-    return data
+        fingerprints.check(model, source, rows)
+    return rows
 
 
 def _predict(
     estimate: Estimate,
+    fallback: Estimate | None,
     band: tuple[Covariance, float, Node | None] | None,
     strict: bool,
     new: bool,
@@ -106,24 +118,24 @@ def _predict(
 ) -> Array:
     centre, design = rowwise.predictions(estimate), estimate.design
 
-    def with_band(block: Block, rows: Batch) -> Array:
+    def with_band(block: Block, batch: Batch) -> Array:
         assert band is not None
         covariance, quantile, weight = band
         variance = covariance.of_rows(estimate, block)
         if weight is not None:
-            weights = rows.evaluate(weight)
+            weights = batch.evaluate(weight)
             if np.any(weights < 0):
                 raise DataError(
                     f"The weights {describe(weight)!r} include negative values. Make them positive."
                 )
             variance += covariance.sigma2 / weights
-        values, half = centre(block, rows)[0], quantile * np.sqrt(variance)
+        values, half = centre(block, batch)[0], quantile * np.sqrt(variance)
         return np.stack([values, values - half, values + half])
 
     keep = rowwise.complete(table, design.predictor_inputs)
-    formula, outputs = (with_band, len(BAND)) if band else (centre, 1)
-    extra = len(estimate.solution.root) if band else 0
-    out = rowwise.on_table(estimate, formula, table, outputs=outputs, keep=keep, extra=extra)
+    output, outputs = (with_band, len(BAND)) if band else (centre, 1)
+    extra = len(estimate.regression.root) if band else 0
+    out = rowwise.on_table(estimate, output, table, outputs=outputs, keep=keep, extra=extra)
     failed = ~np.isfinite(out[0])
     if keep is not None:
         failed &= keep
@@ -131,38 +143,41 @@ def _predict(
         if new:
             explain_failure(estimate, table.rows(np.flatnonzero(failed)), strict)
         out[:, failed] = np.nan
+        if fallback is not None:  # with no interval, which could not allow for the unseen effect
+            out[0, failed] = rowwise.predicted(fallback, None, table, failed)[failed]
     return out
 
 
-def explain_failure(estimate: Estimate, rows: Batch, strict: bool) -> None:
+def explain_failure(estimate: Estimate, batch: Batch, strict: bool) -> None:
     """Raise the reason that complete rows have no prediction, unless NaN is what was asked for."""
     design = estimate.design
-    if counts := spoiled(design, rows, targets=False):
+    if counts := spoiled(design, batch, targets=False):
         raise explain(counts)
     if not strict:
         return
-    _refuse_unseen(design, rows)
-    if not len(estimate.solution.aliased):
+    _refuse_unseen(design, batch)
+    if not len(estimate.regression.aliased):
         raise explain(Counter())
     aliased = [name for name, lost in zip(design.names, estimate.aliased) if lost]
     raise DataError(
-        f"The fit cannot determine {rows.size:,} of the new rows: they break the relation that "
-        f"made {listing(aliased)} aliased. Pass unseen='nan' to get NaN for them."
+        f"The fit cannot determine {batch.size:,} of the new rows: they break the relation that "
+        f"made {listing(aliased)} aliased. Pass unseen='mean' to take those as zero, or "
+        "unseen='nan' to get NaN for the rows."
     )
 
 
-def _refuse_unseen(design: Design, rows: Batch) -> None:
+def _refuse_unseen(design: Design, batch: Batch) -> None:
     for coding in design.categories:
-        codes, name = rows.codes(coding.node, coding.levels), describe(coding.node)
+        codes, name = batch.codes(coding.node, coding.levels), describe(coding.node)
         if (codes == UNSEEN).any():
-            coded = rows.table.coded(coding.node)
-            unseen = np.unique(rows.of(coded.codes)[codes == UNSEEN])
+            coded = batch.table.coded(coding.node)
+            unseen = np.unique(batch.of(coded.codes)[codes == UNSEEN])
             values = sorted(coded.values[unseen].tolist(), key=str)
             assert coding.levels is not None
             hint = nearest(str(values[0]), map(str, coding.levels[:5_000]))
             raise DataError(
                 f"{name!r} has the level {listing(values)}, which the fit did not see. {hint} "
-                "Pass unseen='nan' to get NaN for such rows."
+                "Pass unseen='mean' to average over the fit's levels, or unseen='nan' to get NaN."
             )
         if (codes < 0).any():
             raise explain(Counter({Culprit(True, coding.name): int((codes < 0).sum())}))
@@ -170,27 +185,27 @@ def _refuse_unseen(design: Design, rows: Batch) -> None:
 
 def fitted(model: Model, residual: bool) -> Any:
     """Fitted values or residuals for every input row, with NaN for those that lack an input."""
-    sample = model.require_rows("resid" if residual else "fittedvalues").sample
-    estimate, criteria = model.estimate, sample.criteria
-    formula = (rowwise.residuals if residual else rowwise.predictions)(estimate)
+    rows = model.require_problem("resid" if residual else "fittedvalues").rows
+    estimate, selection = model.estimate, rows.selection
+    output = (rowwise.residuals if residual else rowwise.predictions)(estimate)
 
     def task(table: Table) -> Array:
-        all_used = criteria.usable(table)[0] is None
-        keep = None if all_used else rowwise.complete(table, criteria.inputs)
-        out = rowwise.on_table(estimate, formula, table, targets=residual, keep=keep)
+        all_used = selection.usable(table)[0] is None
+        keep = None if all_used else rowwise.complete(table, selection.inputs)
+        out = rowwise.on_table(estimate, output, table, targets=residual, keep=keep)
         # A row of weight zero was never checked for infinities.
         return out if all_used else np.where(np.isinf(out), np.nan, out)
 
-    return sample.data.by_row(task, "resid" if residual else "fitted", estimate.design.kinds)
+    return rows.by_row(task, "resid" if residual else "fitted", estimate.design.kinds)
 
 
 def row_weights(model: Model) -> Any:
     """Each input row's weight in the fit, which is zero for a row that is left out."""
-    sample = model.require_rows("The rows' weights").sample
-    criteria = sample.criteria
+    rows = model.require_problem("The rows' weights").rows
+    selection = rows.selection
 
     def task(table: Table) -> Array:
-        mask, weights = criteria.mask(table), criteria.weights_of(table.rows())
+        mask, weights = selection.mask(table), selection.weights_of(table.rows())
         return (weights if mask is None else np.where(mask, weights, 0.0))[None]
 
-    return sample.data.by_row(task, "weight", {})
+    return rows.by_row(task, "weight", {})

@@ -1,1 +1,1 @@
-"""Which rows a job uses, and how they are numbered into folds and groups."""
+"""Which rows a fit uses, and how they are numbered into folds and groups. No models here."""

@@ -1,1 +1,1 @@
-"""From a call's arguments to an estimate: learn the design, accumulate its Gram, solve."""
+"""What every estimator works with: a Problem, the Estimate that it yields, and its covariance."""

@@ -1,7 +1,8 @@
-"""A solution read back through its design, as the coefficients that users see."""
+"""A regression read back through its design, as the coefficients that users see."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, design: Design, gram: Gram, ssr: float, which: int = -1) -> "Sums":
+        """From a Gram. `which` target is the response; by default the last."""
         y, cross = design.layout.targets[which], gram.cross[0]
         shift = design.shift[y]
         squares = cross[y, y] + shift * (2 * cross[0, y] + shift * cross[0, 0])
@@ -33,7 +35,7 @@ class Sums(NamedTuple):
 
 
 class Loadings(NamedTuple):
-    """Linear functions of θ: of the listed coefficients, and of the eliminated levels' ones."""
+    """Linear functions of θ: of the listed coefficients, and of the absorbed levels' ones."""
 
     listed: Array
     levels: Array | None
@@ -41,18 +43,22 @@ class Loadings(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
+    """What an estimator found. The regression's combinations are of the design's block columns."""
+
     design: Design
-    solution: Regression
+    regression: Regression
     sums: Sums
     pinned: dict[int, float] = field(default_factory=dict)  # coefficients held at a bound
+    details: Mapping[str, Any] = field(default_factory=dict)  # the estimator's own; saved too
+    notes: tuple[str, ...] = ()  # sentences for the summary
 
     @cached_property
     def baseline(self) -> int | None:
-        """The eliminated category's baseline: the first level with rows, if its own has none."""
-        piece, weights = self.design.eliminated, self.solution.group_weights
-        if piece is None or weights is None or not self.design.intercept:
+        """The absorbed category's baseline: the first level with rows, if its own has none."""
+        piece, absorber = self.design.absorbed, self.regression.absorber
+        if piece is None or absorber is None or not self.design.intercept:
             return None
-        picks = piece.codings[0].picks
+        picks, weights = piece.codings[0].picks, absorber.weights
         assert picks is not None
         own = int(np.count_nonzero(picks == np.arange(len(picks))))
         return own if weights[own] else int(np.argmax(weights > 0))
@@ -60,13 +66,13 @@ class Estimate:
     @property
     def coordinates(self) -> int:
         """How many orthonormal coordinates a covariance has; the baseline's mean is one."""
-        return len(self.solution.root) + (self.baseline is not None)
+        return len(self.regression.root) + (self.baseline is not None)
 
     def loadings(self, combination: Combination, low: Array | None = None) -> Loadings:
         """Combinations of a block's shifted columns, as coefficients of the design's own."""
         design, matrix = self.design, combination.matrix
         scale, positions = design.scale, design.positions
-        if not (design.moved or design.centred_powers or design.groups):
+        if not (design.moved or design.centred_powers or design.absorbed_levels):
             return Loadings(matrix.take(positions, axis=0), None)
 
         def times(rows: Array, columns: Array | slice) -> Array:
@@ -97,34 +103,41 @@ class Estimate:
     def aliased(self) -> Array:
         """A mask of the listed coefficients."""
         mask = np.zeros(self.design.layout.size, bool)
-        mask[self.solution.aliased] = True
+        mask[self.regression.aliased] = True
         return mask[self.design.positions]
 
     @cached_property
     def theta(self) -> Loadings:
         """The coefficients, with NaN where nothing determines them."""
-        solution = self.solution
-        low = None if solution.low is None else -solution.low
-        listed, levels = self.loadings(-solution.residual, low)
+        regression = self.regression
+        low = None if regression.low is None else -regression.low
+        listed, levels = self.loadings(-regression.residual, low)
         listed = np.where(self.aliased, np.nan, listed[:, 0] + 0.0)
         listed[list(self.pinned)] = list(self.pinned.values())
-        if levels is not None and solution.group_weights is not None:
-            levels = np.where(solution.group_weights > 0, levels[:, 0], np.nan)
+        if levels is not None and regression.absorber is not None:
+            levels = np.where(regression.absorber.weights > 0, levels[:, 0], np.nan)
         return Loadings(listed, levels)
+
+    def theta_under(self, design: Design) -> Array:
+        """The coefficients under the listed names of another design, NaN where it has others."""
+        if self.design is design or self.design.names == design.names:
+            return self.theta.listed
+        found = dict(zip(self.design.all_names, self.joined(self.theta)))
+        return np.array([found.get(name, np.nan) for name in design.names])
 
     def joined(self, parts: Loadings) -> Array:
         """One value for each coefficient, in the order of their names."""
-        piece, at = self.design.eliminated, self.design.eliminated_at
+        piece, at = self.design.absorbed, self.design.absorbed_at
         if piece is None or parts.levels is None:
             return parts.listed
         levels = parts.levels[piece.codings[0].picks]
         return np.concatenate([parts.listed[:at], levels, parts.listed[at:]])
 
 
-def misplaces_powers(design: Design, solution: Regression) -> bool:
+def misplaces_powers(design: Design, regression: Regression) -> bool:
     """Whether a power is aliased before a kept one, which a shifted basis cannot express."""
-    for columns, _ in design.centred_powers if len(solution.aliased) else ():
-        aliased = np.isin(np.arange(columns.start, columns.stop), solution.aliased)
+    for columns, _ in design.centred_powers if len(regression.aliased) else ():
+        aliased = np.isin(np.arange(columns.start, columns.stop), regression.aliased)
         if (aliased[:-1] > aliased[1:]).any():
             return True
     return False

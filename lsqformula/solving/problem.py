@@ -1,198 +1,388 @@
-"""A design on a sample of rows: the matrix that the solver sees, which is never built."""
+"""A design on some rows: the matrix that the solver sees, which is never built."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from lsqformula import limits
-from lsqformula.errors import DataError, check_limit
-from lsqformula.formula import fill as filling
+from lsqformula.errors import check_limit
+from lsqformula.formula import fill
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch
-from lsqformula.formula.expression import Column, column_names
+from lsqformula.formula.expression import Column
 from lsqformula.formula.fill import Filler
-from lsqformula.formula.statistics import not_finite
 from lsqformula.linalg import gram as grams
-from lsqformula.linalg.block import Block, Shape, Sparse
+from lsqformula.linalg import refinement
+from lsqformula.linalg.block import Block, Combination, Shape, Sparse
 from lsqformula.linalg.gram import Basis, Gram
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression, Rounding, System, solve
 from lsqformula.parallel import cached_property
-from lsqformula.rows.keys import Among, Keys
-from lsqformula.rows.sample import Sample
+from lsqformula.rows.rows import Rows
+from lsqformula.rows.splits import Among, Fold, Keys, KFold, Scheme, Split
+from lsqformula.solving import faults, unseen
+from lsqformula.solving.unseen import MeanLevels
 
 T = TypeVar("T")
-_SAMPLE_ROWS = 128
+Rewrite = Callable[[Block, Batch], Block]
+# Enough rows to see each column's size and offset.
+SAMPLE_ROWS = 128
+# A ridge weight that holds a coefficient at zero, and whose products stay within float64.
+HEAVIEST = 1e200
 # Ten times the nanoseconds that a number in a Gram costs to allocate and merge.
 _MERGE_COST = 20
+# Refinement is free up to this many values; raw powers, whose conversion cancels, get more.
+_POLISHED_CELLS, _POLISHED_POWER_CELLS = 2_000, 500_000
+# A baseline's weight is the total less that of the other levels, so it is known to about this.
+_BASELINE_ROUNDING = 1e-9
 
 
-def block_of(filler: Filler, rows: Batch, weights: Column | None = None) -> Block:
-    dense, entries, groups = filler(rows)
+def block_of(filler: Filler, batch: Batch, weights: Column | None = None) -> Block:
+    """A batch of rows as the solver's arrays."""
+    dense, entries, levels = filler(batch)
     sparse = tuple(Sparse(*entry) for entry in entries)
-    return Block(dense, sparse, weights and rows.evaluate(weights), groups)
+    return Block(dense, sparse, weights and batch.evaluate(weights), levels)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Problem:
-    design: Design
-    sample: Sample
-    keys: Keys | None = None
-    rewrite: Callable[[Block], Block] | None = None
+    """A design on some rows, with their Gram. It can pass over the rows again.
 
-    @classmethod
-    def centred(cls, design: Design, sample: Sample, keys: Keys | None = None) -> "Problem":
-        return cls(filling.with_origin(design, sample.first_rows(_SAMPLE_ROWS)), sample, keys)
+    The Gram is accumulated on first use. With `keys`, that one pass gives a Gram for each key, so
+    any fold or group is a sum of those.
+    """
+
+    design: Design
+    rows: Rows
+    keys: Keys | None = None
+    splits: Sequence[Split] = ()  # the folds of these rows, or of all if `outer` is given
+    outer: Fold | None = None  # the fold whose training rows these are
+    scheme: Scheme | None = None  # makes other folds, if a choice needs more than those
+    rewrite: Rewrite | None = None
+    whole: "Problem | None" = None  # the problem whose Grams by key hold these rows
+    chosen: Array | None = None  # and the keys that they have there
 
     @property
     def shape(self) -> Shape:
-        layout, keys = self.design.layout, self.keys.count if self.keys else 1
-        return Shape(layout.size, layout.dense, self.design.groups, keys)
+        layout = self.design.layout
+        return Shape(layout.size, layout.dense, self.design.absorbed_levels)
 
-    def among(self, chosen: Array) -> "Problem":
-        """The rows of some keys, as one set."""
-        assert self.keys is not None
-        return replace(self, sample=self.sample.where(Among(self.keys, chosen)), keys=None)
+    # Passes over the rows
 
     def reduce(
         self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
     ) -> T:
-        return self.reduce_rows(lambda pairs: task(block for block, _ in pairs), merge, extra)
+        """Merge `task` over runs of blocks. It may overwrite them, and adds `extra` columns."""
+        return self.reduce_pairs(lambda pairs: task(block for block, _ in pairs), merge, extra)
 
-    def reduce_rows(
+    def reduce_pairs(
         self,
         task: Callable[[Iterator[tuple[Block, Batch]]], T],
         merge: Callable[[T, T], T],
         extra: int = 0,
         span: int = 0,
+        keys: Keys | None = None,
     ) -> T:
-        """As `reduce`, with each block's rows beside it."""
-        # Only these travel to a cluster's workers, never the sample.
-        design, keys, rewrite = self.design, self.keys, self.rewrite
-        weights = self.sample.criteria.weights
+        """As `reduce`, with each block's batch beside it, in runs of at least `span` rows."""
+        # Only these travel to a cluster's workers, never the rows.
+        design, rewrite, weights = self.design, self.rewrite, self.rows.selection.weights
 
-        def pairs(blocks: Iterator[Batch]) -> Iterator[tuple[Block, Batch]]:
+        def pairs(batches: Iterator[Batch]) -> Iterator[tuple[Block, Batch]]:
             filler = Filler(design)
-            for rows in blocks:
-                block = block_of(filler, rows, weights)
+            for batch in batches:
+                block = block_of(filler, batch, weights)
                 if keys is not None:
-                    block = block._replace(keys=rows.of(keys.of(rows.table)))
-                yield block if rewrite is None else rewrite(block), rows
+                    block = block._replace(keys=batch.of(keys.of(batch.table)))
+                yield block if rewrite is None else rewrite(block, batch), batch
 
-        shape = self.shape
-        size = grams.block_rows(shape.dense + extra, self.sample.size_hint, shape.keys)
+        shape = self.shape._replace(keys=keys.count) if keys else self.shape
+        size = grams.block_rows(shape.dense + extra, self.rows.size_hint, shape.keys)
         span, serial = max(span, _shortest_run(shape)), shape.dense >= grams.WIDE
-        return self.sample.reduce(lambda blocks: task(pairs(blocks)), merge, size, span, serial)
+        return self.rows.reduce(lambda batches: task(pairs(batches)), merge, size, span, serial)
 
-    def gram(self, basis: Basis | None = None) -> Gram:
-        if _cells(self.shape) > limits.GRAM_CELLS:
+    def accumulate(self, basis: Basis | None = None, keys: Keys | None = None) -> Gram:
+        """A new Gram, by key if there are any, from one pass."""
+        shape = self.shape._replace(keys=keys.count) if keys else self.shape
+        if _cells(shape) > limits.GRAM_CELLS:
             widest = sorted(self.design.pieces, key=lambda piece: -piece.width)[:2]
-            terms, keys = " and ".join(piece.term for piece in widest), self.shape.keys
-            what = f"With {terms}, the Grams of {keys:,} fold(s) or group(s) hold {{}} numbers"
+            terms = " and ".join(piece.term for piece in widest)
+            what = (
+                f"With {terms}, the Grams of {shape.keys:,} fold(s) or group(s) hold {{}} numbers"
+            )
             remedy = "Merge rare levels, or use fewer folds."
-            check_limit(_cells(self.shape), limits.GRAM_CELLS, what, remedy)
-        gram = grams.accumulate(self, basis)
+            check_limit(_cells(shape), limits.GRAM_CELLS, what, remedy)
+        gram = grams.accumulate(self if keys is None else _ByKey(self, keys, shape), basis)
         if not np.isfinite(gram.cross.diagonal(axis1=1, axis2=2)).all():
-            raise explain(Counter()) if self.sample.criteria.trusted else self._culprit()
+            raise faults.blame(self.design, self.rows)
         return gram
 
-    def _culprit(self) -> DataError:
-        design = self.design
+    @cached_property
+    def keyed(self) -> Gram:
+        """The Gram of each key."""
+        return self.accumulate(keys=self.keys) if self.whole is None else self.whole.keyed
 
-        def task(blocks: Iterator[Batch]) -> Counter[Culprit]:
-            return sum((spoiled(design, rows) for rows in blocks), Counter[Culprit]())
+    @cached_property
+    def gram(self) -> Gram:
+        """The Gram of all these rows, in the best basis found so far."""
+        return self.keyed.over(self.chosen)
 
-        counts = self.sample.reduce(task, lambda a, b: a + b, 32_768)
-        return explain(counts)
+    def _regram(self, basis: Basis) -> Gram:
+        """Accumulate again in a better basis: by key, so that folds gain from the pass too."""
+        if self.whole is None:
+            self.keyed = self.accumulate(basis, self.keys)
+        self.gram = self.keyed.over() if self.whole is None else self.accumulate(basis)
+        return self.gram
+
+    def squares(self, combination: Combination) -> float:
+        """Σw·c² for one combination c: from the Gram, or from the rows if that cancels."""
+
+        def task(blocks: Iterator[Block]) -> float:
+            values = ((combination.of(b, precise=True)[0], b.weights) for b in blocks)
+            return float(sum(c @ (c if w is None else c * w) for c, w in values))
+
+        value = self.gram.squares(combination)
+        return self.reduce(task, float.__add__) if value is None else value
+
+    # Least squares on the Gram
 
     @cached_property
     def rounding(self) -> Rounding:
-        design, sample = self.design, self.sample
-        relative = filling.relative_rounding(design, sample.data.head)
+        """How finely each column's values were stored, which decides rank."""
+        if self.whole is not None:
+            return self.whole.rounding
+        design = self.design
+        relative = fill.relative_rounding(design, self.rows.head)
         shifted = relative * np.abs(design.shift * design.scale)
-        return Rounding(relative, shifted, _Inherited(design, sample))
+        return Rounding(relative, shifted, partial(_inherited_rounding, design, self.rows))
 
-    def system(self, ridge: float = 0.0, columns: Array | None = None) -> System:
-        """The regression of the targets on all the design's columns, or on some."""
-        design, penalty = self.design, None
-        if ridge:
-            with np.errstate(over="ignore"):
-                penalty = np.minimum(ridge * design.scale**2, 1e200)
-            penalty[0] = penalty[design.layout.targets] = 0
-        exact = columns is None and not ridge and self.sample.criteria.weights is None
-        order = design.order if columns is None else columns
-        targets, absorb = design.layout.targets, bool(design.groups)
-        return System(order, targets, self.rounding, absorb, design.counted * exact, penalty)
+    def system(
+        self,
+        columns: Array | None = None,
+        targets: Array | None = None,
+        penalty: Array | None = None,
+        level_penalty: Array | None = None,
+        absorb: bool | None = None,
+    ) -> System:
+        """The regression of some block columns on others; by default, the design's own.
+
+        A penalty has a ridge weight for each block column, or for each absorbed level.
+        """
+        design = self.design
+        weighted = self.rows.selection.weights is not None or self.rewrite is not None
+        counts = columns is None and penalty is None and level_penalty is None and not weighted
+        return System(
+            columns=design.order if columns is None else np.asarray(columns, np.intp),
+            targets=design.layout.targets if targets is None else np.asarray(targets, np.intp),
+            rounding=self.rounding,
+            absorb=bool(design.absorbed_levels) if absorb is None else absorb,
+            counted=design.counted * counts,
+            penalty=penalty,
+            level_penalty=level_penalty,
+        )
+
+    @np.errstate(over="ignore")
+    def ridge(self, weight: float) -> Array:
+        """The penalty on the block's columns that is `weight`·‖θ‖², with the intercept free."""
+        penalty = np.minimum(weight * self.design.scale**2, HEAVIEST)
+        penalty[0] = penalty[self.design.layout.targets] = 0
+        return penalty
+
+    def solve(
+        self,
+        columns: Array | None = None,
+        targets: Array | None = None,
+        penalty: Array | None = None,
+        level_penalty: Array | None = None,
+        absorb: bool | None = None,
+    ) -> Regression:
+        """Solve a `system`, passing over the rows again if the Gram has too few digits."""
+        system = self.system(columns, targets, penalty, level_penalty, absorb)
+        return solve(system, self.gram, self._regram)
+
+    @cached_property
+    def regression(self) -> Regression:
+        """Least squares for every target, as accurate as the stored values allow."""
+        regression, shape = self.solve(), self.shape
+        budget = _POLISHED_POWER_CELLS if self.design.centred_powers else _POLISHED_CELLS
+        dense = shape.dense == shape.columns and not shape.levels
+        if dense and self.gram.count[0] * shape.columns <= budget and not self.rows.lazy:
+            return refinement.polish(regression, self)
+        return regression
+
+    # Related problems
+
+    def reweighted(self, rewrite: Rewrite) -> "Problem":
+        """The same rows, with new weights or columns for each block. `rewrite` may overwrite it."""
+        earlier = self.rewrite
+        both = rewrite if earlier is None else lambda block, at: rewrite(earlier(block, at), at)
+        return Problem(self.design, self.rows, rewrite=both)
+
+    def with_design(self, design: Design) -> "Problem":
+        """Other columns on the same rows."""
+        return self if design is self.design else Problem(design, self.rows, scheme=self.scheme)
+
+    def pooled(self) -> "Problem":
+        """The same, keeping only the Gram of all the rows, to hold on to."""
+        if self.keys is None:
+            return self
+        return Problem(self.design, self.rows, rewrite=self.rewrite).knowing(self.gram)
+
+    def knowing(self, keyed: Gram) -> "Problem":
+        """This problem, given the Gram that its pass would find."""
+        self.keyed = keyed
+        return self
+
+    def by(self, keys: Keys) -> "Problem":
+        """The same, with a Gram for each of these keys."""
+        if keys is self.keys:
+            return self
+        problem = Problem(
+            self.design, self.rows, keys, self.splits, self.outer, self.scheme, self.rewrite
+        )
+        return problem.knowing(self.accumulate(self.gram.basis, keys))
+
+    def among(self, chosen: Array) -> "Problem":
+        """The rows of some keys, whose Gram needs no pass."""
+        assert self.keys is not None
+        rows, whole = self.rows.where(Among(self.keys, chosen)), self.whole or self
+        return Problem(
+            self.design, rows, self.keys, (), None, self.scheme, self.rewrite, whole, chosen
+        )
+
+    def held_out(self, split: Split, fold: Fold) -> "HeldOut":
+        """One fold of the split whose keys this problem has."""
+        train, test = self.among(fold.train), self.among(fold.test)
+        train.splits, train.outer = [split], fold
+        return HeldOut(train, test.rows, self.design, test)
+
+    def inner_splits(self) -> Sequence[Split]:
+        """Folds on which to make a choice: those that these rows have, if they are two or more."""
+        splits = [s if self.outer is None else s.within(self.outer) for s in self.splits]
+        if sum(len(split.folds) for split in splits) > 1:
+            return splits
+        return (self.scheme or KFold(5)).splits(self.rows)
+
+    def folds(self) -> list["HeldOut"]:
+        """The folds for a choice that an estimator makes, all with this design's columns."""
+        found = []
+        for split in self.inner_splits():
+            problem = self.by(split.keys)
+            counts = problem.keyed.count
+            filled = (f for f in split.folds if counts[f.train].any() and counts[f.test].any())
+            found += [problem.held_out(split, fold) for fold in filled]
+        return found
+
+    # Levels
+
+    @cached_property
+    def level_counts(self) -> list[Array]:
+        """For each of the design's categories, the number of rows of each level."""
+        counts, chosen = (self.whole or self)._level_counts_by_key, self.chosen
+        return [(by_key if chosen is None else by_key[chosen]).sum(axis=0) for by_key in counts]
+
+    @cached_property
+    def _level_counts_by_key(self) -> list[Array]:
+        return unseen.count_levels(self.design, self.rows, self.keys)
+
+    @cached_property
+    def has_every_level(self) -> bool:
+        """Whether each of the design's levels has a row here. The Gram mostly shows that."""
+        design, cross = self.design, self.gram.cross[0]
+        shown = set()
+        if design.absorbed is not None and self.gram.sums[0, :, 0].all():
+            shown.add(id(design.absorbed.codings[0].levels))
+        for piece, start, _ in design.layout.placed:
+            if piece.is_category and piece.codings[0].indicators and piece.scale == 1:
+                own = slice(start, start + piece.width)
+                weights = cross[0, own] / cross[0, 0] + design.shift[own]
+                rest = 1 - weights.sum() if piece.width < piece.codings[0].level_count else 1.0
+                if min(weights.min(), rest) > _BASELINE_ROUNDING:
+                    shown.add(id(piece.codings[0].levels))
+        if all(id(coding.levels) in shown for coding in design.categories):
+            return True
+        return all(counts.all() for counts in self.level_counts)
 
 
-@dataclass(frozen=True)
-class _Inherited:
-    design: Design
-    sample: Sample
+@dataclass(eq=False)
+class HeldOut:
+    """One fold: its training Problem, and its test rows as the training design sees them.
 
-    def __call__(self) -> Array:
-        return filling.inherited_rounding(self.design, self.sample.first_rows(_SAMPLE_ROWS))
+    A level that the training rows lack stands for the mean of those that they have.
+    """
+
+    train: Problem
+    rows: Rows
+    full: Design | None = None  # the design of all rows, which has every level
+    merged: Problem | None = None  # the test rows, if their Gram is a sum of known ones
+
+    @cached_property
+    def mean_levels(self) -> MeanLevels | None:
+        """How to predict unseen levels, or None if the test rows can have none."""
+        train = self.train
+        if not train.design.categories or (train.design is self.full and train.has_every_level):
+            return None
+        return unseen.mean_levels(train.design, lambda: train.level_counts, self.full)
+
+    @cached_property
+    def test(self) -> Problem:
+        """The test rows, with further columns for any mean levels."""
+        if self.mean_levels is not None:
+            return Problem(self.mean_levels.design, self.rows)
+        return self.merged or Problem(self.train.design, self.rows)
+
+    @cached_property
+    def grams(self) -> tuple[Gram, Gram]:
+        """The training and test Grams, in the same columns.
+
+        If absorbed levels are unseen, the test sums have a further level: see `MeanLevels`.
+        """
+        train, means, test = self.train.gram, self.mean_levels, self.test
+        if means is not None:
+            return train, means.gram_of(
+                test.knowing(test.accumulate(means.basis(train.basis))).gram
+            )
+        if test is not self.merged or test.gram.basis is not train.basis:
+            test.gram = test.accumulate(train.basis)
+        return train, test.gram
+
+    def squares(self, residual: Combination) -> float:
+        """Σwr² over the test rows."""
+        means = self.mean_levels
+        return self.test.squares(residual if means is None else means.carry(residual))
+
+
+class _ByKey(NamedTuple):
+    """A problem as a matrix whose blocks carry keys."""
+
+    problem: Problem
+    keys: Keys
+    shape: Shape
+
+    def reduce(
+        self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
+    ) -> T:
+        return self.problem.reduce_pairs(
+            lambda pairs: task(block for block, _ in pairs), merge, extra, keys=self.keys
+        )
+
+
+def centred(design: Design, rows: Rows) -> Design:
+    """The design, with the shifts and scales that a sample of the rows shows it to need."""
+    return fill.with_origin(design, rows.first_rows(SAMPLE_ROWS))
+
+
+def _inherited_rounding(design: Design, rows: Rows) -> Array:
+    return fill.inherited_rounding(design, rows.first_rows(SAMPLE_ROWS))
 
 
 def _cells(shape: Shape) -> int:
-    return shape.keys * shape.columns * (shape.columns + shape.groups)
+    return shape.keys * shape.columns * (shape.columns + shape.levels)
 
 
 def _shortest_run(shape: Shape) -> int:
     """The rows that a run of blocks needs to pay for allocating and merging its Gram."""
     nanoseconds_a_row = 10 + 2 * shape.dense + shape.dense**2 / 25
     return int(_MERGE_COST * _cells(shape) / nanoseconds_a_row)
-
-
-class Evidence:
-    """A problem's Grams by key, in the best basis found so far, so that folds share its passes."""
-
-    def __init__(self, problem: Problem, basis: Basis | None = None) -> None:
-        self.problem, self.keyed = problem, problem.gram(basis)
-        self.total = self.keyed.over()
-
-    def solve(self, system: System) -> Regression:
-        return solve(system, self.total, self.regram)
-
-    def regram(self, basis: Basis) -> Gram:
-        self.keyed = self.problem.gram(basis)
-        self.total = self.keyed.over()
-        return self.total
-
-
-class Culprit(NamedTuple):
-    """A column or term that is not finite. Columns sort first, as they are the deeper cause."""
-
-    is_term: bool
-    name: str
-
-
-def spoiled(design: Design, rows: Batch, targets: bool = True) -> Counter[Culprit]:
-    """How many rows are not finite, by column and by term."""
-    parts = [*(design.responses if targets else ()), *design.offsets]
-    terms = dict(parts) | {c.name: c.node for c in design.codings if c.levels is None}
-    counts = Counter[Culprit]()
-    for name in column_names(*terms.values()):
-        if design.kinds[name] == "number":
-            counts[Culprit(False, name)] = int(np.isinf(rows.evaluate(Column(name))).sum())
-    for name, node in terms.items():
-        finite = np.isfinite(np.atleast_2d(rows.evaluate(node))).all(axis=0)
-        counts[Culprit(True, name)] = int(np.count_nonzero(~finite))
-    return +counts
-
-
-def explain(counts: Counter[Culprit]) -> DataError:
-    if not counts:
-        return DataError(
-            "The squares of a term overflow float64. Rescale the largest columns or weights."
-        )
-    culprit = min(counts)
-    if culprit.is_term:
-        return DataError(f"In the term {culprit.name}: {not_finite(counts[culprit])}")
-    return DataError(
-        f"Column {culprit.name!r} is infinite in {counts[culprit]:,} row(s). Leave those rows out, "
-        "or mark them missing with .replace([np.inf, -np.inf], np.nan)."
-    )

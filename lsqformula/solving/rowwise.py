@@ -1,8 +1,9 @@
 """An estimate applied to rows, with NaN wherever it cannot give an answer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from operator import add
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,42 +15,43 @@ from lsqformula.formula.fill import Filler
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import Array
-from lsqformula.rows.sample import Criteria, Sample
+from lsqformula.rows.rows import Rows, Selection
 from lsqformula.solving.estimate import Estimate, Sums
 from lsqformula.solving.problem import block_of
 
-# Gives a row of results for each output, from a block and its rows.
-Formula = Callable[[Block, Batch], Array]
+# Gives a row of results for each output, from a block and its batch.
+Output = Callable[[Block, Batch], Array]
 
 
-def known_levels(design: Design, rows: Batch) -> Array | None:
+def known_levels(design: Design, batch: Batch) -> Array | None:
     """The rows whose levels the design has, or None if all are."""
     known = None
-    for coding in design.categories if rows.size else ():
-        codes = rows.codes(coding.node, coding.levels)
+    for coding in design.categories if batch.size else ():
+        codes = coding.codes(batch)
         if codes.min() < 0:
             known = codes >= 0 if known is None else known & (codes >= 0)
     return known
 
 
 @np.errstate(all="ignore")
-def on_rows(estimate: Estimate, filler: Filler, formula: Formula, rows: Batch) -> Array:
-    known = known_levels(estimate.design, rows)
-    some = rows if known is None else rows.where(known)
+def on_batch(estimate: Estimate, filler: Filler, output: Output, batch: Batch) -> Array:
+    """`output` for a batch, with NaN for rows that have an unseen level or are undetermined."""
+    known = known_levels(estimate.design, batch)
+    some = batch if known is None else batch.where(known)
     block = block_of(filler, some)
-    values = formula(block, some)
-    if (determined := estimate.solution.determines(block)) is not None:
+    values = output(block, some)
+    if (determined := estimate.regression.determines(block)) is not None:
         values[:, ~determined] = np.nan
     if known is None:
         return values
-    spread = np.full((len(values), rows.size), np.nan)
+    spread = np.full((len(values), batch.size), np.nan)
     spread[:, known] = values
     return spread
 
 
 def on_table(
     estimate: Estimate,
-    formula: Formula,
+    output: Output,
     table: Table,
     *,
     outputs: int = 1,
@@ -57,7 +59,7 @@ def on_table(
     keep: Array | None = None,
     extra: int = 0,
 ) -> Array:
-    """`formula` for every row of a table, or for those in a mask."""
+    """`output` for every row of a table, or for those in a mask."""
     design = estimate.design
     out = np.empty((outputs, table.size))
     size = block_rows(design.layout.dense + extra, table.size)
@@ -65,85 +67,111 @@ def on_table(
     def run(span: slice) -> None:
         filler = Filler(design, targets)
         for part in parallel.slices(span.stop, size, span.start):
-            rows = table.rows(part)
-            if keep is not None and (rows := rows.where(keep[part])).size < part.stop - part.start:
+            batch = table.rows(part)
+            if (
+                keep is not None
+                and (batch := batch.where(keep[part])).size < part.stop - part.start
+            ):
                 out[:, part] = np.nan
-            out[:, rows.at] = on_rows(estimate, filler, formula, rows)
+            out[:, batch.at] = on_batch(estimate, filler, output, batch)
 
     parallel.each(run, parallel.slices(table.size, 4 * size))
     return out
 
 
 def on_training(
-    estimate: Estimate, formula: Formula, table: Table, criteria: Criteria, outputs: int
+    estimate: Estimate, output: Output, table: Table, selection: Selection, outputs: int
 ) -> Array:
-    """`formula` for the rows in use, with room for their responses and coordinates."""
-    keep, extra = criteria.mask(table), len(estimate.solution.root)
-    return on_table(estimate, formula, table, outputs=outputs, targets=True, keep=keep, extra=extra)
+    """`output` for the rows in use, with room for their responses and coordinates."""
+    keep, extra = selection.mask(table), len(estimate.regression.root)
+    return on_table(estimate, output, table, outputs=outputs, targets=True, keep=keep, extra=extra)
 
 
 def complete(table: Table, inputs: Sequence[Node]) -> Array | None:
+    """The rows that have all these inputs, or None if all do."""
     absent = table.missing(*inputs)
     return None if absent is None else ~absent
 
 
-def predictions(estimate: Estimate) -> Formula:
-    """The formula for ŷ, on blocks without targets."""
-    design, solution = estimate.design, estimate.solution
+def predictions(estimate: Estimate) -> Output:
+    """The output ŷ, on blocks without targets."""
+    design, regression = estimate.design, estimate.regression
     level = design.shift[design.layout.targets[0]]
 
-    def formula(block: Block, rows: Batch) -> Array:
-        values = solution.residuals(block)
+    def output(block: Block, batch: Batch) -> Array:
+        values = regression.residuals(block)
         np.subtract(level, values, out=values)
-        return values if design.offset is None else values + rows.evaluate(design.offset)
+        return values if design.offset is None else values + batch.evaluate(design.offset)
 
-    return formula
+    return output
 
 
-def residuals(estimate: Estimate) -> Formula:
-    """The formula for y - ŷ, on blocks with targets."""
-    solution = estimate.solution
-    return lambda block, _: solution.residuals(block)
+def residuals(estimate: Estimate) -> Output:
+    """The output y - ŷ, on blocks with targets."""
+    regression = estimate.regression
+    return lambda block, _: regression.residuals(block)
 
 
 def leverages(estimate: Estimate, block: Block) -> tuple[Array, Array]:
     """The rows in orthonormal coordinates, and xᵀ(XᵀWX)⁻¹x for each."""
-    solution = estimate.solution
-    coordinates = solution.coordinates(block)
+    regression = estimate.regression
+    coordinates = regression.coordinates(block)
     leverage = np.einsum("ij,ij->j", coordinates, coordinates)
-    if solution.group_weights is not None:
-        leverage += 1 / solution.group_weights[block.groups]
+    if regression.absorber is not None:
+        leverage += regression.absorber.leverage(block)
     return coordinates, leverage
 
 
-def score(estimate: Estimate, sample: Sample) -> tuple[Sums, int]:
-    """The sums over the rows that an estimate can predict, and the count of all the rows."""
-    criteria, response = sample.criteria, estimate.design.responses[0].node
+class Score(NamedTuple):
+    """An estimate's errors on some rows."""
 
-    def merge(a: tuple[Sums, int], b: tuple[Sums, int]) -> tuple[Sums, int]:
-        return a[0].merge(b[0]), a[1] + b[1]
+    sums: Sums  # over the rows that have a prediction
+    tested: int  # all the rows
+    unseen: int = 0  # those predicted by a mean level, or with an aliased θ as zero
+    absolute: float = np.nan  # Σw|r|
+    loss: float = np.nan  # Σw·loss(r), for an estimator with a loss of its own
 
-    def task(blocks: Iterator[Batch]) -> tuple[Sums, int]:
-        filler, formula = Filler(estimate.design), residuals(estimate)
-
-        def of(rows: Batch) -> tuple[Sums, int]:
-            errors = on_rows(estimate, filler, formula, rows)[0]
-            scored = rows.where(finite := np.isfinite(errors))
-            w = criteria.weights_of(scored)
-            sums = w.sum(), w @ errors[finite] ** 2, w @ scored.evaluate(response) ** 2
-            return Sums(scored.size, *map(float, sums)), rows.size
-
-        return reduce(merge, map(of, blocks))
-
-    return sample.reduce(task, merge, block_rows(estimate.design.layout.dense, sample.size_hint))
+    def merge(self, other: "Score") -> "Score":
+        return Score._make((self.sums.merge(other.sums), *map(add, self[1:], other[1:])))
 
 
-@dataclass(frozen=True, eq=False)
-class Scorable:
-    """The filter that keeps the rows that an estimate can predict."""
+def score(
+    estimate: Estimate,
+    rows: Rows,
+    fallback: Estimate | None = None,
+    loss: Callable[[Array], Array] | None = None,
+) -> Score:
+    """The errors on some rows, from a pass. `fallback` predicts those that the estimate cannot."""
+    selection, response = rows.selection, estimate.design.responses[0].node
 
-    estimate: Estimate
+    def of(filler: Filler, batch: Batch) -> Score:
+        errors, unseen = on_batch(estimate, filler, residuals(estimate), batch)[0], 0
+        if fallback is not None and (failed := ~np.isfinite(errors)).any():
+            some = batch.where(failed)
+            errors[failed] = on_batch(fallback, Filler(fallback.design), residuals(fallback), some)[
+                0
+            ]
+            unseen = int(np.count_nonzero(np.isfinite(errors[failed])))
+        scored = batch.where(finite := np.isfinite(errors))
+        w, errors = selection.weights_of(scored), errors[finite]
+        sums = w.sum(), w @ errors**2, w @ scored.evaluate(response) ** 2
+        own = np.nan if loss is None else w @ loss(errors)
+        return Score(
+            Sums(scored.size, *map(float, sums)), batch.size, unseen, w @ np.abs(errors), own
+        )
 
-    def __call__(self, table: Table) -> Array:
-        formula = predictions(self.estimate)
-        return table.cached(self, lambda: np.isfinite(on_table(self.estimate, formula, table)[0]))
+    def task(batches: Iterator[Batch]) -> Score:
+        return reduce(Score.merge, map(partial(of, Filler(estimate.design)), batches))
+
+    return rows.reduce(task, Score.merge, block_rows(estimate.design.layout.dense, rows.size_hint))
+
+
+def predicted(
+    estimate: Estimate, fallback: Estimate | None, table: Table, keep: Array | None
+) -> Array:
+    """ŷ for the rows of a table in a mask. `fallback` predicts those that the estimate cannot."""
+    values = on_table(estimate, predictions(estimate), table, keep=keep)[0]
+    failed = ~np.isfinite(values) if keep is None else keep & ~np.isfinite(values)
+    if fallback is not None and failed.any():
+        values[failed] = on_table(fallback, predictions(fallback), table, keep=failed)[0, failed]
+    return values

@@ -13,15 +13,16 @@ from lsqformula.errors import ModelFileError
 from lsqformula.formula.design import Coding, Design, Piece, Storage
 from lsqformula.formula.expression import Node, column_names
 from lsqformula.formula.formula import Named, reach
+from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.solve import Regression
 from lsqformula.results import fingerprints
-from lsqformula.results.covariance import Covariance, Meat
 from lsqformula.results.model import Model
 from lsqformula.results.series.forecast import is_timed
 from lsqformula.results.series.history import History, history
 from lsqformula.results.validation import Validation
-from lsqformula.rows.sample import Tally
+from lsqformula.rows.rows import Tally
+from lsqformula.solving.covariance import Covariance, Meat
 from lsqformula.solving.estimate import Estimate, Sums
 from lsqformula.storage.values import (
     check,
@@ -93,7 +94,7 @@ def read(saved: Saved, context: Mapping[str, Any]) -> Model:
         weights=_maybe(_text, saved["weights"]),
         tally=Tally(int(saved["rows"]), missing, int(saved["zero_weight"])),
         calendar=_maybe(_read_calendar, saved["calendar"]),
-        validation=_maybe(_read_validation, saved["validation"], len(design.names)),
+        validate=_maybe(_read_validation, saved["validation"], len(design.names)),
         settings=_text(saved["settings"]),
         facts=facts,
     )
@@ -165,7 +166,7 @@ def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
             Piece(_text(p["term"]), tuple(codings[i] for i in p["factors"]), float(p["scale"]))
             for p in saved["pieces"]
         ),
-        storage=saved["storage"],
+        storage="absorbed" if saved["storage"] == "eliminated" else saved["storage"],
         kinds=dict(saved["kinds"]),
         entangled=tuple(map(_text, saved["entangled"])),
         origin=(read_array(saved["shift"], None), read_array(saved["scale"], None)),
@@ -181,21 +182,26 @@ def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
 
 
 def _write_estimate(estimate: Estimate) -> Saved:
-    solution = estimate.solution
-    combinations = {"residual": solution.residual, "root": solution.root, "null": solution.null}
-    arrays = ("ssr", "kept", "aliased", "slack", "group_weights", "low")
+    regression = estimate.regression
+    combinations = {
+        "residual": regression.residual,
+        "root": regression.root,
+        "null": regression.null,
+    }
+    arrays = ("ssr", "kept", "aliased", "slack", "low")
     pairs = {name: [c.matrix, c.offsets] for name, c in combinations.items()}
     return {
         **{name: list(map(write_array, pair)) for name, pair in pairs.items()},
-        **{name: write_array(getattr(solution, name)) for name in arrays},
-        "delicate": solution.delicate,
+        **{name: write_array(getattr(regression, name)) for name in arrays},
+        "group_weights": write_array(regression.absorber and regression.absorber.weights),
+        "delicate": regression.delicate,
         "sums": list(map(write_value, estimate.sums)),
         "pinned": list(estimate.pinned.items()),
     }
 
 
 def _read_estimate(saved: Saved, design: Design) -> Estimate:
-    size, groups = design.layout.size, design.groups
+    size, groups = design.layout.size, design.absorbed_levels
     kept, aliased = (read_array(saved[name], None, dtype=np.intp) for name in ("kept", "aliased"))
     check(sorted([*kept, *aliased]) == sorted(design.order), "its solution lacks some terms")
 
@@ -205,7 +211,7 @@ def _read_estimate(saved: Saved, design: Design) -> Estimate:
         offsets = read_array(saved[name][1], groups, matrix.shape[1]) if groups else None
         return Combination(matrix, offsets)
 
-    solution = Regression(
+    regression = Regression(
         residual=combination("residual", 1),
         ssr=read_array(saved["ssr"], 1),
         root=combination("root", None),
@@ -213,14 +219,14 @@ def _read_estimate(saved: Saved, design: Design) -> Estimate:
         aliased=aliased,
         null=combination("null", len(aliased)),
         slack=read_array(saved["slack"], len(aliased)),
-        group_weights=read_array(saved["group_weights"], groups) if groups else None,
+        absorber=Absorber(read_array(saved["group_weights"], groups)) if groups else None,
         delicate=bool(saved["delicate"]),
         low=_maybe(read_array, saved["low"], size, 1),
     )
     rows, *sums = map(read_value, saved["sums"])
     check(rows > 0 and sums[0] > 0, "it has no rows")
     pinned = {int(i): float(value) for i, value in saved["pinned"]}
-    return Estimate(design, solution, Sums(int(rows), *map(float, sums)), pinned)
+    return Estimate(design, regression, Sums(int(rows), *map(float, sums)), pinned)
 
 
 def _write_covariance(covariance: Covariance) -> Saved:
@@ -235,7 +241,7 @@ def _write_covariance(covariance: Covariance) -> Saved:
 
 
 def _read_covariance(saved: Saved, estimate: Estimate) -> Covariance:
-    width, groups = estimate.coordinates, estimate.design.groups
+    width, groups = estimate.coordinates, estimate.design.absorbed_levels
 
     def meat(parts: list[Any]) -> Meat:
         inner = read_array(parts[0], *[width] * min(len(parts[0]["shape"]), 2))
@@ -270,6 +276,8 @@ def _read_validation(saved: Saved, width: int) -> Validation:
         train=read_array(saved["train"], len(labels), len(Sums._fields)),
         test=read_array(saved["test"], len(labels), len(Sums._fields)),
         tested=read_array(saved["tested"], len(labels)),
+        unseen=np.zeros(len(labels)),
+        absolutes=np.full(len(labels), np.nan),
         thetas=read_array(saved["theta"], len(labels), width),
         by_row=bool(saved["by_row"]),
         known_spread=_maybe(read_array, saved["known_spread"], 3, width),

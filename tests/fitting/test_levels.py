@@ -13,7 +13,7 @@ FORMULA = "y ~ x + C(many) + g + z"
 
 @pytest.fixture(autouse=True)
 def eliminate_small_categories(monkeypatch):
-    monkeypatch.setattr(design, "ELIMINATED_LEVELS", 24)
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 24)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_inference_equals_that_with_columns(frame, monkeypatch):
         )
 
     eliminated = results()
-    monkeypatch.setattr(design, "ELIMINATED_LEVELS", 500)
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 500)
     for actual, expected in zip(eliminated, results()):
         close(actual, expected, 1e-8)
 

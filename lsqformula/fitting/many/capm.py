@@ -10,8 +10,8 @@ from lsqformula.data.sources import Source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.errors import DataError, OptionError
 from lsqformula.fitting.many import groups
-from lsqformula.rows.data import attach
-from lsqformula.solving.job import Request
+from lsqformula.fitting.options import Options
+from lsqformula.rows.columns import attach
 
 
 def capm(source: Source, assets: Any, market: Any, risk_free: Any) -> pd.DataFrame:
@@ -42,8 +42,8 @@ def capm(source: Source, assets: Any, market: Any, risk_free: Any) -> pd.DataFra
         "excess": excess.ravel(),
         "market": np.tile(premium, len(names)),
     }
-    request = Request.of(pd.DataFrame(stacked, copy=False), keys=["asset"])
-    fits = groups.fit_by(request, request.spec("excess ~ market", {})).rows
+    source, options = Options.read(pd.DataFrame(stacked, copy=False), {}, groups="asset")
+    fits = groups.fit_by(options.bind("excess ~ market", source, {}), source, options).rows
     by_asset = pd.DataFrame(excess.T)
     columns = {
         "beta": fits.theta[1],

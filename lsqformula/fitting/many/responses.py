@@ -5,42 +5,43 @@ from functools import partial
 
 import pandas as pd
 
+from lsqformula.fitting.fit import fit_rows, pose
 from lsqformula.fitting.many.results import Many, Results
-from lsqformula.results import fitting
-from lsqformula.results.covariance import Covariance
+from lsqformula.fitting.options import Options
+from lsqformula.formula.formula import Formula
+from lsqformula.results.cautions import aliasing
 from lsqformula.results.model import Model
+from lsqformula.rows.rows import Rows
+from lsqformula.solving.covariance import Covariance
 from lsqformula.solving.estimate import Estimate, Sums
-from lsqformula.solving.estimation import solve_job
-from lsqformula.solving.job import Job
 
 
-def fit_responses(job: Job) -> Many:
-    options, count = job.options, len(job.spec.responses)
-    evidence, solution = solve_job(job)
-    design, job = evidence.problem.design, replace(job, sample=evidence.problem.sample)
-    results = Results.empty(len(design.all_names), count)
-    for i in range(count):
-        sums = Sums.of(design, evidence.total, solution.ssr[i], i)
-        estimate = Estimate(design, solution.target(i), sums)
-        if options.method or options.cov_type != "nonrobust":  # these pass over the residuals
-            model = _alone(replace(job, scheme=None), i)
-            results.put(i, design.all_names, model.estimate, model.covariance)
-        else:
-            results.put(i, design.all_names, estimate, Covariance.classical(estimate))
+def fit_responses(formula: Formula, rows: Rows, options: Options) -> Many:
+    problem, method = pose(formula, options, rows), options.estimator.method
+    design, regression, rows = problem.design, problem.regression, problem.rows
+    results = Results.empty(len(design.all_names), len(formula.responses))
+    for i in range(len(formula.responses)):
+        sums = Sums.of(design, problem.gram, regression.ssr[i], i)
+        estimate = Estimate(design, regression.target(i), sums)
+        covariance: Covariance | None = Covariance.classical(estimate)
+        if method or options.errors.kind != "nonrobust":  # these pass over the residuals
+            model = _alone(formula, rows, replace(options, cv=None), i)
+            estimate, covariance = model.estimate, model.covariance
+        results.put(i, design.all_names, estimate, covariance)
     return Many(
-        formula=job.spec.text,
+        formula=formula.text,
         unit="response",
-        index=pd.Index([name for name, _ in job.spec.responses], name="response"),
+        index=pd.Index([name for name, _ in formula.responses], name="response"),
         names=design.all_names,
         rows=results,
-        method=options.method,
-        member=partial(_alone, job),
-        validated=job.scheme is not None,
-        cautions=tuple(fitting.aliasing(estimate)),
+        method=method,
+        member=partial(_alone, formula, rows, options),
+        validated=options.cv is not None,
+        cautions=tuple(aliasing(estimate, problem)),
     )
 
 
-def _alone(job: Job, which: int) -> Model:
-    response = job.spec.responses[which]
-    formula = f"{response.name} ~{job.spec.text.partition('~')[2]}"
-    return fitting.fit(replace(job, spec=replace(job.spec, text=formula, responses=(response,))))
+def _alone(formula: Formula, rows: Rows, options: Options, which: int) -> Model:
+    response = formula.responses[which]
+    text = f"{response.name} ~{formula.text.partition('~')[2]}"
+    return fit_rows(replace(formula, text=text, responses=(response,)), rows, options)

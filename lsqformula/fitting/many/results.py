@@ -9,13 +9,13 @@ import pandas as pd
 
 from lsqformula.errors import OptionError
 from lsqformula.formula.design import Design
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg import batched
 from lsqformula.linalg.precise import Array
-from lsqformula.results.covariance import Covariance
 from lsqformula.results.model import Model
-from lsqformula.rows.data import Data
+from lsqformula.rows.rows import Rows
+from lsqformula.solving.covariance import Covariance
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.job import Job
 
 
 class Results(NamedTuple):
@@ -88,7 +88,7 @@ class Many:
     member: Callable[[int], Model] | None = None
     predict: Callable[[], Any] | None = None
     cautions: tuple[str, ...] = ()
-    data: Data | None = None  # the rows that windows end at
+    data: Rows | None = None  # the rows that windows end at
     validated: bool = False
 
     @property
@@ -97,6 +97,6 @@ class Many:
         return int(np.isnan(self.rows.theta).any(axis=0).sum())
 
 
-def one_response(job: Job, what: str) -> None:
-    if len(job.spec.responses) > 1:
+def one_response(formula: Formula, what: str) -> None:
+    if len(formula.responses) > 1:
         raise OptionError(f"{what} takes one response. Call it for each.")

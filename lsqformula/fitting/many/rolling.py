@@ -8,10 +8,12 @@ import numpy as np
 
 from lsqformula import limits, parallel
 from lsqformula.errors import OptionError, check_limit, whole_number
+from lsqformula.estimators.least_squares import estimate_of
 from lsqformula.fitting.many.results import Many, Results, one_response
 from lsqformula.fitting.many.spans import Spans, is_count
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.fill import Filler
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.linalg import batched, gram, windows
 from lsqformula.linalg.arrays import ArrayRows
@@ -19,19 +21,19 @@ from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression, Rounding, System, solve
 from lsqformula.linalg.windows import Windows
-from lsqformula.results import fitting
+from lsqformula.results.cautions import aliasing
+from lsqformula.rows.rows import Rows
 from lsqformula.solving import rowwise
-from lsqformula.solving.estimate import Estimate, Sums
-from lsqformula.solving.job import Job
-from lsqformula.solving.problem import Evidence, Problem
+from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.matrix import whole_matrix
+from lsqformula.solving.problem import Problem, centred
 
 _SAMPLE_ROWS = 128
 
 
-def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
-    one_response(job, "rolling")
-    spec, data = job.spec, job.sample.data
-    learner = Learner([spec], job.sample, centre=False)
+def rolling(spec: Formula, data: Rows, window: Any, min_rows: Any, half_life: Any) -> Many:
+    one_response(spec, "rolling")
+    learner = Learner([spec], data, centre=False)
     design, table = learner.design(spec, "dense"), data.head
     for name in (*(part.name for part in spec.stateful), *design.entangled):
         raise OptionError(
@@ -43,26 +45,26 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
     assert table.clock is not None
     spans = Spans.of(table.clock, window, half_life)
 
-    evidence = Evidence(Problem.centred(design, learner.scan))
-    problem, design = evidence.problem, evidence.problem.design
-    solution = evidence.solve(problem.system())
-    pooled = Estimate(design, solution.target(0), Sums.of(design, evidence.total, solution.ssr[0]))
-    kept = _columns(problem, solution)
+    design = centred(design, learner.scan)
+    problem = Problem(design, learner.scan)
+    regression = problem.solve()
+    pooled = estimate_of(problem, regression, regression.ssr[0])
+    kept = _columns(problem, regression)
     results, dropped = (
         Results.unset(len(design.names), table.size),
         ~np.isin(design.positions, kept),
     )
     results.theta[dropped] = results.bse[dropped] = np.nan
-    cautions = fitting.aliasing(pooled) if dropped.any() else []
+    cautions = aliasing(pooled, problem) if dropped.any() else []
 
-    mask = problem.sample.criteria.mask(table)
+    mask = problem.rows.selection.mask(table)
     lengths = np.subtract(np.arange(1, table.size + 1), spans.starts, out=results.nobs)
     full = lengths == window if min_rows is None and is_count(window) else True
     if mask is not None:
         reached = np.append(0, mask.cumsum())
         results.nobs[:] = reached[1:] - reached[spans.starts]
     fewest = max(len(kept), 1) if min_rows is None else whole_number(min_rows, "min_rows")
-    fits = _Fits.unset(evidence, pooled, kept, results, ready=full & (results.nobs >= fewest))
+    fits = _Fits.unset(problem, pooled, kept, results, ready=full & (results.nobs >= fewest))
     if not fits.ready.any():
         cautions.append(
             f"Every window is NaN: none is complete, with {fewest:,} usable rows or more. Use "
@@ -83,7 +85,7 @@ def rolling(job: Job, window: Any, min_rows: Any, half_life: Any) -> Many:
 
 
 def _sample(problem: Problem) -> Array:
-    return Filler(problem.design)(problem.sample.first_rows(_SAMPLE_ROWS))[0]
+    return Filler(problem.design)(problem.rows.first_rows(_SAMPLE_ROWS))[0]
 
 
 def _columns(problem: Problem, pooled: Regression) -> Array:
@@ -107,20 +109,10 @@ def _columns(problem: Problem, pooled: Regression) -> Array:
 
 def _matrix(problem: Problem, kept: Array, mask: Array | None) -> tuple[Array, Array | None]:
     """The constant, kept columns and response. A row left out is a weightless neighbour."""
-    table, design, named = problem.sample.data.head, problem.design, problem.sample.criteria.weights
+    table, design, named = problem.rows.head, problem.design, problem.rows.selection.weights
     every = np.array([*[0] * (not design.intercept), *kept, design.layout.targets[0]])
     stand_in = None if mask is None else np.flatnonzero(mask)[np.maximum(mask.cumsum() - 1, 0)]
-    columns = np.empty((len(every), table.size))
-    size = gram.block_rows(design.layout.dense, table.size)
-
-    def fill(span: slice) -> None:
-        filler = Filler(design)
-        for part in parallel.slices(span.stop, size, span.start):
-            dense = filler(table.rows(part if stand_in is None else stand_in[part]))[0]
-            for column, position in zip(columns, every):
-                column[part] = dense[position]
-
-    parallel.each(fill, parallel.slices(table.size, 1 << 18))
+    columns = whole_matrix(design, table, stand_in, every)
     if named is None:
         return columns, None if mask is None else mask.astype(float)
     weights = table.rows().evaluate(named)
@@ -143,16 +135,16 @@ class _Fits:
 
     @classmethod
     def unset(
-        cls, evidence: Evidence, pooled: Estimate, kept: Array, results: Results, ready: Array
+        cls, problem: Problem, pooled: Estimate, kept: Array, results: Results, ready: Array
     ) -> "_Fits":
-        squares = evidence.total.cross[0].diagonal()
+        squares = problem.gram.cross[0].diagonal()
         # A column's usual size, which an outlier would hide in its mean square.
-        sample = np.abs(_sample(evidence.problem)[kept])
+        sample = np.abs(_sample(problem)[kept])
         usual = [np.median(values[values > 0]) if values.any() else np.inf for values in sample]
         sizes = np.minimum(usual, np.sqrt(squares[kept] / squares[0]))
         mixture = np.random.default_rng(0).uniform(1, 2, len(kept)) / sizes
         null = np.zeros((len(kept), len(ready)))
-        return cls(evidence.problem, pooled, kept, results, ready, mixture, null)
+        return cls(problem, pooled, kept, results, ready, mixture, null)
 
     def solve(self, every: Windows) -> None:
         for row in np.concatenate(parallel.each(partial(self._batch, every), every.batches())):
@@ -199,7 +191,7 @@ class _Fits:
 
     def one_step_ahead(self) -> Any:
         """Each row's prediction from the window that ended at the row before."""
-        design, data = self.problem.design, self.problem.sample.data
+        design, data = self.problem.design, self.problem.rows
         table, listed = data.head, np.flatnonzero(np.isin(design.positions, self.kept))
         assert table.clock is not None
         positions = design.positions[listed]

@@ -8,9 +8,8 @@ import pandas as pd
 
 from lsqformula.data.time.calendar import without_periods
 from lsqformula.data.time.clock import Clock
-from lsqformula.errors import OptionError, whole_number
+from lsqformula.errors import OptionError, non_negative, whole_number
 from lsqformula.linalg.precise import Array
-from lsqformula.solving.options import non_negative
 
 # After this many half-lives a row's weight is below 1e-77, and no outlier can make it count.
 _HORIZON = 256

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +9,15 @@ import pandas as pd
 
 from lsqformula import limits
 from lsqformula.data.misread import quoted
-from lsqformula.errors import check_limit
-from lsqformula.fitting.search.arena import Candidate, Scores
-from lsqformula.fitting.search.contest import Contest, Judge, pooled_rms
+from lsqformula.data.sources import Source
+from lsqformula.errors import check_limit, one_of
+from lsqformula.estimators.constrained import Constrained
+from lsqformula.fitting.options import Options
+from lsqformula.fitting.search.choice import Choice, OneOut, Tried, choose, related
+from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores
 from lsqformula.formula.expression import Column
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import Term
-from lsqformula.solving.job import Request
-from lsqformula.solving.options import choice
 
 
 class _Step(NamedTuple):
@@ -40,7 +40,7 @@ class _Subsets:
             for term in self.terms
         }
 
-    def spec(self, chosen: set[Term]) -> Formula:
+    def formula(self, chosen: set[Term]) -> Formula:
         full = self.full
         parts = [] if full.intercept else ["0"]
         parts += [self.words[term] for term in self.terms if term in chosen]
@@ -58,44 +58,47 @@ class _Subsets:
         return [term for term in self.terms if term in free]
 
 
-def select(request: Request, formula: str, direction: Any, scope: Mapping[str, Any]) -> Contest:
+def select(
+    text: str, direction: Any, source: Source, options: Options, scope: Mapping[str, Any], rule: str
+) -> Choice:
     """Add or remove the best term at each step, to the end; the best model on that path wins."""
-    forward = choice(direction, "direction", ("forward", "backward")) == "forward"
-    full, ridge = request.spec(formula, scope), request.options.ridge
-    subsets, judge = _Subsets(full), Judge(request, [full], bool(ridge))
+    forward = one_of(direction, "direction", ("forward", "backward")) == "forward"
+    full = options.bind(text, source, scope)
+    rows, [largest] = related(source, options, [Candidate(full, options.estimator)])
+    subsets, estimator = _Subsets(full), largest.estimator
+    constrained = estimator.terms if isinstance(estimator, Constrained) else set()
 
-    def first_step(spec: Formula) -> _Step:
-        return _Step(Candidate(spec, ridge), judge.score([Candidate(spec, ridge)]))
+    def strategy(scorer: Scorer | OneOut) -> Tried:
+        chosen, path = set() if forward else set(subsets.terms), []
+        if full.intercept or not forward:
+            start = Candidate(subsets.formula(chosen), estimator) if forward else largest
+            path.append(_Step(start, scorer.score([start])))
+        count = len(path)
+        while moves := subsets.addable(chosen) if forward else subsets.removable(chosen):
+            # The first move is taken if none meets the constraints, so it should lead toward them.
+            moves.sort(key=lambda term: (_name(full, term) in constrained) != forward)
+            candidates = [Candidate(subsets.formula(chosen ^ {move}), estimator) for move in moves]
+            scores = scorer.score(candidates)
+            best = int(np.argmin(np.nan_to_num(scores.errors, nan=np.inf)))
+            chosen, count = chosen ^ {moves[best]}, count + len(moves)
+            own = Scores(*(part[best : best + 1] for part in scores))
+            change = f"{'+' if forward else '-'} {subsets.words[moves[best]]}"
+            path.append(_Step(candidates[best], own, change))
+        candidates, each, changes = map(list, zip(*path))
+        labels = pd.Index([formula.text for formula, _ in candidates], name="model")
+        return Tried(candidates, Scores(*map(np.concatenate, zip(*each))), labels, count, changes)
 
-    # The full model is scored first either way, since that settles the test rows.
-    path, chosen = [first_step(full)], set(subsets.terms)
-    if forward:
-        path, chosen = [first_step(subsets.spec(set()))] if full.intercept else [], set()
-    constrained = judge.constrained_terms
-    while moves := subsets.addable(chosen) if forward else subsets.removable(chosen):
-        # The first move is taken if none meets the constraints, so it should lead toward them.
-        moves.sort(key=lambda term: (_name(full, term) in constrained) != forward)
-        candidates = [Candidate(subsets.spec(chosen ^ {move}), ridge) for move in moves]
-        scores = judge.score(candidates)
-        best = int(np.argmin(np.nan_to_num(pooled_rms(scores.test), nan=np.inf)))
-        chosen ^= {moves[best]}
-        own = Scores(*(part[best : best + 1] for part in scores))
-        change = f"{'+' if forward else '-'} {subsets.words[moves[best]]}"
-        path.append(_Step(candidates[best], own, change))
-    scores = Scores(*map(np.concatenate, zip(*(step.scores for step in path))))
-    index = pd.Index([step.candidate.spec.text for step in path], name="model")
-    contest = judge.decide([step.candidate for step in path], scores, index)
-    return replace(contest, table=contest.table.assign(change=[step.change for step in path]))
-
-
-def _name(spec: Formula, term: Term) -> str:
-    return ":".join(spec.factors[i].name for i in term.factors)
+    return choose(rows, options, [largest], strategy, rule, full)
 
 
-def _written(spec: Formula, term: Term) -> str:
+def _name(formula: Formula, term: Term) -> str:
+    return ":".join(formula.factors[i].name for i in term.factors)
+
+
+def _written(formula: Formula, term: Term) -> str:
     """A term as a formula would spell it."""
     words = [] if term.scale == 1 else [f"{term.scale:g}"]
-    for name, node in (spec.factors[i] for i in term.factors):
+    for name, node in (formula.factors[i] for i in term.factors):
         if node == Column(name):
             words.append(quoted(name))
         else:

@@ -1,4 +1,4 @@
-"""One design that holds the columns of many, so that each is a sub-block of one Gram."""
+"""One design that holds the columns of many, so that each one's Gram is part of one Gram."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,54 +6,114 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.formula.design import Design, Piece
+from lsqformula.formula.design import ABSORBED_LEVELS, Design, Piece, Storage
+from lsqformula.formula.formula import Formula
+from lsqformula.formula.learn import Learner
+from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
-from lsqformula.rows.sample import Sample
-from lsqformula.solving.problem import Problem
+from lsqformula.rows.rows import Rows
+from lsqformula.solving.problem import Problem, centred
+
+# A stepwise search asks about each formula for one step, and would otherwise keep them all.
+_REMEMBERED = 2_000
 
 
 class Union:
-    """The designs share their intercept, offsets and eliminated category.
+    """The columns of some formulas that share their intercept, offsets and absorbed category.
 
-    `spare` pieces are included for designs that will be asked about later.
+    The columns of `largest` are included too, for formulas that will be asked about later.
     """
 
-    def __init__(self, designs: Sequence[Design], spare: Sequence[Piece], sample: Sample) -> None:
-        merged = designs[0] if len(designs) == 1 and not spare else _merged(designs, spare, sample)
-        self.problem = Problem.centred(merged, sample)
+    def __init__(
+        self,
+        learner: Learner[Rows],
+        formulas: Sequence[Formula],
+        storage: Storage,
+        largest: Formula | None = None,
+    ) -> None:
+        self._learner, self._storage, self.rows = learner, storage, learner.scan
+        self._designs: dict[Formula, Design] = {}
+        spare = [] if largest is None else self.design_of(largest).pieces
+        spare = [p for p in spare if p.width < ABSORBED_LEVELS or storage != "absorbed"]
+        designs = list(map(self.design_of, formulas))
+        merged = (
+            designs[0] if len(designs) == 1 and not spare else _merged(designs, spare, self.rows)
+        )
+        self.design = centred(merged, self.rows)
         self._at: dict[Any, int] = {}
         self._columns: dict[Piece, list[int]] = {}
         for piece, start, _ in reversed(merged.layout.placed):
             self._at.update(zip(piece.identities, range(start, start + piece.width)))
 
-    def holds(self, design: Design) -> bool:
-        return all(-1 not in self._of(piece) for piece in _own_pieces(design))
+    def design_of(self, formula: Formula) -> Design:
+        """A formula's own design, on the rows that the union was learned from."""
+        if formula not in self._designs:
+            if len(self._designs) > _REMEMBERED:
+                self._designs.clear()
+            self._designs[formula] = self._learner.design(formula, self._storage)
+        return self._designs[formula]
 
-    def columns(self, design: Design) -> Array:
-        """A design's block columns in the union."""
-        found = [0] if design.intercept and not design.eliminated else []
+    def columns(self, formula: Formula) -> Array | None:
+        """A formula's block columns in the union, or None if the union lacks some."""
+        design, absorbed = self.design_of(formula), self.design.absorbed
+        if (design.absorbed and design.absorbed.term) != (absorbed and absorbed.term):
+            return None
+        found = [0] if design.intercept and not absorbed else []
         for piece in _own_pieces(design):
             found += self._of(piece)
-        return np.array(list(dict.fromkeys(found)), np.intp)
+        return None if -1 in found else np.array(list(dict.fromkeys(found)), np.intp)
 
     def _of(self, piece: Piece) -> list[int]:
         if piece not in self._columns:
             self._columns[piece] = [self._at.get(key, -1) for key in piece.identities]
         return self._columns[piece]
 
+    def part(self, whole: Problem, formula: Formula, by_key: bool) -> tuple[Problem, Array | None]:
+        """A formula's own Problem on the rows of one of the union's, and its columns in that.
+
+        Its Gram is part of the union's, and is kept `by_key` if asked.
+        """
+        design, keys = self.design_of(formula), whole.keys if by_key else None
+        index = self._index(design) if self.columns(formula) is not None else None
+        if index is None or self.design.shift[index[design.layout.dense :]].any():
+            design, index = centred(design, whole.rows), None
+        else:
+            design = design.about(self.design.shift[index], self.design.scale[index])
+        part = Problem(design, whole.rows, keys, whole.splits, whole.outer, whole.scheme)
+        if index is not None:
+            part.knowing((whole.gram if keys is None else whole.keyed).part(index))
+            part.chosen = None if keys is None else whole.chosen
+        return part, index
+
+    def _index(self, design: Design) -> Array:
+        """The union's block column for each of a design's own. Any will do for the spare one."""
+        index = np.zeros(design.layout.size, np.intp)
+        index[design.layout.targets] = self.design.layout.targets
+        for piece, start, _ in design.layout.placed:
+            index[start : start + piece.width] = self._of(piece)
+        return index
+
+    def widened(self, combination: Combination, index: Array) -> Combination:
+        """Combinations of a part's columns, as combinations of the union's."""
+        matrix = np.zeros((self.design.layout.size, len(combination)))
+        np.add.at(matrix, index, combination.matrix)
+        return Combination(matrix, combination.offsets)
+
 
 def _own_pieces(design: Design) -> list[Piece]:
-    return [piece for piece in design.pieces if piece is not design.eliminated]
+    return [piece for piece in design.pieces if piece is not design.absorbed]
 
 
-def _merged(designs: Sequence[Design], spare: Sequence[Piece], sample: Sample) -> Design:
+def _merged(designs: Sequence[Design], spare: Sequence[Piece], rows: Rows) -> Design:
     offered = dict.fromkeys([*spare, *(piece for d in designs for piece in _own_pieces(d))])
-    eliminated = designs[0].eliminated
-    pieces, known = [eliminated] if eliminated else [], set[Any]()
+    absorbed = designs[0].absorbed
+    pieces, known = [absorbed] if absorbed else [], set[Any]()
     # Widest first, since a polynomial or a set of lags holds its narrower relatives.
     for piece in sorted(offered, key=lambda piece: -piece.width):
         if not (piece.width and known.issuperset(piece.identities)):
             pieces.append(piece)
             known.update(piece.identities)
-    merged = replace(designs[0], pieces=tuple(pieces), kinds=sample.kinds)
-    return merged if eliminated else replace(merged, storage="sparse")
+    absorbs = 0 if absorbed else None
+    return replace(
+        designs[0], pieces=tuple(pieces), kinds=rows.kinds, storage="sparse", absorbs=absorbs
+    )

@@ -14,26 +14,26 @@ from lsqformula.formula.formula import reach
 from lsqformula.results import prediction
 from lsqformula.results.model import Model
 from lsqformula.results.series.paths import level_of
-from lsqformula.rows.data import Data
+from lsqformula.rows.rows import Rows
 
 
 def baselines(model: Model, lags: Any) -> pd.DataFrame:
     """The model's MSE beside that of repeating the value some steps before."""
-    sample, calendar = model.require_rows("baselines").sample, model.calendar
+    sample, calendar = model.require_problem("baselines").rows, model.calendar
     if sample.lazy:
         raise OptionError("baselines needs the rows in memory, to put them in order.")
     steps = [whole_number(k, "A lag") for k in (lags if isinstance(lags, Iterable) else [lags])]
     check_limit(max(steps, default=0), limits.LOOKBACK, "A lag is {}", "Use a smaller one.")
-    level, source = level_of(model.estimate.design.responses[0].node)[0], sample.data.source
+    level, source = level_of(model.estimate.design.responses[0].node)[0], sample.source
     names = (calendar.time, calendar.panel) if calendar else (None, None)
     timing = Timing(*names, reach(level) + max(steps, default=0), distinct=True)
-    data = Data.open(source, source.columns, timing)
+    data = Rows.open(source, source.columns, timing=timing)
     rows = data.head.rows()
     errors = {"model": prediction.fitted(model, residual=True).to_numpy()}
     for k in steps:
         change = call("subtract", level, call("lag", level, k))
         errors[f"lag {k}"] = data.unsorted(rows.evaluate(change))
-    weights = data.unsorted(sample.criteria.weights_of(rows))
+    weights = data.unsorted(sample.selection.weights_of(rows))
     squares = np.array(list(errors.values())) ** 2
     own = np.isfinite(squares) & (weights > 0)
     table = {}

@@ -25,12 +25,12 @@ from lsqformula.formula.fill import Filler
 from lsqformula.formula.functions import TEMPORAL
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
-from lsqformula.results.covariance import t_quantile
 from lsqformula.results.model import Model
 from lsqformula.results.series.history import History, history
 from lsqformula.results.series.paths import Paths
-from lsqformula.rows.data import attach, check_kinds, table_of
-from lsqformula.rows.sample import entangled
+from lsqformula.rows.columns import attach, check_kinds
+from lsqformula.rows.rows import entangled, table_of
+from lsqformula.solving.covariance import t_quantile
 from lsqformula.solving.problem import block_of
 
 

@@ -11,7 +11,8 @@ from lsqformula.formula.formula import reach
 from lsqformula.formula.functions import LOOKBACK
 from lsqformula.formula.inputs import inputs
 from lsqformula.linalg.precise import Array
-from lsqformula.results.model import Model, Training
+from lsqformula.results.model import Model
+from lsqformula.solving.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +44,8 @@ def history(model: Model) -> History:
     design = model.estimate.design
     nodes = [*design.predictors, design.responses[0].node]
 
-    def from_rows(training: Training) -> History:
-        table = training.sample.data.head
+    def from_rows(problem: Problem) -> History:
+        table = problem.rows.head
         clock, length = table.clock, max(map(reach, nodes))
         assert clock is not None
         absent = table.missing(*(n for n in inputs(nodes[-1]) if not isinstance(n, Call)))

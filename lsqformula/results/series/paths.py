@@ -174,7 +174,7 @@ class Paths:
 
     def predict(self, rows: Batch) -> Array:
         estimate, filler = self.estimate, Filler(self.estimate.design, targets=False)
-        values = rowwise.on_rows(estimate, filler, rowwise.predictions(estimate), rows)[0]
+        values = rowwise.on_batch(estimate, filler, rowwise.predictions(estimate), rows)[0]
         values += sum(rows.evaluate(node) for node in self.subtracted)
         return values.reshape(self.count, -1)
 

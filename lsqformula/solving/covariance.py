@@ -1,7 +1,7 @@
 """The covariance of θ, held in the solution's orthonormal coordinates.
 
 There the classical covariance is σ² times the identity, and a robust one is a sum over rows.
-With an eliminated category, each level's mean is a further coordinate. Only its variance and its
+With an absorbed category, each level's mean is a further coordinate. Only its variance and its
 covariance with the others are held; the baseline's mean also joins the others, as the last.
 """
 
@@ -17,8 +17,20 @@ from lsqformula.linalg.precise import Array
 from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate, Loadings
 
+COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
+
+
+class StandardErrors(NamedTuple):
+    """The kind of covariance that was asked for."""
+
+    kind: str = "nonrobust"
+    cluster: tuple[str, ...] = ()
+    maxlags: int | None = None
+
 
 class Meat(NamedTuple):
+    """The middle of the sandwich: the covariance of the coordinates, and of the levels' means."""
+
     inner: Array  # a matrix, or just the diagonal of a diagonal one
     across: Array | None = None  # (levels, coordinates)
     levels: Array | None = None
@@ -48,6 +60,8 @@ class Meat(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Covariance:
+    """The covariance of an estimate's coefficients, and of its predictions."""
+
     kind: str
     df: int  # for t and F
     sigma2: float
@@ -57,7 +71,7 @@ class Covariance:
 
     @classmethod
     def classical(cls, estimate: Estimate) -> "Covariance":
-        df = estimate.sums.rows - estimate.solution.rank
+        df = estimate.sums.rows - estimate.regression.rank
         sigma2 = estimate.sums.ssr / df if df > 0 else np.nan
         return cls("nonrobust", df, sigma2, unit_meat(estimate).times(sigma2))
 
@@ -78,7 +92,7 @@ class Covariance:
         coordinates, leverage = rowwise.leverages(estimate, block)
         if self.kind == "nonrobust":
             return self.sigma2 * leverage
-        return self.variances(estimate, _extended(estimate, coordinates.T, 0.0), block.groups)
+        return self.variances(estimate, _extended(estimate, coordinates.T, 0.0), block.levels)
 
     def standard_errors(self, estimate: Estimate) -> Loadings:
         listed, levels = root_loadings(estimate)
@@ -92,10 +106,10 @@ class Covariance:
 
 def unit_meat(estimate: Estimate) -> Meat:
     """The classical covariance for σ = 1."""
-    weights, inner = estimate.solution.group_weights, np.ones(len(estimate.solution.root))
-    if weights is None:
+    absorber, inner = estimate.regression.absorber, np.ones(len(estimate.regression.root))
+    if absorber is None:
         return Meat(inner)
-    levels = 1 / np.where(weights > 0, weights, np.nan)
+    levels = 1 / np.where(absorber.weights > 0, absorber.weights, np.nan)
     if estimate.baseline is not None:
         inner = np.append(inner, levels[estimate.baseline])
     return Meat(inner, None, levels)
@@ -109,7 +123,7 @@ def _extended(estimate: Estimate, loadings: Array, on_baseline: float | Array) -
 
 def root_loadings(estimate: Estimate) -> Loadings:
     """How each coefficient's error depends on the coordinates. A level adds its own mean's."""
-    listed, levels = estimate.loadings(estimate.solution.root)
+    listed, levels = estimate.loadings(estimate.regression.root)
     listed = _extended(estimate, listed, np.arange(len(listed)) == 0)
     return Loadings(listed, None if levels is None else _extended(estimate, levels, -1.0))
 

@@ -14,11 +14,10 @@ from lsqformula.formula.evaluate import Batch
 from lsqformula.linalg import products
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
-from lsqformula.results.covariance import Covariance, Meat
-from lsqformula.rows.keys import Labels
+from lsqformula.rows.labels import Labels
 from lsqformula.solving import rowwise
+from lsqformula.solving.covariance import Covariance, Meat, StandardErrors
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.options import Options
 from lsqformula.solving.problem import Problem
 
 Pairs = Iterator[tuple[Block, Batch]]
@@ -48,28 +47,28 @@ class _Scores(NamedTuple):
 def _scores(
     estimate: Estimate, block: Block, pull: Array | None = None, coordinates: Array | None = None
 ) -> _Scores:
-    solution = estimate.solution
+    regression = estimate.regression
     if coordinates is None:
-        coordinates = solution.coordinates(block)
+        coordinates = regression.coordinates(block)
     if pull is None:
-        pull = solution.residuals(block)[0]
+        pull = regression.residuals(block)[0]
     pull = pull if block.weights is None else pull * block.weights
     inner = np.multiply(coordinates, pull, out=coordinates)
-    if solution.group_weights is None:
+    if regression.absorber is None:
         return _Scores(inner)
-    own = pull / solution.group_weights[block.groups]
+    own = pull * regression.absorber.leverage(block)
     if estimate.baseline is not None:
-        inner = np.vstack([inner, own * (block.groups == estimate.baseline)])
-    return _Scores(inner, own, block.groups)
+        inner = np.vstack([inner, own * (block.levels == estimate.baseline)])
+    return _Scores(inner, own, block.levels)
 
 
 class _Sum:
     """A meat being added up in place, since a million levels make it large."""
 
     def __init__(self, estimate: Estimate) -> None:
-        width, groups = estimate.coordinates, estimate.design.groups
+        width, absorbed = estimate.coordinates, estimate.design.absorbed_levels
         self.inner = np.zeros((width, width))
-        self.across, self.levels = np.zeros((width, groups)), np.zeros(groups)
+        self.across, self.levels = np.zeros((width, absorbed)), np.zeros(absorbed)
 
     def add(self, a: _Scores, b: _Scores, weight: float = 1.0) -> None:
         """Add the products of matching rows of a and b, made symmetric."""
@@ -89,17 +88,17 @@ class _Sum:
         return Meat(self.inner, self.across.T, self.levels)
 
 
-def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covariance:
-    plain, kind = Covariance.classical(estimate), options.cov_type
-    if kind == "nonrobust" or plain.df <= 0:
-        return plain
-    problem, extra = replace(problem, keys=None), len(estimate.solution.root)
+def robust(
+    problem: Problem, estimate: Estimate, asked: StandardErrors, plain: Covariance
+) -> Covariance:
+    """The covariance that was asked for, in place of the classical one."""
+    kind, extra = asked.kind, len(estimate.regression.root)
     if kind == "cluster":
-        return _clustered(problem, estimate, options.cluster, plain)
+        return _clustered(problem, estimate, asked.cluster, plain)
     if kind == "HAC":
-        lags = int(options.maxlags or 0)
+        lags = int(asked.maxlags or 0)
         task, merge = partial(_serial, estimate, lags), partial(_joined, estimate, lags)
-        meat = problem.reduce_rows(task, merge, extra).meat
+        meat = problem.reduce_pairs(task, merge, extra).meat
         return replace(plain, kind=f"HAC, {lags} lags", meat=meat)
 
     def add(a: tuple[Meat, Meat], b: tuple[Meat, Meat]) -> tuple[Meat, Meat]:
@@ -115,9 +114,9 @@ def covariance(problem: Problem, estimate: Estimate, options: Options) -> Covari
 
 
 def _independent(estimate: Estimate, kind: str, blocks: Iterator[Block]) -> tuple[Meat, Meat]:
-    total, unknown, solution = _Sum(estimate), _Sum(estimate), estimate.solution
+    total, unknown, regression = _Sum(estimate), _Sum(estimate), estimate.regression
     for block in blocks:
-        errors, coordinates = solution.residuals(block)[0], None
+        errors, coordinates = regression.residuals(block)[0], None
         if kind in ("HC2", "HC3"):
             coordinates, leverage = rowwise.leverages(estimate, block)
             weights = 1.0 if block.weights is None else block.weights
@@ -160,10 +159,10 @@ def _last(scores: _Scores, count: int) -> _Scores:
 
 def _serial(estimate: Estimate, lags: int, pairs: Pairs) -> _Run:
     total, head, tail = _Sum(estimate), None, None
-    for block, rows in pairs:
-        scores, clock = _scores(estimate, block), rows.table.clock
+    for block, batch in pairs:
+        scores, clock = _scores(estimate, block), batch.table.clock
         if clock is not None and clock.calendar.panel is not None:
-            scores = scores._replace(series=rows.of(clock.series))
+            scores = scores._replace(series=batch.of(clock.series))
         total.add(scores, scores)
         joined = scores if tail is None else tail.then(scores)
         _add_lagged(total, joined, lags, joined.size - scores.size, later=True)
@@ -186,10 +185,10 @@ def _clustered(
     problem: Problem, estimate: Estimate, names: tuple[str, ...], plain: Covariance
 ) -> Covariance:
     sets = [[name] for name in names] + ([list(names)] if len(names) == 2 else [])
-    ways = [Labels.learn(problem.sample, columns) for columns in sets]
+    ways = [Labels.learn(problem.rows, columns) for columns in sets]
     width, kind = estimate.coordinates, f"clustered by {' and '.join(names)}"
     for name, way in zip(names, ways):
-        if way.count < 2 and problem.sample.vetted:  # one group must not stop the others
+        if way.count < 2 and problem.rows.vetted:  # one group must not stop the others
             reason = f"its rows have one value of {name!r}"
             return replace(plain, kind=kind, df=0, meat=plain.meat.times(np.nan), reason=reason)
         if way.count < 2:
@@ -204,11 +203,11 @@ def _clustered(
     def merge(a: list[tuple[Array, Any]], b: list[tuple[Array, Any]]) -> list[tuple[Array, Any]]:
         return [(x + y, s + t) for (x, s), (y, t) in zip(a, b)]
 
-    totals = problem.reduce_rows(partial(_by_cluster, estimate, ways), merge, width, span=2 * most)
+    totals = problem.reduce_pairs(partial(_by_cluster, estimate, ways), merge, width, span=2 * most)
     meats = []
     for way, sign, (inner, own) in zip(ways, (1, 1, -1), totals):
         meat = Meat(inner @ inner.T)
-        if estimate.design.groups:
+        if estimate.design.absorbed_levels:
             meat = Meat(meat.inner, own @ inner.T, np.asarray(own.power(2).sum(axis=1)).ravel())
         correction = way.count / (way.count - 1) * (estimate.sums.rows - 1) / plain.df
         meats.append(meat.times(sign * correction))
@@ -223,23 +222,23 @@ def _clustered(
 
 def _by_cluster(estimate: Estimate, ways: list[Labels], pairs: Pairs) -> list[tuple[Array, Any]]:
     """For each way of clustering, the scores summed by cluster, and by level and cluster."""
-    width, groups = estimate.coordinates, estimate.design.groups
+    width, absorbed = estimate.coordinates, estimate.design.absorbed_levels
     totals = [np.zeros((width, way.count)) for way in ways]
     entries: list[list[tuple[Any, ...]]] = [[] for _ in ways]
-    for block, rows in pairs:
+    for block, batch in pairs:
         scores = _scores(estimate, block)
         for way, total, listed in zip(ways, totals, entries):
-            clusters = rows.of(way.of(rows.table))
+            clusters = batch.of(way.of(batch.table))
             where = clusters.astype(np.intp)
             for sums, row in zip(total, scores.inner):
                 np.add.at(sums, where, row)
-            if groups:
+            if absorbed:
                 listed.append((scores.own, scores.levels, clusters))
     found = []
     for way, total, listed in zip(ways, totals, entries):
         own = 0
-        if groups:
+        if absorbed:
             values, levels, clusters = map(np.concatenate, zip(*listed))
-            own = sparse.csr_array((values, (levels, clusters)), (groups, way.count))
+            own = sparse.csr_array((values, (levels, clusters)), (absorbed, way.count))
         found.append((total, own))
     return found

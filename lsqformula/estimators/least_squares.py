@@ -1,0 +1,122 @@
+"""What an estimator is, and the plainest one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from lsqformula.formula.bind import Schema
+from lsqformula.formula.design import Design, Storage
+from lsqformula.formula.formula import Formula
+from lsqformula.formula.plans import plan
+from lsqformula.linalg.precise import Array
+from lsqformula.linalg.solve import Regression
+from lsqformula.solving import sandwich
+from lsqformula.solving.covariance import COV_TYPES, Covariance, StandardErrors
+from lsqformula.solving.estimate import Estimate, Sums
+from lsqformula.solving.problem import Problem
+
+
+class Estimator(ABC):
+    """How a Problem becomes coefficients.
+
+    A subclass defines `fit`, and is listed in fitting/options.py. Folds, groups, searches, lazy
+    sources, prediction, reports and saving follow. The defaults here are safe for any estimator.
+    """
+
+    # The options of `fit` that it takes. They reach `from_keywords` if the caller gave them.
+    keywords: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def from_keywords(cls, **given: Any) -> "Estimator":
+        """Check the caller's options, and make the estimator that they ask for."""
+        return cls(**given)
+
+    @property
+    @abstractmethod
+    def method(self) -> str | None:
+        """How it departs from least squares, as in "ridge=10", for titles and messages."""
+
+    @property
+    def storage(self) -> Storage:
+        """ "absorbed" if it can work with a large category that has no columns."""
+        return "sparse"
+
+    @property
+    def span_only(self) -> bool:
+        """Whether its predictions depend only on the span of the columns, not on their basis.
+
+        Then raw powers may be fitted about their centre, and folds need not rescale `poly`.
+        """
+        return False
+
+    @property
+    def ridge_weight(self) -> float | None:
+        """λ if it just minimises Σwr² + λ‖θ‖², so that searches can solve many at once."""
+        return None
+
+    @property
+    def chooses(self) -> bool:
+        """Whether `fit` calls `problem.folds()`. The first pass then gives their Grams."""
+        return False
+
+    @property
+    def loss(self) -> Callable[[Array], Array] | None:
+        """The loss of each residual, if folds should report it and searches choose by it."""
+        return None
+
+    @property
+    def cov_types(self) -> Collection[str]:
+        """The values of `cov_type=` that it accepts."""
+        return ("nonrobust",)
+
+    def check(self, weighted: bool) -> None:  # noqa: B027
+        """Refuse weights, if it cannot take them."""
+
+    def bind(
+        self, text: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str]
+    ) -> Formula:
+        """Read the formula. `.` leaves out the `reserved` columns."""
+        return plan(text, schema, scope, reserved)
+
+    def among(self, designs: Callable[[], Iterable[Design]]) -> Self:
+        """The estimator for one of several related fits, which have these designs between them."""
+        return self
+
+    @abstractmethod
+    def fit(self, problem: Problem) -> Estimate:
+        """The estimate for the problem's first response."""
+
+    def covariance(
+        self, problem: Problem, estimate: Estimate, asked: StandardErrors
+    ) -> Covariance | None:
+        """The covariance of θ, or None where it has no valid formula."""
+        return None
+
+
+@dataclass(frozen=True)
+class LeastSquares(Estimator):
+    """Minimises Σwr²."""
+
+    method = None
+    storage = "absorbed"
+    span_only = True
+    ridge_weight = 0.0
+    cov_types = COV_TYPES
+
+    def fit(self, problem: Problem) -> Estimate:
+        regression = problem.regression
+        return estimate_of(problem, regression, regression.ssr[0])
+
+    def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
+        plain = Covariance.classical(estimate)
+        if asked.kind == "nonrobust" or plain.df <= 0:
+            return plain
+        return sandwich.robust(problem, estimate, asked, plain)
+
+
+def estimate_of(problem: Problem, regression: Regression, ssr: float | None = None) -> Estimate:
+    """The estimate with a regression's coefficients for the first target. `ssr` is its Σwr²."""
+    regression = regression.target(0)
+    ssr = problem.squares(regression.residual) if ssr is None else ssr
+    return Estimate(problem.design, regression, Sums.of(problem.design, problem.gram, ssr))

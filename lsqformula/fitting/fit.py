@@ -1,0 +1,107 @@
+"""The path from a formula's text to a fitted model."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from lsqformula.data.sources import Source
+from lsqformula.errors import LsqError
+from lsqformula.fitting.options import Options
+from lsqformula.fitting.validate import cross_validate, shares_grams
+from lsqformula.formula.design import Design
+from lsqformula.formula.fill import needs_no_origin
+from lsqformula.formula.formula import Formula
+from lsqformula.formula.learn import Learner
+from lsqformula.results.model import Model
+from lsqformula.rows.rows import Rows
+from lsqformula.rows.splits import LeaveOneOut, Scheme, Split
+from lsqformula.solving.estimate import Estimate, misplaces_powers
+from lsqformula.solving.problem import Problem, centred
+
+# Up to this size, a Gram costs less than the sample that would tell whether to shift its columns.
+_SMALL_CELLS = 30_000
+
+
+def fit(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -> Model:
+    """The whole path, from text to θ."""
+    formula = options.bind(text, source, scope)  # names become columns, constants and functions
+    rows = options.rows(source, formula)  # the complete rows, in time order if that matters
+    problem = pose(formula, options, rows, options.scheme([formula]))  # one pass: the Grams
+    estimate = options.estimator.fit(problem)
+    return complete(formula, options, problem, estimate)  # the covariance and the folds
+
+
+def fit_rows(formula: Formula, rows: Rows, options: Options) -> Model:
+    """The same for a group, a response or a candidate, whose formula and rows are known."""
+    problem = pose(formula, options, rows, options.scheme([formula]))
+    return complete(formula, options, problem, options.estimator.fit(problem))
+
+
+def complete(formula: Formula, options: Options, problem: Problem, estimate: Estimate) -> Model:
+    """An estimate with its covariance and its validation."""
+    estimator, validation = options.estimator.among(lambda: [problem.design]), None
+    if (scheme := options.scheme([formula])) is not None:
+        again = partial(pose, formula, options)
+        validation = cross_validate(formula, estimator, problem, estimate, scheme, again)
+    solved, clock = problem.pooled().with_design(estimate.design), problem.rows.head.clock
+    return Model(
+        formula=formula.text,
+        estimate=estimate,
+        method=estimator.method,
+        covariance=estimator.covariance(solved, estimate, options.errors),
+        weights=options.weights,
+        tally=problem.rows.tally,
+        calendar=clock.calendar if clock else None,
+        validate=validation,
+        settings=formula.settings,
+        problem=solved,
+    )
+
+
+def pose(
+    formula: Formula, options: Options, rows: Rows, folds: Scheme | Sequence[Split] | None = None
+) -> Problem:
+    """A formula's Problem on some rows: its design is learned, and its Gram is kept by fold."""
+    estimator = options.estimator
+
+    def attempt(centre: bool, guess: bool = False) -> Problem:
+        learner = Learner([formula], rows, centre, guess)
+        design = learner.sole_design(formula, estimator.storage)
+        return _on_rows(design, learner.scan, formula, options, folds)
+
+    problem = None
+    if rows.lazy and not formula.stateful:
+        # Guess that the first partition has every level, which saves a pass. If it does not, the
+        # Gram's pass says so. Any other complaint will be made again.
+        with suppress(LsqError):
+            guessed = attempt(estimator.span_only, guess=True)
+            problem = guessed.knowing(guessed.keyed)
+    problem = problem or attempt(estimator.span_only)
+    if problem.design.centred_powers and misplaces_powers(problem.design, problem.regression):
+        return attempt(centre=False)
+    return problem
+
+
+def _on_rows(
+    design: Design,
+    rows: Rows,
+    formula: Formula,
+    options: Options,
+    folds: Scheme | Sequence[Split] | None,
+) -> Problem:
+    """The Problem of a learned design, with its columns shifted if they need to be."""
+    estimator, inner = options.estimator, options.inner_scheme([formula])
+    if isinstance(folds, LeaveOneOut):  # which leverages serve better than Grams
+        folds = None
+    splits = folds.splits(rows) if isinstance(folds, Scheme) else folds or ()
+    problem = Problem(design, rows, None, splits, scheme=inner)
+    if not splits and estimator.chooses:
+        problem.splits = splits = inner.splits(rows)
+    if splits and (estimator.chooses or shares_grams(formula, estimator)):
+        problem.keys = splits[0].keys
+    if not rows.lazy and rows.size_hint * design.layout.size <= _SMALL_CELLS:
+        with suppress(LsqError):
+            if needs_no_origin(problem.gram.cross[0], design.layout.dense):
+                return problem
+    return Problem(centred(design, rows), rows, problem.keys, problem.splits, scheme=inner)

@@ -1,0 +1,256 @@
+"""The options of a call: listed, checked, and applied to the data."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
+
+import pandas as pd
+
+from lsqformula.data.sources import Source, open_source
+from lsqformula.data.sources.frames import Frame
+from lsqformula.data.time.order import Timing
+from lsqformula.errors import OptionError, nearest, one_of, whole_number
+from lsqformula.estimators.constrained import Constrained
+from lsqformula.estimators.least_squares import Estimator, LeastSquares
+from lsqformula.estimators.losses import Loss
+from lsqformula.estimators.penalties import Penalised
+from lsqformula.formula import learn
+from lsqformula.formula.expression import Column, calls
+from lsqformula.formula.formula import Formula, reach
+from lsqformula.formula.functions import LOOKBACK
+from lsqformula.rows.columns import attach
+from lsqformula.rows.forward import Forward
+from lsqformula.rows.given import given_scheme
+from lsqformula.rows.rows import Rows, Selection, schema_of
+from lsqformula.rows.splits import KFold, Scheme
+from lsqformula.solving.covariance import COV_TYPES, StandardErrors
+
+
+class RowKeywords(TypedDict, total=False):
+    """The options that say which rows are used, and what a formula's names mean."""
+
+    time: Any
+    panel: Any
+    missing: str
+    context: Mapping[str, Any] | None
+
+
+class Keywords(RowKeywords, total=False):
+    """Every option of `fit` but `cv`. The docstring of `lsq.fit` says what each one means."""
+
+    weights: Any
+    freq_weights: Any
+    cov_type: str | None
+    cluster: Any
+    maxlags: int | None
+    ridge: float | None
+    constraints: str | Iterable[str] | None
+    loss: Any
+
+
+# The first of these that takes all the caller's keywords makes the estimator.
+ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss)
+ESTIMATOR_KEYWORDS = frozenset(name for kind in ESTIMATORS for name in kind.keywords)
+_COUNTING = LOOKBACK | {"trend", "phase"}
+_CALLED_ROBUST = ("robust", "white", "hc", "sandwich")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The checked options. Columns are held by name: values for each row are attached as columns."""
+
+    estimator: Estimator = field(default_factory=LeastSquares)
+    keywords: Mapping[str, Any] = field(default_factory=dict)  # those that made the estimator
+    errors: StandardErrors = field(default_factory=StandardErrors)
+    weights: str | None = None
+    freq_weights: str | None = None
+    time: str | None = None
+    panel: str | None = None
+    missing: str = "drop"
+    cv: Scheme | int | None = None  # a number of folds, whose kind depends on the formula
+    groups: tuple[str, ...] = ()  # the keys of `fit_by`
+    cv_columns: tuple[str, ...] = ()
+
+    @classmethod
+    def read(
+        cls,
+        data: Any,
+        given: Mapping[str, Any],
+        *,
+        cv: Any = None,
+        groups: Any = None,
+        allowed: Collection[str] = Keywords.__annotations__,
+    ) -> tuple[Source, "Options"]:
+        """Open the data and check a call's options against it."""
+        for name in given.keys() - allowed:
+            raise TypeError(f"Unexpected keyword argument {name!r}. {nearest(name, allowed)}")
+        source = data if isinstance(data, Source) else open_source(data)
+        if not given and cv is None and groups is None:
+            return source, _DEFAULTS
+        named: dict[str, Any] = {}
+        for role in ("weights", "freq_weights", "time", "panel"):
+            if given.get(role) is not None:
+                if role in ("time", "panel"):
+                    require_memory(source, "time= and panel=")
+                source, named[role] = attach(source, given[role], role)
+        source, cluster = _attach_all(source, given.get("cluster"), "cluster")
+        source, named["groups"] = _attach_all(source, groups, "key")
+        if pd.api.types.is_scalar(cv) and not isinstance(cv, str):
+            named["cv"] = None if cv is None else whole_number(cv, "cv", 2)
+        else:
+            scheme = cv if isinstance(cv, Scheme) else given_scheme(cv)
+            source, named["cv"], columns = scheme.bound(source)
+            named["cv_columns"] = tuple(columns)
+        errors = _standard_errors(given.get("cov_type"), cluster, given.get("maxlags"))
+        missing = one_of(given.get("missing", "drop"), "missing", ("drop", "raise"))
+        keywords = {name: given[name] for name in given if name in ESTIMATOR_KEYWORDS}
+        return source, cls(errors=errors, missing=missing, **named).estimating(keywords)
+
+    def estimating(self, keywords: Mapping[str, Any]) -> "Options":
+        """The same options, with the estimator that these further keywords ask for."""
+        if not keywords:
+            return self
+        keywords = {**self.keywords, **keywords}
+        estimator = _estimator(keywords)
+        estimator.check(weighted=self.weights is not None)
+        if self.errors.kind not in estimator.cov_types:
+            asked = "cluster=" if self.errors.cluster else f"cov_type={self.errors.kind!r}"
+            raise OptionError(
+                f"{asked} has no valid formula under {estimator.method}. Drop one of them."
+            )
+        return replace(self, estimator=estimator, keywords=keywords)
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that options name, which `.` leaves out."""
+        return [*self._row_inputs, *filter(None, (self.time, self.panel))]
+
+    @property
+    def _row_inputs(self) -> list[str]:
+        names = (
+            self.weights,
+            self.freq_weights,
+            *self.errors.cluster,
+            *self.groups,
+            *self.cv_columns,
+        )
+        return [name for name in names if name is not None]
+
+    def bind(self, text: str, source: Source, scope: Mapping[str, Any]) -> Formula:
+        """A formula's text, with its names resolved against the source and the caller's scope."""
+        return self.estimator.bind(text, schema_of(source), scope, set(self.columns))
+
+    def scheme(self, formulas: Sequence[Formula]) -> Scheme | None:
+        """What `cv=` means for these formulas."""
+        return self.folds(self.cv, formulas) if isinstance(self.cv, int) else self.cv
+
+    def inner_scheme(self, formulas: Sequence[Formula]) -> Scheme:
+        """How to split rows for a choice that a fit makes for itself, if `cv=` does not serve."""
+        own = self.cv.inner() if isinstance(self.cv, Scheme) else None
+        return own or self.folds(5, formulas)
+
+    def folds(self, count: int, formulas: Sequence[Formula]) -> Scheme:
+        """So many folds: forward ones if time matters, else random ones."""
+        timed = self.time is not None or any(formula.temporal for formula in formulas)
+        return Forward(count) if timed else KFold(count)
+
+    def needed(self, formulas: Sequence[Formula]) -> list[str]:
+        """The columns that must be read."""
+        used = (name for formula in formulas for name in formula.columns)
+        return list(dict.fromkeys((*used, *self.columns)))
+
+    def rows(
+        self, source: Source, *formulas: Formula, windows: bool = False, vetted: bool = False
+    ) -> Rows:
+        """The rows that all the formulas can use. `vetted` ones are part of some that passed."""
+        inputs = *learn.known_inputs(formulas), *map(Column, self._row_inputs)
+        selection = Selection(
+            inputs=tuple(dict.fromkeys(inputs)),
+            weights=None if self.weights is None else Column(self.weights),
+            copies=None if self.freq_weights is None else Column(self.freq_weights),
+            refuse_missing=self.missing == "raise",
+            vetted=vetted,
+            code=() if isinstance(source, Frame) else learn.known_code(formulas),
+        )
+        timing = self._timing(source, formulas, windows)
+        return Rows.open(source, self.needed(formulas), selection, timing)
+
+    def _timing(self, source: Source, formulas: Sequence[Formula], windows: bool) -> Timing | None:
+        """How to put the rows in time order, if anything depends on that."""
+        nodes = [node for formula in formulas if formula.temporal for node in formula.nodes]
+        if nodes or windows:
+            require_memory(source, "Windows" if windows else "Terms such as lag() and trend()")
+        if self.freq_weights and (nodes or self.errors.kind == "HAC"):
+            raise OptionError(
+                "freq_weights= does not combine with time series terms or HAC errors: copies of a "
+                "row would share its time. Use weights=."
+            )
+        asked = self.time or self.panel or self.errors.kind == "HAC"
+        if not (nodes or windows or asked or isinstance(self.cv, Forward)):
+            return None
+        distinct = windows or any(calls(node, _COUNTING) for node in nodes)
+        farthest = max(map(reach, nodes), default=0)
+        return Timing(time=self.time, panel=self.panel, reach=farthest, distinct=distinct)
+
+
+_DEFAULTS = Options()
+
+
+def require_memory(source: Source, who: str) -> None:
+    if not isinstance(source, Frame):
+        raise OptionError(
+            f"{who} need the rows in memory, to put them in order. Load the columns, or compute "
+            "the lags first."
+        )
+
+
+def _attach_all(source: Source, value: Any, role: str) -> tuple[Source, tuple[str, ...]]:
+    """One or a few columns, each given as a name or as values for every row."""
+    several = isinstance(value, list | tuple) and len(value) <= 8
+    names = []
+    for i, one in enumerate(value if several else [] if value is None else [value]):
+        source, name = attach(source, one, role if i == 0 else f"{role} {i + 1}")
+        names.append(name)
+    return source, tuple(dict.fromkeys(names))
+
+
+def _standard_errors(cov_type: Any, cluster: tuple[str, ...], maxlags: Any) -> StandardErrors:
+    if str(cov_type).lower() in _CALLED_ROBUST:
+        raise OptionError(
+            f"cov_type={cov_type!r} could mean several things. Write 'HC1' for Stata's robust "
+            "errors, 'HC3' for those of R's sandwich, or give cluster=."
+        )
+    default = "cluster" if cluster else "nonrobust"
+    kind = default if cov_type is None else one_of(cov_type, "cov_type", COV_TYPES)
+    if kind == "cluster" and not cluster:
+        raise OptionError("cov_type='cluster' needs the column to cluster by. Give cluster=.")
+    if cluster and kind != "cluster":
+        raise OptionError(
+            f"cov_type={kind!r} takes the rows as independent, and cluster= does not. For "
+            "clustered errors, which allow unequal variances too, give cluster= alone."
+        )
+    if (kind == "HAC") != (maxlags is not None):
+        raise OptionError("cov_type='HAC' and maxlags= go together. Give both or neither.")
+    if len(cluster) > 2:
+        raise OptionError("cluster= takes one or two columns.")
+    lags = None if maxlags is None else whole_number(maxlags, "maxlags", 0)
+    return StandardErrors(kind, cluster, lags)
+
+
+def _estimator(keywords: Mapping[str, Any]) -> Estimator:
+    """The estimator that some keywords ask for. One that asks for nothing is left out."""
+
+    def is_idle(name: str, value: Any) -> bool:
+        plain = {"ridge": [0], "loss": ["squared", ""], "constraints": [[], ()]}.get(name, [])
+        return value is None or (
+            isinstance(value, int | float | str | list | tuple) and value in plain
+        )
+
+    given = {name: value for name, value in keywords.items() if not is_idle(name, value)}
+    if not given:
+        return LeastSquares()
+    for kind in ESTIMATORS:
+        if given.keys() <= set(kind.keywords):
+            return kind.from_keywords(**given)
+    first, *others = sorted(f"{name}=" for name in given)
+    raise OptionError(f"{first} does not combine with {' and '.join(others)}. Drop one of them.")

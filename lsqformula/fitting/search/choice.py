@@ -1,0 +1,265 @@
+"""A search's table and its winner, and the winner's honest test error.
+
+The winner's own folds flatter it, since it won on them. So each fold makes the whole choice again
+from its training rows, and its test rows score that choice.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data.sources import Source
+from lsqformula.errors import DataError, InfeasibleError, OptionError, listing, one_of
+from lsqformula.fitting import validate
+from lsqformula.fitting.fit import fit_rows, pose
+from lsqformula.fitting.options import Options
+from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores
+from lsqformula.fitting.validate import Outcome
+from lsqformula.formula.design import Design
+from lsqformula.formula.formula import Formula
+from lsqformula.formula.learn import Learner, known_inputs
+from lsqformula.linalg.precise import Array
+from lsqformula.results.model import Model, likelihood, log_weights
+from lsqformula.results.validation import Validation
+from lsqformula.rows.rows import Rows
+from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Scheme, Split
+from lsqformula.solving.problem import HeldOut
+
+# Errors this close differ by rounding alone, and the first such candidate wins.
+_TIE = 1e-10
+# Choosing again for each row left out would take N² fits, so that choice is tested on folds.
+_FOLDS_AROUND_ONE_OUT = 10
+
+
+class Tried(NamedTuple):
+    """The candidates that a search reports, and how many it scored on the way."""
+
+    candidates: Sequence[Candidate]
+    scores: Scores
+    labels: pd.Index
+    count: int
+    changes: Sequence[str] | None = None  # how each differs from the one before
+
+
+class OneOut:
+    """Scores by leaving one row out, which leverages do better than shared Grams."""
+
+    def __init__(self, rows: Rows, options: Options) -> None:
+        self.rows, self._options = rows, options
+        self.used = self.tested = rows.count_used()
+        self.unseen = 0
+
+    def score(self, candidates: Sequence[Candidate]) -> Scores:
+        return Scores(*map(np.array, zip(*map(self._score, candidates))))
+
+    def _score(self, candidate: Candidate) -> tuple[int, float, Array, Array]:
+        try:
+            model = fit_rows(
+                candidate.formula, self.rows, replace(self._options, estimator=candidate[1])
+            )
+        except InfeasibleError:
+            return 0, np.nan, np.full((self.tested, 2), np.nan), np.full((self.tested, 3), np.nan)
+        estimate, folds = model.estimate, model.validation
+        assert folds is not None
+        self.unseen = max(self.unseen, folds.counts[1])
+        losses = np.full(self.tested, np.nan) if folds.losses is None else folds.losses
+        test = np.where(
+            folds.test[:, :1] > 0, np.column_stack([folds.test[:, 1:3], losses]), np.nan
+        )
+        return estimate.regression.rank, estimate.sums.ssr, folds.train[:, 1:3], test
+
+
+# Tries candidates with a scorer. It is run again inside each fold.
+Strategy = Callable[[Scorer | OneOut], Tried]
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A row for each candidate, the one that was chosen, and how to fit any of them."""
+
+    table: pd.DataFrame
+    winner: int
+    rule: str
+    tried: Tried
+    strategy: Strategy
+    scorer: Scorer | OneOut
+    options: Options
+    scheme: Scheme
+    tested: int  # test rows over all folds
+    unseen: int  # those with a level that their training rows lack
+
+    def fit(self, which: int, validated: bool = True) -> Model:
+        """A candidate on all the rows that it can use, with its own folds."""
+        formula, estimator = self.tried.candidates[which]
+        options = replace(self.options, estimator=estimator)
+        rows = options.rows(self.scorer.rows.source, formula)
+        return fit_rows(
+            formula, rows, options if validated or estimator.chooses else replace(options, cv=None)
+        )
+
+    def best(self) -> Model:
+        """The winner, whose validation is nested."""
+        model = self.fit(self.winner, validated=False)
+        how = "least test error" if self.rule == "min" else "the one-standard-error rule"
+        note = (
+            f"Chosen among {self.tried.count:,} candidates by {how}. Standard errors do not allow "
+            "for that; the test error does, as each fold makes the choice again."
+        )
+        return replace(model, validate=lambda: self._nested(model.estimate.design), notes=(note,))
+
+    def _nested(self, design: Design) -> Validation:
+        scorer = self.scorer
+        if isinstance(scorer, OneOut):
+            scheme = self.options.folds(
+                _FOLDS_AROUND_ONE_OUT, [c[0] for c in self.tried.candidates]
+            )
+            splits = scheme.splits(scorer.rows)
+            outcomes = [(s, fold, self._one_out_in(s, fold)) for s in splits for fold in s.folds]
+        else:
+            scheme, count = self.scheme, self.tried.scores.test.shape[1]
+            outcomes = [scorer.outcome(self._again(scorer.within(k)), k) for k in range(count)]
+        return validate.validation_of(f"{scheme}, nested", outcomes, scorer.rows, design)
+
+    def _again(self, scorer: Scorer | OneOut) -> Candidate:
+        tried = self.strategy(scorer)
+        return tried.candidates[_winner(tried.scores, self.rule, isinstance(scorer, OneOut))]
+
+    def _one_out_in(self, split: Split, fold: Fold) -> Outcome:
+        train, test = (self.scorer.rows.where(Among(split.keys, keys)) for keys in fold[1:])
+        with validate.in_fold(fold):
+            formula, estimator = self._again(OneOut(train, self.options))
+            problem = pose(formula, replace(self.options, estimator=estimator), train)
+            return validate.score_on_fold(
+                estimator.fit(problem), HeldOut(problem, test), estimator, 0
+            )
+
+
+def related(
+    source: Source, options: Options, candidates: Sequence[Candidate]
+) -> tuple[Rows, list[Candidate]]:
+    """The rows that all the candidates can use, and the candidates, each told of the others."""
+    formulas = list(dict(candidates))
+    for formula in formulas:
+        if len(formula.responses) > 1 or formula.responses[0].node != formulas[0].responses[0].node:
+            names = dict.fromkeys(name for f in (formulas[0], formula) for name, _ in f.responses)
+            raise OptionError(
+                f"Candidates must share one response, but these have {listing(names)}. Errors "
+                "on different scales cannot be compared."
+            )
+    if options.cv is None:
+        raise OptionError("Choosing a model needs cv=, such as cv=5.")
+    rows, designs = options.rows(source, *formulas), list[Design]()
+
+    def learned() -> list[Design]:
+        if not designs:
+            learner = Learner(formulas, rows, centre=False)
+            designs.extend(learner.design(formula, "sparse") for formula in formulas)
+        return designs
+
+    return rows, [Candidate(formula, estimator.among(learned)) for formula, estimator in candidates]
+
+
+def choose(
+    rows: Rows,
+    options: Options,
+    candidates: Sequence[Candidate],
+    strategy: Strategy,
+    rule: str,
+    largest: Formula | None = None,
+) -> Choice:
+    """Run a search among models that are made of the factors of some `related` candidates."""
+    rule, formulas = one_of(rule, "rule", ("min", "1se")), list(dict(candidates))
+    scheme = options.scheme(formulas)
+    assert scheme is not None
+    options, one_out = replace(options, cv=scheme), isinstance(scheme, LeaveOneOut)
+    scorer: Scorer | OneOut = (
+        OneOut(rows, options) if one_out else Scorer(candidates, rows, options, largest)
+    )
+    if not rows.lazy:  # a lazy source would need a pass to tell, and the search makes one
+        _check_shared_rows(scorer.rows, options, formulas, largest)
+    tried = strategy(scorer)
+    if rows.lazy:
+        _check_shared_rows(scorer.rows, options, formulas, largest)
+    winner = _winner(tried.scores, rule, one_out)
+    table = _table(tried, scorer)
+    return Choice(
+        table, winner, rule, tried, strategy, scorer, options, scheme, scorer.tested, scorer.unseen
+    )
+
+
+def _check_shared_rows(
+    rows: Rows, options: Options, formulas: Sequence[Formula], largest: Formula | None
+) -> None:
+    """Refuse to judge a candidate on less than half of the rows that it could use."""
+    total, missing, _ = rows.tally
+    if 2 * sum(missing.values()) <= total or 2 * (shared := rows.count_used()) >= total:
+        return
+    named = [node for node in rows.selection.inputs if node not in known_inputs(formulas)]
+    if largest is not None:
+        formulas = [largest.with_terms((), "The model without terms")]
+    for formula in formulas:
+        selection = replace(rows.selection, inputs=(*named, *known_inputs([formula])))
+        if 2 * shared < (own := replace(rows, selection=selection).count_used()):
+            worst = sorted(missing, key=missing.__getitem__, reverse=True)
+            raise DataError(
+                f"{formula.text!r} could use {own:,} rows, but all the candidates share only "
+                f"{shared:,}, as {listing(worst, 3)} have missing values. Pass missing='impute', "
+                "leave those columns out, or drop the incomplete rows first."
+            )
+
+
+def _winner(scores: Scores, rule: str, by_row: bool) -> int:
+    """The least error, or the simplest within one standard error of that."""
+    errors = scores.errors
+    if np.isnan(scores.ssr).all():
+        raise OptionError("The constraints are infeasible for every candidate. Relax one.")
+    if np.isnan(errors).all():
+        raise DataError(
+            "No candidate can predict all its test rows: a term is undefined on some of them. "
+            "Change the transform, or leave those rows out."
+        )
+    least = int(np.argmax(errors <= np.nanmin(errors) * (1 + _TIE)))
+    if rule == "min":
+        return least
+    if np.isnan(margin := _standard_errors(scores, by_row, scores.by_loss)[least]):
+        raise OptionError("rule='1se' needs at least two folds. Use cv=5.")
+    # The simplest has the fewest parameters; among those, it follows its training rows least.
+    near = np.flatnonzero(errors <= errors[least] + margin)
+    return int(near[np.lexsort((-scores.ssr[near], scores.rank[near]))[0]])
+
+
+@np.errstate(all="ignore")
+def _standard_errors(scores: Scores, by_row: bool, of_loss: bool = False) -> Array:
+    """Of each candidate's test RMS or loss, across the folds."""
+    weight, ssr, loss = scores.test.transpose(2, 0, 1)
+    values = loss / weight if of_loss else np.sqrt(ssr / weight)
+    if by_row and not of_loss:  # single rows have no RMS, so their spread goes through the root
+        values = ssr / weight / (2 * _rms(scores.test)[:, None])
+    folds = weight.shape[1]
+    return values.std(axis=1, ddof=1) / np.sqrt(folds) if folds > 1 else values[:, 0] * np.nan
+
+
+@np.errstate(all="ignore")
+def _rms(by_fold: Array) -> Array:
+    weight, ssr = by_fold.sum(axis=1).T[:2]
+    return np.sqrt(ssr / weight)
+
+
+def _table(tried: Tried, scorer: Scorer | OneOut) -> pd.DataFrame:
+    scores, by_row = tried.scores, isinstance(scorer, OneOut)
+    _, aic, bic = likelihood(scores.ssr, scorer.used, scores.rank, log_weights(scorer.rows))
+    plain = [estimator.method is None for _, estimator in tried.candidates]
+    columns = {
+        "parameters": scores.rank,
+        "train_rms": _rms(scores.train),
+        "test_rms": _rms(scores.test),
+        "test_rms_se": _standard_errors(scores, by_row),
+        **({"test_loss": scores.errors} if scores.by_loss else {}),
+        "aic": np.where(plain, aic, np.nan),
+        "bic": np.where(plain, bic, np.nan),
+    }
+    table = pd.DataFrame(columns, tried.labels)
+    return table if tried.changes is None else table.assign(change=tried.changes)

@@ -1,0 +1,253 @@
+"""Many candidates, scored on the same rows and folds from Grams that they share."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lsqformula.errors import InfeasibleError
+from lsqformula.estimators.least_squares import Estimator
+from lsqformula.fitting import validate
+from lsqformula.fitting.fit import pose
+from lsqformula.fitting.options import Options
+from lsqformula.fitting.search.batch import solve_together
+from lsqformula.fitting.search.union import Union
+from lsqformula.fitting.validate import Folds, Outcome, score_on_fold
+from lsqformula.formula.design import Design, Storage
+from lsqformula.formula.formula import Formula
+from lsqformula.formula.learn import Learner
+from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
+from lsqformula.rows import passes
+from lsqformula.rows.rows import Rows
+from lsqformula.rows.splits import Fold, Split
+from lsqformula.solving.problem import HeldOut, Problem
+
+
+class Candidate(NamedTuple):
+    """A model that may be chosen."""
+
+    formula: Formula
+    estimator: Estimator
+
+
+class Scores(NamedTuple):
+    """For each candidate: its fit on all rows, and its sums in each fold. NaN where it has none."""
+
+    rank: Array
+    ssr: Array
+    train: Array  # (candidates, folds, 2): Σw and Σwr²
+    test: Array  # (candidates, folds, 3): Σw, Σwr², and Σw·loss(r) if it has a loss of its own
+
+    @property
+    @np.errstate(all="ignore")
+    def errors(self) -> Array:
+        """What a choice goes by: the mean test loss if all have one, else the test RMS."""
+        weight, ssr, loss = self.test.sum(axis=1).T
+        return loss / weight if self.by_loss else np.sqrt(ssr / weight)
+
+    @property
+    def by_loss(self) -> bool:
+        scored = np.isfinite(self.test[:, :, 1])
+        return bool(scored.any() and np.isfinite(self.test[:, :, 2][scored]).all())
+
+
+class _Family(NamedTuple):
+    """What candidates must have in common to share a Gram."""
+
+    shares_grams: bool
+    storage: Storage
+    frame: tuple[Any, ...]  # the intercept, absorbed category and offsets
+
+
+@dataclass(eq=False)
+class SharedFolds:
+    """The folds of a union of designs. A fold that learns its design anew has its own union."""
+
+    folds: Folds
+    unions: dict[Design, Union]
+
+    @cached_property
+    def each(self) -> list[tuple[Split, Fold, HeldOut]]:
+        """Every fold, with its Grams accumulated."""
+
+        def ready(held_out: HeldOut) -> HeldOut:
+            _ = held_out.grams
+            return held_out
+
+        return self.folds.run(ready)
+
+    def union_of(self, problem: Problem) -> Union:
+        return self.unions[problem.design]
+
+
+class Scorer:
+    """Scores any candidates that are made of the factors of some formulas.
+
+    With `largest`, the first Gram holds that formula's columns, ready for any subset of them.
+    """
+
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        rows: Rows,
+        options: Options,
+        largest: Formula | None = None,
+    ) -> None:
+        self._formulas = list(dict.fromkeys(formula for formula, _ in candidates))
+        self._span_only = all(estimator.span_only for _, estimator in candidates)
+        self._absorbs = all(estimator.storage == "absorbed" for _, estimator in candidates)
+        self._learner = Learner(self._formulas, rows, self._span_only)
+        self.rows, self._options, self._largest = self._learner.scan, options, largest
+        scheme = options.scheme(self._formulas)
+        assert scheme is not None
+        self._splits = scheme.splits(self.rows)
+        self._shared: dict[_Family, SharedFolds] = {}
+        self._outer: tuple[Scorer, int] | None = None
+
+    def within(self, fold: int) -> "Scorer":
+        """The scorer for the folds inside one fold's training rows, from the same Grams."""
+        nested = copy.copy(self)
+        nested._shared, nested._outer = {}, (self, fold)
+        return nested
+
+    def score(self, candidates: Sequence[Candidate]) -> Scores:
+        families: dict[_Family, list[int]] = {}
+        family_of = {formula: self._family(formula) for formula in dict(candidates)}
+        for i, (formula, _) in enumerate(candidates):
+            families.setdefault(family_of[formula], []).append(i)
+        parts = [self._score([candidates[i] for i in own]) for own in families.values()]
+        order = np.argsort(np.concatenate(list(families.values())))
+        return Scores(*(np.concatenate(part)[order] for part in zip(*parts)))
+
+    def shared(self, candidates: Sequence[Candidate]) -> SharedFolds:
+        """The folds of a union that holds some candidates of one family."""
+        family, formulas = self._family(candidates[0].formula), list(dict(candidates))
+        if (known := self._shared.get(family)) is not None:
+            union = known.union_of(known.folds.problem)
+            if all(union.columns(formula) is not None for formula in formulas):
+                return known
+        if self._outer is not None:
+            outer = self._outer[0].shared(candidates)
+            train = outer.each[self._outer[1]][2].train
+            self._shared[family] = SharedFolds(outer.folds.within(train), outer.unions)
+            return self._shared[family]
+        unions: dict[Design, Union] = {}
+        again = partial(self._pose, formulas, family, unions)
+        problem = again(None, self._splits)
+        folds = Folds(problem, self._splits, again, family.shares_grams, self._span_only)
+        self._shared[family] = SharedFolds(folds, unions)
+        return self._shared[family]
+
+    def _family(self, formula: Formula) -> _Family:
+        storage: Storage = "absorbed" if self._absorbs else "sparse"
+        design = self._learner.design(formula, storage)
+        absorbed = design.absorbed and design.absorbed.codings[0].node
+        shares = formula.span_is_fixed if self._span_only else not formula.stateful
+        return _Family(shares, storage, (design.intercept, absorbed, design.offsets))
+
+    def _pose(
+        self,
+        formulas: Sequence[Formula],
+        family: _Family,
+        unions: dict[Design, Union],
+        rows: Rows | None,
+        splits: Sequence[Split],
+    ) -> Problem:
+        """The union's Problem on a fold's training rows, or on all rows."""
+        learner = self._learner
+        if rows is not None:
+            wanted = [*formulas, *filter(None, [self._largest])]
+            learner = Learner(wanted, rows, self._span_only)
+        union = Union(learner, formulas, family.storage, self._largest)
+        unions[union.design] = union
+        keys = splits[0].keys if splits and family.shares_grams else None
+        problem = Problem(
+            union.design, union.rows, keys, splits, scheme=self._options.inner_scheme(formulas)
+        )
+        if self._span_only:  # the basis that the widest candidate needs serves those nested in it
+            every = (union.columns(formula) for formula in (*formulas, self._largest) if formula)
+            problem.solve(max((c for c in every if c is not None), key=len, default=None))
+        return problem
+
+    def _score(self, candidates: Sequence[Candidate]) -> Scores:
+        """Candidates of one family: in batches, and one by one whatever those leave in doubt."""
+        shared = self.shared(candidates)
+        whole = shared.folds.problem
+        folds = [held_out for *_, held_out in shared.each]
+        problems = [*(held_out.train for held_out in folds), whole]
+        grams = [*(held_out.grams for held_out in folds), (whole.gram, whole.gram)]
+        unions = list(map(shared.union_of, problems))
+        columns = {u: [u.columns(formula) for formula, _ in candidates] for u in set(unions)}
+        ridges = [estimator.ridge_weight for _, estimator in candidates]
+        rank, train, test = solve_together(problems, grams, [columns[u] for u in unions], ridges)
+        weights = np.array([[gram.cross[0, 0, 0] for gram in pair] for pair in grams])
+        sums = np.full((len(candidates), len(problems), 3), np.nan)
+        sums[:, :, 0], sums[:, :, 1] = weights[:, 1], test
+
+        def alone(i: int, k: int) -> None:
+            formula, estimator = candidates[i]
+            part, index = unions[k].part(problems[k], formula, estimator.chooses)
+            try:
+                estimate = estimator.fit(part)
+            except InfeasibleError:
+                return
+            rank[i, k], train[i, k] = estimate.regression.rank, estimate.sums.ssr
+            if k == len(folds):
+                return
+            if index is not None and estimator.loss is None and estimate.design is part.design:
+                sums[i, k, 1] = folds[k].squares(
+                    unions[k].widened(estimate.regression.residual, index)
+                )
+                return
+            score = score_on_fold(estimate, HeldOut(part, folds[k].rows), estimator, 0).score
+            if score.sums.rows == score.tested:
+                sums[i, k] = score.sums.weight, score.sums.ssr, score.loss
+
+        def in_fold(i: int, k: int) -> None:
+            if k == len(folds):
+                return alone(i, k)
+            with validate.in_fold(shared.each[k][1]):
+                return alone(i, k)
+
+        for i in np.flatnonzero(np.isnan(train).any(axis=1)):
+            jobs = [partial(in_fold, i, k) for k in np.flatnonzero(np.isnan(train[i]))]
+            passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
+        by_fold = np.stack(np.broadcast_arrays(weights[:-1, 0], train[:, :-1]), axis=2)
+        return Scores(rank[:, -1], train[:, -1], by_fold, sums[:, :-1])
+
+    def outcome(self, candidate: Candidate, fold: int) -> tuple[Split, Fold, Outcome]:
+        """One candidate, fitted on a fold's training rows and scored on its test rows."""
+        (formula, estimator), shared = candidate, self.shared([candidate])
+        split, label, held_out = shared.each[fold]
+        with validate.in_fold(label):
+            part = shared.union_of(held_out.train).part(held_out.train, formula, estimator.chooses)[
+                0
+            ]
+            found = score_on_fold(estimator.fit(part), HeldOut(part, held_out.rows), estimator, 0)
+        if held_out.merged is not None and (formula.stateful or part.design.centred_powers):
+            again = partial(pose, formula, replace(self._options, estimator=estimator))
+            found = found._replace(refit=partial(validate.refit, estimator, again, part.rows))
+        return split, label, found
+
+    @property
+    def unseen(self) -> int:
+        """How many test rows have a level that their training rows lack, in the widest union."""
+        counts = [
+            sum(h.mean_levels.count(h.rows) for *_, h in shared.each if h.mean_levels is not None)
+            for shared in self._shared.values()
+        ]
+        return max(counts, default=0)
+
+    @property
+    def tested(self) -> int:
+        """How many test rows there are, over all folds."""
+        return sum(int(h.grams[1].count[0]) for *_, h in next(iter(self._shared.values())).each)
+
+    @property
+    def used(self) -> int:
+        """How many rows the candidates share."""
+        return int(next(iter(self._shared.values())).folds.problem.gram.count[0])

@@ -1,0 +1,302 @@
+"""The fold engine, which serves `fit`, `compare`, `tune` and `select`.
+
+Each fold equals a refit on its training rows. A sum of Grams stands in where that is exact.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import limits
+from lsqformula.errors import LimitError, LsqError, OptionError
+from lsqformula.estimators.least_squares import Estimator
+from lsqformula.fitting import leave_one_out
+from lsqformula.formula.design import Design
+from lsqformula.formula.evaluate import Table
+from lsqformula.formula.formula import Formula
+from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
+from lsqformula.results.validation import Validation
+from lsqformula.rows import passes
+from lsqformula.rows.labels import count_by_key
+from lsqformula.rows.rows import Rows, entangled
+from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Scheme, Split
+from lsqformula.solving import rowwise, unseen
+from lsqformula.solving.estimate import Estimate, Sums, misplaces_powers
+from lsqformula.solving.problem import HeldOut, Problem
+from lsqformula.solving.rowwise import Score
+
+T = TypeVar("T")
+# Learns a design anew on some rows, which have these folds within them.
+Pose = Callable[[Rows, Sequence[Split]], Problem]
+# How many folds share their passes over a lazy source, if their Grams fit in memory together.
+_AT_ONCE = 16
+
+
+def shares_grams(formula: Formula, estimator: Estimator) -> bool:
+    """Whether a fold's errors can come from the columns that were learned on all rows."""
+    return formula.span_is_fixed if estimator.span_only else not formula.stateful
+
+
+@dataclass(eq=False)
+class Folds:
+    """The folds of a Problem, each as a training Problem and its held-out rows.
+
+    With `shared`, a fold takes its Grams from the problem's, unless it lacks levels that matter
+    or `accepts` refuses it. Otherwise `pose` learns its design anew.
+    """
+
+    problem: Problem
+    splits: Sequence[Split]
+    pose: Pose
+    shared: bool
+    span_only: bool
+    accepts: Callable[[Problem], bool] | None = None
+    nested: bool = False  # whether these lie within another fold, where some may be empty
+
+    def run(self, job: Callable[[HeldOut], T]) -> list[tuple[Split, Fold, T]]:
+        """Do a job for each fold. On a lazy source, the folds share their passes."""
+        if self.problem.design.entangled:
+            raise entangled(self.problem.design.entangled[0], "cv=")
+        results: list[tuple[Split, Fold, T]] = []
+        step = 1
+        if self.problem.rows.lazy:
+            step = min(_AT_ONCE, max(limits.GRAM_CELLS // 8 // self.problem.shape.columns**2, 1))
+        for split in self.splits:
+            whole = self.problem.by(split.keys) if self.shared else self.problem
+            folds = self._filled(whole, split)
+            for some in (folds[start : start + step] for start in range(0, len(folds), step)):
+                jobs = [
+                    partial(self._one, job, split, f, self._merged(whole, split, f)) for f in some
+                ]
+                found = passes.together(jobs) if step > 1 else [jobs[0]()]
+                results += [(split, fold, result) for fold, result in zip(some, found)]
+        return results
+
+    def within(self, train: Problem) -> "Folds":
+        """The folds inside one fold's training Problem."""
+        return replace(self, problem=train, splits=train.inner_splits(), nested=True)
+
+    def _filled(self, whole: Problem, split: Split) -> list[Fold]:
+        """The split's folds, which must have rows on both sides."""
+        if whole.keys is not split.keys:
+            counts = count_by_key(whole.rows, split.keys)
+        else:
+            counts = whole.keyed.count
+        for fold in () if self.nested else split.folds:
+            for side, keys in (("training", fold.train), ("test", fold.test)):
+                if not counts[keys].any():
+                    raise OptionError(
+                        f"Fold {fold.label} of cv= has no usable {side} rows. Use fewer folds, or "
+                        "another split."
+                    )
+        return [
+            f
+            for f in split.folds
+            if not self.nested or counts[f.train].any() * counts[f.test].any()
+        ]
+
+    def _merged(self, whole: Problem, split: Split, fold: Fold) -> HeldOut | None:
+        """The fold from sums of Grams, or None if only a refit is exact."""
+        if not self.shared:
+            return None
+        held_out = whole.held_out(split, fold)
+        train = held_out.train
+        with in_fold(fold):
+            exact = train.has_every_level or (
+                self.span_only and unseen.keeps_coding(train.design, train.level_counts)
+            )
+            return held_out if exact and (self.accepts is None or self.accepts(train)) else None
+
+    def _one(
+        self, job: Callable[[HeldOut], T], split: Split, fold: Fold, merged: HeldOut | None
+    ) -> T:
+        with in_fold(fold):
+            return job(merged or self.refitted(split, fold))
+
+    def refitted(self, split: Split, fold: Fold) -> HeldOut:
+        """The fold with a design of its own, learned from its training rows."""
+        rows = self.problem.rows
+        inner = [split.within(fold)] if len(split.folds) <= _AT_ONCE**2 else []
+        train = self.pose(rows.where(Among(split.keys, fold.train)), [s for s in inner if s.folds])
+        return HeldOut(train, rows.where(Among(split.keys, fold.test)), self.problem.design)
+
+
+@contextmanager
+def in_fold(fold: Fold) -> Iterator[None]:
+    """Name the fold in any error."""
+    try:
+        yield
+    except LimitError:
+        raise
+    except LsqError as error:
+        raise type(error)(f"In fold {fold.label}: {error}") from error.__cause__
+
+
+class Outcome(NamedTuple):
+    """What one fold gave."""
+
+    estimate: Estimate
+    fallback: Estimate | None  # predicts the test rows that the estimate cannot
+    rows: Rows  # the test rows
+    score: Score
+    refit: Callable[[], Estimate] | None = None  # gives θ in the fold's own basis, if that differs
+
+
+def score_on_fold(
+    estimate: Estimate, held_out: HeldOut, estimator: Estimator, aliased: int
+) -> Outcome:
+    """Score a fold's estimate on its test rows: from their Gram if that is known, else by a pass.
+
+    `aliased` columns are so on all rows, and leave no test row undetermined.
+    """
+    if estimate.design is not held_out.train.design:
+        held_out = HeldOut(
+            held_out.train.with_design(estimate.design), held_out.rows, held_out.full
+        )
+    regression, test, fallback = estimate.regression, held_out.merged, None
+    means = held_out.mean_levels
+    if means is not None or len(regression.aliased) > aliased * (test is not None):
+        fallback = unseen.for_every_row(estimate, means)
+    if test is None or fallback is not None or estimator.loss is not None:
+        score = rowwise.score(estimate, held_out.rows, fallback, estimator.loss)
+    else:
+        sums = Sums.of(test.design, test.gram, test.squares(regression.residual))
+        score = Score(sums, sums.rows)
+    return Outcome(_light(estimate), fallback and _light(fallback), held_out.rows, score)
+
+
+def _light(estimate: Estimate) -> Estimate:
+    """Without the root, which predictions do not need and which is large for wide models."""
+    regression = estimate.regression
+    if regression.root.matrix.size < 10_000 and regression.absorber is None:
+        return estimate
+    return replace(
+        estimate, regression=replace(regression, root=regression.root.pick(np.arange(0)))
+    )
+
+
+def cross_validate(
+    formula: Formula,
+    estimator: Estimator,
+    problem: Problem,
+    full: Estimate,
+    scheme: Scheme,
+    pose: Pose,
+) -> Validation:
+    """Fit and score every fold of one model. `full` is its estimate on all rows."""
+    if isinstance(scheme, LeaveOneOut):
+        if leave_one_out.is_exact(formula, estimator, full):
+            return leave_one_out.validate(formula, estimator, problem, full, pose)
+        problem = Problem(
+            problem.design, problem.rows, None, scheme.splits(problem.rows), scheme=problem.scheme
+        )
+    shared, rebased = shares_grams(formula, estimator), bool(formula.stateful)
+
+    def accepts(train: Problem) -> bool:
+        """A fold's own polynomials may need more distinct values than it has."""
+        return train.regression.rank == full.regression.rank or not (
+            rebased or misplaces_powers(train.design, train.regression)
+        )
+
+    check = accepts if rebased or problem.design.centred_powers else None
+    folds = Folds(problem, problem.splits, pose, shared, estimator.span_only, check)
+
+    def job(held_out: HeldOut) -> Outcome:
+        train, aliased = held_out.train, len(full.regression.aliased)
+        outcome = score_on_fold(estimator.fit(train), held_out, estimator, aliased)
+        if rebased and held_out.merged is not None:
+            return outcome._replace(refit=partial(refit, estimator, pose, train.rows))
+        return outcome
+
+    return validation_of(scheme, folds.run(job), problem.rows, full.design)
+
+
+def refit(estimator: Estimator, pose: Pose, rows: Rows) -> Estimate:
+    return estimator.fit(pose(rows, ()))
+
+
+def validation_of(
+    scheme: Scheme | str, folds: Sequence[tuple[Split, Fold, Outcome]], rows: Rows, design: Design
+) -> Validation:
+    """The folds' outcomes as one record, with θ under a design's names."""
+    scores, later = [outcome.score for *_, outcome in folds], _Later(folds, rows, design)
+    losses = np.array([score.loss for score in scores])
+    return Validation(
+        scheme=str(scheme),
+        labels=pd.Index([fold.label for _, fold, _ in folds], name="fold"),
+        train=np.array([outcome.estimate.sums for *_, outcome in folds]),
+        test=np.array([score.sums for score in scores]),
+        tested=np.array([score.tested for score in scores]),
+        unseen=np.array([score.unseen for score in scores]),
+        absolutes=later.absolutes,
+        losses=None if np.isnan(losses).all() else losses,
+        thetas=later.thetas,
+        predict=later.predictions,
+        by_row=isinstance(scheme, LeaveOneOut),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Later:
+    """The results that need another pass over the rows, which is made on first use."""
+
+    folds: Sequence[tuple[Split, Fold, Outcome]]
+    rows: Rows
+    design: Design
+
+    @cached_property
+    def _passed(self) -> tuple[Array, list[Estimate]]:
+        def absolute(outcome: Outcome) -> float:
+            if not np.isnan(outcome.score.absolute):
+                return outcome.score.absolute
+            return rowwise.score(outcome.estimate, outcome.rows).absolute
+
+        def own(fold: Fold, outcome: Outcome) -> Estimate:
+            with in_fold(fold):
+                return outcome.refit() if outcome.refit else outcome.estimate
+
+        found: list[Any] = []
+        for start in range(0, len(self.folds), _AT_ONCE):
+            jobs: list[Callable[[], Any]] = []
+            for _, fold, outcome in self.folds[start : start + _AT_ONCE]:
+                jobs += [partial(absolute, outcome), partial(own, fold, outcome)]
+            found += passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
+        return np.array(found[::2]), found[1::2]
+
+    def absolutes(self) -> Array:
+        return self._passed[0]
+
+    def thetas(self) -> Array:
+        estimates = [outcome.estimate for *_, outcome in self.folds if outcome.refit is None]
+        if len(estimates) < len(self.folds):
+            estimates = self._passed[1]
+        return np.array([estimate.theta_under(self.design) for estimate in estimates])
+
+    def predictions(self) -> Any:
+        """Each row's out-of-fold prediction, with a column for each split that tests it."""
+        keys = list(dict.fromkeys(split.keys for split, *_ in self.folds))
+        parts = [
+            (keys.index(split.keys), outcome.rows.selection, outcome.estimate, outcome.fallback)
+            for split, _, outcome in self.folds
+        ]
+
+        def task(table: Table) -> Array:
+            out = np.full((len(keys), table.size), np.nan)
+            for column, selection, estimate, fallback in parts:
+                keep = selection.mask(table)
+                np.copyto(
+                    out[column], rowwise.predicted(estimate, fallback, table, keep), where=keep
+                )
+            return out
+
+        if len(keys) == 1:
+            return self.rows.by_row(task, "prediction", {})
+        frame = self.rows.by_row(task, list(range(1, len(keys) + 1)), {})
+        once = not self.rows.lazy and frame.count(axis=1).max() <= 1
+        return frame.max(axis=1).rename("prediction") if once else frame

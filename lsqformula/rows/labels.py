@@ -1,0 +1,89 @@
+"""Numbering rows by the values of columns: groups, clusters, or folds given as labels."""
+
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data import dtypes
+from lsqformula.data.dtypes import Array
+from lsqformula.errors import check_limit
+from lsqformula.formula import levels as design_levels
+from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.expression import Column, Node
+from lsqformula.rows.rows import Rows
+from lsqformula.rows.splits import Keys
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The combinations of values that occur, in sorted order."""
+
+    nodes: tuple[Node, ...]
+    levels: tuple[pd.Index, ...]
+    combinations: pd.Index | None = None  # of mixed-radix codes, when there are several columns
+
+    @classmethod
+    def learn(cls, rows: Rows, names: Sequence[str]) -> "Labels":
+        rows.first_rows(1)  # which explains it if there are none
+        nodes: list[Node] = [Column(name) for name in names]
+        seen = design_levels.seen_levels(rows, nodes)
+        crossed = cls(tuple(nodes), tuple(seen[node].levels() for node in nodes))
+        if len(nodes) == 1:
+            return crossed
+        what = f"The keys {names} have {{}} combinations"
+        check_limit(crossed.count, 2**62, what, "Join them into one column.")
+
+        def distinct(batches: Iterator[Batch]) -> Array:
+            parts = [pd.unique(batch.of(crossed.of(batch.table))) for batch in batches]
+            return np.unique(np.concatenate(parts))
+
+        found = rows.reduce(distinct, np.union1d, sys.maxsize)
+        return cls(crossed.nodes, crossed.levels, pd.Index(found))
+
+    @property
+    def count(self) -> int:
+        if self.combinations is None:
+            return math.prod(map(len, self.levels))
+        return len(self.combinations)
+
+    @property
+    def index(self) -> pd.Index:
+        names = [node.name for node in self.nodes if isinstance(node, Column)]
+        if self.combinations is None:
+            return self.levels[0].rename(names[0])
+        codes = np.unravel_index(self.combinations, [len(levels) for levels in self.levels])
+        return pd.MultiIndex(self.levels, codes, names=names)
+
+    def of(self, table: Table) -> Array:
+        if len(self.nodes) == 1:
+            return table.codes(self.nodes[0], self.levels[0])
+        return table.cached(self, lambda: self._crossed(table))
+
+    def _crossed(self, table: Table) -> Array:
+        total, known = np.zeros(table.size, np.int64), np.ones(table.size, bool)
+        for node, levels in zip(self.nodes, self.levels):
+            codes = table.codes(node, levels)
+            total, known = total * len(levels) + codes, known & (codes >= 0)
+        total[~known] = -1
+        return (
+            total
+            if self.combinations is None
+            else dtypes.positions(pd.Index(total), self.combinations)
+        )
+
+
+def count_by_key(rows: Rows, keys: Keys) -> Array:
+    """How many rows in use each key has."""
+
+    def task(batches: Iterator[Batch]) -> Array:
+        counts = (
+            np.bincount(batch.of(keys.of(batch.table)), None, keys.count) for batch in batches
+        )
+        return reduce(np.add, counts)
+
+    return rows.reduce(task, np.add, 65_536)

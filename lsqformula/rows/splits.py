@@ -1,0 +1,263 @@
+"""Splits for validation. A split gives each row a key, and says which keys train and test.
+
+It knows nothing of models. A `Scheme` is a value for `cv=`, which makes the splits of any rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import limits
+from lsqformula.data.dtypes import Array
+from lsqformula.data.sources import Source
+from lsqformula.errors import OptionError, check_limit
+from lsqformula.formula.evaluate import Table
+from lsqformula.rows.rows import Rows
+
+# Random keys are dealt to this many rows at a time, so a partition can find its own.
+_STRATUM = 1 << 16
+
+
+class Keys(Protocol):
+    """Numbers the rows in use from 0 to `count - 1`."""
+
+    @property
+    def count(self) -> int: ...
+
+    def of(self, table: Table) -> Array: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffled:
+    """Random keys that depend only on the seed, the row count and a row's position.
+
+    Rows are cut into strata, which are dealt one shuffled pattern, turned by a random amount.
+    With `share`, that share of the rows has key 1.
+    """
+
+    rows: int
+    count: int
+    seed: tuple[int, ...]
+    share: float | None = None
+
+    def of(self, table: Table) -> Array:
+        size = _STRATUM + -_STRATUM % self.count
+
+        def dealt() -> Array:
+            first, last = table.start // size, (table.start + max(table.size, 1) - 1) // size
+            keys = np.concatenate([self._stratum(s * size, size) for s in range(first, last + 1)])
+            return keys[table.start - first * size :][: table.size]
+
+        return table.cached(self, dealt)
+
+    def _stratum(self, start: int, size: int) -> Array:
+        stop = min(start + size, self.rows)
+        tested = None
+        if self.share is not None:
+            tested = round(self.share * stop) - round(self.share * start)
+        turn = np.random.default_rng([*self.seed, start]).integers(size) if start else 0
+        return np.roll(_pattern(max(stop - start, 0), self.count, self.seed, tested), turn)
+
+
+@lru_cache(maxsize=32)
+def _pattern(size: int, count: int, seed: tuple[int, ...], tested: int | None) -> Array:
+    ranks = np.random.default_rng(seed).permutation(size)
+    return (ranks % count if tested is None else ranks < tested).astype(np.min_scalar_type(count))
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """Keys for consecutive ranges of positions, or of moments in time."""
+
+    starts: Array
+    timed: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.starts)
+
+    def of(self, table: Table) -> Array:
+        def numbered() -> Array:
+            keys = np.arange(self.count, dtype=np.min_scalar_type(self.count))
+            if self.timed and table.clock:
+                return keys[self.starts.searchsorted(table.clock.moments, "right") - 1]
+            starts = (self.starts - table.start).clip(0, table.size)
+            return keys.repeat(np.diff(starts, append=table.size))
+
+        return table.cached(self, numbered)
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped:
+    """Keys looked up from other keys, or from positions."""
+
+    lookup: Array
+    count: int
+    inner: Keys | None = None
+
+    def of(self, table: Table) -> Array:
+        if self.inner is None:
+            return self.lookup[table.start : table.start + table.size]
+        inner = self.inner
+        return table.cached(self, lambda: self.lookup.take(inner.of(table), mode="clip"))
+
+
+@dataclass(frozen=True, eq=False)
+class Among:
+    """The filter that keeps the rows of some keys."""
+
+    keys: Keys
+    chosen: Array
+
+    def __call__(self, table: Table) -> Array:
+        keys = self.keys.of(table)
+        for wanted, marked in ((True, self.chosen), (False, ~self.chosen)):
+            if np.count_nonzero(marked) == 1:
+                return (keys == int(marked.argmax())) == wanted
+        return self.chosen.take(keys, mode="clip")
+
+
+class Fold(NamedTuple):
+    """Which keys train and which test, as masks."""
+
+    label: Hashable
+    train: Array
+    test: Array
+
+
+class Split(NamedTuple):
+    """Keys for the rows, and the folds that are made of them."""
+
+    keys: Keys
+    folds: list[Fold]
+
+    def within(self, outer: Fold) -> "Split":
+        """The other folds, cut down to one fold's training rows, for a choice made on those."""
+        inner = (Fold(f.label, f.train & outer.train, f.test & outer.train) for f in self.folds)
+        return Split(self.keys, [fold for fold in inner if fold.train.any() and fold.test.any()])
+
+
+def check_folds(count: int) -> None:
+    remedy = "Use fewer, such as cv=10, or lsq.leave_one_out()."
+    check_limit(count, limits.REFIT_FOLDS, "The validation has at least {} folds", remedy)
+
+
+def each_key(keys: Keys, labels: Sequence[Hashable]) -> Split:
+    """Each key in turn is the test set."""
+    check_folds(keys.count)
+    tests = np.eye(keys.count, dtype=bool)
+    return Split(keys, [Fold(label, ~test, test) for label, test in zip(labels, tests)])
+
+
+def one_fold(keys: Keys, label: Hashable = 1) -> Split:
+    """Key 0 trains and key 1 tests."""
+    every = np.arange(keys.count)
+    return Split(keys, [Fold(label, every == 0, every == 1)])
+
+
+def check_enough(have: int, folds: int, what: str) -> None:
+    if have < folds:
+        raise OptionError(f"cv= asks for {folds:,} folds of only {have:,} {what}. Use fewer folds.")
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme(ABC):
+    """A value for `cv=`."""
+
+    def bound(self, source: Source) -> tuple[Source, "Scheme", list[str]]:
+        """The source and scheme with any values for each row attached, and the columns used."""
+        return source, self, []
+
+    @abstractmethod
+    def splits(self, rows: Rows) -> list[Split]: ...
+
+    def inner(self) -> "Scheme | None":
+        """A scheme like this one for some training rows, or None if the default will do."""
+        return None
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+
+@dataclass(frozen=True, eq=False)
+class KFold(Scheme):
+    """Balanced folds of rows, each of which is the test set in turn."""
+
+    k: int
+    seed: int = 0
+    shuffle: bool = True
+    repeats: int = 1
+
+    def splits(self, rows: Rows) -> list[Split]:
+        return self.dealt(rows.count(), "rows")
+
+    def dealt(self, size: int, what: str) -> list[Split]:
+        """The splits of so many rows, or groups."""
+        check_enough(size, self.k, what)
+        check_folds(self.k * self.repeats)
+        splits, folds = [], np.arange(self.k)
+        for repeat in range(self.repeats):
+            keys: Keys = Shuffled(size, self.k, (self.seed, repeat))
+            if not self.shuffle:
+                keys = Intervals(folds * (size // self.k) + np.minimum(folds, size % self.k))
+            splits.append(each_key(keys, range(repeat * self.k + 1, (repeat + 1) * self.k + 1)))
+        return splits
+
+    def inner(self) -> Scheme:
+        return replace(self, k=max(self.k, 5), seed=self.seed + 1, repeats=1)
+
+    def __str__(self) -> str:
+        return self.described("")
+
+    def described(self, of: str) -> str:
+        repeated = f", repeated {self.repeats} times" if self.repeats > 1 else ""
+        return f"{self.k} {'random' if self.shuffle else 'consecutive'} folds{of}{repeated}"
+
+
+@dataclass(frozen=True, eq=False)
+class Holdout(Scheme):
+    """One random test set."""
+
+    share: float
+    seed: int = 0
+
+    def splits(self, rows: Rows) -> list[Split]:
+        return [one_fold(Shuffled(rows.count(), 2, (self.seed, 0), self.share))]
+
+    def __str__(self) -> str:
+        return f"a random {100 * self.share:g}% held out"
+
+
+@dataclass(frozen=True, eq=False)
+class LeaveOneOut(Scheme):
+    """Each row is the test set in turn."""
+
+    def splits(self, rows: Rows) -> list[Split]:
+        positions, labels = self.positions(rows)
+        what = "This model must be refitted for each row left out, and there are {}"
+        check_limit(len(positions), limits.REFIT_FOLDS, what, "Use cv=10.")
+        lookup = np.zeros(rows.count(), np.int32)
+        lookup[positions] = np.arange(len(positions))
+        return [each_key(Mapped(lookup, len(positions)), labels)]
+
+    @staticmethod
+    def positions(rows: Rows) -> tuple[Array, pd.Index]:
+        """The positions of the rows in use, and the numbers of their folds."""
+        if rows.lazy:
+            raise OptionError(
+                "leave_one_out has a fold for each row, so it needs data in memory. Use cv=10."
+            )
+        if rows.selection.copies is not None:
+            raise OptionError("leave_one_out does not combine with freq_weights=. Use cv=10.")
+        mask = rows.selection.mask(rows.head)
+        positions = np.arange(rows.count()) if mask is None else np.flatnonzero(mask)
+        check_enough(len(positions), 2, "row")
+        return positions, pd.RangeIndex(1, len(positions) + 1)
+
+    def __str__(self) -> str:
+        return "leaving one row out"

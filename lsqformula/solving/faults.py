@@ -1,0 +1,59 @@
+"""Finding the column or term to blame when a Gram or a prediction is not finite."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lsqformula.errors import DataError
+from lsqformula.formula.design import Design
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.expression import Column, column_names
+from lsqformula.formula.statistics import not_finite
+from lsqformula.rows.rows import Rows
+
+
+class Culprit(NamedTuple):
+    """A column or term that is not finite. Columns sort first, as they are the deeper cause."""
+
+    is_term: bool
+    name: str
+
+
+def spoiled(design: Design, batch: Batch, targets: bool = True) -> Counter[Culprit]:
+    """How many rows are not finite, by column and by term."""
+    parts = [*(design.responses if targets else ()), *design.offsets]
+    terms = dict(parts) | {c.name: c.node for c in design.codings if c.levels is None}
+    counts = Counter[Culprit]()
+    for name in column_names(*terms.values()):
+        if design.kinds[name] == "number":
+            counts[Culprit(False, name)] = int(np.isinf(batch.evaluate(Column(name))).sum())
+    for name, node in terms.items():
+        finite = np.isfinite(np.atleast_2d(batch.evaluate(node))).all(axis=0)
+        counts[Culprit(True, name)] = int(np.count_nonzero(~finite))
+    return +counts
+
+
+def explain(counts: Counter[Culprit]) -> DataError:
+    """The error that names the deepest cause."""
+    if not counts:
+        return DataError(
+            "The squares of a term overflow float64. Rescale the largest columns or weights."
+        )
+    culprit = min(counts)
+    if culprit.is_term:
+        return DataError(f"In the term {culprit.name}: {not_finite(counts[culprit])}")
+    return DataError(
+        f"Column {culprit.name!r} is infinite in {counts[culprit]:,} row(s). Leave those rows out, "
+        "or mark them missing with .replace([np.inf, -np.inf], np.nan)."
+    )
+
+
+def blame(design: Design, rows: Rows) -> DataError:
+    """The error for a Gram that is not finite, from a pass over its rows."""
+
+    def task(batches: Iterator[Batch]) -> Counter[Culprit]:
+        return sum((spoiled(design, batch) for batch in batches), Counter[Culprit]())
+
+    return explain(rows.reduce(task, lambda a, b: a + b, 32_768))

@@ -1,0 +1,208 @@
+"""Predicting a level that a fit did not see, as the mean over the levels that it did.
+
+A prediction is linear in each category's columns. So the mean of the predictions over the levels,
+weighted by their rows, is the prediction at the mean of those columns. Each category gets one
+further level that stands for that mean, and each term gets the columns that this level needs.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import compress, product
+
+import numpy as np
+from scipy import sparse
+
+from lsqformula.data.dtypes import code_type
+from lsqformula.formula.design import Coding, Design, Piece
+from lsqformula.formula.evaluate import Batch
+from lsqformula.linalg.absorb import Absorber
+from lsqformula.linalg.block import Combination
+from lsqformula.linalg.gram import Basis, Gram
+from lsqformula.linalg.precise import Array
+from lsqformula.rows.rows import Rows
+from lsqformula.rows.splits import Keys
+from lsqformula.solving.estimate import Estimate
+
+
+class MeanLevels:
+    """A design with a mean level for some categories, and the map from the original's columns.
+
+    `shares` holds, under the id of a category's levels, each level's share of the rows. A level
+    whose share is zero counts as unseen.
+    """
+
+    def __init__(self, original: Design, shares: dict[int, Array]) -> None:
+        self._original, self._shares = original, shares
+        recoded = {id(coding): self._recoded(coding) for coding in original.codings}
+        pieces = [
+            replace(p, codings=tuple(recoded[id(c)] for c in p.codings)) for p in original.pieces
+        ]
+        kept = dict(zip(original.pieces, pieces))
+        added = [
+            (start, *found)
+            for piece, start, _ in original.layout.placed
+            for found in self._mean_pieces(kept[piece])
+        ]
+        design = replace(
+            original,
+            pieces=(*pieces, *(piece for _, piece, _ in added)),
+            storage="dense" if original.storage == "dense" else "sparse",
+            absorbs=original.absorbed and original.pieces.index(original.absorbed),
+            origin=None,
+        )
+        # Where each original column now lies. The spare column has no place.
+        layout, starts = original.layout, {piece: at for piece, at, _ in design.layout.placed}
+        self._moved = np.zeros(layout.size - any(p.sparse for p in layout.placed), np.intp)
+        self._moved[layout.targets] = design.layout.targets
+        for piece, start, _ in layout.placed:
+            self._moved[start : start + piece.width] = starts[kept[piece]] + np.arange(piece.width)
+        own = np.arange(len(self._moved))
+        entries = [(np.ones(len(own)), self._moved, own)]
+        for start, piece, means in added:
+            columns = start + means.col
+            entries.append(
+                (means.data * original.scale[columns], starts[piece] + means.row, columns)
+            )
+        values, new, old = map(np.concatenate, zip(*entries))
+        self._map = sparse.csr_array((values, (new, old)), (design.layout.size, layout.size))
+        shift, scale = np.zeros(design.layout.size), np.ones(design.layout.size)
+        shift[self._moved], scale[self._moved] = original.shift[own], original.scale[own]
+        self.design = design.about(shift, scale)
+
+    def _recoded(self, coding: Coding) -> Coding:
+        """The coding, with unseen levels sent to the mean level. Contrasts can code that."""
+        shares = self._shares.get(id(coding.levels))
+        if shares is None:
+            return coding
+        mean = len(shares)
+        recode = np.append(
+            np.where(shares > 0, np.arange(mean), mean), [mean, -1]
+        )  # UNSEEN, MISSING
+        matrix = coding.matrix
+        if matrix is not None:
+            matrix = np.column_stack([matrix, matrix @ shares])
+        return replace(coding, recode=recode.astype(code_type(mean + 1)), matrix=matrix)
+
+    def _mean_pieces(self, piece: Piece) -> Iterator[tuple[Piece, sparse.coo_array]]:
+        """For each set of a piece's indicators that may be at their mean level together: the
+        columns of such rows, and how those stand for the piece's own."""
+        options = [
+            (False, True)[: 1 + (c.indicators and c.recode is not None)] for c in piece.codings
+        ]
+        for at_mean in filter(any, product(*options)):
+            codings, means = [], sparse.eye_array(1)
+            for coding, is_mean in zip(piece.codings, at_mean):
+                own = sparse.eye_array(coding.width)
+                if is_mean:
+                    shares = self._shares[id(coding.levels)]
+                    own = sparse.coo_array(shares[None, coding.picks])
+                    coding = replace(coding, picks=np.array([len(shares)]))
+                codings.append(coding)
+                means = sparse.kron(own, means, "coo")  # the first factor varies fastest
+            yield replace(piece, codings=tuple(codings)), means
+
+    @property
+    def absorbed_shares(self) -> Array | None:
+        """The shares of the absorbed levels, if that category has a mean level. It comes last."""
+        absorbed = self._original.absorbed
+        return None if absorbed is None else self._shares.get(id(absorbed.codings[0].levels))
+
+    def carry(self, combination: Combination) -> Combination:
+        """Combinations of the original's columns, as combinations of these."""
+        offsets, shares = combination.offsets, self.absorbed_shares
+        if offsets is not None and shares is not None:
+            offsets = np.vstack([offsets, shares @ offsets])
+        return Combination(self._map @ combination.matrix, offsets)
+
+    def basis(self, basis: Basis | None) -> Basis | None:
+        """The original's stand-ins, for these columns."""
+        return basis and Basis(self._moved[basis.replaces], self.carry(basis.columns))
+
+    def gram_of(self, gram: Gram) -> Gram:
+        """A Gram of these columns, as that of the original's with the means filled in."""
+        stand_ins = gram.cross.shape[1] - self._map.shape[0]
+        back = sparse.block_diag([self._map, sparse.eye_array(stand_ins)], "csc").T
+        cross = back @ (back @ gram.cross[0]).T
+        return Gram(gram.count, cross[None], (back @ gram.sums[0].T).T[None])
+
+    def count(self, rows: Rows) -> int:
+        """How many of some rows have an unseen level."""
+        codings = [coding for coding in self.design.categories if coding.recode is not None]
+
+        def unseen(batch: Batch) -> int:
+            at_mean = (coding.codes(batch) == coding.level_count - 1 for coding in codings)
+            return int(np.count_nonzero(reduce(np.logical_or, at_mean)))
+
+        return rows.reduce(lambda batches: sum(map(unseen, batches)), int.__add__, 1 << 20)
+
+
+def mean_levels(
+    design: Design, counts: Callable[[], Sequence[Array]], full: Design | None = None
+) -> MeanLevels | None:
+    """Mean levels for the categories in which other rows may have a level that the fit lacks.
+
+    `counts` gives the fit's rows by level. `full`, if known, has all the other rows' levels.
+    """
+
+    def is_complete(coding: Coding) -> bool:
+        same = (c for c in (full.categories if full else ()) if c.node == coding.node)
+        return any(c.level_count == coding.level_count for c in same)
+
+    complete = list(map(is_complete, design.categories))
+    if all(complete) and design is not full:
+        return None
+    lacking = [not (whole and found.all()) for whole, found in zip(complete, counts())]
+    chosen = compress(zip(design.categories, counts()), lacking)
+    shares = {id(coding.levels): found / found.sum() for coding, found in chosen}
+    return MeanLevels(design, shares) if shares else None
+
+
+def for_every_row(estimate: Estimate, means: MeanLevels | None) -> Estimate:
+    """An estimate that predicts any row: an unseen level as the mean, and an aliased θ as zero.
+
+    It serves only to predict.
+    """
+    regression = estimate.regression.unrestricted()
+    if means is None:
+        return replace(estimate, regression=regression)
+    regression = regression.with_residual(means.carry(regression.residual))
+    if regression.absorber is not None:
+        regression = replace(regression, absorber=Absorber(np.ones(means.design.absorbed_levels)))
+    return replace(estimate, design=means.design, regression=regression)
+
+
+def count_levels(design: Design, rows: Rows, keys: Keys | None = None) -> list[Array]:
+    """For each of a design's categories, the number of rows by key and level, from one pass."""
+    codings, count = design.categories, 1 if keys is None else keys.count
+
+    def of(batch: Batch, coding: Coding) -> Array:
+        cells = coding.codes(batch)
+        if keys is not None:
+            cells = cells + batch.of(keys.of(batch.table)).astype(np.intp) * coding.level_count
+        return np.bincount(cells, minlength=count * coding.level_count).reshape(count, -1)
+
+    def merge(a: list[Array], b: list[Array]) -> list[Array]:
+        return list(map(np.add, a, b))
+
+    def task(batches: Iterator[Batch]) -> list[Array]:
+        return reduce(merge, ([of(batch, coding) for coding in codings] for batch in batches))
+
+    size = max([1 << 18, *(count * coding.level_count for coding in codings)])
+    return rows.reduce(task, merge, size) if codings else []
+
+
+def keeps_coding(design: Design, counts: Sequence[Array]) -> bool:
+    """Whether rows with these counts by level, fitted alone, would only lose some indicators.
+
+    Without its baseline, or under contrasts, a category would be coded anew. And categories decide
+    rank in the order of their sizes, which must stay the same.
+    """
+    lacking = {id(coding.levels): found == 0 for coding, found in zip(design.categories, counts)}
+    for piece in (piece for piece in design.pieces if piece is not design.absorbed):
+        for coding in (coding for coding in piece.codings if coding.levels is not None):
+            absent = lacking[id(coding.levels)]
+            if absent.sum() > (absent[coding.picks].sum() if coding.indicators else 0):
+                return False
+    before, after = ([-size(found) for found in counts] for size in (len, np.count_nonzero))
+    return bool((np.argsort(before, kind="stable") == np.argsort(after, kind="stable")).all())
