@@ -71,16 +71,15 @@ def folds_equal_refits(data, formula, cv, splits, response="y", **options):
     squares = weight = 0
     for (_, row), (train, test) in zip(fit.cv.table.iterrows(), splits):
         refit, held = data.iloc[train].lsq.fit(formula, **options), data.iloc[test]
-        errors = (held[response] - refit.predict(held, unseen="nan")).dropna()
-        w = held.loc[errors.index, options["weights"]] if options.get("weights") else 1 + 0 * errors
+        errors = held[response] - refit.predict(held, unseen="mean")
+        w = held[options["weights"]] if options.get("weights") else 1 + 0 * errors
         squares, weight = squares + (w * errors**2).sum(), weight + w.sum()
-        assert (row["n_train"], row["n_test"]) == (refit.nobs, len(held))
-        assert row["n_unscored"] == len(held) - len(errors)
+        assert (row["n_train"], row["n_test"], row["n_unscored"]) == (refit.nobs, len(held), 0)
+        assert row["n_unseen"] == refit.predict(held, unseen="nan").isna().sum()
         close(row[fit.cv.theta.columns], refit.theta.reindex(fit.cv.theta.columns), 1e-8)
         close([row["train_rms"], row["train_relative"]], [refit.rms, refit.relative_error], 1e-8)
-        close(
-            row["test_rms"], np.sqrt(np.average(errors**2, weights=w)) if len(w) else np.nan, 1e-8
-        )
+        close(row["test_rms"], np.sqrt(np.average(errors**2, weights=w)), 1e-8)
+        close(row["test_mae"], np.average(errors.abs(), weights=w), 1e-8)
     close(fit.cv.rms, np.sqrt(squares / weight), 1e-8)
     return fit
 

@@ -50,8 +50,10 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords])
     loss : {"squared", "absolute", "max", "huber"} or `svr`, optional
     time : str, optional
         The column that orders the rows; by default a date index, else their order.
-    panel : str, optional
-        The column that tells series apart.
+    panel : str or list of str, optional
+        The columns that tell series apart.
+    step : str, offset or number, optional
+        One step of time: a pandas frequency, a number, "observed" or "rows".
     missing : {"drop", "raise"}
     context : dict, optional
         Functions and constants for the formula, ahead of those in the caller's scope.

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from lsqformula.formula.bind import Schema
 from lsqformula.formula.design import Design, Storage
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.plans import plan
-from lsqformula.linalg.precise import Array
+from lsqformula.linalg.precise import EPS, Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving import sandwich
 from lsqformula.solving.covariance import COV_TYPES, Covariance, StandardErrors
@@ -119,4 +119,9 @@ def estimate_of(problem: Problem, regression: Regression, ssr: float | None = No
     """The estimate with a regression's coefficients for the first target. `ssr` is its Σwr²."""
     regression = regression.target(0)
     ssr = problem.squares(regression.residual) if ssr is None else ssr
-    return Estimate(problem.design, regression, Sums.of(problem.design, problem.gram, ssr))
+    estimate = Estimate(problem.design, regression, Sums.of(problem.design, problem.gram, ssr))
+    if len(regression.aliased):
+        involved = regression.null.matrix.any(axis=1)
+        if (problem.rounding.relative[involved] > EPS).any():  # stored in less than float64
+            return replace(estimate, details={"aliased by rounding": True})
+    return estimate

@@ -31,6 +31,7 @@ class RowKeywords(TypedDict, total=False):
 
     time: Any
     panel: Any
+    step: Any
     missing: str
     context: Mapping[str, Any] | None
 
@@ -51,13 +52,15 @@ class Keywords(RowKeywords, total=False):
 # The first of these that takes all the caller's keywords makes the estimator.
 ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss)
 ESTIMATOR_KEYWORDS = frozenset(name for kind in ESTIMATORS for name in kind.keywords)
+# Values that ask for nothing, as None does.
+_IDLE: dict[str, tuple[Any, ...]] = {"ridge": (0,), "loss": ("squared",), "constraints": ([], ())}
 _COUNTING = LOOKBACK | {"trend", "phase"}
 _CALLED_ROBUST = ("robust", "white", "hc", "sandwich")
 
 
 @dataclass(frozen=True)
 class Options:
-    """The checked options. Columns are held by name: values for each row are attached as columns."""
+    """The checked options. Values for each row are attached as columns, and held by name."""
 
     estimator: Estimator = field(default_factory=LeastSquares)
     keywords: Mapping[str, Any] = field(default_factory=dict)  # those that made the estimator
@@ -65,7 +68,8 @@ class Options:
     weights: str | None = None
     freq_weights: str | None = None
     time: str | None = None
-    panel: str | None = None
+    panel: tuple[str, ...] = ()
+    step: Any = None
     missing: str = "drop"
     cv: Scheme | int | None = None  # a number of folds, whose kind depends on the formula
     groups: tuple[str, ...] = ()  # the keys of `fit_by`
@@ -87,12 +91,13 @@ class Options:
         source = data if isinstance(data, Source) else open_source(data)
         if not given and cv is None and groups is None:
             return source, _DEFAULTS
-        named: dict[str, Any] = {}
-        for role in ("weights", "freq_weights", "time", "panel"):
+        named: dict[str, Any] = {"step": given.get("step")}
+        if any(given.get(role) is not None for role in ("time", "panel", "step")):
+            require_memory(source, "time=, panel= and step=")
+        for role in ("weights", "freq_weights", "time"):
             if given.get(role) is not None:
-                if role in ("time", "panel"):
-                    require_memory(source, "time= and panel=")
                 source, named[role] = attach(source, given[role], role)
+        source, named["panel"] = _attach_all(source, given.get("panel"), "panel")
         source, cluster = _attach_all(source, given.get("cluster"), "cluster")
         source, named["groups"] = _attach_all(source, groups, "key")
         if pd.api.types.is_scalar(cv) and not isinstance(cv, str):
@@ -123,7 +128,7 @@ class Options:
     @property
     def columns(self) -> list[str]:
         """The columns that options name, which `.` leaves out."""
-        return [*self._row_inputs, *filter(None, (self.time, self.panel))]
+        return [*self._row_inputs, *filter(None, [self.time]), *self.panel]
 
     @property
     def _row_inputs(self) -> list[str]:
@@ -185,12 +190,14 @@ class Options:
                 "freq_weights= does not combine with time series terms or HAC errors: copies of a "
                 "row would share its time. Use weights=."
             )
-        asked = self.time or self.panel or self.errors.kind == "HAC"
+        asked = self.time or self.panel or self.step is not None or self.errors.kind == "HAC"
         if not (nodes or windows or asked or isinstance(self.cv, Forward)):
             return None
         distinct = windows or any(calls(node, _COUNTING) for node in nodes)
         farthest = max(map(reach, nodes), default=0)
-        return Timing(time=self.time, panel=self.panel, reach=farthest, distinct=distinct)
+        return Timing(
+            time=self.time, panel=self.panel, step=self.step, reach=farthest, distinct=distinct
+        )
 
 
 _DEFAULTS = Options()
@@ -241,10 +248,8 @@ def _estimator(keywords: Mapping[str, Any]) -> Estimator:
     """The estimator that some keywords ask for. One that asks for nothing is left out."""
 
     def is_idle(name: str, value: Any) -> bool:
-        plain = {"ridge": [0], "loss": ["squared", ""], "constraints": [[], ()]}.get(name, [])
-        return value is None or (
-            isinstance(value, int | float | str | list | tuple) and value in plain
-        )
+        plain = isinstance(value, int | float | str | list | tuple)
+        return value is None or (plain and value in _IDLE.get(name, ()))
 
     given = {name: value for name, value in keywords.items() if not is_idle(name, value)}
     if not given:

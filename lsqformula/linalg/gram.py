@@ -34,7 +34,7 @@ class Basis(NamedTuple):
 
 @dataclass(frozen=True)
 class Gram:
-    """Row counts, cross-products and column sums by absorbed level, each with a leading axis of keys."""
+    """Row counts, cross-products and sums by absorbed level, each with a leading axis of keys."""
 
     count: Array  # (keys,)
     cross: Array  # (keys, columns, columns)

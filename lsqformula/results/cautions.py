@@ -3,15 +3,13 @@
 import numpy as np
 
 from lsqformula.errors import listing
-from lsqformula.linalg.precise import EPS
 from lsqformula.results.model import Model
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.problem import Problem
 
 
 def cautions(model: Model) -> list[str]:
     """What a user should be told about a right result."""
-    notes = aliasing(model.estimate, model.problem)
+    notes = aliasing(model.estimate)
     covariance = model.covariance
     if covariance is not None and covariance.reason:
         undefined = np.flatnonzero(np.isnan(model.bse) & ~np.isnan(model.theta))
@@ -24,7 +22,7 @@ def cautions(model: Model) -> list[str]:
     return notes
 
 
-def aliasing(estimate: Estimate, problem: Problem | None = None, most: int = 5) -> list[str]:
+def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
     """The warning about aliased columns, if there are any, with what each depends on."""
     design, regression = estimate.design, estimate.regression
     if not len(regression.aliased):
@@ -47,18 +45,10 @@ def aliasing(estimate: Estimate, problem: Problem | None = None, most: int = 5) 
     more = (
         f"; and {len(regression.aliased) - most:,} more" if len(regression.aliased) > most else ""
     )
-    return [
-        f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}{more}. "
-        + ("Remove those terms to silence this." if problem is None else _remedy(estimate, problem))
-    ]
-
-
-def _remedy(estimate: Estimate, problem: Problem) -> str:
-    """A column that is only within the rounding of the others may still have mattered."""
-    null = estimate.regression.null.matrix
-    if (problem.rounding.relative[:, None] * (null != 0) > EPS).any():
-        return (
-            "They differ from that only within the rounding of float32, so the fit may lack what "
-            "they would add. Convert the columns with .astype(float), or remove those terms."
+    remedy = "The fitted values are unaffected; remove those terms to silence this."
+    if estimate.details.get("aliased by rounding"):
+        remedy = (
+            "That holds only within the rounding of float32, so the fit may lack what they would "
+            "add. Convert the columns with .astype(float), or remove those terms."
         )
-    return "The fitted values are unaffected; remove those terms to silence this."
+    return [f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}{more}. {remedy}"]

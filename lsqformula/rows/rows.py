@@ -44,7 +44,7 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """The rule for which rows of a table are in use. It holds no data, so workers can be sent it."""
+    """The rule for which rows are in use. It holds no data, so it can go to workers."""
 
     inputs: tuple[Node, ...] = ()  # a row needs all of these
     weights: Column | None = None
@@ -71,8 +71,8 @@ class Selection:
         return frozenset(self.inputs), self.weights, self.copies
 
     def _usable(self, table: Table) -> tuple[Array | None, Tally]:
-        zeros = [_weightless(table, column) for column in (self.weights, self.copies) if column]
-        zeros = [mask for mask in zeros if mask is not None]
+        found = [_weightless(table, column) for column in (self.weights, self.copies) if column]
+        zeros = [mask for mask in found if mask is not None]
         absent, missing = table.missing(*self.inputs), {}
         if absent is None and not zeros and self.copies is None:
             return None, Tally(table.size, {})
@@ -82,8 +82,8 @@ class Selection:
                 if self.refuse_missing and (isinstance(node, Column) or is_tolerant(node)):
                     raise missing_refused(describe(node))
         complete = used = np.ones(table.size, bool) if absent is None else ~absent
-        for mask in zeros:
-            used = used & ~mask
+        for zero in zeros:
+            used = used & ~zero
         count, weightless = table.size, np.count_nonzero(complete) - np.count_nonzero(used)
         if self.copies is not None:
             count += _further_copies(table.numbers(self.copies)[used], self.copies.name)

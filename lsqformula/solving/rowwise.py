@@ -155,7 +155,7 @@ def score(
         scored = batch.where(finite := np.isfinite(errors))
         w, errors = selection.weights_of(scored), errors[finite]
         sums = w.sum(), w @ errors**2, w @ scored.evaluate(response) ** 2
-        own = np.nan if loss is None else w @ loss(errors)
+        own = np.nan if loss is None else float(w @ loss(errors))
         return Score(
             Sums(scored.size, *map(float, sums)), batch.size, unseen, w @ np.abs(errors), own
         )

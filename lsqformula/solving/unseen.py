@@ -48,7 +48,7 @@ class MeanLevels:
             original,
             pieces=(*pieces, *(piece for _, piece, _ in added)),
             storage="dense" if original.storage == "dense" else "sparse",
-            absorbs=original.absorbed and original.pieces.index(original.absorbed),
+            absorbs=original.pieces.index(original.absorbed) if original.absorbed else None,
             origin=None,
         )
         # Where each original column now lies. The spare column has no place.
@@ -204,5 +204,5 @@ def keeps_coding(design: Design, counts: Sequence[Array]) -> bool:
             absent = lacking[id(coding.levels)]
             if absent.sum() > (absent[coding.picks].sum() if coding.indicators else 0):
                 return False
-    before, after = ([-size(found) for found in counts] for size in (len, np.count_nonzero))
-    return bool((np.argsort(before, kind="stable") == np.argsort(after, kind="stable")).all())
+    before, after = np.array([(-len(found), -np.count_nonzero(found)) for found in counts]).T
+    return bool((before.argsort(kind="stable") == after.argsort(kind="stable")).all())

@@ -193,7 +193,7 @@ def _write_estimate(estimate: Estimate) -> Saved:
     return {
         **{name: list(map(write_array, pair)) for name, pair in pairs.items()},
         **{name: write_array(getattr(regression, name)) for name in arrays},
-        "group_weights": write_array(regression.absorber and regression.absorber.weights),
+        "group_weights": write_array(regression.absorber.weights if regression.absorber else None),
         "delicate": regression.delicate,
         "sums": list(map(write_value, estimate.sums)),
         "pinned": list(estimate.pinned.items()),

@@ -100,7 +100,7 @@ def test_inference_equals_that_with_columns(frame, monkeypatch):
 def test_folds_equal_refits(frame, rare):
     frame.loc[frame.index[frame["k"] == 2][:2], "many"] = rare
     fit = folds_equal_refits(frame, FORMULA, "k", label_splits(frame["k"]))
-    assert fit.cv.table["n_unscored"].sum() == 2
+    assert fit.cv.table["n_unseen"].sum() == 2
 
 
 def test_rank_and_accuracy(frame):

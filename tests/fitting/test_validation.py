@@ -48,7 +48,7 @@ def test_folds_equal_refits(frame, right, options):
 def test_levels_that_a_fold_lacks_are_counted(frame, right, rare, options):
     frame.loc[frame.index[frame["k"] == 1][:3], "g"] = rare + "rare"
     fit = folds_equal_refits(frame, f"y ~ {right}", "k", label_splits(frame["k"]), **options)
-    assert fit.cv.table["n_unscored"].tolist() == [0, 3, 0, 0]
+    assert fit.cv.table["n_unseen"].tolist() == [0, 3, 0, 0]
     assert fit.cv.predictions.isna().sum() == 3
 
 
@@ -57,7 +57,7 @@ def test_textbook_zip_codes(reference):
     fit = folds_equal_refits(
         data, "price ~ area + C(zip)", "fold", label_splits(data["fold"]), "price"
     )
-    assert (fit.cv.table["n_unscored"] > 0).all()
+    assert (fit.cv.table["n_unseen"] > 0).all()
 
 
 @pytest.mark.parametrize("rows", [7, 400, 200_003])
@@ -188,6 +188,6 @@ def test_a_fold_is_not_refused_for_text_that_the_whole_column_passes(frame):
     close(frame.lsq.fit("y ~ bs(x, df=4) + code", cv="fold").cv.table, marked.cv.table)
 
 
-def test_folds_that_follow_a_category_say_that_nothing_is_scored(frame):
-    with pytest.warns(lsq.LsqWarning, match="No test row could be scored"):
-        assert frame.lsq.fit("y ~ x + g", cv="g").cv.table["n_unscored"].sum() == 400
+def test_folds_that_follow_a_category_score_every_row_by_the_mean_level(frame):
+    fit = folds_equal_refits(frame, "y ~ x + g", "g", label_splits(frame["g"]))
+    assert fit.cv.table["n_unseen"].sum() == 400

@@ -129,11 +129,11 @@ def _pooled(spec: Formula, source: Source, options: Options) -> tuple[Rows, Labe
     data = Rows.open(source, source.columns)
     labels = groups(data)
     codes = labels.of(data.head).astype(np.int64)
-    if options.panel is not None:
-        inner, values = pd.factorize(source.columns[options.panel])
+    for name in options.panel:
+        inner, values = pd.factorize(source.columns[name])
         codes = np.where(inner < 0, -1, codes * len(values) + inner)
     source = source.with_column("(series)", pd.Series(np.where(codes < 0, np.nan, codes)))
-    options = replace(options, panel="(series)")
+    options = replace(options, panel=("(series)",))
     return options.rows(source, spec), labels
 
 

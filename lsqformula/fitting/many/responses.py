@@ -37,7 +37,7 @@ def fit_responses(formula: Formula, rows: Rows, options: Options) -> Many:
         method=method,
         member=partial(_alone, formula, rows, options),
         validated=options.cv is not None,
-        cautions=tuple(aliasing(estimate, problem)),
+        cautions=tuple(aliasing(estimate)),
     )
 
 

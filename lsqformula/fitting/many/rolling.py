@@ -55,7 +55,7 @@ def rolling(spec: Formula, data: Rows, window: Any, min_rows: Any, half_life: An
         ~np.isin(design.positions, kept),
     )
     results.theta[dropped] = results.bse[dropped] = np.nan
-    cautions = aliasing(pooled, problem) if dropped.any() else []
+    cautions = aliasing(pooled) if dropped.any() else []
 
     mask = problem.rows.selection.mask(table)
     lengths = np.subtract(np.arange(1, table.size + 1), spans.starts, out=results.nobs)

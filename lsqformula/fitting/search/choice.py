@@ -40,7 +40,7 @@ class Tried(NamedTuple):
     candidates: Sequence[Candidate]
     scores: Scores
     labels: pd.Index
-    count: int
+    total: int
     changes: Sequence[str] | None = None  # how each differs from the one before
 
 
@@ -105,7 +105,7 @@ class Choice:
         model = self.fit(self.winner, validated=False)
         how = "least test error" if self.rule == "min" else "the one-standard-error rule"
         note = (
-            f"Chosen among {self.tried.count:,} candidates by {how}. Standard errors do not allow "
+            f"Chosen among {self.tried.total:,} candidates by {how}. Standard errors do not allow "
             "for that; the test error does, as each fold makes the choice again."
         )
         return replace(model, validate=lambda: self._nested(model.estimate.design), notes=(note,))

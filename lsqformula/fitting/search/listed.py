@@ -1,7 +1,6 @@
 """Choosing among listed formulas, or among the points of a grid."""
 
 import math
-from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
@@ -99,9 +98,7 @@ def tune(
         key = tuple(id(value) for name, value in named.items() if name not in Penalised.keywords)
         if key not in formulas:
             shown = ", ".join(f"{name} = {value}" for name, value in settings.items())
-            formulas[key] = replace(
-                own.bind(text, source, ChainMap(settings, scope)), settings=shown
-            )  # type: ignore[arg-type]
+            formulas[key] = replace(own.bind(text, source, {**scope, **settings}), settings=shown)
         candidates.append(Candidate(formulas[key], own.estimator))
     keys = [tuple(tuple(v) if isinstance(v, list | np.ndarray) else v for v in p) for p in points]
     if len(grid) > 1:

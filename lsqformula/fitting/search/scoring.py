@@ -213,8 +213,8 @@ class Scorer:
             with validate.in_fold(shared.each[k][1]):
                 return alone(i, k)
 
-        for i in np.flatnonzero(np.isnan(train).any(axis=1)):
-            jobs = [partial(in_fold, i, k) for k in np.flatnonzero(np.isnan(train[i]))]
+        for i in np.flatnonzero(np.isnan(train).any(axis=1)).tolist():
+            jobs = [partial(in_fold, i, k) for k in np.flatnonzero(np.isnan(train[i])).tolist()]
             passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
         by_fold = np.stack(np.broadcast_arrays(weights[:-1, 0], train[:, :-1]), axis=2)
         return Scores(rank[:, -1], train[:, -1], by_fold, sums[:, :-1])
