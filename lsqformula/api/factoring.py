@@ -11,6 +11,7 @@ from lsqformula import limits
 from lsqformula.data import dtypes
 from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import DataError, check_limit
+from lsqformula.linalg.conjugate import NotConverged
 from lsqformula.linalg.factor import Factorization
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.parallel import cached_property
@@ -30,6 +31,13 @@ def _numbers(values: Any, what: str) -> Array:
     except (TypeError, ValueError):
         pass
     raise DataError(f"{what} must be an array of real numbers. Convert it first.")
+
+
+def _too_hard(error: NotConverged) -> DataError:
+    return DataError(
+        f"Cannot solve with the sparse matrix A: {error}. Remove the redundant ones, or stack a "
+        "small multiple of the identity under A, which is a ridge penalty."
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,7 +130,10 @@ class Factor:
             )
         sides = values.reshape(rows, -1).copy()
         labels = b.columns if isinstance(b, pd.DataFrame) else None
-        found = self._factorization.solve(sides)
+        try:
+            found = self._factorization.solve(sides)
+        except NotConverged as error:
+            raise _too_hard(error) from None
         x = (found[:, 0] if values.ndim == 1 else found).copy()
         if x.ndim == 1 and self._columns is not None:
             x = pd.Series(x, self._columns, name=getattr(b, "name", None))
@@ -140,7 +151,8 @@ def factor(A: Any) -> Factor:
     Parameters
     ----------
     A : array, DataFrame or SciPy sparse matrix
-        A float64 array is not copied, so leave it unchanged while you solve with it.
+        A float64 array is not copied, so leave it unchanged while you solve with it. A sparse
+        matrix may have any number of columns.
 
     Examples
     --------
@@ -158,12 +170,15 @@ def factor(A: Any) -> Factor:
         raise DataError(
             f"A has shape {matrix.shape}. It must be a matrix with at least one row and one column."
         )
-    remedy = "Use an iterative solver, such as SciPy's lsqr."
-    check_limit(min(matrix.shape), limits.COLUMNS, "The Gram of A would have {} columns", remedy)
+    if not sparse.issparse(matrix):
+        what = "The Gram of A would have {} columns"
+        check_limit(min(matrix.shape), limits.COLUMNS, what, "Pass A as a SciPy sparse matrix.")
     stored = [getattr(A, "dtype", None)] if frame is None else frame.dtypes
     eps = float(np.finfo(np.float32).eps) if any(dtype == np.float32 for dtype in stored) else EPS
     try:
         factorization = Factorization(matrix, eps)
+    except NotConverged as error:
+        raise _too_hard(error) from None
     except FloatingPointError:
         sizes = np.ravel(abs(matrix).sum(axis=0))
         extremity = np.abs(np.log(np.where(sizes == 0, 1, sizes)))

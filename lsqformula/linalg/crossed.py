@@ -117,7 +117,7 @@ class Crossed:
     def _random(self) -> tuple[Array, Array, float]:
         """Random effects for the others, the right side that they solve, and their norm."""
         effects = np.random.default_rng(0).normal(size=len(self.schur))
-        return effects, self.schur.times(effects), np.sqrt(self.schur.weights @ effects**2)
+        return effects, self.schur.times(effects), float(self.schur.weights @ effects**2) ** 0.5
 
     @cached_property
     def _preconditioner(self) -> Operator:
