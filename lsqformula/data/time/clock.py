@@ -16,6 +16,12 @@ from lsqformula.parallel import cached_property
 
 # The weekdays from one trading day to the next, across holidays.
 _USUAL_CLOSURE, _LONGEST_CLOSURE = 4, 10
+_SPACINGS = {
+    "grid": "Time counts steps on a regular grid; a lag that falls in a hole is missing.",
+    "trading days": "The times are trading days, so time counts rows.",
+    "irregular": "The times are irregular, so time counts rows.",
+    "rows": "No times were given, so time counts rows in their order.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,9 @@ class Calendar:
     counts: Array
     offsets: Array  # the trading days before each series starts
     widest_gap: float  # between the times of a series, where they count rows
+
+    def __str__(self) -> str:
+        return _SPACINGS[self.spacing]
 
     def resumes(self, gaps: Array) -> Array:
         """Whether a row that far after a series' last could be its next."""
