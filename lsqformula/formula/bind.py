@@ -123,8 +123,9 @@ class Binder:
 
     def apply(self, name: str, /, *args: Node, **options: Node) -> Node:
         """The node for a call of a built-in function, by a name that users type."""
-        _check_inner([*args, *options.values()])
         term = TYPED[name]
+        marks = ("C",) if term.categories and term.name != "C" else ()
+        _check_inner([a for a in (*args, *options.values()) if term_of(a).name not in marks])
         make = term.typed.get(name) or term.learn
         assert make
         signature = _signature(make, skip=bool(term.typed))

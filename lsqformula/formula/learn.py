@@ -11,7 +11,7 @@ import pandas as pd
 
 from lsqformula import limits
 from lsqformula.data import misread
-from lsqformula.data.dtypes import LABELS, Kind
+from lsqformula.data.dtypes import LABELS, Array, Kind
 from lsqformula.errors import DataError, FormulaError, LsqError, check_limit
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Coding, Design, Piece, Storage
@@ -34,6 +34,7 @@ from lsqformula.formula.expression import (
     with_children,
 )
 from lsqformula.formula.parse import Product
+from lsqformula.formula.sampling import sorted_samples
 from lsqformula.formula.statistics import Moments, Scan, Statistics, moments_of, not_finite
 from lsqformula.formula.terms import LEARNERS, Factor, categories
 from lsqformula.parallel import cached_property
@@ -82,6 +83,7 @@ class Learner(Generic[S]):
             raise FormulaError("'|' is not supported. For an effect of each level of g, add C(g).")
         self._formulas, self._centre, self._scan = formulas, centre, scan
         self._moments: dict[Node, tuple[Moments, int]] = {}
+        self._samples: dict[Node, Array] = {}
         self._learned: dict[Node, Node] = {}
         self._reduced: dict[Named, tuple[Coding, ...]] = {}
         self._pieces: dict[Any, Piece] = {}
@@ -126,6 +128,12 @@ class Learner(Generic[S]):
     def statistics(self, node: Node) -> Statistics:
         """What can be learned of an expression, from the rows in use that have it."""
         return Statistics(self._scan.needing(inputs(node)), node, self._moments_of)
+
+    def samples(self, nodes: Sequence[Node]) -> dict[Node, Array]:
+        """Sorted values of some expressions in the rows used. New ones share one pass."""
+        if wanted := [node for node in dict.fromkeys(nodes) if node not in self._samples]:
+            self._samples |= zip(wanted, sorted_samples(self.scan, wanted))
+        return self._samples
 
     def calls_of(self, function: str) -> list[Call]:
         """The factors, of any of the formulas, that are calls of a function."""

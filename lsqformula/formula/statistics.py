@@ -31,6 +31,9 @@ class Scan(Protocol):
 
     def kind(self, name: str) -> Kind: ...
 
+    def count(self) -> int:
+        """The number of rows, in use or not. From then on, each table knows its `start`."""
+
     def needing(self, nodes: Sequence[Node]) -> Self:
         """The same, without the rows that lack any of these inputs."""
 

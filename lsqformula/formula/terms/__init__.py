@@ -93,11 +93,14 @@ class Term:
     factor: Callable[[str, "Call", "Learner[Any]"], Factor] | None = None
     """Codes a call that is a whole factor, from the factor's name, in place of `labels`. The
     call's arguments are learned, and `learner.learned(call)` learns the call itself."""
+    factor_learns: bool = False
+    """Whether `factor` itself learns more than levels from the rows, so that folds learn again."""
     categories: tuple[int, ...] = ()
-    """The positions of the arguments that `factor` may pass to `learner.levels`."""
+    """The positions of the arguments that `factor` may pass to `learner.levels`. Its `typed`
+    function is given C(g) as it is, to read as it sees fit."""
     penalty: Callable[["Coding"], Sequence[Array]] | None = None
-    """For a coding whose node is this term's: each matrix S of a penalty λ·θᵀSθ on its columns,
-    where the fit chooses λ. A vector stands for a diagonal matrix."""
+    """For a coding whose node is this term's: the matrices D of the penalties λ·‖Dθ‖² on its
+    slope and on its curvature, where the fit chooses each λ."""
     sparse: Callable[..., tuple[Array, Array]] | None = None
     """Like `compute`, for a basis with a few nonzero values in each row: their column numbers,
     and the values. Both have the shape (few, rows)."""
@@ -123,7 +126,7 @@ def register(*terms: Term) -> None:
         assert TERMS.keys().isdisjoint(names) and TYPED.keys().isdisjoint(typed), term.name
         TERMS.update(dict.fromkeys(names, term))
         TYPED.update(dict.fromkeys(typed, term))
-        if term.learn:
+        if term.learn or term.factor_learns:
             LEARNERS.add(term.name)
         if term.on_clock:
             TEMPORAL.update(names)
