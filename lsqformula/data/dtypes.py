@@ -28,6 +28,7 @@ NOUNS = {
     "category": "categories",
 }
 SCAN_ROWS = 1 << 18
+EXACT_INTEGERS = 2**53  # from here on, float64 skips some integers
 _LOOKUP = threading.Lock()  # pandas 2 builds an index's hash table on first use, without a lock
 
 _BY_CODE: dict[str, Kind] = {**dict.fromkeys("biuf", "number"), "M": "date", "m": "span"}
@@ -145,7 +146,7 @@ def zone_of(dates: pd.Series) -> Any:
 
 def factorize(series: pd.Series, name: str) -> Coded:
     if isinstance(series.dtype, pd.CategoricalDtype):
-        return Coded(series.array.codes, series.dtype.categories, True)
+        return Coded(series.array.codes, _as_printed(series.dtype.categories), True)
     if _is_dictionary(series.dtype):
         return factorize(series.array.__arrow_array__().to_pandas(), name)
     if series.dtype.kind in "iu" and len(series):
@@ -158,11 +159,19 @@ def factorize(series: pd.Series, name: str) -> Coded:
         raise DataError(
             f"Column {name!r} holds lists or other containers. Give each row a single value."
         ) from error
-    values = pd.Index(np.asarray(values), tupleize_cols=False)
+    values = _as_printed(np.asarray(values))
     if values.hasnans:  # Arrow keeps NaN apart from null
         present = np.append(~values.isna(), False)
         codes, values = np.where(present, present.cumsum() - 1, -1)[codes], values.dropna()
     return Coded(codes.astype(code_type(len(values))), values)
+
+
+def _as_printed(values: Any) -> pd.Index:
+    """Levels as an index. float32's 0.2 becomes float64's, not 0.200000003."""
+    if values.dtype.kind == "f" and getattr(values.dtype, "itemsize", 8) < 8:
+        short = np.asarray(values)
+        values = np.where(short == np.rint(short), short, short.astype(str).astype(float))
+    return values if isinstance(values, pd.Index) else pd.Index(values, tupleize_cols=False)
 
 
 def code_type(count: int) -> Any:
@@ -206,11 +215,37 @@ def missing(columns: Sequence[Any], rows: int) -> list[Array | None]:
 
 
 def positions(values: pd.Index, levels: pd.Index) -> Array:
-    """Where each value is among the levels, or -1. True and 1 are the same level."""
+    """Where each value is among the levels, or -1.
+
+    True and 1 are the same level. So are two values that print alike, such as an interval and its
+    text.
+    """
     if (values.dtype == bool) != (levels.dtype == bool):
         found = {level: i for i, level in enumerate(levels)}
-        return np.array([found.get(value, -1) for value in values], np.intp)
-    if isinstance(levels, pd.IntervalIndex):
-        levels = levels.astype(object)
-    with _LOOKUP:
-        return levels.get_indexer(values)
+        where = np.array([found.get(value, -1) for value in values], np.intp)
+    else:
+        plain = levels.astype(object) if isinstance(levels, pd.IntervalIndex) else levels
+        with _LOOKUP:
+            where = plain.get_indexer(values)
+    if len(unmatched := np.flatnonzero(where < 0)):
+        types = {values.inferred_type, levels.inferred_type}
+        if types not in ({"string"}, {"integer"}):
+            printed = {word: i for i, level in enumerate(levels) for word in _spellings(level)}
+            for i, value in zip(unmatched, values[unmatched]):
+                where[i] = next((printed[w] for w in _spellings(value) if w in printed), -1)
+    return where
+
+
+def _spellings(value: Any) -> list[str]:
+    if isinstance(value, bool | np.bool_):
+        return [str(value), str(value).upper()]
+    if isinstance(value, float) and value.is_integer():
+        return [str(value), str(int(value))]
+    if isinstance(value, float) and abs(value) < 2**24 and float(np.float32(value)) == value:
+        return [str(np.float32(value))]
+    return [str(value)]
+
+
+def position(value: Any, levels: pd.Index) -> int:
+    """Where a value that the user typed is among the levels, or -1."""
+    return int(positions(pd.Index([value], tupleize_cols=False), levels)[0])

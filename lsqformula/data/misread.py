@@ -1,13 +1,15 @@
 """Signs that a frame came from a badly read file, and the messages that name the cause."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from numbers import Real
 
 import pandas as pd
 
-from lsqformula.errors import DataError, listing, nearest, warn
+from lsqformula.errors import DataError, listing, nearest
 
 _PLACEHOLDER = re.compile(
     r"[\W_]*|#.*[!?]|#?n[./]?[ad]\.?|nan|nat|null|none|nil|missing|unknown|<na>|tb[ad]|no data"
@@ -32,6 +34,8 @@ _DATE = re.compile(
 _CODE = re.compile(r"\d+(-\d+)?")
 _SAMPLE = 500
 _SIZEABLE = 30
+_MANY_NUMBERS = 8  # more than the unlabelled points of a rating scale
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 
 
 def _folded(value: object) -> str:
@@ -119,26 +123,53 @@ def check_bare_text(
         )
 
 
-def check_spellings(levels: pd.Index, name: str) -> None:
-    """Refuse levels that would share a name, and warn of ones that look like one level."""
-    if levels.dtype.kind not in "OU" or isinstance(levels, pd.IntervalIndex):
-        return
+def check_names(levels: pd.Index, name: str) -> None:
+    """Refuse levels that would share a name, such as 1 and '1'."""
+    if levels.inferred_type.startswith("mixed") and (twins := _twins(levels, str)):
+        raise DataError(
+            f"{name!r} has both {twins[0]!r} and {twins[1]!r} as levels. Convert the column to one "
+            "type, for example with .astype(str)."
+        )
+
+
+def check_spellings(levels: pd.Index, name: str, term: str) -> None:
+    """Refuse bare text with levels that look like one level."""
+    if twins := _twins(levels, _letters):
+        shown = map(ascii if _folded(twins[0]) != _folded(twins[1]) else repr, twins)
+        raise DataError(
+            f"Levels of {name!r} differ only by case, spaces or Unicode form: "
+            f"{' and '.join(shown)}. To merge them, clean the column, as with "
+            ".str.normalize('NFKC').str.strip().str.lower(). To keep them apart, write "
+            f"C({term}) or use the category dtype."
+        )
+
+
+def _letters(value: object) -> str:
+    """Text without its case, its spaces, or its choice among equal Unicode characters."""
+    text = str(value)
+    if not text.isascii():
+        text = _INVISIBLE.sub("", unicodedata.normalize("NFKD", text))
+    return "".join(text.casefold().split())
+
+
+def _twins(levels: pd.Index, key: Callable[[object], str]) -> tuple[object, object] | None:
+    """The first two levels with the same key."""
     seen: dict[str, object] = {}
-    twins = []
     for level in levels.tolist():
-        twin = seen.setdefault("".join(str(level).casefold().split()), level)
-        if twin is not level:
-            twins.append((twin, level))
-    for twin, level in twins:
-        if str(twin) == str(level):
-            raise DataError(
-                f"{name!r} has both {twin!r} and {level!r} as levels. Convert the column to one "
-                "type, for example with .astype(str)."
-            )
-    if twins:
-        warn(
-            f"Levels of {name!r} differ only by case or spaces: {twins[0][0]!r} and "
-            f"{twins[0][1]!r}. They are fitted apart; .str.strip().str.lower() would merge them."
+        if (twin := seen.setdefault(key(level), level)) is not level:
+            return twin, level
+    return None
+
+
+def check_labelled_numbers(levels: pd.Index, name: str, term: str) -> None:
+    """Refuse a bare category of many numbers and a few labels, as Stata and SPSS files give."""
+    labels = [level for level in levels.tolist() if isinstance(level, str)]
+    numbers = sum(isinstance(level, Real) for level in levels.tolist())
+    if labels and numbers >= _MANY_NUMBERS and numbers > len(labels):
+        raise DataError(
+            f"{name!r} is a category of {numbers:,} numbers along with {listing(labels, 3)}, as "
+            "value labels give. To fit it as a number, read the file with "
+            f"convert_categoricals=False. For a column for each level, write C({term})."
         )
 
 

@@ -44,7 +44,7 @@ from lsqformula.formula.expression import (
     walk,
 )
 from lsqformula.formula.parse import Product
-from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, dates, labels
+from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, dates, labels, stateful
 from lsqformula.parallel import cached_property
 
 _DEFAULTS: dict[str, Any] = {
@@ -124,9 +124,9 @@ class Binder:
     def apply(self, name: str, /, *args: Node, **options: Node) -> Node:
         """The node for a call of a built-in function, by a name that users type."""
         term = TYPED[name]
-        marks = ("C",) if term.categories and term.name != "C" else ()
+        marks = ("C",) if term.categories else ()
         _check_inner([a for a in (*args, *options.values()) if term_of(a).name not in marks])
-        make = term.typed.get(name) or term.learn
+        make = term.typed[name] if term.typed else term.learn
         assert make
         signature = _signature(make, skip=bool(term.typed))
         try:
@@ -140,7 +140,9 @@ class Binder:
             bound.apply_defaults()
             return call(term.name, *bound.arguments.values())
         given = (plain(arg) for arg in args if isinstance(arg, Const))
-        if not term.outermost and any(isinstance(value, _MAYBE_DATES) for value in given):
+        if not (term.outermost or term.categories) and any(
+            isinstance(value, _MAYBE_DATES) for value in given
+        ):
             args = tuple(dates.with_dates(self.data, args))
         return make(self.data, *args, **options)
 
@@ -152,7 +154,9 @@ class Binder:
         _check_inner([*args, *options.values()])
         args = [labels.as_fitted(self.data, arg) for arg in args]
         keywords = [(key, labels.as_fitted(self.data, arg)) for key, arg in options.items()]
-        return folded(Call(function, tuple(args), tuple(keywords)))
+        node = Call(function, tuple(args), tuple(keywords))
+        has_state = args and getattr(function.value, "__is_stateful_transform__", False)
+        return stateful.unlearned(node) if has_state else folded(node)
 
     def _is_span(self, node: Node) -> bool:
         return not isinstance(node, Const) and self.data.kind(node) == "span"
@@ -212,7 +216,7 @@ class Binder:
             name = syntax.OPERATORS.get(type(symbol))
             if name is None:
                 raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
-            return self.apply(f"np.{name}", *args)
+            return self.apply(name, *args)
 
         if isinstance(tree, ast.BinOp):
             return apply(tree.op, self.bind(tree.left), self.bind(tree.right))

@@ -7,6 +7,7 @@ import pandas as pd
 from formulaic.transforms import contrasts as contr
 
 from lsqformula import limits
+from lsqformula.data import dtypes
 from lsqformula.errors import DataError, FormulaError, check_limit, listing
 from lsqformula.formula.design import Coding
 from lsqformula.formula.expression import Node
@@ -44,13 +45,36 @@ def baseline(contrast: Any, levels: pd.Index, name: str) -> int | None:
         return None
     if contrast.base is contr.TreatmentContrasts().base:
         return len(levels) - 1 if isinstance(contrast, contr.SASContrasts) else 0
-    try:
-        return int(levels.tolist().index(contrast.base))
-    except ValueError:
+    if (at := dtypes.position(contrast.base, levels)) < 0:
         raise DataError(
             f"The baseline {contrast.base!r} of {name} is not in the rows used. Choose from "
             f"{listing(levels.tolist())}."
-        ) from None
+        )
+    return at
+
+
+def treatment(contrast: Any, level: Any) -> Any:
+    """Treatment contrasts with the baseline that `base=` gave."""
+    if contrast is not None and not isinstance(contrast, contr.TreatmentContrasts):
+        raise FormulaError("base= goes with contr.treatment only.")
+    return contr.TreatmentContrasts(level)
+
+
+def reference(given: Any, levels: pd.Index) -> int:
+    """The position that R's `ref=` or `base=` means: text names a level, and a number counts."""
+    named = dtypes.position(given, levels)
+    counts = type(given) in (int, float) and given in range(1, len(levels) + 1)
+    if counts and named not in (-1, given - 1):
+        counted = levels.tolist()[int(given) - 1]
+        raise FormulaError(
+            f"{given} may be a level, or as in R the position of the level {counted}. Put the one "
+            f"that you mean in quotes: '{given}' or '{counted}'."
+        )
+    if named < 0 and not counts:
+        raise DataError(
+            f"The level {given!r} is not in the rows used. Choose from {listing(levels.tolist())}."
+        )
+    return int(given) - 1 if counts else named
 
 
 def coding(contrast: Any, node: Node, name: str, levels: pd.Index) -> Coding:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data import dtypes
-from lsqformula.data.dtypes import LABELS, Array, Coded, Kind
+from lsqformula.data.dtypes import EXACT_INTEGERS, LABELS, Array, Coded, Kind
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import FormulaError, LsqError
 from lsqformula.formula import user_code
@@ -34,6 +34,7 @@ from lsqformula.formula.terms import LEARNERS, TEMPORAL
 T = TypeVar("T")
 MISSING, UNSEEN = -1, -2
 _EXAMPLE_ROWS = 1_000
+_SHORT_FLOATS = {np.dtype(np.float32), np.dtype(np.float16)}
 _CONSTANTS: dict[type, Kind] = {str: "text", datetime.date: "date", datetime.timedelta: "span"}
 
 
@@ -98,6 +99,27 @@ class Table:
             return self.series(node).dtype.kind in "iub"
         return term.test or (term.whole(self, node) if callable(term.whole) else term.whole)
 
+    def _dtypes(self, node: Node) -> set[np.dtype[Any]]:
+        """How the columns that an expression reads are stored."""
+
+        def find() -> set[np.dtype[Any]]:
+            stored = (self.columns[n].dtype for n in column_names(node) if n in self.columns)
+            return {getattr(dtype, "numpy_dtype", dtype) for dtype in stored}
+
+        return self.cached(("dtypes", node), find)
+
+    def precision(self, node: Node) -> Any:
+        """The type of float in which pandas would compute an expression."""
+        stored = self._dtypes(node)
+        return np.result_type(*stored) if stored and stored <= _SHORT_FLOATS else float
+
+    def is_large(self, node: Node, values: Any) -> bool:
+        """Whether these values of an expression are integers that a float may have rounded."""
+        if not any(dtype.kind in "iu" for dtype in self._dtypes(node)) or not np.size(values):
+            return False
+        low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
+        return max(-float(low), float(high)) >= EXACT_INTEGERS and self.is_whole(node)
+
     def column_kind(self, name: str) -> Kind:
         """What a column must hold in other rows too. That includes whether dates have a zone."""
         kind = self.kind(Column(name))
@@ -130,14 +152,16 @@ class Table:
             return pd.DataFrame(values.T) if values.ndim else values
         absent = self.missing(*inputs(node))
         series = pd.Series(values if absent is None else np.where(absent, np.nan, values))
-        exact = (series.dropna().abs() < 2**53).all()
-        if term.test and exact:
+        present = series.dropna()
+        if not (self.is_whole(node) and np.isfinite(present).all()) or (present % 1).any():
+            return series
+        if (present.abs() >= EXACT_INTEGERS).any():
+            return pd.Series(self.rows().integers(node)).where(series.notna()).infer_objects()
+        if term.test:
             return series.astype("boolean" if series.hasnans else bool)
-        if self.is_whole(node) and exact and not (series % 1).any():
-            return series.astype("Int64" if series.hasnans else np.int64)
-        return series
+        return series.astype("Int64" if series.hasnans else np.int64)
 
-    def _on_clock(self, node: Call) -> Any:
+    def _on_clock(self, node: Any) -> Any:
         compute = term_of(node).on_clock
         assert compute
         return self.cached(("clock", node), lambda: compute(self, node))
@@ -152,18 +176,22 @@ class Table:
             for i, child in enumerate(children(node)):
                 if term_of(child).test:  # an unknown answer is false, as in pandas
                     values[i] = values[i].fillna(False).astype(bool)
-            by_row = [
-                not isinstance(child, Const) and np.ndim(value) > 0
-                for child, value in zip(children(node), values)
+            columns = [
+                i
+                for i, child in enumerate(children(node))
+                if not isinstance(child, Const) and isinstance(values[i], pd.Series | pd.DataFrame)
             ]
-            return user_code.evaluate(node, values, by_row, self.size)
+            return user_code.evaluate(node, values, columns, self.size)
 
         return self.cached(("foreign", node), run)
 
     def entangled(self, node: Node) -> bool:
         """Whether a row's value depends on other rows in a way that cannot be learned."""
-        if is_foreign(node) and not self._foreign(node).rowwise:
-            return True
+        if isinstance(node, Call) and isinstance(function := node.function, Foreign):
+            _, rowwise, witness = self._foreign(node)
+            function.witness = function.witness or witness  # every fit asks this of its first rows
+            if not rowwise:
+                return True
         return any(map(self.entangled, children(node)))
 
     def numbers(self, node: Node) -> Any:
@@ -173,11 +201,14 @@ class Table:
         except KeyError:
             return self.cached(("numbers", node), lambda: self._numbers(node))
 
+    def unconverted(self, node: Node) -> Any:
+        """What an expression that does not run by block gives: pandas' values, or an array."""
+        return self._on_clock(node) if term_of(node).on_clock else self.series(node)
+
     def _numbers(self, node: Node) -> Any:
         if isinstance(node, Column):
             return dtypes.to_numbers(self.columns[node.name], self.kind(node), node.name)
-        assert isinstance(node, Call)
-        values = self._on_clock(node) if term_of(node).on_clock else self.series(node)
+        values = self.unconverted(node)
         if isinstance(values, pd.Series):
             return dtypes.to_numbers(values, dtypes.kind_of(values, describe(node)), describe(node))
         return values.to_numpy(float).T if isinstance(values, pd.DataFrame) else values
@@ -306,23 +337,47 @@ class Batch(NamedTuple):
         else:
             out[:] = self.stored(node)
 
-    def stored(self, node: Node, **options: Array) -> Any:
+    def stored(self, node: Node, dtype: Any = float, **options: Array) -> Any:
         """The values in whatever numeric dtype they have; a view where possible."""
         if isinstance(node, Const):
             return node.value
-        if isinstance(node, Column) or not (compute := term_of(node).compute):
-            return self.of(self.table.numbers(node))
-        args = [self.evaluate(arg) for arg in node.args]
+        term, table = term_of(node), self.table
+        if isinstance(node, Column) or not term.compute:
+            return self.of(table.numbers(node))
+        if term.compares:  # float32's 0.2 is not float64's, so a constant is rounded as the data is
+            dtype = table.precision(node)
+        args = [self.evaluate(arg, dtype) for arg in node.args]
+        if dtype is not float:
+            args = [dtype.type(a) if isinstance(a, float) else a for a in args]
         try:
             with np.errstate(all="ignore"):
-                return compute(*args, **options)
+                values = term.compute(*args, **options)
+                if term.exact and any(map(table.is_large, node.args, args)):
+                    exact = term.exact(*map(self.integers, node.args)).astype(float)
+                    np.copyto(values, exact, where=~np.isnan(values))
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             raise FormulaError(f"Cannot evaluate {describe(node)[:200]}: {error}") from error
+        return values
 
-    def evaluate(self, node: Node) -> Any:
+    def evaluate(self, node: Node, dtype: Any = float) -> Any:
         """The values in float64: a vector, a row for each column of a basis, or a constant."""
-        values = self.stored(node)
-        return values.astype(float, copy=False) if isinstance(values, np.ndarray) else values
+        values = self.stored(node, dtype)
+        return values.astype(dtype, copy=False) if isinstance(values, np.ndarray) else values
+
+    def integers(self, node: Node) -> Any:
+        """The values as Python's numbers, in which integers neither round nor overflow."""
+        term = term_of(node)
+        if isinstance(node, Const):
+            large = isinstance(node.value, float) and EXACT_INTEGERS <= abs(node.value) < np.inf
+            return np.array(int(node.value) if large else node.value, object)
+        if isinstance(node, Call) and term.exact and not term.test:
+            return term.exact(*map(self.integers, node.args))
+        stored = None if term.compute else self.table.unconverted(node)
+        if isinstance(stored, pd.Series) and stored.dtype.kind in "iu":
+            return stored.iloc[self.at].astype(object).to_numpy(na_value=np.nan)
+        values = np.asarray(self.evaluate(node))
+        whole = self.table.is_whole(node) and np.isfinite(values).all() and not (values % 1).any()
+        return np.frompyfunc(int, 1, 1)(values) if whole else values.astype(object)
 
     def codes(self, node: Node, levels: pd.Index) -> Array:
         return self.table.codes(node, levels)[self.at]

@@ -42,6 +42,7 @@ class Foreign:
     def __init__(self, name: str | None, value: Any, identity: object = None) -> None:
         self.name, self.value = name, value
         self._identity = id(value) if identity is None else identity
+        self.witness: Any = None  # how a function behaved when it was first fitted
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -168,6 +169,10 @@ def folded(node: Node) -> Node:
         return constant(term.on_series(pd.Series(args[:1]), *args[1:]).iloc[0])
     if not term.compute or node.function in LEARNERS:
         return node
+    if term.exact and all(type(a) is int for a in args):
+        value = term.exact(*(np.array([a], object) for a in args)).item()
+        if isinstance(value, int):
+            return Const(int(value))
     with np.errstate(all="ignore"):
         value = term.compute(*(a if a is None else np.array([a], float) for a in args)).item()
     whole = all(isinstance(a, int) for a in args) and float(value).is_integer()

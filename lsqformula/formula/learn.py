@@ -23,6 +23,7 @@ from lsqformula.formula.expression import (
     Named,
     Node,
     calls,
+    children,
     column_names,
     describe,
     folded,
@@ -122,7 +123,7 @@ class Learner(Generic[S]):
         if self.seen[node].undefined:
             raise not_finite(self.seen[node].undefined)
         if levels.dtype.kind in "OU" and not self.scan.vetted:
-            misread.check_spellings(levels, describe(node))
+            misread.check_names(levels, describe(node))
         return levels
 
     def statistics(self, node: Node) -> Statistics:
@@ -275,6 +276,13 @@ class Learner(Generic[S]):
 
     def _learn(self, node: Any) -> Node:
         term = term_of(node)
+        if term.learn_together:
+            parts = (p for _, n in (*self._named, *self._others) for p in walk(n))
+            alike = (p for p in parts if term_of(p) is term and p not in self._learned)
+            ready = (p for p in alike if not any(calls(arg, LEARNERS) for arg in children(p)))
+            wanted: list[Any] = list(dict.fromkeys([node, *ready]))
+            self._learned |= zip(wanted, map(self.shared, term.learn_together(self._scan, wanted)))
+            return self._learned[node]
         assert term.learn
         by_row = [not isinstance(arg, Const) for arg in node.args]
         if any(by_row[term.reads :]) or (term.reads and not by_row[0]):

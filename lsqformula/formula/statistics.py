@@ -136,12 +136,7 @@ class Statistics:
 
     def gather(self, function: Callable[[Array], T]) -> list[T]:
         """A function of each block's values."""
-        node = self.node
-
-        def task(blocks: Iterator[Batch]) -> list[T]:
-            return [function(_column(batch, node)) for batch in blocks]
-
-        return self.scan.reduce(task, parallel.extend, _BLOCK_ROWS)
+        return _gather(self.scan, [self.node], [function])[0]
 
     def mean_of(self, basis: Callable[[Array], Array]) -> Array:
         """The mean of each column of a basis."""
@@ -159,7 +154,10 @@ class Statistics:
             return x[(low <= x) & (x <= high)] if bounded else x
 
         if self.scan.lazy and not distinct:
-            return self._streamed_quantiles(levels, within)
+            (found,) = _streamed_quantiles(self.scan, [self.node], levels, within)
+            if np.isnan(found).any():
+                raise _no_values()
+            return found
         values = self._distinct(within) if distinct else np.concatenate(self.gather(within))
         if not len(values):
             raise _no_values()
@@ -183,40 +181,66 @@ class Statistics:
 
         return np.unique(np.concatenate(self.scan.reduce(task, union, _BLOCK_ROWS)))
 
-    def _streamed_quantiles(self, levels: Array, within: Callable[[Array], Array]) -> Array:
-        """Bracket each quantile from thinned, sorted blocks, then fetch what the brackets hold."""
 
-        def thin(x: Array) -> tuple[int, Array]:
-            x = within(x)
-            return len(x), np.sort(x)[_THINNING - 1 :: _THINNING].copy()
+def medians_of(scan: Scan, nodes: Sequence[Node]) -> list[float]:
+    """The median of each expression's finite values, or NaN if it has none."""
 
-        thinned = self.gather(thin)
-        count = sum(size for size, _ in thinned)
-        if not count:
-            raise _no_values()
+    def finite(x: Array) -> Array:
+        return x[np.isfinite(x)]
+
+    if scan.lazy:
+        return [float(q[0]) for q in _streamed_quantiles(scan, nodes, np.array([0.5]), finite)]
+    columns = (np.concatenate(_gather(scan, [node], [finite])[0]) for node in nodes)
+    return [float(np.median(x, overwrite_input=True)) if len(x) else np.nan for x in columns]
+
+
+def _gather(
+    scan: Scan, nodes: Sequence[Node], functions: Sequence[Callable[[Array], T]]
+) -> list[list[T]]:
+    """For each expression, its own function of each block's values, in one pass."""
+
+    def task(blocks: Iterator[Batch]) -> list[list[T]]:
+        return [[f(_column(batch, node)) for node, f in zip(nodes, functions)] for batch in blocks]
+
+    return list(map(list, zip(*scan.reduce(task, parallel.extend, _BLOCK_ROWS))))
+
+
+def _streamed_quantiles(
+    scan: Scan, nodes: Sequence[Node], levels: Array, within: Callable[[Array], Array]
+) -> list[Array]:
+    """Bracket each quantile from thinned, sorted blocks, then fetch what the brackets hold."""
+
+    def thin(x: Array) -> tuple[int, Array]:
+        x = within(x)
+        return len(x), np.sort(x)[_THINNING - 1 :: _THINNING].copy()
+
+    def bracket(x: Array, low: float, high: float) -> tuple[int, Array, Array]:
+        values, counts = np.unique(x[(low <= x) & (x <= high)], return_counts=True)
+        return int(np.count_nonzero(x < low)), values, counts
+
+    def fetch(lows: Array, highs: Array, x: Array) -> list[tuple[int, Array, Array]]:
+        return list(map(partial(bracket, within(x)), lows, highs))
+
+    def at_rank(rank: float, parts: Sequence[tuple[int, Array, Array]]) -> float:
+        below, values, counts = zip(*parts)
+        pooled = np.concatenate(values)
+        if not len(pooled):
+            return np.nan
+        order = pooled.argsort()
+        reached = sum(below) + np.concatenate(counts)[order].cumsum()
+        a, b = pooled[order[reached.searchsorted([np.floor(rank), np.ceil(rank)], "right")]]
+        return a + (b - a) * (rank % 1)
+
+    ranks, fetches = [], []
+    for thinned in _gather(scan, nodes, [thin] * len(nodes)):
         marks = np.sort(np.concatenate([[-np.inf, np.inf], *(marks for _, marks in thinned)]))
-        ranks = levels * (count - 1)
+        ranks.append(levels * (sum(size for size, _ in thinned) - 1))
         # A mark's rank is uncertain by less than one thinning step in each block.
-        place = (ranks // _THINNING).astype(int)
+        place = (ranks[-1] // _THINNING).astype(int)
         lows = marks[np.clip(place - len(thinned) - 1, 0, len(marks) - 2)]
-        highs = marks[np.minimum(place + 3, len(marks) - 1)]
-
-        def bracket(x: Array, low: float, high: float) -> tuple[int, Array, Array]:
-            values, counts = np.unique(x[(low <= x) & (x <= high)], return_counts=True)
-            return int(np.count_nonzero(x < low)), values, counts
-
-        def fetch(x: Array) -> list[tuple[int, Array, Array]]:
-            return list(map(partial(bracket, within(x)), lows, highs))
-
-        found = []
-        for rank, parts in zip(ranks, zip(*self.gather(fetch))):
-            below, values, counts = zip(*parts)
-            pooled = np.concatenate(values)
-            order = pooled.argsort()
-            reached = sum(below) + np.concatenate(counts)[order].cumsum()
-            a, b = pooled[order[reached.searchsorted([np.floor(rank), np.ceil(rank)], "right")]]
-            found.append(a + (b - a) * (rank % 1))
-        return np.array(found)
+        fetches.append(partial(fetch, lows, marks[np.minimum(place + 3, len(marks) - 1)]))
+    fetched = _gather(scan, nodes, fetches)
+    return [np.array(list(map(at_rank, own, zip(*blocks)))) for own, blocks in zip(ranks, fetched)]
 
 
 def _no_values() -> DataError:

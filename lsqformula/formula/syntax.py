@@ -37,28 +37,28 @@ _SYMBOLS = {symbol: f" @ {mark} @ " for symbol, mark in zip(("%in%", "%%", "%/%"
 _SYMBOLS |= {"^": "**", "!": " not ", "&": " and ", "&&": " and ", "|": " or ", "||": " or "}
 _ALIAS = re.compile(r"_lsq\d+_|\b\w+=")
 OPERATORS: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "subtract",
-    ast.Mult: "multiply",
-    ast.Div: "divide",
-    ast.FloorDiv: "floor_divide",
-    ast.Mod: "remainder",
-    ast.Pow: "power",
-    ast.USub: "negative",
-    ast.UAdd: "positive",
-    ast.BitAnd: "logical_and",
-    ast.And: "logical_and",
-    ast.BitOr: "logical_or",
-    ast.Or: "logical_or",
-    ast.Invert: "logical_not",
-    ast.Not: "logical_not",
-    ast.Eq: "equal",
-    ast.NotEq: "not_equal",
-    ast.Lt: "less",
-    ast.LtE: "less_equal",
-    ast.Gt: "greater",
-    ast.GtE: "greater_equal",
-    ast.In: "isin",
+    ast.Add: "np.add",
+    ast.Sub: "np.subtract",
+    ast.Mult: "np.multiply",
+    ast.Div: "np.divide",
+    ast.FloorDiv: "np.floor_divide",
+    ast.Mod: "np.remainder",
+    ast.Pow: "np.power",
+    ast.USub: "np.negative",
+    ast.UAdd: "np.positive",
+    ast.BitAnd: "np.logical_and",
+    ast.And: "np.logical_and",
+    ast.BitOr: "np.logical_or",
+    ast.Or: "np.logical_or",
+    ast.Invert: "np.logical_not",
+    ast.Not: "np.logical_not",
+    ast.Eq: "np.equal",
+    ast.NotEq: "np.not_equal",
+    ast.Lt: "np.less",
+    ast.LtE: "np.less_equal",
+    ast.Gt: "np.greater",
+    ast.GtE: "np.greater_equal",
+    ast.In: "%in%",
 }
 
 
@@ -184,7 +184,7 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
         if match["package"] or match["integer"]:
             return match["integer"] or ""
         if match["keyword"]:  # R's Boundary.knots= is the parameter Boundary_knots
-            spelled = match["name"].replace(".", "_")
+            spelled = "start" if match["name"] == "from" else match["name"].replace(".", "_")
             shown[f"{spelled}="] = f"{match['name']}="
             return f"{spelled}="
         name = match["name"] if match["quoted"] is None else match["quoted"]

@@ -1,8 +1,11 @@
-"""The caller's own code: run on whole columns, then probed to see if rows are independent."""
+"""The caller's own code: run on whole columns, and checked in two ways.
+
+It is run again on subsets of the rows, to see whether a row's value depends on the others. And a
+`Witness` of its first results goes with it to all later rows, to see whether it has changed.
+"""
 
 import copy
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,81 +13,126 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data import dtypes
-from lsqformula.data.dtypes import Array
-from lsqformula.errors import FormulaError, LsqError
+from lsqformula.data.dtypes import EXACT_INTEGERS, Array
+from lsqformula.errors import DataError, FormulaError, LsqError
 from lsqformula.formula.expression import SEQUENCES, Call, Foreign, describe
 
 _PROBE_ROWS = 300
+_PROBED_COLUMNS = 4
+_WITNESS_VALUES = 32  # of a column with many
+_WITNESS_LEVELS = 256  # a column with no more than these gives them all, as look-ups need
+_SEARCHED_ROWS = 20_000  # for those values
+# Results agree within so many roundings, since a vector unit may treat a row by its position.
+_ROUNDINGS = 4_096
+_ROUNDINGS_OF_LARGEST = 64
+
+Run = Callable[[Sequence[Any]], Any]  # the function's result, as pandas, for some arguments
+
+
+class Witness(NamedTuple):
+    """Some arguments, and what the function gave for them when it was fitted.
+
+    Each column's values are shuffled on their own, so that a saved model gives no rows away.
+    """
+
+    args: dict[int, Any]  # by position: columns and numbers. Other constants are used as they are.
+    result: Any
 
 
 class Result(NamedTuple):
     values: Any  # a Series, or a frame for several columns
     rowwise: bool
+    witness: Witness | None
 
 
-def evaluate(node: Call, values: Sequence[Any], by_row: Sequence[bool], size: int) -> Result:
-    """Call the function. `by_row` marks the arguments that are columns."""
+def evaluate(node: Call, args: Sequence[Any], columns: Sequence[int], size: int) -> Result:
+    """Call the function. `columns` are the positions of the arguments that differ by row."""
     assert isinstance(node.function, Foreign)
-    function, keys = node.function.value, [key for key, _ in node.options]
-
-    def run(floats: bool, rows: Array | None = None) -> Any:
-        args = [
-            _handed(v, floats, rows) if column else _constant(v)
-            for v, column in zip(values, by_row)
-        ]
-        with np.errstate(all="ignore"):
-            result = function(*args[: len(node.args)], **dict(zip(keys, args[len(node.args) :])))
-        return _as_pandas(result, size if rows is None else len(rows))
-
-    columns = [value for value, column in zip(values, by_row) if column]
-    in_floats: Any = None
-    if any(c.ndim == 1 and c.dtype.kind in "iu" for c in columns):
-        # Floats cannot overflow silently, but labels and look-ups need the integers.
-        with suppress(Exception):
-            in_floats = run(floats=True)
-    floats = in_floats is not None and (in_floats.ndim == 2 or in_floats.dtype.kind in "fb")
+    run, witness = _runner(node, columns, size), node.function.witness
+    if witness:
+        _check_unchanged(node, run, args, witness)
     try:
-        result = in_floats if floats and node.function.name else run(floats=False)
+        args, result = _at_full_width(run, args, columns, bool(node.function.name))
     except LsqError:
         raise
     except Exception as error:
         raise FormulaError(
             f"Cannot evaluate {describe(node)}: {type(error).__name__}: {error}"
         ) from error
-    if floats and result is not in_floats:  # a pandas method keeps integers unless they overflow
-        floats = not _same(result, in_floats) and all(map(_fits_a_float, columns))
-        result = in_floats if floats else result
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            probes = _probes(columns, size)
-            rowwise = all(_same(run(floats, rows), result.iloc[rows]) for rows in probes)
-        except Exception:
-            rowwise = False
-    return Result(result, rowwise)
+    rowwise = True
+    try:
+        for rows in _probes([args[i] for i in columns], size):
+            rowwise = rowwise and _same(run(_taken(args, columns, rows)), result, rows)
+    except Exception:  # it needs other rows, unless the fit showed otherwise
+        rowwise = witness is not None
+    if not witness:
+        return Result(result, rowwise, _witness(run, args, columns) if rowwise and size else None)
+    if not (rowwise and _mixes(run, args, columns, result, witness)):
+        raise DataError(
+            f"The value of {describe(node)} in one row depends on the other rows, though the rows "
+            "first seen did not show it. Compute it as a column first, or use a built-in such as "
+            "center(), min() or lag()."
+        )
+    return Result(result, True, witness)
 
 
-def _fits_a_float(column: Any) -> bool:
-    return column.ndim == 2 or column.dtype.kind not in "iu" or not (column.abs() > 2**53).any()
+def _runner(node: Call, columns: Sequence[int], size: int) -> Run:
+    assert isinstance(node.function, Foreign)
+    function, count, keys = node.function.value, len(node.args), [key for key, _ in node.options]
+
+    def run(args: Sequence[Any]) -> Any:
+        # Copies, so that the function can alter neither the data nor the fit's constants.
+        given = [arg.copy() if i in columns else _copied(arg) for i, arg in enumerate(args)]
+        with np.errstate(all="ignore"):
+            result = function(*given[:count], **dict(zip(keys, given[count:])))
+        return _as_pandas(result, len(args[columns[0]]) if columns else size)
+
+    return run
 
 
-def _constant(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, (*SEQUENCES, dict, set)) else value
 
 
-def _handed(values: Any, floats: bool, rows: Array | None) -> Any:
-    """A copy, so that the function cannot alter the data, with numbers at full width."""
-    values = (values if rows is None else values.iloc[rows]).copy()
-    if values.ndim == 2 or dtypes.kind_of(values, "") != "number":
+def _at_full_width(
+    run: Run, args: Sequence[Any], columns: Sequence[int], named: bool
+) -> tuple[list[Any], Any]:
+    """The arguments and the result, with integers of a type in which they do not overflow."""
+    plain = [widened(arg) if i in columns else arg for i, arg in enumerate(args)]
+    whole = [i for i in columns if plain[i].ndim == 1 and plain[i].dtype.kind in "iu"]
+    if not whole:
+        return plain, run(plain)
+
+    def run_as(dtype: type) -> tuple[list[Any], Any]:
+        cast = [arg.astype(dtype) if i in whole else arg for i, arg in enumerate(plain)]
+        return cast, run(cast)
+
+    if any((np.abs(plain[i].to_numpy(float)) >= EXACT_INTEGERS).any() for i in whole):
+        with suppress(Exception):  # Python's integers are exact, but NumPy's functions refuse them
+            return run_as(object)
+    floats = None
+    with suppress(Exception):
+        floats = run_as(float)
+    # Labels and look-ups need the integers, and a pandas method keeps them unless they overflow.
+    if floats is None or not (floats[1].ndim == 2 or floats[1].dtype.kind in "fb"):
+        return plain, run(plain)
+    return floats if named or not _same(result := run(plain), floats[1]) else (plain, result)
+
+
+def widened(values: Any) -> Any:
+    """Numbers in a NumPy dtype: integers in 64 bits, but float32 kept, to compare as in pandas."""
+    if values.ndim == 2 or values.dtype in (np.float64, np.float32, np.int64, np.bool_):
+        return values
+    if dtypes.kind_of(values, "") != "number":
         return values
     numbers = dtypes.to_numbers(values, "number", "")
-    code = numbers.dtype.kind
-    integer = np.uint64 if code == "u" and numbers.max(initial=0) >= 2**63 else np.int64
-    wide = bool if code == "b" else integer if code in "iu" and not floats else float
-    return pd.Series(numbers.astype(wide), values.index)
+    if numbers.dtype.kind in "iu":
+        return pd.Series(numbers.astype(np.uint64 if numbers.max(initial=0) >= 2**63 else np.int64))
+    return pd.Series(numbers.astype(float) if numbers.dtype == np.float16 else numbers)
 
 
 def _as_pandas(result: Any, size: int) -> Any:
+    """Whatever a function returned, as a Series or a frame of numbers, numbered from 0."""
     result = getattr(result, "__wrapped__", result)  # formulaic's transforms wrap theirs
     if isinstance(result, Mapping):
         result = pd.DataFrame({key: np.asarray(column) for key, column in result.items()})
@@ -97,36 +145,126 @@ def _as_pandas(result: Any, size: int) -> Any:
     if len(result) != size:
         raise ValueError(f"it gave {len(result):,} values for {size:,} rows")
     index = result.index
-    if not index.is_monotonic_increasing and index.sort_values().equals(pd.RangeIndex(size)):
-        result = result.sort_index()  # as pandas would align it
-    return (result.astype(float) if result.ndim == 2 else result).reset_index(drop=True)
+    if not (isinstance(index, pd.RangeIndex) and (index.start, index.step) == (0, 1)):
+        if not index.is_monotonic_increasing and index.sort_values().equals(pd.RangeIndex(size)):
+            result = result.sort_index()  # as pandas would align it
+        result = result.reset_index(drop=True)
+    if result.ndim == 2:
+        return result.astype(float)
+    numbers = result.dtype == object and pd.api.types.infer_dtype(result) != "string"
+    return result.infer_objects() if numbers else result
 
 
-def _probes(columns: Sequence[Any], size: int) -> list[Array]:
-    """Subsets on which means, ranks, shifts and clipped tails come out differently."""
-    if size < 2:
-        return []
-    spread = np.unique(np.linspace(0, size - 1, min(size, _PROBE_ROWS)).astype(int))
-    probes = [spread[1::2], spread[: len(spread) // 2], spread[-1:]]
-    for column in columns[:4]:
-        if column.ndim == 1 and len(gaps := np.flatnonzero(column.isna())):
-            probes += list(gaps[[0, len(gaps) // 2, -1], None])
-        if column.ndim == 1 and column.dtype.kind in "ObU":
-            distinct = ~column.iloc[spread].astype(str).duplicated().to_numpy()
-            probes += list(spread[distinct][:4, None])
-        if column.ndim == 1 and column.dtype.kind in "iufM" and column.notna().any():
-            order = spread[np.argsort(column.iloc[spread].rank().to_numpy(float, na_value=np.inf))]
-            probes += [np.sort(half) for half in np.array_split(order, 2)]
-            probes += [np.array([column.argmin()]), np.array([column.argmax()])]
-    return probes
+def _rows_of(column: Any, rows: Array) -> Any:
+    if column.ndim == 2:
+        return column.take(rows).reset_index(drop=True)
+    if isinstance(column.dtype, np.dtype) and column.dtype != object:
+        return pd.Series(column.to_numpy()[rows], copy=False)
+    return pd.Series(column.array.take(rows), dtype=column.dtype, copy=False)
 
 
-def _same(part: Any, whole: Any) -> bool:
-    if part.shape != whole.shape:
-        return False
+def _taken(args: Sequence[Any], columns: Sequence[int], rows: Array) -> list[Any]:
+    return [_rows_of(arg, rows) if i in columns else arg for i, arg in enumerate(args)]
+
+
+def _scattered(size: int, count: int, seed: int = 0) -> Array:
+    """Up to `count` of so many rows, from all over them and out of order."""
+    rows = np.linspace(0, size - 1, min(size, count)).astype(np.intp)
+    return rows[np.argsort(np.sin(np.arange(1, len(rows) + 1) ** 2 * (seed + 1.0)))]
+
+
+def _probes(columns: Sequence[Any], size: int) -> Iterator[Array]:
+    """Subsets on which means, ranks, shifts, fills and clipped tails come out differently."""
+    if size < 2 or not columns:
+        return
+    some = _scattered(size, 2 * _PROBE_ROWS)
+    yield some[: len(some) // 2]
+    alone: set[int] = set()
+    for column in (column for column in columns[:_PROBED_COLUMNS] if column.ndim == 1):
+        gaps = np.flatnonzero(pd.isna(column.array))
+        alone.update(gaps[[0, len(gaps) // 2, -1]] if len(gaps) else ())
+        if column.dtype.kind not in "iufMm":
+            alone.update(some[~column.iloc[some].astype(str).duplicated().to_numpy()][:4])
+        elif len(gaps) < size:
+            values = column if len(gaps) or column.dtype.kind in "Mm" else column.to_numpy()
+            alone.update((values.argmin(), values.argmax()))
+    yield from np.array(sorted(alone), np.intp)[:, None]
+
+
+def _witness(run: Run, args: Sequence[Any], columns: Sequence[int]) -> Witness | None:
+    """The function's results on values from all over each column."""
+    if not columns:
+        return None
+    rows = {i: _telling_rows(args[i]) for i in columns}
+    count = max(map(len, rows.values()))
+    mixed = {i: np.resize(rows[i], count)[_scattered(count, count, i)] for i in columns}
+    numbers = {i: arg for i, arg in enumerate(args) if isinstance(arg, int | float)}
+    # A function may know only the combinations that occur, and then it gets those.
+    for chosen in (mixed, dict.fromkeys(columns, rows[columns[0]])):
+        given = numbers | {i: _rows_of(args[i], chosen[i]) for i in columns}
+        with suppress(Exception):
+            return Witness(given, run([given.get(i, arg) for i, arg in enumerate(args)]))
+    return None
+
+
+def _telling_rows(column: Any) -> Array:
+    """A row for each of a column's values, or for some from the least to the greatest."""
+    rows = np.arange(0, len(column), -(-len(column) // _SEARCHED_ROWS))
+    if column.ndim == 2:
+        return rows[_scattered(len(rows), _WITNESS_VALUES)]
+    numbers = isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufMm"
+    values = column.to_numpy()[rows] if numbers else column.iloc[rows].astype(str).factorize()[0]
+    rows = rows[np.unique(values, return_index=True)[1]]
+    return rows if len(rows) <= _WITNESS_LEVELS else rows[_scattered(len(rows), _WITNESS_VALUES)]
+
+
+def _check_unchanged(node: Call, run: Run, args: Sequence[Any], witness: Witness) -> None:
+    with suppress(Exception):
+        if _same(run([witness.args.get(i, arg) for i, arg in enumerate(args)]), witness.result):
+            return
+    raise FormulaError(
+        f"{describe(node)} no longer gives the values that it was fitted with. The function, or a "
+        "variable that it reads, has changed. Restore it or fit again; to hold a value, pass it "
+        "as an argument in the formula."
+    )
+
+
+def _mixes(
+    run: Run, args: Sequence[Any], columns: Sequence[int], result: Any, witness: Witness
+) -> bool:
+    """Whether these rows and the witness's keep their values when they are run together."""
+    if any(i not in columns and args[i] != value for i, value in witness.args.items()):
+        return True
+    alike = all(args[i].ndim == 2 or args[i].dtype == witness.args[i].dtype for i in columns)
+    if not (alike or result.ndim == 2 or result.dtype.kind in "biuf"):
+        return True  # labels may show the type that the two are converted to
+    rows, count = _scattered(len(result), _PROBE_ROWS), len(witness.result)
+    both = _taken(args, columns, rows)
+    try:
+        for i in columns:
+            both[i] = pd.concat([witness.args[i], both[i]], ignore_index=True)
+        together = run(both)
+    except Exception:
+        return True
+    return _same(together[:count], witness.result) and _same(together[count:], result, rows)
+
+
+def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
+    """Whether one result equals some rows of another."""
     if part.ndim == 2 or (part.dtype.kind in "biuf" and whole.dtype.kind in "biuf"):
-        a, b = (v.to_numpy(float, na_value=np.nan) for v in (part, whole))
-        scale = np.abs(b[np.isfinite(b)]).max(initial=0.0)
-        return bool(np.allclose(a, b, rtol=1e-12, atol=1e-14 * scale, equal_nan=True))
-    a, b = (v.astype(object).where(v.notna(), None).tolist() for v in (part, whole))
+        a, b = _floats(part), _floats(whole)[rows]
+        if a.shape != b.shape or (a == b).all():
+            return a.shape == b.shape
+        single = part.ndim == 1 and np.float32 in (part.dtype, whole.dtype)
+        eps = np.finfo(np.float32 if single else float).eps
+        least = _ROUNDINGS_OF_LARGEST * eps * np.abs(b[np.isfinite(b)]).max(initial=0.0)
+        return bool(np.allclose(a, b, (1 if single else _ROUNDINGS) * eps, least, equal_nan=True))
+    sides = (part, whole.iloc[rows])
+    a, b = (v.astype(object).where(v.notna(), None).to_numpy().tolist() for v in sides)
     return bool(a == b)
+
+
+def _floats(values: Any) -> Array:
+    if values.ndim == 2 or isinstance(values.dtype, np.dtype):
+        return values.to_numpy(float)
+    return values.to_numpy(float, na_value=np.nan)

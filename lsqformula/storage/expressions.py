@@ -2,16 +2,22 @@
 
 import datetime
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lsqformula import limits
 from lsqformula.errors import ModelFileError
 from lsqformula.formula.expression import Call, Column, Const, Foreign, Node, term_of
 from lsqformula.formula.terms import LEARNERS
+from lsqformula.formula.user_code import Witness
 from lsqformula.storage.values import check, read_value, write_value
+
+# The types that matter to a function and that every pandas can make. Others are inferred.
+_DTYPE = re.compile(r"object|bool|float\d\d|u?int64|(datetime|timedelta)64\[[\w/+:, -]+\]")
 
 
 def write_node(node: Node) -> Any:
@@ -30,8 +36,41 @@ def write_node(node: Node) -> Any:
     if node.options:
         saved["options"] = {key: write_node(value) for key, value in node.options}
     if isinstance(node.function, Foreign):
-        return {"own": _name(node.function), **saved}
+        return {"own": _name(node.function), **saved, **_write_witness(node.function.witness)}
     return {"function": node.function, **saved}
+
+
+def _write_witness(witness: Witness | None) -> dict[str, Any]:
+    """What the caller's function gave in the fit, to check the one that is supplied later."""
+    if witness is None:
+        return {}
+    given = [[i, _write_held(value)] for i, value in witness.args.items()]
+    return {"witness": [given, _write_held(witness.result)]}
+
+
+def _write_held(values: Any) -> dict[str, Any]:
+    """A witness's number, column or frame, with its type."""
+    if isinstance(values, pd.DataFrame):
+        return {"frame": write_value(values.to_numpy())}
+    if not isinstance(values, pd.Series):
+        return {"number": write_value(values)}
+    saved = {"column": write_value(values.tolist()), "dtype": str(values.dtype)}
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        saved["dtype"] = [write_value(values.dtype.categories.tolist()), bool(values.dtype.ordered)]
+    return saved
+
+
+def _read_held(saved: Any) -> Any:
+    if "frame" in saved:
+        return pd.DataFrame(read_value(saved["frame"]), dtype=float)
+    if "number" in saved:
+        return read_value(saved["number"])
+    values, dtype = pd.Series(read_value(saved["column"]), dtype=object), saved["dtype"]
+    if isinstance(dtype, list):
+        dtype = pd.CategoricalDtype(read_value(dtype[0]), bool(dtype[1]))
+    elif not _DTYPE.fullmatch(dtype):
+        return values.infer_objects()
+    return values.astype(dtype).where(values.notna())
 
 
 def _name(foreign: Foreign) -> str:
@@ -60,7 +99,13 @@ def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
     if "own" in saved:
         given = saved.get("options", {})
         options = tuple((key, read_node(given[key], context, depth + 1)) for key in given)
-        return Call(_supplied(saved["own"], context), args, options)
+        function = _supplied(saved["own"], context)
+        if "witness" in saved:
+            given, result = saved["witness"]
+            function.witness = Witness(
+                {int(i): _read_held(v) for i, v in given}, _read_held(result)
+            )
+        return Call(function, args, options)
     return _checked(Call(saved["function"], args))
 
 

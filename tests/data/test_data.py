@@ -309,10 +309,28 @@ def test_badly_read_files_name_the_cause(text, words):
         pd.read_csv(io.StringIO(text)).lsq.fit("price ~ area")
 
 
-def test_levels_that_look_alike(frame):
-    frame.loc[:20, "g"] = "A "
-    with pytest.warns(lsq.LsqWarning, match="'A ' and 'a'"):
-        assert frame.lsq.fit("y ~ g").rank == 4
+@pytest.mark.parametrize("other", ["Malm\u00f6 ", "MALM\u00d6", "Malmo\u0308", "Malm\u00f6\u200b"])
+def test_bare_text_with_two_spellings_of_a_level(frame, other):
+    frame["city"] = ["Lund", "Malm\u00f6"] * 199 + ["Lund", other]
+    with pytest.raises(lsq.DataError, match=r"'city' differ only.*strip.*C\(city\)"):
+        frame.lsq.fit("y ~ city")
+    assert frame.lsq.fit("y ~ C(city)").rank == 3
+    assert frame.astype({"city": "category"}).lsq.fit("y ~ city").rank == 3
+
+
+def test_numbers_with_value_labels_as_read_from_stata(tmp_path):
+    age = 18 + np.arange(360) % 72
+    labels = {"age": {89: "89 or more"}}
+    pd.DataFrame({"age": age, "y": 0.1 * age}).to_stata(tmp_path / "a.dta", value_labels=labels)
+    data = pd.read_stata(tmp_path / "a.dta")
+    with pytest.raises(lsq.DataError, match=r"'age'.*convert_categoricals.*C\(age\)"):
+        data.lsq.fit("y ~ age")
+    assert data.lsq.fit("y ~ C(age)").rank == 72
+    rooms = pd.Categorical([1, 2, 3, "4 or more"] * 90)
+    assert data.assign(rooms=rooms).lsq.fit("y ~ rooms").rank == 4
+
+
+def test_levels_that_would_share_a_name(frame):
     with pytest.raises(lsq.DataError, match="both 1 and '1'"):
         frame.assign(v=pd.Series([1, "1"] * 200, dtype=object)).lsq.fit("y ~ C(v)")
     assert frame.assign(v=["a", "__other__"] * 200).lsq.fit("y ~ 0 + v").rank == 2

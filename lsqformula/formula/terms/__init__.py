@@ -10,7 +10,7 @@ Every file here is imported with the package, so a new function needs only a fil
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lsqformula.data.dtypes import Array, Kind
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lsqformula.formula.evaluate import Table
     from lsqformula.formula.expression import Call, Node
     from lsqformula.formula.learn import Learner
+    from lsqformula.formula.statistics import Scan
 
 
 class Factor(NamedTuple):
@@ -38,7 +39,7 @@ class Term:
     _: KW_ONLY
 
     # As it is typed.
-    typed: Mapping[str, Callable[..., "Node"]] = field(default_factory=dict)
+    typed: Mapping[str, Callable[..., "Node"]] | None = None
     """Each name that users type, with the function that makes its node. That function takes a
     `Preview` of the data, then the user's arguments as nodes. A term that learns may leave this
     out: it is then typed as `name`, with the signature of `learn`."""
@@ -51,6 +52,8 @@ class Term:
     learn: Callable[..., "Node"] | None = None
     """The node that stands for a call once the rows are known. It takes the call's arguments:
     a `Statistics` for each column, and the value of each constant. Folds learn again."""
+    learn_together: Callable[["Scan", Sequence["Call"]], Sequence["Node"]] | None = None
+    """In place of `learn`, for calls that come in large numbers and so should share passes."""
     learned: str = ""
     """The name of the node that `learn` gives, if this term also computes that node."""
     reads: int = 1
@@ -67,6 +70,10 @@ class Term:
     """From its arguments as pandas columns or constants, each row by itself."""
     on_clock: Callable[["Table", "Call"], Any] | None = None
     """From a whole table in time order and its clock: an array of numbers, or a pandas column."""
+    exact: Callable[..., Any] | None = None
+    """What `compute` does, on arrays of Python's integers, for those too large for a float."""
+    compares: bool = False
+    """Whether `compute` sets values against constants, and so takes float32 as it is stored."""
     in_place: bool = False
     """Whether `compute` can write to `out=`."""
     back: Callable[["Call"], int] | None = None
@@ -122,11 +129,11 @@ def register(*terms: Term) -> None:
     """Make functions known to formulas and to saved models."""
     for term in terms:
         names = [term.name, term.learned] if term.learned else [term.name]
-        typed = list(term.typed) or [term.name] * (term.learn is not None)
+        typed = [term.name] if term.learn and term.typed is None else list(term.typed or ())
         assert TERMS.keys().isdisjoint(names) and TYPED.keys().isdisjoint(typed), term.name
         TERMS.update(dict.fromkeys(names, term))
         TYPED.update(dict.fromkeys(typed, term))
-        if term.learn or term.factor_learns:
+        if term.learn or term.learn_together or term.factor_learns:
             LEARNERS.add(term.name)
         if term.on_clock:
             TEMPORAL.update(names)

@@ -1,6 +1,7 @@
 """Functions of numbers: the operators, NumPy's ufuncs, R's names for them, and `hinge`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,14 @@ from lsqformula.formula.terms import Term, dates, labels, register
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "power": "**"}
 _SYMBOLS |= {"floor_divide": "//", "remainder": "%"}
 # The ufuncs that can be typed without `np.`, and R's other names for some.
-_BARE = {"log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt"}
-_BARE |= {"abs", "sign", "floor", "sin", "cos", "tan", "tanh"}
-_ALIASES = {"maximum": "pmax", "minimum": "pmin", "ceil": "ceiling"}
+_BARE = {"log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "abs", "sign", "floor", "trunc"}
+_BARE |= {"sin", "cos", "tan", "sinh", "cosh", "tanh"}
+_ALIASES = {f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+_ALIASES |= {"arctan2": "atan2", "ceil": "ceiling"}
 # Those that give whole numbers from whole numbers.
 _INTEGRAL = {"add", "subtract", "multiply", "floor_divide", "remainder", "mod", "negative"}
 _INTEGRAL |= {"absolute", "abs", "minimum", "maximum", "sign", "power"}
+_DIVISIONS = ("divide", "floor_divide", "remainder", "mod")
 _ON_TIMES = ("add", "subtract", "remainder", "divide", "floor_divide")
 # terms/logic.py has these, since they must keep track of missing values.
 _TESTS = {*labels.COMPARISONS, "logical_and", "logical_or", "logical_xor", "logical_not", "isnan"}
@@ -80,6 +83,11 @@ def _kind_of_multiple(table: Table, node: Call) -> Kind:
     return "span" if any(table.kind(arg) == "span" for arg in scaled) else "number"
 
 
+def _dividing(ufunc: np.ufunc, a: Array, b: Array) -> Any:
+    """A division of Python's integers, which would raise at a zero."""
+    return ufunc(a, np.where(b == 0, np.nan, b))
+
+
 def _ufunc(name: str, ufunc: np.ufunc) -> Term:
     def unary(_: Preview, x: Node, /) -> Node:
         return numeric(name, x)
@@ -91,11 +99,13 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Term:
     makers: dict[int, Callable[..., Node]] = {1: unary, 2: binary}
     kinds = dict.fromkeys(("abs", "absolute", "negative", "multiply", "divide"), _kind_of_multiple)
     kinds |= dict.fromkeys(("minimum", "maximum"), dates.kind_of_numbers)
+    exact = ufunc if name in _INTEGRAL - {"power", "sign"} else None
     return Term(
         name,
         typed=dict.fromkeys(names, makers[ufunc.nin]),
         shown=f"{{0}} {_SYMBOLS[name]} {{1}}" if name in _SYMBOLS else "",
         compute=ufunc,
+        exact=partial(_dividing, ufunc) if name in _DIVISIONS else exact,
         in_place=True,
         kind=kinds.get(name, "number"),
         whole=all_whole if name in _INTEGRAL else name == "trunc",
@@ -119,8 +129,8 @@ def _clip(
     return numeric("clip", x, a_min if lower == NONE else lower, a_max if upper == NONE else upper)
 
 
-def _round(_: Preview, x: Node, decimals: Node = ZERO) -> Node:
-    return numeric("round", x, decimals)
+def _round(_: Preview, x: Node, decimals: Node = ZERO, *, digits: Node = ZERO) -> Node:
+    return numeric("round", x, digits if decimals == ZERO else decimals)
 
 
 def _hinge(_: Preview, x: Node, knot: Node, *more: Node) -> Node:
@@ -153,11 +163,9 @@ register(
         if not value.signature and name[0] != "_" and name not in _TESTS
     ),
     Term("I", typed={"I": lambda _, x: x}),
-    Term("c", typed={"c": lambda _, *values: Const(tuple(map(plain, values)))}),
-    Term("as.numeric", typed={"as.numeric": lambda _, x: numeric("positive", x)}),
     Term("offset", typed={"offset": lambda _, x: call("offset", x)}, outermost=True),
     Term("parameter", shown="{0}", compute=lambda name, value: np.float64(value)),
-    Term("logarithm", typed={"log": _log}),
+    Term("logb", typed={"log": _log, "logb": _log}),
     Term("exp10", typed={"exp10": lambda _, x: numeric("exp10", x)}, compute=lambda x: 10.0**x),
     Term(
         "clip",

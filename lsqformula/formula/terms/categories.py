@@ -25,9 +25,11 @@ from lsqformula.formula.expression import (
     Node,
     at_most,
     call,
+    children,
     column_names,
     count_of,
     plain,
+    term_of,
 )
 from lsqformula.formula.statistics import Scan
 from lsqformula.formula.terms import Factor, Term, register
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 
 _HEAD = 4_096  # rows that often show every level, so that the rest need not be searched
 _VETTED_ROWS = 200
+# The levels that `lump` and `missing="impute"` add. They come last, so neither is the baseline.
+OTHER_LEVEL, MISSING_LEVEL = ADDED_LEVELS = "(other)", "(missing)"
 
 
 class Seen(NamedTuple):
@@ -55,6 +59,9 @@ class Seen(NamedTuple):
 
     def levels(self) -> pd.Index:
         """The values in the user's order, or else sorted."""
+        if self.values.dtype.kind in "OU" and (added := self.values.isin(ADDED_LEVELS)).any():
+            own = self._replace(values=self.values[~added]).levels()
+            return own.append(self.values[added].sort_values(ascending=False))
         if self.values is self.order:
             return self.values
         if self.order is not None:
@@ -120,31 +127,44 @@ def indicators(node: Node, name: str, levels: pd.Index, baseline: int | None = N
 
 def bare(name: str, node: Node, learner: "Learner[Any]") -> Factor:
     """The factor of labels that no C() marks as a category, and so may be a badly read column."""
-    levels, scan = learner.levels(node), learner.scan
+    if not learner.scan.vetted:
+        _vet(name, node, learner.levels(node), learner.seen[node].rows, learner.scan)
+    return _factor(name, call("C", node, None, None, True, None, None), learner)
+
+
+def _vet(name: str, node: Node, levels: pd.Index, rows: int, scan: Scan) -> None:
+    if term_of(node).name == "missing.level":
+        (node,), levels = children(node), levels[~levels.isin(ADDED_LEVELS)]
+    plainly = isinstance(node, Column) and node.name == name
+    term = misread.quoted(name) if plainly else name
+    if levels.inferred_type.startswith("mixed") and plainly and scan.kind(name) == "category":
+        misread.check_labelled_numbers(levels, name, term)
     texts = [column for column in column_names(node) if scan.kind(column) == "text"]
     if (
-        texts
-        and not scan.vetted
-        and (batch := scan.first_rows(_VETTED_ROWS)).table.kind(node) == "text"
+        not (texts and len(levels))
+        or (batch := scan.first_rows(_VETTED_ROWS)).table.kind(node) != "text"
     ):
-        codes, values, _ = batch.table.coded(Column(texts[0]))
-        some, rows = (
-            values[(found := batch.of(codes))[found >= 0]].tolist(),
-            learner.seen[node].rows,
-        )
-        if isinstance(node, Column):
-            misread.check_bare_text(levels, some, rows, texts[0], misread.quoted(name))
-        elif misread.is_misread(some):  # even if it was filled or trimmed on the way
-            misread.check_bare_text(levels, [], rows, texts[0], name)
-    return _factor(name, call("C", node, None, None, True), learner)
+        return
+    codes, values, _ = batch.table.coded(Column(texts[0]))
+    some = values[(found := batch.of(codes))[found >= 0]].tolist()
+    if isinstance(node, Column):
+        misread.check_bare_text(levels, some, rows, node.name, term)
+    elif misread.is_misread(some):  # even if it was filled or trimmed on the way
+        misread.check_bare_text(levels, [], rows, texts[0], term)
+    misread.check_spellings(levels, name, term)
 
 
 def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
-    data, (contrast, given, spans) = node.args[0], map(plain, node.args[1:])
+    data, (contrast, given, spans, base, first) = node.args[0], map(plain, node.args[1:])
     levels = learner.levels(data)
     contrast = None if contrast is None else contrasts.as_contrast(contrast)
     if given is not None:
-        levels = _in_given_order(levels, given, contrasts.fixes_levels(contrast))
+        levels = in_given_order(levels, given, contrasts.fixes_levels(contrast))
+    if first is not None:
+        at = contrasts.reference(first, levels)
+        levels = levels[[at, *range(at), *range(at + 1, len(levels))]]
+    if base is not None:
+        contrast = contrasts.treatment(contrast, levels[contrasts.reference(base, levels)])
     full, reduced = indicators(data, name, levels), partial(_reduced, data, name, levels, contrast)
     if contrast is not None and contrasts.is_matrix(contrast):
         return Factor(codings := reduced(), (lambda: codings) if spans else None)
@@ -158,7 +178,8 @@ def _reduced(node: Node, name: str, levels: pd.Index, contrast: Any) -> tuple[Co
     return (indicators(node, name, levels, baseline),)
 
 
-def _in_given_order(found: pd.Index, given: object, keep_unused: bool) -> pd.Index:
+def in_given_order(found: pd.Index, given: object, keep_unused: bool) -> pd.Index:
+    """The levels that were found, in the order of those that the user listed."""
     levels = pd.Index(given, tupleize_cols=False) if isinstance(given, SEQUENCES) else None
     if levels is None or not levels.is_unique:
         raise FormulaError("levels= must be a list of distinct values.")
@@ -171,22 +192,42 @@ def _in_given_order(found: pd.Index, given: object, keep_unused: bool) -> pd.Ind
     return levels if keep_unused else levels[np.sort(where)]
 
 
-def _category(
+def category(
     _: Preview,
     data: Node,
     contrasts: Node = NONE,
     *,
     levels: Node = NONE,
     spans_intercept: Node = ONE,
-) -> Node:
-    if not all(isinstance(option, Const) for option in (contrasts, levels, spans_intercept)):
+    base: Node = NONE,
+    contr: Node = NONE,
+) -> Call:
+    """The node C(data, contrasts, levels, spans_intercept, base, the level that goes first).
+
+    Around another such node, it keeps the settings that it does not give.
+    """
+    settings = [contrasts if contr == NONE else contr, levels, spans_intercept, base, NONE]
+    if not all(isinstance(setting, Const) for setting in settings):
         raise FormulaError("C() takes one column. For the combinations of two, write C(a):C(b).")
-    return call("C", data, contrasts, levels, spans_intercept)
+    if isinstance(data, Call) and data.function == "C":
+        data, *inner = data.args
+        inner[-1] = inner[-1] if levels == NONE else NONE  # new levels undo a relevel()
+        settings = [old if new == NONE else new for old, new in zip(inner, settings)]
+    return call("C", data, *settings)
+
+
+def unmarked(node: Node) -> Node:
+    """The data inside a plain C() or factor()."""
+    if not (isinstance(node, Call) and node.function == "C"):
+        return node
+    if node.args[1:] != (NONE, NONE, ONE, NONE, NONE):
+        raise FormulaError("Give levels, baselines and contrasts in the outermost call.")
+    return node.args[0]
 
 
 def _hashed(preview: Preview, data: Node, levels: Node, contrasts: Node = NONE) -> Node:
     count = count_of(levels, "levels", most=limits.COLUMNS)
-    return _category(preview, call("hashed", data, count), contrasts)
+    return category(preview, call("hashed", data, count), contrasts)
 
 
 def _buckets(series: pd.Series, levels: int) -> pd.Series:
@@ -197,7 +238,7 @@ def _buckets(series: pd.Series, levels: int) -> pd.Series:
 register(
     Term(
         "C",
-        typed=dict.fromkeys(("C", "factor", "as.factor"), _category),
+        typed={"C": category},
         outermost=True,
         factor=_factor,
         categories=(0,),

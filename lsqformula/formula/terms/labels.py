@@ -74,6 +74,28 @@ def as_category(series: pd.Series, levels: Sequence[Any], ordered: bool) -> pd.S
     return pd.Series(pd.Categorical.from_codes(codes, known, ordered))
 
 
+def check_comparable(data: Preview, a: Node, b: Node) -> None:
+    """Refuse to compare numbers with text, which pandas finds unequal and R converts."""
+    for number, text in ((a, b), (b, a)):
+        if isinstance(number, Const) and not is_number(number):
+            continue
+        if data.kind(number) != "number" or data.kind(text) != "text":
+            continue
+        if isinstance(text, Const):
+            raise DataError(
+                f"{describe(number)} holds numbers, but {text.value!r} is text. Write a number "
+                "without quotes, or compare as.character() of it."
+            )
+        example = data.example(text)
+        if example is None or pd.api.types.infer_dtype(example) == "string":
+            if example is not None:
+                _check_alphabetical(data, text)
+            raise DataError(
+                f"{describe(text)} holds text, so it cannot be compared with the number "
+                f"{describe(number)}. Put a label in quotes."
+            )
+
+
 def comparison(name: str, data: Preview, args: Sequence[Node]) -> Node:
     """The node that compares two sides, of which at least one is text or a category."""
     if name.startswith(("less", "greater")):
@@ -97,6 +119,9 @@ def _check_alphabetical(data: Preview, node: Node) -> None:
 
 def _compare(test: Callable[[Any, Any], Any], a: Any, b: Any) -> pd.Series:
     def comparable(side: Any, other: Any) -> Any:
+        if isinstance(side, str | int | float) and getattr(other, "dtype", None) == "category":
+            at = dtypes.position(side, other.cat.categories)  # typed as it prints
+            return side if at < 0 else other.cat.categories[at]
         unordered = getattr(side, "dtype", None) == "category" and not side.cat.ordered
         return side.astype(object) if unordered and not isinstance(other, str) else side
 

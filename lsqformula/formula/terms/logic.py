@@ -46,6 +46,7 @@ def _keeping_nan(function: Callable[..., Any], checked: int = 2) -> Callable[...
 def _comparison(name: str, symbol: str) -> Term:
     def make(data: Preview, a: Node, b: Node, /) -> Node:
         if data.kind(a) in LABELS or data.kind(b) in LABELS:
+            labels.check_comparable(data, a, b)
             return labels.comparison(name, data, (a, b))
         return on_times(name, data, a, b) or numeric(name, a, b)
 
@@ -55,6 +56,8 @@ def _comparison(name: str, symbol: str) -> Term:
         typed={f"np.{name}": make},
         shown=f"{{0}} {symbol} {{1}}",
         compute=lambda a, b: test(a, b),
+        exact=getattr(np, name),
+        compares=True,
         test=True,
     )
 
@@ -109,7 +112,8 @@ def _lacking_fill(table: Table, node: Call) -> Array:
 
 
 def _always_fills(node: Call) -> bool:
-    return not inputs(node.args[1])
+    value = node.args[1]
+    return not (pd.isna(value.value) if isinstance(value, Const) else inputs(value))
 
 
 def _is_missing(series: pd.Series) -> pd.Series:
@@ -118,12 +122,39 @@ def _is_missing(series: pd.Series) -> pd.Series:
     return pd.Series(np.isnan(dtypes.to_numbers(series, "number", "")))  # Arrow's NaN is no null
 
 
-def _isin(data: Preview, x: Node, values: Node) -> Node:
-    if not isinstance(values, Const) or not isinstance(listed := frozen(plain(values)), tuple):
+def _membership(name: str, data: Preview, x: Node, values: Node) -> Node:
+    if not isinstance(values, Const):
         raise FormulaError("Test membership in a list of values, as in x.isin(['a', 'b']).")
+    listed = frozen(plain(values))
+    listed = listed if isinstance(listed, tuple) else (listed,)
     if data.kind(x) in dates.TIMES:
         x, listed = dates.exact(x), tuple(plain(dates.exact(Const(value))) for value in listed)
-    return call("isin", x, listed)
+    if listed and len({isinstance(value, str) for value in listed}) == 1:
+        labels.check_comparable(data, x, Const(listed[0]))
+    return call(name, x, listed)
+
+
+def _is_among(series: pd.Series, values: tuple[Any, ...]) -> pd.Series:
+    codes, found, _ = dtypes.factorize(series, str(series.name))
+    listed = pd.Index(values, tupleize_cols=False)
+    among = dtypes.positions(found, listed.dropna().unique()) >= 0
+    return pd.Series(np.append(among, listed.hasnans)[codes])
+
+
+def _extreme(name: str, ufunc: str, skipping: np.ufunc) -> Term:
+    """`pmax` or `pmin`. A node of that name has na.rm, and skips what is missing."""
+
+    def make(_: Preview, x: Node, *others: Node, na_rm: Node = ZERO) -> Node:
+        return reduce(partial(numeric, name if plain(na_rm) else ufunc), others, x)
+
+    return Term(
+        name,
+        typed={name: make},
+        compute=skipping,
+        kind=dates.kind_of_numbers,
+        whole=all_whole,
+        lacking=lambda table, node: table.lacking(node.args[0]) & table.lacking(node.args[1]),
+    )
 
 
 def _asking(name: str, compute: Callable[[pd.Series], pd.Series], *aliases: str) -> Term:
@@ -138,7 +169,9 @@ register(
     _junction("logical_or", "|", settling=True),
     Term(
         "logical_xor",
-        typed={"np.logical_xor": lambda _, a, b: numeric("logical_xor", a, b)},
+        typed=dict.fromkeys(
+            ("xor", "np.logical_xor"), lambda _, a, b: numeric("logical_xor", a, b)
+        ),
         compute=lambda a, b: _keeping_nan(np.logical_xor)(a, b),
         test=True,
     ),
@@ -154,6 +187,7 @@ register(
         typed=dict.fromkeys(("ifelse", "np.where"), _where),
         shown="ifelse({0}, {1}, {2})",
         compute=lambda test, yes, no: _choose(test, yes, no),
+        exact=lambda test, yes, no: np.where(test != 0, yes, no),
         kind=partial(dates.kind_of_numbers, first=1),
         whole=lambda table, node: all(map(table.is_whole, node.args[1:])),
         lacking=_lacking_choice,
@@ -172,6 +206,7 @@ register(
             "np.nan_to_num": lambda _, x, *, nan=ZERO: numeric("fillna", x, nan),
         },
         compute=lambda x, value: np.where(np.isnan(x), value, x),
+        exact=lambda x, value: np.where(x != x, value, x),
         kind=dates.kind_of_numbers,
         whole=all_whole,
         complete=_always_fills,
@@ -187,9 +222,18 @@ register(
     ),
     Term(
         "isin",
-        typed=dict.fromkeys(("isin", "np.isin"), _isin),
-        on_series=lambda series, values: series.isin(values),
+        typed=dict.fromkeys(("isin", "np.isin"), partial(_membership, "isin")),
+        on_series=_is_among,
     ),
+    Term(
+        "among",
+        typed={"%in%": partial(_membership, "among")},
+        shown="{0} %in% {1}",
+        on_series=_is_among,
+        complete=True,  # as in R, a missing value is not among the others
+    ),
+    _extreme("pmax", "maximum", np.fmax),
+    _extreme("pmin", "minimum", np.fmin),
     _asking("isna", _is_missing, "is.na", "np.isnan", "pd.isna", "pd.isnull"),
     _asking("notna", lambda series: ~_is_missing(series), "pd.notna", "pd.notnull"),
 )

@@ -1,14 +1,17 @@
 """`poly`: orthonormal polynomials, or plain powers."""
 
+import math
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lsqformula import limits
 from lsqformula.data.dtypes import Array
-from lsqformula.errors import DataError, check_limit, whole_number
+from lsqformula.errors import DataError, FormulaError, check_limit, whole_number
 from lsqformula.formula.design import Coding
-from lsqformula.formula.expression import Call, Const, Node, at_most, call, frozen, plain
+from lsqformula.formula.evaluate import Preview
+from lsqformula.formula.expression import ONE, ZERO, Call, Const, Node, at_most, call, frozen, plain
 from lsqformula.formula.statistics import Statistics, not_finite
 from lsqformula.formula.terms import Factor, Term, register
 
@@ -24,7 +27,44 @@ def checked_degree(degree: Any, least: int = 1) -> int:
     return int(degree)
 
 
-def _poly(x: Statistics, degree: Any = 1, raw: Any = False) -> Node:
+def _typed(_: Preview, x: Node, *more: Node, degree: Node = ONE, raw: Node = ZERO) -> Node:
+    """poly(x, 2), or poly(x, z, degree=2) for the products of up to that degree."""
+    columns = [x, *takewhile(lambda node: not isinstance(node, Const), more)]
+    settings = more[len(columns) - 1 :]
+    if len(settings) > 2:
+        raise FormulaError("poly() takes columns, then degree and raw.")
+    degree, raw = [*settings, *(degree, raw)[len(settings) :]]
+    bases = [call("poly", column, degree, bool(plain(raw))) for column in columns]
+    if len(bases) == 1:
+        return bases[0]
+    count = math.comb(checked_degree(plain(degree)) + len(bases), len(bases)) - 1
+    check_limit(count, limits.BASIS_COLUMNS, "It has {} columns", "Lower the degree.")
+    return call("polym", int(plain(degree)), *bases)
+
+
+def _exponents(degree: int, count: int) -> list[tuple[int, ...]]:
+    """The powers of so many variables that sum to at most the degree, the first varying fastest."""
+    if not count:
+        return [()]
+    return [(*rest, k) for k in range(degree + 1) for rest in _exponents(degree - k, count - 1)]
+
+
+def _products(degree: int, *bases: Array) -> Array:
+    factors = ([b[k - 1] for b, k in zip(bases, e) if k] for e in _exponents(degree, len(bases)))
+    return np.array([np.prod(columns, axis=0) for columns in factors if columns])
+
+
+def _product_labels(node: Call, _: int) -> list[str]:
+    return [".".join(map(str, e)) for e in _exponents(plain(node.args[0]), len(node.args) - 1)[1:]]
+
+
+def _few_products(node: Call) -> bool:
+    count = len(node.args) - 1
+    small = at_most(0, limits.DEGREE)(node)
+    return small and math.comb(plain(node.args[0]) + count, count) <= limits.BASIS_COLUMNS + 1
+
+
+def _poly(x: Statistics, degree: Any, raw: bool) -> Node:
     degree = checked_degree(degree)
     if raw:
         return call("powers", x.node, degree, 0.0, 1.0)
@@ -132,6 +172,7 @@ def _stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
 register(
     Term(
         "poly",
+        typed=dict.fromkeys(("poly", "polym"), _typed),
         learn=_poly,
         learned="orthogonal",
         is_fixed=_is_raw,
@@ -139,6 +180,7 @@ register(
         compute=_orthogonal,
         factor=_factor,
     ),
+    Term("polym", compute=_products, labels=_product_labels, check=_few_products),
     Term(
         "powers",
         compute=_powers,

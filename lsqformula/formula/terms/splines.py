@@ -27,7 +27,6 @@ from lsqformula.formula.statistics import Statistics
 from lsqformula.formula.terms import Term, register
 from lsqformula.formula.terms.polynomials import checked_degree
 
-_BOUNDS = ("lower_bound", "upper_bound")
 _OUTSIDE = ("extend", "raise", "clip", "na", "zero")
 
 
@@ -47,6 +46,7 @@ def _knots(
         raise DataError(f"A spline needs a range of values, not {low:g} to {high:g}.")
     if knots is None:
         inner = x.quantiles(np.linspace(0, 1, count + 2)[1:-1], low, high, distinct)
+        inner = inner if distinct else _off_bounds(inner, low, high)
     else:
         inner = np.sort(np.asarray(knots, float).ravel())
     if not ((low <= inner) & (inner <= high)).all():
@@ -55,6 +55,25 @@ def _knots(
             "upper_bound=."
         )
     return (low, *inner.tolist(), high)
+
+
+def _off_bounds(knots: Array, low: float, high: float) -> Array:
+    """Knots that ties put on a bound, moved an eighth of the way to the next one, as in R."""
+    for bound, nearest in ((low, np.min), (high, np.max)):
+        tied = knots == bound
+        if tied.any() and not tied.all():
+            knots[tied] += (nearest(knots[~tied]) - bound) / 8
+    return knots
+
+
+def _bounds(lower: Any, upper: Any, both: Any) -> tuple[Any, Any]:
+    if both is None:
+        return lower, upper
+    if np.shape(both) != (2,) or lower is not None or upper is not None:
+        raise FormulaError(
+            "Boundary.knots= is two numbers, in place of lower_bound and upper_bound."
+        )
+    return min(both), max(both)
 
 
 def _outside(extrapolation: Any) -> str:
@@ -72,9 +91,11 @@ def _bs(
     lower_bound: Any = None,
     upper_bound: Any = None,
     extrapolation: Any = "extend",
+    intercept: Any = False,
+    Boundary_knots: Any = None,
 ) -> Node:
-    degree, first = checked_degree(degree, 0), bool(include_intercept)
-    found = _knots(x, df, degree + first, knots, (lower_bound, upper_bound))
+    degree, first = checked_degree(degree, 0), bool(include_intercept or intercept)
+    found = _knots(x, df, degree + first, knots, _bounds(lower_bound, upper_bound, Boundary_knots))
     padded = frozen(np.pad(found, degree, mode="edge"))
     return call("b_spline", x.node, padded, degree, first, _outside(extrapolation))
 
@@ -86,8 +107,10 @@ def _ns(
     intercept: Any = False,
     lower_bound: Any = None,
     upper_bound: Any = None,
+    Boundary_knots: Any = None,
 ) -> Node:
-    found = _knots(x, df, 1 + bool(intercept), knots, (lower_bound, upper_bound))
+    bounds = _bounds(lower_bound, upper_bound, Boundary_knots)
+    found = _knots(x, df, 1 + bool(intercept), knots, bounds)
     if found[0] == found[1] or found[-2] == found[-1]:
         raise DataError(
             "So many values are tied that a knot falls on a bound. Lower df, or give knots=."
@@ -129,7 +152,8 @@ def _is_fixed(node: Call) -> bool:
     learn = term_of(node).learn
     assert learn
     given = dict(zip(inspect.signature(learn).parameters, node.args))
-    bounded = all(isinstance(given[key], Const) and given[key] != NONE for key in _BOUNDS)
+    known = {key for key, arg in given.items() if isinstance(arg, Const) and arg != NONE}
+    bounded = "Boundary_knots" in known or {"lower_bound", "upper_bound"} <= known
     return bounded and given["df"] == NONE and not is_text(given.get("constraints", NONE))
 
 

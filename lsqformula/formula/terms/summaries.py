@@ -1,14 +1,16 @@
 """Means, spreads and quantiles of the rows in use, and columns centred or scaled by them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from lsqformula import parallel
+from lsqformula.data.dtypes import SCAN_ROWS
 from lsqformula.errors import DataError, FormulaError
-from lsqformula.formula.evaluate import Preview
-from lsqformula.formula.expression import ONE, ZERO, Const, Node, call, frozen, plain
+from lsqformula.formula.evaluate import Batch, Preview
+from lsqformula.formula.expression import NONE, ONE, ZERO, Const, Node, call, frozen, plain
 from lsqformula.formula.statistics import Statistics
 from lsqformula.formula.terms import Term, register
 from lsqformula.formula.terms.dates import kind_of_numbers
@@ -42,6 +44,18 @@ def _quantile(x: Statistics, q: Any) -> Node:
     return Const(frozen(x.quantiles(levels.ravel()).reshape(levels.shape).tolist()))
 
 
+def _extreme(pick: Callable[..., Any], x: Statistics) -> Node:
+    """The least or the greatest value, exactly, even if it is an integer too large for a float."""
+    node, value = x.node, pick(x.moments.low, x.moments.high)
+    if not x.scan.first_rows(1).table.is_large(node, value):
+        return Const(value)
+
+    def task(blocks: Iterator[Batch]) -> list[int]:
+        return [pick(batch.integers(node)) for batch in blocks if batch.size]
+
+    return Const(pick(x.scan.reduce(task, parallel.extend, SCAN_ROWS)))
+
+
 def _variance(x: Statistics, ddof: Any) -> float:
     return float(np.divide(x.moments.squares, x.moments.rows - ddof))
 
@@ -73,14 +87,17 @@ register(
     Term("scale", learn=_scale, affine=True),
     Term("standardize", learn=_standardize, affine=True),
     _summary("mean", lambda x: Const(x.moments.mean)),
-    _summary("min", lambda x: Const(x.moments.low)),
-    _summary("max", lambda x: Const(x.moments.high)),
+    _summary("min", partial(_extreme, min)),
+    _summary("max", partial(_extreme, max)),
     _spread("var", 1),
     _spread("std", 0.5, "sd"),
     Term(
         "quantile",
         typed={
-            **_spellings("quantile", lambda _, x, q: call("quantile", x, q)),
+            **_spellings(
+                "quantile",
+                lambda _, x, q=NONE, probs=NONE: call("quantile", x, probs if q == NONE else q),
+            ),
             **_spellings("median", lambda _, x: call("quantile", x, 0.5)),
             "np.percentile": lambda _, x, q: call("quantile", x, frozen(np.divide(plain(q), 100))),
         },

@@ -1,0 +1,93 @@
+"""R's vectors, conversions and special functions, where NumPy has nothing of the same meaning."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lsqformula import limits
+from lsqformula.data.dtypes import Array
+from lsqformula.errors import FormulaError, check_limit
+from lsqformula.formula.evaluate import Preview
+from lsqformula.formula.expression import (
+    NONE,
+    ONE,
+    ZERO,
+    Const,
+    Node,
+    call,
+    count_of,
+    frozen,
+    numeric,
+    plain,
+)
+from lsqformula.formula.terms import Term, register
+
+_SIX = Const(6)
+_SEQ_SLACK = 1e-10  # of a step, as in R, so that rounding does not drop the last value
+
+
+def _vector(*values: Any) -> Const:
+    parts = (part if isinstance(part, tuple) else (part,) for part in map(frozen, values))
+    return Const(tuple(value for part in parts for value in part))
+
+
+def _c(_: Preview, *values: Node) -> Node:
+    """A value such as median(x) is not known until it is learned."""
+    known = all(isinstance(value, Const) for value in values)
+    return _vector(*map(plain, values)) if known else call("c", *values)
+
+
+def _seq(_: Preview, start: Node, to: Node, by: Node = ONE, length_out: Node = NONE) -> Node:
+    first, last, step = plain(start), plain(to), plain(by)
+    if length_out != NONE:
+        return Const(frozen(np.linspace(first, last, count_of(length_out, "length.out"))))
+    if not step or (last - first) / step < 0:
+        raise FormulaError("by= must lead from the first value to the last.")
+    steps = (last - first) / step + _SEQ_SLACK
+    check_limit(steps, limits.RANGE, "A sequence has {} values", "Use a shorter one.")
+    return Const(frozen(first + step * np.arange(int(steps) + 1)))
+
+
+def _signif(x: Array, digits: Any) -> Array:
+    places = np.maximum(digits, 1) - 1 - np.floor(np.log10(np.abs(np.where(x == 0, 1.0, x))))
+    scale = 10.0 ** np.abs(places)
+    return np.where(places >= 0, np.rint(x * scale) / scale, np.rint(x / scale) * scale)
+
+
+def _special(name: str, function: str, shift: float = 0.0) -> Term:
+    def compute(x: Array) -> Array:
+        from scipy import special  # slow to import
+
+        return getattr(special, function)(x + shift)
+
+    return Term(name, typed={name: lambda _, x: numeric(name, x)}, compute=compute)
+
+
+def _conversion(function: str, *constants: Node) -> Callable[..., Node]:
+    return lambda _, x: numeric(function, x, *constants)
+
+
+register(
+    Term("c", typed={"c": _c, "seq": _seq}, learn=_vector, reads=0, complete=True),
+    Term(
+        "as.numeric",
+        typed={
+            **dict.fromkeys(("as.numeric", "as.double"), _conversion("positive")),
+            "as.integer": _conversion("trunc"),
+            "as.logical": _conversion("not_equal", ZERO),
+        },
+    ),
+    Term(
+        "signif",
+        typed={"signif": lambda _, x, digits=_SIX: numeric("signif", x, digits)},
+        compute=_signif,
+    ),
+    _special("plogis", "expit"),
+    _special("qlogis", "logit"),
+    _special("pnorm", "ndtr"),
+    _special("qnorm", "ndtri"),
+    _special("gamma", "gamma"),
+    _special("lgamma", "gammaln"),
+    _special("factorial", "gamma", 1.0),
+)
