@@ -51,7 +51,9 @@ def test_each_candidate_equals_its_own_fit(frame, cv, options):
                 np.average(fit.cv.table["train_rms"] ** 2, weights=fit.cv.table["n_train"]),
                 1e-8,
             )
-    same_fit(comparison.best, min(fits, key=lambda fit: round(fit.cv.rms, 10)))
+    winner = min(fits, key=lambda fit: round(fit.cv.rms, 10))
+    same_fit(comparison[comparison.choice], winner)
+    close(comparison.best.table(), winner.table())
 
 
 @pytest.mark.parametrize("cv", ["k", lsq.leave_one_out()], ids=str)
@@ -62,15 +64,14 @@ def test_candidates_share_their_rows(frame, cv, rare):
     formulas = {"plain": "y ~ x", "gaps": "y ~ x + z", "rare": f"y ~ {rare}"}
     comparison = data.lsq.compare(formulas, cv=cv)
     for name, formula in formulas.items():
-        errors = (data["y"] - data[10:].lsq.fit(formula, cv=cv).cv.predictions).drop(30)
+        errors = data["y"] - data[10:].lsq.fit(formula, cv=cv).cv.predictions
         close(comparison.table.loc[name, "test_rms"], np.sqrt((errors**2).mean()), 1e-8)
     assert comparison.best.nobs == (70 if comparison.choice == "gaps" else 80)
 
 
-def test_a_candidate_that_cannot_predict_is_set_aside(frame):
-    with pytest.warns(lsq.LsqWarning, match=r"'y ~ C\(id\)' cannot be chosen"):
-        table = frame.assign(id=range(400)).lsq.compare(["y ~ x", "y ~ C(id)"]).table
-    close(table["test_rms"], [frame.lsq.fit("y ~ x", cv=5).cv.rms, np.nan])
+def test_a_candidate_whose_test_levels_are_all_unseen_scores_as_the_mean(frame):
+    table = frame.assign(id=range(400)).lsq.compare(["y ~ 1", "y ~ C(id)"]).table
+    close(table["test_rms"], [frame.lsq.fit("y ~ 1", cv=5).cv.rms] * 2)
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -100,7 +101,7 @@ def test_tune_equals_separate_fits(frame, formula, grid):
         matches_fit(
             row, frame.lsq.fit(formula, cv=5, ridge=context.pop("ridge", 0), context=context)
         )
-    close(tuned.best.cv.rms, tuned.table["test_rms"].min(), 1e-8)
+    close(tuned[tuned.choice].cv.rms, tuned.table["test_rms"].min(), 1e-8)
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
@@ -123,7 +124,7 @@ def test_select_equals_a_plain_search(frame, direction, start):
             break
         chosen = min(moves, key=error)
     close(selected.table["test_rms"], path, 1e-8)
-    same_fit(selected.best, frame.lsq.fit(selected.choice, cv=5))
+    same_fit(selected[selected.choice], frame.lsq.fit(selected.choice, cv=5))
 
 
 def test_shared_columns_are_accumulated_once(frame, monkeypatch):

@@ -49,7 +49,7 @@ def test_levels_that_a_fold_lacks_are_counted(frame, right, rare, options):
     frame.loc[frame.index[frame["k"] == 1][:3], "g"] = rare + "rare"
     fit = folds_equal_refits(frame, f"y ~ {right}", "k", label_splits(frame["k"]), **options)
     assert fit.cv.table["n_unseen"].tolist() == [0, 3, 0, 0]
-    assert fit.cv.predictions.isna().sum() == 3
+    assert fit.cv.predictions.notna().all()
 
 
 def test_textbook_zip_codes(reference):
