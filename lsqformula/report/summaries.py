@@ -23,12 +23,6 @@ from lsqformula.solving.covariance import t_quantile
 
 _LONG_CATEGORY = 30
 _MOST_ROWS = 20
-_SPACINGS = {
-    "grid": "Time counts steps on a regular grid; a lag that falls in a hole is missing.",
-    "trading days": "The times are trading days, so time counts rows.",
-    "irregular": "The times are irregular, so time counts rows.",
-    "rows": "No times were given, so time counts rows in their order.",
-}
 Line = tuple[str, int | None]
 
 
@@ -98,7 +92,7 @@ def of_fit(model: Model) -> Summary:
     parts: list[str | TextTable] = [_rows_used(model), TextTable(["term", *columns], rows)]
     parts += _goodness(model)
     if model.calendar is not None and is_timed(model):
-        parts.append(_SPACINGS[model.calendar.spacing])
+        parts.append(str(model.calendar))
     parts += [*model.estimate.notes, *model.notes, *cautions(model)]
     if model.validation is not None:
         folds = of_validation(model.validation, model.estimate.design)

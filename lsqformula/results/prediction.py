@@ -7,20 +7,16 @@ from typing import Any
 import numpy as np
 
 from lsqformula.data.sources import Source, open_source
-from lsqformula.data.sources.frames import Frame
-from lsqformula.data.time.order import Timing
 from lsqformula.errors import DataError, OptionError, UnavailableError, listing, nearest, one_of
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import UNSEEN, Batch, Table
-from lsqformula.formula.expression import Column, Const, Node, calls, column_names, describe
-from lsqformula.formula.formula import reach
-from lsqformula.formula.functions import LOOKBACK, TEMPORAL
+from lsqformula.formula.expression import Column, Const, Node, column_names, describe
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
-from lsqformula.results import fingerprints
+from lsqformula.results.forecast.history import open_rows
 from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach
-from lsqformula.rows.rows import Rows, entangled, schema_of
+from lsqformula.rows.rows import entangled
 from lsqformula.solving import rowwise
 from lsqformula.solving.covariance import Covariance, t_quantile
 from lsqformula.solving.estimate import Estimate
@@ -47,7 +43,7 @@ def predict(model: Model, new: Any, interval: Any, alpha: float, unseen: Any, we
             raise entangled(design.entangled[0], "predict")
         source = open_source(new)
         source, weight = _weight(model, source, weights) if kind == "prediction" else (source, None)
-        rows = _open(model, source, [] if weight is None else column_names(weight))
+        rows = open_rows(model, source, [] if weight is None else column_names(weight))
     band = None
     if kind is not None:
         covariance = model.require_covariance("An interval")
@@ -83,29 +79,6 @@ def _weight(model: Model, source: Source, given: Any, own: bool = False) -> tupl
         )
     source, name = attach(source, model.weights if given is None else given, "weights")
     return source, Column(name)
-
-
-def _open(model: Model, source: Source, extra: list[str]) -> Rows:
-    nodes, timing = model.estimate.design.predictors, None
-    names = [*column_names(*nodes), *extra]
-    if model.calendar is not None and any(calls(node, TEMPORAL) for node in nodes):
-        if not isinstance(source, Frame):
-            raise OptionError("Terms such as lag() and trend() need the new rows in memory.")
-        calendar = model.calendar
-        for name in filter(None, (calendar.time, calendar.panel)):
-            source = attach(source, name, "time")[0]
-            names.append(name)
-        looks_back = any(calls(node, LOOKBACK) for node in nodes)
-        timing = Timing(calendar.time, calendar.panel, max(map(reach, nodes)), looks_back, calendar)
-    for name in names:
-        if name not in source.columns:
-            schema_of(source).require(name)
-    if not (names or isinstance(source, Frame)):
-        names = list(source.columns)[:1]  # or a lazy source would have no rows to count
-    rows = Rows.open(source, names, timing=timing)
-    if fingerprints.are_needed(model):
-        fingerprints.check(model, source, rows)
-    return rows
 
 
 def _predict(
