@@ -42,6 +42,7 @@ class Coding:
     prefix: str = ""
     # For predicting unseen levels: sends each code to itself, or to one further "mean" level.
     recode: Array | None = None
+    baseline: int | None = None  # the column of a baseline that the user named, if it has one
 
     def codes(self, batch: Batch) -> Array:
         """Each row's level, or MISSING, or UNSEEN."""
@@ -109,6 +110,14 @@ class Piece:
     def identities(self) -> list[Any]:
         parts = product(*(coding.identities for coding in self.codings[::-1]))
         return [(frozenset(p), self.scale) for p in parts]
+
+    @property
+    def baseline_columns(self) -> list[int]:
+        """The columns of an interaction that hold a baseline that the user named."""
+        if self.is_category or all(coding.baseline is None for coding in self.codings):
+            return []
+        marks = product(*([k == c.baseline for k in range(c.width)] for c in self.codings[::-1]))
+        return [column for column, marked in enumerate(marks) if any(marked)]
 
     @property
     def is_category(self) -> bool:
@@ -310,6 +319,9 @@ class Design:
             return -len(levels) if placed.piece.is_category and levels is not None else 0
 
         columns = self._columns(tuple(sorted(self.layout.placed, key=precedence)))
+        # Where one column of an interaction must go, a named baseline's does.
+        if last := [start + k for p, start, _ in self.layout.placed for k in p.baseline_columns]:
+            columns = np.append(columns[~np.isin(columns, last)], last)
         return columns[1:] if self.absorbed_levels and self.intercept else columns
 
     @cached_property
