@@ -45,16 +45,20 @@ def tensor(margins: Sequence[Margin]) -> Array:
     return reduce(np.kron, [margin.basis for margin in reversed(margins)])
 
 
-def patterns(curvatures: Sequence[Array]) -> Array:
+def patterns(curvatures: Sequence[Array], apart: int | None = None) -> Array:
     """The diagonal of each penalty on a tensor product: its size, and each margin's curvature.
 
-    A lone curve's straight line has a penalty of its own, so that a steep line does not excuse
-    bends around it.
+    Each combination of the margin `apart` gets penalties of its own. So does a lone curve's
+    straight line, so that a steep line does not excuse bends around it.
     """
-    grids = np.meshgrid(*curvatures[::-1], indexing="ij")
-    bends = [grid.ravel() for grid in reversed(grids) if grid.any()]
-    size = np.ones(grids[0].size)
-    if len(bends) == 1 and sum(len(curvature) > 1 for curvature in curvatures) == 1:
-        is_line = bends[0] == 0
-        return np.array([part for part in (is_line, ~is_line, *bends) if part.any()], float)
-    return np.array([size, *bends])
+    places = np.indices([len(curvature) for curvature in curvatures[::-1]])[::-1]
+    bends = [each[at.ravel()] for each, at in zip(curvatures, places) if each.any()]
+    others = sum(len(each) > 1 for i, each in enumerate(curvatures) if i != apart)
+    sizes = (
+        [bends[0] == 0, bends[0] > 0] if len(bends) == others == 1 else [np.ones(places[0].size)]
+    )
+    found = np.array([*sizes, *bends], float)
+    if apart is not None:
+        at = places[apart].ravel()
+        found = np.concatenate([found * (at == level) for level in range(at.max() + 1)])
+    return found[found.any(axis=1)]
