@@ -12,7 +12,7 @@ import polars as pl
 import polars_ds as pds
 import statsmodels.formula.api as smf
 from core import house_columns, polars_ds, statsmodels
-from harness import HOUSE, hinge, houses, job, names, numbers, plus, reported
+from harness import HOUSE, bend, houses, job, names, numbers, plus, reported
 from sklearn.linear_model import LinearRegression, Ridge
 
 import lsqformula
@@ -53,13 +53,13 @@ def import_and_first_fit(_):
 def predict(rows):
     train, new = houses(1_000), houses(rows, seed=1)
     fit, theirs = train.lsq.fit(HOUSE), smf.ols(HOUSE, train).fit()
-    y, X = formulaic.model_matrix(HOUSE, train, context={"hinge": hinge}, output="numpy")
+    y, X = formulaic.model_matrix(HOUSE, train, context={"hinge": bend}, output="numpy")
     model = LinearRegression(fit_intercept=False).fit(X, np.ravel(y))
     return {
         "ours": lambda: fit.predict(new).iloc[0],
         "statsmodels": lambda: theirs.predict(new).iloc[0],
         "formulaic + scikit-learn": lambda: model.predict(
-            X.model_spec.get_model_matrix(new, context={"hinge": hinge})
+            X.model_spec.get_model_matrix(new, context={"hinge": bend})
         )[0],
     }
 
@@ -112,7 +112,7 @@ def design(rows):
     data = houses(rows)
     return {
         "ours": lambda: data.lsq.design(HOUSE),
-        "formulaic": lambda: formulaic.model_matrix(HOUSE, data, context={"hinge": hinge}),
+        "formulaic": lambda: formulaic.model_matrix(HOUSE, data, context={"hinge": bend}),
     }
 
 

@@ -4,13 +4,14 @@ import fereg
 import formulaic
 import glum
 import numpy as np
+import patsy
 import polars as pl
 import polars_ds as pds
 import polars_ols  # noqa: F401  (adds a namespace to polars)
 import pyfixest
 import scipy.linalg
 import statsmodels.formula.api as smf
-from harness import HOUSE, hinge, houses, job, names, numbers, plus, reported
+from harness import HOUSE, bend, houses, job, names, numbers, plus, reported
 from sklearn.linear_model import LinearRegression, Ridge
 from sklearn.model_selection import KFold, cross_validate
 from statsmodels.tsa.ar_model import AutoReg
@@ -19,7 +20,9 @@ import lsqformula as lsq
 
 
 def statsmodels(formula, data, name, **options):
-    fit = smf.ols(formula, data).fit(**options)
+    fit = smf.ols(formula, data, eval_env=patsy.EvalEnvironment([{"hinge": bend, "np": np}])).fit(
+        **options
+    )
     return (fit.params, fit.bse, fit.ssr)[0][name]
 
 
@@ -31,9 +34,7 @@ def polars_ds(frame, columns, target="y", **options):
 
 
 def house_columns(data):
-    built = {"hinge": hinge(data["area"], 1.5)} | {
-        f"z{i}": data["zipgroup"] == i for i in (2, 3, 4)
-    }
+    built = {"hinge": bend(data["area"], 1.5)} | {f"z{i}": data["zipgroup"] == i for i in (2, 3, 4)}
     return pl.from_pandas(data.assign(**built).astype(float)), ["area", "beds", "condo", *built]
 
 
@@ -42,7 +43,7 @@ def small(rows):
     data = houses(rows)
 
     def scikit_learn():
-        y, X = formulaic.model_matrix(HOUSE, data, context={"hinge": hinge}, output="numpy")
+        y, X = formulaic.model_matrix(HOUSE, data, context={"hinge": bend}, output="numpy")
         return LinearRegression(fit_intercept=False).fit(X, y).coef_[0, 1]
 
     return {
@@ -61,7 +62,7 @@ def tall(rows):
     return {
         "ours": lambda: reported(data.lsq.fit(HOUSE), "area"),
         "polars-ds": polars_ds(*house_columns(data), "price"),
-        "glum": lambda: model.fit(data, context={"hinge": hinge}).coef_[0],
+        "glum": lambda: model.fit(data, context={"hinge": bend}).coef_[0],
     }
 
 

@@ -42,7 +42,8 @@ def best_time(call):
     return result, min(times)
 
 
-def hinge(x, knot):
+def bend(x, knot):
+    """The peers' `hinge`. Under that name it would replace our built-in one."""
     return np.maximum(x - knot, 0)
 
 
@@ -50,7 +51,7 @@ def houses(rows, seed=0):
     random = np.random.default_rng(seed)
     area, beds = random.lognormal(0.4, 0.35, rows), random.integers(1, 6, rows)
     condo, zipgroup = (random.random(rows) < 0.06).astype(int), random.integers(1, 5, rows)
-    price = 115 + 175 * area - 42 * hinge(area, 1.5) - 18 * beds - 19 * condo - 20 * zipgroup
+    price = 115 + 175 * area - 42 * bend(area, 1.5) - 18 * beds - 19 * condo - 20 * zipgroup
     price += random.normal(0, 68, rows)
     return pd.DataFrame(
         {"price": price, "area": area, "beds": beds, "condo": condo, "zipgroup": zipgroup}
