@@ -13,11 +13,12 @@ from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.plotting import FitPlots
 from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import OptionError, warn
+from lsqformula.fitting.importance import importance
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.report import page, summaries
 from lsqformula.report.document import Summary, number
-from lsqformula.results import anova, diagnostics, inference, prediction
+from lsqformula.results import anova, diagnostics, explain, inference, prediction
 from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.results.series import forecast
@@ -107,8 +108,13 @@ class Fit:
         return self._model.estimate.sums.rows
 
     @property
-    def df_resid(self) -> int:
-        """`nobs - rank`."""
+    def edf(self) -> pd.Series:
+        """Each term's effective degrees of freedom: for an ordinary term, its rank."""
+        return explain.edf(self._model)
+
+    @property
+    def df_resid(self) -> float:
+        """`nobs - rank`, or with `s` and `shrink` terms `nobs - edf.sum()`."""
         return self._model.df_resid()
 
     @property
@@ -272,6 +278,34 @@ class Fit:
         0       305.0  143.0  468.0
         """
         return prediction.predict(self._model, data, interval, alpha, unseen, weights)
+
+    def explain(self, data: Any = None) -> Any:
+        """Each term's part of each prediction, as a frame whose rows sum to the predictions.
+
+        Parameters
+        ----------
+        data : any source that `lsq.fit` takes, or a dict, optional
+            The rows; by default those of the fit.
+
+        Examples
+        --------
+        >>> fit.explain({"area": [2.0], "beds": [3]}).round()
+           Intercept   area  beds
+        0       61.0  323.0 -78.0
+        """
+        return explain.parts(self._model, data)
+
+    def importance(self) -> pd.Series:
+        """How much the test RMS rises without each term, largest first.
+
+        It uses the folds of `cv=`, or else five.
+
+        Examples
+        --------
+        >>> list(fit.importance().index)
+        ['area', 'beds']
+        """
+        return self._model.fact("importance", lambda _: importance(self._model)).copy()
 
     def forecast(self, steps: int, future: Any = None, *, alpha: float = 0.05) -> pd.DataFrame:
         """Continue the series, feeding each prediction back as a lag.

@@ -26,6 +26,7 @@ _SMALL_CELLS = 30_000
 def fit(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -> Model:
     """The whole path, from text to θ."""
     formula = options.bind(text, source, scope)  # names become columns, constants and functions
+    options = options.suited(formula)  # some terms bring their own estimator
     rows = options.rows(source, formula)  # the complete rows, in time order if that matters
     problem = pose(formula, options, rows, options.scheme([formula]))  # one pass: the Grams
     estimate = options.estimator.fit(problem)
@@ -56,6 +57,7 @@ def complete(formula: Formula, options: Options, problem: Problem, estimate: Est
         validate=validation,
         settings=formula.settings,
         problem=solved,
+        recipe=(formula, options),
     )
 
 

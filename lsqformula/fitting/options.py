@@ -14,6 +14,7 @@ from lsqformula.estimators.constrained import Constrained
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.estimators.losses import Loss
 from lsqformula.estimators.penalties import Penalised
+from lsqformula.estimators.smoothness import Smoothness, penalised_term
 from lsqformula.formula import learn
 from lsqformula.formula.expression import Column, calls
 from lsqformula.formula.formula import Formula, reach
@@ -124,6 +125,19 @@ class Options:
                 f"{asked} has no valid formula under {estimator.method}. Drop one of them."
             )
         return replace(self, estimator=estimator, keywords=keywords)
+
+    def suited(self, formula: Formula) -> "Options":
+        """The same options, with the estimator that the formula's own terms ask for, if any."""
+        term = penalised_term(formula)
+        if term is None or isinstance(self.estimator, Smoothness):
+            return self
+        if formula.effects or formula.instruments or not isinstance(self.estimator, LeastSquares):
+            other = self.estimator.method or "a formula with |"
+            raise OptionError(
+                f"The term {term} is penalised by REML, which does not combine with {other}. "
+                "Drop one of them; ns() and C() are a curve and a category without a penalty."
+            )
+        return replace(self, estimator=Smoothness())
 
     @property
     def columns(self) -> list[str]:

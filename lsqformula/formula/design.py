@@ -14,8 +14,8 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import FormulaError, check_limit
-from lsqformula.formula.evaluate import Batch
-from lsqformula.formula.expression import Call, Const, Node, call
+from lsqformula.formula.evaluate import UNSEEN, Batch
+from lsqformula.formula.expression import Call, Const, Node, call, term_of
 from lsqformula.formula.formula import Named
 from lsqformula.formula.inputs import inputs
 from lsqformula.parallel import cached_property
@@ -43,10 +43,13 @@ class Coding:
     # For predicting unseen levels: sends each code to itself, or to one further "mean" level.
     recode: Array | None = None
     baseline: int | None = None  # the column of a baseline that the user named, if it has one
+    shrunk: bool = False  # whether its levels' effects are penalised; an unseen level's is zero
 
     def codes(self, batch: Batch) -> Array:
         """Each row's level, or MISSING, or UNSEEN."""
         codes = batch.codes(self.node, self.levels)
+        if self.shrunk:  # one further level, which has no column, takes every unseen one
+            return np.where(codes == UNSEEN, np.int32(self.width), codes)
         return codes if self.recode is None else self.recode[codes]
 
     @property
@@ -59,11 +62,19 @@ class Coding:
 
     @property
     def level_count(self) -> int:
-        return 0 if self.levels is None else len(self.levels) + (self.recode is not None)
+        return (
+            0
+            if self.levels is None
+            else len(self.levels) + (self.shrunk or self.recode is not None)
+        )
 
     @property
     def indicators(self) -> bool:
         return self.levels is not None and self.matrix is None
+
+    @property
+    def penalised(self) -> bool:
+        return self.shrunk or term_of(self.node).penalty is not None
 
     @cached_property
     def labels(self) -> list[str]:
@@ -82,7 +93,7 @@ class Coding:
             levels = tuple(self.levels.tolist())
             if self.matrix is not None:
                 return [(self.node, levels, row.tobytes()) for row in self.matrix]
-            return [(self.node, "level", levels[pick]) for pick in self.picked]
+            return [(self.node, "level", self.shrunk, levels[pick]) for pick in self.picked]
         if isinstance(self.node, Call) and self.node.function == "lags":
             return [(lag, -1) for lag in self.node.args]
         return [(self.node, pick) for pick in self.picked or [-1]]
@@ -122,6 +133,11 @@ class Piece:
     @property
     def is_category(self) -> bool:
         return len(self.codings) == 1 and self.codings[0].levels is not None
+
+    @cached_property
+    def penalised(self) -> bool:
+        """Whether it holds `s` or `shrink`, so that the fit chooses a penalty for it."""
+        return any(coding.penalised for coding in self.codings)
 
 
 class Placed(NamedTuple):
@@ -266,7 +282,7 @@ class Design:
             coding = piece.codings[0]
             if not (piece.is_category and coding.indicators and piece.scale == 1):
                 return False
-            return piece.width + self.intercept == coding.level_count
+            return coding.shrunk or piece.width + self.intercept == coding.level_count
 
         large = [p for p in self.pieces if p.width >= ABSORBED_LEVELS and qualifies(p)]
         return max(large, key=lambda p: p.width) if large and self.storage == "absorbed" else None
@@ -275,6 +291,15 @@ class Design:
     def absorbed_levels(self) -> int:
         """The number of levels of the absorbed category."""
         return 0 if self.absorbed is None else self.absorbed.codings[0].level_count
+
+    @cached_property
+    def absorbs_constant(self) -> bool:
+        """Whether the absorbed levels stand in for the constant, as they do unless shrunken."""
+        return self.absorbed is not None and not self.absorbed.penalised
+
+    @cached_property
+    def penalised(self) -> bool:
+        return any(piece.penalised for piece in self.pieces)
 
     @cached_property
     def names(self) -> list[str]:
@@ -322,13 +347,13 @@ class Design:
         # Where one column of an interaction must go, a named baseline's does.
         if last := [start + k for p, start, _ in self.layout.placed for k in p.baseline_columns]:
             columns = np.append(columns[~np.isin(columns, last)], last)
-        return columns[1:] if self.absorbed_levels and self.intercept else columns
+        return columns[1:] if self.absorbs_constant and self.intercept else columns
 
     @cached_property
     def counted(self) -> int:
         """How many columns at the head of `order` hold only ones and zeros."""
         categories = [piece for piece, _, _ in self.layout.placed if piece.is_category]
-        if not all(piece.codings[0].indicators for piece in categories):
+        if self.penalised or not all(piece.codings[0].indicators for piece in categories):
             return 0
         return (self.intercept and not self.absorbed_levels) + sum(
             piece.width for piece in categories
@@ -356,4 +381,5 @@ class Design:
 
 
 def _is_sparse(piece: Piece) -> bool:
-    return math.prod(c.width for c in piece.codings if c.indicators) > SPARSE_WIDTH
+    few = (c.width for c in piece.codings if c.indicators or term_of(c.node).sparse)
+    return piece.penalised or math.prod(few) > SPARSE_WIDTH

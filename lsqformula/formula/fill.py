@@ -1,6 +1,5 @@
 """A design's columns on a block of rows."""
 
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from lsqformula.data.dtypes import Array
 from lsqformula.errors import DataError, FormulaError
 from lsqformula.formula.design import Coding, Design, Piece
 from lsqformula.formula.evaluate import Batch, Table
-from lsqformula.formula.expression import Column, Node, column_names
+from lsqformula.formula.expression import Column, Node, children, column_names, term_of
 
 Entry = tuple[Array, Array | None]
 _EPS = float(np.finfo(float).eps)
@@ -62,7 +61,7 @@ class _Values:
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self._known: dict[Any, Array] = {}
+        self._known: dict[Any, Any] = {}
 
     def codes(self, coding: Coding) -> Array:
         key = id(coding.levels)
@@ -89,6 +88,17 @@ class _Values:
         values, picks = self._known[key], coding.picks
         return values[None] if picks is None else values[picks[0] : picks[-1] + 1]
 
+    def entries(self, coding: Coding) -> list[tuple[Any, Array | None]]:
+        """The columns in which each row may not be zero, each with its values (None for 1)."""
+        if coding.indicators:
+            return [(self.codes(coding), None)]
+        if (sparse := term_of(coding.node).sparse) is None:
+            return list(enumerate(self.numbers(coding).astype(float, copy=False)))
+        key = "entries", id(coding.node)
+        if key not in self._known:
+            self._known[key] = sparse(*map(self.batch.evaluate, children(coding.node)))
+        return list(zip(*self._known[key]))
+
 
 def _write(piece: Piece, values: _Values, out: Array) -> None:
     """Put a piece's columns in the rows of `out`."""
@@ -108,26 +118,29 @@ def _write(piece: Piece, values: _Values, out: Array) -> None:
 
 
 def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entry]:
-    """A piece of wide indicators as entries: each row's column, and its value there."""
-    where: Any = start
-    numeric, stride = [], 1
+    """A piece that is mostly zeros as entries: each row's column, and its value there."""
+    first = None if piece.scale == 1 else np.full(values.batch.size, piece.scale)
+    found: list[tuple[Any, Array | None]] = [(start, first)]
+    stride, capped = 1, False
     for coding in piece.codings:
-        if coding.indicators:
-            assert coding.levels is not None and coding.picks is not None
-            # A baseline level lands far beyond the piece, and is then capped at the spare column.
-            offsets = np.full(coding.level_count, spare, np.intp)
+        own = values.entries(coding)
+        if coding.indicators or (term_of(coding.node).sparse and not coding.penalised):
+            # A column that is not picked, such as a baseline, lands far beyond the piece, and is
+            # then capped at the spare column.
+            assert coding.picks is not None
+            count = coding.level_count or int(coding.picks[-1]) + 2
+            offsets = np.full(count, spare, np.intp)
             offsets[coding.picks] = np.arange(coding.width) * stride
-            where = where + offsets.take(values.codes(coding))
-        else:
-            numeric.append([(k * stride, row) for k, row in enumerate(values.numbers(coding))])
+            own, capped = [(offsets.take(at, mode="clip"), row) for at, row in own], True
+        elif stride > 1:
+            own = [(at * stride, row) for at, row in own]
+        found = [(where + at, _times(scale, row)) for where, scale in found for at, row in own]
         stride *= coding.width
-    entries: list[Entry] = []
-    for chosen in product(*numeric):
-        scale: Any = None if piece.scale == 1 else np.full(values.batch.size, piece.scale)
-        for _, row in chosen:
-            scale = row.astype(float) if scale is None else scale * row
-        entries.append((np.minimum(where + sum(k for k, _ in chosen), spare), scale))
-    return entries
+    return [(np.minimum(where, spare) if capped else where, scale) for where, scale in found]
+
+
+def _times(a: Array | None, b: Array | None) -> Array | None:
+    return b if a is None else a if b is None else a * b
 
 
 @np.errstate(all="ignore")
@@ -149,7 +162,7 @@ def with_origin(design: Design, sample: Batch) -> Design:
             extreme[layout.targets - 1] = False
             scale[1 : layout.dense][extreme] = 2.0 ** -np.frexp(size[extreme])[1].clip(-1000, 1000)
             columns *= scale[1 : layout.dense, None]
-        if design.intercept or design.absorbed_levels:
+        if design.intercept or design.absorbs_constant:
             shift[1 : layout.dense] = _centres(columns) / scale[1 : layout.dense]
     return design.about(shift, scale)
 

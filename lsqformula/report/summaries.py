@@ -14,7 +14,7 @@ from lsqformula.fitting.search.choice import Choice
 from lsqformula.formula.design import Design
 from lsqformula.linalg.precise import Array
 from lsqformula.report.document import Summary, TextTable, number, p_value
-from lsqformula.results import inference
+from lsqformula.results import explain, inference
 from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.results.series.forecast import is_timed
@@ -31,7 +31,9 @@ def lines_of(design: Design) -> Iterator[Line]:
     yield from [("Intercept", 0)] * design.intercept
     at = listed = int(design.intercept)
     for piece in design.pieces:
-        if piece.width > _LONG_CATEGORY and any(c.levels is not None for c in piece.codings):
+        if piece.penalised:
+            pass  # which `_penalised` lists
+        elif piece.width > _LONG_CATEGORY and any(c.levels is not None for c in piece.codings):
             yield f"{piece.term} ({piece.width:,} coefficients)", None
         else:
             yield from zip(design.names[listed : listed + piece.width], range(at, at + piece.width))
@@ -66,12 +68,23 @@ def _goodness(model: Model) -> list[str]:
         return [f"{text}.", lacking]
     text += f", adjusted {number(model.rsquared_adj, 4)}."
     sigma = number(np.sqrt(covariance.sigma2))
-    errors = f"Sigma {sigma} on {model.df_resid():,} degrees of freedom"
+    errors = f"Sigma {sigma} on {round(model.df_resid(), 1):,} degrees of freedom"
     with suppress(UnavailableError):
         fvalue, pvalue = inference.overall(model)
         errors += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {p_value(pvalue)}"
     kind = "" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}."
     return [text, f"{errors}.{kind}"]
+
+
+def _penalised(model: Model) -> list[TextTable]:
+    """A line for each `s` or `shrink` term, if there are any."""
+    if not model.estimate.design.penalised:
+        return []
+    rows = [
+        [term, f"{columns:,}", f"{edf:.2f}", "" if np.isnan(spread) else number(spread, 5)]
+        for term, columns, edf, spread in explain.penalised_terms(model).itertuples()
+    ]
+    return [TextTable(["penalised term", "columns", "edf", "std dev of effects"], rows)]
 
 
 def of_fit(model: Model) -> Summary:
@@ -90,7 +103,7 @@ def of_fit(model: Model) -> Summary:
 
     rows = [[name, *cells(at)] for name, at in lines_of(model.estimate.design)]
     parts: list[str | TextTable] = [_rows_used(model), TextTable(["term", *columns], rows)]
-    parts += _goodness(model)
+    parts += [*_penalised(model), *_goodness(model)]
     if model.calendar is not None and is_timed(model):
         parts.append(str(model.calendar))
     parts += [*model.estimate.notes, *model.notes, *cautions(model)]

@@ -36,6 +36,7 @@ class Model:
     validate: Validation | Callable[[], Validation] | None = None  # a function, if it is costly
     settings: str = ""  # the values that tuning gave to names in the formula
     problem: Problem | None = None  # the rows and their Gram, which a saved model lacks
+    recipe: Any = None  # the bound Formula and the Options, to fit related models to those rows
     notes: tuple[str, ...] = ()  # how the model came to be chosen
     facts: dict[str, Any] = field(default_factory=dict)  # what was derived from the rows
 
@@ -60,6 +61,13 @@ class Model:
             )
         return self.covariance
 
+    def require_unpenalised(self, what: str) -> None:
+        if self.estimate.design.penalised:
+            raise UnavailableError(
+                f"{what} has no valid formula with s() or shrink() terms. Judge them by fit.edf, "
+                "fit.importance() or cv=."
+            )
+
     def fact(self, name: str, compute: Callable[[Problem], Any]) -> Any:
         """Something derived from the rows: computed on first use, and kept when they are gone."""
         if name not in self.facts:
@@ -70,7 +78,7 @@ class Model:
         """The model without its rows, keeping the statistics that came from them."""
         _ = self.total_squares, self.log_weights, self.level_counts
         validation = self.validation and self.validation.detached()
-        return replace(self, problem=None, validate=validation)
+        return replace(self, problem=None, recipe=None, validate=validation)
 
     @property
     def has_constant(self) -> bool:
@@ -83,11 +91,7 @@ class Model:
             ).ssr[0]
             return bool(unexplained <= _SPANNED * self.estimate.sums.weight)
 
-        return (
-            design.intercept
-            or bool(design.absorbed_levels)
-            or bool(self.fact("has_constant", spans))
-        )
+        return design.intercept or design.absorbs_constant or bool(self.fact("has_constant", spans))
 
     @property
     def total_squares(self) -> float:
@@ -127,9 +131,9 @@ class Model:
         sums, total = self.estimate.sums, self.total_squares
         return 1 - sums.ssr / total if total > _CONSTANT * sums.response else np.nan
 
-    def df_resid(self, what: str = "df_resid") -> int:
+    def df_resid(self, what: str = "df_resid") -> float:
         self.require_covariance(what)
-        return self.estimate.sums.rows - self.estimate.regression.rank
+        return self.estimate.sums.rows - self.estimate.parameters
 
     @property
     def rsquared_adj(self) -> float:
@@ -138,7 +142,7 @@ class Model:
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
         self.require_covariance(what)
-        sums, rank = self.estimate.sums, self.estimate.regression.rank
+        sums, rank = self.estimate.sums, self.estimate.parameters
         llf, aic, bic = likelihood(sums.ssr, sums.rows, rank, self.log_weights)
         return float(llf), float(aic), float(bic)
 

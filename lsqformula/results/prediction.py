@@ -8,6 +8,7 @@ import numpy as np
 
 from lsqformula.data.sources import Source, open_source
 from lsqformula.errors import DataError, OptionError, UnavailableError, listing, nearest, one_of
+from lsqformula.estimators.smoothness import unseen_variance
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import UNSEEN, Batch, Table
 from lsqformula.formula.expression import Column, Const, Node, column_names, describe
@@ -95,6 +96,7 @@ def _predict(
         assert band is not None
         covariance, quantile, weight = band
         variance = covariance.of_rows(estimate, block)
+        variance += covariance.sigma2 * unseen_variance(estimate, batch)
         if weight is not None:
             weights = batch.evaluate(weight)
             if np.any(weights < 0):
@@ -141,7 +143,7 @@ def explain_failure(estimate: Estimate, batch: Batch, strict: bool) -> None:
 
 def _refuse_unseen(design: Design, batch: Batch) -> None:
     for coding in design.categories:
-        codes, name = batch.codes(coding.node, coding.levels), describe(coding.node)
+        codes, name = coding.codes(batch), describe(coding.node)
         if (codes == UNSEEN).any():
             coded = batch.table.coded(coding.node)
             unseen = np.unique(batch.of(coded.codes)[codes == UNSEEN])

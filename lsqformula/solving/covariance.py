@@ -63,7 +63,7 @@ class Covariance:
     """The covariance of an estimate's coefficients, and of its predictions."""
 
     kind: str
-    df: int  # for t and F
+    df: float  # for t and F
     sigma2: float
     meat: Meat
     unknown: Meat | None = None  # nonzero for whatever rests on rows where the formula fails
@@ -71,7 +71,7 @@ class Covariance:
 
     @classmethod
     def classical(cls, estimate: Estimate) -> "Covariance":
-        df = estimate.sums.rows - estimate.regression.rank
+        df = estimate.sums.rows - estimate.parameters
         sigma2 = estimate.sums.ssr / df if df > 0 else np.nan
         return cls("nonrobust", df, sigma2, unit_meat(estimate).times(sigma2))
 
@@ -128,12 +128,12 @@ def root_loadings(estimate: Estimate) -> Loadings:
     return Loadings(listed, None if levels is None else _extended(estimate, levels, -1.0))
 
 
-def two_sided(df: int, t: Array) -> Array:
+def two_sided(df: float, t: Array) -> Array:
     """The p-values of some t statistics."""
     return 2 * scipy.special.stdtr(df, -np.abs(t))
 
 
-def t_quantile(df: int, alpha: float) -> float:
+def t_quantile(df: float, alpha: float) -> float:
     if not (isinstance(alpha, float) and 0 < alpha < 1):
         raise OptionError(
             f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}."

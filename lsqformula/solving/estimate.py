@@ -56,12 +56,17 @@ class Estimate:
     def baseline(self) -> int | None:
         """The absorbed category's baseline: the first level with rows, if its own has none."""
         piece, absorber = self.design.absorbed, self.regression.absorber
-        if piece is None or absorber is None or not self.design.intercept:
+        if piece is None or absorber is None or piece.penalised or not self.design.intercept:
             return None
         picks, weights = piece.codings[0].picks, absorber.weights
         assert picks is not None
         own = int(np.count_nonzero(picks == np.arange(len(picks))))
         return own if weights[own] else int(np.argmax(weights > 0))
+
+    @property
+    def parameters(self) -> float:
+        """The degrees of freedom that it spends: its rank, or under a penalty what is effective."""
+        return self.details.get("parameters", self.regression.rank)
 
     @property
     def coordinates(self) -> int:
@@ -93,7 +98,7 @@ class Estimate:
         levels = None if combination.offsets is None else -combination.offsets
         if levels is not None and self.baseline is not None:
             constant, levels = constant + levels[self.baseline], levels - levels[self.baseline]
-        elif levels is not None:
+        elif levels is not None and design.absorbs_constant:
             levels += constant
         if design.intercept:
             listed[0] = constant

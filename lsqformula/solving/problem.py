@@ -291,7 +291,7 @@ class Problem:
     def has_every_level(self) -> bool:
         """Whether each of the design's levels has a row here. The Gram mostly shows that."""
         design, cross = self.design, self.gram.cross[0]
-        shown = set()
+        shown = {id(coding.levels) for coding in design.categories if coding.shrunk}
         if design.absorbed is not None and self.gram.sums[0, :, 0].all():
             shown.add(id(design.absorbed.codings[0].levels))
         for piece, start, _ in design.layout.placed:
@@ -303,7 +303,8 @@ class Problem:
                     shown.add(id(piece.codings[0].levels))
         if all(id(coding.levels) in shown for coding in design.categories):
             return True
-        return all(counts.all() for counts in self.level_counts)
+        counted = zip(design.categories, self.level_counts)
+        return all(coding.shrunk or counts.all() for coding, counts in counted)
 
 
 @dataclass(eq=False)

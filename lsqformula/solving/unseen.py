@@ -146,13 +146,18 @@ def mean_levels(
     """
 
     def is_complete(coding: Coding) -> bool:
-        same = (c for c in (full.categories if full else ()) if c.node == coding.node)
-        return any(c.level_count == coding.level_count for c in same)
+        same = (
+            c for c in (full.categories if full else ()) if c.node == coding.node and not c.shrunk
+        )
+        return coding.shrunk or any(c.level_count == coding.level_count for c in same)
 
     complete = list(map(is_complete, design.categories))
     if all(complete) and design is not full:
         return None
-    lacking = [not (whole and found.all()) for whole, found in zip(complete, counts())]
+    lacking = [
+        not (coding.shrunk or (whole and found.all()))
+        for coding, whole, found in zip(design.categories, complete, counts())
+    ]
     chosen = compress(zip(design.categories, counts()), lacking)
     shares = {id(coding.levels): found / found.sum() for coding, found in chosen}
     return MeanLevels(design, shares) if shares else None

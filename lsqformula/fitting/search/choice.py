@@ -55,7 +55,7 @@ class OneOut:
     def score(self, candidates: Sequence[Candidate]) -> Scores:
         return Scores(*map(np.array, zip(*map(self._score, candidates))))
 
-    def _score(self, candidate: Candidate) -> tuple[int, float, Array, Array]:
+    def _score(self, candidate: Candidate) -> tuple[float, float, Array, Array]:
         try:
             model = fit_rows(
                 candidate.formula, self.rows, replace(self._options, estimator=candidate[1])
@@ -69,7 +69,7 @@ class OneOut:
         test = np.where(
             folds.test[:, :1] > 0, np.column_stack([folds.test[:, 1:3], losses]), np.nan
         )
-        return estimate.regression.rank, estimate.sums.ssr, folds.train[:, 1:3], test
+        return estimate.parameters, estimate.sums.ssr, folds.train[:, 1:3], test
 
 
 # Tries candidates with a scorer. It is run again inside each fold.
@@ -159,7 +159,8 @@ def related(
             designs.extend(learner.design(formula, "sparse") for formula in formulas)
         return designs
 
-    return rows, [Candidate(formula, estimator.among(learned)) for formula, estimator in candidates]
+    suited = ((f, replace(options, estimator=e).suited(f).estimator) for f, e in candidates)
+    return rows, [Candidate(formula, estimator.among(learned)) for formula, estimator in suited]
 
 
 def choose(

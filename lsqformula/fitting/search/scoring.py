@@ -145,7 +145,7 @@ class Scorer:
     def _family(self, formula: Formula) -> _Family:
         storage: Storage = "absorbed" if self._absorbs else "sparse"
         design = self._learner.design(formula, storage)
-        absorbed = design.absorbed and design.absorbed.codings[0].node
+        absorbed = design.absorbed and (design.absorbed.codings[0].node, design.absorbs_constant)
         shares = formula.span_is_fixed if self._span_only else not formula.stateful
         return _Family(shares, storage, (design.intercept, absorbed, design.offsets))
 
@@ -195,7 +195,7 @@ class Scorer:
                 estimate = estimator.fit(part)
             except InfeasibleError:
                 return
-            rank[i, k], train[i, k] = estimate.regression.rank, estimate.sums.ssr
+            rank[i, k], train[i, k] = round(estimate.parameters), estimate.sums.ssr
             if k == len(folds):
                 return
             if index is not None and estimator.loss is None and estimate.design is part.design:

@@ -58,7 +58,7 @@ class Union:
         design, absorbed = self.design_of(formula), self.design.absorbed
         if (design.absorbed and design.absorbed.term) != (absorbed and absorbed.term):
             return None
-        found = [0] if design.intercept and not absorbed else []
+        found = [0] if design.intercept and not design.absorbs_constant else []
         for piece in _own_pieces(design):
             found += self._of(piece)
         return None if -1 in found else np.array(list(dict.fromkeys(found)), np.intp)
