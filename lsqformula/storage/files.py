@@ -12,10 +12,12 @@ from typing import Any
 from lsqformula import limits
 from lsqformula.errors import ModelFileError, check_limit
 from lsqformula.results.model import Model
-from lsqformula.storage import records
+from lsqformula.storage import version_1
+from lsqformula.storage.models import ModelReader, ModelWriter
 from lsqformula.storage.values import check
 
-FORMAT, VERSION = "lsqformula model", 1
+FORMAT, VERSION = "lsqformula model", 2
+_CONTENT = b',"model":'
 _MALFORMED = (
     ValueError,
     LookupError,
@@ -28,14 +30,15 @@ _MALFORMED = (
 Location = str | os.PathLike[str]
 
 
-def write_atomically(path: Location, text: str) -> None:
+def write_atomically(path: Location, *parts: str | bytes) -> None:
+    """Write a draft beside the file, then put it in the file's place."""
     target = Path(path).expanduser().resolve()
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
-            file.write(text)
+            file.writelines(part.encode() if isinstance(part, str) else part for part in parts)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
@@ -45,25 +48,37 @@ def write_atomically(path: Location, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _compact(content: Any) -> str:
-    return json.dumps(content, separators=(",", ":"), sort_keys=True, allow_nan=False)
+def _compact(content: Any) -> bytes:
+    """The one spelling of some JSON that its checksum is taken of."""
+    return json.dumps(content, separators=(",", ":"), sort_keys=True, allow_nan=False).encode()
 
 
-def _checksum(content: Any) -> str:
-    return hashlib.sha256(_compact(content).encode()).hexdigest()
+def _checksum(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def save(model: Model, path: Location) -> None:
-    content = records.write(model)
-    saved = {"format": FORMAT, "version": VERSION, "sha256": _checksum(content), "model": content}
-    write_atomically(path, _compact(saved) + "\n")
+def save(record: Any, path: Location) -> None:
+    """Write a `Model`, or a record that holds several."""
+    content = _compact(ModelWriter().record(record))
+    head = _compact({"format": FORMAT, "sha256": _checksum(content)})[:-1]
+    write_atomically(path, head, b',"version":%d' % VERSION, _CONTENT, content, b"}\n")
 
 
-def load(path: Location, context: Mapping[str, Any]) -> Model:
+def _is_intact(saved: Any, text: bytes) -> bool:
+    """Whether the checksum holds. Only a file that was reformatted must be spelled out again."""
+    as_written = memoryview(text)[text.find(_CONTENT) + len(_CONTENT) : -2]
+    return saved["sha256"] == _checksum(as_written) or (
+        saved["sha256"] == _checksum(_compact(saved["model"]))
+    )
+
+
+def load(path: Location, context: Mapping[str, Any], kind: Any = Model) -> Any:
+    """Read a file of any version, which must hold a record of this `kind`."""
     file, what = Path(path).expanduser(), f"{str(path)!r} has {{}} bytes"
     check_limit(file.stat().st_size, limits.FILE_BYTES, what, "It is not a saved model.")
+    text = file.read_bytes()
     try:
-        saved = json.loads(file.read_bytes())
+        saved = json.loads(text)
         ours = saved["format"] == FORMAT and isinstance(saved["version"], int)
         check(ours and saved["version"] >= 1, "it has another format")
         if saved["version"] > VERSION:
@@ -71,10 +86,10 @@ def load(path: Location, context: Mapping[str, Any]) -> Model:
                 f"{str(path)!r} has format version {saved['version']}, which is newer than the "
                 f"version {VERSION} that this release reads. Upgrade lsqformula."
             )
-        intact = saved["sha256"] == _checksum(saved["model"])
-        check(intact, "its checksum shows that it was altered")
-        model = records.read(saved["model"], context)
-        _ = model.theta, model.covariance and model.bse
+        check(_is_intact(saved, text), "its checksum shows that it was altered")
+        content = version_1.migrate(saved["model"]) if saved["version"] == 1 else saved["model"]
+        record = ModelReader(context).value(content)
+        check(isinstance(record, kind), "it holds something else")
     except ModelFileError:
         raise
     except _MALFORMED as error:
@@ -83,4 +98,4 @@ def load(path: Location, context: Mapping[str, Any]) -> Model:
             f"{str(path)!r} is truncated, malformed or not a saved model ({reason}). Save the fit "
             "again."
         ) from error
-    return model
+    return record

@@ -1,335 +1,133 @@
-"""Format version 1: each record of a model, written and read side by side."""
+"""The package's records as JSON, field by field, and back.
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, get_args
+A record is one of our frozen dataclasses or NamedTuples. It is written as `{"record": its name,
+field: value, ...}`, without the fields that have their default. So a new record, or a new field
+with a default, saves with no edit here, and older files still open. Renaming either needs a
+migration; the tests of saved files will say so.
 
-import numpy as np
-import pandas as pd
+Reading only looks up names among those records, and checks each value against its field's type.
+"""
 
-from lsqformula.data.dtypes import Kind
-from lsqformula.data.time.calendar import Grid
-from lsqformula.data.time.clock import Calendar
-from lsqformula.errors import ModelFileError
-from lsqformula.formula.design import Coding, Design, Piece, Storage
-from lsqformula.formula.expression import Node, column_names
-from lsqformula.formula.formula import Named, reach
-from lsqformula.linalg.absorb import Absorber
-from lsqformula.linalg.block import Combination
-from lsqformula.linalg.solve import Regression
-from lsqformula.results import fingerprints
-from lsqformula.results.model import Model
-from lsqformula.results.series.forecast import is_timed
-from lsqformula.results.series.history import History, history
-from lsqformula.results.validation import Validation
-from lsqformula.rows.rows import Tally
-from lsqformula.solving.covariance import Covariance, Meat
-from lsqformula.solving.estimate import Estimate, Sums
-from lsqformula.storage.values import (
-    check,
-    read_array,
-    read_index,
-    read_node,
-    read_value,
-    write_array,
-    write_index,
-    write_node,
-    write_series,
-    write_value,
-)
+import dataclasses
+import sys
+import types
+from collections import abc
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from lsqformula.formula.expression import Call, Column, Const
+from lsqformula.storage.expressions import read_node, write_node
+from lsqformula.storage.values import check, read_value, write_value
 
 T = TypeVar("T")
 Saved = dict[str, Any]
+# Where a record that is part of a model can be defined. The rest hold rows, or the caller's code.
+_FOLDERS = "data.time", "estimators", "fitting.many", "formula", "linalg", "results", "solving"
+_MODULES = (*(f"lsqformula.{folder}." for folder in _FOLDERS), "lsqformula.rows.rows")
+_NO_DEFAULT = dataclasses.MISSING
 
 
-def _maybe(function: Callable[..., T], value: Any, *args: Any) -> T | None:
-    return None if value is None else function(value, *args)
+def _is_record(kind: Any) -> bool:
+    if not (isinstance(kind, type) and kind.__module__.startswith(_MODULES)):
+        return False
+    parameters = getattr(kind, "__dataclass_params__", None)
+    return parameters.frozen if parameters else issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
-def _text(value: Any) -> str:
-    check(isinstance(value, str), "a name is not text")
-    return str(value)
+@cache
+def _records(name: str) -> list[Any]:
+    modules = [module for path, module in list(sys.modules.items()) if path.startswith(_MODULES)]
+    return list({kind for module in modules if _is_record(kind := vars(module).get(name))})
 
 
-def write(model: Model) -> Saved:
-    validation, timed = model.validation, is_timed(model)
-    if validation is not None and validation.by_row:
-        validation = validation.pooled()  # its folds would give the rows away
-    prints = fingerprints.of_training(model) if fingerprints.are_needed(model) else {}
+@cache
+def _fields(kind: Any) -> dict[str, tuple[Any, Any]]:
+    """The type and the default of each field."""
+    hints = get_type_hints(kind, localns={"Column": Column, "Const": Const, "Call": Call})
+    if issubclass(kind, tuple):
+        defaults = kind._field_defaults
+        return {name: (hint, defaults.get(name, _NO_DEFAULT)) for name, hint in hints.items()}
     return {
-        "formula": model.formula,
-        "settings": model.settings,
-        "method": model.method,
-        "weights": model.weights,
-        "design": _write_design(model.estimate.design),
-        "estimate": _write_estimate(model.estimate),
-        "covariance": _maybe(_write_covariance, model.covariance),
-        "rows": model.tally.rows,
-        "missing": list(model.tally.missing.items()),
-        "zero_weight": model.tally.zero_weight,
-        "has_constant": model.has_constant,
-        "total_squares": write_value(model.total_squares),
-        "log_weights": write_value(model.log_weights),
-        "validation": _maybe(_write_validation, validation),
-        "calendar": _maybe(_write_calendar, model.calendar if timed else None),
-        "history": _write_history(history(model)) if timed else None,
-        "fingerprints": [[name, write_array(values)] for name, values in prints.items()],
+        f.name: (hints[f.name], f.default_factory() if callable(f.default_factory) else f.default)
+        for f in dataclasses.fields(kind)
+        if f.init
     }
 
 
-def read(saved: Saved, context: Mapping[str, Any]) -> Model:
-    design = _read_design(saved["design"], context)
-    estimate = _read_estimate(saved["estimate"], design)
-    facts: dict[str, Any] = {
-        name: float(read_value(saved[name]))
-        for name in ("has_constant", "total_squares", "log_weights")
-    }
-    if saved["calendar"] is not None:
-        facts["history"] = _read_history(saved["history"], design)
-    missing = {_text(name): int(count) for name, count in saved["missing"]}
-    model = Model(
-        formula=_text(saved["formula"]),
-        estimate=estimate,
-        method=_maybe(_text, saved["method"]),
-        covariance=_maybe(_read_covariance, saved["covariance"], estimate),
-        weights=_maybe(_text, saved["weights"]),
-        tally=Tally(int(saved["rows"]), missing, int(saved["zero_weight"])),
-        calendar=_maybe(_read_calendar, saved["calendar"]),
-        validate=_maybe(_read_validation, saved["validation"], len(design.names)),
-        settings=_text(saved["settings"]),
-        facts=facts,
-    )
-    if model.calendar is not None and fingerprints.are_needed(model):
-        count, prints = len(model.calendar.labels), saved["fingerprints"]
-        facts["fingerprints"] = {_text(name): read_array(values, count) for name, values in prints}
-    return model
+def _is_default(value: Any, default: Any) -> bool:
+    """Only None and emptiness count, so that changing a default changes no file's meaning."""
+    if isinstance(default, tuple | dict | list) and not default:
+        return type(value) is type(default) and not value
+    return value is None and default is None
 
 
-def _write_term(name: str, node: Node) -> Saved:
-    try:
-        return {"name": name, "expression": write_node(node)}
-    except ModelFileError as error:
-        raise ModelFileError(f"The term {name} cannot be saved. {error}") from None
+class Writer:
+    """Writes any value that a model can hold."""
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, Column | Const | Call):
+            return {"expression": write_node(value)}
+        if _is_record(type(value)):
+            return self.record(value)
+        return write_value(value, self.value)
+
+    def record(self, record: Any, **written: Any) -> Saved:
+        """A record, some of whose fields may be `written` already."""
+        kind: Any = type(record)
+        if _records(kind.__name__) != [kind]:
+            raise TypeError(f"A saved record needs a name of its own, unlike {kind.__name__}.")
+        values = {name: getattr(record, name) for name in _fields(kind) if name not in written}
+        for name, value in values.items():
+            if not _is_default(value, _fields(kind)[name][1]):
+                written[name] = self.value(value)
+        return {"record": kind.__name__, **written}
 
 
-def _write_design(design: Design) -> Saved:
-    def coding(c: Coding) -> Saved:
-        return {
-            **_write_term(c.name, c.node),
-            "picks": write_array(c.picks),
-            "fields": c.fields,
-            "levels": _maybe(write_index, c.levels),
-            "matrix": write_array(c.matrix),
-            "prefix": c.prefix,
-        }
+class Reader:
+    """The inverse of `Writer`. `context` has the caller's functions, by name."""
 
-    numbers = {id(c): i for i, c in enumerate(design.codings)}
-    return {
-        "responses": [_write_term(*part) for part in design.responses],
-        "offsets": [_write_term(*part) for part in design.offsets],
-        "intercept": design.intercept,
-        "factors": [coding(c) for c in design.codings],
-        "pieces": [
-            {"term": p.term, "factors": [numbers[id(c)] for c in p.codings], "scale": p.scale}
-            for p in design.pieces
-        ],
-        "storage": design.storage,
-        "kinds": list(design.kinds.items()),
-        "entangled": design.entangled,
-        "shift": write_array(design.shift),
-        "scale": write_array(design.scale),
-        "names": design.names,
-        "positions": design.positions.tolist(),
-    }
+    def __init__(self, context: Mapping[str, Any]) -> None:
+        self._context = context
+
+    def value(self, saved: Any) -> Any:
+        if isinstance(saved, dict) and "expression" in saved and len(saved) == 1:
+            return read_node(saved["expression"], self._context)
+        if isinstance(saved, dict) and "record" in saved:
+            kinds = _records(saved["record"])
+            check(len(kinds) == 1, f"{saved['record']!r} is no part of a model in this release")
+            return self.record(kinds[0], saved)
+        return read_value(saved, self.value)
+
+    def record(self, kind: type[T], saved: Saved, **read: Any) -> T:
+        """A record, some of whose fields may be `read` already."""
+        fields = _fields(kind)  # type: ignore[arg-type]
+        for name in saved.keys() - {"record", *read}:
+            check(name in fields, f"{name!r} is no part of a model in this release")
+            read[name] = self.value(saved[name])
+        for name, (hint, default) in fields.items():
+            check(name in read or default is not _NO_DEFAULT, f"it lacks {name!r}")
+            check(name not in read or _is_of(read[name], hint), f"{name!r} has the wrong type")
+        return kind(**read)
 
 
-def _read_design(saved: Saved, context: Mapping[str, Any]) -> Design:
-    def named(part: Saved) -> Named:
-        return Named(_text(part["name"]), read_node(part["expression"], context))
-
-    def coding(part: Saved) -> Coding:
-        (name, node), levels = named(part), _maybe(read_index, part["levels"])
-        picks = None if part["picks"] is None else read_array(part["picks"], None, dtype=np.intp)
-        fields = None if part["fields"] is None else list(map(_text, part["fields"]))
-        matrix = None
-        if levels is not None:
-            matrix = _maybe(read_array, part["matrix"], len(fields or ()), len(levels))
-            within = picks is not None and ((picks >= 0) & (picks < len(levels))).all()
-            check(within and levels.is_unique, "levels do not match")
-        return Coding(node, name, picks, fields, levels, matrix, _text(part["prefix"]))
-
-    codings = [coding(part) for part in saved["factors"]]
-    design = Design(
-        responses=tuple(map(named, saved["responses"])),
-        offsets=tuple(map(named, saved["offsets"])),
-        intercept=bool(saved["intercept"]),
-        pieces=tuple(
-            Piece(_text(p["term"]), tuple(codings[i] for i in p["factors"]), float(p["scale"]))
-            for p in saved["pieces"]
-        ),
-        storage="absorbed" if saved["storage"] == "eliminated" else saved["storage"],
-        kinds=dict(saved["kinds"]),
-        entangled=tuple(map(_text, saved["entangled"])),
-        origin=(read_array(saved["shift"], None), read_array(saved["scale"], None)),
-    )
-    check(design.storage in get_args(Storage), "its storage is unknown")
-    check(set(design.kinds.values()) <= set(get_args(Kind)), "a kind is unknown")
-    check(len(design.responses) == 1, "it has several responses")
-    check(len(design.shift) == len(design.scale) == design.layout.size, "sizes do not match")
-    check(design.names == saved["names"], "its terms do not match its names")
-    check(design.positions.tolist() == saved["positions"], "its terms do not match its columns")
-    check(set(column_names(*design.predictors)) <= set(design.kinds), "a column has no kind")
-    return design
-
-
-def _write_estimate(estimate: Estimate) -> Saved:
-    regression = estimate.regression
-    combinations = {
-        "residual": regression.residual,
-        "root": regression.root,
-        "null": regression.null,
-    }
-    arrays = ("ssr", "kept", "aliased", "slack", "low")
-    pairs = {name: [c.matrix, c.offsets] for name, c in combinations.items()}
-    return {
-        **{name: list(map(write_array, pair)) for name, pair in pairs.items()},
-        **{name: write_array(getattr(regression, name)) for name in arrays},
-        "group_weights": write_array(regression.absorber.weights if regression.absorber else None),
-        "delicate": regression.delicate,
-        "sums": list(map(write_value, estimate.sums)),
-        "pinned": list(estimate.pinned.items()),
-    }
-
-
-def _read_estimate(saved: Saved, design: Design) -> Estimate:
-    size, groups = design.layout.size, design.absorbed_levels
-    kept, aliased = (read_array(saved[name], None, dtype=np.intp) for name in ("kept", "aliased"))
-    check(sorted([*kept, *aliased]) == sorted(design.order), "its solution lacks some terms")
-
-    def combination(name: str, count: int | None) -> Combination:
-        matrix = read_array(saved[name][0], size, count)
-        check(np.isfinite(matrix).all(), "a coefficient is not finite")
-        offsets = read_array(saved[name][1], groups, matrix.shape[1]) if groups else None
-        return Combination(matrix, offsets)
-
-    regression = Regression(
-        residual=combination("residual", 1),
-        ssr=read_array(saved["ssr"], 1),
-        root=combination("root", None),
-        kept=kept,
-        aliased=aliased,
-        null=combination("null", len(aliased)),
-        slack=read_array(saved["slack"], len(aliased)),
-        absorber=Absorber(read_array(saved["group_weights"], groups)) if groups else None,
-        delicate=bool(saved["delicate"]),
-        low=_maybe(read_array, saved["low"], size, 1),
-    )
-    rows, *sums = map(read_value, saved["sums"])
-    check(rows > 0 and sums[0] > 0, "it has no rows")
-    pinned = {int(i): float(value) for i, value in saved["pinned"]}
-    return Estimate(design, regression, Sums(int(rows), *map(float, sums)), pinned)
-
-
-def _write_covariance(covariance: Covariance) -> Saved:
-    meats = {"meat": covariance.meat, "unknown": covariance.unknown}
-    return {
-        "kind": covariance.kind,
-        "df": covariance.df,
-        "sigma2": write_value(covariance.sigma2),
-        "reason": covariance.reason,
-        **{name: meat and list(map(write_array, meat)) for name, meat in meats.items()},
-    }
-
-
-def _read_covariance(saved: Saved, estimate: Estimate) -> Covariance:
-    width, groups = estimate.coordinates, estimate.design.absorbed_levels
-
-    def meat(parts: list[Any]) -> Meat:
-        inner = read_array(parts[0], *[width] * min(len(parts[0]["shape"]), 2))
-        levels = read_array(parts[2], groups) if groups else None
-        return Meat(inner, _maybe(read_array, parts[1], groups, width), levels)
-
-    return Covariance(
-        kind=_text(saved["kind"]),
-        df=int(saved["df"]),
-        sigma2=float(read_value(saved["sigma2"])),
-        meat=meat(saved["meat"]),
-        unknown=_maybe(meat, saved["unknown"]),
-        reason=_text(saved["reason"]),
-    )
-
-
-def _write_validation(validation: Validation) -> Saved:
-    arrays = "train", "test", "tested", "theta", "known_spread"
-    return {
-        "scheme": validation.scheme,
-        "labels": write_index(validation.labels),
-        "by_row": validation.by_row,
-        **{name: write_array(getattr(validation, name)) for name in arrays},
-    }
-
-
-def _read_validation(saved: Saved, width: int) -> Validation:
-    labels = read_index(saved["labels"])
-    return Validation(
-        scheme=_text(saved["scheme"]),
-        labels=labels,
-        train=read_array(saved["train"], len(labels), len(Sums._fields)),
-        test=read_array(saved["test"], len(labels), len(Sums._fields)),
-        tested=read_array(saved["tested"], len(labels)),
-        unseen=np.zeros(len(labels)),
-        absolutes=np.full(len(labels), np.nan),
-        thetas=read_array(saved["theta"], len(labels), width),
-        by_row=bool(saved["by_row"]),
-        known_spread=_maybe(read_array, saved["known_spread"], 3, width),
-    )
-
-
-def _write_calendar(calendar: Calendar) -> Saved:
-    indexes = {name: write_index(getattr(calendar, name)) for name in ("labels", "first", "last")}
-    return {
-        "time": calendar.time,
-        "panel": calendar.panel,
-        "spacing": calendar.spacing,
-        "grid": calendar.grid,
-        "counts": write_array(calendar.counts),
-        "offsets": write_array(calendar.offsets),
-        "widest_gap": calendar.widest_gap,
-        **indexes,
-    }
-
-
-def _read_calendar(saved: Saved) -> Calendar:
-    labels, first, last = (read_index(saved[name]) for name in ("labels", "first", "last"))
-    grid = None if saved["grid"] is None else Grid(*saved["grid"])
-    spacings = ("grid",) if grid else ("trading days", "irregular", "rows")
-    check(
-        saved["spacing"] in spacings and (grid is None or grid.step > 0), "its spacing is unknown"
-    )
-    check(len(labels) == len(first) == len(last), "its calendar is inconsistent")
-    time, panel = _maybe(_text, saved["time"]), _maybe(_text, saved["panel"])
-    counts, offsets = (read_array(saved[n], len(labels), dtype=int) for n in ("counts", "offsets"))
-    spacing, widest = saved["spacing"], float(saved["widest_gap"])
-    return Calendar(time, panel, spacing, grid, labels, first, last, counts, offsets, widest)
-
-
-def _write_history(past: History) -> Saved:
-    return {
-        "columns": [[name, write_series(series, name)] for name, series in past.columns.items()],
-        "labels": write_index(past.labels),
-        "last": write_index(past.last),
-        "counters": write_array(past.counters),
-        "month_ends": past.month_ends,
-    }
-
-
-def _read_history(saved: Saved, design: Design) -> History:
-    length = max(map(reach, [*design.predictors, design.responses[0].node]))
-    columns = {
-        _text(name): pd.Series(read_index(values)).infer_objects()
-        for name, values in saved["columns"]
-    }
-    labels, last = read_index(saved["labels"]), read_index(saved["last"])
-    complete = all(len(column) == length * len(last) for column in columns.values())
-    check(complete and len(labels) == len(last), "its history is incomplete")
-    counters = read_array(saved["counters"], 3, len(last))
-    return History(length, columns, labels, last, counters, bool(saved["month_ends"]))
+def _is_of(value: Any, hint: Any) -> bool:
+    """Whether a value has the type of an annotation."""
+    origin, arguments = get_origin(hint) or hint, get_args(hint)
+    if origin in (Union, types.UnionType):
+        return any(_is_of(value, option) for option in arguments)
+    if origin is Literal:
+        return isinstance(value, str | int) and value in arguments
+    if origin is Any or not isinstance(origin, type):
+        return True
+    if origin is float:
+        return isinstance(value, int | float)
+    if not isinstance(value, origin) or (isinstance(value, str) and origin is not str):
+        return False
+    if not arguments or not isinstance(value, tuple | list | abc.Set | Mapping):
+        return True
+    if isinstance(value, Mapping):
+        return all(_is_of(pair, tuple[arguments]) for pair in value.items())  # type: ignore[valid-type]
+    if origin is tuple and arguments[-1] is not Ellipsis:
+        return len(value) == len(arguments) and all(map(_is_of, value, arguments))
+    return all(_is_of(item, arguments[0]) for item in value)

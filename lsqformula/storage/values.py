@@ -1,70 +1,63 @@
-"""Scalars, arrays, indexes and expression trees as strict JSON, and back."""
+"""Scalars, containers, arrays and tables as strict JSON, and back.
+
+Numbers, text, booleans and None are written as they are. Any other value is `{tag: content}`.
+"""
 
 import datetime
 import decimal
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lsqformula import limits
-from lsqformula.data import dtypes
 from lsqformula.data.dtypes import Array
 from lsqformula.errors import ModelFileError
-from lsqformula.formula.expression import Call, Column, Const, Foreign, Node
-from lsqformula.formula.functions import ON_SERIES, ROWWISE, TEMPORAL, UFUNCS
 
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "float": float,
-    "tuple": lambda items: tuple(map(read_value, items)),
-    "list": lambda items: list(map(read_value, items)),
-    "set": lambda items: set(map(read_value, items)),
-    "array": lambda items: np.array(read_value(items)),
-    "dict": lambda pairs: dict(map(read_value, pairs)),
-    "timestamp": lambda v: (
-        pd.Timestamp(v[0]) if v[1] is None else pd.Timestamp(v[0]).tz_convert(v[1])
-    ),
-    "date": datetime.date.fromisoformat,
-    "time": datetime.time.fromisoformat,
-    "timedelta": lambda nanoseconds: pd.Timedelta(int(nanoseconds)),
-    "period": lambda v: pd.Period(ordinal=v[0], freq=v[1]),
-    "interval": lambda v: pd.Interval(*map(read_value, v)),
-    "decimal": decimal.Decimal,
-    "bytes": bytes.fromhex,
-}
-# The arguments that set how much work a function does: their position and limit.
-_SIZES = {
-    "powers": (1, limits.DEGREE),
-    "b_spline": (2, limits.DEGREE),
-    "fourier": (2, limits.BASIS_COLUMNS),
-    "hashed": (1, limits.COLUMNS),
-    "lag": (1, limits.LOOKBACK),
-    "moving_average": (1, limits.LOOKBACK),
-}
+Convert = Callable[[Any], Any]
+_ARRAY_DTYPES = re.compile(r"bool|u?int\d+|float(16|32|64)|(datetime|timedelta)64\[\w+\]")
 
 
 def check(condition: object, what: str) -> None:
+    """Refuse a malformed file. `load` adds its path to the message."""
     if not condition:
         raise ValueError(what)
 
 
-def write_value(value: Any) -> Any:
-    value = value.item() if isinstance(value, np.number | np.bool_ | np.str_) else value
+def write_value(value: Any, write_item: Convert | None = None) -> Any:
+    """A value as JSON. `write_item` writes what a container holds, if that can be more."""
+    write_item = write_item or write_value
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = pd.Timestamp(value) if value.dtype.kind == "M" else pd.Timedelta(value)
+    value = value.item() if isinstance(value, np.generic) else value
     if value is None or value is pd.NaT or value is pd.NA:
         return None
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": str(value)}
     if isinstance(value, int | str):
         return value
-    if isinstance(value, tuple | list | set | range):
-        tag = type(value).__name__ if type(value) in (list, set) else "tuple"
-        return {tag: list(map(write_value, value))}
+    if isinstance(value, tuple | list | set | frozenset | range):
+        tag = type(value).__name__ if type(value) in (list, set, frozenset) else "tuple"
+        return {tag: _write_items(list(value), write_item)}
+    if isinstance(value, Mapping):
+        return {"dict": [write_item(pair) for pair in value.items()]}
     if isinstance(value, np.ndarray):
-        return {"array": write_value(value.tolist())}
-    if isinstance(value, dict):
-        return {"dict": [write_value(pair) for pair in value.items()]}
+        typed = _ARRAY_DTYPES.fullmatch(str(value.dtype))
+        return {"numbers": write_array(value)} if typed else {"array": write_value(value.tolist())}
+    if isinstance(value, pd.Index):
+        return {"index": write_index(value)}
+    if isinstance(value, pd.Series):
+        return {"series": {"index": write_index(value.index), "values": _write_column(value)}}
+    if isinstance(value, pd.DataFrame):
+        data = [_write_column(column) for _, column in value.items()]
+        labels = {"index": write_index(value.index), "columns": write_index(value.columns)}
+        return {"frame": {**labels, "data": data}}
+    return _write_scalar(value)
+
+
+def _write_scalar(value: Any) -> Any:
     if isinstance(value, datetime.datetime):
         return {"timestamp": [value.isoformat(), _zone(value.tzinfo)]}
     if isinstance(value, datetime.date | datetime.time):
@@ -101,124 +94,110 @@ def _zone(zone: Any) -> str | None:
     return str(zone)
 
 
-def read_value(saved: Any) -> Any:
-    if isinstance(saved, dict):
-        ((tag, content),) = saved.items()
-        return _READERS[tag](content)
-    check(not isinstance(saved, list), "a value is a bare list")
-    return saved
+def read_value(saved: Any, read_item: Convert | None = None) -> Any:
+    """The inverse of `write_value`."""
+    if not isinstance(saved, dict):
+        check(not isinstance(saved, list), "a value is a bare list")
+        return saved
+    ((tag, content),) = saved.items()
+    if tag in _CONTAINERS:
+        return _CONTAINERS[tag](_read_items(content, read_item or read_value))
+    check(tag in _READERS, f"{tag!r} is no kind of value")
+    return _READERS[tag](content)
 
 
-def write_array(array: Array | None) -> Any:
-    if array is None:
-        return None
-    flat = array.ravel().tolist()
-    return {
-        "shape": list(array.shape),
-        "values": flat if np.isfinite(array).all() else list(map(write_value, flat)),
-    }
+def _write_items(items: list[Any], write_item: Convert) -> list[Any]:
+    """A million levels are mostly integers or text, which need no call each."""
+    return items if set(map(type, items)) <= {int, str} else list(map(write_item, items))
 
 
-def read_array(saved: Any, *shape: int | None, dtype: type = float) -> Array:
-    """An array of the given shape, in which None stands for any length."""
-    values = [read_value(v) if type(v) is dict else v for v in saved["values"]]
-    array: Array = np.array(values, dtype).reshape(saved["shape"])
-    fits = all(wanted in (None, found) for wanted, found in zip(shape, array.shape))
-    check(fits and array.ndim == len(shape), "an array has the wrong shape")
-    return array
+def _read_items(items: list[Any], read_item: Convert) -> list[Any]:
+    check(isinstance(items, list), "a list is not one")
+    return list(map(read_item, items)) if {dict, list} & set(map(type, items)) else items
+
+
+def write_array(array: Array) -> dict[str, Any]:
+    """An array of numbers, booleans, dates or time spans."""
+    flat = array.ravel()
+    values: list[Any] = (flat.view(np.int64) if flat.dtype.kind in "mM" else flat).tolist()
+    for at in np.flatnonzero(~np.isfinite(flat)) if flat.dtype.kind == "f" else ():
+        values[at] = None if math.isnan(values[at]) else str(values[at])
+    return {"dtype": str(array.dtype), "shape": list(array.shape), "values": values}
+
+
+def read_array(saved: Any) -> Array:
+    """The inverse of `write_array`."""
+    check(_ARRAY_DTYPES.fullmatch(saved["dtype"]), "an array has an unknown type")
+    dtype = np.dtype(saved["dtype"])
+    stored = np.int64 if dtype.kind in "mM" else dtype
+    return np.fromiter(saved["values"], stored).view(dtype).reshape(saved["shape"])
 
 
 def write_index(index: pd.Index) -> dict[str, Any]:
-    dated = isinstance(index, pd.DatetimeIndex)
-    return {
-        "name": write_value(index.name),
-        "unit": index.unit if dated else None,
-        "values": [write_value(v) for v in index.tolist()],
-    }
+    """An index, or a column as one."""
+    if isinstance(index, pd.MultiIndex):
+        return {"levels": [write_index(index.get_level_values(i)) for i in range(index.nlevels)]}
+    saved = {"name": write_value(index.name)}
+    if isinstance(index, pd.CategoricalIndex):
+        categories, codes = write_index(index.categories), write_array(index.codes)
+        return {**saved, "categories": categories, "codes": codes, "ordered": index.ordered}
+    if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
+        return {**write_index(index.tz_convert(None)), "zone": _zone(index.tz)}
+    if _ARRAY_DTYPES.fullmatch(str(index.dtype)):
+        return {**saved, **write_array(index.to_numpy())}
+    return {**saved, "values": _write_items(index.tolist(), write_value)}
 
 
 def read_index(saved: Any) -> pd.Index:
-    values, name = [read_value(v) for v in saved["values"]], read_value(saved["name"])
-    if saved["unit"] is not None:
-        return pd.DatetimeIndex(values, name=name).as_unit(saved["unit"])
-    return pd.Index(values, name=name, tupleize_cols=False)
+    """The inverse of `write_index`."""
+    if "levels" in saved:
+        return pd.MultiIndex.from_arrays(list(map(read_index, saved["levels"])))
+    if "categories" in saved:
+        parts = read_array(saved["codes"]), read_index(saved["categories"]), saved["ordered"]
+        values = pd.Categorical.from_codes(*parts)
+    else:
+        values = read_array(saved) if "dtype" in saved else _read_items(saved["values"], read_value)
+    index = pd.Index(values, name=read_value(saved["name"]), tupleize_cols=False)
+    return index.tz_localize("UTC").tz_convert(saved["zone"]) if "zone" in saved else index
 
 
-def write_series(series: pd.Series, name: str) -> dict[str, Any]:
-    dated = dtypes.kind_of(series, name) == "date"
-    values = dtypes.as_dates(series) if dated else series.tolist()
-    return write_index(pd.Index(values, tupleize_cols=False))
+def _write_column(column: pd.Series) -> dict[str, Any]:
+    return write_index(pd.Index(column, tupleize_cols=False))
 
 
-def write_node(node: Node) -> Any:
-    if isinstance(node, Column):
-        return {"column": node.name}
-    if isinstance(node, Const):
-        if not isinstance(node.value, Foreign):
-            return {"constant": write_value(node.value)}
-        try:
-            return {"object": write_value(node.value.value)}
-        except ModelFileError:
-            if isinstance(node.value.value, datetime.tzinfo):
-                raise
-            return {"supplied": _name(node.value)}
-    saved: dict[str, Any] = {"args": list(map(write_node, node.args))}
-    if node.options:
-        saved["options"] = {key: write_node(value) for key, value in node.options}
-    if isinstance(node.function, Foreign):
-        return {"own": _name(node.function), **saved}
-    return {"function": node.function, **saved}
+def _read_series(saved: Any) -> pd.Series:
+    values = read_index(saved["values"])
+    return pd.Series(values.array, read_index(saved["index"]), name=values.name)
 
 
-def _name(foreign: Foreign) -> str:
-    if foreign.name is None:
-        raise ModelFileError(
-            "It holds Python code, which a saved model never does. Move the code into a named "
-            "function, or compute it as a column."
-        )
-    return foreign.name
+def _read_frame(saved: Any) -> pd.DataFrame:
+    data = {number: read_index(column).array for number, column in enumerate(saved["data"])}
+    frame = pd.DataFrame(data, read_index(saved["index"]))
+    return frame.set_axis(read_index(saved["columns"]), axis=1)
 
 
-def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
-    check(depth <= 2 * limits.NESTING, "an expression nests too deeply")
-    if "column" in saved:
-        check(isinstance(saved["column"], str), "a column's name is not text")
-        return Column(saved["column"])
-    if "constant" in saved:
-        constant = Const(read_value(saved["constant"]))
-        hash(constant)
-        return constant
-    if "object" in saved:
-        return Const(Foreign(None, read_value(saved["object"])))
-    if "supplied" in saved:
-        return Const(_supplied(saved["supplied"], context))
-    args = tuple(read_node(arg, context, depth + 1) for arg in saved["args"])
-    if "own" in saved:
-        given = saved.get("options", {})
-        options = tuple((key, read_node(given[key], context, depth + 1)) for key in given)
-        return Call(_supplied(saved["own"], context), args, options)
-    _check_call(saved["function"], args)
-    return Call(saved["function"], args)
-
-
-def _check_call(name: str, args: tuple[Node, ...]) -> None:
-    check(name in {*ROWWISE, *ON_SERIES, *TEMPORAL}, f"{name!r} is not a known function")
-    # A further argument would be the array that NumPy writes to.
-    arity = UFUNCS[name].nin if name in UFUNCS else 2 if name == "round" else len(args)
-    check(len(args) == arity, f"{name} has the wrong arguments")
-    values = [arg.value if isinstance(arg, Const) else None for arg in args]
-    if name in _SIZES:
-        position, limit = _SIZES[name]
-        size = values[position]
-        check(isinstance(size, int) and 0 <= size <= limit, f"{name} is past its limit")
-    lengths = [len(value) for value in values if isinstance(value, tuple) and name != "isin"]
-    check(max([len(args), *lengths]) <= 2 * limits.BASIS_COLUMNS, f"{name} is past its limit")
-
-
-def _supplied(name: str, context: Mapping[str, Any]) -> Foreign:
-    if name not in context:
-        raise ModelFileError(
-            f"The model uses your own {name!r}, which its file does not hold. Pass it again: "
-            f"lsq.load(path, context={{{name!r}: ...}})."
-        )
-    return Foreign(name, context[name])
+_CONTAINERS: dict[str, Convert] = {
+    "tuple": tuple,
+    "list": list,
+    "set": set,
+    "frozenset": frozenset,
+    "dict": dict,
+}
+_READERS: dict[str, Convert] = {
+    "float": float,
+    "numbers": read_array,
+    "array": lambda items: np.array(read_value(items)),
+    "index": read_index,
+    "series": _read_series,
+    "frame": _read_frame,
+    "timestamp": lambda v: (
+        pd.Timestamp(v[0]) if v[1] is None else pd.Timestamp(v[0]).tz_convert(v[1])
+    ),
+    "date": datetime.date.fromisoformat,
+    "time": datetime.time.fromisoformat,
+    "timedelta": lambda nanoseconds: pd.Timedelta(int(nanoseconds)),
+    "period": lambda v: pd.Period(ordinal=v[0], freq=v[1]),
+    "interval": lambda v: pd.Interval(*map(read_value, v)),
+    "decimal": decimal.Decimal,
+    "bytes": bytes.fromhex,
+}

@@ -145,7 +145,7 @@ def test_bad_files(frame, path):
     good = path.read_text()
     for text, words in [
         (good[: len(good) // 2], "truncated"), ("", "truncated"), ("[1]", "not a saved model"),
-        ("[" * 100_000, "malformed"), (good.replace('"version":1', '"version":2'), "newer"),
+        ("[" * 100_000, "malformed"), (good.replace('"version":2', '"version":3'), "newer"),
         (good.replace('"rows":400', '"rows":401'), "altered"),
     ]:  # fmt: skip
         path.write_text(text)
@@ -153,7 +153,7 @@ def test_bad_files(frame, path):
             lsq.load(path)
     for old, new in [
         ('{"constant":2}', '{"constant":1000000000}'),
-        ('"shift"', '"other"'),
+        ('"origin"', '"other"'),
         ('"intercept":true', '"intercept":false'),
     ]:
         path.write_text(good)

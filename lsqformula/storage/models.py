@@ -1,0 +1,151 @@
+"""Format version 2: what a saved model holds, and the checks that its parts agree.
+
+A file holds a model's meaning, and nothing of how blocks are laid out for speed. An array with an
+entry for each block column is written in *coefficient order*: the constant, the columns of the
+listed coefficients after the intercept, then the targets.
+"""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.errors import ModelFileError
+from lsqformula.formula.design import Coding, Design, Piece
+from lsqformula.formula.expression import column_names
+from lsqformula.linalg.block import Combination
+from lsqformula.linalg.precise import Array
+from lsqformula.linalg.solve import Regression
+from lsqformula.results import fingerprints
+from lsqformula.results.model import Model
+from lsqformula.results.series.forecast import is_timed
+from lsqformula.results.series.history import history
+from lsqformula.solving.estimate import Estimate
+from lsqformula.storage import checks
+from lsqformula.storage.records import Reader, Saved, Writer
+from lsqformula.storage.values import check, read_index, write_index
+
+T = TypeVar("T")
+
+
+def _without_rows(model: Model) -> Model:
+    """The model as it is saved: with what it will need of its rows, and nothing of any one row."""
+    if timed := is_timed(model):
+        history(model)
+    if fingerprints.are_needed(model):
+        fingerprints.of_training(model)
+    model = model.detached() if model.problem else model
+    validation = model.validation
+    if validation is not None and validation.by_row:
+        validation = validation.pooled()  # its folds would give the rows away
+    return replace(model, validate=validation, calendar=model.calendar if timed else None)
+
+
+def _coefficient_order(design: Design) -> Array:
+    """The block column of each entry of a saved array."""
+    return np.concatenate([[0], design.positions[design.intercept :], design.layout.targets])
+
+
+def _moved(regression: Regression, move: Callable[[Array], Array], numbers: Array) -> Regression:
+    """The regression with its columns' entries moved, and column i renumbered as `numbers[i]`."""
+    parts = {field.name: getattr(regression, field.name) for field in fields(regression)}
+    combinations = {
+        name: replace(part, matrix=move(part.matrix))
+        for name, part in parts.items()
+        if isinstance(part, Combination)
+    }
+    low = None if regression.low is None else move(regression.low)
+    kept, aliased = numbers[regression.kept], numbers[regression.aliased]
+    return replace(regression, low=low, kept=kept, aliased=aliased, **combinations)  # type: ignore[arg-type]
+
+
+def _in_blocks(design: Design, values: Array, fill: float = 0.0) -> Array:
+    """An array in coefficient order, as one with an entry for each block column."""
+    order = _coefficient_order(design)
+    check(len(values) == len(order), "an array does not match its terms")
+    placed = np.full((design.layout.size, *values.shape[1:]), fill)
+    placed[order] = values
+    return placed
+
+
+class ModelWriter(Writer):
+    """Writes models, and any record that holds some."""
+
+    def record(self, record: Any, **written: Any) -> Saved:
+        if isinstance(record, Design):
+            return self._design(record)
+        if isinstance(record, Model):
+            record = _without_rows(record)
+        elif isinstance(record, Estimate):
+            order = _coefficient_order(record.design)
+            numbers = np.zeros(record.design.layout.size, np.intp)
+            numbers[order] = np.arange(len(order))
+            regression = _moved(record.regression, lambda values: values[order], numbers)
+            written["regression"] = self.value(regression)
+        return super().record(record, **written)
+
+    def _design(self, design: Design) -> Saved:
+        """Pieces share codings, and codings share levels. Each is written once, and numbered."""
+        for part in (*design.responses, *design.offsets, *design.codings):
+            try:
+                self.value(part.node)
+            except ModelFileError as error:
+                raise ModelFileError(f"The term {part.name} cannot be saved. {error}") from None
+        fields_of = super().record
+        levels = [coding.levels for coding in design.categories]
+        numbers = {id(x): i for group in (levels, design.codings) for i, x in enumerate(group)}
+        order, absorbed = _coefficient_order(design), design.absorbed
+        return fields_of(
+            design,
+            levels=list(map(write_index, levels)),
+            codings=[fields_of(c, levels=numbers.get(id(c.levels))) for c in design.codings],
+            pieces=[
+                fields_of(piece, codings=[numbers[id(coding)] for coding in piece.codings])
+                for piece in design.pieces
+            ],
+            absorbs=None if absorbed is None else design.pieces.index(absorbed),
+            storage="dense" if design.storage == "dense" else "sparse",
+            origin=self.value((design.shift[order], design.scale[order])),
+            names=design.names,
+        )
+
+
+class ModelReader(Reader):
+    """The inverse of `ModelWriter`. Blocks are laid out as this release would lay them out."""
+
+    def record(self, kind: type[T], saved: Saved, **read: Any) -> T:
+        record: Any = self._design(saved) if kind is Design else super().record(kind, saved, **read)
+        if isinstance(record, Estimate):
+            design = record.design
+            order = _coefficient_order(design)
+            checks.regression(record.regression, len(order), design.absorbed_levels)
+            regression = _moved(record.regression, lambda a: _in_blocks(design, a), order)
+            record = replace(record, regression=regression)
+        elif isinstance(record, Model):
+            checks.model(record)
+        return record
+
+    def _design(self, saved: Saved) -> Design:
+        saved, record = dict(saved), super().record
+        levels: list[pd.Index] = list(map(read_index, saved.pop("levels")))
+        codings = [
+            record(Coding, part, levels=None if part["levels"] is None else levels[part["levels"]])
+            for part in saved.pop("codings")
+        ]
+        pieces = tuple(
+            record(Piece, part, codings=tuple(codings[number] for number in part["codings"]))
+            for part in saved["pieces"]
+        )
+        names = saved.pop("names")
+        design = record(Design, saved, pieces=pieces)
+        checks.design(design)
+        check(design.names == names, "its terms do not match its names")
+        check(set(column_names(*design.predictors)) <= set(design.kinds), "a column has no kind")
+        assert design.origin is not None
+        shift, scale = design.origin
+        as_codes = _coefficient_order(design) >= design.layout.dense
+        if ((shift != 0) | (scale != 1))[as_codes].any():  # which only dense columns can be
+            design = replace(design, storage="dense")
+        return design.about(_in_blocks(design, shift), _in_blocks(design, scale, 1.0))

@@ -1,0 +1,199 @@
+"""Format version 1, which release 0.1.0 wrote, rewritten as version 2.
+
+This is JSON to JSON. It imports nothing that could change what an old file means.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.storage.values import check, read_value, write_value
+
+Saved = dict[str, Any]
+# Release 0.1.0 absorbed its largest category from this many coefficients, and did not say which.
+_ABSORBED_WIDTH = 500
+
+
+def migrate(old: Saved) -> Saved:
+    """The content of a version 1 file, as version 2 would hold it."""
+    design, order = _design(old["design"])
+    facts = {name: old[name] for name in ("has_constant", "total_squares", "log_weights")}
+    calendar = None
+    if old["calendar"] is not None:
+        calendar, time_facts = _time(old)
+        facts |= time_facts
+    missing = _dict(old["missing"])
+    return _record(
+        "Model",
+        **_same(old, "formula", "settings", "method", "weights"),
+        estimate=_estimate(old["estimate"], design, order),
+        covariance=old["covariance"] and _covariance(old["covariance"]),
+        tally=_record("Tally", **_same(old, "rows", "zero_weight"), missing=missing),
+        calendar=calendar,
+        validate=old["validation"] and _validation(old["validation"]),
+        facts=_dict(facts.items()),
+    )
+
+
+def _record(name: str, /, **fields: Any) -> Saved:
+    return {"record": name, **fields}
+
+
+def _same(old: Saved, *names: str) -> Saved:
+    return {name: old[name] for name in names}
+
+
+def _dict(pairs: Any) -> Saved:
+    return {"dict": [{"tuple": list(pair)} for pair in pairs]}
+
+
+def _numbers(old: Saved, dtype: type = float) -> Any:
+    values = [read_value(value) if type(value) is dict else value for value in old["values"]]
+    return np.array(values, dtype).reshape(old["shape"])
+
+
+def _array(old: Saved | None, dtype: type = float, rows: Any = slice(None)) -> Any:
+    return old and write_value(_numbers(old, dtype)[rows])
+
+
+def _values(old: Saved) -> pd.Index:
+    values, name = list(map(read_value, old["values"])), read_value(old["name"])
+    if old["unit"] is not None:
+        return pd.DatetimeIndex(values, name=name).as_unit(old["unit"])
+    return pd.Index(values, name=name, tupleize_cols=False)
+
+
+def _index(old: Saved) -> Saved:
+    return write_value(_values(old))
+
+
+def _design(old: Saved) -> tuple[Saved, list[int]]:
+    """The design, and the old block column of each entry in coefficient order."""
+
+    def named(parts: list[Saved]) -> Saved:
+        each = (_record("Named", name=p["name"], node=_same(p, "expression")) for p in parts)
+        return {"tuple": list(each)}
+
+    levels, codings = [], []
+    for factor in old["factors"]:
+        if factor["levels"] is not None:
+            levels.append(_index(factor["levels"])["index"])
+        coding = _record(
+            "Coding",
+            **_same(factor, "name", "prefix"),
+            node=_same(factor, "expression"),
+            picks=_array(factor["picks"], np.intp),
+            fields=None if factor["fields"] is None else {"list": factor["fields"]},
+            levels=None if factor["levels"] is None else len(levels) - 1,
+            matrix=_array(factor["matrix"]),
+        )
+        codings.append(coding)
+    # The first columns that no coefficient had were the targets: two, if there was an offset.
+    listed = [0, *old["positions"][bool(old["intercept"]) :]]
+    free = sorted(set(range(old["shift"]["shape"][0])) - set(listed))
+    order = listed + free[: 1 + bool(old["offsets"])]
+    design = _record(
+        "Design",
+        **_same(old, "intercept", "names"),
+        responses=named(old["responses"]),
+        offsets=named(old["offsets"]),
+        levels=levels,
+        codings=codings,
+        pieces=[
+            _record("Piece", **_same(piece, "term", "scale"), codings=piece["factors"])
+            for piece in old["pieces"]
+        ],
+        absorbs=_absorbed(old),
+        storage="dense" if old["storage"] == "dense" else "sparse",
+        kinds=_dict(old["kinds"]),
+        entangled={"tuple": old["entangled"]},
+        origin={"tuple": [_array(old[name], rows=order) for name in ("shift", "scale")]},
+    )
+    return design, order
+
+
+def _absorbed(old: Saved) -> int | None:
+    """Which piece release 0.1.0 absorbed: the widest main effect of plain indicators."""
+    widths = {}
+    for number, piece in enumerate(old["pieces"] if old["storage"] == "eliminated" else ()):
+        factor, *others = (old["factors"][i] for i in piece["factors"])
+        if not others and factor["levels"] and not factor["matrix"] and piece["scale"] == 1:
+            width = len(factor["picks"]["values"])
+            if width + old["intercept"] == len(factor["levels"]["values"]):
+                widths[number] = width
+    widest = max(widths, key=widths.__getitem__, default=None)
+    return widest if widest is not None and widths[widest] >= _ABSORBED_WIDTH else None
+
+
+def _estimate(old: Saved, design: Saved, order: list[int]) -> Saved:
+    def combination(name: str) -> Saved:
+        matrix, offsets = old[name]
+        return _record("Combination", matrix=_array(matrix, rows=order), offsets=_array(offsets))
+
+    def columns(name: str) -> Saved:
+        return write_value(np.array([numbers[column] for column in old[name]["values"]], np.intp))
+
+    numbers = {column: number for number, column in enumerate(order)}
+    weights = _array(old["group_weights"])
+    regression = _record(
+        "Regression",
+        **{name: combination(name) for name in ("residual", "root", "null")},
+        **{name: columns(name) for name in ("kept", "aliased")},
+        **{name: _array(old[name]) for name in ("ssr", "slack")},
+        absorber=weights and _record("Absorber", weights=weights),
+        delicate=old["delicate"],
+        low=_array(old["low"], rows=order),
+    )
+    sums = _record("Sums", **dict(zip(("rows", "weight", "ssr", "response"), old["sums"])))
+    pinned = _dict(old["pinned"])
+    return _record("Estimate", design=design, regression=regression, sums=sums, pinned=pinned)
+
+
+def _covariance(old: Saved) -> Saved:
+    def meat(parts: list[Any] | None) -> Saved | None:
+        arrays = zip(("inner", "across", "levels"), map(_array, parts or ()))
+        return _record("Meat", **dict(arrays)) if parts else None
+
+    same = _same(old, "kind", "df", "sigma2", "reason")
+    return _record("Covariance", **same, meat=meat(old["meat"]), unknown=meat(old["unknown"]))
+
+
+def _validation(old: Saved) -> Saved:
+    folds = len(old["labels"]["values"])
+    return _record(
+        "Validation",
+        **_same(old, "scheme", "by_row"),
+        **{name: _array(old[name]) for name in ("train", "test", "tested", "known_spread")},
+        labels=_index(old["labels"]),
+        thetas=_array(old["theta"]),
+        unseen=write_value(np.zeros(folds)),  # such rows were not scored
+        absolutes=write_value(np.full(folds, math.nan)),  # nor were absolute errors summed
+    )
+
+
+def _time(old: Saved) -> tuple[Saved, Saved]:
+    """The calendar, and the facts that forecasts need."""
+    calendar, past = old["calendar"], old["history"]
+    grid = calendar["grid"]
+    series = len(calendar["labels"]["values"])
+    check(series, "its calendar has no series")
+    new = _record(
+        "Calendar",
+        **_same(calendar, "time", "panel", "spacing", "widest_gap"),
+        grid=grid and _record("Grid", **dict(zip(("unit", "origin", "step"), grid))),
+        **{name: _index(calendar[name]) for name in ("labels", "first", "last")},
+        **{name: _array(calendar[name], int) for name in ("counts", "offsets")},
+    )
+    columns = {name: pd.Series(_values(values)).infer_objects() for name, values in past["columns"]}
+    history = _record(
+        "History",
+        length=max(map(len, columns.values()), default=0) // len(past["last"]["values"]),
+        columns=write_value(columns),
+        **{name: _index(past[name]) for name in ("labels", "last")},
+        counters=_array(past["counters"]),
+        month_ends=past["month_ends"],
+    )
+    prints = _dict((name, _array(values)) for name, values in old.get("fingerprints", ()))
+    return new, {"history": history, "fingerprints": prints}
