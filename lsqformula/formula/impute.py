@@ -1,0 +1,166 @@
+"""`missing="impute"`, as a rewrite of a bound formula.
+
+    y ~ log(x) + g    becomes    y ~ log(x or its median) + (g or "(missing)") + isna(x)
+
+The names of the terms stay as they were typed. A median is learned like a knot, so each fold finds
+its own and a saved model holds it. Every predictor is rewritten, since new rows may lack any of
+them, but only those that the fitted rows lack get an indicator.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from lsqformula.data.dtypes import LABELS, Array
+from lsqformula.errors import OptionError
+from lsqformula.formula.bind import Formula
+from lsqformula.formula.evaluate import Batch, Preview
+from lsqformula.formula.expression import (
+    Call,
+    Column,
+    Const,
+    Named,
+    Node,
+    call,
+    calls,
+    children,
+    column_names,
+    describe,
+    fills,
+    term_of,
+    with_children,
+)
+from lsqformula.formula.parse import Product
+from lsqformula.formula.statistics import Scan
+
+# How a value is used. As a whole factor, labels are a category and anything else is a number.
+_Use = Literal["factor", "category", "number"]
+_BLOCK_ROWS = 1 << 20
+
+
+def impute(formula: Formula, data: Preview, rows_of: Callable[[Formula], Scan]) -> Formula:
+    """The formula that keeps rows with missing predictors. Finding them takes a pass.
+
+    Responses and their lags, offsets, and both sides of an instrument equation stay as they are.
+    """
+    if any(calls(node, ("parameter",)) for node in formula.nodes):
+        raise OptionError(
+            "missing='impute' does not combine with start=, whose formula has no place for an "
+            "indicator. Use fillna(x, median(x)) in the formula."
+        )
+    kept = column_names(*(node for _, node in formula.responses))
+    trial = _Rewriter(data, kept, incomplete=())
+    rows, flags = rows_of(trial.formula(formula)), list(trial.flags)
+    needed = [flag for flag, occurs in zip(flags, _occur(rows, flags)) if occurs]
+    return _with_indicators(_Rewriter(data, kept, column_names(*needed)).formula(formula), needed)
+
+
+def indicated(formula: Formula) -> dict[Product, list[Product]]:
+    """Each indicator that `impute` added, with the terms that it was added for."""
+    found = {}
+    for term in formula.terms:
+        node = formula.factors[term.factors[0]].node if term.factors else Const(1)
+        if isinstance(node, Call) and node.function == "missing.indicator":
+            found[term] = node.args[0]
+    served: dict[Product, list[Product]] = {term: [] for term in found}
+    for term in (term for term in formula.terms if found and term not in found):
+        flags = {flag for i in term.factors for flag in _flags_filled(formula.factors[i].node)}
+        for indicator, flag in found.items():
+            served[indicator] += [term] * (flag in flags)
+    return served
+
+
+class _Rewriter:
+    """Wraps predictors in calls that fill them, and collects a flag for each median."""
+
+    def __init__(self, data: Preview, kept: Collection[str], incomplete: Collection[str]) -> None:
+        self._data, self._kept, self._incomplete = data, set(kept), set(incomplete)
+        self.flags: dict[Node, None] = {}
+
+    def formula(self, formula: Formula) -> Formula:
+        beyond = {*formula.endogenous, *formula.instruments}
+        factors = list(formula.factors)
+        for i in dict.fromkeys(i for t in formula.terms if t not in beyond for i in t.factors):
+            factors[i] = Named(factors[i].name, self._filled(factors[i].node, "factor"))
+            self.flags |= dict.fromkeys(_flags_filled(factors[i].node))
+        effects = tuple(
+            tuple(Named(name, self._filled(node, "category")) for name, node in effect)
+            for effect in formula.effects
+        )
+        return replace(formula, factors=tuple(factors), effects=effects)
+
+    def _filled(self, node: Node, use: _Use) -> Node:
+        if isinstance(node, Const) or (isinstance(node, Column) and node.name in self._kept):
+            return node
+        term = term_of(node)
+        if isinstance(node, Column):
+            return self._wrapped(node, use)
+        if _shifts(node):
+            return node._replace(args=(self._filled(node.args[0], use), *node.args[1:]))
+        if _handles_missing(node):
+            return node
+        if term.categories:
+            uses: list[_Use] = ["number"] * len(node.args)
+            for i in term.categories:
+                uses[i] = "category"
+            return node._replace(args=tuple(map(self._filled, node.args, uses)))
+        # pandas code cannot take "(missing)" or a number of days, so its result is filled instead.
+        # So is that of `fillna(x, z)`, which must still see where x is missing.
+        kinds = {self._data.kind(c) for c in children(node) if not isinstance(c, Const)}
+        if term.complete or not (term.compute or term.learn or term.factor or kinds <= {"number"}):
+            return self._wrapped(node, use)
+        return with_children(node, lambda child: self._filled(child, "number"))
+
+    def _wrapped(self, node: Node, use: _Use) -> Node:
+        kind = self._data.kind(node)
+        if use == "category" or kind == "text" or (use == "factor" and kind in LABELS):
+            return call("missing.level", node)
+        return call("missing.median", node, self._incomplete.isdisjoint(column_names(node)))
+
+
+def _shifts(node: Node) -> bool:
+    return bool(term_of(node).back or term_of(node).ahead)
+
+
+def _handles_missing(node: Call) -> bool:
+    """Whether a call is there to deal with missing values, as `isna` is, or reads only the time."""
+    term = term_of(node)
+    complete = term.complete(node) if callable(term.complete) else term.complete
+    return bool(complete or term.on_clock or fills(node))
+
+
+def _flags_filled(node: Node, filled: bool = False) -> Iterator[Node]:
+    """`isna(x)` for each column that reaches a median, moved in time as the column is."""
+    if isinstance(node, Column) and filled:
+        yield call("isna", node)
+    elif isinstance(node, Call) and _shifts(node):
+        for flag in _flags_filled(node.args[0], filled):
+            yield node._replace(args=(flag, *node.args[1:]))
+    else:
+        filled = filled or term_of(node).name == "missing.median"
+        for child in children(node):
+            yield from _flags_filled(child, filled)
+
+
+def _occur(rows: Scan, flags: Sequence[Node]) -> Array:
+    """Whether each flag is raised in any row."""
+
+    def task(blocks: Iterator[Batch]) -> Array:
+        raised = (np.array([(b.stored(flag) > 0).any() for flag in flags]) for b in blocks)
+        return reduce(np.logical_or, raised)
+
+    return rows.reduce(task, np.logical_or, _BLOCK_ROWS) if flags else np.zeros(0, bool)
+
+
+def _with_indicators(formula: Formula, flags: Sequence[Node]) -> Formula:
+    """Add a term for each flag after the main effects, unless the user wrote it already."""
+    own = {formula.factors[t.factors[0]].node for t in formula.terms if len(t.factors) == 1}
+    added = [Named(describe(f), call("missing.indicator", f)) for f in flags if f not in own]
+    new = (Product((len(formula.factors) + i,)) for i in range(len(added)))
+    beyond = {*formula.endogenous, *formula.instruments}
+    at = sum(len(term.factors) <= 1 and term not in beyond for term in formula.terms)
+    terms = (*formula.terms[:at], *new, *formula.terms[at:])
+    return replace(formula, factors=(*formula.factors, *added), terms=terms)
