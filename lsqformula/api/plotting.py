@@ -37,16 +37,20 @@ class FitPlots:
         plots.panel(self._model, axes)
         return axes[0].figure
 
-    def effect(self, column: str, *, ax: Any = None) -> Any:
-        """The fitted curve along a column, with its 95% band, over the data.
+    def effect(self, column: str, *, by: Any = None, at: Any = None, ax: Any = None) -> Any:
+        """Adjusted means along a column, with 95% intervals, over the data.
 
-        The other columns are held at their mean or their commonest level.
+        `by` and `at` are as for `Fit.means`. The title says what is averaged over or held fixed.
         """
-        return plots.effect(self._model, column, plots.new_axes(ax))
+        return plots.effect(self._model, column, by, at, plots.new_axes(ax))
 
-    def coefficients(self, *, ax: Any = None) -> Any:
-        """The first 40 coefficients after the intercept, with 95% intervals."""
-        return plots.coefficients(self._model, plots.new_axes(ax))
+    def coefficients(self, keep: Any = None, *, ax: Any = None) -> Any:
+        """Coefficients with 95% intervals; by default the first 40 after the intercept.
+
+        `keep` picks them as in `side_by_side`. If each is for one period, as in an event study,
+        they are drawn along time, with the reference at zero.
+        """
+        return plots.coefficients(self._model, plots.new_axes(ax), keep)
 
     def folds(self, *, ax: Any = None) -> Any:
         """Train and test error by fold."""

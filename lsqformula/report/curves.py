@@ -1,5 +1,6 @@
 """The numbers behind the plots that need the training rows."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,11 @@ from lsqformula.data import dtypes
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import OptionError, UnavailableError, nearest
 from lsqformula.fitting.many.results import Many
-from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch
-from lsqformula.formula.expression import Column, calls, column_names, describe
-from lsqformula.formula.functions import TEMPORAL
+from lsqformula.formula.expression import Column, Const, column_names, describe
 from lsqformula.linalg.precise import Array
-from lsqformula.results import prediction
+from lsqformula.results import means, prediction
+from lsqformula.results.grid import Grid, as_stored
 from lsqformula.results.model import Model
 from lsqformula.results.series.paths import level_of
 from lsqformula.solving import rowwise
@@ -40,53 +40,74 @@ def fitted_and_residuals(model: Model) -> tuple[Array, Array]:
     return fitted.to_numpy() * used, resid.to_numpy() * used
 
 
-class _Spread(NamedTuple):
-    """One column: values across its range, a typical one, and each row's place on an axis."""
+class Effect(NamedTuple):
+    """Adjusted means along one predictor, with the data behind them."""
 
-    grid: pd.Index
-    typical: pd.Index
-    places: Array
+    axis: pd.Index
     discrete: bool
+    lines: dict[str, Array]  # for each level of `by`: the mean, lower and upper at each point
+    x: Array  # each row's place on the axis
+    y: Array
+    line: Array  # each row's line, or -1 if it has none
+    held: str  # what was done with the other predictors
 
 
-def _spread(design: Design, rows: Batch, column: Column) -> _Spread:
-    kind = rows.table.kind(column)
-    levels = next((c.levels for c in design.categories if c.node == column), None)
-    if kind in dtypes.LABELS or levels is not None:
-        codes, values, _ = rows.table.coded(column)
-        counts = np.bincount(rows.of(codes) + 1, minlength=2)[1:]
-        levels = values[np.flatnonzero(counts)] if levels is None else levels
-        return _Spread(levels, values[[counts.argmax()]], rows.codes(column, levels), True)
-    places = rows.evaluate(column)
-    grid = np.linspace(np.nanmin(places), np.nanmax(places), _CURVE_POINTS)
-    values = pd.Index(np.append(grid, np.nanmean(places)))
-    if kind == "date":
-        zone = dtypes.as_dates(rows.table.columns[column.name].iloc[:1]).dt.tz
-        values = pd.to_datetime(values, unit="D", utc=True).tz_convert(zone)
-        places = pd.to_datetime(places * 86_400_000, unit="ms").to_numpy()
-    elif kind == "span":
-        values = pd.to_timedelta(values, "D")
-    return _Spread(values[:-1], values[-1:], places, False)
+def effect(model: Model, name: Any, by: Any, at: Any) -> Effect:
+    design, batch = model.estimate.design, _rows(model)
+    (name, *_), by = means.names_of([name], "effect"), means.names_of(by, "by=")
+    numeric = [c.node for c in design.codings if c.levels is None] + [design.offset or Const(0)]
+    as_level = any(c.node == Column(name) for c in design.categories)
+    is_curve = name in column_names(*numeric) and not as_level
+    if is_curve := is_curve and design.kinds[name] not in dtypes.LABELS:
+        x = batch.evaluate(Column(name))
+        points = np.unique(x[~np.isnan(x)])
+        if len(points) <= 2 and design.kinds[name] == "number" and name not in (at or {}):
+            is_curve = False
+        elif any(name in column_names(c.node) for c in design.categories):
+            points = points[:: -(-len(points) // _CURVE_POINTS)]  # others may have no level
+        else:
+            points = np.linspace(points[0], points[-1], _CURVE_POINTS)
+    if is_curve and isinstance(at or {}, Mapping):
+        at = {name: as_stored(points, batch.table, name), **(at or {})}
+    grid = Grid.of(model, [*by, name], at, "An effect plot")
+    axis, table = grid.values[grid.asked[-1]], means.on_grid(model, grid, 0.05)
+    bands = table.reindex(columns=["estimate", "lower", "upper"]).to_numpy().T
+    cells = grid.index[:: len(axis)].tolist()
+    labels = [", ".join(map(_short, cell[:-1])) if by else "" for cell in cells]
+
+    def places(predictor: str) -> Array:
+        node = grid.derived.get(predictor, Column(predictor))
+        return batch.codes(node, grid.values[predictor].unique()).astype(np.intp)
+
+    line = np.zeros(batch.size, np.intp)
+    for key in grid.asked[:-1]:
+        own = places(key)
+        line = np.where((own < 0) | (line < 0), -1, line * len(grid.values[key]) + own)
+    if not is_curve:
+        x = np.where((own := places(grid.asked[-1])) < 0, np.nan, own)
+    elif isinstance(axis, pd.DatetimeIndex):
+        x = pd.to_datetime(x * 86_400_000, unit="ms").to_numpy()
+    elif isinstance(axis, pd.TimedeltaIndex):
+        axis = axis / pd.Timedelta(1, "D")
+    lines = dict(zip(labels, np.split(bands, len(labels), axis=1)))
+    y = batch.evaluate(design.responses[0].node)
+    return Effect(axis, not is_curve, lines, x, y, line, _held(grid))
 
 
-def effect(model: Model, name: str) -> tuple[pd.DataFrame, Array, Array, bool]:
-    """Predictions along one column, the others at their mean or commonest level; and the data."""
-    design, rows = model.estimate.design, _rows(model)
-    names = column_names(*design.predictors)
-    if name not in names:
-        raise OptionError(f"The model has no column {name!r}. {nearest(str(name), names)}")
-    if any(calls(node, TEMPORAL) for node in design.predictors):
-        raise UnavailableError(
-            "An effect plot cannot hold lags or trends fixed. Use fit.plot.series()."
-        )
-    spreads = {column: _spread(design, rows, Column(column)) for column in names}
-    grid, _, places, discrete = spreads[name]
-    held = {column: spread.typical.repeat(len(grid)) for column, spread in spreads.items()}
-    new, interval = pd.DataFrame(held | {name: grid}), "confidence" if model.covariance else None
-    curve = pd.DataFrame(prediction.predict(model, new, interval, 0.05, "nan", None))
-    axis = grid / pd.Timedelta(1, "D") if isinstance(grid, pd.TimedeltaIndex) else grid
-    curve = curve.reindex(columns=prediction.BAND).set_axis(axis)
-    return curve, places, rows.evaluate(design.responses[0].node), discrete
+def _short(value: object) -> str:
+    if isinstance(value, pd.Timestamp):
+        return f"{value:%Y-%m-%d}"
+    return f"{value:.4g}" if isinstance(value, float) and value % 1 else str(value)
+
+
+def _held(grid: Grid) -> str:
+    """In words, the values of the predictors that are not drawn."""
+    others = {name: values for name, values in grid.values.items() if name not in grid.asked}
+    averaged = ", ".join(name for name, values in others.items() if len(values) > 1)
+    fixed = ", ".join(f"{n} = {_short(v[0])}" for n, v in others.items() if len(v) == 1)
+    return "; ".join(
+        filter(None, [averaged and f"averaged over {averaged}", fixed and f"at {fixed}"])
+    )
 
 
 def _one_series(clock: Clock, key: Any) -> tuple[slice, Any]:

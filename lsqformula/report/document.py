@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 WIDTH = 100
-_WIDEST_CELL, _NARROWEST_LABEL = 40, 18
+_WIDEST_CELL, _NARROWEST_LABEL, _STACKED = 40, 18, 12  # in characters
 _LEAST_P = 1e-300  # about where float64 runs out
 # A number, perhaps in brackets or with stars, cut at its decimal point.
 _NUMBER = re.compile(r"([(<]?-?\d[\d,]*)((?:\.\d+)?(?:e[-+]\d+)?\)?\**)")
@@ -20,7 +20,7 @@ _PAD, _RULE = "\ue000", "\ue001"
 _LATEX = str.maketrans(
     {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
     | {symbol: f"{{{symbol}}}" for symbol in "[]*"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\ensuremath{\sim}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "`": r"\textasciigrave{}"}
 )
 
@@ -107,20 +107,27 @@ def _render(style: str, escape: Callable[[str], str], table: TextTable, labels: 
 def _tabular(table: TextTable) -> str:
     """A booktabs table. A decimal column is two columns that meet at the point."""
 
-    def cell(text: str) -> str:
-        found = _NUMBER.fullmatch(text)
-        if found:
-            return (" & " if table.decimal else "").join(map(_latex_number, found.groups()))
-        text = _latex(_visible(text))
-        return rf"\multicolumn{{2}}{{c}}{{{text}}}" if table.decimal else text
+    def words(text: str) -> str:
+        if not table.decimal:
+            return _latex(_visible(text))
+        # Long text is stacked, or it would widen the column and push the numbers off centre.
+        lines = textwrap.wrap(_visible(text), _STACKED, break_long_words=False)
+        text = r"\\".join(map(_latex, lines))
+        text = rf"\shortstack{{{text}}}" if len(lines) > 1 else text
+        return rf"\multicolumn{{2}}{{c}}{{{text}}}" if text else "&"
 
-    def line(row: Sequence[str]) -> str:
-        return " & ".join([_latex(_visible(row[0])), *map(cell, row[1:])]) + r" \\"
+    def cell(text: str) -> str:
+        if found := _NUMBER.fullmatch(text):
+            return (" & " if table.decimal else "").join(map(_latex_number, found.groups()))
+        return words(text)
+
+    def line(row: Sequence[str], write: Callable[[str], str]) -> str:
+        return " & ".join([_latex(_visible(row[0])), *map(write, row[1:])]) + r" \\"
 
     columns = ("r@{}l" if table.decimal else "r") * (len(table.headers) - 1)
-    lines = [rf"\begin{{tabular}}{{l{columns}}}", r"\toprule", line(table.headers)]
+    lines = [rf"\begin{{tabular}}{{l{columns}}}", r"\toprule", line(table.headers, words)]
     for at, row in enumerate(table.rows):
-        lines += [r"\midrule"] * (at == 0 or at in table.rules) + [line(row)]
+        lines += [r"\midrule"] * (at == 0 or at in table.rules) + [line(row, cell)]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 

@@ -1,16 +1,20 @@
 """Pictures of results. Each function draws on the axes it is given."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy  # loads scipy.special on first use
 
-from lsqformula.errors import UnavailableError, require
+from lsqformula.errors import OptionError, UnavailableError, require
 from lsqformula.fitting.many.results import Many
 from lsqformula.fitting.search.choice import Choice
+from lsqformula.formula.design import Coding, Design
+from lsqformula.formula.expression import describe
 from lsqformula.linalg.precise import Array
 from lsqformula.report import curves
+from lsqformula.report.side_by_side import matching
 from lsqformula.report.summaries import lines_of
 from lsqformula.results import diagnostics, prediction
 from lsqformula.results.model import Model
@@ -20,7 +24,10 @@ from lsqformula.solving.covariance import t_quantile
 
 _MOST_POINTS = 20_000
 _MOST_LINES = 40
+_LETTERS_AN_INCH = 12
+# Paul Tol's colours, which colour-blind readers can tell apart.
 _DATA, _MODEL = "#4477aa", "#cc3311"
+_SEVERAL = "#0077bb", "#ee7733", "#009988", "#cc3311", "#33bbee", "#ee3377", "#332288", "#999933"
 
 
 def new_axes(ax: Any, rows: int = 1, columns: int = 1) -> Any:
@@ -43,16 +50,19 @@ def _label(ax: Any, title: str, x: object, y: object) -> Any:
     return ax
 
 
-def _scatter(ax: Any, x: Any, y: Array) -> None:
-    """All points if they are few; otherwise a seeded sample, with the most extreme ones."""
+def _scatter(ax: Any, x: Any, y: Array, colour: str = _DATA, among: int = 0) -> None:
+    """All points if they are few; otherwise a seeded sample, with the most extreme ones.
+
+    `among` is the number of points in the whole plot, if these are only some.
+    """
     rows = np.flatnonzero(np.isfinite(y) & pd.notna(x))
     if len(rows) > _MOST_POINTS:
         ends = [np.argpartition(np.asarray(v)[rows], (50, -50))[np.r_[:50, -50:0]] for v in (x, y)]
         drawn = np.random.default_rng(0).integers(len(rows), size=_MOST_POINTS)
         rows = rows[np.concatenate([drawn, *ends])]
-    crowded = len(rows) > 2_000
+    crowded = max(len(rows), among) > 2_000
     size, alpha = (4, 0.3) if crowded else (12, 0.55)
-    ax.scatter(x[rows], y[rows], size, color=_DATA, alpha=alpha, lw=0, rasterized=crowded)
+    ax.scatter(x[rows], y[rows], size, color=colour, alpha=alpha, lw=0, rasterized=crowded)
 
 
 def _line(ax: Any, x: Any, y: Array, **style: Any) -> Any:
@@ -101,7 +111,7 @@ def panel(model: Model, axes: Any) -> None:
 def _influence(model: Model, ax: Any) -> None:
     """The three rows of greatest Cook's distance are named."""
     _label(ax, "Influence", "leverage", "studentised residual")
-    if model.covariance is None:
+    if model.covariance is None or model.method:
         note = f"No valid formula under\n{model.method}"
         ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
         return
@@ -109,11 +119,21 @@ def _influence(model: Model, ax: Any) -> None:
     leverage, _, student, cooks = influence.to_numpy().T
     _scatter(ax, leverage, student)
     ax.axhline(0, color=_MODEL, lw=1)
-    count = min(3, len(cooks))
-    for row in np.argpartition(np.nan_to_num(cooks), -count)[-count:]:
-        if np.isfinite(student[row]):
-            name, place = _text(influence.index[row]), (leverage[row], student[row])
-            ax.annotate(name, place, (3, 3), textcoords="offset points", fontsize=8)
+    worst = np.argsort(np.nan_to_num(cooks))[-3:]
+    named = sorted(worst[np.isfinite(student[worst])], key=lambda row: student[row])
+    ax.margins(0.08)
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    # Labels go on the side with more room, each at least a line above the one before.
+    inches = ax.get_position().height * ax.figure.get_figheight()
+    height, line = -np.inf, 0.16 / inches * (top - bottom)
+    for k, row in enumerate(named):
+        height = min(max(student[row], height + line), top - line * (len(named) - k - 0.5))
+        side = 1 if leverage[row] < (left + right) / 2 else -1
+        place = leverage[row] + side * 0.05 * (right - left), height
+        style = {"fontsize": 8, "ha": "left" if side > 0 else "right", "va": "center"}
+        arrow = {"arrowstyle": "-", "lw": 0.5, "color": "grey", "shrinkA": 0}
+        point = leverage[row], student[row]
+        ax.annotate(_text(influence.index[row]), point, place, arrowprops=arrow, **style)
 
 
 def _name_ticks(axis: Any, labels: Any, **style: Any) -> None:
@@ -122,44 +142,103 @@ def _name_ticks(axis: Any, labels: Any, **style: Any) -> None:
     axis.set_ticks(range(0, len(labels), step), list(map(_text, labels[::step])), **style)
 
 
-def effect(model: Model, name: str, ax: Any) -> Any:
-    curve, x, y, discrete = curves.effect(model, name)
-    values, lower, upper = curve.to_numpy().T
-    if discrete:
-        jitter = np.random.default_rng(0).uniform(-0.2, 0.2, len(x))
-        _scatter(ax, np.where(x < 0, np.nan, x + jitter), y)
-        ax.errorbar(range(len(curve)), values, upper - values, fmt="o", color=_MODEL, capsize=4)
-        _name_ticks(ax.xaxis, curve.index, rotation=90 * (len(curve) > 8))
+def _name_columns(ax: Any, labels: Any) -> None:
+    """Ticks along the bottom, slanted if they would otherwise run together."""
+    room = ax.get_position().width * ax.figure.get_figwidth() * _LETTERS_AN_INCH
+    longest = max(len(_text(label)) for label in labels)
+    slanted = {"rotation": 60 if len(labels) < 25 else 90, "ha": "right", "va": "center"}
+    crowded = (longest + 2) * min(len(labels), _MOST_LINES) > room
+    _name_ticks(ax.xaxis, labels, **(slanted | {"rotation_mode": "anchor"} if crowded else {}))
+
+
+def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
+    found = curves.effect(model, name, by, at)
+    count, handles = len(found.lines), []
+    if count > len(_SEVERAL):
+        raise OptionError(
+            f"by= makes {count:,} lines, and {len(_SEVERAL)} can be told apart. Choose some levels "
+            "with at=."
+        )
+    x, width = found.x, 0.6 / count
+    if found.discrete:  # the lines stand side by side at each level
+        beside = width * (np.arange(count) - (count - 1) / 2)
+        jitter = np.random.default_rng(0).uniform(-width / 3, width / 3, len(x))
+        x = x + jitter + np.append(beside, 0)[found.line]
+    for k, (values, lower, upper) in enumerate(found.lines.values()):
+        dots, colour = (_DATA, _MODEL) if by is None else (_SEVERAL[k],) * 2
+        _scatter(ax, x[found.line == k], found.y[found.line == k], dots, len(x))
+        if found.discrete:
+            places, half = np.arange(len(values)) + beside[k], upper - values
+            style = {"fmt": "o", "color": colour, "capsize": 4, "mec": "white", "ms": 8}
+            handles.append(ax.errorbar(places, values, half, **style))
+        else:
+            ax.fill_between(_axis(found.axis), lower, upper, color=colour, alpha=0.25, lw=0)
+            handles += ax.plot(_axis(found.axis), values, color=colour)
+    if (loose := found.line < 0).any():
+        _scatter(ax, x[loose], found.y[loose], "silver", len(x))
+    if found.discrete:
+        _name_columns(ax, found.axis)
     else:
-        _scatter(ax, x, y)
-        ax.fill_between(_axis(curve.index), lower, upper, color=_MODEL, alpha=0.25, lw=0)
-        ax.plot(_axis(curve.index), values, color=_MODEL)
         _tidy_dates(ax, x)
-    response = model.estimate.design.responses[0].name
-    return _label(ax, "Fitted curve, other columns at typical values", name, response)
+    if by is not None:
+        title = _text(by if isinstance(by, str) else ", ".join(by))
+        ax.legend(handles, [f" {_text(label)}" for label in found.lines], title=title)
+    held = textwrap.wrap(found.held.replace("$", r"\$"), 70, max_lines=3, placeholder=" ...")
+    _label(ax, "", name, model.estimate.design.responses[0].name)
+    title = "Adjusted means" + " with 95% intervals" * (model.covariance is not None)
+    ax.set_title("\n".join([title, *held]), fontsize="medium")
+    return ax
 
 
 def _shown(model: Model) -> list[tuple[str, int]]:
     """The coefficients to draw. The intercept would dwarf the others."""
     lines = [(name, at) for name, at in lines_of(model.estimate.design) if at is not None]
+    lines = lines or [(name, at) for at, name in enumerate(model.estimate.design.all_names)]
     return lines[int(model.estimate.design.intercept and len(lines) > 1) :][:_MOST_LINES]
 
 
 def _name_rows(ax: Any, names: list[str]) -> None:
     ax.axvline(0, color="grey", lw=0.8)
-    _name_ticks(ax.yaxis, names)
+    _name_ticks(ax.yaxis, names, **({"fontsize": "x-small"} if len(names) > 24 else {}))
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
-def coefficients(model: Model, ax: Any) -> Any:
-    names, at = map(list, zip(*_shown(model)))
-    title, half = "Coefficients", None
+def coefficients(model: Model, ax: Any, keep: Any = None) -> Any:
+    design = model.estimate.design
+    if keep is None:
+        names, at = map(list, zip(*_shown(model)))
+    else:
+        names = matching(keep, [design], "keep")
+        at = pd.Index(design.all_names).get_indexer(names).tolist()
+    title, half = "Coefficients", np.full(len(at), np.nan)
     if model.covariance is not None:
         title += " with 95% intervals"
         half = t_quantile(model.covariance.df, 0.05) * model.bse[at]
+    if keep is not None and (periods := _periods(design, names)) is not None:
+        coding, x, references = periods
+        ax.errorbar(_axis(x), model.theta[at], half, fmt="o", color=_DATA, capsize=3)
+        ax.axhline(0, color="grey", lw=0.8, zorder=0)
+        ax.plot(_axis(references), np.zeros(len(references)), "o", color=_DATA, mfc="white")
+        if x.dtype.kind in "iu":
+            ax.xaxis.get_major_locator().set_params(integer=True)
+        _tidy_dates(ax, _axis(x))
+        return _label(ax, title, describe(coding.node), "theta")
     ax.errorbar(model.theta[at], range(len(at)), xerr=half, fmt="o", color=_DATA, capsize=3)
     _name_rows(ax, names)
     return _label(ax, title, "theta", "")
+
+
+def _periods(design: Design, names: list[str]) -> tuple[Coding, pd.Index, pd.Index] | None:
+    """If each coefficient is for one period, as in an event study: those, and the references."""
+    for piece in design.pieces:
+        wide = [coding for coding in piece.codings if coding.width > 1]
+        if len(wide) == 1 and wide[0].indicators and set(names) <= set(piece.labels):
+            coding, places = wide[0], pd.Index(piece.labels).get_indexer(names)
+            assert coding.levels is not None and coding.picks is not None
+            if coding.levels.dtype.kind in "iufM" or isinstance(coding.levels, pd.PeriodIndex):
+                references = coding.levels.delete(coding.picked)
+                return coding, coding.levels[coding.picks[places]], references
+    return None
 
 
 def _validation(model: Model) -> Validation:
@@ -245,7 +324,9 @@ def _by_candidate(choice: Choice, ax: Any) -> None:
     ax.errorbar(test, lines, xerr=spread, fmt="o", color=_MODEL, capsize=3, label="test")
     ax.axhline(choice.winner, color="grey", ls=":", label="best")
     labels = table["change"].replace("", "start") if "change" in table else table.index
-    _name_ticks(ax.yaxis, list(labels))
+    if table.index.nlevels > 1:  # a grid of several settings
+        labels = [", ".join(map("{}={}".format, table.index.names, row)) for row in table.index]
+    _name_ticks(ax.yaxis, list(labels), **({"fontsize": "x-small"} if len(table) > 24 else {}))
     ax.set_ylim(len(table) - 0.5, -0.5)
     _label(ax, "Error by candidate", "RMS", "")
 
@@ -263,7 +344,7 @@ def many(fits: Many, names: list[str], key: Any, ax: Any) -> Any:
         elif count <= _MOST_LINES:
             places = np.arange(count) + 0.4 * (len(handles) + 0.5) / len(names) - 0.2
             handles.append(ax.errorbar(places, theta, 2 * errors, fmt="o", capsize=3))
-            _name_ticks(ax.xaxis, fits.index, rotation=90 * (count > 8))
+            _name_columns(ax, fits.index)
         else:
             handles.append(ax.stairs(*np.histogram(theta[np.isfinite(theta)], 60)))
             labels = f"Coefficients by {fits.unit}", "theta", f"{fits.unit}s"

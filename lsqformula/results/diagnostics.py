@@ -8,17 +8,22 @@ import numpy as np
 import pandas as pd
 import scipy  # loads scipy.special on first use
 
+from lsqformula.errors import UnavailableError, one_of
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.linalg.block import Block
-from lsqformula.linalg.precise import EPS, Array
+from lsqformula.linalg.precise import Array
 from lsqformula.results.model import Model
 from lsqformula.solving import rowwise
+from lsqformula.solving.covariance import Covariance
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
+# A column takes part in a relation if its weight there is above this share of the whole.
+_TIED = 1e-8
+
 
 def influence(model: Model) -> Any:
-    covariance, estimate = model.require_covariance("influence"), model.estimate
+    covariance, estimate = _require_least_squares(model, "influence"), model.estimate
     used, df, sigma2 = model.require_problem("influence").rows, model.df_resid(), covariance.sigma2
     selection, rank = used.selection, estimate.regression.rank
 
@@ -46,31 +51,66 @@ def _factors(estimate: Estimate) -> tuple[Array, Array, Array]:
     return inverse, np.linalg.inv(inverse), sizes
 
 
-def vif(model: Model) -> pd.Series:
-    model.require_covariance("vif")
+def _centred_products(model: Model) -> tuple[Array, Array, Array, Array]:
+    """The predictors' centred cross-products and their inverse, each as B for BᵀB.
+
+    Then the positions of those predictors among the listed coefficients, and which of them the
+    others and a constant span.
+    """
     estimate, design = model.estimate, model.estimate.design
-    regression = estimate.regression
-    inverse, columns, _ = _factors(estimate)
-    variances = (inverse**2).sum(axis=1)
-    if regression.root.offsets is not None and regression.absorber is not None:
+    regression, (inverse, columns, _) = estimate.regression, _factors(estimate)
+    kept = np.flatnonzero(~estimate.aliased)[int(estimate.baseline is not None) :]
+    inverse, tied = inverse.T, np.zeros(len(kept), bool)
+    if design.absorbed is not None and regression.absorber is not None:
         means, weights = regression.root.offsets @ columns, regression.absorber.weights
         between = (means - weights @ means / weights.sum()) * np.sqrt(weights)[:, None]
-        squares = (columns**2).sum(axis=0) + (between**2).sum(axis=0)
+        columns = np.vstack([columns, between])
     elif design.intercept:
-        squares = (columns[1:] ** 2).sum(axis=0)
-    else:
+        columns = columns[1:]
+    elif not design.absorbed_levels:
         # Columns are centred all the same, as if the constant were one more of them.
         problem = model.require_problem("vif")
         inside = problem.gram.cross[0, 0, : design.layout.size] @ regression.root.matrix
         outside = 0.0 if model.has_constant else problem.solve(regression.kept, np.zeros(1)).ssr[0]
-        along = inverse @ inside
-        tied = np.abs(along) > 1e-8 * np.linalg.norm(inside)
-        variances += along**2 / outside if outside else np.where(tied, np.inf, 0.0)
-        squares = (columns**2).sum(axis=0) - (inside @ columns) ** 2 / estimate.sums.weight
-    values = np.full(len(design.names), np.inf)
-    kept = np.flatnonzero(~estimate.aliased)[int(estimate.baseline is not None) :]
-    values[kept] = np.where(np.isinf(variances), np.inf, variances * np.maximum(squares, EPS))
-    return pd.Series(values, design.names, name="vif").iloc[int(design.intercept) :]
+        along, means = inside @ inverse, inside @ columns / estimate.sums.weight
+        if outside:
+            inverse = np.vstack([inverse, along / np.sqrt(outside)])
+        else:
+            tied = np.abs(along) > _TIED * np.linalg.norm(inside)
+        columns = np.vstack([columns - np.outer(inside, means), np.sqrt(outside) * means])
+    return columns, inverse, kept, tied
+
+
+def vif(model: Model, by: Any = "column") -> Any:
+    """By column, or by term as Fox and Monette's generalised factor.
+
+    For some columns, that is the determinant of their centred cross-products times that of their
+    part of the inverse.
+    """
+    by, design = one_of(by, "by", ("column", "term")), model.estimate.design
+    _require_least_squares(model, "vif")
+    columns, inverse, kept, tied = _centred_products(model)
+    first = int(design.intercept)
+    if by == "column":
+        values = np.full(len(design.names), np.inf)
+        values[kept] = np.where(tied, np.inf, (columns**2).sum(axis=0) * (inverse**2).sum(axis=0))
+        return pd.Series(values, design.names, name="vif").iloc[first:]
+    terms, rows = np.array(design.terms), {}
+    for term in dict.fromkeys(design.terms[first:]):
+        own, df = np.flatnonzero((terms[kept] == term) & (kept >= first)), (terms == term).sum()
+        roots = [np.linalg.qr(part[:, own], mode="r").diagonal() for part in (columns, inverse)]
+        factor = np.inf if len(own) < df or tied[own].any() else np.prod(roots[0] * roots[1]) ** 2
+        rows[term] = factor, df, factor ** (0.5 / df)
+    return pd.DataFrame.from_dict(rows, "index", columns=["gvif", "df", "adjusted"])
+
+
+def _require_least_squares(model: Model, what: str) -> Covariance:
+    """These checks rest on residuals that are orthogonal to the columns."""
+    if model.method is not None:
+        raise UnavailableError(
+            f"{what} has no valid formula under {model.method}. Fit by plain least squares."
+        )
+    return model.require_covariance(what)
 
 
 class _Residuals(NamedTuple):
@@ -126,7 +166,7 @@ def _breusch_pagan(model: Model, problem: Problem) -> tuple[float, float]:
 
 @np.errstate(all="ignore")
 def diagnostics(model: Model) -> pd.Series:
-    model.require_covariance("diagnostics")
+    _require_least_squares(model, "diagnostics")
     problem, estimate = model.require_problem("diagnostics"), model.estimate
     powers, steps, _ = problem.reduce_pairs(partial(_residuals, estimate), _Residuals.merge)
     _, mean, m2, m3, m4 = powers / powers[0]

@@ -1,4 +1,4 @@
-"""Tests of linear hypotheses."""
+"""Tests of linear hypotheses, and functions of θ, under a fit's covariance."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,12 +7,18 @@ import numpy as np
 import pandas as pd
 import scipy  # loads scipy.special on first use
 
-from lsqformula.errors import FormulaError, UnavailableError, warn
+from lsqformula.errors import FormulaError, UnavailableError, check_limit, warn
 from lsqformula.formula import hypotheses
+from lsqformula.formula.design import Design
 from lsqformula.linalg.precise import Array
 from lsqformula.results.model import Model
 from lsqformula.solving.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.solving.estimate import Loadings
+
+_MOST_TESTED = 3_000  # a joint test decomposes a matrix of this size
+# Statements count as repeating each other, as contradicting each other, and as more than the
+# covariance can support, beyond these shares. Each is a little above the rounding in its step.
+_REPEATED, _CONTRADICTED, _UNSUPPORTED = 1e-14, 1e-7, 1e-13
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Test:
     ----------
     fvalue, pvalue : float
         The Wald F statistic, under the fit's covariance, and its p-value.
-    df_num, df_denom : int
+    df_num, df_denom : number
         The number of independent statements, and the fit's degrees of freedom.
     table : DataFrame
         For each statement alone: `estimate` (left side less right side), `std_err`, `t`, `p`,
@@ -33,48 +39,121 @@ class Test:
     fvalue: float
     pvalue: float
     df_num: int
-    df_denom: int
+    df_denom: float
     table: pd.DataFrame
 
     __test__ = False  # for pytest, in programs that import it
 
     def __repr__(self) -> str:
-        statistic = f"F({self.df_num}, {self.df_denom}) = {self.fvalue:.6g}"
-        return f"{statistic}, p = {self.pvalue:.4g}\n{self.table}"
+        statistic = f"F({self.df_num}, {self.df_denom:.10g}) = {self.fvalue:.6g}"
+        p = "< 1e-300" if self.pvalue < 1e-300 else f"= {self.pvalue:.4g}"
+        return f"{statistic}, p {p}\n{self.table}"
+
+
+def table(values: Array, errors: Array, df: float, index: Any, alpha: float) -> pd.DataFrame:
+    """Estimates with their standard errors, t tests against zero, and intervals."""
+    with np.errstate(all="ignore"):
+        t, half = values / errors, t_quantile(df, alpha) * errors
+    columns = {"estimate": values, "std_err": errors, "t": t, "p": two_sided(df, t)}
+    return pd.DataFrame(columns | {"lower": values - half, "upper": values + half}, index)
+
+
+def has_independent_rows(covariance: Covariance) -> bool:
+    """Whether the means of different absorbed levels are uncorrelated."""
+    return covariance.kind.startswith(("nonrobust", "HC"))
+
+
+def clusters(model: Model) -> int | None:
+    """The number of clusters that sets the degrees of freedom, if the errors are clustered."""
+    covariance = model.covariance
+    return int(covariance.df) + 1 if covariance and covariance.kind.startswith("cluster") else None
+
+
+def positions_by_term(design: Design) -> dict[str, list[int]]:
+    """Where each term's coefficients are among all the names."""
+    found: dict[str, list[int]] = {}
+    at = int(design.intercept)
+    for piece in design.pieces:
+        found.setdefault(piece.term, []).extend(range(at, at + piece.width))
+        at += piece.width
+    return found
 
 
 def test(model: Model, text: Any) -> Test:
-    estimate, covariance = model.estimate, model.require_covariance("A test")
-    design = estimate.design
-    statements = hypotheses.read(text, design.all_names)
+    """The Wald test of some statements about coefficients, or that whole terms are zero."""
+    covariance, design = model.require_covariance("A test"), model.estimate.design
+    known = ~np.isnan(model.theta)
+    # A term is tested on those of its coefficients that are not aliased, if it has any.
+    terms = {
+        term: [i for i in positions if known[i]] or positions
+        for term, positions in positions_by_term(design).items()
+        if positions
+    }
+    statements = hypotheses.read(text, design.all_names, terms)
     for statement in statements:
         if not statement.equality:
             raise FormulaError(
                 f"A test takes equalities, not {statement.text!r}. Write it with '='."
             )
-    involved = sorted({i for statement in statements for i in statement.weights})
-    if lost := [i for i in involved if np.isnan(model.theta[i])]:
-        raise UnavailableError(
-            f"The coefficient {design.all_names[lost[0]]!r} is aliased, so it cannot be tested."
-        )
-    weights = np.array([[s.weights.get(i, 0.0) for i in involved] for s in statements])
-    gaps = weights @ model.theta[involved] - [s.value for s in statements]
-    loadings, meat = _coordinates(model, covariance, involved)
-    loadings = weights @ loadings
-    with np.errstate(all="ignore"):
-        errors = np.sqrt(np.einsum("ij,ij->i", loadings @ meat, loadings))
-        if np.isnan(model.bse[involved]).any():
-            errors[(weights != 0) @ np.isnan(model.bse[involved])] = np.nan
-        t, half = gaps / errors, t_quantile(covariance.df, 0.05) * errors
-    columns = {"estimate": gaps, "std_err": errors, "t": t, "p": two_sided(covariance.df, t)}
-    columns |= {"lower": gaps - half, "upper": gaps + half}
-    table = pd.DataFrame(columns, [statement.text for statement in statements])
-    fvalue, count = _wald(loadings, meat, gaps)
-    fvalue = np.nan if np.isnan(errors).any() else fvalue
-    if np.isnan(fvalue) and not np.isnan(errors).any():
+    involved, weights = _weights(model, [statement.weights for statement in statements])
+    gaps = weights @ model.theta[involved] - [statement.value for statement in statements]
+    errors = _errors(model, involved, weights)
+    alone = table(gaps, errors, covariance.df, [statement.text for statement in statements], 0.05)
+    fvalue, count = wald(*coordinates(model, involved, weights), gaps)
+    if np.isnan(errors).any():
+        fvalue = np.nan
+    elif np.isnan(fvalue):
         warn(f"F is NaN: errors {covariance.kind} cannot support {count} statements at once.")
     pvalue = float(scipy.special.fdtrc(count, covariance.df, fvalue))
-    return Test(fvalue, pvalue, count, covariance.df, table)
+    return Test(fvalue, pvalue, count, covariance.df, alone)
+
+
+def estimate(model: Model, text: Any, alpha: float) -> pd.DataFrame:
+    """Functions of the coefficients, with standard errors by the delta method."""
+    functions = hypotheses.functions(text, model.estimate.design.all_names, model.theta)
+    involved, gradients = _weights(model, [function.gradient for function in functions])
+    for function, gradient in zip(functions, gradients):
+        if not np.isfinite([function.value, *gradient]).all():
+            raise FormulaError(
+                f"{function.text!r} is undefined at the fitted coefficients, or has no derivative "
+                "there. Check their signs in fit.theta."
+            )
+    values, index = np.array([f.value for f in functions]), [f.text for f in functions]
+    if model.covariance is None:
+        return pd.DataFrame({"estimate": values}, index)
+    return table(values, _errors(model, involved, gradients), model.covariance.df, index, alpha)
+
+
+def _weights(model: Model, rows: list[dict[int, float]]) -> tuple[list[int], Array]:
+    """The coefficients that some linear functions involve, and a row of weights for each."""
+    involved = sorted({i for row in rows for i in row})
+    if lost := [i for i in involved if np.isnan(model.theta[i])]:
+        name = model.estimate.design.all_names[lost[0]]
+        raise UnavailableError(f"The coefficient {name!r} is aliased, so it cannot be tested.")
+    check_size(len(involved))
+    places, weights = {i: k for k, i in enumerate(involved)}, np.zeros((len(rows), len(involved)))
+    for own, row in zip(weights, rows):
+        own[[places[i] for i in row]] = list(row.values())
+    return involved, weights
+
+
+def check_size(count: int) -> None:
+    what, remedy = "A Wald test would involve {} coefficients", "Use anova(typ=2) on a plain fit."
+    check_limit(count, _MOST_TESTED, what, remedy)
+
+
+def _errors(model: Model, involved: list[int], weights: Array) -> Array:
+    """The standard errors of linear functions of some coefficients."""
+    loadings, meat = coordinates(model, involved, weights)
+    with np.errstate(invalid="ignore"):
+        errors = np.sqrt(np.einsum("ij,ij->i", loadings @ meat, loadings))
+    return np.where((weights != 0) @ np.isnan(model.bse[involved]), np.nan, errors)
+
+
+def coordinates(model: Model, involved: list[int], weights: Array) -> tuple[Array, Array]:
+    """The loadings of linear functions of some coefficients, and the covariance that they weigh."""
+    loadings, meat = _coordinates(model, model.require_covariance("A test"), involved)
+    return weights @ loadings, meat
 
 
 def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> tuple[Array, Array]:
@@ -87,7 +166,7 @@ def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> t
     numbered = Loadings(np.arange(len(listed)), len(listed) + np.arange(len(levels)))
     rows = estimate.joined(numbered)[involved]
     own = rows[rows >= len(listed)] - len(listed)
-    if len(own) > 1 and not covariance.kind.startswith(("nonrobust", "HC")):
+    if len(own) > 1 and not has_independent_rows(covariance):
         raise UnavailableError(
             f"With errors {covariance.kind}, levels of a category this large can be tested only "
             "one at a time."
@@ -97,19 +176,19 @@ def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> t
     return loadings, np.block([[inner, across.T], [across, np.diag(meat.levels[own])]])
 
 
-def _wald(loadings: Array, meat: Array, gaps: Array) -> tuple[float, int]:
+def wald(loadings: Array, meat: Array, gaps: Array) -> tuple[float, int]:
     """F, and the number of independent statements. Whitening first keeps the digits."""
     norms = np.abs(loadings).max(axis=1)
     left, sizes, right = np.linalg.svd(loadings / norms[:, None], full_matrices=False)
-    rank, gaps = int(np.count_nonzero(sizes > 1e-14 * sizes[0])), gaps / norms
+    rank, gaps = int(np.count_nonzero(sizes > _REPEATED * sizes[0])), gaps / norms
     along = left[:, :rank].T @ gaps
-    if np.linalg.norm(gaps - left[:, :rank] @ along) > 1e-7 * np.linalg.norm(gaps):
+    if np.linalg.norm(gaps - left[:, :rank] @ along) > _CONTRADICTED * np.linalg.norm(gaps):
         raise FormulaError("The statements contradict each other. Remove one.")
     spread = right[:rank] @ meat @ right[:rank].T
     if not np.isfinite(spread).all():
         return np.nan, rank
     values, vectors = np.linalg.eigh(spread)
-    if values[0] <= 1e-13 * values[-1]:  # as with fewer clusters than statements
+    if values[0] <= _UNSUPPORTED * values[-1]:  # as with fewer clusters than statements
         return np.nan, rank
     return float(((vectors.T @ (along / sizes[:rank])) ** 2 / values).sum() / rank), rank
 
@@ -135,5 +214,5 @@ def overall(model: Model) -> tuple[float, float]:
     else:
         slopes = np.flatnonzero(~estimate.aliased)[int(model.has_constant) :]
         loadings, meat = _coordinates(model, covariance, slopes.tolist())
-        fvalue = _wald(loadings, meat, model.theta[slopes])[0]
+        fvalue = wald(loadings, meat, model.theta[slopes])[0]
     return float(fvalue), float(scipy.special.fdtrc(count, covariance.df, fvalue))

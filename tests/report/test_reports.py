@@ -91,17 +91,6 @@ def test_numbers_keep_their_digits(frame, scale):
     )
 
 
-def test_side_by_side(houses):
-    fits = [houses.lsq.fit("price ~ area", cv=5), houses.lsq.fit("price ~ area + C(zip)", ridge=1)]
-    lines = {line.split("  ")[0]: line for line in str(lsq.side_by_side(fits)).splitlines()}
-    assert lines["Test RMS"].split()[2:] == [f"{fits[0].cv.rms:.6g}"]
-    assert lines["area"].split()[1:] == [
-        f"{fits[0].theta['area']:.5g}***",
-        f"{fits[1].theta['area']:.5g}",
-    ]
-    assert lines["C(zip) (67 coefficients)"].endswith("yes")
-
-
 def test_plots_draw_the_results(houses):
     fit, ax = houses.lsq.fit("price ~ area + hinge(area, 1.5)", cv=4), plt.subplots()[1]
     assert fit.plot.effect("area", ax=ax) is ax

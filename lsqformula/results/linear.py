@@ -1,0 +1,125 @@
+"""Linear functions of θ that come from rows: a mean of predictions, a difference, a slope.
+
+A prediction is linear in its row's columns, so a mean of predictions is the prediction at the mean
+of the columns. Those are kept as the block has them, shifted, so the fit's accuracy carries over.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from lsqformula.errors import UnavailableError, listing, warn
+from lsqformula.formula.design import Design
+from lsqformula.linalg.block import Block, Combination
+from lsqformula.linalg.precise import Array
+from lsqformula.results import inference
+from lsqformula.results.model import Model
+from lsqformula.solving.covariance import Meat
+
+# A function is undetermined if it misses an aliased column's relation by this share of its terms.
+# That is far above the error of a numerical slope, and far below a real departure.
+_MISS = 1e-7
+
+
+class MeanRows(NamedTuple):
+    """For each of some cells, a sum or mean of rows."""
+
+    columns: Array  # (cells, block columns)
+    offset: Array
+    levels: Any = None  # sparse (cells, absorbed levels)
+
+    @classmethod
+    def summed(
+        cls, design: Design, block: Block, offset: Any, cells: Array, count: int
+    ) -> "MeanRows":
+        """The sums by cell of a block's rows, and of their offsets."""
+        size, cells = design.layout.size, cells.astype(np.intp)
+        columns = np.zeros((count, size))
+        for position, values in enumerate(block.dense):
+            columns[:, position] = np.bincount(cells, values, count)
+        for at, values in block.sparse:
+            np.add.at(columns, (cells, at), 1.0 if values is None else values)
+        levels = None
+        if design.absorbed is not None:
+            entries = np.ones(len(cells)), (cells, block.levels)
+            levels = sparse.csr_array(entries, (count, design.absorbed_levels))
+        return cls(columns, np.bincount(cells, np.broadcast_to(offset, len(cells)), count), levels)
+
+
+class Linear(NamedTuple):
+    """Linear functions of θ, a row for each."""
+
+    values: Array
+    loadings: Array  # on the covariance's coordinates
+    misses: Array  # how far each is from obeying the relation of each aliased column
+    sizes: Array  # and how far it may be
+    levels: Any = None  # sparse weights on the absorbed levels' means
+
+    @classmethod
+    def of(cls, model: Model, rows: MeanRows) -> "Linear":
+        design, regression = model.estimate.design, model.estimate.regression
+        block, constant = Block(rows.columns.T), rows.columns[:, 0]
+
+        def on(combination: Combination) -> Array:
+            values = Combination(combination.matrix).of(block, precise=regression.delicate).T
+            return values if rows.levels is None else values - rows.levels @ combination.offsets
+
+        values = design.shift[design.layout.targets[0]] * constant - on(regression.residual)[:, 0]
+        loadings = np.zeros((len(values), model.estimate.coordinates))
+        loadings[:, : len(regression.root)] = on(regression.root)
+        sizes = _MISS * np.abs(rows.columns) @ np.abs(regression.null.matrix)
+        sizes += np.outer(constant, regression.slack)
+        return cls(values + rows.offset, loadings, on(regression.null), sizes, rows.levels)
+
+    def differences(self, first: Array, second: Array) -> "Linear":
+        values, loadings, misses = (part[first] - part[second] for part in self[:3])
+        levels = None if self.levels is None else self.levels[first] - self.levels[second]
+        return Linear(values, loadings, misses, self.sizes[first] + self.sizes[second], levels)
+
+    @property
+    def undetermined(self) -> Array:
+        return (np.abs(self.misses) > self.sizes).any(axis=1)
+
+
+def table(model: Model, linear: Linear, index: pd.Index, alpha: float) -> pd.DataFrame:
+    """The functions with their errors; NaN, with a warning, where the data cannot tell."""
+    lost, covariance = linear.undetermined, model.covariance
+    if lost.any():
+        design, regression = model.estimate.design, model.estimate.regression
+        broken = regression.aliased[(np.abs(linear.misses) > linear.sizes).any(axis=0)]
+        names = [design.names[i] for i in np.flatnonzero(np.isin(design.positions, broken))]
+        warn(
+            f"The data cannot determine {listing(index[lost].tolist())}, so the result is NaN "
+            f"there. It depends on {listing(names)}, which is aliased, as when a cell has no rows. "
+            "Ask about other cells with by= or at=, or drop that term."
+        )
+    values = np.where(lost, np.nan, linear.values)
+    if covariance is None:
+        return pd.DataFrame({"estimate": values}, index)
+    errors = np.where(lost, np.nan, np.sqrt(_variances(model, linear)))
+    return inference.table(values, errors, covariance.df, index, alpha)
+
+
+def _variances(model: Model, linear: Linear) -> Array:
+    covariance, levels = model.require_covariance("A standard error"), linear.levels
+    if levels is None or not levels.count_nonzero():
+        return covariance.variances(model.estimate, linear.loadings)
+    if not inference.has_independent_rows(covariance) and (levels != 0).sum(axis=1).max() > 1:
+        assert model.estimate.design.absorbed is not None
+        raise UnavailableError(
+            f"With errors {covariance.kind}, there is no standard error for several levels of "
+            f"{model.estimate.design.absorbed.term} together. Hold it at one level with at=, or "
+            "use pairs or slopes of another column."
+        )
+
+    def under(meat: Meat) -> Array:
+        across = None if meat.across is None else levels @ meat.across
+        mixed = Meat(meat.inner, across, levels.power(2) @ meat.levels)
+        return mixed.variances(linear.loadings, slice(None))
+
+    variances = under(covariance.meat)
+    if covariance.unknown is not None:
+        variances[under(covariance.unknown) > 0] = np.nan
+    return np.where(variances < 0, np.nan, variances)
