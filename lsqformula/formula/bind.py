@@ -296,6 +296,7 @@ class Formula:
     effects: tuple[tuple[Named, ...], ...] = ()  # absorbed: each is the categories that it crosses
     endogenous: tuple[Product, ...] = ()  # these two are also the last of `terms`
     instruments: tuple[Product, ...] = ()
+    in_full: bool = False  # whether every level gets a column, as a penalty allows
 
     @cached_property
     def used(self) -> list[int]:
@@ -378,7 +379,7 @@ def plan(
     A plain formula on the same columns is the same object as last time, which spares a small fit
     most of its Python.
     """
-    key = text if isinstance(text, str) else None, tuple(schema.columns), frozenset(reserved)
+    key = (text := parser.as_text(text)), tuple(schema.columns), frozenset(reserved)
     if known := _plans.get(key):
         same = all(scope.get(name, _ABSENT) is value for name, value in known.names.items())
         if same and all(is_numeric(schema.sample(name)) for name in known.numeric):
@@ -398,7 +399,7 @@ def plan_curve(
 ) -> Formula:
     """A formula of one term: its whole right side, as arithmetic in the given parameters."""
     binder = Binder(schema, scope)
-    responses = _responses(text, binder)
+    responses = _responses(text := parser.as_text(text), binder)
     binder.parameters = parameters
     return Formula(text, responses, (binder.factor(parser.arithmetic(text)),), (Product((0,)),))
 

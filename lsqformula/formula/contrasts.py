@@ -53,6 +53,13 @@ def baseline(contrast: Any, levels: pd.Index, name: str) -> int | None:
     return at
 
 
+def named_baseline(contrast: Any, levels: pd.Index) -> int | None:
+    """The position of the baseline, if the user named one and it is among the levels."""
+    unnamed = contr.TreatmentContrasts().base
+    base = getattr(contrast, "base", unnamed)
+    return None if base is unnamed or (at := dtypes.position(base, levels)) < 0 else at
+
+
 def treatment(contrast: Any, level: Any) -> Any:
     """Treatment contrasts with the baseline that `base=` gave."""
     if contrast is not None and not isinstance(contrast, contr.TreatmentContrasts):

@@ -140,11 +140,13 @@ class Table:
         if term.on_series:
             args = [self._argument(arg) for arg in node.args]
             try:
-                return term.on_series(*args)
+                values = term.on_series(*args)
             except LsqError:
                 raise
             except Exception as error:
                 raise FormulaError(f"Cannot evaluate {describe(node)}: {error}") from error
+            absent = self.missing(*inputs(node)) if term.test else None
+            return values if absent is None else values.astype("boolean").mask(absent)
         if term.on_clock and isinstance(values := self._on_clock(node), pd.Series):
             return values
         values = self.rows().evaluate(node)
@@ -256,8 +258,9 @@ class Table:
             mask: Array | None
             if is_foreign(node):
                 # The first rows of x.shift() are missing; a row-wise function's NaN is a fault.
-                absent = pd.DataFrame(self.series(node)).isna().to_numpy().any(axis=1)
-                mask = absent & (fills(node) or self.entangled(node))
+                values = self.series(node)
+                absent = pd.isna(values.array) if values.ndim == 1 else values.isna().any(axis=1)
+                mask = np.asarray(absent) & (fills(node) or self.entangled(node))
             elif isinstance(node, Call) and (lacking := term_of(node).lacking):
                 mask = lacking(self, node)
             elif self.kind(node) in LABELS:

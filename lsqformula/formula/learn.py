@@ -189,7 +189,8 @@ class Learner(Generic[S]):
                 count = len(spanning.intersection(term.factors))
                 what = f"The term {name} crosses {{}} categories"
                 check_limit(count, limits.INTERACTION_CATEGORIES, what, "Join them in one column.")
-        for term, name, scopes in zip(formula.terms, names, _scopes(formula.terms, spanning)):
+        reducible = frozenset[int]() if formula.in_full else spanning
+        for term, name, scopes in zip(formula.terms, names, _scopes(formula.terms, reducible)):
             for scope in filter(None, scopes):
                 codings = [c for i, reduced in scope for c in self._codings(parts[i], reduced)]
                 if (key := (name, tuple(codings), term.scale)) not in self._pieces:

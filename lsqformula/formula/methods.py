@@ -94,7 +94,9 @@ def _built_in(
     takes_axis = name in ("std", "var") and args
     if takes_axis or not set(options) <= {"ddof", "q", "lower", "upper", "decimals", "value"}:
         return None
-    return binder.apply(name.replace("null", "na"), x, *args, **options)
+    return binder.apply(
+        name.replace("null", "na").replace("round", "np.round"), x, *args, **options
+    )
 
 
 def is_column(binder: "Binder", tree: ast.AST) -> bool:

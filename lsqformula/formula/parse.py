@@ -13,6 +13,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from formulaic import SimpleFormula
+
 from lsqformula import limits
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula import syntax
@@ -54,13 +56,34 @@ class Parsed(NamedTuple):
         return any(token.kind == "." for token in self.right)
 
 
-def parse(formula: object) -> Parsed:
-    """Split a formula at its `~` and read the left side."""
-    if not isinstance(formula, str):
+def as_text(formula: Any) -> str:
+    """A formula's text, or text that means the same as a `formulaic.Formula`."""
+    if isinstance(formula, str):
+        return formula
+    sides = [getattr(formula, side, None) for side in ("lhs", "rhs")]
+    if not all(isinstance(side, SimpleFormula) for side in sides):
         raise FormulaError(
-            f"The formula must be text such as 'y ~ x', not {type(formula).__name__}. "
-            "It comes first: lsq.fit(formula, data)."
+            "The formula must be text such as 'y ~ x', or a formulaic.Formula of that form, not "
+            f"{type(formula).__name__}. It comes first: lsq.fit(formula, data)."
         )
+    left, right = ([":".join(map(_spelled, term.factors)) for term in side] for side in sides)
+    right = [term for term in right if term != "1"] if "1" in right else ["0", *right]
+    return f"{' + '.join(left)} ~ {' + '.join(right) or 1}"
+
+
+def _spelled(factor: Any) -> str:
+    """One of formulaic's factors, quoted so that a column's name is never read as code."""
+    text, method = factor.expr, factor.eval_method.value
+    if method == "lookup":
+        if "`" in text:
+            raise FormulaError(f"The column {text!r} has a backtick in its name. Rename it.")
+        return text if text.isidentifier() else f"`{text}`"
+    return text if method == "literal" or len(syntax.tokenize(text)) == 1 else f"{{{text}}}"
+
+
+def parse(formula: Any) -> Parsed:
+    """Split a formula at its `~` and read the left side."""
+    formula = as_text(formula)
     what = "The formula has {} characters"
     check_limit(len(formula), limits.FORMULA_CHARACTERS, what, "Use '.'.")
     return _parse(formula)
@@ -112,7 +135,7 @@ def beyond_bar(formula: str) -> list[Expression]:
 
 def names_in(formula: str) -> set[str]:
     """Every name that a formula mentions."""
-    responses, right = parse(formula)
+    responses, right = parse(formula := as_text(formula))
     expressions = (*responses, *(token.read(formula) for token in right if token.is_factor))
     return {n.id for _, tree in expressions for n in ast.walk(tree) if isinstance(n, ast.Name)}
 

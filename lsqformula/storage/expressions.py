@@ -34,7 +34,7 @@ def write_node(node: Node) -> Any:
             return {"supplied": _name(node.value)}
     saved: dict[str, Any] = {"args": list(map(write_node, node.args))}
     if node.options:
-        saved["options"] = {key: write_node(value) for key, value in node.options}
+        saved["options"] = [[key, write_node(value)] for key, value in node.options]
     if isinstance(node.function, Foreign):
         return {"own": _name(node.function), **saved, **_write_witness(node.function.witness)}
     return {"function": node.function, **saved}
@@ -97,7 +97,7 @@ def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
         return Const(_supplied(saved["supplied"], context))
     args = tuple(read_node(arg, context, depth + 1) for arg in saved["args"])
     if "own" in saved:
-        given = saved.get("options", {})
+        given = dict(saved.get("options", ()))
         options = tuple((key, read_node(given[key], context, depth + 1)) for key in given)
         function = _supplied(saved["own"], context)
         if "witness" in saved:

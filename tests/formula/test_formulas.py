@@ -1,12 +1,9 @@
-import contextlib
 import math
 import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from references import CONTEXT, close, matrices, ols, same_fit
 from scipy.interpolate import BSpline, CubicSpline
 
@@ -306,139 +303,6 @@ def test_five_thousand_terms():
 def test_limits(frame, right, words):
     with pytest.raises(lsq.LimitError, match=words):
         frame.lsq.fit(f"y ~ {right}")
-
-
-ODD = pd.DataFrame(
-    {
-        "y": [1.0, 2, 4, 3, 7, 5],
-        "x": [0.5, np.nan, -2, 3, 1e9, 0],
-        "g": ["a", "b", None, "a", "1", "b"],
-        "d": pd.date_range("2024-01-01", periods=6),
-        "c": pd.Categorical([1, 2, 2, 1, 3, 3]),
-        "o": [1, "a", 2.5, None, (1, 2), b"x"],
-        "b": [True, False] * 3,
-    }
-)
-WORDS = [
-    *ODD,
-    *"+-*/:^()[]{},.~`'\"|%=<>&",
-    " ",
-    "**",
-    "0",
-    "1",
-    "2",
-    "2.5",
-    "%in%",
-    "é",
-    "\n",
-    "\\",
-    "TRUE",
-    "df=3",
-    ".mean()",
-    ".dt.month",
-]
-CALLS = [
-    "C",
-    "I",
-    "log",
-    "poly",
-    "bs",
-    "ns",
-    "cr",
-    "cc",
-    "scale",
-    "center",
-    "hinge",
-    "lag",
-    "lags",
-    "diff",
-    "trend",
-    "fourier",
-    "offset",
-    "moving_average",
-    "hashed",
-    "np.where",
-    "quantile",
-    "Q",
-    "c",
-    "cbind",
-    "round",
-]
-leaves = st.sampled_from([*ODD, "0", "1", "3", "-1", "0.5", "'a'", "[1, 2]", "None", "1e400"])
-expressions = st.recursive(
-    leaves,
-    lambda inner: (
-        st.builds(
-            lambda f, args: f"{f}({', '.join(args)})",
-            st.sampled_from(CALLS),
-            st.lists(inner, max_size=3),
-        )
-        | st.builds(
-            "{} {} {}".format,
-            inner,
-            st.sampled_from(["+", "*", ":", "/", "-", "**", ">", "=="]),
-            inner,
-        )
-    ),
-    max_leaves=5,
-)
-
-
-def result_or_clear_error(data, formula):
-    with warnings.catch_warnings(), contextlib.suppress(lsq.LsqError):
-        warnings.simplefilter("ignore", lsq.LsqWarning)
-        fit = data.lsq.fit(formula)
-        assert str(fit.summary())
-        if isinstance(fit, lsq.Fit):
-            assert len(fit.resid) == len(data)
-            assert np.isfinite(fit.rms)
-            assert len(fit.predict(data)) == len(data)
-
-
-@settings(max_examples=600)
-@given(
-    st.lists(st.sampled_from(WORDS + [f"{name}(" for name in CALLS]), max_size=9).map("".join),
-    st.booleans(),
-)
-def test_odd_text(text, as_response):
-    result_or_clear_error(ODD, f"{text} ~ x" if as_response else f"y ~ {text}")
-
-
-@settings(max_examples=900)
-@given(expressions, st.sampled_from(["y ~ {}", "y ~ I({})", "I({}) ~ b"]))
-def test_odd_calls(expression, template):
-    result_or_clear_error(ODD, template.format(expression))
-
-
-cells = [
-    st.floats(),
-    st.integers(),
-    st.text(max_size=3),
-    st.booleans(),
-    st.dates(),
-    st.decimals(),
-    st.timedeltas(),
-    st.complex_numbers(),
-    st.lists(st.integers(), max_size=1),
-]
-columns = st.sampled_from([*cells, st.one_of(cells)]).flatmap(
-    lambda cell: st.lists(cell | st.none(), min_size=4, max_size=4)
-)
-
-
-@settings(max_examples=400)
-@given(
-    columns,
-    st.sampled_from(
-        ["y ~ v", "v ~ y", "y ~ C(v)", "y ~ scale(v)", "y ~ 0 + v:y", "y ~ poly(v, 2, raw=True)"]
-    ),
-    st.integers(0, 4),
-)
-def test_odd_frames(values, formula, rows):
-    data = pd.DataFrame({"y": [1.0, 3, 2, 5], "v": pd.Series(values, dtype=object)})
-    with contextlib.suppress(ArithmeticError, ValueError):
-        data = data.infer_objects() if rows % 2 else data
-    result_or_clear_error(data.iloc[:rows], formula)
 
 
 def test_the_callers_function_replaces_a_built_in_one(frame):

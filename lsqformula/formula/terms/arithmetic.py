@@ -129,10 +129,6 @@ def _clip(
     return numeric("clip", x, a_min if lower == NONE else lower, a_max if upper == NONE else upper)
 
 
-def _round(_: Preview, x: Node, decimals: Node = ZERO, *, digits: Node = ZERO) -> Node:
-    return numeric("round", x, digits if decimals == ZERO else decimals)
-
-
 def _hinge(_: Preview, x: Node, knot: Node, *more: Node) -> Node:
     knots: list[Node] = []
     for node in (knot, *more):
@@ -176,7 +172,7 @@ register(
     ),
     Term(
         "round",
-        typed=dict.fromkeys(("round", "np.round"), _round),
+        typed={"np.round": lambda _, x, decimals=ZERO: numeric("round", x, decimals)},
         compute=lambda x, decimals: np.round(x, int(np.asarray(decimals).item())),
     ),
     Term(

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -168,6 +169,9 @@ def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
     full, reduced = indicators(data, name, levels), partial(_reduced, data, name, levels, contrast)
     if contrast is not None and contrasts.is_matrix(contrast):
         return Factor(codings := reduced(), (lambda: codings) if spans else None)
+    named = None if contrast is None else contrasts.named_baseline(contrast, levels)
+    if named is not None or first is not None:
+        full = replace(full, baseline=named or 0)
     return Factor((full,), reduced if spans else None)
 
 

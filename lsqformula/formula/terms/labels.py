@@ -159,7 +159,12 @@ def concatenate(a: Any, b: Any) -> Any:
 register(
     Term("as_category", shown="{0}", on_series=as_category, kind="category"),
     *(
-        Term(f"labels.{name}", shown=f"{{0}} {symbol} {{1}}", on_series=partial(_compare, test))
+        Term(
+            f"labels.{name}",
+            shown=f"{{0}} {symbol} {{1}}",
+            on_series=partial(_compare, test),
+            test=True,
+        )
         for name, (symbol, test) in COMPARISONS.items()
     ),
 )

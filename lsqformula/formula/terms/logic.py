@@ -224,6 +224,7 @@ register(
         "isin",
         typed=dict.fromkeys(("isin", "np.isin"), partial(_membership, "isin")),
         on_series=_is_among,
+        test=True,
     ),
     Term(
         "among",

@@ -33,7 +33,7 @@ def _typed(_: Preview, x: Node, *more: Node, degree: Node = ONE, raw: Node = ZER
     settings = more[len(columns) - 1 :]
     if len(settings) > 2:
         raise FormulaError("poly() takes columns, then degree and raw.")
-    degree, raw = [*settings, *(degree, raw)[len(settings) :]]
+    degree, raw = settings[0] if settings else degree, settings[1] if settings[1:] else raw
     bases = [call("poly", column, degree, bool(plain(raw))) for column in columns]
     if len(bases) == 1:
         return bases[0]
@@ -140,6 +140,8 @@ def _recurrence(x: Statistics, degree: int) -> tuple[Array, Array]:
             f"Degree {degree} needs at least {degree + 1} distinct values. Lower the degree."
         )
     centres, norms = _stieltjes(nodes, weights, degree + 1)
+    if not np.isfinite([centres, norms]).all():
+        raise DataError("Its values are too large for their squares. Rescale the column.")
     return centres[:-1] + origin, norms
 
 
@@ -154,6 +156,7 @@ def _rule(x: Array, size: int) -> tuple[Array, Array]:
     return nodes, len(x) * vectors[0] ** 2
 
 
+@np.errstate(all="ignore")
 def _stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
     """Stieltjes' procedure: the recurrence of the polynomials orthonormal on weighted points."""
     centres, norms = np.empty(size), np.empty(size)

@@ -49,6 +49,18 @@ def _seq(_: Preview, start: Node, to: Node, by: Node = ONE, length_out: Node = N
     return Const(frozen(first + step * np.arange(int(steps) + 1)))
 
 
+def _round(_: Preview, x: Node, digits: Node = ZERO, *, decimals: Node = ZERO) -> Node:
+    return numeric("nearest", x, digits if decimals == ZERO else decimals)
+
+
+def _nearest(x: Array, digits: Any) -> Array:
+    """R's round: whichever neighbour is nearer as it is stored, or else the even one."""
+    scale = 10.0 ** np.floor(digits + 0.5)
+    steps = np.floor(x * scale)
+    down, up = steps / scale, np.ceil(x * scale) / scale
+    return np.where((x - down < up - x) | ((x - down == up - x) & (steps % 2 == 0)), down, up)
+
+
 def _signif(x: Array, digits: Any) -> Array:
     places = np.maximum(digits, 1) - 1 - np.floor(np.log10(np.abs(np.where(x == 0, 1.0, x))))
     scale = 10.0 ** np.abs(places)
@@ -78,6 +90,7 @@ register(
             "as.logical": _conversion("not_equal", ZERO),
         },
     ),
+    Term("nearest", typed={"round": _round}, shown="round({0}, {1})", compute=_nearest),
     Term(
         "signif",
         typed={"signif": lambda _, x, digits=_SIX: numeric("signif", x, digits)},

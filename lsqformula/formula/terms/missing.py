@@ -1,0 +1,51 @@
+"""The calls that `missing="impute"` puts into a formula. Users do not type them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.formula.expression import Call, Node, call, plain
+from lsqformula.formula.statistics import Scan, medians_of
+from lsqformula.formula.terms import Term, register
+from lsqformula.formula.terms.categories import MISSING_LEVEL
+from lsqformula.formula.terms.dates import kind_of_numbers
+
+
+def _learn_medians(rows: Scan, nodes: Sequence[Call]) -> list[Node]:
+    """A column with no value at all is filled with 0, which its indicator makes immaterial."""
+    values = [node.args[0] for node in nodes]
+    medians = np.nan_to_num(medians_of(rows, values)).tolist()
+    return [call("fillna", x, int(m) if m.is_integer() else m) for x, m in zip(values, medians)]
+
+
+def _as_level(series: pd.Series) -> pd.Series:
+    absent = series.isna() | (series != series).fillna(False)  # Arrow's NaN is no null
+    if not absent.any():
+        return series
+    if not isinstance(series.dtype, pd.CategoricalDtype):
+        return series.astype(object).mask(absent, MISSING_LEVEL)
+    if MISSING_LEVEL not in series.dtype.categories:
+        series = series.cat.add_categories(MISSING_LEVEL)
+    return series.fillna(MISSING_LEVEL)
+
+
+register(
+    Term(
+        "missing.median",
+        shown="{0}",
+        learn_together=_learn_medians,
+        # Where nothing is missing, folds have the same columns whatever their medians.
+        is_fixed=lambda node: plain(node.args[1]),
+        kind=kind_of_numbers,
+        complete=True,
+    ),
+    Term(
+        "missing.level",
+        shown="{0}",
+        on_series=_as_level,
+        kind=lambda table, node: "text" if table.kind(node.args[0]) == "text" else "category",
+        complete=True,
+    ),
+    Term("missing.indicator", shown="{0}", compute=lambda flag: flag),
+)

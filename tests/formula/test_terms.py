@@ -1,0 +1,58 @@
+"""The Term seam: a new function needs only to be registered."""
+
+import numpy as np
+import pytest
+from references import close
+
+import lsqformula as lsq
+from lsqformula.formula import terms
+from lsqformula.formula.expression import call
+
+
+@pytest.fixture
+def tent():
+    """tent(x): the distance below the mean and the distance above it."""
+    terms.register(
+        terms.Term(
+            "tent",
+            learn=lambda x: call("tent_at", x.node, x.moments.mean),
+            learned="tent_at",
+            compute=lambda x, peak: np.maximum([peak - x, x - peak], 0),
+            labels=lambda node, count: ["below", "above"],
+        )
+    )
+    yield
+    del terms.TERMS["tent"], terms.TERMS["tent_at"], terms.TYPED["tent"]
+    terms.LEARNERS.remove("tent")
+
+
+def test_a_new_term_gets_folds_sources_and_saving(frame, tent, tmp_path):
+    fit = frame.lsq.fit("y ~ tent(x)", cv=3)
+    expected = frame.lsq.fit("y ~ pmax(mean(x) - x, 0) + pmax(x - mean(x), 0)", cv=3)
+    assert list(fit.theta.index[1:]) == ["tent(x)[below]", "tent(x)[above]"]
+    close(fit.cv.predictions, expected.cv.predictions)
+    close(lsq.fit("y ~ tent(x)", lambda: [frame[:99], frame[99:]]).theta, expected.theta)
+    fit.save(tmp_path / "model.json")
+    close(lsq.load(tmp_path / "model.json").predict(frame[:2]), expected.fittedvalues[:2])
+
+
+def test_poly_learns_in_one_pass(frame):
+    frame["x"] = np.sort(frame["x"]) + 1e6
+    passes = {}
+    for right in ("x", "poly(x, 3)"):
+
+        def chunks(right=right):
+            yield from (frame[i : i + 50] for i in range(0, 400, 50))
+            passes[right] = passes.get(right, 0) + 1
+
+        close(lsq.fit(f"y ~ {right}", chunks).theta, frame.lsq.fit(f"y ~ {right}").theta)
+    assert passes["poly(x, 3)"] == passes["x"] + 1
+
+
+def test_a_repeated_formula_follows_its_names_levels_and_kinds(frame):
+    for knot, levels in ((0, "abc"), (1, "abc"), (1, "xyz")):
+        data = frame.assign(g=frame["g"].map(dict(zip("abc", levels))))
+        fit = data.lsq.fit("y ~ hinge(x, knot) + g")
+        assert fit.theta.index[-1] == f"g[T.{levels[-1]}]"
+        close(fit.theta, data.lsq.fit(f"y ~ pmax(x - {knot}, 0) + C(g)").theta)
+    assert len(frame.assign(g=frame["z"]).lsq.fit("y ~ hinge(x, knot) + g").theta) == 3

@@ -1,0 +1,135 @@
+"""The caller's own functions, and formulaic's objects."""
+
+import json
+import warnings
+
+import formulaic
+import numpy as np
+import pandas as pd
+import pytest
+from formulaic.utils.stateful_transforms import stateful_transform
+from references import close, same_fit
+
+import lsqformula as lsq
+
+PRICES = {"a": 1.0, "b": 2.5, "c": 7.0}
+FUNCTIONS = {
+    "f(x)": lambda x: x**3,
+    "f(k, 2)": lambda k, power: k**power,
+    "f(g)": lambda g: g.map(PRICES),
+    "f(size)": lambda size: size.cat.codes,
+    "f(day)": lambda day: day.dt.hour,
+    "f(day - day.min())": lambda span: span.dt.days,
+    "f(single)": lambda single: single * 3,
+    "f(x > 0, z)": lambda test, z: z.where(test, 0),
+    "f(poly(x, 2))": lambda basis: basis**2,
+    "f(scale(z), at=mean(x))": lambda z, at: np.abs(z - at),
+    "C(f(many))": lambda many: (many // 9).astype(str),
+}
+
+
+@pytest.fixture
+def data(frame):
+    return frame.assign(
+        size=pd.Categorical(frame["g"], ["c", "a", "b"]),
+        day=pd.date_range("2024-03-01", periods=len(frame), freq="5h", tz="Europe/Paris"),
+        single=frame["x"].astype("float32"),
+    )
+
+
+def changeable(function):
+    """The function, and a list whose first item makes it give something else."""
+    changed = []
+
+    def wrapped(*args, **options):
+        result = function(*args, **options)
+        return result + result if changed else result
+
+    return wrapped, changed
+
+
+@pytest.mark.parametrize("term", FUNCTIONS)
+def test_a_function_must_behave_as_it_did_in_the_fit(data, term, tmp_path):
+    function, changed = changeable(FUNCTIONS[term])
+    fit = data.lsq.fit(f"y ~ {term}", context={"f": function}, cv=3)
+    fit.save(tmp_path / "model.json")
+    models = [fit, lsq.load(tmp_path / "model.json", context={"f": function})]
+    for model in models:
+        close(model.predict(data[7:8]), fit.fittedvalues[7:8])
+        close(model.predict(data), fit.fittedvalues)
+    changed.append(True)
+    models.append(lsq.load(tmp_path / "model.json", context={"f": function}))
+    for model in models:
+        with pytest.raises(lsq.LsqError, match=r"f\(.*no longer gives"):
+            model.predict(data[7:8])
+
+
+def test_one_changed_entry_of_a_look_up_is_noticed(frame):
+    rates = dict(enumerate(np.linspace(1, 2, 25)))
+    fit = frame.lsq.fit("y ~ rate(many)", context={"rate": lambda many: many.map(rates)})
+    rates[13] = 0.0
+    with pytest.raises(lsq.LsqError, match="rate"):
+        fit.predict(frame)
+
+
+def test_a_saved_witness_holds_no_rows(frame, tmp_path):
+    frame.lsq.fit("y ~ f(x, z)", context={"f": lambda x, z: x * z}).save(tmp_path / "model.json")
+    witnesses = []
+    json.loads(
+        (tmp_path / "model.json").read_text(),
+        object_hook=lambda saved: witnesses.extend(saved.get("witness", [])[:1]) or saved,
+    )
+    x, z = (column["column"]["list"] for _, column in witnesses[0])
+    assert len(set(zip(x, z)) & set(zip(frame["x"], frame["z"]))) <= 2
+
+
+@pytest.mark.parametrize(
+    "since",
+    [lambda year: year - year.min() + 1, lambda year: year.rank(method="dense")],
+    ids=["min", "rank"],
+)
+def test_a_function_of_other_rows_that_each_partition_hides(frame, since):
+    frame["year"] = np.repeat([2020, 2021, 2022, 2023], 100)
+    parts = [part for _, part in frame.groupby("year")]
+    with pytest.raises(lsq.DataError, match=r"since\(year\).*depends on the other rows"):
+        lsq.fit("y ~ x:since(year)", lambda: parts)
+    with pytest.raises(lsq.DataError, match=r"since\(year\).*depends on the other rows"):
+        parts[0].lsq.fit("y ~ x:since(year)").predict(parts[1])
+
+
+def test_a_fit_leaves_the_warning_filters_alone(frame, small_blocks):
+    before = list(warnings.filters)
+    for _ in range(5):
+        chunks = lambda: (frame[i : i + 10] for i in range(0, 400, 10))  # noqa: E731
+        lsq.fit("y ~ x + own(z)", chunks, context={"own": lambda z: z**2})
+        assert warnings.filters == before
+
+
+@stateful_transform
+def above(x, q=0.5, _state=None):
+    return np.maximum(x - _state.setdefault("knot", x.quantile(q)), 0)
+
+
+def test_a_stateful_transform_is_learned_as_a_built_in_is(frame, tmp_path):
+    frame.loc[:30, "y"] = np.nan
+    fit = frame.lsq.fit("y ~ x + above(x, q=0.3) + above(z)", cv=4)
+    expected = frame.lsq.fit("y ~ x + hinge(x, quantile(x, 0.3)) + hinge(z, median(z))", cv=4)
+    close(fit.theta, expected.theta)
+    close(fit.cv.predictions, expected.cv.predictions)
+    fit.save(tmp_path / "model.json")
+    for model in (fit, lsq.load(tmp_path / "model.json", context={"above": above})):
+        close(model.predict(frame[:3]), expected.predict(frame[:3]))
+    close(lsq.fit(fit.formula, lambda: [frame[:90], frame[90:]]).theta, fit.theta)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["y ~ g * x + {z + 1} + `odd (name)`", "log(w) ~ 0 + 2:x + C(k, contr.sum)", "y ~ 1"],
+)
+def test_a_formula_of_formulaic(frame, text):
+    frame["odd (name)"] = frame["w"]
+    fit, expected = frame.lsq.fit(formulaic.Formula(text), cv=3), frame.lsq.fit(text, cv=3)
+    same_fit(fit, expected)
+    close(fit.predict(frame[:3]), expected.fittedvalues[:3])
+    with pytest.raises(lsq.FormulaError, match="of that form"):
+        frame.lsq.fit(formulaic.Formula("x + z"))
