@@ -17,8 +17,9 @@ from lsqformula.fitting.importance import importance
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.report import page, summaries
+from lsqformula.report import side_by_side as tables
 from lsqformula.report.document import Summary, number
-from lsqformula.results import anova, diagnostics, explain, inference, prediction
+from lsqformula.results import anova, diagnostics, explain, inference, means, prediction, slopes
 from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.results.series import forecast
@@ -350,6 +351,8 @@ class Fit:
     def test(self, hypotheses: str | Iterable[str]) -> inference.Test:
         """Test linear equalities on the coefficients jointly, under the fit's covariance.
 
+        A term's name, such as "C(year)", tests that all its coefficients are zero.
+
         Examples
         --------
         >>> fit.test("beds = 0, area = 150").df_num
@@ -357,25 +360,100 @@ class Fit:
         """
         return inference.test(self._model, hypotheses)
 
-    def anova(self, other: "Fit | None" = None, *, typ: int | str = 1) -> pd.DataFrame:
-        """Analysis of variance by term, or against a fit that is nested in this one.
+    def estimate(self, functions: str | Iterable[str], *, alpha: float = 0.05) -> pd.DataFrame:
+        """Any functions of the coefficients, with standard errors by the delta method.
+
+        Returns
+        -------
+        DataFrame
+            `estimate`, `std_err`, `t`, `p`, `lower` and `upper`, a row for each function. Only
+            `estimate` where standard errors have no formula.
+
+        Examples
+        --------
+        >>> fit.estimate("-beds / area")["estimate"].round(2).tolist()
+        [0.16]
+        """
+        return inference.estimate(self._model, functions, alpha)
+
+    def means(
+        self, of: Any, *, by: Any = None, at: Any = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """Adjusted means, as in R's emmeans. The columns are those of `estimate`.
+
+        Other categories are averaged with equal weights, and other numbers held at their means.
 
         Parameters
         ----------
-        other : Fit, optional
-        typ : {1, 2}
-            Each term after those before it, or after all that do not contain it.
+        of, by : str or list of str
+            The predictors whose levels make the rows.
+        at : dict, optional
+            One or several values for any predictor, in place of its levels or its mean.
+
+        Examples
+        --------
+        >>> houses.lsq.fit("price ~ area + C(zipgroup)").means("zipgroup").shape
+        (4, 6)
+        """
+        return means.means(self._model, of, by, at, alpha)
+
+    def pairs(
+        self, of: Any, *, by: Any = None, at: Any = None, adjust: Any = "tukey", alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """Each adjusted mean less each later one, within each level of `by`.
+
+        Parameters
+        ----------
+        of, by, at
+            As for `means`.
+        adjust : {"tukey", "holm", "bonferroni", "none"}
+            How p-values and intervals allow for the number of pairs.
+
+        Examples
+        --------
+        >>> fit.pairs("beds", at={"beds": [2, 3, 4]}).index.tolist()
+        ['2 - 3', '2 - 4', '3 - 4']
+        """
+        return means.pairs(self._model, of, by, at, adjust, alpha)
+
+    def slopes(self, of: Any, *, by: Any = None, alpha: float = 0.05) -> pd.DataFrame:
+        """Average marginal effects: the prediction's slope in a column, over the rows used.
+
+        Parameters
+        ----------
+        of : str or list of str
+            Columns of numbers.
+        by : str or list of str, optional
+            Columns whose values split the rows.
+
+        Examples
+        --------
+        >>> houses.lsq.fit("price ~ area * condo").slopes("area", by="condo").shape
+        (2, 6)
+        """
+        return slopes.slopes(self._model, of, by, alpha)
+
+    def anova(self, *others: "Fit", typ: int | str = 1) -> pd.DataFrame:
+        """Analysis of variance by term, or between this fit and others that nest with it.
+
+        A fit with robust errors gets Wald tests.
+
+        Parameters
+        ----------
+        *others : Fit
+        typ : {1, 2, 3}
+            Each term after those before it, after all that do not contain it, or after all.
 
         Examples
         --------
         >>> list(fit.anova(typ=2).index)
         ['area', 'beds', 'Residual']
         """
-        if other is None:
+        if not all(isinstance(other, Fit) for other in others):
+            raise OptionError("anova takes other fits. For the type of table, write anova(typ=2).")
+        if not others:
             return anova.by_term(self._model, typ)
-        if not isinstance(other, Fit):
-            raise OptionError("anova takes another Fit. For the type of table, write anova(typ=2).")
-        return anova.between(other._model, self._model)
+        return anova.between([fit._model for fit in (*others, self)])
 
     def influence(self) -> Any:
         """Each row's leverage, residual studentised with and without it, and Cook's distance.
@@ -387,15 +465,17 @@ class Fit:
         """
         return diagnostics.influence(self._model)
 
-    def vif(self) -> pd.Series:
+    def vif(self, by: str = "column") -> Any:
         """Variance inflation factors; infinite for an aliased column.
+
+        `by="term"` gives a frame of each term's generalised factor, as in R's car.
 
         Examples
         --------
         >>> fit.vif().round(1).to_dict()
         {'area': 2.1, 'beds': 2.1}
         """
-        return diagnostics.vif(self._model)
+        return diagnostics.vif(self._model, by)
 
     def diagnostics(self) -> pd.Series:
         """The condition number, and the Durbin-Watson, Breusch-Pagan and Jarque-Bera statistics.
@@ -487,12 +567,35 @@ def load(path: str | os.PathLike[str], *, context: Mapping[str, Any] | None = No
     return Fit(files.load(path, context or {}))
 
 
-def side_by_side(fits: Iterable[Fit] | Mapping[str, Fit]) -> Summary:
+def side_by_side(
+    fits: Iterable[Fit] | Mapping[str, Fit],
+    *,
+    keep: str | Iterable[str] | None = None,
+    drop: str | Iterable[str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    digits: int | None = None,
+    stars: bool | Iterable[float] = True,
+    stats: Iterable[str] | None = None,
+    caption: str | None = None,
+    label: str | None = None,
+) -> Summary:
     """The journal-style table of several fits, with their test RMS where they have one.
 
     Parameters
     ----------
     fits : list of Fit, or dict from column heading to Fit
+    keep, drop : str or list of str, optional
+        Names of coefficients or terms, or regular expressions. `keep` also sets the order.
+    labels : dict, optional
+        What to call coefficients, effects, statistics and responses.
+    digits : int, optional
+        Decimal places. By default coefficients have five significant digits.
+    stars : bool or list of float
+        The p-values that earn a star; by default 0.05, 0.01 and 0.001.
+    stats : list of str, optional
+        The rows at the foot, such as "nobs", "rsquared_adj" and "aic".
+    caption, label : str, optional
+        The title, and LaTeX's label. With either, `to_latex` gives a floating table.
 
     Examples
     --------
@@ -505,4 +608,5 @@ def side_by_side(fits: Iterable[Fit] | Mapping[str, Fit]) -> Summary:
         fits = {f"({i})": fit for i, fit in enumerate(listed, 1)}
     if not fits or not all(isinstance(fit, Fit) for fit in fits.values()):
         raise OptionError("side_by_side takes a list of fits, or a dict from names to fits.")
-    return summaries.side_by_side({str(name): fit._model for name, fit in fits.items()})
+    models = {str(name): fit._model for name, fit in fits.items()}
+    return tables.side_by_side(models, keep, drop, labels, digits, stars, stats, caption, label)

@@ -1,9 +1,8 @@
 """What each kind of result says about itself."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -73,6 +72,9 @@ def _goodness(model: Model) -> list[str]:
         fvalue, pvalue = inference.overall(model)
         errors += "" if np.isnan(fvalue) else f"; F {number(fvalue, 4)}, p {p_value(pvalue)}"
     kind = "" if covariance.kind == "nonrobust" else f" Standard errors: {covariance.kind}."
+    if (count := inference.clusters(model)) is not None:
+        way = " in the smaller set" if " and " in covariance.kind else ""
+        kind += f" With {count:,} clusters{way}, t has {covariance.df:,} degrees of freedom."
     return [text, f"{errors}.{kind}"]
 
 
@@ -204,34 +206,3 @@ def of_many(many: Many) -> Summary:
             "is determined."
         )
     return Summary(f"{len(many.index):,} fits by {many.unit}: {many.formula}", parts)
-
-
-def side_by_side(models: Mapping[str, Model]) -> Summary:
-    def cells(model: Model) -> dict[str, tuple[str, str]]:
-        found = {}
-        for name, at in lines_of(model.estimate.design):
-            if at is None:
-                found[name] = "yes", ""
-            elif model.covariance is None or np.isnan(model.theta[at]):
-                found[name] = number(model.theta[at], 5), ""
-            else:
-                stars = "*" * sum(model.pvalues[at] < level for level in (0.05, 0.01, 0.001))
-                found[name] = number(model.theta[at], 5) + stars, f"({number(model.bse[at], 5)})"
-        return found
-
-    columns, rows = [cells(model) for model in models.values()], []
-    for name in dict.fromkeys(name for column in columns for name in column):
-        values, errors = zip(*(column.get(name, ("", "")) for column in columns))
-        rows += [[name, *values], ["", *errors]] if any(errors) else [[name, *values]]
-    footer: dict[str, Any] = {
-        "Response": lambda m: m.estimate.design.responses[0].name,
-        "Rows": lambda m: m.estimate.sums.rows,
-        "R-squared": lambda m: number(m.rsquared, 4),
-        "RMS": lambda m: np.sqrt(m.mse),
-        "Test RMS": lambda m: m.validation.rms if m.validation else "",
-        "Standard errors": lambda m: m.covariance.kind if m.covariance else f"none: {m.method}",
-    }
-    for label, get in footer.items():
-        rows.append([label, *(number(get(model)) for model in models.values())])
-    note = "Standard errors are in parentheses. * p < 0.05, ** p < 0.01, *** p < 0.001."
-    return Summary("Models side by side", [TextTable(["", *models], rows), note])
