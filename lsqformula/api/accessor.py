@@ -14,7 +14,7 @@ from lsqformula.data.misread import quoted
 from lsqformula.data.sources import open_source
 from lsqformula.errors import OptionError, whole_number
 from lsqformula.fitting.many import capm, rolling
-from lsqformula.fitting.options import Keywords, Options, RowKeywords
+from lsqformula.fitting.options import FitKeywords, Keywords, Options, RowKeywords
 from lsqformula.formula.learn import Learner
 from lsqformula.solving import matrix
 
@@ -27,7 +27,7 @@ class Accessor:
     def __init__(self, frame: Any) -> None:
         self._frame = frame
 
-    def fit(self, formula: str, *, cv: Any = None, **options: Unpack[Keywords]) -> Fit:
+    def fit(self, formula: str, *, cv: Any = None, **options: Unpack[FitKeywords]) -> Fit:
         return calls.fit(formula, self._frame, cv=cv, **options)
 
     def compare(

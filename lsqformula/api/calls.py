@@ -13,7 +13,7 @@ from lsqformula.errors import OptionError, warn
 from lsqformula.fitting import fit as fitting
 from lsqformula.fitting.many import groups, responses
 from lsqformula.fitting.many.results import Many
-from lsqformula.fitting.options import Keywords, Options
+from lsqformula.fitting.options import FitKeywords, Keywords, Options
 from lsqformula.fitting.search import listed, stepwise
 from lsqformula.formula.parse import parse
 
@@ -21,7 +21,7 @@ _GO_BETWEENS = ("lsqformula.", "sklearn.", "joblib.")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
-def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords]) -> Fit:
+def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeywords]) -> Fit:
     """Fit a formula by least squares.
 
     Parameters
@@ -43,8 +43,12 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords])
         Columns to cluster the standard errors by.
     maxlags : int, optional
         For "HAC".
-    ridge : float, optional
-        λ in ‖r‖² + λ‖θ‖². The intercept is free.
+    lasso, ridge : float or "cv", optional
+        Minimise Σwr² + ridge·‖θ‖² + lasso·‖θ‖₁. The intercept is free. "cv" chooses the value.
+    standardize : bool, optional
+        Penalise as if each column had SD 1. On by default, except for a numeric `ridge` alone.
+    rule : {"min", "1se"}
+        For "cv": the least test error, or the largest penalty within one standard error of it.
     constraints : str or list of str, optional
         Such as ``["beds >= 0", "area + condo = 1"]``.
     loss : {"squared", "absolute", "max", "huber"} or `svr`, optional
@@ -54,7 +58,9 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords])
         The columns that tell series apart.
     step : str, offset or number, optional
         One step of time: a pandas frequency, a number, "observed" or "rows".
-    missing : {"drop", "raise"}
+    missing : {"drop", "raise", "impute"}
+        "impute" gives a missing number the training median and an indicator, and makes a missing
+        category a level.
     context : dict, optional
         Functions and constants for the formula, ahead of those in the caller's scope.
 

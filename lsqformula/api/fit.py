@@ -13,6 +13,7 @@ from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.plotting import FitPlots
 from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import OptionError, warn
+from lsqformula.estimators import penalties
 from lsqformula.fitting.importance import importance
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
@@ -193,6 +194,16 @@ class Fit:
         """The validation's results, or None without `cv=`."""
         validation, design = self._model.validation, self._model.estimate.design
         return None if validation is None else CrossValidation(validation, design)
+
+    @property
+    def penalty(self) -> dict[str, Any]:
+        """The options `lasso`, `ridge` and `standardize` that give this fit, with "cv" settled."""
+        return penalties.penalty_of(self._model.estimate)
+
+    @property
+    def path(self) -> pd.DataFrame:
+        """Each λ that "cv" tried, with its number of non-zero coefficients and its test error."""
+        return penalties.path_of(self._model.estimate)
 
     @property
     def plot(self) -> FitPlots:

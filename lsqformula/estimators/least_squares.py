@@ -70,6 +70,10 @@ class Estimator(ABC):
         """The values of `cov_type=` that it accepts."""
         return ("nonrobust",)
 
+    def reads_matrix(self, problem: Problem) -> bool:
+        """Whether `fit` works from this problem's rows, so that no Gram need be made for it."""
+        return False
+
     def check(self, weighted: bool) -> None:  # noqa: B027
         """Refuse weights, if it cannot take them."""
 

@@ -44,7 +44,9 @@ def complete(formula: Formula, options: Options, problem: Problem, estimate: Est
     estimator, validation = options.estimator.among(lambda: [problem.design]), None
     if (scheme := options.scheme([formula])) is not None:
         again = partial(pose, formula, options)
-        validation = cross_validate(formula, estimator, problem, estimate, scheme, again)
+        validate = partial(cross_validate, formula, estimator, problem, estimate, scheme, again)
+        # Making a choice again in every fold multiplies its cost, so that waits to be asked for.
+        validation = validate if estimator.chooses else validate()
     solved, clock = problem.pooled().with_design(estimate.design), problem.rows.head.clock
     return Model(
         formula=formula.text,
@@ -100,7 +102,8 @@ def _on_rows(
     problem = Problem(design, rows, None, splits, scheme=inner)
     if not splits and estimator.chooses:
         problem.splits = splits = inner.splits(rows)
-    if splits and (estimator.chooses or shares_grams(formula, estimator)):
+    by_fold = estimator.chooses or shares_grams(formula, estimator)
+    if splits and by_fold and not estimator.reads_matrix(problem):
         problem.keys = splits[0].keys
     if not rows.lazy and rows.size_hint * design.layout.size <= _SMALL_CELLS:
         with suppress(LsqError):

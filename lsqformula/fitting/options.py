@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypedDict
 
 import pandas as pd
@@ -16,9 +17,11 @@ from lsqformula.estimators.losses import Loss
 from lsqformula.estimators.penalties import Penalised
 from lsqformula.estimators.smoothness import Smoothness, penalised_term
 from lsqformula.formula import learn
+from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import Column, calls
 from lsqformula.formula.formula import Formula, reach
 from lsqformula.formula.functions import LOOKBACK
+from lsqformula.formula.impute import impute
 from lsqformula.rows.columns import attach
 from lsqformula.rows.forward import Forward
 from lsqformula.rows.given import given_scheme
@@ -45,9 +48,17 @@ class Keywords(RowKeywords, total=False):
     cov_type: str | None
     cluster: Any
     maxlags: int | None
-    ridge: float | None
+    lasso: float | str | None
+    ridge: float | str | None
+    standardize: bool | None
     constraints: str | Iterable[str] | None
     loss: Any
+
+
+class FitKeywords(Keywords, total=False):
+    """A single fit also takes the `rule` by which it chooses λ. A search has its own."""
+
+    rule: str
 
 
 # The first of these that takes all the caller's keywords makes the estimator.
@@ -84,7 +95,7 @@ class Options:
         *,
         cv: Any = None,
         groups: Any = None,
-        allowed: Collection[str] = Keywords.__annotations__,
+        allowed: Collection[str] = FitKeywords.__annotations__,
     ) -> tuple[Source, "Options"]:
         """Open the data and check a call's options against it."""
         for name in given.keys() - allowed:
@@ -108,7 +119,7 @@ class Options:
             source, named["cv"], columns = scheme.bound(source)
             named["cv_columns"] = tuple(columns)
         errors = _standard_errors(given.get("cov_type"), cluster, given.get("maxlags"))
-        missing = one_of(given.get("missing", "drop"), "missing", ("drop", "raise"))
+        missing = one_of(given.get("missing", "drop"), "missing", ("drop", "raise", "impute"))
         keywords = {name: given[name] for name in given if name in ESTIMATOR_KEYWORDS}
         return source, cls(errors=errors, missing=missing, **named).estimating(keywords)
 
@@ -157,7 +168,11 @@ class Options:
 
     def bind(self, text: str, source: Source, scope: Mapping[str, Any]) -> Formula:
         """A formula's text, with its names resolved against the source and the caller's scope."""
-        return self.estimator.bind(text, schema_of(source), scope, set(self.columns))
+        schema = schema_of(source)
+        formula = self.estimator.bind(text, schema, scope, set(self.columns))
+        if self.missing != "impute":
+            return formula
+        return impute(formula, Preview(schema.sample), partial(self.rows, source))
 
     def scheme(self, formulas: Sequence[Formula]) -> Scheme | None:
         """What `cv=` means for these formulas."""

@@ -196,7 +196,8 @@ def cross_validate(
         problem = Problem(
             problem.design, problem.rows, None, scheme.splits(problem.rows), scheme=problem.scheme
         )
-    shared, rebased = shares_grams(formula, estimator), bool(formula.stateful)
+    shared = shares_grams(formula, estimator) and not estimator.reads_matrix(problem)
+    rebased = bool(formula.stateful)
 
     def accepts(train: Problem) -> bool:
         """A fold's own polynomials may need more distinct values than it has."""

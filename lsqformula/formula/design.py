@@ -282,7 +282,7 @@ class Design:
             coding = piece.codings[0]
             if not (piece.is_category and coding.indicators and piece.scale == 1):
                 return False
-            return coding.shrunk or piece.width + self.intercept == coding.level_count
+            return coding.shrunk or piece.width + self.intercept >= coding.level_count
 
         large = [p for p in self.pieces if p.width >= ABSORBED_LEVELS and qualifies(p)]
         return max(large, key=lambda p: p.width) if large and self.storage == "absorbed" else None
@@ -294,8 +294,14 @@ class Design:
 
     @cached_property
     def absorbs_constant(self) -> bool:
-        """Whether the absorbed levels stand in for the constant, as they do unless shrunken."""
-        return self.absorbed is not None and not self.absorbed.penalised
+        """Whether the absorbed levels stand in for the constant.
+
+        They do unless they are shrunken, or all have coefficients beside the intercept.
+        """
+        piece = self.absorbed
+        if piece is None or piece.penalised:
+            return False
+        return piece.width + self.intercept == self.absorbed_levels
 
     @cached_property
     def penalised(self) -> bool:

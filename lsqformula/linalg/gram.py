@@ -72,24 +72,24 @@ class Gram:
         cross = self.cross[:, columns[:, None], columns]
         return Gram(self.count, cross, self.sums[:, :, columns], basis)
 
-    def squares(self, combination: Combination) -> float | None:
+    def squares(self, combination: Combination, most: float = AMPLIFICATION) -> float | None:
         """The weighted sum of squares of one combination, or None if it cancels too much."""
-        value = self._squares(combination.matrix[:, 0], combination.offsets)
+        value = self._squares(combination.matrix[:, 0], combination.offsets, most)
         if value is not None or self.basis is None:
             return value
         replaces, columns = self.basis
         shares = np.linalg.solve(columns.matrix[replaces], combination.matrix[replaces])
         rest = combination - columns.mixed(shares)
-        return self._squares(np.concatenate([rest.matrix, shares])[:, 0], rest.offsets)
+        return self._squares(np.concatenate([rest.matrix, shares])[:, 0], rest.offsets, most)
 
-    def _squares(self, vector: Array, offsets: Array | None) -> float | None:
+    def _squares(self, vector: Array, offsets: Array | None, most: float) -> float | None:
         cross = self.cross[0, : len(vector), : len(vector)]
         value, size = vector @ cross @ vector, vector**2 @ cross.diagonal()
         if offsets is not None:
             sums, offset = self.sums[0, :, : len(vector)], offsets[:, 0]
             between = offset**2 @ sums[:, 0]
             value, size = value + between - 2 * offset @ (sums @ vector), size + between
-        return float(value) if value * AMPLIFICATION >= size else None
+        return float(value) if value * most >= size else None
 
 
 def accumulate(matrix: Matrix, basis: Basis | None = None) -> Gram:

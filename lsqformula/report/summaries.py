@@ -25,17 +25,19 @@ _MOST_ROWS = 20
 Line = tuple[str, int | None]
 
 
-def lines_of(design: Design) -> Iterator[Line]:
+def lines_of(design: Design, kept: Array | None = None) -> Iterator[Line]:
     """Each coefficient's name and position. A long category is one line, with no position."""
     yield from [("Intercept", 0)] * design.intercept
     at = listed = int(design.intercept)
     for piece in design.pieces:
+        own = np.arange(piece.width) if kept is None else kept[at : at + piece.width].nonzero()[0]
+        most = 0 if piece is design.absorbed else _LONG_CATEGORY
         if piece.penalised:
             pass  # which `_penalised` lists
-        elif piece.width > _LONG_CATEGORY and any(c.levels is not None for c in piece.codings):
-            yield f"{piece.term} ({piece.width:,} coefficients)", None
+        elif len(own) > most and any(c.levels is not None for c in piece.codings):
+            yield f"{piece.term} ({len(own):,} coefficients)", None
         else:
-            yield from zip(design.names[listed : listed + piece.width], range(at, at + piece.width))
+            yield from ((design.names[listed + i], at + i) for i in own.tolist())
         at, listed = at + piece.width, listed + piece.width * (piece is not design.absorbed)
 
 
@@ -103,14 +105,14 @@ def of_fit(model: Model) -> Summary:
     def cells(at: int | None) -> list[str]:
         return ["" if at is None else cell(name, at) for name in columns]
 
-    rows = [[name, *cells(at)] for name, at in lines_of(model.estimate.design)]
+    rows = [[name, *cells(at)] for name, at in lines_of(model.estimate.design, model.kept)]
     parts: list[str | TextTable] = [_rows_used(model), TextTable(["term", *columns], rows)]
     parts += [*_penalised(model), *_goodness(model)]
     if model.calendar is not None and is_timed(model):
         parts.append(str(model.calendar))
     parts += [*model.estimate.notes, *model.notes, *cautions(model)]
     if model.validation is not None:
-        folds = of_validation(model.validation, model.estimate.design)
+        folds = of_validation(model.validation, model.estimate.design, model.kept)
         parts += [folds.title, *folds.parts]
     return Summary(_title(model), parts)
 
@@ -123,7 +125,7 @@ def rests_on(scored: int, unseen: int, unscored: int = 0) -> str:
     )
 
 
-def of_validation(validation: Validation, design: Design) -> Summary:
+def of_validation(validation: Validation, design: Design, kept: Array | None = None) -> Summary:
     test, train = number(validation.rms), number(pooled_rms(validation.train))
     title = f"Cross-validation, {validation.scheme}: test RMS {test}, train RMS {train}."
     validation = validation.pooled() if validation.by_row else validation
@@ -144,7 +146,7 @@ def of_validation(validation: Validation, design: Design) -> Summary:
     listed = {name: i for i, name in enumerate(design.names)}
     moving = [
         [name, *(number(v[listed[name]], 5) for v in columns.values())]
-        for name, at in lines_of(design)
+        for name, at in lines_of(design, kept)
         if at is not None
     ]
     return Summary(title, [*parts, TextTable(["theta by fold", *columns], moving)])

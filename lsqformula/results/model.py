@@ -150,6 +150,11 @@ class Model:
     def theta(self) -> Array:
         return self.estimate.joined(self.estimate.theta)
 
+    @property
+    def kept(self) -> Array | None:
+        """Which coefficients a lasso left non-zero, which are the ones that reports list."""
+        return self.theta != 0 if self.estimate.details.get("lasso") else None
+
     @cached_property
     def bse(self) -> Array:
         errors = self.require_covariance("A standard error").standard_errors(self.estimate)

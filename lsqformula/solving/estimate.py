@@ -56,7 +56,9 @@ class Estimate:
     def baseline(self) -> int | None:
         """The absorbed category's baseline: the first level with rows, if its own has none."""
         piece, absorber = self.design.absorbed, self.regression.absorber
-        if piece is None or absorber is None or piece.penalised or not self.design.intercept:
+        if piece is None or absorber is None:
+            return None
+        if not (self.design.intercept and self.design.absorbs_constant):
             return None
         picks, weights = piece.codings[0].picks, absorber.weights
         assert picks is not None

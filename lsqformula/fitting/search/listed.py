@@ -94,8 +94,9 @@ def tune(
         named = dict(zip(grid, point))
         settings = {name: value for name, value in named.items() if name not in ESTIMATOR_KEYWORDS}
         own = options.estimating({name: named[name] for name in named.keys() - settings})
-        # A penalty has no say in how the formula is read, so its candidates share one.
+        # Penalties of one kind read a formula alike, so their candidates share one.
         key = tuple(id(value) for name, value in named.items() if name not in Penalised.keywords)
+        key += (own.estimator.ridge_weight is None,)
         if key not in formulas:
             shown = ", ".join(f"{name} = {value}" for name, value in settings.items())
             formulas[key] = replace(own.bind(text, source, {**scope, **settings}), settings=shown)
