@@ -261,12 +261,13 @@ class Fit:
         alpha: float = 0.05,
         unseen: str = "raise",
         weights: Any = None,
+        std_err: bool = False,
     ) -> Any:
         """Predict the response for new rows, with NaN where an input is missing.
 
         Parameters
         ----------
-        data : any source that `lsq.fit` takes, or a dict, optional
+        data : any source that `lsq.fit` takes, a dict, records or one row, optional
             The rows; by default those of the fit.
         interval : {"confidence", "prediction"}, optional
             An interval for the mean, or for a new observation.
@@ -278,6 +279,8 @@ class Fit:
             Such a row has no interval.
         weights : str, float or array, optional
             The new rows' weights, for a prediction interval. By default the fit's column.
+        std_err : bool
+            Add the column `std_err`: the standard error of the predicted mean.
 
         Returns
         -------
@@ -289,7 +292,7 @@ class Fit:
            prediction  lower  upper
         0       305.0  143.0  468.0
         """
-        return prediction.predict(self._model, data, interval, alpha, unseen, weights)
+        return prediction.predict(self._model, data, interval, alpha, unseen, weights, std_err)
 
     def explain(self, data: Any = None) -> Any:
         """Each term's part of each prediction, as a frame whose rows sum to the predictions.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,28 @@ from lsqformula.solving.unseen import for_every_row, mean_levels
 BAND = ["prediction", "lower", "upper"]
 
 
-def predict(model: Model, new: Any, interval: Any, alpha: float, unseen: Any, weights: Any) -> Any:
+class _Uncertainty(NamedTuple):
+    """What was asked for beside the prediction."""
+
+    covariance: Covariance
+    quantile: float | None  # of t, for an interval
+    weight: Node | None  # of a new row, for a prediction interval
+    std_err: bool
+
+    @property
+    def columns(self) -> list[str]:
+        return [BAND[0], *["std_err"] * self.std_err, *BAND[1:] * (self.quantile is not None)]
+
+
+def predict(
+    model: Model,
+    new: Any,
+    interval: Any,
+    alpha: float,
+    unseen: Any,
+    weights: Any,
+    std_err: bool = False,
+) -> Any:
     """Predictions for `new`, or for the fit's own rows if that is None."""
     design = model.estimate.design
     unseen = one_of(unseen, "unseen", ("raise", "nan", "mean"))
@@ -45,13 +66,14 @@ def predict(model: Model, new: Any, interval: Any, alpha: float, unseen: Any, we
         source = open_source(new)
         source, weight = _weight(model, source, weights) if kind == "prediction" else (source, None)
         rows = open_rows(model, source, [] if weight is None else column_names(weight))
-    band = None
-    if kind is not None:
-        covariance = model.require_covariance("An interval")
-        band = covariance, t_quantile(covariance.df, alpha), weight
+    asked = None
+    if kind is not None or std_err:
+        covariance = model.require_covariance("An interval" if kind else "A standard error")
+        quantile = t_quantile(covariance.df, alpha) if kind else None
+        asked = _Uncertainty(covariance, quantile, weight, bool(std_err))
     fallback = _for_every_row(model) if unseen == "mean" else None
-    task = partial(_predict, model.estimate, fallback, band, unseen == "raise", new is not None)
-    return rows.by_row(task, BAND if band else "prediction", design.kinds)
+    task = partial(_predict, model.estimate, fallback, asked, unseen == "raise", new is not None)
+    return rows.by_row(task, asked.columns if asked else "prediction", design.kinds)
 
 
 def _for_every_row(model: Model) -> Estimate:
@@ -85,18 +107,20 @@ def _weight(model: Model, source: Source, given: Any, own: bool = False) -> tupl
 def _predict(
     estimate: Estimate,
     fallback: Estimate | None,
-    band: tuple[Covariance, float, Node | None] | None,
+    asked: _Uncertainty | None,
     strict: bool,
     new: bool,
     table: Table,
 ) -> Array:
     centre, design = rowwise.predictions(estimate), estimate.design
 
-    def with_band(block: Block, batch: Batch) -> Array:
-        assert band is not None
-        covariance, quantile, weight = band
-        variance = covariance.of_rows(estimate, block)
-        variance += covariance.sigma2 * unseen_variance(estimate, batch)
+    def with_uncertainty(block: Block, batch: Batch) -> Array:
+        assert asked is not None
+        covariance, quantile, weight, std_err = asked
+        values, variance = centre(block, batch)[0], covariance.of_rows(estimate, block)
+        if design.penalised:
+            variance += covariance.sigma2 * unseen_variance(estimate, batch)
+        columns = [values, np.sqrt(variance)] if std_err else [values]
         if weight is not None:
             weights = batch.evaluate(weight)
             if np.any(weights < 0):
@@ -104,12 +128,14 @@ def _predict(
                     f"The weights {describe(weight)!r} include negative values. Make them positive."
                 )
             variance += covariance.sigma2 / weights
-        values, half = centre(block, batch)[0], quantile * np.sqrt(variance)
-        return np.stack([values, values - half, values + half])
+        if quantile is not None:
+            half = quantile * np.sqrt(variance)
+            columns += [values - half, values + half]
+        return np.stack(columns)
 
     keep = rowwise.complete(table, design.predictor_inputs)
-    output, outputs = (with_band, len(BAND)) if band else (centre, 1)
-    extra = len(estimate.regression.root) if band else 0
+    output, outputs = (with_uncertainty, len(asked.columns)) if asked else (centre, 1)
+    extra = len(estimate.regression.root) if asked else 0
     out = rowwise.on_table(estimate, output, table, outputs=outputs, keep=keep, extra=extra)
     failed = ~np.isfinite(out[0])
     if keep is not None:

@@ -251,3 +251,11 @@ def test_clear_errors(houses, formula, options, error, words):
 def test_an_empty_frame_is_refused(houses):
     with pytest.raises(lsq.DataError, match="No usable rows"):
         houses.iloc[:0].lsq.fit(HOUSE)
+
+
+def test_predictions_have_statsmodels_standard_errors(houses):
+    fit, expected = houses.lsq.fit(HOUSE), ols(HOUSE, houses).get_prediction().summary_frame()
+    close(fit.predict(houses, std_err=True), expected[["mean", "mean_se"]])
+    both = fit.predict(houses, std_err=True, interval="prediction")
+    close(both, expected[["mean", "mean_se", "obs_ci_lower", "obs_ci_upper"]])
+    assert list(both) == ["prediction", "std_err", "lower", "upper"]
