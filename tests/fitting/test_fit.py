@@ -229,7 +229,7 @@ def test_a_number_constant_within_a_category_is_the_aliased_one(frame):
         ("price ~ hing(area, 1)", {}, lsq.FormulaError, "Did you mean 'hinge'"),
         ("price ~ area + * beds", {}, lsq.FormulaError, "position 16"),
         ("price ~ (area + beds", {}, lsq.FormulaError, "position 9"),
-        ("price ~ area +", {}, lsq.FormulaError, "position 16"),
+        ("price ~ area +", {}, lsq.FormulaError, "position 14"),
         ("price ~ area beds", {}, lsq.FormulaError, "operator of formulas is missing"),
         ("price area", {}, lsq.FormulaError, "'~'"),
         ("price ~ area | zip", {}, lsq.FormulaError, r"C\(g\)"),
