@@ -1,14 +1,11 @@
-"""Least squares under linear equalities and inequalities, on the Cholesky factor.
+"""Least squares under linear equalities and inequalities."""
 
-With θ = θ̂ + R⁻¹u the squared error grows by ‖u‖², so the task is the shortest u that meets the
-constraints. Lawson and Hanson reduce that to non-negative least squares.
-"""
-
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.linalg import null_space
 
 from lsqformula.errors import DataError, InfeasibleError, OptionError, listing
 from lsqformula.estimators.least_squares import Estimator
@@ -16,9 +13,16 @@ from lsqformula.estimators.penalties import Penalised
 from lsqformula.formula import hypotheses
 from lsqformula.formula.design import Design
 from lsqformula.formula.hypotheses import Statement
+from lsqformula.linalg.bounds import Bounds, shortest
 from lsqformula.linalg.precise import Array
+from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
+
+# A part of a constraint or a coefficient that is this small a share of the whole is rounding.
+_ROUNDING = 1e-10
+# A constraint bears on an aliased column if it has this share in that column's relation.
+_TIED = 1e-8
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,7 @@ class Constrained(Estimator):
 
     @classmethod
     def from_keywords(cls, **given: Any) -> Estimator:
-        stated = given.pop("constraints")
-        constraints = tuple(stated) if isinstance(stated, list | tuple) else (stated,)
+        constraints = texts_of(given.pop("constraints"))
         free = Penalised.from_keywords(**given)
         if free.ridge_weight is None:
             raise OptionError(f"constraints= does not combine with {free.method}. Give a number.")
@@ -43,6 +46,10 @@ class Constrained(Estimator):
     @property
     def method(self) -> str:
         return " and ".join(filter(None, (self.free.method, "constraints")))
+
+    @property
+    def cov_types(self) -> Collection[str]:
+        return self.free.cov_types
 
     def among(self, designs: Callable[[], Iterable[Design]]) -> Self:
         pairs = (pair for design in designs() for pair in zip(design.names, design.terms))
@@ -63,6 +70,19 @@ class Constrained(Estimator):
         return replace(
             found, sums=found.sums._replace(ssr=problem.squares(found.regression.residual))
         )
+
+    def covariance(
+        self, problem: Problem, estimate: Estimate, asked: StandardErrors
+    ) -> Covariance | None:
+        """Exact under equalities. Near an inequality's bound, θ is far from normal."""
+        known = list(dict.fromkeys((*estimate.design.names, *dict(self.related))))
+        bounds = [s.text for s in hypotheses.read(self.constraints, known) if not s.equality]
+        if bounds and asked.kind != "nonrobust":
+            raise OptionError(
+                f"cov_type={asked.kind!r} has no valid formula under the inequality {bounds[0]!r}. "
+                "Drop one of them."
+            )
+        return None if bounds else self.free.covariance(problem, estimate, asked)
 
 
 def _statements(estimator: Constrained, start: Estimate, partial: bool) -> list[Statement]:
@@ -94,29 +114,43 @@ def _statements(estimator: Constrained, start: Estimate, partial: bool) -> list[
     ]
 
 
+def texts_of(stated: Any) -> tuple[str, ...]:
+    """The value of `constraints=`, which is one statement or several."""
+    return tuple(stated) if isinstance(stated, list | tuple) else (stated,)
+
+
+def bounds_of(statements: Sequence[Statement], width: int) -> Bounds:
+    rows = np.zeros((len(statements), width))
+    for row, statement in zip(rows, statements):
+        row[list(statement.weights)] = list(statement.weights.values())
+    values, equal = [s.value for s in statements], [s.equality for s in statements]
+    return Bounds(rows, np.array(values, float), np.array(equal, bool))
+
+
+def infeasible(statements: Sequence[Statement]) -> InfeasibleError:
+    return InfeasibleError(
+        "The constraints are infeasible: no coefficients meet all of "
+        f"{listing(dict.fromkeys(s.text for s in statements))}. Relax one."
+    )
+
+
 def _constrain(start: Estimate, statements: list[Statement], partial: bool) -> Estimate:
     """The coefficients nearest to the unconstrained ones that meet the statements."""
     regression, names = start.regression, start.design.names
-    matrix = np.zeros((len(statements), len(names)))
-    for row, statement in zip(matrix, statements):
-        row[list(statement.weights)] = list(statement.weights.values())
+    matrix, values, equal = bounds_of(statements, len(names))
     null = start.loadings(regression.null).listed
     for statement, row in zip(statements, matrix):
-        if (tied := np.abs(row @ null) > 1e-8 * np.abs(row).max()).any():
+        if (tied := np.abs(row @ null) > _TIED * np.abs(row).max()).any():
             involved = np.isin(start.design.positions, regression.aliased[tied])
             aliased = [names[i] for i in np.flatnonzero(involved)]
             raise (DataError if partial else OptionError)(
                 f"The constraint {statement.text!r} bears on columns that depend on each other, "
                 f"through {listing(aliased)}. Remove that term, or add a small ridge=."
             )
-    bounds = np.array([s.value for s in statements]) - matrix @ np.nan_to_num(start.theta.listed)
-    equal = np.array([s.equality for s in statements])
-    found = shortest(matrix @ start.loadings(regression.root).listed, bounds, equal)
+    shortfall = values - matrix @ np.nan_to_num(start.theta.listed)
+    found = shortest(matrix @ start.loadings(regression.root).listed, shortfall, equal)
     if found is None:
-        raise InfeasibleError(
-            "The constraints are infeasible: no coefficients meet all of "
-            f"{listing(dict.fromkeys(s.text for s in statements))}. Relax one."
-        )
+        raise infeasible(statements)
     step, binding = found
     residual = regression.residual - regression.root.mixed(step[:, None])
     pinned = {
@@ -125,32 +159,24 @@ def _constrain(start: Estimate, statements: list[Statement], partial: bool) -> E
         if binds and len(statement.weights) == 1
         for index, weight in statement.weights.items()
     }
-    return replace(start, regression=regression.with_residual(residual), pinned=pinned)
+    moved = replace(start, regression=regression.with_residual(residual), pinned=pinned)
+    return restricted(moved, matrix[equal])
 
 
-def shortest(rows: Array, bounds: Array, equal: Array) -> tuple[Array, Array] | None:
-    """The shortest u with `rows @ u >= bounds`, or equality where marked, and the rows that bind.
+def restricted(estimate: Estimate, rows: Array) -> Estimate:
+    """The estimate with `rows @ θ` held fixed: least squares in the directions that stay free.
 
-    None if there is no such u.
+    Its parameters and coordinates are those of that smaller model, so every covariance follows.
     """
-    from scipy.optimize import nnls  # slow to import
-
-    norms = np.linalg.norm(rows, axis=1)
-    norms[norms == 0] = 1.0
-    rows, bounds = rows / norms[:, None], bounds / norms
-
-    def meet(binding: Array) -> Array:
-        return np.linalg.lstsq(rows[binding], bounds[binding], rcond=1e-12)[0]
-
-    binding, step = equal.copy(), meet(equal)
-    shortfall = (bounds - rows @ step)[~equal]
-    if (shortfall > 0).any():
-        free = rows[~equal]
-        free = free - np.linalg.lstsq(rows[equal].T, free.T, rcond=1e-12)[0].T @ rows[equal]
-        system = np.vstack([free.T, shortfall / shortfall.max()])
-        goal = np.append(np.zeros(len(step)), 1.0)
-        binding[~equal] = nnls(system, goal, maxiter=50 * len(free) + 100)[0] > 0
-        step = meet(binding)
-    miss = bounds - rows @ step
-    tolerance = 1e-9 * (np.abs(bounds) + np.linalg.norm(step))
-    return (step, binding) if (np.where(equal, np.abs(miss), miss) <= tolerance).all() else None
+    regression = estimate.regression
+    if not rows.any():
+        return estimate
+    loadings = estimate.loadings(regression.root).listed
+    normals = rows[rows.any(axis=1)] @ loadings
+    free = null_space(normals / np.linalg.norm(normals, axis=1, keepdims=True), _ROUNDING)
+    left, whole = np.linalg.norm(loadings @ free, axis=1), np.linalg.norm(loadings, axis=1)
+    fixed = np.flatnonzero((left <= _ROUNDING * whole) & ~estimate.aliased).tolist()
+    pinned = {i: float(estimate.theta.listed[i]) for i in fixed} | estimate.pinned
+    details = {**estimate.details, "restricted": True, "parameters": free.shape[1]}
+    regression = replace(regression, root=regression.root.mixed(free))
+    return replace(estimate, regression=regression, pinned=pinned, details=details)

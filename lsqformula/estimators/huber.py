@@ -1,7 +1,8 @@
 """Huber's M-estimate: least squares again and again, with less weight on large residuals."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.quantiles import quantiles
 from lsqformula.linalg.solve import Regression
+from lsqformula.solving import bootstrap
+from lsqformula.solving.covariance import Covariance, StandardErrors, unit_meat
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
@@ -36,6 +39,7 @@ class Huber(Estimator):
     method = "loss=huber"
     storage = "absorbed"
     span_only = True
+    cov_types = ("nonrobust", "bootstrap")
 
     def fit(self, problem: Problem) -> Estimate:
         regression, target = problem.regression.target(0), problem.design.layout.targets[0]
@@ -43,8 +47,7 @@ class Huber(Estimator):
         response[target] = 1.0
         typical = median(problem, lambda b: (y := _sizes(b, b.dense[target]))[y > 0])
         for _ in range(_MOST_STEPS):
-            scale = median(problem, lambda b, r=regression: _sizes(b, r.residuals(b)[0]))  # type: ignore[misc]
-            bend = _BEND * scale / _NORMAL_MAD
+            bend = _bend(problem, regression)
             if not bend > _EXACT * typical:  # most rows are fitted exactly
                 break
             # Regressing the residual, not the response, keeps the digits of a small step.
@@ -59,6 +62,29 @@ class Huber(Estimator):
         else:
             raise DataError("The Huber fit did not converge. Try loss='absolute'.")
         return estimate_of(problem, regression)
+
+    def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
+        """Huber's own formula, with his correction for small samples, as in R's `MASS::rlm`."""
+        if asked.kind == "bootstrap":
+            return replace(bootstrap.refitted(self.fit, problem, estimate, asked), sigma2=np.nan)
+        regression, rows = estimate.regression, estimate.sums.rows
+        bend, df = _bend(problem, regression), rows - regression.rank
+
+        def task(blocks: Iterator[Block]) -> Array:
+            sizes = (_sizes(block, regression.residuals(block)[0]) for block in blocks)
+            return np.sum([[(s <= bend).sum(), (s.clip(0, bend) ** 2).sum()] for s in sizes], 0)
+
+        inside, squares = problem.reduce(task, operator.add)
+        share, variance = inside / rows, np.nan
+        if df > 0:
+            correction = 1 + regression.rank * (1 - share) / share / (rows - 1)
+            variance = squares / df * (correction / share) ** 2
+        return Covariance("Huber", df, np.nan, unit_meat(estimate).times(variance))
+
+
+def _bend(problem: Problem, regression: Regression) -> float:
+    """The size of residual at which the loss turns from square to straight."""
+    return _BEND * median(problem, lambda b: _sizes(b, regression.residuals(b)[0])) / _NORMAL_MAD
 
 
 def median(problem: Problem, values: Callable[[Block], Array]) -> float:

@@ -1,0 +1,176 @@
+"""Nonlinear least squares: the right side is arithmetic in named parameters."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.errors import DataError, FormulaError, LsqError, OptionError, listing
+from lsqformula.estimators import constrained, tangent
+from lsqformula.estimators.least_squares import Estimator, LeastSquares
+from lsqformula.formula import derivatives, hypotheses
+from lsqformula.formula.bind import Schema, plan_curve
+from lsqformula.formula.evaluate import Table
+from lsqformula.formula.expression import Named, Node, call, term_of, walk
+from lsqformula.formula.formula import Formula
+from lsqformula.linalg import gram as grams
+from lsqformula.linalg import marquardt
+from lsqformula.linalg.marquardt import Tangent
+from lsqformula.linalg.precise import EPS, Array
+from lsqformula.linalg.solve import Regression
+from lsqformula.solving import bootstrap
+from lsqformula.solving.covariance import Covariance, StandardErrors
+from lsqformula.solving.estimate import Estimate, Sums
+from lsqformula.solving.problem import Problem
+
+# A central difference is most accurate over this share of a parameter's size.
+_DIFFERENCE = EPS ** (1 / 3)
+# A parameter that comes near zero keeps this share of its starting size, for that purpose.
+_LEAST_SIZE = 1e-3
+
+
+@dataclass(frozen=True)
+class Nonlinear(Estimator):
+    """Minimises Σwr² over the parameters of a curve, from starting values."""
+
+    start: tuple[tuple[str, float], ...]
+    constraints: tuple[str, ...] = ()
+    keywords = ("start", "constraints")
+    method = "nonlinear least squares"
+    cov_types = LeastSquares.cov_types
+
+    @classmethod
+    def from_keywords(cls, **given: Any) -> Estimator:
+        start = given["start"]
+        if not (isinstance(start, Mapping | pd.Series) and len(start)):
+            raise OptionError(
+                "start= gives each parameter a first guess, as in {'a': 1, 'k': 0.1}."
+            )
+        for name, value in start.items():
+            if not (
+                isinstance(name, str) and isinstance(value, numbers.Real) and math.isfinite(value)
+            ):
+                raise OptionError(
+                    f"start= needs a name and a finite number, not {name!r}: {value!r}."
+                )
+        values = tuple((str(name), float(value)) for name, value in start.items())
+        return cls(values, constrained.texts_of(given.get("constraints", ())))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self.start]
+
+    def bind(
+        self, text: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str]
+    ) -> Formula:
+        if both := [name for name in self.names if name in schema.columns]:
+            raise FormulaError(
+                f"{listing(both)} is both a parameter in start= and a column. Rename one of them."
+            )
+        try:
+            formula = plan_curve(text, schema, scope, dict(self.start))
+        except LsqError as error:
+            if "No column" not in str(error):
+                raise
+            raise FormulaError(
+                f"{error} If it is a parameter, give it a value in start=."
+            ) from None
+        curve = formula.factors[0].node
+        if unused := [name for name in self.names if name not in derivatives.parameters(curve)]:
+            raise FormulaError(
+                f"The right side never uses {listing(unused)}. Add it, or remove it from start=."
+            )
+        for part in walk(curve):
+            term = term_of(part)
+            if (term.learn or term.on_clock or term.outermost) and derivatives.parameters(part):
+                raise FormulaError(
+                    f"The parameter {derivatives.parameters(part)[0]!r} cannot stand inside "
+                    f"{term.name}(). Apply that to columns alone."
+                )
+        return formula
+
+    def fit(self, problem: Problem) -> Estimate:
+        (coding,) = problem.design.codings
+        if coding.picks is not None or coding.levels is not None:
+            raise FormulaError("With start=, the right side must give one number for each row.")
+        return self._search(coding.node, problem)
+
+    def _search(self, node: Node, problem: Problem) -> Estimate:
+        curve, names = _Curve(node, problem, dict(self.start)), self.names
+        statements = hypotheses.read(self.constraints, names) if self.constraints else []
+        bounds = constrained.bounds_of(statements, len(names))
+        start = np.array([value for _, value in self.start])
+        theta = bounds.nearest(start, np.diag(np.where(start == 0, 1.0, np.abs(start))))
+        if theta is None:
+            raise constrained.infeasible(statements)
+        if (first := curve.tangent(theta)) is None:
+            problem.accumulate()  # which names any column that is at fault
+            raise DataError(
+                f"The curve or its slope is not finite at {tangent.shown(names, theta)}. Give "
+                "other values in start=."
+            )
+        kinked = sorted(map(names.index, derivatives.kinked(node)))
+        search = marquardt.least_squares(curve.tangent, theta, first, bounds, kinked)
+        remedy = "Give other values in start=, bound them with constraints=, or use fewer."
+        tangent.check(search, names, remedy, exact=not curve.differenced)
+        held = bounds.binding(search.theta)
+        estimate = constrained.restricted(curve.estimate(search.theta), bounds.rows[held])
+        reached = dict.fromkeys(s.text for s, on in zip(statements, held) if on and not s.equality)
+        note = f"The fit lies on the bound {listing(reached)}. Standard errors take that as given."
+        return replace(estimate, notes=(note,)) if reached else estimate
+
+    def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
+        if asked.kind != "bootstrap":
+            return LeastSquares().covariance(problem, estimate, asked)
+        near = replace(self, start=tuple(zip(self.names, estimate.theta.listed.tolist())))
+        again = partial(near._search, estimate.design.offsets[0].node)
+        return bootstrap.refitted(again, problem, estimate, asked)
+
+
+class _Curve:
+    """A curve on a problem's rows, as a linear problem at any values of its parameters."""
+
+    def __init__(self, node: Node, problem: Problem, start: dict[str, float]) -> None:
+        self.node, self.problem, self.start = node, problem, start
+        self.differenced = derivatives.differenced(node)
+        self.exact = {name: derivatives.derivative(node, name, 0.0) for name in start}
+        self._solved: dict[bytes, tuple[Regression, Sums]] = {}
+
+    def _trees(self, theta: Array) -> tuple[Named, dict[str, Node]]:
+        """The curve and its derivatives at a point."""
+        values, slopes = dict(zip(self.start, theta.tolist())), dict(self.exact)
+        for name in self.differenced:
+            size = max(abs(values[name]), _LEAST_SIZE * (abs(self.start[name]) or 1.0))
+            slopes[name] = derivatives.derivative(self.node, name, _DIFFERENCE * size)
+        curve = Named("the curve", derivatives.at(self.node, values))
+        return curve, {name: derivatives.at(slope, values) for name, slope in slopes.items()}
+
+    def tangent(self, theta: Array) -> Tangent | None:
+        """The regression of the residual on the Jacobian, from a pass over the rows."""
+        curve, slopes = self._trees(theta)
+        problem = tangent.problem_of(self.problem, slopes, [curve])
+        if self.differenced and (table := problem.rows.table):
+            # A table keeps what the caller's code gives, so each point gets one to throw away.
+            scratch = Table(table.columns, table.size, table.start, table.clock)
+            problem.rows = replace(problem.rows, table=scratch)
+        design, gram = problem.design, grams.accumulate(problem)
+        if not np.isfinite(gram.cross).all():
+            return None
+        regression = problem.knowing(gram).solve(targets=design.layout.targets[:1])
+        sums = Sums.of(design, gram, gram.cross[0].diagonal()[design.layout.targets[0]])
+        self._solved[theta.tobytes()] = regression, sums
+        return Tangent.of(regression, design.positions, sums.rows, np.sqrt(sums.response))
+
+    def estimate(self, theta: Array) -> Estimate:
+        """The linear model at a point that the search has visited."""
+        curve, slopes = self._trees(theta)
+        parts = [call("multiply", -value, s) for value, s in zip(theta.tolist(), slopes.values())]
+        offsets = curve, Named("its tangent", derivatives.total(parts))
+        regression, sums = self._solved[theta.tobytes()]
+        linear = tangent.problem_of(self.problem, slopes, offsets)
+        return tangent.estimate_of(linear, regression, theta, sums)

@@ -1,0 +1,148 @@
+"""The ARIMA process: its polynomials in the lag B, its innovations, and its path ahead.
+
+The errors u obey  φ(B)·Φ(Bˢ)·(1 - B)ᵈ·(1 - Bˢ)ᴰ·u = θ(B)·Θ(Bˢ)·e,  with φ(B) = 1 - ar1·B - ... and
+θ(B) = 1 + ma1·B + ..., as in R. Conditional least squares takes the first values of a series as
+given, and the innovations e before them as zero.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from lsqformula.linalg.precise import Array
+
+PARTS = ("ar", "ma", "sar", "sma")
+
+
+class Orders(NamedTuple):
+    p: int
+    d: int
+    q: int
+    P: int = 0
+    D: int = 0
+    Q: int = 0
+    period: int = 1
+
+    @property
+    def counts(self) -> tuple[int, int, int, int]:
+        """The number of coefficients in each of `PARTS`."""
+        return self.p, self.q, self.P, self.Q
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{part}{i + 1}" for part, count in zip(PARTS, self.counts) for i in range(count)]
+
+    @property
+    def given(self) -> int:
+        """How many values at the start of a series have no innovation."""
+        return self.p + self.d + (self.P + self.D) * self.period
+
+    def split(self, coefficients: Array) -> list[Array]:
+        return np.split(coefficients, np.cumsum(self.counts)[:-1])
+
+    def difference(self, values: Array) -> Array:
+        """Differences along the last axis, which they shorten."""
+        for lag in [1] * self.d + [self.period] * self.D:
+            values = values[..., lag:] - values[..., :-lag]
+        return values
+
+
+def _polynomial(coefficients: Array, period: int) -> Array:
+    """1 + c₁Bˢ + c₂B²ˢ + ..."""
+    polynomial = np.zeros(len(coefficients) * period + 1)
+    polynomial[::period] = np.append(1.0, coefficients)
+    return polynomial
+
+
+def _filter(top: Array, bottom: Array, values: Array) -> Array:
+    """top(B) / bottom(B) along the last axis, starting from rest."""
+    from scipy.signal import lfilter  # slow to import
+
+    # With a trivial denominator `lfilter` would loop over the series in Python.
+    filtered: Array = lfilter(top, bottom if len(bottom) > 1 else [1.0, 0.0], values)
+    return filtered
+
+
+def _apply(polynomial: Array, values: Array) -> Array:
+    """polynomial(B) along the last axis, without the first values, which lack their lags."""
+    order, size = len(polynomial) - 1, values.shape[-1]
+    lags = np.flatnonzero(polynomial)
+    terms = (polynomial[k] * values[..., order - k : max(size - k, 0)] for k in lags)
+    return reduce(np.add, terms)
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """Orders with their coefficients. Series lie along the last axis of any array."""
+
+    orders: Orders
+    coefficients: Array
+
+    @property
+    def factors(self) -> list[Array]:
+        """φ, θ, Φ and Θ."""
+        (ar, ma, sar, sma), period = self.orders.split(self.coefficients), self.orders.period
+        return list(map(_polynomial, (-ar, ma, -sar, sma), (1, 1, period, period)))
+
+    @property
+    def moving_average(self) -> Array:
+        return reduce(np.convolve, self.factors[1::2])
+
+    @property
+    def autoregression(self) -> Array:
+        """With the differences."""
+        orders, minus = self.orders, np.array([-1.0])
+        lags = [1] * orders.d + [orders.period] * orders.D
+        return reduce(np.convolve, [*self.factors[::2], *(_polynomial(minus, k) for k in lags)])
+
+    def innovations(self, differences: Array) -> Array:
+        """Of differenced series, at each step after the given ones."""
+        stationary = _apply(reduce(np.convolve, self.factors[::2]), differences)
+        return _filter(np.ones(1), self.moving_average, stationary)
+
+    def slopes(self, differences: Array, innovations: Array, out: Array) -> None:
+        """Put the derivative of the one-step predictions by each coefficient in `out`."""
+        (ar, ma, sar, sma), size = self.factors, innovations.shape[-1]
+        periods, rows = (1, 1, self.orders.period, self.orders.period), iter(out)
+        for part, count, period in zip(PARTS, self.orders.counts, periods):
+            lags = range(period, (count + 1) * period, period)
+            if count and part in ("ma", "sma"):
+                filtered = _filter(np.ones(1), ma if part == "ma" else sma, innovations)
+                for lag, row in zip(lags, rows):
+                    row[..., :lag], row[..., lag:] = 0.0, filtered[..., : max(size - lag, 0)]
+            elif count:
+                rest = _apply(sar if part == "ar" else ar, differences)
+                for lag, row in zip(lags, rows):
+                    lagged = rest[..., lags[-1] - lag : -lag]
+                    row[:] = _filter(np.ones(1), self.moving_average, lagged)
+
+    def impulse(self, steps: int) -> Array:
+        """ψ: what an innovation of 1 adds to the series, in its own step and the later ones."""
+        return _filter(self.moving_average, self.autoregression, np.eye(1, steps)[0])
+
+    def ahead(self, errors: Array, innovations: Array, steps: int) -> Array:
+        """The expected path of series that end with these errors and innovations."""
+        autoregression, pushes = self.autoregression, []
+        for polynomial, past in ((self.moving_average, innovations), (autoregression, errors)):
+            order = len(polynomial) - 1
+            recent = past[..., max(past.shape[-1] - order, 0) :]
+            padding = [(0, 0)] * (past.ndim - 1) + [(order - recent.shape[-1], steps)]
+            pushes.append(_apply(polynomial, np.pad(recent, padding)))
+        return _filter(np.ones(1), autoregression, pushes[0] - pushes[1])
+
+
+def from_reflections(reflections: Array) -> tuple[Array, Array]:
+    """A moving average's coefficients, and their derivatives, by the Levinson recursion.
+
+    It is invertible exactly when every reflection coefficient lies between -1 and 1.
+    """
+    count = len(reflections)
+    coefficients, slopes = np.zeros(count), np.zeros((count, count))
+    for k, reflection in enumerate(reflections):
+        slopes[:k] += reflection * slopes[:k][::-1]
+        slopes[:k, k], slopes[k, k] = coefficients[:k][::-1], 1.0
+        coefficients[:k] += reflection * coefficients[:k][::-1]
+        coefficients[k] = reflection
+    return coefficients, slopes
