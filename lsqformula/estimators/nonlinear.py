@@ -15,6 +15,7 @@ from lsqformula.estimators import constrained, tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.formula import derivatives, hypotheses
 from lsqformula.formula.bind import Schema, plan_curve
+from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Named, Node, call, term_of, walk
 from lsqformula.formula.formula import Formula
@@ -62,13 +63,16 @@ class Nonlinear(Estimator):
         return cls(values, constrained.texts_of(given.get("constraints", ())))
 
     @property
-    def names(self) -> list[str]:
+    def parameters(self) -> list[str]:
         return [name for name, _ in self.start]
+
+    def names(self, design: Design) -> list[str]:
+        return self.parameters
 
     def bind(
         self, text: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str]
     ) -> Formula:
-        if both := [name for name in self.names if name in schema.columns]:
+        if both := [name for name in self.parameters if name in schema.columns]:
             raise FormulaError(
                 f"{listing(both)} is both a parameter in start= and a column. Rename one of them."
             )
@@ -81,7 +85,9 @@ class Nonlinear(Estimator):
                 f"{error} If it is a parameter, give it a value in start=."
             ) from None
         curve = formula.factors[0].node
-        if unused := [name for name in self.names if name not in derivatives.parameters(curve)]:
+        if unused := [
+            name for name in self.parameters if name not in derivatives.parameters(curve)
+        ]:
             raise FormulaError(
                 f"The right side never uses {listing(unused)}. Add it, or remove it from start=."
             )
@@ -101,7 +107,7 @@ class Nonlinear(Estimator):
         return self._search(coding.node, problem)
 
     def _search(self, node: Node, problem: Problem) -> Estimate:
-        curve, names = _Curve(node, problem, dict(self.start)), self.names
+        curve, names = _Curve(node, problem, dict(self.start)), self.parameters
         statements = hypotheses.read(self.constraints, names) if self.constraints else []
         bounds = constrained.bounds_of(statements, len(names))
         start = np.array([value for _, value in self.start])
@@ -127,7 +133,7 @@ class Nonlinear(Estimator):
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         if asked.kind != "bootstrap":
             return LeastSquares().covariance(problem, estimate, asked)
-        near = replace(self, start=tuple(zip(self.names, estimate.theta.listed.tolist())))
+        near = replace(self, start=tuple(zip(self.parameters, estimate.theta.listed.tolist())))
         again = partial(near._search, estimate.design.offsets[0].node)
         return bootstrap.refitted(again, problem, estimate, asked)
 
