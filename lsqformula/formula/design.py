@@ -159,6 +159,16 @@ class Layout(NamedTuple):
     dense: int
     size: int
 
+    @property
+    def held(self) -> int:
+        """About how many numbers a block holds for each row. A spline has some four entries."""
+
+        def entries(coding: Coding) -> int:
+            return 1 if coding.indicators else 4 if term_of(coding.node).sparse else coding.width
+
+        pieces = (piece for piece, _, sparse in self.placed if sparse)
+        return self.dense + 2 * sum(math.prod(map(entries, piece.codings)) for piece in pieces)
+
 
 @dataclass(frozen=True, eq=False)
 class Design:

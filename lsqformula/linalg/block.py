@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from scipy import sparse
 
 from lsqformula.linalg.precise import Array, product
 
 T = TypeVar("T")
+# From this many combinations, a sparse product pays for gathering the entries by row.
+_MANY = 8
 
 
 class Sparse(NamedTuple):
@@ -67,9 +70,12 @@ class Combination:
         """The values on a block, a row for each combination."""
         left = self.matrix[: len(block.dense)].T
         values, low = product(left, block.dense) if precise else (left @ block.dense, None)
-        for columns, scale in block.sparse:
-            entries = self.matrix[columns].T
-            values += entries if scale is None else entries * scale
+        if block.sparse and len(self) >= _MANY:
+            values += (_sparse_rows(block, len(self.matrix)) @ self.matrix).T
+        else:
+            for columns, scale in block.sparse:
+                entries = self.matrix[columns].T
+                values += entries if scale is None else entries * scale
         if self.offsets is not None:
             values -= self.offsets[block.levels].T
         return values if low is None else np.add(values, low, out=values)
@@ -95,3 +101,13 @@ class Combination:
 
     def __len__(self) -> int:
         return self.matrix.shape[1]
+
+
+def _sparse_rows(block: Block, size: int) -> sparse.csr_array:
+    """A block's sparse entries, as a matrix of so many columns."""
+    rows, count = block.dense.shape[1], len(block.sparse)
+    where, values = np.empty((rows, count), np.intp), np.empty((rows, count))
+    for i, (columns, scale) in enumerate(block.sparse):
+        where[:, i], values[:, i] = columns, 1.0 if scale is None else scale
+    starts = np.arange(rows + 1) * count
+    return sparse.csr_array((values.ravel(), where.ravel(), starts), (rows, size))

@@ -99,7 +99,7 @@ class Problem:
                 yield block if rewrite is None else rewrite(block, batch), batch
 
         shape = self.shape._replace(keys=keys.count) if keys else self.shape
-        size = grams.block_rows(shape.dense + extra, self.rows.size_hint, shape.keys)
+        size = grams.block_rows(design.layout.held + extra, self.rows.size_hint, shape.keys)
         span, serial = max(span, _shortest_run(shape)), shape.dense >= grams.WIDE
         return self.rows.reduce(lambda batches: task(pairs(batches)), merge, size, span, serial)
 

@@ -62,7 +62,7 @@ def on_table(
     """`output` for every row of a table, or for those in a mask."""
     design = estimate.design
     out = np.empty((outputs, table.size))
-    size = block_rows(design.layout.dense + extra, table.size)
+    size = block_rows(design.layout.held + extra, table.size)
 
     def run(span: slice) -> None:
         filler = Filler(design, targets)
@@ -163,7 +163,7 @@ def score(
     def task(batches: Iterator[Batch]) -> Score:
         return reduce(Score.merge, map(partial(of, Filler(estimate.design)), batches))
 
-    return rows.reduce(task, Score.merge, block_rows(estimate.design.layout.dense, rows.size_hint))
+    return rows.reduce(task, Score.merge, block_rows(estimate.design.layout.held, rows.size_hint))
 
 
 def predicted(
