@@ -7,6 +7,7 @@ It is run again on subsets of the rows, to see whether a row's value depends on 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,8 @@ _SEARCHED_ROWS = 20_000  # for those values
 _ROUNDINGS = 4_096
 _ROUNDINGS_OF_LARGEST = 64
 
-Run = Callable[[Sequence[Any]], Any]  # the function's result, as pandas, for some arguments
+# The result for some arguments, as pandas. `fresh` says that their columns need no copy.
+Run = Callable[..., Any]
 
 
 class Witness(NamedTuple):
@@ -45,6 +47,7 @@ class Result(NamedTuple):
     witness: Witness | None
 
 
+@np.errstate(all="ignore")
 def evaluate(node: Call, args: Sequence[Any], columns: Sequence[int], size: int) -> Result:
     """Call the function. `columns` are the positions of the arguments that differ by row."""
     assert isinstance(node.function, Foreign)
@@ -62,7 +65,7 @@ def evaluate(node: Call, args: Sequence[Any], columns: Sequence[int], size: int)
     rowwise = True
     try:
         for rows in _probes([args[i] for i in columns], size):
-            rowwise = rowwise and _same(run(_taken(args, columns, rows)), result, rows)
+            rowwise = rowwise and _same(run(_taken(args, columns, rows), fresh=True), result, rows)
     except Exception:  # it needs other rows, unless the fit showed otherwise
         rowwise = witness is not None
     if not witness:
@@ -80,17 +83,18 @@ def _runner(node: Call, columns: Sequence[int], size: int) -> Run:
     assert isinstance(node.function, Foreign)
     function, count, keys = node.function.value, len(node.args), [key for key, _ in node.options]
 
-    def run(args: Sequence[Any]) -> Any:
+    def run(args: Sequence[Any], fresh: bool = False) -> Any:
         # Copies, so that the function can alter neither the data nor the fit's constants.
-        given = [arg.copy() if i in columns else _copied(arg) for i, arg in enumerate(args)]
-        with np.errstate(all="ignore"):
-            result = function(*given[:count], **dict(zip(keys, given[count:])))
+        given = [arg if fresh and i in columns else _copied(arg) for i, arg in enumerate(args)]
+        result = function(*given[:count], **dict(zip(keys, given[count:])))
         return _as_pandas(result, len(args[columns[0]]) if columns else size)
 
     return run
 
 
 def _copied(value: Any) -> Any:
+    if isinstance(value, pd.Series | pd.DataFrame):
+        return value.copy()
     return copy.copy(value) if isinstance(value, (*SEQUENCES, dict, set)) else value
 
 
@@ -121,7 +125,7 @@ def _at_full_width(
 
 def widened(values: Any) -> Any:
     """Numbers in a NumPy dtype: integers in 64 bits, but float32 kept, to compare as in pandas."""
-    if values.ndim == 2 or values.dtype in (np.float64, np.float32, np.int64, np.bool_):
+    if values.ndim == 2 or values.dtype in (np.float64, np.int64, np.float32, np.bool_):
         return values
     if dtypes.kind_of(values, "") != "number":
         return values
@@ -159,7 +163,7 @@ def _rows_of(column: Any, rows: Array) -> Any:
     if column.ndim == 2:
         return column.take(rows).reset_index(drop=True)
     if isinstance(column.dtype, np.dtype) and column.dtype != object:
-        return pd.Series(column.to_numpy()[rows], copy=False)
+        return pd.Series(column.values[rows], copy=False)
     return pd.Series(column.array.take(rows), dtype=column.dtype, copy=False)
 
 
@@ -167,6 +171,7 @@ def _taken(args: Sequence[Any], columns: Sequence[int], rows: Array) -> list[Any
     return [_rows_of(arg, rows) if i in columns else arg for i, arg in enumerate(args)]
 
 
+@lru_cache(maxsize=64)
 def _scattered(size: int, count: int, seed: int = 0) -> Array:
     """Up to `count` of so many rows, from all over them and out of order."""
     rows = np.linspace(0, size - 1, min(size, count)).astype(np.intp)
@@ -265,6 +270,6 @@ def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
 
 
 def _floats(values: Any) -> Array:
-    if values.ndim == 2 or isinstance(values.dtype, np.dtype):
-        return values.to_numpy(float)
+    if isinstance(array := values.values, np.ndarray):
+        return array.astype(float, copy=False)
     return values.to_numpy(float, na_value=np.nan)
