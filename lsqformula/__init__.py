@@ -18,7 +18,7 @@ from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.factoring import Factor, Solution, factor
 from lsqformula.api.fit import Fit, load, side_by_side
 from lsqformula.api.fits import Fits
-from lsqformula.api.settings import forward, holdout, kfold, leave_one_out, svr
+from lsqformula.api.settings import forward, holdout, kfold, leave_one_out, quantile, svr
 from lsqformula.errors import (
     DataError,
     FormulaError,
@@ -58,6 +58,7 @@ __all__ = [
     "kfold",
     "leave_one_out",
     "load",
+    "quantile",
     "select",
     "side_by_side",
     "svr",

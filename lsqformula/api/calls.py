@@ -51,7 +51,9 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
         For "cv": the least test error, or the largest penalty within one standard error of it.
     constraints : str or list of str, optional
         Such as ``["beds >= 0", "area + condo = 1"]``.
-    loss : {"squared", "absolute", "max", "huber"} or `svr`, optional
+    loss : {"squared", "absolute", "max", "huber"}, `quantile` or `svr`, optional
+    start : dict, optional
+        First guesses of named parameters. The right side is then a curve in those, as in R's `nls`.
     time : str, optional
         The column that orders the rows; by default a date index, else their order.
     panel : str or list of str, optional

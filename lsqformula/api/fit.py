@@ -142,7 +142,7 @@ class Fit:
     @property
     def sigma(self) -> float:
         """The square root of `ssr / df_resid`."""
-        return float(np.sqrt(self._model.require_covariance("sigma").sigma2))
+        return float(np.sqrt(self._model.require_sigma("sigma").sigma2))
 
     @property
     def rsquared(self) -> float:

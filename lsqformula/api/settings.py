@@ -3,7 +3,7 @@
 from typing import Any
 
 from lsqformula.errors import OptionError, non_negative, whole_number
-from lsqformula.estimators.losses import SupportVectors
+from lsqformula.estimators.losses import Quantile, SupportVectors
 from lsqformula.rows.forward import Forward
 from lsqformula.rows.given import GroupFolds, Labelled
 from lsqformula.rows.splits import Holdout, KFold, LeaveOneOut, Scheme
@@ -89,8 +89,22 @@ def forward(k: int = 5, *, gap: int = 0) -> Scheme:
     return Forward(whole_number(k, "k"), whole_number(gap, "gap", 0))
 
 
+def quantile(q: float) -> Quantile:
+    """Quantile regression, as a value for `loss=`: a share `q` of the rows lies below the fit.
+
+    Examples
+    --------
+    >>> fit = houses.lsq.fit("price ~ area", loss=lsq.quantile(0.9))
+    >>> round(float((fit.resid < 0).mean()), 2)
+    0.9
+    """
+    if not 0 < non_negative(q, "A quantile") < 1:
+        raise OptionError(f"A quantile lies between 0 and 1, such as 0.9, not {q!r}.")
+    return Quantile(float(q))
+
+
 def svr(*, epsilon: float = 0.1, C: float = 1.0) -> SupportVectors:
-    """Linear support vector regression, as a value for `loss=`. Needs scikit-learn.
+    """Linear support vector regression, as a value for `loss=`.
 
     It minimises ‖θ‖²/2 + C·Σ max(|r| - epsilon, 0), with the intercept free.
 

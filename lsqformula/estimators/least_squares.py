@@ -11,7 +11,7 @@ from lsqformula.formula.formula import Formula
 from lsqformula.formula.plans import plan
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.linalg.solve import Regression
-from lsqformula.solving import sandwich
+from lsqformula.solving import bootstrap, sandwich
 from lsqformula.solving.covariance import COV_TYPES, Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums
 from lsqformula.solving.problem import Problem
@@ -83,6 +83,10 @@ class Estimator(ABC):
         """Read the formula. `.` leaves out the `reserved` columns."""
         return plan(text, schema, scope, reserved)
 
+    def names(self, design: Design) -> list[str]:
+        """The coefficients that a fit of this design has."""
+        return design.all_names
+
     def among(self, designs: Callable[[], Iterable[Design]]) -> Self:
         """The estimator for one of several related fits, which have these designs between them."""
         return self
@@ -106,7 +110,7 @@ class LeastSquares(Estimator):
     storage = "absorbed"
     span_only = True
     ridge_weight = 0.0
-    cov_types = COV_TYPES
+    cov_types = (*COV_TYPES, "bootstrap")
 
     def fit(self, problem: Problem) -> Estimate:
         regression = problem.regression
@@ -116,6 +120,8 @@ class LeastSquares(Estimator):
         plain = Covariance.classical(estimate)
         if asked.kind == "nonrobust" or plain.df <= 0:
             return plain
+        if asked.kind == "bootstrap":
+            return bootstrap.least_squares(problem, estimate, asked)
         return sandwich.robust(problem, estimate, asked, plain)
 
 

@@ -14,6 +14,7 @@ from lsqformula.errors import OptionError, nearest, one_of, whole_number
 from lsqformula.estimators.constrained import Constrained
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.estimators.losses import Loss
+from lsqformula.estimators.nonlinear import Nonlinear
 from lsqformula.estimators.penalties import Penalised
 from lsqformula.estimators.smoothness import Smoothness, penalised_term
 from lsqformula.formula import learn
@@ -27,7 +28,7 @@ from lsqformula.rows.forward import Forward
 from lsqformula.rows.given import given_scheme
 from lsqformula.rows.rows import Rows, Selection, schema_of
 from lsqformula.rows.splits import KFold, Scheme
-from lsqformula.solving.covariance import COV_TYPES, StandardErrors
+from lsqformula.solving.covariance import StandardErrors
 
 
 class RowKeywords(TypedDict, total=False):
@@ -53,6 +54,7 @@ class Keywords(RowKeywords, total=False):
     standardize: bool | None
     constraints: str | Iterable[str] | None
     loss: Any
+    start: Mapping[str, float] | None
 
 
 class FitKeywords(Keywords, total=False):
@@ -62,7 +64,7 @@ class FitKeywords(Keywords, total=False):
 
 
 # The first of these that takes all the caller's keywords makes the estimator.
-ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss)
+ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss, Nonlinear)
 ESTIMATOR_KEYWORDS = frozenset(name for kind in ESTIMATORS for name in kind.keywords)
 # Values that ask for nothing, as None does.
 _IDLE: dict[str, tuple[Any, ...]] = {"ridge": (0,), "loss": ("squared",), "constraints": ([], ())}
@@ -131,9 +133,12 @@ class Options:
         estimator = _estimator(keywords)
         estimator.check(weighted=self.weights is not None)
         if self.errors.kind not in estimator.cov_types:
-            asked = "cluster=" if self.errors.cluster else f"cov_type={self.errors.kind!r}"
+            asked = (
+                "cluster=" if self.errors.kind == "cluster" else f"cov_type={self.errors.kind!r}"
+            )
+            other = ", or use cov_type='bootstrap'" * ("bootstrap" in estimator.cov_types)
             raise OptionError(
-                f"{asked} has no valid formula under {estimator.method}. Drop one of them."
+                f"{asked} has no valid formula under {estimator.method}. Drop one of them{other}."
             )
         return replace(self, estimator=estimator, keywords=keywords)
 
@@ -257,10 +262,10 @@ def _standard_errors(cov_type: Any, cluster: tuple[str, ...], maxlags: Any) -> S
             "errors, 'HC3' for those of R's sandwich, or give cluster=."
         )
     default = "cluster" if cluster else "nonrobust"
-    kind = default if cov_type is None else one_of(cov_type, "cov_type", COV_TYPES)
+    kind = default if cov_type is None else one_of(cov_type, "cov_type", LeastSquares.cov_types)
     if kind == "cluster" and not cluster:
         raise OptionError("cov_type='cluster' needs the column to cluster by. Give cluster=.")
-    if cluster and kind != "cluster":
+    if cluster and kind not in ("cluster", "bootstrap"):
         raise OptionError(
             f"cov_type={kind!r} takes the rows as independent, and cluster= does not. For "
             "clustered errors, which allow unequal variances too, give cluster= alone."

@@ -67,6 +67,8 @@ def _goodness(model: Model) -> list[str]:
     if covariance is None:
         lacking = f"Standard errors and tests have no valid formula under {model.method}."
         return [f"{text}.", lacking]
+    if not model.has_sigma:
+        return [f"{text}.", f"Standard errors: {covariance.kind}."]
     text += f", adjusted {number(model.rsquared_adj, 4)}."
     sigma = number(np.sqrt(covariance.sigma2))
     errors = f"Sigma {sigma} on {round(model.df_resid(), 1):,} degrees of freedom"

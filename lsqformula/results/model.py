@@ -55,10 +55,7 @@ class Model:
 
     def require_covariance(self, what: str) -> Covariance:
         if self.covariance is None:
-            raise UnavailableError(
-                f"{what} has no valid formula under {self.method}. Judge the model with cv=, or "
-                "fit by plain least squares."
-            )
+            raise self._no_formula(what)
         return self.covariance
 
     def require_unpenalised(self, what: str) -> None:
@@ -67,6 +64,29 @@ class Model:
                 f"{what} has no valid formula with s() or shrink() terms. Judge them by fit.edf, "
                 "fit.importance() or cv=."
             )
+
+    @property
+    def has_sigma(self) -> bool:
+        """Whether the errors have an estimated variance, as they do not under another loss."""
+        return self.covariance is not None and not (
+            self.method and np.isnan(self.covariance.sigma2)
+        )
+
+    def require_sigma(self, what: str) -> Covariance:
+        if not self.has_sigma:
+            raise self._no_formula(what)
+        return self.require_covariance(what)
+
+    def require_terms(self, what: str) -> None:
+        """For what leaves terms out of the fit, which a curve or a constraint does not allow."""
+        if self.estimate.details.keys() & {"linearised", "restricted"}:
+            raise self._no_formula(what)
+
+    def _no_formula(self, what: str) -> UnavailableError:
+        return UnavailableError(
+            f"{what} has no valid formula under {self.method}. Judge the model with cv=, or fit by "
+            "plain least squares."
+        )
 
     def fact(self, name: str, compute: Callable[[Problem], Any]) -> Any:
         """Something derived from the rows: computed on first use, and kept when they are gone."""
@@ -91,12 +111,15 @@ class Model:
             ).ssr[0]
             return bool(unexplained <= _SPANNED * self.estimate.sums.weight)
 
-        return design.intercept or design.absorbs_constant or bool(self.fact("has_constant", spans))
+        known = design.intercept or design.absorbs_constant or "linearised" in self.estimate.details
+        return known or bool(self.fact("has_constant", spans))
 
     @property
     def total_squares(self) -> float:
         """The target's sum of squares: about its mean, if a constant lies in the span."""
         constant, target = np.zeros(int(self.has_constant)), self.estimate.design.layout.targets[:1]
+        if "linearised" in self.estimate.details:  # whose offset is part of the fit
+            target = self.estimate.design.layout.targets[-1:]
 
         def total(problem: Problem) -> float:
             return float(problem.solve(constant, target, absorb=False).ssr[0])
@@ -137,11 +160,12 @@ class Model:
 
     @property
     def rsquared_adj(self) -> float:
-        df, df_total = self.df_resid("rsquared_adj"), self.estimate.sums.rows - self.has_constant
+        self.require_sigma("rsquared_adj")
+        df, df_total = self.df_resid(), self.estimate.sums.rows - self.has_constant
         return 1 - df_total / df * (1 - self.rsquared) if df else np.nan
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
-        self.require_covariance(what)
+        self.require_sigma(what)
         sums, rank = self.estimate.sums, self.estimate.parameters
         llf, aic, bic = likelihood(sums.ssr, sums.rows, rank, self.log_weights)
         return float(llf), float(aic), float(bic)
@@ -163,7 +187,9 @@ class Model:
     @property
     def tvalues(self) -> Array:
         with np.errstate(all="ignore"):
-            return self.theta / self.bse
+            values = self.theta / self.bse
+        values[list(self.estimate.pinned)] = np.nan
+        return values
 
     @cached_property
     def pvalues(self) -> Array:

@@ -69,6 +69,8 @@ def predict(
     asked = None
     if kind is not None or std_err:
         covariance = model.require_covariance("An interval" if kind else "A standard error")
+        if kind == "prediction":
+            model.require_sigma("A prediction interval")
         quantile = t_quantile(covariance.df, alpha) if kind else None
         asked = _Uncertainty(covariance, quantile, weight, bool(std_err))
     fallback = _for_every_row(model) if unseen == "mean" else None

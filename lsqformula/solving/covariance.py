@@ -64,7 +64,7 @@ class Covariance:
 
     kind: str
     df: float  # for t and F
-    sigma2: float
+    sigma2: float  # NaN under a loss other than squares
     meat: Meat
     unknown: Meat | None = None  # nonzero for whatever rests on rows where the formula fails
     reason: str = ""
@@ -98,7 +98,7 @@ class Covariance:
         listed, levels = root_loadings(estimate)
         size = np.abs(listed).max(axis=1, initial=1e-300)  # whose square might overflow
         errors = size * np.sqrt(self.variances(estimate, listed / size[:, None]))
-        errors[estimate.aliased] = np.nan
+        errors[estimate.aliased], errors[list(estimate.pinned)] = np.nan, 0.0
         if levels is not None:
             levels = np.sqrt(self.variances(estimate, levels, slice(None)))
         return Loadings(errors, levels)
