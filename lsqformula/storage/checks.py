@@ -1,10 +1,25 @@
 """Whether the parts of a loaded model agree, so that a bad file fails at once and not in use."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from lsqformula.formula.design import Design
+from lsqformula.data.dtypes import Kind
+from lsqformula.errors import LsqError
+from lsqformula.formula.design import Coding, Design
+from lsqformula.formula.evaluate import Table
+from lsqformula.formula.expression import (
+    Call,
+    Const,
+    children,
+    column_names,
+    is_number,
+    term_of,
+    walk,
+)
+from lsqformula.formula.terms import COUNTERS
 from lsqformula.linalg.solve import Regression
 from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation
@@ -31,13 +46,40 @@ def design(found: Design) -> None:
     check(found.absorbed is None or found.absorbed.is_category, "it absorbs no category")
     check(all(piece.codings for piece in found.pieces), "a term has no factors")
     for coding in found.categories:
-        check(coding.levels.is_unique, "a level is repeated")  # type: ignore[union-attr]
+        levels: Any = coding.levels
+        # `is_unique` would turn a million Arrow strings into Python's.
+        unique = levels.is_unique if levels.dtype.kind in "iu" else levels.nunique() == len(levels)
+        check(unique, "a level is repeated")
     for coding in found.codings:
         if coding.matrix is not None:
             _shape(coding.matrix, coding.width, coding.level_count, kinds="fiub")
         if coding.picks is not None or coding.levels is not None:
             _positions(coding.picks, coding.level_count if coding.indicators else np.inf)
         check(coding.fields is None or len(coding.fields) == coding.width, "a label is missing")
+    nodes = [*found.predictors, found.responses[0].node]
+    check(set(column_names(*found.predictors)) <= set(found.kinds), "a column has no kind")
+    check(all(is_number(node) for node in nodes if isinstance(node, Const)), "a term is no number")
+    for part in (part for node in nodes for part in walk(node) if isinstance(part, Call)):
+        term = term_of(part)
+        folded = all(isinstance(arg, Const) for arg in children(part))
+        check(not folded or part.function in COUNTERS or not term.name, "a term reads no column")
+    for coding in found.codings:
+        if coding.levels is None:
+            _columns(coding, found.kinds)
+
+
+def _columns(coding: Coding, kinds: Mapping[str, Kind]) -> None:
+    """Try plain arithmetic on a made-up row: it must give the columns that the coding takes."""
+    parts, names = list(walk(coding.node)), column_names(coding.node)
+    plain = all(term_of(part).compute for part in parts if isinstance(part, Call))
+    if not (plain and names and all(kinds[name] == "number" for name in names)):
+        return
+    try:
+        values = Table({name: pd.Series([1.0]) for name in names}, 1).rows().evaluate(coding.node)
+    except LsqError:  # such as for a row outside a spline's range
+        return
+    check(np.ndim(values) == 1 + (coding.picks is not None), "a term has the wrong columns")
+    check(max(coding.picked, default=0) < len(values), "a term has too few columns")
 
 
 def regression(found: Regression, columns: int, levels: int) -> None:
@@ -71,6 +113,7 @@ def _validation(found: Validation, width: int) -> None:
     check(folds, "it has no folds")
     for sums in found.train, found.test:
         _shape(sums, folds, len(Sums._fields), kinds="fiu")
+    check(np.isfinite([found.test[:, 0], found.tested, found.unseen]).all(), "a count is missing")
     _shape(found.theta, folds, width)
     _shape(found.spread, 3, width)
     for column in found.scores().values():

@@ -87,8 +87,10 @@ def load(path: Location, context: Mapping[str, Any], kind: Any = Model) -> Any:
                 f"version {VERSION} that this release reads. Upgrade lsqformula."
             )
         check(_is_intact(saved, text), "its checksum shows that it was altered")
-        content = version_1.migrate(saved["model"]) if saved["version"] == 1 else saved["model"]
-        record = ModelReader(context).value(content)
+        content, reader = saved["model"], ModelReader(context)
+        if saved["version"] == 1:
+            content = version_1.migrate(content, ModelWriter(), reader)
+        record = reader.value(content)
         check(isinstance(record, kind), "it holds something else")
     except ModelFileError:
         raise

@@ -14,16 +14,12 @@ import pandas as pd
 
 from lsqformula.errors import ModelFileError
 from lsqformula.formula.design import Coding, Design, Piece
-from lsqformula.formula.expression import column_names
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
-from lsqformula.results import fingerprints
 from lsqformula.results.model import Model
-from lsqformula.results.series.forecast import is_timed
-from lsqformula.results.series.history import history
 from lsqformula.solving.estimate import Estimate
-from lsqformula.storage import checks
+from lsqformula.storage import checks, time
 from lsqformula.storage.records import Reader, Saved, Writer
 from lsqformula.storage.values import check, read_index, write_index
 
@@ -32,15 +28,12 @@ T = TypeVar("T")
 
 def _without_rows(model: Model) -> Model:
     """The model as it is saved: with what it will need of its rows, and nothing of any one row."""
-    if timed := is_timed(model):
-        history(model)
-    if fingerprints.are_needed(model):
-        fingerprints.of_training(model)
+    model = time.for_saving(model)
     model = model.detached() if model.problem else model
     validation = model.validation
     if validation is not None and validation.by_row:
         validation = validation.pooled()  # its folds would give the rows away
-    return replace(model, validate=validation, calendar=model.calendar if timed else None)
+    return replace(model, validate=validation)
 
 
 def _coefficient_order(design: Design) -> Array:
@@ -88,11 +81,12 @@ class ModelWriter(Writer):
 
     def _design(self, design: Design) -> Saved:
         """Pieces share codings, and codings share levels. Each is written once, and numbered."""
-        for part in (*design.responses, *design.offsets, *design.codings):
+        factors = ((coding.name, coding.node) for coding in design.codings)
+        for name, node in (*design.responses, *design.offsets, *factors):
             try:
-                self.value(part.node)
+                self.value(node)
             except ModelFileError as error:
-                raise ModelFileError(f"The term {part.name} cannot be saved. {error}") from None
+                raise ModelFileError(f"The term {name} cannot be saved. {error}") from None
         fields_of = super().record
         levels = [coding.levels for coding in design.categories]
         numbers = {id(x): i for group in (levels, design.codings) for i, x in enumerate(group)}
@@ -142,7 +136,6 @@ class ModelReader(Reader):
         design = record(Design, saved, pieces=pieces)
         checks.design(design)
         check(design.names == names, "its terms do not match its names")
-        check(set(column_names(*design.predictors)) <= set(design.kinds), "a column has no kind")
         assert design.origin is not None
         shift, scale = design.origin
         as_codes = _coefficient_order(design) >= design.layout.dense

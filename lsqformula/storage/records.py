@@ -9,6 +9,7 @@ Reading only looks up names among those records, and checks each value against i
 """
 
 import dataclasses
+import inspect
 import sys
 import types
 from collections import abc
@@ -37,6 +38,7 @@ def _is_record(kind: Any) -> bool:
 
 @cache
 def _records(name: str) -> list[Any]:
+    """The records of this name, wherever they have moved to."""
     modules = [module for path, module in list(sys.modules.items()) if path.startswith(_MODULES)]
     return list({kind for module in modules if _is_record(kind := vars(module).get(name))})
 
@@ -53,6 +55,15 @@ def _fields(kind: Any) -> dict[str, tuple[Any, Any]]:
         for f in dataclasses.fields(kind)
         if f.init
     }
+
+
+def _kind_of(saved: Saved) -> Any:
+    """The record that was saved: of those with its name, the one that has most of its fields."""
+    kinds = _records(saved["record"])
+    check(kinds, f"{saved['record']!r} is no part of a model in this release")
+    if len(kinds) == 1:
+        return kinds[0]
+    return max(kinds, key=lambda kind: len(saved.keys() & inspect.signature(kind).parameters))
 
 
 def _is_default(value: Any, default: Any) -> bool:
@@ -75,13 +86,14 @@ class Writer:
     def record(self, record: Any, **written: Any) -> Saved:
         """A record, some of whose fields may be `written` already."""
         kind: Any = type(record)
-        if _records(kind.__name__) != [kind]:
-            raise TypeError(f"A saved record needs a name of its own, unlike {kind.__name__}.")
         values = {name: getattr(record, name) for name in _fields(kind) if name not in written}
         for name, value in values.items():
             if not _is_default(value, _fields(kind)[name][1]):
                 written[name] = self.value(value)
-        return {"record": kind.__name__, **written}
+        saved = {"record": kind.__name__, **written}
+        if _kind_of(saved) is not kind:
+            raise TypeError(f"Two records named {kind.__name__} cannot be told apart. Rename one.")
+        return saved
 
 
 class Reader:
@@ -94,9 +106,7 @@ class Reader:
         if isinstance(saved, dict) and "expression" in saved and len(saved) == 1:
             return read_node(saved["expression"], self._context)
         if isinstance(saved, dict) and "record" in saved:
-            kinds = _records(saved["record"])
-            check(len(kinds) == 1, f"{saved['record']!r} is no part of a model in this release")
-            return self.record(kinds[0], saved)
+            return self.record(_kind_of(saved), saved)
         return read_value(saved, self.value)
 
     def record(self, kind: type[T], saved: Saved, **read: Any) -> T:
@@ -121,7 +131,7 @@ def _is_of(value: Any, hint: Any) -> bool:
     if origin is Any or not isinstance(origin, type):
         return True
     if origin is float:
-        return isinstance(value, int | float)
+        return type(value) in (int, float)
     if not isinstance(value, origin) or (isinstance(value, str) and origin is not str):
         return False
     if not arguments or not isinstance(value, tuple | list | abc.Set | Mapping):

@@ -1,6 +1,6 @@
 """Format version 1, which release 0.1.0 wrote, rewritten as version 2.
 
-This is JSON to JSON. It imports nothing that could change what an old file means.
+The old layout of blocks is read from the file itself, never from today's tuning constants.
 """
 
 import math
@@ -9,21 +9,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.storage.values import check, read_value, write_value
+from lsqformula.storage import time
+from lsqformula.storage.records import Reader, Saved, Writer
+from lsqformula.storage.values import read_value, write_value
 
-Saved = dict[str, Any]
 # Release 0.1.0 absorbed its largest category from this many coefficients, and did not say which.
 _ABSORBED_WIDTH = 500
 
 
-def migrate(old: Saved) -> Saved:
+def migrate(old: Saved, writer: Writer, reader: Reader) -> Saved:
     """The content of a version 1 file, as version 2 would hold it."""
+    content = _model(old)
+    if old["calendar"] is None:
+        return content
+    # Its calendar must become today's clock, which takes more than renaming fields.
+    return writer.record(time.from_version_1(reader.value(content), *_time(old)))
+
+
+def _model(old: Saved) -> Saved:
     design, order = _design(old["design"])
     facts = {name: old[name] for name in ("has_constant", "total_squares", "log_weights")}
-    calendar = None
-    if old["calendar"] is not None:
-        calendar, time_facts = _time(old)
-        facts |= time_facts
     missing = _dict(old["missing"])
     return _record(
         "Model",
@@ -31,7 +36,6 @@ def migrate(old: Saved) -> Saved:
         estimate=_estimate(old["estimate"], design, order),
         covariance=old["covariance"] and _covariance(old["covariance"]),
         tally=_record("Tally", **_same(old, "rows", "zero_weight"), missing=missing),
-        calendar=calendar,
         validate=old["validation"] and _validation(old["validation"]),
         facts=_dict(facts.items()),
     )
@@ -174,26 +178,12 @@ def _validation(old: Saved) -> Saved:
 
 
 def _time(old: Saved) -> tuple[Saved, Saved]:
-    """The calendar, and the facts that forecasts need."""
-    calendar, past = old["calendar"], old["history"]
-    grid = calendar["grid"]
-    series = len(calendar["labels"]["values"])
-    check(series, "its calendar has no series")
-    new = _record(
-        "Calendar",
-        **_same(calendar, "time", "panel", "spacing", "widest_gap"),
-        grid=grid and _record("Grid", **dict(zip(("unit", "origin", "step"), grid))),
-        **{name: _index(calendar[name]) for name in ("labels", "first", "last")},
-        **{name: _array(calendar[name], int) for name in ("counts", "offsets")},
-    )
-    columns = {name: pd.Series(_values(values)).infer_objects() for name, values in past["columns"]}
-    history = _record(
-        "History",
-        length=max(map(len, columns.values()), default=0) // len(past["last"]["values"]),
-        columns=write_value(columns),
-        **{name: _index(past[name]) for name in ("labels", "last")},
-        counters=_array(past["counters"]),
-        month_ends=past["month_ends"],
-    )
-    prints = _dict((name, _array(values)) for name, values in old.get("fingerprints", ()))
-    return new, {"history": history, "fingerprints": prints}
+    """The fields of the calendar and of the history, as pandas and NumPy values."""
+    calendar, past = dict(old["calendar"]), dict(old["history"])
+    calendar |= {name: _values(calendar[name]) for name in ("labels", "first", "last")}
+    calendar |= {name: _numbers(calendar[name], int) for name in ("counts", "offsets")}
+    past |= {name: _values(past[name]) for name in ("labels", "last")}
+    past["columns"] = {name: pd.Series(_values(v)).infer_objects() for name, v in past["columns"]}
+    past["counters"] = _numbers(past["counters"])
+    past["fingerprints"] = {name: _numbers(v) for name, v in old.get("fingerprints", ())}
+    return calendar, past
