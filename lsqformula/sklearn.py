@@ -11,6 +11,7 @@ from lsqformula.api.accessor import Accessor
 from lsqformula.errors import DataError, FormulaError, require
 from lsqformula.formula import parse as parser
 from lsqformula.formula import syntax
+from lsqformula.formula.expression import Column
 
 _base = require("sklearn.base", "sklearn")
 _metrics = require("sklearn.metrics", "sklearn")
@@ -24,16 +25,20 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
     ----------
     formula : str
         `y`, if it is given, stands for the left side, which may then be left out.
-    weights, ridge, constraints, loss, time, panel, missing, context
+    unseen : {"mean", "raise", "nan"}
+        As for `Fit.predict`. The default scores every row of a fold, whatever its levels.
+    weights, freq_weights, cov_type, cluster, maxlags, cv, time, panel, step, missing, context
+        As for `lsq.fit`. Name columns, since an array would not follow the rows into folds.
+    lasso, ridge, standardize, rule, constraints, loss
         As for `lsq.fit`.
-    unseen : {"raise", "nan"}
-        As for `Fit.predict`.
 
     Attributes
     ----------
     fit_ : Fit
+        Its `theta` has every coefficient, by name.
     coef_ : array
-        The coefficients other than the intercept.
+        A coefficient for each column of X, so that `X @ coef_ + intercept_` is the prediction. It
+        exists only if each term is a column of numbers.
     intercept_ : float
 
     Examples
@@ -48,23 +53,34 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         self,
         formula: str = "~ .",
         *,
+        unseen: str = "mean",
         weights: str | None = None,
-        ridge: float | None = None,
+        freq_weights: str | None = None,
+        cov_type: str | None = None,
+        cluster: Any = None,
+        maxlags: int | None = None,
+        cv: Any = None,
+        time: str | None = None,
+        panel: Any = None,
+        step: Any = None,
+        missing: str = "drop",
+        context: Mapping[str, Any] | None = None,
+        lasso: float | str | None = None,
+        ridge: float | str | None = None,
+        standardize: bool | None = None,
+        rule: str | None = None,
         constraints: str | Iterable[str] | None = None,
         loss: Any = None,
-        time: str | None = None,
-        panel: str | None = None,
-        missing: str = "drop",
-        unseen: str = "raise",
-        context: Mapping[str, Any] | None = None,
     ) -> None:
-        self.formula, self.weights, self.ridge = formula, weights, ridge
-        self.constraints, self.loss, self.time, self.panel = constraints, loss, time, panel
-        self.missing, self.unseen, self.context = missing, unseen, context
+        # scikit-learn finds the parameters in the signature, and wants each kept as it is.
+        for name, value in dict(locals()).items():
+            if value is not self:
+                setattr(self, name, value)
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "FormulaRegressor":
         """Fit on a frame. Without `y`, the frame holds the response."""
-        frame, options = _frame(X), self.get_params(deep=False)
+        frame, given = _frame(X), self.get_params(deep=False)
+        options = {name: value for name, value in given.items() if value is not None}
         formula = options.pop("formula")
         del options["unseen"]
         self.n_features_in_ = frame.shape[1]
@@ -73,14 +89,34 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
             if self.weights is not None:
                 raise DataError("Both weights= and sample_weight were given. Keep one.")
             options["weights"] = np.asarray(sample_weight)
+        left, tilde, _ = formula.partition("~")
+        if tilde and left.strip() and len(parser.parse(f"{left} ~ 1").responses) > 1:
+            raise FormulaError("FormulaRegressor takes one response. Use one estimator for each.")
         if y is not None:
             formula, frame = self._with_response(formula, frame, np.ravel(y))
-        if len(parser.parse(formula).responses) > 1:
-            raise FormulaError("FormulaRegressor takes one response. Use one estimator for each.")
         self.fit_ = calls.fit(formula, frame, **options)
-        self.coef_ = self.fit_.theta.drop("Intercept", errors="ignore").to_numpy()
         self.intercept_ = float(self.fit_.theta.get("Intercept", 0.0))
         return self
+
+    @property
+    def coef_(self) -> Any:
+        """A coefficient for each column of X: 0 for one that is left out, or aliased."""
+        _validation.check_is_fitted(self, "fit_")
+        design, theta, slopes = self.fit_._model.estimate.design, self.fit_.theta, {}
+        others = [offset.name for offset in design.offsets]
+        for piece in design.pieces:
+            coding, *further = piece.codings
+            column = coding.node.name if isinstance(coding.node, Column) else ""
+            if not further and coding.levels is None and design.kinds.get(column) == "number":
+                slopes[column] = np.nan_to_num(theta[coding.name]) * piece.scale
+            else:
+                others.append(piece.term)
+        if others:  # an AttributeError, as scikit-learn asks with hasattr
+            raise AttributeError(
+                f"coef_ has a coefficient for each column of X, but the term {others[0]} is not a "
+                "column of numbers. Read .fit_.theta instead."
+            )
+        return np.array([slopes.get(name, 0.0) for name in self.feature_names_in_])
 
     def _with_response(self, formula: str, frame: pd.DataFrame, y: Any) -> tuple[str, pd.DataFrame]:
         if len(y) != len(frame):
@@ -89,7 +125,7 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
             )
         left, _, right = formula.partition("~") if "~" in formula else ("", "", formula)
         formula = formula if left.strip() else f"`(y)` ~ {right.strip()}"
-        name, tree = parser.parse(formula).responses[0]
+        name, tree = parser.parse(f"{formula.partition('~')[0]} ~ 1").responses[0]
         if syntax.dotted(tree) == name:
             frame = frame.copy(deep=False)
             frame[name] = y

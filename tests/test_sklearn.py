@@ -1,0 +1,47 @@
+import inspect
+
+import numpy as np
+import pytest
+from references import close
+from sklearn.base import clone
+from sklearn.feature_selection import SelectFromModel
+from sklearn.model_selection import GroupKFold, cross_val_predict
+
+import lsqformula as lsq
+from lsqformula.fitting.options import FitKeywords
+from lsqformula.sklearn import FormulaRegressor
+
+NUMBERS = ["x", "z", "w", "k"]
+
+
+@pytest.mark.filterwarnings("ignore:Aliased")
+@pytest.mark.parametrize("formula", ["~ .", "~ k + x", "y ~ 0 + z + 2:x", "~ `lot size` + x + z"])
+def test_coef_has_an_entry_for_each_column_in_the_frames_order(frame, formula):
+    X = frame[NUMBERS].assign(**{"lot size": frame["x"] + frame["z"]})
+    model = FormulaRegressor(formula).fit(X, frame["y"])
+    close(X.to_numpy() @ model.coef_ + model.intercept_, model.predict(X))
+
+
+@pytest.mark.parametrize("term", ["g", "C(k)", "x:z", "log(z)", "offset(w)"])
+def test_there_is_no_coef_where_it_would_mislead(frame, term):
+    model = FormulaRegressor(f"y ~ x + {term}")
+    assert not hasattr(model, "coef_")
+    with pytest.raises(AttributeError, match=r"fit_\.theta"):
+        model.fit(frame).coef_  # noqa: B018
+
+
+def test_scikit_learn_chooses_the_right_columns(frame):
+    chooser = SelectFromModel(FormulaRegressor("~ z + x"), max_features=1, threshold=-np.inf)
+    assert list(chooser.fit(frame[["x", "z"]], 10 * frame["x"]).get_feature_names_out()) == ["x"]
+
+
+def test_a_fold_with_an_unseen_level_is_scored(frame):
+    model, folds = FormulaRegressor("~ x + g"), GroupKFold(3)
+    predicted = cross_val_predict(model, frame[["x", "g"]], frame["y"], groups=frame["g"], cv=folds)
+    close(predicted, frame.lsq.fit("y ~ x + g", cv="g").cv.predictions)
+    with pytest.raises(lsq.DataError, match="did not see"):
+        clone(model).set_params(unseen="raise").fit(frame, frame["y"]).predict(frame.assign(g="d"))
+
+
+def test_it_takes_every_option_of_fit():
+    assert set(FitKeywords.__annotations__) <= set(inspect.signature(FormulaRegressor).parameters)
