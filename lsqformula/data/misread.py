@@ -35,7 +35,10 @@ _CODE = re.compile(r"\d+(-\d+)?")
 _SAMPLE = 500
 _SIZEABLE = 30
 _MANY_NUMBERS = 8  # more than the unlabelled points of a rating scale
-_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
+# Invisible characters, terminal colours, HTML, Markdown's bold, and a full stop at the end.
+_STRAY = re.compile(
+    r"\x1b\[[\d;]*m|[\x00-\x1f\xad\u200b-\u200f\u2060\ufeff]|</?[a-z]+\s?/?>|&nbsp;|^\*\*(.+)\*\*$|\.$"
+)
 
 
 def _folded(value: object) -> str:
@@ -137,7 +140,7 @@ def check_spellings(levels: pd.Index, name: str, term: str) -> None:
     if twins := _twins(levels, _letters):
         shown = map(ascii if _folded(twins[0]) != _folded(twins[1]) else repr, twins)
         raise DataError(
-            f"Levels of {name!r} differ only by case, spaces or Unicode form: "
+            f"Levels of {name!r} differ only by case, spaces, stray marks or Unicode form: "
             f"{' and '.join(shown)}. To merge them, clean the column, as with "
             ".str.normalize('NFKC').str.strip().str.lower(). To keep them apart, write "
             f"C({term}) or use the category dtype."
@@ -145,10 +148,11 @@ def check_spellings(levels: pd.Index, name: str, term: str) -> None:
 
 
 def _letters(value: object) -> str:
-    """Text without its case, its spaces, or its choice among equal Unicode characters."""
+    """Text without its case, spaces, stray marks, or choice among equal Unicode characters."""
     text = str(value)
-    if not text.isascii():
-        text = _INVISIBLE.sub("", unicodedata.normalize("NFKD", text))
+    if not text.isalnum() or not text.isascii():
+        text = unicodedata.normalize("NFKD", text).strip()
+        text = _STRAY.sub(r"\1", text) or text
     return "".join(text.casefold().split())
 
 

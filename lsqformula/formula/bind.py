@@ -1,4 +1,4 @@
-"""Names to meanings, once: each becomes a column, a copied constant or a function."""
+"""Text to a `Formula`: each name becomes a column, a copied constant or a function."""
 
 import ast
 import builtins
@@ -32,11 +32,11 @@ from lsqformula.formula.expression import (
     Node,
     call,
     calls,
+    check_inner,
     children,
     column_names,
     constant,
     describe,
-    folded,
     is_foreign,
     learns,
     plain,
@@ -44,37 +44,16 @@ from lsqformula.formula.expression import (
     walk,
 )
 from lsqformula.formula.parse import Product
-from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, dates, labels, stateful
+from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, dates
 from lsqformula.parallel import cached_property
 
-_DEFAULTS: dict[str, Any] = {
-    "np": np,
-    "numpy": np,
-    "pd": pd,
-    "TRUE": True,
-    "FALSE": False,
-    "T": True,
-    "F": False,
-    "NULL": None,
-    "Inf": np.inf,
-    "pi": np.pi,
-    **dict.fromkeys(("NA", "NA_real_", "NA_integer_", "NA_character_"), np.nan),
-    **{name: TRANSFORMS[name] for name in ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")},
+_DEFAULTS: dict[str, Any] = {"np": np, "numpy": np, "pd": pd, **syntax.CONSTANTS}
+_DEFAULTS |= {
+    key: TRANSFORMS[key] for key in ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")
 }
 # Ordinary names that a caller's scope would not be expected to override in a formula.
 _BUILTINS = {"range", "list", "tuple", "dict", "len", "sorted", "sum", "zip"}
 _BUILTINS |= {"int", "float", "str", "bool"}
-# `from math import log` should not displace the built-in log.
-_LIBRARIES = (
-    "numpy",
-    "pandas",
-    "math",
-    "builtins",
-    "formulaic",
-    "patsy",
-    "statistics",
-    "lsqformula",
-)
 _ABSENT = object()
 _MAYBE_DATES = (str, datetime.date, *SEQUENCES)
 _REMEMBERED_FORMULAS = 128
@@ -100,12 +79,6 @@ def _signature(function: Callable[..., Any], skip: bool) -> inspect.Signature:
     return inspect.Signature(list(inspect.signature(function).parameters.values())[skip:])
 
 
-def _check_inner(args: Sequence[Node]) -> None:
-    for term in map(term_of, args):
-        if term.outermost:
-            raise FormulaError(f"{term.name}() must be the outermost call of its factor.")
-
-
 class Binder:
     """Turns syntax trees into nodes, against one frame and one scope."""
 
@@ -125,7 +98,7 @@ class Binder:
         """The node for a call of a built-in function, by a name that users type."""
         term = TYPED[name]
         marks = ("C",) if term.categories else ()
-        _check_inner([a for a in (*args, *options.values()) if term_of(a).name not in marks])
+        check_inner([a for a in (*args, *options.values()) if term_of(a).name not in marks])
         make = term.typed[name] if term.typed else term.learn
         assert make
         signature = _signature(make, skip=bool(term.typed))
@@ -139,27 +112,10 @@ class Binder:
         if not term.typed:
             bound.apply_defaults()
             return call(term.name, *bound.arguments.values())
-        given = (plain(arg) for arg in args if isinstance(arg, Const))
-        if not (term.outermost or term.categories) and any(
-            isinstance(value, _MAYBE_DATES) for value in given
-        ):
+        dated = any(isinstance(plain(a), _MAYBE_DATES) for a in args if isinstance(a, Const))
+        if dated and not (term.outermost or term.categories):
             args = tuple(dates.with_dates(self.data, args))
         return make(self.data, *args, **options)
-
-    def foreign(self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]) -> Node:
-        self.runs_code = True
-        if str(getattr(function.value, "__module__", "")).startswith("numpy"):
-            # NumPy would read a span as a count of whatever unit pandas stored it in.
-            args = [call("positive", a) if self._is_span(a) else a for a in args]
-        _check_inner([*args, *options.values()])
-        args = [labels.as_fitted(self.data, arg) for arg in args]
-        keywords = [(key, labels.as_fitted(self.data, arg)) for key, arg in options.items()]
-        node = Call(function, tuple(args), tuple(keywords))
-        has_state = args and getattr(function.value, "__is_stateful_transform__", False)
-        return stateful.unlearned(node) if has_state else folded(node)
-
-    def _is_span(self, node: Node) -> bool:
-        return not isinstance(node, Const) and self.data.kind(node) == "span"
 
     def factor(self, expression: syntax.Expression) -> Named:
         """A whole factor, response or effect. Its errors name it."""
@@ -185,6 +141,7 @@ class Binder:
         return Named(name, node)
 
     def bind(self, tree: ast.expr) -> Node:
+        """The node for any part of a factor."""
         if isinstance(tree, ast.Constant):
             return constant(tree.value)
         if (name := syntax.dotted(tree)) in self.parameters:
@@ -193,54 +150,29 @@ class Binder:
             return Column(str(name))
         if isinstance(tree, ast.Name):
             return constant(self.lookup(tree.id), tree.id)
-        if isinstance(tree, ast.Call) and self._is_plain(tree):
-            return self._call(tree)
+        if isinstance(tree, ast.Call):
+            starred = any(isinstance(arg, ast.Starred) for arg in tree.args)
+            if not starred and all(keyword.arg for keyword in tree.keywords):
+                return self._call(tree)
         if isinstance(tree, ast.Attribute):
-            if name and not self._knows(name.partition(".")[0]):
-                self.schema.require(name)
+            root = name and name.partition(".")[0]
+            if root and root not in self.schema.columns and self._scoped(root) is _ABSENT:
+                self.schema.require(str(name))
             return methods.attribute(self, tree)
-        return self._operator(tree) or methods.snippet(self, tree)
-
-    def _knows(self, name: str) -> bool:
-        return name in self.schema.columns or self._scoped(name) is not _ABSENT
+        if not (operator := syntax.as_call(tree)):
+            return methods.snippet(self, tree)
+        for name in map(syntax.dotted, operator[1]) if isinstance(tree, ast.BinOp) else ():
+            if name in ("T", "F") and name not in self.scope and name not in self.parameters:
+                self.schema.require(name)  # in arithmetic it is a column, not R's TRUE or FALSE
+        return self.apply(operator[0], *map(self.bind, operator[1]))
 
     def lookup(self, name: str) -> Any:
+        """The value of a name that is no column."""
         if (value := self._scoped(name)) is not _ABSENT:
             return value
         if name in _BUILTINS:
             return getattr(builtins, name)
         return self.schema.require(name)
-
-    def _operator(self, tree: ast.expr) -> Node | None:
-        def apply(symbol: ast.AST, *args: Node) -> Node:
-            name = syntax.OPERATORS.get(type(symbol))
-            if name is None:
-                raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
-            return self.apply(name, *args)
-
-        if isinstance(tree, ast.BinOp):
-            return apply(tree.op, self.bind(tree.left), self.bind(tree.right))
-        if isinstance(tree, ast.UnaryOp):
-            return apply(tree.op, self.bind(tree.operand))
-        if isinstance(tree, ast.IfExp):
-            parts = tuple(map(self.bind, (tree.test, tree.body, tree.orelse)))
-            return self.apply("ifelse", *parts)
-        if isinstance(tree, ast.Compare):
-            sides = [self.bind(side) for side in (tree.left, *tree.comparators)]
-            symbol: ast.AST = ast.And()
-            tests = [apply(op, a, b) for op, a, b in zip(tree.ops, sides, sides[1:])]
-        elif isinstance(tree, ast.BoolOp):
-            symbol, tests = tree.op, [self.bind(value) for value in tree.values]
-        else:
-            return None
-        while len(tests) > 1:
-            tests[:2] = [apply(symbol, *tests[:2])]
-        return tests[0]
-
-    @staticmethod
-    def _is_plain(tree: ast.Call) -> bool:
-        starred = any(isinstance(arg, ast.Starred) for arg in tree.args)
-        return not starred and all(keyword.arg for keyword in tree.keywords)
 
     def _call(self, tree: ast.Call) -> Node:
         name = syntax.dotted(tree.func)
@@ -248,7 +180,7 @@ class Binder:
         args = [self.bind(arg) for arg in tree.args]
         options = {str(k.arg): self.bind(k.value) for k in tree.keywords}
         if function is not None:
-            return self.foreign(Foreign(name, function), args, options)
+            return methods.foreign(self, Foreign(name, function), args, options)
         if built_in == "Q":
             if len(args) != 1 or not isinstance(args[0], Const):
                 raise FormulaError("Q() takes a column's name in quotes.")
@@ -272,11 +204,10 @@ class Binder:
             return f"np.{path[0]}", None
         for attribute in path:
             value = getattr(value, attribute, None)
-        home = "numpy" if isinstance(value, np.ufunc) else getattr(value, "__module__", None)
         built_in = name in TYPED or name == "Q"
-        if callable(value) and not (built_in and str(home).startswith(_LIBRARIES)):
+        if callable(value) and not (built_in and methods.is_namesake(name, value)):
             return None, value
-        if home == "numpy" and f"np.{name}" in TYPED:
+        if f"np.{name}" in TYPED and value is getattr(np, name):
             return f"np.{name}", None
         if built_in:
             return name, None
@@ -353,6 +284,7 @@ class Formula:
         return bool(self.terms) and not self.terms[0].factors
 
     def with_terms(self, terms: Collection[Product], formula: str) -> "Formula":
+        """The same with only some of its terms, under a new text."""
         return replace(self, text=formula, terms=tuple(t for t in self.terms if t in terms))
 
 

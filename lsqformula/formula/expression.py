@@ -6,7 +6,7 @@ Nodes are tuples, so equal expressions share their cached values.
 import copy
 import datetime
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeGuard, Union
 
 import numpy as np
@@ -137,6 +137,13 @@ def at_most(position: int, limit: int) -> Callable[[Call], bool]:
         return isinstance(size, int) and 0 <= size <= limit
 
     return check
+
+
+def check_inner(args: Iterable[Node]) -> None:
+    """Refuse to compute anything from a call that says how a whole factor is used."""
+    for term in map(term_of, args):
+        if term.outermost:
+            raise FormulaError(f"{term.name}() must be the outermost call of its factor.")
 
 
 def numeric(function: str, *args: Node) -> Node:

@@ -1,10 +1,13 @@
-"""Python and pandas code in a factor.
+"""The caller's functions, and Python and pandas code, in a factor.
 
 Built-in terms stand in for the common methods of a column, so that they are learned and saved.
 The rest is handed to Python as a `Snippet`.
 """
 
 import ast
+import builtins
+import math
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +16,19 @@ import pandas as pd
 
 from lsqformula.data.dtypes import LABELS
 from lsqformula.formula import syntax
-from lsqformula.formula.expression import Const, Foreign, Node, constant, numeric, plain
-from lsqformula.formula.terms import TYPED
+from lsqformula.formula.expression import (
+    Call,
+    Const,
+    Foreign,
+    Node,
+    call,
+    check_inner,
+    constant,
+    folded,
+    numeric,
+    plain,
+)
+from lsqformula.formula.terms import TYPED, labels, stateful
 
 if TYPE_CHECKING:
     from lsqformula.formula.bind import Binder
@@ -52,6 +66,33 @@ def _under_dt(tree: ast.expr) -> ast.expr | None:
 
 def _is_dt_attribute(name: str) -> bool:
     return f"dt.{name}" in TYPED and name not in _DT_METHODS
+
+
+def foreign(
+    binder: "Binder", function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
+) -> Node:
+    """The node for a call of code that the package does not interpret."""
+    binder.runs_code, data = True, binder.data
+    check_inner([*args, *options.values()])
+    if str(getattr(function.value, "__module__", "")).startswith("numpy"):
+        # NumPy would read a span as a count of whatever unit pandas stored it in.
+        spans = [not isinstance(arg, Const) and data.kind(arg) == "span" for arg in args]
+        args = [call("positive", arg) if span else arg for arg, span in zip(args, spans)]
+    keywords = tuple((key, labels.as_fitted(data, arg)) for key, arg in options.items())
+    node = Call(function, tuple(labels.as_fitted(data, arg) for arg in args), keywords)
+    has_state = args and getattr(function.value, "__is_stateful_transform__", False)
+    return stateful.unlearned(node) if has_state else folded(node)
+
+
+def is_namesake(name: str, function: Any) -> bool:
+    """Whether the caller has merely imported a library's version of a built-in function.
+
+    `from math import log` should not displace the built-in log, but any other function does.
+    """
+    if any(getattr(module, name, None) is function for module in (np, math, builtins, statistics)):
+        return True
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package in ("formulaic", "patsy", "lsqformula") or function in (pd.isna, pd.notna)
 
 
 def attribute(binder: "Binder", tree: ast.Attribute) -> Node:
@@ -142,4 +183,4 @@ def snippet(binder: "Binder", tree: ast.expr) -> Node:
 
     source = ast.unparse(ast.fix_missing_locations(rewrite(tree, top=True)))
     snippet = Snippet(source, [f"_{i}" for i in range(len(parts))], _fills(tree))
-    return binder.foreign(Foreign(None, snippet, source), parts, {})
+    return foreign(binder, Foreign(None, snippet, source), parts, {})

@@ -60,7 +60,7 @@ def as_text(formula: Any) -> str:
     """A formula's text, or text that means the same as a `formulaic.Formula`."""
     if isinstance(formula, str):
         return formula
-    sides = [getattr(formula, side, None) for side in ("lhs", "rhs")]
+    sides: list[Any] = [getattr(formula, side, None) for side in ("lhs", "rhs")]
     if not all(isinstance(side, SimpleFormula) for side in sides):
         raise FormulaError(
             "The formula must be text such as 'y ~ x', or a formulaic.Formula of that form, not "

@@ -2,6 +2,7 @@
 
 import ast
 import keyword
+import math
 import re
 from functools import lru_cache, reduce
 from typing import NamedTuple
@@ -36,7 +37,15 @@ _TIGHT = {"_lsq_in_": ast.In(), "_lsq_mod_": ast.Mod(), "_lsq_div_": ast.FloorDi
 _SYMBOLS = {symbol: f" @ {mark} @ " for symbol, mark in zip(("%in%", "%%", "%/%"), _TIGHT)}
 _SYMBOLS |= {"^": "**", "!": " not ", "&": " and ", "&&": " and ", "|": " or ", "||": " or "}
 _ALIAS = re.compile(r"_lsq\d+_|\b\w+=")
-OPERATORS: dict[type, str] = {
+CONSTANTS: dict[str, float | None] = {
+    **dict.fromkeys(("TRUE", "T"), True),
+    **dict.fromkeys(("FALSE", "F"), False),
+    **dict.fromkeys(("NA", "NA_real_", "NA_integer_", "NA_character_"), math.nan),
+    "NULL": None,
+    "Inf": math.inf,
+    "pi": math.pi,
+}
+_OPERATORS: dict[type, str] = {
     ast.Add: "np.add",
     ast.Sub: "np.subtract",
     ast.Mult: "np.multiply",
@@ -261,6 +270,28 @@ class _Tightened(ast.NodeTransformer):
         if bare and isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mult | ast.Div):
             return ast.copy_location(ast.BinOp(left.left, left.op, apply(left.right)), node)
         return ast.copy_location(apply(left), node)
+
+
+def as_call(tree: ast.expr) -> tuple[str, list[ast.expr]] | None:
+    """An operator as the name of a built-in function and its arguments."""
+    symbol: ast.AST
+    match tree:
+        case ast.IfExp(test, yes, no):
+            return "ifelse", [test, yes, no]
+        case ast.BinOp(left, symbol, right) | ast.Compare(left, [symbol], [right]):
+            args = [left, right]
+        case ast.UnaryOp(symbol, operand):
+            args = [operand]
+        case ast.Compare(left, [first, *later], [middle, *rest]):  # a < b < c
+            symbol = ast.And()
+            args = [ast.Compare(left, [first], [middle]), ast.Compare(middle, later, rest)]
+        case ast.BoolOp(symbol, [*earlier, last]):
+            args = [ast.BoolOp(tree.op, earlier) if earlier[1:] else earlier[0], last]
+        case _:
+            return None
+    if type(symbol) not in _OPERATORS:
+        raise FormulaError(f"The operator {type(symbol).__name__} is not supported.")
+    return _OPERATORS[type(symbol)], args
 
 
 def dotted(tree: ast.expr) -> str | None:

@@ -309,13 +309,24 @@ def test_badly_read_files_name_the_cause(text, words):
         pd.read_csv(io.StringIO(text)).lsq.fit("price ~ area")
 
 
-@pytest.mark.parametrize("other", ["Malm\u00f6 ", "MALM\u00d6", "Malmo\u0308", "Malm\u00f6\u200b"])
+@pytest.mark.parametrize(
+    "other",
+    [
+        *("Malm\u00f6 ", "MALM\u00d6", "Malmo\u0308", "Malm\u00f6\u200b", "\uff2cund"),
+        *("Lund.", "Lund\x00", "<b>Lund</b>&nbsp;", "**Lund**", "\x1b[32mLund\x1b[0m"),
+    ],
+)
 def test_bare_text_with_two_spellings_of_a_level(frame, other):
     frame["city"] = ["Lund", "Malm\u00f6"] * 199 + ["Lund", other]
     with pytest.raises(lsq.DataError, match=r"'city' differ only.*strip.*C\(city\)"):
         frame.lsq.fit("y ~ city")
     assert frame.lsq.fit("y ~ C(city)").rank == 3
     assert frame.astype({"city": "category"}).lsq.fit("y ~ city").rank == 3
+
+
+def test_levels_that_differ_by_a_sign_are_distinct(frame):
+    grades = ["A", "A+", "A-", "A*", "A**", "<A>", "C", "C++", "C#", "Malmo", "Malm\u00f6"]
+    assert frame.assign(grade=np.resize(grades, 400)).lsq.fit("y ~ grade").rank == len(grades)
 
 
 def test_numbers_with_value_labels_as_read_from_stata(tmp_path):

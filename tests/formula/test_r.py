@@ -80,6 +80,7 @@ def test_random_formulas_are_as_in_r_or_differ_as_listed():
         ("(1 + x):g", "Write the one you mean"),
         ("x + (1 | g)", r"shrink\(g\)"),
         ("x + z > 0", r"inside I\(\)"),
+        ("I(x * T)", "No column 'T'"),
         ("-x + z", r"I\(-x\)"),
         ("(x + z", "no partner"),
         ("log(x", "no partner"),

@@ -1,6 +1,7 @@
 """The caller's own functions, and formulaic's objects."""
 
 import json
+import math
 import warnings
 
 import formulaic
@@ -95,6 +96,21 @@ def test_a_function_of_other_rows_that_each_partition_hides(frame, since):
         lsq.fit("y ~ x:since(year)", lambda: parts)
     with pytest.raises(lsq.DataError, match=r"since\(year\).*depends on the other rows"):
         parts[0].lsq.fit("y ~ x:since(year)").predict(parts[1])
+
+
+def test_any_function_but_a_librarys_namesake_displaces_a_built_in(frame):
+    def of_module(name):
+        function = lambda z: np.log10(z)  # noqa: E731
+        function.__module__ = name
+        return function
+
+    for log in (np.log10, np.vectorize(math.log10), of_module("mathutils")):
+        close(
+            frame.lsq.design("y ~ 0 + log(z)", context={"log": log})[1].iloc[:, 0],
+            np.log10(frame.z),
+        )
+    names = frame.lsq.design("y ~ cut(z, bins=[0, 3, 9])", context={"cut": pd.cut})[1].columns
+    assert names[1].endswith("[T.(3, 9]]")
 
 
 def test_a_fit_leaves_the_warning_filters_alone(frame, small_blocks):
