@@ -29,7 +29,7 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         As for `Fit.predict`. The default scores every row of a fold, whatever its levels.
     weights, freq_weights, cov_type, cluster, maxlags, cv, time, panel, step, missing, context
         As for `lsq.fit`. Name columns, since an array would not follow the rows into folds.
-    lasso, ridge, standardize, rule, constraints, loss
+    lasso, ridge, standardize, rule, constraints, loss, start, errors
         As for `lsq.fit`.
 
     Attributes
@@ -71,6 +71,8 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         rule: str | None = None,
         constraints: str | Iterable[str] | None = None,
         loss: Any = None,
+        start: Mapping[str, float] | None = None,
+        errors: Any = None,
     ) -> None:
         # scikit-learn finds the parameters in the signature, and wants each kept as it is.
         for name, value in dict(locals()).items():
@@ -103,7 +105,7 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         """A coefficient for each column of X: 0 for one that is left out, or aliased."""
         _validation.check_is_fitted(self, "fit_")
         design, theta, slopes = self.fit_._model.estimate.design, self.fit_.theta, {}
-        others = [offset.name for offset in design.offsets]
+        others = [offset.name for offset in design.offsets] + ["errors="] * bool(self.errors)
         for piece in design.pieces:
             coding, *further = piece.codings
             column = coding.node.name if isinstance(coding.node, Column) else ""
@@ -113,8 +115,8 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
                 others.append(piece.term)
         if others:  # an AttributeError, as scikit-learn asks with hasattr
             raise AttributeError(
-                f"coef_ has a coefficient for each column of X, but the term {others[0]} is not a "
-                "column of numbers. Read .fit_.theta instead."
+                f"coef_ has a coefficient for each column of X, but {others[0]} is not a column "
+                "of numbers. Read .fit_.theta instead."
             )
         return np.array([slopes.get(name, 0.0) for name in self.feature_names_in_])
 

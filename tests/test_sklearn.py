@@ -43,5 +43,12 @@ def test_a_fold_with_an_unseen_level_is_scored(frame):
         clone(model).set_params(unseen="raise").fit(frame, frame["y"]).predict(frame.assign(g="d"))
 
 
+def test_a_nonlinear_formula(frame):
+    X, y = frame[["z"]], 3 * frame["z"] / (2 + frame["z"])
+    model = FormulaRegressor("~ top * z / (half + z)", start={"top": 1, "half": 1}).fit(X, y)
+    close(model.predict(X), y, 1e-7)
+    assert not hasattr(model, "coef_")
+
+
 def test_it_takes_every_option_of_fit():
     assert set(FitKeywords.__annotations__) <= set(inspect.signature(FormulaRegressor).parameters)

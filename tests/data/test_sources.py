@@ -182,9 +182,9 @@ def test_what_a_lazy_source_cannot_do_is_refused(data):
 
 
 def test_a_missing_extra_is_named(data, monkeypatch):
-    monkeypatch.setitem(sys.modules, "sklearn.svm", None)
-    with pytest.raises(lsq.LsqError, match=r"lsqformula\[sklearn\]"):
-        data.lsq.fit("y ~ x", loss=lsq.svr())
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(lsq.LsqError, match=r"lsqformula\[plot\]"):
+        data.lsq.fit("y ~ x").plot()
 
 
 @pytest.mark.parametrize("terminal", [False, True])

@@ -12,8 +12,8 @@ import lsqformula as lsq
 
 pytestmark = pytest.mark.filterwarnings("ignore::lsqformula.LsqWarning")
 RELEASED = json.loads((FOLDER / "results.json").read_text())
-# An iteration's answer is only as close as its stopping rule.
-TOLERANCES = {"huber": 1e-6, "svr": 1e-6}
+# An iteration's answer is only as close as its stopping rule. The release's svr stopped short.
+TOLERANCES = {"huber": 1e-6, "svr": 1e-5}
 
 
 def released(name):

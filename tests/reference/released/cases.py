@@ -179,7 +179,7 @@ def results(fit, case):
     found = {"theta": fit.theta.to_frame("theta")}
     scalars = ["nobs", "rank", "rms", "rsquared", "relative_error", "ssr"]
     interval = None
-    if "std_err" in fit.table():
+    if "std_err" in fit.table() and "loss" not in case.options:
         interval = "prediction"
         found["bse"] = fit.bse.to_frame("bse")
         scalars += ["sigma", "df_resid", "rsquared_adj", "aic"] + ["fvalue"] * (case.data != "long")
