@@ -1,16 +1,28 @@
-"""Solving for a category's effects without giving it columns.
+"""Solving for the effects of categories without giving them columns.
 
-Let D hold the weights of its L levels, and S the sums of the other columns by level. Taking each
-level's mean out of those columns turns their Gram XᵀWX into XᵀWX - SᵀD⁻¹S. The effects and their
-standard errors follow from the means D⁻¹S, so no L × L matrix is ever formed.
+For one category, let D hold the weights of its L levels, and S the sums of the other columns by
+level. Taking each level's mean out of those columns turns their Gram XᵀWX into XᵀWX - SᵀD⁻¹S. The
+effects and their standard errors follow from the means D⁻¹S, so no L × L matrix is ever formed.
+For several categories D is sparse, not diagonal, and `Crossed` solves with it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from lsqformula.linalg.block import Block
+from lsqformula.errors import UnavailableError, check_limit
+from lsqformula.linalg.block import Block, Combination
+from lsqformula.linalg.crossed import Crossed
 from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
+
+# A ridge weight that holds a coefficient at zero, and whose products stay within float64.
+HEAVIEST = 1e200
+# Leverages need a dense inverse for the levels outside the largest effect.
+_LEVERAGE_LEVELS = 2_000
+# Along the null vector, a row that is determined measures about 1e-10, and any other about 0.1.
+_OFF_NULL = 1e-6
 
 
 @dataclass(frozen=True)
@@ -21,8 +33,8 @@ class Absorber:
 
     @property
     def rank(self) -> int:
-        """The number of levels that have rows."""
-        return int(np.count_nonzero(self.weights))
+        """The number of levels that have rows, and are not held at zero."""
+        return int(np.count_nonzero((self.weights > 0) & (self.weights < HEAVIEST)))
 
     def effects(self, sums: Array) -> Array:
         """The regression of some columns on the levels, from their sums by level: D⁻¹S."""
@@ -39,5 +51,67 @@ class Absorber:
         return 1 / self.weights[block.levels]
 
     def knows(self, block: Block) -> Array:
-        """Whether each row's level had rows in the fit."""
-        return self.weights[block.levels] > 0
+        """Whether each row's levels had rows in the fit."""
+        return np.atleast_2d(self.weights[block.levels]).min(axis=0) > 0
+
+    def normalised(self, residual: Combination) -> Combination:
+        """The same residual, with its effects as they are reported."""
+        return residual
+
+    def detached(self) -> Self:
+        """Only what a prediction needs."""
+        return self
+
+
+@dataclass(frozen=True)
+class CrossedAbsorber(Absorber):
+    """Two or more absorbed effects. A saved model has no `solver`, and keeps its null vector."""
+
+    count: int
+    solver: Crossed | None = None
+    kept_null: Array | None = None
+
+    @property
+    def rank(self) -> int:
+        """As fixest counts it: each effect after the first repeats the constant, and no more."""
+        return super().rank - (self.count - 1)
+
+    @cached_property
+    def null(self) -> Array:
+        """Effects whose sum on a row is zero only if the fit determines that row."""
+        return self._solver("This").null() if self.kept_null is None else self.kept_null
+
+    def _solver(self, what: str) -> Crossed:
+        if self.solver is None:
+            raise UnavailableError(
+                f"{what} needs the rows that join the absorbed effects, which a saved model does "
+                "not hold. Fit the model again."
+            )
+        return self.solver
+
+    def project(self, cross: Array, sums: Array) -> Array:
+        effects, products = self._solver("Solving").solve(sums, np.sqrt(cross.diagonal()))
+        cross -= products
+        return effects
+
+    def leverage(self, block: Block) -> Array:
+        solver = self._solver("An interval")
+        what = (
+            "HC2, HC3, influence() and intervals need leverages, and so an inverse over the {} "
+            "levels outside the largest effect"
+        )
+        check_limit(len(solver.schur), _LEVERAGE_LEVELS, what, "Use HC1 or cluster=.")
+        assert block.levels is not None
+        return solver.leverage(block.levels)
+
+    def knows(self, block: Block) -> Array:
+        """Whether, too, the fit's rows join each row's levels, so that their sum is determined."""
+        return super().knows(block) & (np.abs(self.null[block.levels].sum(axis=0)) <= _OFF_NULL)
+
+    def normalised(self, residual: Combination) -> Combination:
+        assert residual.offsets is not None
+        effects = self._solver("Solving").normalise(residual.offsets[:, 0])
+        return Combination(residual.matrix, effects[:, None])
+
+    def detached(self) -> Self:
+        return replace(self, solver=None, kept_null=self.null)

@@ -14,11 +14,12 @@ case <- function(data, formula, ...) {
     DK = as.formula(sprintf("DK(%d) ~ %s", c(options$maxlags, 1)[1], options$time)),
     HAC = as.formula(sprintf("NW(%d) ~ %s + %s", options$maxlags, options$panel, options$time))
   )
-  fit <- feols(
+  under <- function(vcov) feols(
     as.formula(formula), rows, vcov = vcov, ssc = ssc(K.adj = !identical(options$cov_type, "HC0")),
     weights = if (is.null(options$weights)) rep(1, nrow(rows)) else rows[[options$weights]],
     fixef.tol = 1e-11, fixef.iter = 100000
   )
+  fit <- under(vcov)
   found <- list(
     data = data, formula = formula, options = options, names = I(names(coef(fit))),
     theta = I(unname(coef(fit))), se = I(as.numeric(se(fit))), p = I(as.numeric(pvalue(fit))),
@@ -29,7 +30,7 @@ case <- function(data, formula, ...) {
   if (data == "fatalities" && !is.null(fit$fixef_vars) && !length(options))
     found$effects <- lapply(fixef(fit, fixef.tol = 1e-11), as.list)
   if (isTRUE(fit$is_iv)) {
-    plain <- summary(fit, vcov = "iid")
+    plain <- under("iid")
     found$first <- lapply(names(fit$iv_first_stage), function(name) {
       stage <- summary(fit$iv_first_stage[[name]], vcov = vcov)
       list(

@@ -1,0 +1,240 @@
+"""Two-stage least squares, from one factorisation of the Gram.
+
+Factor the columns in the order X (exogenous), Z (instruments), D (endogenous), y. In the
+orthonormal basis that this gives, what X leaves of D and y has coordinates [Π; V] and [π; v]: the
+upper ones lie along Z, and the lower ones along the first stage's residuals. So β regresses π on Π,
+and every statistic of the fit is arithmetic on those few numbers.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy  # loads scipy.special on first use
+
+from lsqformula.errors import DataError, listing
+from lsqformula.estimators.least_squares import Estimator, estimate_of
+from lsqformula.formula.bind import Formula
+from lsqformula.formula.design import Design
+from lsqformula.formula.expression import column_names
+from lsqformula.linalg.block import Combination
+from lsqformula.linalg.precise import Array
+from lsqformula.linalg.solve import Regression
+from lsqformula.solving import sandwich
+from lsqformula.solving.covariance import COV_TYPES, Covariance, StandardErrors
+from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.problem import Problem
+
+# A part of an endogenous column that is below this share of it is rounding.
+_NOTHING = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Instrumented(Estimate):
+    """An estimate whose design has no instruments, so that `predict` needs none.
+
+    `second_stage` has them. Its residual is the same, and its coordinates are the same ones with
+    the first stage's fitted values in place of the endogenous columns.
+    """
+
+    second_stage: Estimate | None = None
+
+    def detached(self) -> Estimate:
+        plain = Estimate(self.design, self.regression, self.sums, {}, self.details, self.notes)
+        return plain.detached()
+
+
+class _Stages(NamedTuple):
+    """The factorisation, as the module's docstring describes it."""
+
+    full: Regression  # of y on X, Z and D
+    exogenous: int  # how many columns of X are kept
+    instruments: int  # and of Z
+    coordinates: Array  # of each column of D, then of y, beyond those along X
+    remainders: Combination  # what X leaves of each of the same
+    slack: dict[int, float]  # for each aliased column, the norm that rounding could leave of it
+
+
+@dataclass(frozen=True)
+class TwoStage(Estimator):
+    """Instruments some of a design's terms by others, which get no coefficients."""
+
+    endogenous: tuple[str, ...]
+    instruments: tuple[str, ...]
+
+    method = "two-stage least squares"
+    cov_types = COV_TYPES
+
+    @classmethod
+    def of(cls, formula: Formula) -> "TwoStage":
+        roles = formula.endogenous, formula.instruments
+        return cls(*(tuple(map(formula.name_of, terms)) for terms in roles))
+
+    def fit(self, problem: Problem) -> Estimate:
+        design = problem.design
+        term_of = dict(zip(design.positions.tolist(), design.terms))
+        d, z = (
+            [c for c, term in term_of.items() if term in role]
+            for role in (self.endogenous, self.instruments)
+        )
+        x = [column for column in design.order.tolist() if column not in {*d, *z}]
+        stages = _factor(problem, x, z, d)
+        structural, projected, kept = self._solve(stages, x, d)
+        estimate = estimate_of(problem, structural, structural.ssr[0])
+        names = dict(zip(design.positions.tolist(), design.names))
+        tests = _tests(stages, kept, [names[d[j]] for j in kept], estimate)
+        reported, columns = self.reported(design)
+        return Instrumented(
+            reported,
+            _narrowed(estimate.regression, columns),
+            estimate.sums,
+            details={**estimate.details, "instruments": tests},
+            notes=self._notes(tests, [names[c] for c in z if c in stages.full.aliased]),
+            second_stage=replace(estimate, regression=replace(estimate.regression, root=projected)),
+        )
+
+    def reported(self, design: Design) -> tuple[Design, Array]:
+        """The design without the instruments, and where each of its block columns was."""
+        pieces = tuple(piece for piece in design.pieces if piece.term not in self.instruments)
+        narrow = replace(design, pieces=pieces, origin=None)
+        read = column_names(*narrow.predictors, *(node for _, node in narrow.responses))
+        narrow = replace(narrow, kinds={name: design.kinds[name] for name in read})
+        columns = np.full(narrow.layout.size, design.layout.size - 1)  # which is the spare one
+        columns[0], columns[narrow.layout.targets] = 0, design.layout.targets
+        columns[narrow.positions] = design.positions[~np.isin(design.terms, self.instruments)]
+        return narrow.about(design.shift[columns], design.scale[columns]), columns
+
+    def _solve(
+        self, stages: _Stages, x: list[int], d: list[int]
+    ) -> tuple[Regression, Combination, list[int]]:
+        """The regression on X and D, its root with D's fitted values, and which of D it keeps."""
+        full, before, count, coordinates, remainders, _ = stages
+        kept, relations = _independent(stages, d)
+        if count < len(kept):
+            raise DataError(
+                f"Too few instruments: {listing(self.endogenous)} need at least {len(kept)}, but "
+                f"{listing(self.instruments)} give {count} that the other terms and the effects do "
+                "not already span. Add instruments, or instrument fewer terms."
+            )
+        along, triangle = np.linalg.qr(coordinates[:count, kept])
+        sizes = np.linalg.norm(coordinates[:, kept], axis=0)
+        if (np.abs(triangle.diagonal()) <= _NOTHING * sizes).any():
+            raise DataError(
+                f"The instruments {listing(self.instruments)} do not move each of "
+                f"{listing(self.endogenous)} on its own, so the model is not identified. Add "
+                "instruments, or instrument fewer terms."
+            )
+        inverse, weights = np.linalg.inv(triangle), np.zeros((len(d) + 1, len(kept) + 1))
+        weights[kept, :-1] = inverse
+        weights[kept, -1], weights[-1, -1] = -inverse @ (along.T @ coordinates[:count, -1]), 1.0
+        found, exogenous = remainders.mixed(weights), full.root.pick(slice(before))
+        lost = [d[j] for j in range(len(d)) if j not in kept]
+        of_x, of_d = np.flatnonzero(np.isin(full.aliased, x)), np.isin(full.aliased, lost)
+        regression = replace(
+            full,
+            residual=found.pick(slice(-1, None)),
+            ssr=full.ssr + ((coordinates @ weights[:, -1]) ** 2).sum(),
+            root=_beside(exogenous, found.pick(slice(-1))),
+            kept=np.array([*full.kept[:before], *(d[j] for j in kept)], np.intp),
+            aliased=np.array([*full.aliased[of_x], *lost], np.intp),
+            null=_beside(full.null.pick(of_x), remainders.mixed(relations)),
+            slack=np.append(full.slack[of_x], full.slack[of_d]),
+        )
+        fitted = full.root.pick(slice(before, before + count)).mixed(along)
+        return regression, _beside(exogenous, fitted), kept
+
+    def _notes(self, tests: dict[str, float], idle: list[str]) -> tuple[str, ...]:
+        strength = [
+            f"{v:.4g}" for name, v in tests.items() if name.split("[")[0] == "first_stage_f"
+        ]
+        note = (
+            f"Instrumented: {', '.join(self.endogenous)}, by {', '.join(self.instruments)}. "
+            f"First-stage F {', '.join(strength)}, assuming equal variances."
+        )
+        spanned = f"Other terms span the instrument(s) {listing(idle)}, which add nothing."
+        return (note, spanned) if idle else (note,)
+
+    def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
+        plain = Covariance.classical(estimate)
+        assert isinstance(estimate, Instrumented) and estimate.second_stage is not None
+        second = estimate.second_stage
+        return sandwich.robust(problem.with_design(second.design), second, asked, plain, estimate)
+
+
+def _factor(problem: Problem, x: list[int], z: list[int], d: list[int]) -> _Stages:
+    full = problem.solve(np.array(x + z + d), problem.design.layout.targets[:1])
+    before, count = (int(np.isin(full.kept, columns).sum()) for columns in (x, z))
+    # Each of D and y is its own remainder plus a combination of the kept columns. The remainder
+    # of a kept column is nothing, and that of an aliased one is its relation.
+    chosen = np.equal.outer(full.aliased, d).astype(float)
+    left = _beside(full.null.mixed(chosen), full.residual)
+    own = np.equal.outer(full.kept[before:], [*d, -1])
+    beyond = full.root.pick(slice(before, None))
+    coefficients = own - left.matrix[full.kept[before:]]
+    coordinates = scipy.linalg.solve_triangular(beyond.matrix[full.kept[before:]], coefficients)
+    remainders = left - beyond.mixed(-coordinates)
+    # These rows are known exactly, and rounding in them would tie θ to the instruments.
+    remainders.matrix[z], remainders.matrix[d] = 0.0, np.eye(len(d), len(d) + 1)
+    slack = dict(zip(full.aliased.tolist(), full.slack * np.sqrt(problem.gram.cross[0, 0, 0])))
+    return _Stages(full, before, count, coordinates, remainders, slack)
+
+
+def _independent(stages: _Stages, d: list[int]) -> tuple[list[int], Array]:
+    """Which of D are not spanned by X and earlier ones, and the relation of each other."""
+    coordinates, slack = stages.coordinates, stages.slack
+    kept: list[int] = []
+    relations = np.zeros((len(d) + 1, len(d)))
+    for j, column in enumerate(d):
+        shares = np.linalg.lstsq(coordinates[:, kept], coordinates[:, j])[0]
+        apart = np.linalg.norm(coordinates[:, j] - coordinates[:, kept] @ shares)
+        relations[kept, j], relations[j, j] = -shares, 1.0
+        if column not in slack or apart > slack[column]:
+            kept.append(j)
+    return kept, np.delete(relations, kept, axis=1)
+
+
+@np.errstate(all="ignore")
+def _tests(
+    stages: _Stages, kept: list[int], names: list[str], estimate: Estimate
+) -> dict[str, float]:
+    """First-stage F, Sargan and Wu-Hausman, which all assume equal variances."""
+    full, _, count, coordinates, *_ = stages
+    d, y, rows = coordinates[:, kept], coordinates[:, -1], estimate.sums.rows
+    df = rows - estimate.regression.rank
+    tests: dict[str, Any] = {}
+    for name, column in zip(names, d.T):
+        own, first_df = f"[{name}]" if len(names) > 1 else "", df + len(kept) - count
+        f = (column[:count] @ column[:count] / count) / (column[count:] @ column[count:] / first_df)
+        tests[f"first_stage_f{own}"] = f
+        tests[f"first_stage_f_pvalue{own}"] = scipy.special.fdtrc(count, first_df, f)
+
+    def unexplained(columns: Array, target: Array) -> Any:
+        return ((target - columns @ np.linalg.lstsq(columns, target)[0]) ** 2).sum()
+
+    # What the instruments explain of the residuals. Nothing is left if they are just enough.
+    spare, explained = count - len(kept), unexplained(d[:count], y[:count])
+    tests["sargan"] = rows * explained / np.float64(estimate.sums.ssr) if spare else np.nan
+    tests["sargan_pvalue"] = scipy.special.chdtrc(spare, tests["sargan"])
+    # What the first stage's residuals add to least squares. They fit the lower part of y exactly.
+    added = len(y) - count
+    gain, left = max(unexplained(d, y) - explained, 0), full.ssr[0] + explained
+    tests["wu_hausman"] = gain / added / (left / (df - added)) if added else np.nan
+    tests["wu_hausman_pvalue"] = scipy.special.fdtrc(added, df - added, tests["wu_hausman"])
+    return {name: float(value) for name, value in tests.items()}
+
+
+def _beside(a: Combination, b: Combination) -> Combination:
+    offsets = None if a.offsets is None or b.offsets is None else np.hstack([a.offsets, b.offsets])
+    return Combination(np.hstack([a.matrix, b.matrix]), offsets)
+
+
+def _narrowed(regression: Regression, columns: Array) -> Regression:
+    """A regression that uses only some block columns, in a block of just those."""
+    place = np.zeros(len(regression.root.matrix), np.intp)
+    place[columns[::-1]] = np.arange(len(columns))[::-1]
+    residual, root, null = (
+        Combination(part.matrix[columns], part.offsets)
+        for part in (regression.residual, regression.root, regression.null)
+    )
+    kept, aliased = place[regression.kept], place[regression.aliased]
+    return replace(regression, residual=residual, root=root, null=null, kept=kept, aliased=aliased)

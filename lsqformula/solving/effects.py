@@ -1,0 +1,85 @@
+"""Absorbed effects on some rows: their solver, and which of them lie within clusters."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lsqformula import parallel
+from lsqformula.formula.design import Coding
+from lsqformula.formula.effects import codes_of
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.terms.combinations import crossed
+from lsqformula.linalg.absorb import CrossedAbsorber
+from lsqformula.linalg.block import Block
+from lsqformula.linalg.crossed import Crossed
+from lsqformula.linalg.precise import Array
+from lsqformula.rows.labels import Labels
+from lsqformula.rows.rows import Rows
+
+if TYPE_CHECKING:
+    from lsqformula.solving.problem import Problem
+
+_BATCH_ROWS = 1 << 18
+# So many rows mostly show an effect to cross the clusters, which saves a pass.
+_TELLING_ROWS = 10_000
+
+
+def crossed_absorber(problem: "Problem") -> CrossedAbsorber:
+    """The solver for a problem's two or more effects. It holds numbers for each row, not more."""
+    codings, level_weights = problem.design.effects, problem.gram.sums[0, :, 0].copy()
+    sizes = [coding.level_count for coding in codings]
+    if problem.rewrite is None and problem.rows.selection.weights is None:
+        codes, weights = codes_of(codings, problem.rows), None
+    else:
+
+        def task(pairs: Iterator[tuple[Block, Batch]]) -> list[list[Array]]:
+            return [
+                [np.ones(batch.size) if block.weights is None else block.weights.copy()]
+                + [coding.codes(batch) for coding in codings]
+                for block, batch in pairs
+            ]
+
+        weights, *codes = map(np.concatenate, zip(*problem.reduce_pairs(task, parallel.extend)))
+    return CrossedAbsorber(level_weights, len(sizes), Crossed(codes, sizes, weights))
+
+
+def nested_in(codings: Sequence[Coding], ways: Sequence[Labels], rows: Rows) -> list[Coding]:
+    """The effects whose every level lies within one cluster, in any one way of clustering.
+
+    As in fixest, only the formula is consulted if the clusters are themselves effects.
+    """
+    if not codings:
+        return []
+    parts = {coding: set(crossed(coding.node)) for coding in codings}
+    by_formula = all(set(way.nodes) in parts.values() for way in ways)
+    head, mask = rows.head.rows(slice(_TELLING_ROWS)), rows.selection.mask(rows.head)
+    head = head if mask is None else head.where(head.of(mask))
+
+    def is_nested(coding: Coding, way: Labels) -> bool:
+        if (named := parts[coding].issuperset(way.nodes)) or by_formula:
+            return named
+        task = partial(_cluster_range, coding, way)
+        if _straddles(task(iter([head]))):
+            return False
+        return not _straddles(rows.reduce(task, np.maximum, max(_BATCH_ROWS, coding.level_count)))
+
+    return [coding for coding in codings if any(is_nested(coding, way) for way in ways)]
+
+
+def _cluster_range(coding: Coding, way: Labels, batches: Iterator[Batch]) -> Array:
+    """For each level, its highest cluster and minus its lowest."""
+
+    def add(ends: Array, batch: Batch) -> Array:
+        levels = coding.codes(batch).astype(np.intp)
+        clusters = batch.of(way.of(batch.table)).astype(np.int64)
+        np.maximum.at(ends[0], levels, clusters)
+        np.maximum.at(ends[1], levels, -clusters)
+        return ends
+
+    return reduce(add, batches, np.full((2, coding.level_count), -way.count, np.int64))
+
+
+def _straddles(ends: Array) -> bool:
+    return bool((ends[0] + ends[1] > 0).any())
