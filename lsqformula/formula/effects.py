@@ -1,0 +1,128 @@
+"""The effects after a formula's bar: their levels, and the rows that fixest calls singletons.
+
+A level with one row fits that row exactly, so the row says nothing about θ. Counting it would
+flatter the clustered errors. Dropping it may leave another level with one row, and so on.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import parallel
+from lsqformula.data.dtypes import Array
+from lsqformula.errors import DataError, OptionError, listing
+from lsqformula.formula.bind import Formula
+from lsqformula.formula.design import Coding
+from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.expression import Named, Node, call, inputs
+from lsqformula.formula.statistics import Scan, not_finite
+from lsqformula.formula.terms.categories import indicators, seen_levels
+
+S = TypeVar("S", bound=Scan)
+_BATCH_ROWS = 1 << 18
+
+
+class Effects(NamedTuple):
+    """The learned effects: indicators of every level that has rows, and the rows dropped."""
+
+    codings: tuple[Coding, ...] = ()
+    singletons: int = 0
+
+
+def shared_by(formulas: Sequence[Formula]) -> list[Named]:
+    """The effects of some formulas that are learned together, which must all have the same."""
+    first = [_category(parts) for parts in formulas[0].effects]
+    for other in formulas[1:]:
+        if set(map(_category, other.effects)) != set(first):
+            raise OptionError(
+                f"{formulas[0].text!r} and {other.text!r} absorb different effects, so they drop "
+                "different singletons. Fit each with cv=, and use side_by_side."
+            )
+    return first
+
+
+def _category(parts: Sequence[Named]) -> Named:
+    """The one category that some crossed ones make."""
+    if len(parts) == 1:
+        return parts[0]
+    names, nodes = zip(*parts)
+    return Named("^".join(names), call("combinations", *nodes))
+
+
+def learn(parts: Mapping[Named, Node], scan: S) -> tuple[Effects, S]:
+    """Some effects, from their learned expressions, and the rows without their singletons."""
+    if not parts:
+        return Effects(), scan
+    scan = scan.needing(inputs(*parts.values()))
+    scan.first_rows(1)  # which explains it if there are none
+    seen, codings = seen_levels(scan, list(parts.values())), []
+    for (name, _), node in parts.items():
+        if seen[node].undefined:
+            raise DataError(f"In the effect {name}: {not_finite(seen[node].undefined)}")
+        codings.append(indicators(node, name, seen[node].levels()))
+    counts = _count(codings, scan)
+    if all(found.min() > 1 for found in counts):
+        return Effects(tuple(codings)), scan
+    rows = int(counts[0].sum())
+    _drop_singletons(codes_of(codings, scan), counts)
+    if not counts[0].any():
+        raise DataError(
+            f"No usable rows: the effects {listing(name for name, _ in parts)} fit all {rows:,} "
+            "exactly, since each is alone in a level. Absorb fewer or coarser effects."
+        )
+    kept = tuple(_keeping(coding, found > 0) for coding, found in zip(codings, counts))
+    return Effects(kept, rows - int(counts[0].sum())), scan.keeping(partial(_has_levels, kept))
+
+
+def codes_of(codings: Sequence[Coding], scan: Scan) -> list[Array]:
+    """Each effect's level in every row in use, from one pass."""
+
+    def task(batches: Iterator[Batch]) -> list[list[Array]]:
+        return [[coding.codes(batch) for coding in codings] for batch in batches]
+
+    return list(map(np.concatenate, zip(*scan.reduce(task, parallel.extend, _BATCH_ROWS))))
+
+
+def _count(codings: Sequence[Coding], scan: Scan) -> list[Array]:
+    """The number of rows of each level."""
+
+    def task(batches: Iterator[Batch]) -> list[Array]:
+        counts = [np.zeros(coding.level_count, np.int64) for coding in codings]
+        for batch in batches:
+            for found, coding in zip(counts, codings):
+                np.add.at(found, coding.codes(batch).astype(np.intp), 1)
+        return counts
+
+    return scan.reduce(task, lambda a, b: list(map(np.add, a, b)), _BATCH_ROWS)
+
+
+def _drop_singletons(codes: list[Array], counts: list[Array]) -> None:
+    """Take from `counts` the rows that are alone in a level, until none is.
+
+    The numbers of a level's rows are summed, so the sum names the last one that is left.
+    """
+    numbers = np.arange(len(codes[0]))
+    sums = [np.zeros(len(found), np.int64) for found in counts]
+    for total, levels in zip(sums, codes):
+        np.add.at(total, levels, numbers)
+    rows = reduce(np.union1d, (total[found == 1] for total, found in zip(sums, counts)))
+    while len(rows):
+        left = []
+        for total, found, levels in zip(sums, counts, codes):
+            np.subtract.at(found, touched := levels[rows], 1)
+            np.subtract.at(total, touched, rows)
+            left.append(total[touched[found[touched] == 1]])
+        rows = np.unique(np.concatenate(left))
+
+
+def _keeping(coding: Coding, kept: Array) -> Coding:
+    levels: pd.Index = coding.levels
+    return coding if kept.all() else indicators(coding.node, coding.name, levels[kept])
+
+
+def _has_levels(codings: Sequence[Coding], table: Table) -> Array:
+    """The rows that are not singletons: those whose levels were all kept."""
+    return reduce(np.logical_and, (coding.codes(table.rows()) >= 0 for coding in codings))
