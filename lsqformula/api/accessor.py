@@ -14,7 +14,7 @@ from lsqformula.data.misread import quoted
 from lsqformula.data.sources import open_source
 from lsqformula.errors import OptionError, whole_number
 from lsqformula.fitting.many import capm, rolling
-from lsqformula.fitting.options import FitKeywords, Keywords, Options, RowKeywords
+from lsqformula.fitting.options import FitKeywords, Keywords, Options, RowKeywords, refuse_bars
 from lsqformula.formula.learn import Learner
 from lsqformula.solving import matrix
 
@@ -90,6 +90,7 @@ class Accessor:
         """
         source, checked = Options.read(self._frame, options, allowed=_ROW_OPTIONS)
         bound = checked.bind(formula, source, calls.caller_scope(options))
+        refuse_bars(bound, "design")
         rows = checked.rows(source, bound)
         if rows.lazy:
             raise OptionError("design builds the whole matrix, so it needs the rows in memory.")
@@ -134,6 +135,7 @@ class Accessor:
         given, allowed = {"weights": weights, **options}, ("weights", *_ROW_OPTIONS)
         source, checked = Options.read(self._frame, given, allowed=allowed)
         bound = checked.bind(formula, source, calls.caller_scope(options))
+        refuse_bars(bound, "rolling")
         rows = checked.rows(source, bound, windows=True)
         return calls.with_cautions(rolling.rolling(bound, rows, window, min_rows, half_life))
 

@@ -13,7 +13,7 @@ from lsqformula.errors import OptionError, warn
 from lsqformula.fitting import fit as fitting
 from lsqformula.fitting.many import groups, responses
 from lsqformula.fitting.many.results import Many
-from lsqformula.fitting.options import FitKeywords, Keywords, Options
+from lsqformula.fitting.options import FitKeywords, Keywords, Options, refuse_bars
 from lsqformula.fitting.search import listed, stepwise
 from lsqformula.formula.parse import parse
 
@@ -80,6 +80,7 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
     if len(parse(formula).responses) == 1:
         return warned(fitting.fit(formula, source, checked, scope))
     bound = checked.bind(formula, source, scope)
+    refuse_bars(bound, "A fit of several responses", effects=False)
     # Typed as the usual case, so that an editor completes `fit.theta`.
     return cast(
         Fit, with_cautions(responses.fit_responses(bound, checked.rows(source, bound), checked))
@@ -199,6 +200,7 @@ def fit_by(
     if not checked.groups:
         raise OptionError("fit_by needs at least one key. Name the column that makes the groups.")
     bound = checked.bind(formula, source, caller_scope(options))
+    refuse_bars(bound, "fit_by")
     return with_cautions(groups.fit_by(bound, source, checked))
 
 

@@ -14,13 +14,23 @@ from lsqformula.api.plotting import FitPlots
 from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import OptionError, warn
 from lsqformula.estimators import penalties
+from lsqformula.fitting import first_stage
 from lsqformula.fitting.importance import importance
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.report import page, summaries
 from lsqformula.report import side_by_side as tables
 from lsqformula.report.document import Summary, number
-from lsqformula.results import anova, diagnostics, explain, inference, means, prediction, slopes
+from lsqformula.results import (
+    anova,
+    diagnostics,
+    effects,
+    explain,
+    inference,
+    means,
+    prediction,
+    slopes,
+)
 from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.results.series import forecast
@@ -153,6 +163,25 @@ class Fit:
     def rsquared_adj(self) -> float:
         """R², adjusted for the degrees of freedom."""
         return self._model.rsquared_adj
+
+    @property
+    def rsquared_within(self) -> float:
+        """R² of what the absorbed effects alone leave unexplained."""
+        return effects.rsquared_within(self._model)
+
+    @property
+    def effects(self) -> dict[str, pd.Series]:
+        """Each absorbed effect's value by level. Those after the first are 0 at their first."""
+        return effects.effects(self._model)
+
+    @property
+    def first_stage(self) -> dict[str, "Fit"]:
+        """For each endogenous column, its fit on the instruments and the other terms."""
+        return {name: Fit(model) for name, model in self._first_stage.items()}
+
+    @cached_property
+    def _first_stage(self) -> dict[str, Model]:
+        return first_stage.models(self._model)
 
     @property
     def fvalue(self) -> float:
@@ -494,11 +523,15 @@ class Fit:
     def diagnostics(self) -> pd.Series:
         """The condition number, and the Durbin-Watson, Breusch-Pagan and Jarque-Bera statistics.
 
+        With instruments: the first-stage F, and the Sargan and Wu-Hausman tests.
+
         Examples
         --------
         >>> bool(fit.diagnostics()["breusch_pagan_pvalue"] < 0.001)
         True
         """
+        if "instruments" in self._model.estimate.details:
+            return first_stage.tests(self._model, self._first_stage if self._model.problem else {})
         return diagnostics.diagnostics(self._model)
 
     def residual_norm(self, p: float = 2) -> float:

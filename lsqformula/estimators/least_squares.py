@@ -128,6 +128,8 @@ class LeastSquares(Estimator):
 def estimate_of(problem: Problem, regression: Regression, ssr: float | None = None) -> Estimate:
     """The estimate with a regression's coefficients for the first target. `ssr` is its Σwr²."""
     regression = regression.target(0)
+    if problem.design.effects and regression.absorber is not None:
+        regression = regression.with_residual(regression.absorber.normalised(regression.residual))
     ssr = problem.squares(regression.residual) if ssr is None else ssr
     estimate = Estimate(problem.design, regression, Sums.of(problem.design, problem.gram, ssr))
     if len(regression.aliased):

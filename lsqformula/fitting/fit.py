@@ -75,7 +75,7 @@ def pose(
         return _on_rows(design, learner.scan, formula, options, folds)
 
     problem = None
-    if rows.lazy and not formula.stateful:
+    if rows.lazy and not (formula.stateful or formula.effects):
         # Guess that the first partition has every level, which saves a pass. If it does not, the
         # Gram's pass says so. Any other complaint will be made again.
         with suppress(LsqError):

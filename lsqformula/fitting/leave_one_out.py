@@ -31,7 +31,7 @@ def is_exact(formula: Formula, estimator: Estimator, estimate: Estimate) -> bool
     """Whether leverages give what refits would."""
     if estimator.ridge_weight:  # which would price a level that it has not seen
         return not (formula.stateful or estimate.design.categories)
-    return estimator.ridge_weight is not None and formula.span_is_fixed
+    return estimator.ridge_weight is not None and formula.span_is_fixed and not formula.effects
 
 
 def _all_but(row: int, table: Table) -> Array:

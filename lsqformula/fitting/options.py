@@ -12,6 +12,7 @@ from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time.order import Timing
 from lsqformula.errors import OptionError, nearest, one_of, whole_number
 from lsqformula.estimators.constrained import Constrained
+from lsqformula.estimators.instruments import TwoStage
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.estimators.losses import Loss
 from lsqformula.estimators.nonlinear import Nonlinear
@@ -112,7 +113,7 @@ class Options:
             if given.get(role) is not None:
                 source, named[role] = attach(source, given[role], role)
         source, named["panel"] = _attach_all(source, given.get("panel"), "panel")
-        source, cluster = _attach_all(source, given.get("cluster"), "cluster")
+        source, cluster = _attach_clusters(source, given.get("cluster"))
         source, named["groups"] = _attach_all(source, groups, "key")
         if pd.api.types.is_scalar(cv) and not isinstance(cv, str):
             named["cv"] = None if cv is None else whole_number(cv, "cv", 2)
@@ -121,6 +122,8 @@ class Options:
             source, named["cv"], columns = scheme.bound(source)
             named["cv_columns"] = tuple(columns)
         errors = _standard_errors(given.get("cov_type"), cluster, given.get("maxlags"))
+        if errors.kind == "DK" and "time" not in named:
+            raise OptionError("cov_type='DK' sums the rows of each period. Give time=.")
         missing = one_of(given.get("missing", "drop"), "missing", ("drop", "raise", "impute"))
         keywords = {name: given[name] for name in given if name in ESTIMATOR_KEYWORDS}
         return source, cls(errors=errors, missing=missing, **named).estimating(keywords)
@@ -145,6 +148,8 @@ class Options:
     def suited(self, formula: Formula) -> "Options":
         """The same options, with the estimator that the formula's own terms ask for, if any."""
         term = penalised_term(formula)
+        if term is None and formula.instruments:
+            return replace(self, estimator=TwoStage.of(formula))
         if term is None or isinstance(self.estimator, Smoothness):
             return self
         if formula.effects or formula.instruments or not isinstance(self.estimator, LeastSquares):
@@ -175,6 +180,11 @@ class Options:
         """A formula's text, with its names resolved against the source and the caller's scope."""
         schema = schema_of(source)
         formula = self.estimator.bind(text, schema, scope, set(self.columns))
+        if (formula.effects or formula.instruments) and self.estimator.method:
+            raise OptionError(
+                f"A formula with '|' does not combine with {self.estimator.method}. Drop one of "
+                "them; C(g) gives effects under any method."
+            )
         if self.missing != "impute":
             return formula
         return impute(formula, Preview(schema.sample), partial(self.rows, source))
@@ -237,6 +247,14 @@ class Options:
 _DEFAULTS = Options()
 
 
+def refuse_bars(formula: Formula, who: str, effects: bool = True) -> None:
+    """Refuse instruments, and by default absorbed effects too."""
+    if formula.instruments:
+        raise OptionError(f"{who} cannot take instruments. Use fit, for one model at a time.")
+    if effects and formula.effects:
+        raise OptionError(f"{who} cannot absorb effects after '|'. Write each one as C(g).")
+
+
 def require_memory(source: Source, who: str) -> None:
     if not isinstance(source, Frame):
         raise OptionError(
@@ -247,15 +265,33 @@ def require_memory(source: Source, who: str) -> None:
 
 def _attach_all(source: Source, value: Any, role: str) -> tuple[Source, tuple[str, ...]]:
     """One or a few columns, each given as a name or as values for every row."""
-    several = isinstance(value, list | tuple) and len(value) <= 8
     names = []
-    for i, one in enumerate(value if several else [] if value is None else [value]):
+    for i, one in enumerate(_listed(value)):
         source, name = attach(source, one, role if i == 0 else f"{role} {i + 1}")
         names.append(name)
     return source, tuple(dict.fromkeys(names))
 
 
-def _standard_errors(cov_type: Any, cluster: tuple[str, ...], maxlags: Any) -> StandardErrors:
+def _attach_clusters(source: Source, value: Any) -> tuple[Source, tuple[tuple[str, ...], ...]]:
+    """The columns of each way of clustering. "a^b" is one way, by the combinations of two."""
+    ways = []
+    for i, one in enumerate(_listed(value)):
+        crossed = isinstance(one, str) and one not in source.columns
+        parts = [part.strip(" `") for part in one.split("^")] if crossed and "^" in one else [one]
+        source, names = _attach_all(source, parts, "cluster" if i == 0 else f"cluster {i + 1}")
+        ways.append(names)
+    return source, tuple(dict.fromkeys(ways))
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    """A short list is of columns; a longer one is a column itself."""
+    several = isinstance(value, list | tuple) and len(value) <= 8
+    return value if several else [] if value is None else [value]
+
+
+def _standard_errors(
+    cov_type: Any, cluster: tuple[tuple[str, ...], ...], maxlags: Any
+) -> StandardErrors:
     if str(cov_type).lower() in _CALLED_ROBUST:
         raise OptionError(
             f"cov_type={cov_type!r} could mean several things. Write 'HC1' for Stata's robust "
@@ -270,7 +306,7 @@ def _standard_errors(cov_type: Any, cluster: tuple[str, ...], maxlags: Any) -> S
             f"cov_type={kind!r} takes the rows as independent, and cluster= does not. For "
             "clustered errors, which allow unequal variances too, give cluster= alone."
         )
-    if (kind == "HAC") != (maxlags is not None):
+    if kind != "DK" and (kind == "HAC") != (maxlags is not None):
         raise OptionError("cov_type='HAC' and maxlags= go together. Give both or neither.")
     if len(cluster) > 2:
         raise OptionError("cluster= takes one or two columns.")

@@ -40,6 +40,8 @@ _AT_ONCE = 16
 
 def shares_grams(formula: Formula, estimator: Estimator) -> bool:
     """Whether a fold's errors can come from the columns that were learned on all rows."""
+    if formula.effects:  # each fold has singletons of its own to drop
+        return False
     return formula.span_is_fixed if estimator.span_only else not formula.stateful
 
 
@@ -161,7 +163,8 @@ def score_on_fold(
         )
     regression, test, fallback = estimate.regression, held_out.merged, None
     means = held_out.mean_levels
-    if means is not None or len(regression.aliased) > aliased * (test is not None):
+    undetermined = len(regression.aliased) > aliased * (test is not None)
+    if means is not None or undetermined or estimate.design.effects:
         fallback = unseen.for_every_row(estimate, means)
     if test is None or fallback is not None or estimator.loss is not None:
         score = rowwise.score(estimate, held_out.rows, fallback, estimator.loss)
@@ -173,6 +176,7 @@ def score_on_fold(
 
 def _light(estimate: Estimate) -> Estimate:
     """Without the root, which predictions do not need and which is large for wide models."""
+    estimate = estimate.detached()
     regression = estimate.regression
     if regression.root.matrix.size < 10_000 and regression.absorber is None:
         return estimate

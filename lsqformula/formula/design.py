@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product, takewhile
+from itertools import accumulate, product, takewhile
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from lsqformula import limits
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula.evaluate import UNSEEN, Batch
-from lsqformula.formula.expression import Call, Const, Node, call, term_of
+from lsqformula.formula.expression import Call, Const, Node, call, describe, term_of
 from lsqformula.formula.formula import Named
 from lsqformula.formula.inputs import inputs
 from lsqformula.parallel import cached_property
@@ -186,13 +186,16 @@ class Design:
     entangled: tuple[str, ...] = ()  # factors whose value in one row depends on the others
     origin: tuple[Array, Array] | None = None  # the shift and scale of each block column
     absorbs: int | None = None  # which piece is absorbed, where that is not left to `storage`
+    effects: tuple[Coding, ...] = ()  # absorbed after a bar; they stand in for the intercept
+    singletons: int = 0  # the rows dropped for being alone in a level of those
 
     def rewritten(self, change: Callable[[Node], Node], kinds: Mapping[str, Kind]) -> "Design":
         """The same columns from other expressions, which may read further columns of data."""
         new = {id(coding): replace(coding, node=change(coding.node)) for coding in self.codings}
         pieces = (replace(p, codings=tuple(new[id(c)] for c in p.codings)) for p in self.pieces)
         offsets = tuple(Named(name, change(node)) for name, node in self.offsets)
-        return replace(self, pieces=tuple(pieces), offsets=offsets, kinds={**self.kinds, **kinds})
+        effects, kinds = tuple(new[id(c)] for c in self.effects), {**self.kinds, **kinds}
+        return replace(self, pieces=tuple(pieces), offsets=offsets, effects=effects, kinds=kinds)
 
     def about(self, shift: Array, scale: Array) -> "Design":
         """The same columns with another origin, keeping what was worked out about them."""
@@ -234,7 +237,8 @@ class Design:
 
     @cached_property
     def codings(self) -> list[Coding]:
-        return list({id(c): c for piece in self.pieces for c in piece.codings}.values())
+        own = {id(c): c for piece in self.pieces for c in piece.codings}
+        return [*own.values(), *self.effects]
 
     @cached_property
     def categories(self) -> list[Coding]:
@@ -273,6 +277,11 @@ class Design:
                 beside = f" Only {absorbed.term} can be absorbed."
             what = f"With the term {widest.term}, the model's Gram would have {{}} columns"
             check_limit(total, limits.COLUMNS, what, f"Merge rare levels or drop terms.{beside}")
+        for piece in (p for p in pieces if p.is_category and p.width >= ABSORBED_LEVELS):
+            what = f"The term {piece.term} and the absorbed levels have {{}} pairs of levels"
+            names = " + ".join(describe(c.node) for c in (*self.absorbed_codings, *piece.codings))
+            remedy = f"Absorb them all, as in y ~ x | {names}."
+            check_limit(piece.width * self.absorbed_levels, limits.LEVEL_PAIRS, what, remedy)
         sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]
         first_target = 1 + sum(p.width for p, coded in zip(pieces, sparse) if not coded)
         dense = first_target + len(self.targets)
@@ -285,8 +294,8 @@ class Design:
     @cached_property
     def absorbed(self) -> Piece | None:
         """The largest category, if it is large enough to be solved for without columns."""
-        if self.absorbs is not None:
-            return self.pieces[self.absorbs]
+        if self.absorbs is not None or self.effects:
+            return None if self.absorbs is None else self.pieces[self.absorbs]
 
         def qualifies(piece: Piece) -> bool:
             coding = piece.codings[0]
@@ -298,9 +307,19 @@ class Design:
         return max(large, key=lambda p: p.width) if large and self.storage == "absorbed" else None
 
     @cached_property
+    def absorbed_codings(self) -> tuple[Coding, ...]:
+        """The categories that have levels in a block, and no columns."""
+        return self.effects if self.absorbed is None else self.absorbed.codings
+
+    @cached_property
     def absorbed_levels(self) -> int:
-        """The number of levels of the absorbed category."""
-        return 0 if self.absorbed is None else self.absorbed.codings[0].level_count
+        """The number of their levels, which are numbered in one range."""
+        return sum(coding.level_count for coding in self.absorbed_codings)
+
+    @cached_property
+    def level_starts(self) -> list[int]:
+        """Where each one's levels start in that range."""
+        return [0, *accumulate(coding.level_count for coding in self.absorbed_codings[:-1])]
 
     @cached_property
     def absorbs_constant(self) -> bool:
@@ -310,7 +329,7 @@ class Design:
         """
         piece = self.absorbed
         if piece is None or piece.penalised:
-            return False
+            return bool(self.effects)
         return piece.width + self.intercept == self.absorbed_levels
 
     @cached_property

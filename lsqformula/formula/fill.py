@@ -52,8 +52,7 @@ class Filler:
             out[position] -= design.shift[position]
             if design.scale[position] != 1:
                 out[position] *= design.scale[position]
-        levels = values.codes(design.absorbed.codings[0]) if design.absorbed else None
-        return out, entries, levels
+        return out, entries, _levels(design, values)
 
 
 class _Values:
@@ -98,6 +97,17 @@ class _Values:
         if key not in self._known:
             self._known[key] = sparse(*map(self.batch.evaluate, children(coding.node)))
         return list(zip(*self._known[key]))
+
+
+def _levels(design: Design, values: _Values) -> Array | None:
+    """Each row's absorbed level; with several effects, a row of levels for each."""
+    codes = [values.codes(coding) for coding in design.absorbed_codings]
+    if len(codes) < 2:
+        return codes[0] if codes else None
+    levels = np.empty((len(codes), values.batch.size), np.intp)
+    for own, start, out in zip(codes, design.level_starts, levels):
+        np.add(own, start, out=out, dtype=np.intp)
+    return levels
 
 
 def _write(piece: Piece, values: _Values, out: Array) -> None:

@@ -24,7 +24,8 @@ class Sparse(NamedTuple):
 class Block(NamedTuple):
     """Some rows. Dense columns come first, and column 0 is the constant.
 
-    `levels` holds each row's level of the absorbed category, which has no columns.
+    `levels` holds each row's level of the absorbed category, which has no columns. Several
+    effects have a row of levels each, numbered in one range, and their offsets add.
     `keys` say which Gram each row is added to: its fold, or its group in a grouped fit.
     """
 
@@ -76,8 +77,9 @@ class Combination:
             for columns, scale in block.sparse:
                 entries = self.matrix[columns].T
                 values += entries if scale is None else entries * scale
-        if self.offsets is not None:
-            values -= self.offsets[block.levels].T
+        if self.offsets is not None and block.levels is not None:
+            for levels in np.atleast_2d(block.levels):
+                values -= self.offsets.take(levels, axis=0).T
         return values if low is None else np.add(values, low, out=values)
 
     def mixed(self, weights: Array) -> "Combination":

@@ -108,6 +108,9 @@ def add_sums(sums: Array, dense_at: Array, block: Block) -> None:
     if block.keys is not None:
         cell = cell + block.keys.astype(np.intp) * sums.shape[2]
     for position, column in zip(dense_at, block.dense):
-        _add_at(sums[position].reshape(-1), cell, _times(block.weights, column))
+        weighted = _times(block.weights, column)
+        for own in np.atleast_2d(cell):
+            _add_at(sums[position].reshape(-1), own, weighted)
     for columns, values in block.sparse:
-        _add_at(sums.reshape(-1), columns * sums[0].size + cell, _times(block.weights, values))
+        for own in np.atleast_2d(cell):
+            _add_at(sums.reshape(-1), columns * sums[0].size + own, _times(block.weights, values))

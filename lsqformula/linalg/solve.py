@@ -74,6 +74,7 @@ class System(NamedTuple):
     counted: int = 0  # leading columns of counts, whose rank the first Gram settles
     penalty: Array | None = None  # the ridge weight of each of the Gram's columns
     level_penalty: Array | None = None  # and of each absorbed level
+    absorber: Absorber | None = None  # for several effects, whose weights alone do not make one
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ class Regression:
         """The same coefficients, taken to determine every row: aliased ones count as zero."""
         none = slice(0)
         relations = self.aliased[none], self.null.pick(none), self.slack[none]
-        return replace(self, aliased=relations[0], null=relations[1], slack=relations[2])
+        return replace(
+            self, aliased=relations[0], null=relations[1], slack=relations[2], absorber=None
+        )
 
     def residuals(self, block: Block) -> Array:
         """A row for each target. On a block without the targets' columns, they count as zero."""
@@ -191,7 +194,7 @@ class _ScaledGram:
             sums, weights = gram.sums[0][:, index], gram.sums[0, :, 0].copy()
             if system.level_penalty is not None:
                 self._penalise_levels(system.level_penalty, cross, sums, weights)
-            self.absorber = Absorber(weights)
+            self.absorber = system.absorber or Absorber(weights)
         self.norms = np.sqrt(cross.diagonal())
         self.scale = 1 / np.where(self.norms > 0, self.norms, 1.0)
         if self.absorber is not None:

@@ -13,7 +13,7 @@ from lsqformula.fitting.search.choice import Choice
 from lsqformula.formula.design import Design
 from lsqformula.linalg.precise import Array
 from lsqformula.report.document import Summary, TextTable, number, p_value
-from lsqformula.results import explain, inference
+from lsqformula.results import effects, explain, inference
 from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.results.series.forecast import is_timed
@@ -54,6 +54,8 @@ def _rows_used(model: Model) -> str:
         causes.append(f"{len(missing) - 6:,} more columns")
     if zeros:
         causes.append(f"{zeros:,} of zero weight")
+    if singletons := model.estimate.design.singletons:
+        causes.append(f"{singletons:,} singletons")
     text = f"{used:,} rows used, {rows - used:,} left out"
     text += f" ({', '.join(causes)})" if causes else ""
     return text + (f"; weights {model.weights}." if model.weights else ".")
@@ -69,7 +71,9 @@ def _goodness(model: Model) -> list[str]:
         return [f"{text}.", lacking]
     if not model.has_sigma:
         return [f"{text}.", f"Standard errors: {covariance.kind}."]
-    text += f", adjusted {number(model.rsquared_adj, 4)}."
+    text += f", adjusted {number(model.rsquared_adj, 4)}"
+    within = model.estimate.design.effects
+    text += f", within {number(effects.rsquared_within(model), 4)}." if within else "."
     sigma = number(np.sqrt(covariance.sigma2))
     errors = f"Sigma {sigma} on {round(model.df_resid(), 1):,} degrees of freedom"
     with suppress(UnavailableError):
@@ -109,6 +113,8 @@ def of_fit(model: Model) -> Summary:
 
     rows = [[name, *cells(at)] for name, at in lines_of(model.estimate.design, model.kept)]
     parts: list[str | TextTable] = [_rows_used(model), TextTable(["term", *columns], rows)]
+    if model.estimate.design.effects:
+        parts.append(effects.absorbed(model.estimate.design))
     parts += [*_penalised(model), *_goodness(model)]
     if model.calendar is not None and is_timed(model):
         parts.append(str(model.calendar))

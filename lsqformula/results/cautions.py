@@ -38,8 +38,8 @@ def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
         involved = np.flatnonzero(shares > max(1e-6 * shares.max(), noise))
         terms = [design.terms[i] for i in involved if i != own]
         on_levels = levels is not None and np.abs(levels[:, k]).max() > regression.slack[k]
-        if on_levels and design.absorbed:
-            terms.insert(0, design.absorbed.term)
+        if on_levels:
+            terms.insert(0, " + ".join(coding.name for coding in design.absorbed_codings))
         cause = f"depends on {listing(dict.fromkeys(terms))}" if terms else "is zero in every row"
         clauses.append(f"{design.names[own]!r} {cause}")
     more = (

@@ -96,9 +96,11 @@ class Model:
 
     def detached(self) -> "Model":
         """The model without its rows, keeping the statistics that came from them."""
-        _ = self.total_squares, self.log_weights, self.level_counts
+        _ = self.total_squares, self.log_weights, self.level_counts, self.within_squares
         validation = self.validation and self.validation.detached()
-        return replace(self, problem=None, recipe=None, validate=validation)
+        return replace(
+            self, estimate=self.estimate.detached(), problem=None, recipe=None, validate=validation
+        )
 
     @property
     def has_constant(self) -> bool:
@@ -125,6 +127,13 @@ class Model:
             return float(problem.solve(constant, target, absorb=False).ssr[0])
 
         return float(self.fact("total_squares", total))
+
+    @property
+    def within_squares(self) -> float:
+        """The target's sum of squares about the absorbed effects, or NaN without any."""
+        if not self.estimate.design.effects:
+            return np.nan
+        return float(self.fact("within_squares", lambda p: float(p.solve(np.zeros(0)).ssr[0])))
 
     @property
     def level_counts(self) -> list[Array]:

@@ -159,6 +159,12 @@ def explain_failure(estimate: Estimate, batch: Batch, strict: bool) -> None:
     if not strict:
         return
     _refuse_unseen(design, batch)
+    if len(design.effects) > 1 and not len(estimate.regression.aliased):
+        raise DataError(
+            f"The fit cannot determine {batch.size:,} of the new rows: none of its rows connect "
+            f"their levels of {listing(coding.name for coding in design.effects)}. Pass "
+            "unseen='nan' to get NaN for them."
+        )
     if not len(estimate.regression.aliased):
         raise explain(Counter())
     aliased = [name for name, lost in zip(design.names, estimate.aliased) if lost]
@@ -178,8 +184,10 @@ def _refuse_unseen(design: Design, batch: Batch) -> None:
             values = sorted(coded.values[unseen].tolist(), key=str)
             assert coding.levels is not None
             hint = nearest(str(values[0]), map(str, coding.levels[:5_000]))
+            dropped = ", or dropped with singletons" if design.singletons else ""
             raise DataError(
-                f"{name!r} has the level {listing(values)}, which the fit did not see. {hint} "
+                f"{name!r} has the level {listing(values)}, which the fit did not see{dropped}. "
+                f"{hint} "
                 "Pass unseen='mean' to average over the fit's levels, or unseen='nan' to get NaN."
             )
         if (codes < 0).any():

@@ -220,6 +220,10 @@ class Rows:
         """Some of the rows, such as a fold."""
         return self._with(filters=(*self.selection.filters, keep), vetted=True)
 
+    def keeping(self, keep: Filter) -> "Rows":
+        """The same, less some rows that a fit cannot use. They are as yet no more `vetted`."""
+        return self._with(filters=(*self.selection.filters, keep))
+
     def _with(self, **changes: Any) -> "Rows":
         selection = replace(self.selection, **changes)
         return Rows(self.source, selection, self.table, self.order, self.untimed, self.found)

@@ -11,21 +11,29 @@ from typing import NamedTuple
 import numpy as np
 import scipy  # loads scipy.special on first use
 
-from lsqformula.errors import OptionError
-from lsqformula.linalg.block import Block
+from lsqformula.errors import OptionError, UnavailableError
+from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate, Loadings
 
-COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
+COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "DK", "cluster")
+# A robust variance is only rounding if it is below these shares: of the terms that cancel in it,
+# of the classical variance, or of what errors as large as the response would give.
+_OF_TERMS, _OF_CLASSICAL, _OF_RESPONSE = 1e-13, 1e-18, 1e-30
 
 
 class StandardErrors(NamedTuple):
     """The kind of covariance that was asked for."""
 
     kind: str = "nonrobust"
-    cluster: tuple[str, ...] = ()
+    ways: tuple[tuple[str, ...], ...] = ()  # of clustering: each is the columns that it crosses
     maxlags: int | None = None
+
+    @property
+    def cluster(self) -> tuple[str, ...]:
+        """The columns that the clusters are made of."""
+        return tuple(dict.fromkeys(name for way in self.ways for name in way))
 
 
 class Meat(NamedTuple):
@@ -82,13 +90,21 @@ class Covariance:
         if self.kind == "nonrobust":
             return total
         plain = unit_meat(estimate).variances(loadings, levels)
-        undefined = total < -1e-12 * plain * self.sigma2
+        sums, inner = estimate.sums, self.meat.inner
+        terms = np.abs(loadings) @ np.sqrt(np.abs(inner if inner.ndim == 1 else inner.diagonal()))
+        rounding = _OF_CLASSICAL * sums.ssr + _OF_RESPONSE * sums.response
+        undefined = (total <= _OF_TERMS * terms**2 + plain * rounding / sums.rows) & (plain > 0)
         if self.unknown is not None:
             undefined |= self.unknown.variances(loadings, levels) > 1e-12 * plain
         return np.where(undefined, np.nan, np.maximum(total, 0))
 
     def of_rows(self, estimate: Estimate, block: Block) -> Array:
         """The variance of each row's prediction."""
+        if estimate.design.effects and self.kind != "nonrobust":
+            raise UnavailableError(
+                f"With errors {self.kind}, absorbed effects have no covariance, so predictions "
+                "have no intervals. Write the effects as terms, with C()."
+            )
         coordinates, leverage = rowwise.leverages(estimate, block)
         if self.kind == "nonrobust":
             return self.sigma2 * leverage
@@ -107,7 +123,7 @@ class Covariance:
 def unit_meat(estimate: Estimate) -> Meat:
     """The classical covariance for σ = 1."""
     absorber, inner = estimate.regression.absorber, np.ones(len(estimate.regression.root))
-    if absorber is None:
+    if absorber is None or estimate.design.effects:
         return Meat(inner)
     levels = 1 / np.where(absorber.weights > 0, absorber.weights, np.nan)
     if estimate.baseline is not None:
@@ -123,7 +139,10 @@ def _extended(estimate: Estimate, loadings: Array, on_baseline: float | Array) -
 
 def root_loadings(estimate: Estimate) -> Loadings:
     """How each coefficient's error depends on the coordinates. A level adds its own mean's."""
-    listed, levels = estimate.loadings(estimate.regression.root)
+    root = estimate.regression.root
+    listed, levels = estimate.loadings(
+        Combination(root.matrix) if estimate.design.effects else root
+    )
     listed = _extended(estimate, listed, np.arange(len(listed)) == 0)
     return Loadings(listed, None if levels is None else _extended(estimate, levels, -1.0))
 

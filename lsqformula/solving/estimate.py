@@ -1,7 +1,7 @@
 """A regression read back through its design, as the coefficients that users see."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,7 +101,7 @@ class Estimate:
         if levels is not None and self.baseline is not None:
             constant, levels = constant + levels[self.baseline], levels - levels[self.baseline]
         elif levels is not None and design.absorbs_constant:
-            levels += constant
+            levels[: design.absorbed_codings[0].level_count] += constant
         if design.intercept:
             listed[0] = constant
         return Loadings(listed, levels)
@@ -124,6 +124,12 @@ class Estimate:
         if levels is not None and regression.absorber is not None:
             levels = np.where(regression.absorber.weights > 0, levels[:, 0], np.nan)
         return Loadings(listed, levels)
+
+    def detached(self) -> "Estimate":
+        """Without what serves only further passes over the rows."""
+        if (absorber := self.regression.absorber) is None:
+            return self
+        return replace(self, regression=replace(self.regression, absorber=absorber.detached()))
 
     def theta_under(self, design: Design) -> Array:
         """The coefficients under the listed names of another design, NaN where it has others."""

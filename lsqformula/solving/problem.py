@@ -16,6 +16,7 @@ from lsqformula.formula.expression import Column
 from lsqformula.formula.fill import Filler
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import refinement
+from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Block, Combination, Shape, Sparse
 from lsqformula.linalg.gram import Basis, Gram
 from lsqformula.linalg.precise import Array
@@ -23,7 +24,7 @@ from lsqformula.linalg.solve import Regression, Rounding, System, solve
 from lsqformula.parallel import cached_property
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Among, Fold, Keys, KFold, Scheme, Split
-from lsqformula.solving import faults, unseen
+from lsqformula.solving import effects, faults, unseen
 from lsqformula.solving.unseen import MeanLevels
 
 T = TypeVar("T")
@@ -143,7 +144,7 @@ class Problem:
             values = ((combination.of(b, precise=True)[0], b.weights) for b in blocks)
             return float(sum(c @ (c if w is None else c * w) for c, w in values))
 
-        value = self.gram.squares(combination)
+        value = None if len(self.design.effects) > 1 else self.gram.squares(combination)
         return self.reduce(task, float.__add__) if value is None else value
 
     # Least squares on the Gram
@@ -157,6 +158,11 @@ class Problem:
         relative = fill.relative_rounding(design, self.rows.head)
         shifted = relative * np.abs(design.shift * design.scale)
         return Rounding(relative, shifted, partial(_inherited_rounding, design, self.rows))
+
+    @cached_property
+    def absorber(self) -> Absorber | None:
+        """The solver for two or more effects, from a pass. The Gram has all that one needs."""
+        return effects.crossed_absorber(self) if len(self.design.effects) > 1 else None
 
     def system(
         self,
@@ -181,6 +187,7 @@ class Problem:
             counted=design.counted * counts,
             penalty=penalty,
             level_penalty=level_penalty,
+            absorber=None if absorb is False else self.absorber,
         )
 
     @np.errstate(over="ignore")

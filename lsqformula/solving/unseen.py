@@ -16,7 +16,6 @@ from scipy import sparse
 from lsqformula.data.dtypes import code_type
 from lsqformula.formula.design import Coding, Design, Piece
 from lsqformula.formula.evaluate import Batch
-from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.gram import Basis, Gram
 from lsqformula.linalg.precise import Array
@@ -49,6 +48,7 @@ class MeanLevels:
             pieces=(*pieces, *(piece for _, piece, _ in added)),
             storage="dense" if original.storage == "dense" else "sparse",
             absorbs=original.pieces.index(original.absorbed) if original.absorbed else None,
+            effects=tuple(recoded[id(coding)] for coding in original.effects),
             origin=None,
         )
         # Where each original column now lies. The spare column has no place.
@@ -102,17 +102,16 @@ class MeanLevels:
                 means = sparse.kron(own, means, "coo")  # the first factor varies fastest
             yield replace(piece, codings=tuple(codings)), means
 
-    @property
-    def absorbed_shares(self) -> Array | None:
-        """The shares of the absorbed levels, if that category has a mean level. It comes last."""
-        absorbed = self._original.absorbed
-        return None if absorbed is None else self._shares.get(id(absorbed.codings[0].levels))
-
     def carry(self, combination: Combination) -> Combination:
         """Combinations of the original's columns, as combinations of these."""
-        offsets, shares = combination.offsets, self.absorbed_shares
-        if offsets is not None and shares is not None:
-            offsets = np.vstack([offsets, shares @ offsets])
+        offsets, original, parts = combination.offsets, self._original, list[Array]()
+        if offsets is not None:  # a category's mean level comes after its own
+            for coding, own in zip(
+                original.absorbed_codings, np.split(offsets, original.level_starts[1:])
+            ):
+                shares = self._shares.get(id(coding.levels))
+                parts += [own] if shares is None else [own, shares @ own]
+            offsets = np.vstack(parts)
         return Combination(self._map @ combination.matrix, offsets)
 
     def basis(self, basis: Basis | None) -> Basis | None:
@@ -172,8 +171,6 @@ def for_every_row(estimate: Estimate, means: MeanLevels | None) -> Estimate:
     if means is None:
         return replace(estimate, regression=regression)
     regression = regression.with_residual(means.carry(regression.residual))
-    if regression.absorber is not None:
-        regression = replace(regression, absorber=Absorber(np.ones(means.design.absorbed_levels)))
     return replace(estimate, design=means.design, regression=regression)
 
 

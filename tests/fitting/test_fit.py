@@ -232,7 +232,6 @@ def test_a_number_constant_within_a_category_is_the_aliased_one(frame):
         ("price ~ area +", {}, lsq.FormulaError, "position 14"),
         ("price ~ area beds", {}, lsq.FormulaError, "operator of formulas is missing"),
         ("price area", {}, lsq.FormulaError, "'~'"),
-        ("price ~ area | zip", {}, lsq.FormulaError, r"C\(g\)"),
         ("price ~ 0", {}, lsq.FormulaError, "nothing to fit"),
         ("price ~ price + area", {}, lsq.FormulaError, "also a term"),
         ("word ~ area", {}, lsq.DataError, "'word' holds text"),

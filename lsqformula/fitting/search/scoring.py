@@ -12,7 +12,7 @@ from lsqformula.errors import InfeasibleError
 from lsqformula.estimators.least_squares import Estimator
 from lsqformula.fitting import validate
 from lsqformula.fitting.fit import pose
-from lsqformula.fitting.options import Options
+from lsqformula.fitting.options import Options, refuse_bars
 from lsqformula.fitting.search.batch import solve_together
 from lsqformula.fitting.search.union import Union
 from lsqformula.fitting.validate import Folds, Outcome, score_on_fold
@@ -98,6 +98,8 @@ class Scorer:
         largest: Formula | None = None,
     ) -> None:
         self._formulas = list(dict.fromkeys(formula for formula, _ in candidates))
+        for formula in self._formulas:
+            refuse_bars(formula, "A choice by test error", effects=False)
         self._span_only = all(estimator.span_only for _, estimator in candidates)
         self._absorbs = all(estimator.storage == "absorbed" for _, estimator in candidates)
         self._learner = Learner(self._formulas, rows, self._span_only)
@@ -147,6 +149,7 @@ class Scorer:
         design = self._learner.design(formula, storage)
         absorbed = design.absorbed and (design.absorbed.codings[0].node, design.absorbs_constant)
         shares = formula.span_is_fixed if self._span_only else not formula.stateful
+        shares &= not formula.effects
         return _Family(shares, storage, (design.intercept, absorbed, design.offsets))
 
     def _pose(
