@@ -44,7 +44,7 @@ from lsqformula.formula.expression import (
     walk,
 )
 from lsqformula.formula.parse import Product
-from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, dates
+from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, categories, dates
 from lsqformula.parallel import cached_property
 
 _DEFAULTS: dict[str, Any] = {"np": np, "numpy": np, "pd": pd, **syntax.CONSTANTS}
@@ -111,7 +111,7 @@ class Binder:
             raise FormulaError(f"{usage}: {error}.{hint}") from None
         if not term.typed:
             bound.apply_defaults()
-            return call(term.name, *bound.arguments.values())
+            return call(term.name, *map(categories.unmarked, bound.arguments.values()))
         dated = any(isinstance(plain(a), _MAYBE_DATES) for a in args if isinstance(a, Const))
         if dated and not (term.outermost or term.categories):
             args = tuple(dates.with_dates(self.data, args))

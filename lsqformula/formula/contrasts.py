@@ -15,6 +15,8 @@ from lsqformula.formula.expression import Node
 
 def as_contrast(contrast: Any) -> Any:
     """formulaic's object for whatever was given as contrasts."""
+    if isinstance(contrast, str):
+        contrast = getattr(contr.ContrastsRegistry, contrast.removeprefix("contr."), None)
     try:
         contrast = contrast() if isinstance(contrast, type) else contrast
         if isinstance(contrast, contr.Contrasts):

@@ -137,6 +137,8 @@ class Table:
 
     def _series(self, node: Call) -> Any:
         term = term_of(node)
+        if not (term.on_series or term.on_clock or term.compute):
+            raise FormulaError(f"{term.name}() must be the outermost call of its factor.")
         if term.on_series:
             args = [self._argument(arg) for arg in node.args]
             try:

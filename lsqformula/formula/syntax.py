@@ -79,7 +79,10 @@ class Expression(NamedTuple):
 
 
 class Token(NamedTuple):
-    """A piece of a formula. Its kind is "name", "code", "number", "text", or the symbol itself."""
+    """A piece of a formula.
+
+    Its kind is "name", "code", "test" (in brackets), "number", "text", or else the symbol itself.
+    """
 
     kind: str
     text: str
@@ -88,16 +91,17 @@ class Token(NamedTuple):
 
     @property
     def is_factor(self) -> bool:
-        return self.kind in ("name", "code")
+        return self.kind in ("name", "code", "test")
 
     def read(self, formula: str) -> Expression:
         """The expression that a factor's token stands for."""
         if self.kind == "name":
             return lookup(self.text.strip("`"))
         try:
-            return read(self.text[1:-1] if self.text[0] == "{" else self.text)
+            name, tree = read(self.text[1:-1] if self.text[0] == "{" else self.text)
         except FormulaError as error:
             raise malformed(formula, self.start, str(error)) from None
+        return Expression(f"({name})" if self.kind == "test" else name, tree)
 
 
 def tokenize(formula: str) -> list[Token]:
@@ -119,7 +123,7 @@ def tokenize(formula: str) -> list[Token]:
         elif kind in ("'", '"', "`") or (kind == ")" and not opened):
             raise malformed(formula, start, f"This {text} has no partner.")
         elif kind == ")" and _is_test(formula, tokens, first := opened.pop()):
-            kind, start = "code", tokens[first].start
+            kind, start = "test", tokens[first].start
             del tokens[first:]
         tokens.append(Token(kind, formula[start:at], start, len(opened)))
         if kind == "(":
@@ -144,7 +148,7 @@ def _closing(formula: str, at: int) -> int:
 def _is_test(formula: str, tokens: list[Token], first: int) -> bool:
     """Whether brackets hold a test such as `(z > 0)`, which is one factor, as in R."""
     kinds = {token.kind for token in tokens[first:] if token.depth == tokens[first].depth + 1}
-    if "|" in kinds and kinds.isdisjoint(_TESTS) and not kinds <= {"|", "code"}:
+    if "|" in kinds and kinds.isdisjoint(_TESTS) and not kinds <= {"|", "code", "test"}:
         reason = "For an effect of each level of g, write C(g) or shrink(g). For 'or', I(a | b)."
         raise malformed(formula, tokens[first].start, reason)
     return "|" in kinds or not kinds.isdisjoint(_TESTS)

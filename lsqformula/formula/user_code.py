@@ -141,7 +141,7 @@ def _as_pandas(result: Any, size: int) -> Any:
     if isinstance(result, Mapping):
         result = pd.DataFrame({key: np.asarray(column) for key, column in result.items()})
     elif not isinstance(result, pd.Series | pd.DataFrame):
-        if np.ndim(result) > 2 or result is None:
+        if np.ndim(result) > 2 or result is None or callable(result):
             raise ValueError("it must give one value for each row")
         if not np.ndim(result):  # a summary, such as x.sum()
             result = pd.Series(result, range(size))

@@ -81,6 +81,8 @@ def test_random_formulas_are_as_in_r_or_differ_as_listed():
         ("x + (1 | g)", r"shrink\(g\)"),
         ("x + z > 0", r"inside I\(\)"),
         ("I(x * T)", "No column 'T'"),
+        ("as.numeric(g)", "'g' holds text"),
+        ("I(x.abs)", "one value for each row"),
         ("-x + z", r"I\(-x\)"),
         ("(x + z", "no partner"),
         ("log(x", "no partner"),
@@ -118,6 +120,23 @@ def test_what_has_two_readings_or_none_is_refused(right, words):
 def test_columns_are_labelled_as_in_r(term, labels):
     names = DATA.lsq.design(f"y ~ 0 + {term}")[1].columns
     assert [name[name.index(")[") + 2 : -1] for name in names] == labels
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("as.numeric(as.character(level))", "k"),
+        ("as.integer(digits)", "k"),
+        ("I(level >= '3')", "I(k >= 3)"),
+        ("C(g, 'contr.sum')", "C(g, contr.sum)"),
+        ("ns(w, knots = 5, Boundary.knots = range(w))", "ns(w, knots = 5)"),
+        ("ifelse(x > 0, 'up', 0)", "I(x > 0)"),
+        ("(x > 0):(z > 0)", "I(x > 0 & z > 0)"),
+    ],
+)
+def test_idioms(written, meant):
+    data = DATA.assign(level=DATA["k"].astype("category"), digits=DATA["k"].astype(str))
+    close(data.lsq.fit(f"y ~ {written}").theta, data.lsq.fit(f"y ~ {meant}").theta)
 
 
 def test_a_cut_of_new_rows():

@@ -220,7 +220,7 @@ def category(
     return call("C", data, *settings)
 
 
-def unmarked(node: Node) -> Node:
+def unmarked(node: Any) -> Any:
     """The data inside a plain C() or factor()."""
     if not (isinstance(node, Call) and node.function == "C"):
         return node

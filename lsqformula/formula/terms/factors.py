@@ -169,6 +169,8 @@ def _cut(
     dig_lab: Node = _DIGITS,
     ordered_result: Node = _NO,
 ) -> Node:
+    if data.kind(x) in ("date", "span"):
+        raise FormulaError("cut() takes numbers. Take a part first, such as .dt.year or .dt.days.")
     node = call("cut", x, breaks, labels, include_lowest, right, dig_lab)
     return category(data, node, _POLYNOMIAL) if plain(ordered_result) else node
 

@@ -20,10 +20,13 @@ from lsqformula.formula.expression import (
     Foreign,
     Node,
     call,
+    constant,
     describe,
     folded,
     is_number,
+    is_text,
     numeric,
+    plain,
 )
 from lsqformula.formula.terms import Term, register
 from lsqformula.formula.terms.dates import as_times
@@ -98,15 +101,24 @@ def check_comparable(data: Preview, a: Node, b: Node) -> None:
 
 def comparison(name: str, data: Preview, args: Sequence[Node]) -> Node:
     """The node that compares two sides, of which at least one is text or a category."""
+    dtype = categories_of(data, args[0]) or categories_of(data, args[1])
+    if dtype is not None and dtype.categories.dtype.kind in "iuf":
+        args = [_as_level(arg, dtype.categories) if is_text(arg) else arg for arg in args]
+        by_value = not (dtype.ordered and name.startswith(("less", "greater")))
+        if by_value and any(map(is_number, args)):
+            return numeric(name, *args)  # so that text in new rows is refused, not just unequal
     if name.startswith(("less", "greater")):
         for arg in args:
             _check_alphabetical(data, arg)
         args = [as_fitted(data, arg) for arg in args]
-    elif any(map(is_number, args)):
-        dtype = categories_of(data, args[0]) or categories_of(data, args[1])
-        if dtype is not None and dtype.categories.dtype.kind in "iuf":
-            return numeric(name, *args)  # so that text in new rows is refused, not just unequal
     return folded(Call(f"labels.{name}", tuple(args)))
+
+
+def _as_level(text: Node, levels: pd.Index) -> Node:
+    """The number that some text stands for, beside a category of numbers."""
+    if (at := dtypes.position(plain(text), levels)) < 0:
+        raise DataError(f"Its levels are numbers, but {describe(text)} is text. Remove the quotes.")
+    return constant(levels[at])
 
 
 def _check_alphabetical(data: Preview, node: Node) -> None:
@@ -132,6 +144,7 @@ def choose(test: pd.Series, a: Any, b: Any) -> pd.Series:
     """`ifelse` between labels."""
     answers = test.to_numpy(float, na_value=np.nan)
     a, b = (None if isinstance(side, float) and np.isnan(side) else side for side in (a, b))
+    a, b = (np.array(side, object) if isinstance(side, str) else side for side in (a, b))
     return pd.Series(np.where(answers != 0, a, b)).mask(np.isnan(answers))
 
 

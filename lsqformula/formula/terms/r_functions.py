@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lsqformula import limits
-from lsqformula.data.dtypes import Array
+from lsqformula.data import dtypes
+from lsqformula.data.dtypes import LABELS, Array
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import (
@@ -16,6 +18,7 @@ from lsqformula.formula.expression import (
     Const,
     Node,
     call,
+    constant,
     count_of,
     frozen,
     numeric,
@@ -76,14 +79,37 @@ def _special(name: str, function: str, shift: float = 0.0) -> Term:
     return Term(name, typed={name: lambda _, x: numeric(name, x)}, compute=compute)
 
 
+def _range(_: Preview, *args: Node) -> Node:
+    """R's range of a column, or Python's of numbers."""
+    if len(args) == 1 and not isinstance(args[0], Const):
+        return call("c", call("min", *args), call("max", *args))
+    return constant(range(*map(plain, args)))
+
+
 def _conversion(function: str, *constants: Node) -> Callable[..., Node]:
-    return lambda _, x: numeric(function, x, *constants)
+    def make(data: Preview, x: Node) -> Node:
+        return numeric(function, call("parsed", x) if data.kind(x) in LABELS else x, *constants)
+
+    return make
+
+
+def _parsed(series: pd.Series) -> pd.Series:
+    """Labels as the numbers that they spell. R would make the others NA."""
+    codes, values, _ = dtypes.factorize(series, str(series.name))
+    if values.inferred_type == "string":
+        numbers = pd.to_numeric(values, errors="coerce").to_numpy(float, na_value=np.nan)
+        if not np.isnan(numbers[codes[codes >= 0]]).any():
+            return pd.Series(np.append(numbers, np.nan)[codes])
+    name = str(series.name or "Its input")
+    return pd.Series(dtypes.to_numbers(series, dtypes.kind_of(series, name), name))
 
 
 register(
-    Term("c", typed={"c": _c, "seq": _seq}, learn=_vector, reads=0, complete=True),
+    Term("c", typed={"c": _c, "seq": _seq, "range": _range}, learn=_vector, reads=0, complete=True),
     Term(
-        "as.numeric",
+        "parsed",
+        shown="as.numeric({0})",
+        on_series=_parsed,
         typed={
             **dict.fromkeys(("as.numeric", "as.double"), _conversion("positive")),
             "as.integer": _conversion("trunc"),
