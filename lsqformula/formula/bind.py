@@ -283,6 +283,10 @@ class Formula:
     def intercept(self) -> bool:
         return bool(self.terms) and not self.terms[0].factors
 
+    def name_of(self, term: Product) -> str:
+        """A term as its coefficients and tables name it."""
+        return ":".join([self.factors[i].name for i in term.factors])
+
     def with_terms(self, terms: Collection[Product], formula: str) -> "Formula":
         """The same with only some of its terms, under a new text."""
         return replace(self, text=formula, terms=tuple(t for t in self.terms if t in terms))

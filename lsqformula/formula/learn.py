@@ -183,7 +183,7 @@ class Learner(Generic[S]):
         """
         parts = formula.factors
         spanning = frozenset(i for i in formula.used if self._factors[parts[i]].reduce)
-        names = [":".join([parts[i].name for i in term.factors]) for term in formula.terms]
+        names = list(map(formula.name_of, formula.terms))
         for term, name in zip(formula.terms, names):
             if len(term.factors) > limits.INTERACTION_CATEGORIES:
                 count = len(spanning.intersection(term.factors))

@@ -11,7 +11,7 @@ import pandas as pd
 from lsqformula import limits, parallel
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import DataError, FormulaError, check_limit
-from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Node
 
 T = TypeVar("T")
@@ -36,6 +36,9 @@ class Scan(Protocol):
 
     def needing(self, nodes: Sequence[Node]) -> Self:
         """The same, without the rows that lack any of these inputs."""
+
+    def keeping(self, keep: Callable[[Table], Array]) -> Self:
+        """The same, with only the rows that `keep` marks in each table."""
 
     def first_partition(self) -> Self: ...
 
