@@ -1,7 +1,10 @@
-"""Robust and clustered covariances, from a further pass over the rows."""
+"""Robust and clustered covariances, from a further pass over the rows.
 
-from collections.abc import Iterator
-from dataclasses import replace
+Small samples are corrected for as in statsmodels, or as in fixest if the formula has a bar.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -10,18 +13,26 @@ from scipy import sparse
 
 from lsqformula import limits
 from lsqformula.errors import DataError, check_limit
-from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.linalg import products
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
-from lsqformula.rows.labels import Labels
-from lsqformula.solving import rowwise
-from lsqformula.solving.covariance import Covariance, Meat, StandardErrors
+from lsqformula.rows.labels import Labels, count_by_key
+from lsqformula.rows.rows import Rows
+from lsqformula.rows.splits import Keys
+from lsqformula.solving import effects, rowwise
+from lsqformula.solving.covariance import Covariance, Meat, StandardErrors, root_loadings
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
 Pairs = Iterator[tuple[Block, Batch]]
 _FULL_LEVERAGE = 1 - 1e-10
+# An eigenvalue further below zero than this share of the meat is not rounding.
+_NEGATIVE = 1e-12
+_ONLY_ROUNDING = (
+    "the robust variance is zero but for rounding, as when a coefficient rests on one row or one "
+    "cluster, whose residuals it makes sum to zero"
+)
 
 
 class _Scores(NamedTuple):
@@ -54,7 +65,7 @@ def _scores(
         pull = regression.residuals(block)[0]
     pull = pull if block.weights is None else pull * block.weights
     inner = np.multiply(coordinates, pull, out=coordinates)
-    if regression.absorber is None:
+    if regression.absorber is None or estimate.design.effects:
         return _Scores(inner)
     own = pull * regression.absorber.leverage(block)
     if estimate.baseline is not None:
@@ -62,11 +73,16 @@ def _scores(
     return _Scores(inner, own, block.levels)
 
 
+def _reported_levels(estimate: Estimate) -> int:
+    """The absorbed levels that have standard errors: those of C(g), not those after a bar."""
+    return 0 if estimate.design.effects else estimate.design.absorbed_levels
+
+
 class _Sum:
     """A meat being added up in place, since a million levels make it large."""
 
     def __init__(self, estimate: Estimate) -> None:
-        width, absorbed = estimate.coordinates, estimate.design.absorbed_levels
+        width, absorbed = estimate.coordinates, _reported_levels(estimate)
         self.inner = np.zeros((width, width))
         self.across, self.levels = np.zeros((width, absorbed)), np.zeros(absorbed)
 
@@ -89,17 +105,34 @@ class _Sum:
 
 
 def robust(
-    problem: Problem, estimate: Estimate, asked: StandardErrors, plain: Covariance
+    problem: Problem,
+    estimate: Estimate,
+    asked: StandardErrors,
+    plain: Covariance,
+    barred: Estimate | None = None,
 ) -> Covariance:
-    """The covariance that was asked for, in place of the classical one."""
+    """The covariance that was asked for, in place of the classical one.
+
+    `barred` is the estimate to report, if fixest's rules hold although it has no effects. With
+    instruments, `estimate` is then the second stage.
+    """
     kind, extra = asked.kind, len(estimate.regression.root)
+    if kind == "nonrobust" or plain.df <= 0:
+        return plain
+    barred = barred or (estimate if estimate.design.effects else None)
+    plain = replace(plain, reason=_ONLY_ROUNDING)
     if kind == "cluster":
-        return _clustered(problem, estimate, asked.cluster, plain)
+        return _clustered(problem, estimate, asked.ways, plain, barred)
+    if kind == "DK":
+        return _driscoll_kraay(problem, estimate, asked.maxlags, plain)
     if kind == "HAC":
         lags = int(asked.maxlags or 0)
         task, merge = partial(_serial, estimate, lags), partial(_joined, estimate, lags)
         meat = problem.reduce_pairs(task, merge, extra).meat
-        return replace(plain, kind=f"HAC, {lags} lags", meat=meat)
+        found = replace(plain, kind=f"HAC, {lags} lags", meat=meat)
+        if barred is None:
+            return found
+        return _corrected(found, estimate, _Periods.of_rows(problem.rows, estimate).count)
 
     def add(a: tuple[Meat, Meat], b: tuple[Meat, Meat]) -> tuple[Meat, Meat]:
         return a[0].plus(b[0]), a[1].plus(b[1])
@@ -182,47 +215,123 @@ def _joined(estimate: Estimate, lags: int, first: _Run, second: _Run) -> _Run:
 
 
 def _clustered(
-    problem: Problem, estimate: Estimate, names: tuple[str, ...], plain: Covariance
+    problem: Problem,
+    estimate: Estimate,
+    sets: Sequence[tuple[str, ...]],
+    plain: Covariance,
+    barred: Estimate | None,
 ) -> Covariance:
-    sets = [[name] for name in names] + ([list(names)] if len(names) == 2 else [])
+    """Two ways of clustering add their meats, and subtract that of their intersections."""
+    names, rows = ["^".join(columns) for columns in sets], estimate.sums.rows
     ways = [Labels.learn(problem.rows, columns) for columns in sets]
-    width, kind = estimate.coordinates, f"clustered by {' and '.join(names)}"
-    for name, way in zip(names, ways):
-        if way.count < 2 and problem.rows.vetted:  # one group must not stop the others
-            reason = f"its rows have one value of {name!r}"
-            return replace(plain, kind=kind, df=0, meat=plain.meat.times(np.nan), reason=reason)
-        if way.count < 2:
-            raise DataError(
-                f"cluster={name!r} has one value in all the rows used. Clustering needs at least "
-                "two."
-            )
-    most = max(way.count for way in ways)
-    what = f"Clustering on {' and '.join(names)} needs {{}} sums"
-    check_limit(most * width, limits.GRAM_CELLS, what, "Use coarser clusters or fewer terms.")
+    found = replace(plain, kind=f"clustered by {' and '.join(names)}")
+    fewest, name = min((way.count, name) for way, name in zip(ways, names))
+    if fewest < 2:
+        return _too_few(found, problem.rows, f"cluster={name!r}")
+    # An effect that lies within the clusters costs no degrees of freedom: they allow for it.
+    nested = effects.nested_in(estimate.design.effects, ways, problem.rows)
+    df = plain.df + sum(coding.level_count - 1 for coding in nested)
+    if len(sets) == 2:
+        ways.append(Labels.learn(problem.rows, list(dict.fromkeys(sets[0] + sets[1]))))
+        found = replace(
+            found, reason="the two-way clustered variance is negative, or only rounding"
+        )
+    meats = []
+    for way, sign, (inner, own) in zip(ways, (1, 1, -1), _cluster_sums(problem, estimate, ways)):
+        count = fewest if barred else way.count
+        correction = count / (count - 1) * (rows - 1) / df
+        meats.append(_meat_of(inner, own, sparse.eye_array(way.count)).times(sign * correction))
+    found = replace(found, df=fewest - 1, meat=reduce(Meat.plus, meats))
+    return _semidefinite(found, barred) if barred and len(sets) == 2 else found
+
+
+def _too_few(found: Covariance, rows: Rows, option: str) -> Covariance:
+    if rows.vetted:  # one group must not stop the others
+        reason = f"{option} has one value in its rows"
+        return replace(found, df=0, meat=found.meat.times(np.nan), reason=reason)
+    raise DataError(f"{option} has one value in all the rows used. Clustering needs at least two.")
+
+
+def _semidefinite(found: Covariance, estimate: Estimate) -> Covariance:
+    """Set negative eigenvalues of θ's covariance to zero (Cameron, Gelbach and Miller)."""
+    inner = found.meat.inner
+    if not len(inner) or np.linalg.eigvalsh(inner)[0] >= -_NEGATIVE * np.abs(inner).max():
+        return found
+    loadings = root_loadings(estimate).listed[~estimate.aliased]
+    values, vectors = np.linalg.eigh(loadings @ inner @ loadings.T)
+    lacking = np.linalg.solve(loadings, vectors * np.sqrt(np.maximum(-values, 0)))
+    kind = f"{found.kind}, negative eigenvalues zeroed"
+    return replace(found, kind=kind, meat=Meat(inner + lacking @ lacking.T))
+
+
+@dataclass(frozen=True, eq=False)
+class _Periods:
+    """Numbers the times that the rows in use have, in order. Without times, each row is one."""
+
+    count: int
+    numbers: Array | None = None  # of the clock's moments
+
+    @classmethod
+    def of_rows(cls, rows: Rows, estimate: Estimate) -> "_Periods":
+        if rows.lazy or (clock := rows.head.clock) is None:
+            return cls(estimate.sums.rows)
+        every = np.arange(clock.moments.max() + 1)
+        used = count_by_key(rows, cls(len(every), every)) > 0
+        return cls(int(used.sum()), used.cumsum() - 1)
+
+    def of(self, table: Table) -> Array:
+        clock, numbers = table.clock, self.numbers
+        assert clock is not None and numbers is not None
+        return table.cached(self, lambda: numbers[clock.moments])
+
+
+def _driscoll_kraay(
+    problem: Problem, estimate: Estimate, lags: int | None, plain: Covariance
+) -> Covariance:
+    """Newey-West on each period's sum of scores. There are T^¼ lags by default, as in fixest."""
+    periods = _Periods.of_rows(problem.rows, estimate)
+    lags = int(periods.count**0.25) if lags is None else lags
+    found = replace(plain, kind=f"Driscoll-Kraay, {lags} lags")
+    if periods.count < 2:
+        return _too_few(found, problem.rows, "time=")
+    reach = min(lags, periods.count - 1)
+    apart = np.arange(-reach, reach + 1)
+    weights, shape = 1 - np.abs(apart) / (lags + 1), (periods.count, periods.count)
+    kernel = sparse.diags_array(weights, offsets=apart, shape=shape)
+    meat = _meat_of(*_cluster_sums(problem, estimate, [periods])[0], kernel)
+    return _corrected(replace(found, meat=meat), estimate, periods.count)
+
+
+def _corrected(found: Covariance, estimate: Estimate, periods: int) -> Covariance:
+    """fixest's correction for so many periods, which it counts as it would clusters."""
+    correction = periods / (periods - 1 or np.nan) * (estimate.sums.rows - 1) / found.df
+    return replace(found, df=periods - 1, meat=found.meat.times(correction))
+
+
+def _meat_of(inner: Array, own: Any, kernel: Any) -> Meat:
+    """The products of the clusters' sums, where `kernel` weighs each pair of clusters."""
+    weighted = kernel @ inner.T
+    if not sparse.issparse(own):
+        return Meat(inner @ weighted)
+    return Meat(inner @ weighted, own @ weighted, ((own @ kernel) * own).sum(axis=1))
+
+
+def _cluster_sums(
+    problem: Problem, estimate: Estimate, ways: Sequence[Keys]
+) -> list[tuple[Array, Any]]:
+    most, width = max(way.count for way in ways), estimate.coordinates
+    what, remedy = "The clusters need {} sums", "Use coarser clusters or fewer terms."
+    check_limit(most * width, limits.GRAM_CELLS, what, remedy)
 
     def merge(a: list[tuple[Array, Any]], b: list[tuple[Array, Any]]) -> list[tuple[Array, Any]]:
         return [(x + y, s + t) for (x, s), (y, t) in zip(a, b)]
 
-    totals = problem.reduce_pairs(partial(_by_cluster, estimate, ways), merge, width, span=2 * most)
-    meats = []
-    for way, sign, (inner, own) in zip(ways, (1, 1, -1), totals):
-        meat = Meat(inner @ inner.T)
-        if estimate.design.absorbed_levels:
-            meat = Meat(meat.inner, own @ inner.T, np.asarray(own.power(2).sum(axis=1)).ravel())
-        correction = way.count / (way.count - 1) * (estimate.sums.rows - 1) / plain.df
-        meats.append(meat.times(sign * correction))
-    return replace(
-        plain,
-        kind=kind,
-        df=min(way.count for way in ways) - 1,
-        meat=reduce(Meat.plus, meats),
-        reason="the two-way clustered variance is negative" if len(names) == 2 else "",
-    )
+    return problem.reduce_pairs(partial(_by_cluster, estimate, ways), merge, width, span=2 * most)
 
 
-def _by_cluster(estimate: Estimate, ways: list[Labels], pairs: Pairs) -> list[tuple[Array, Any]]:
+def _by_cluster(estimate: Estimate, ways: Sequence[Keys], pairs: Pairs) -> list[tuple[Array, Any]]:
     """For each way of clustering, the scores summed by cluster, and by level and cluster."""
-    width, absorbed = estimate.coordinates, estimate.design.absorbed_levels
+    width, absorbed = estimate.coordinates, _reported_levels(estimate)
     totals = [np.zeros((width, way.count)) for way in ways]
     entries: list[list[tuple[Any, ...]]] = [[] for _ in ways]
     for block, batch in pairs:
