@@ -42,6 +42,7 @@ class _Scores(NamedTuple):
     own: Any = None
     levels: Any = None
     series: Any = None
+    steps: Any = None  # of the clock, if the rows have times
 
     def cut(self, rows: Any) -> "_Scores":
         return _Scores._make(None if part is None else part[..., rows] for part in self)
@@ -183,6 +184,9 @@ def _add_lagged(total: _Sum, scores: _Scores, lags: int, edge: int, later: bool)
         a, b = scores.cut(slice(start, stop)), scores.cut(slice(start - lag, stop - lag))
         if a.series is not None:
             a, b = a.cut(a.series == b.series), b.cut(a.series == b.series)
+        if a.steps is not None:  # across a hole, rows lie more steps apart than rows
+            share = (lags + 1 - (a.steps - b.steps)).clip(0) / (lags + 1 - lag)
+            b = b._replace(inner=b.inner * share, own=None if b.own is None else b.own * share)
         total.add(a, b, 2 * (1 - lag / (lags + 1)))
 
 
@@ -194,8 +198,10 @@ def _serial(estimate: Estimate, lags: int, pairs: Pairs) -> _Run:
     total, head, tail = _Sum(estimate), None, None
     for block, batch in pairs:
         scores, clock = _scores(estimate, block), batch.table.clock
-        if clock is not None and clock.calendar.panel is not None:
+        if clock is not None and clock.calendar.panel:
             scores = scores._replace(series=batch.of(clock.series))
+        if clock is not None and clock.calendar.timed:
+            scores = scores._replace(steps=batch.of(clock.steps))
         total.add(scores, scores)
         joined = scores if tail is None else tail.then(scores)
         _add_lagged(total, joined, lags, joined.size - scores.size, later=True)
