@@ -13,6 +13,7 @@ from lsqformula import limits
 from lsqformula.data import misread
 from lsqformula.data.dtypes import LABELS, Array, Kind
 from lsqformula.errors import DataError, FormulaError, LsqError, check_limit
+from lsqformula.formula import effects
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Coding, Design, Piece, Storage
 from lsqformula.formula.evaluate import Batch
@@ -80,8 +81,6 @@ class Learner(Generic[S]):
     def __init__(
         self, formulas: Sequence[Formula], scan: S, centre: bool = True, guess: bool = False
     ) -> None:
-        if any(formula.effects or formula.instruments for formula in formulas):
-            raise FormulaError("'|' is not supported. For an effect of each level of g, add C(g).")
         self._formulas, self._centre, self._scan = formulas, centre, scan
         self._moments: dict[Node, tuple[Moments, int]] = {}
         self._samples: dict[Node, Array] = {}
@@ -90,8 +89,13 @@ class Learner(Generic[S]):
         self._pieces: dict[Any, Piece] = {}
         self._named = list(dict.fromkeys(f.factors[i] for f in formulas for i in f.used))
         self._others = list(dict.fromkeys(p for f in formulas for p in (*f.responses, *f.offsets)))
-        self._nodes = {part: self._top(part) for part in (*self._named, *self._others)}
-        self.scan: S = scan.needing(inputs(*self._nodes.values()))
+        self._absorbed = effects.shared_by(formulas) if any(f.effects for f in formulas) else []
+        self._nodes = {part: self._top(part) for part in self._absorbed}
+        self._effects = effects.Effects()
+        if self._absorbed:  # their singletons are dropped before anything else is learned
+            self._effects, self._scan = effects.learn(self._nodes, scan)
+        self._nodes |= {part: self._top(part) for part in (*self._named, *self._others)}
+        self.scan: S = self._scan.needing(inputs(*self._nodes.values()))
         self._sample = self.scan.first_rows(1)
         for part in self._others:
             self._check_number(part)
@@ -149,14 +153,17 @@ class Learner(Generic[S]):
 
     def design(self, formula: Formula, storage: Storage) -> Design:
         """The design of one of the formulas. Equal pieces are one object in all the designs."""
+        parts = [*formula.parts, *self._absorbed]
         return Design(
             responses=tuple(Named(part.name, self._nodes[part]) for part in formula.responses),
             offsets=tuple(Named(part.name, self._nodes[part]) for part in formula.offsets),
-            intercept=formula.intercept,
+            intercept=formula.intercept and not formula.effects,
             pieces=tuple(self._pieces_of(formula)),
             storage=storage,
-            kinds={name: kind for part in formula.parts for name, kind in self._kinds[part]},
-            entangled=tuple(part.name for part in self._entangled if part in formula.parts),
+            kinds={name: kind for part in parts for name, kind in self._kinds[part]},
+            entangled=tuple(part.name for part in self._entangled if part in parts),
+            effects=self._effects.codings,
+            singletons=self._effects.singletons,
         )
 
     def sole_design(self, formula: Formula, storage: Storage) -> Design:
@@ -166,7 +173,7 @@ class Learner(Generic[S]):
         whose layout and names are already worked out.
         """
         few = sum(map(len, self._levels.values())) <= _REMEMBERED_LEVELS
-        if formula.needs_rows or not few:
+        if formula.needs_rows or formula.effects or not few:
             return self.design(formula, storage)
         kinds = [self.scan.kind(name) for name in formula.columns]
         key = repr((storage, kinds, [levels.tolist() for levels in self._levels.values()]))
