@@ -3,28 +3,69 @@
 from dataclasses import replace
 from typing import Any
 
-from lsqformula.data.time.calendar import Grid
-from lsqformula.data.time.clock import Calendar
-from lsqformula.results import fingerprints
+import numpy as np
+
+from lsqformula.data import dtypes
+from lsqformula.data.time import stamps
+from lsqformula.data.time.calendar import Calendar
+from lsqformula.data.time.step import LAST_DAY, Step
+from lsqformula.results.forecast.history import History, checksums, history, is_timed, steps_back
 from lsqformula.results.model import Model
-from lsqformula.results.series.forecast import is_timed
-from lsqformula.results.series.history import History, history
 
 
 def for_saving(model: Model) -> Model:
     """The model with the facts that forecasts need, and a calendar that holds no row's time."""
-    if not is_timed(model):
+    if model.calendar is None or not is_timed(model):
         return replace(model, calendar=None)
     history(model)
-    if fingerprints.are_needed(model):
-        fingerprints.of_training(model)
-    return model
+    checksums(model)
+    return replace(model, calendar=replace(model.calendar, stamps=None))
 
 
 def from_version_1(model: Model, calendar: dict[str, Any], past: dict[str, Any]) -> Model:
     """The model with the calendar and history that release 0.1.0 saved, given field by field."""
-    grid = calendar["grid"] and Grid(*calendar["grid"])
-    prints = past.pop("fingerprints")
-    length = max(map(len, past["columns"].values()), default=0) // len(past["last"])
-    facts = {**model.facts, "history": History(length, **past), "fingerprints": prints}
-    return replace(model, calendar=Calendar(**{**calendar, "grid": grid}), facts=facts)
+    whole = _calendar(calendar, past["month_ends"])
+    series = dtypes.positions(past["labels"], whole.labels) if whole.panel else np.zeros(1, int)
+    # The first counter is trend(), at each series' last row with a response.
+    ends = replace(whole.of(series), last=past["last"], counts=past["counters"][0].astype(int))
+    facts = {
+        "history": History(ends, steps_back([model.estimate.design], whole), past["columns"]),
+        "checksums": past["fingerprints"],
+    }
+    return replace(model, calendar=whole, facts=model.facts | facts)
+
+
+def _calendar(old: dict[str, Any], month_ends: bool) -> Calendar:
+    """That release had one grid for all series, and counted rows on trading days."""
+    first, last, spacing, widest = old["first"], old["last"], old["spacing"], old["widest_gap"]
+    step, counts, phases = Step("rows"), old["counts"], old["offsets"].astype(float)
+    origins, days = np.zeros(len(first), int), np.zeros(len(first), int)
+    if old["grid"] is not None:
+        unit, origin, size = old["grid"]
+        step = Step(unit, size)
+        start, stop = (step.count(step.ticks(t), origin, t) for t in (first, last))
+        origins, counts, phases = origin + start * size, stop - start + 1, start.astype(float)
+        days += (LAST_DAY if month_ends else last.day.to_numpy()) if unit == "month" else 0
+    elif spacing == "trading days":
+        step = Step("rows", weekmask="1111100")
+        widest = max(widest, 4) + 2 * np.ceil(max(widest, 4) / 5)  # from weekdays to days
+    elif spacing == "rows":
+        numbered = old["panel"] is None and first.dtype.kind == "i"
+        widest = 1.0 if numbered and last[0] - first[0] + 1 == counts[0] else np.inf
+    timed = spacing != "rows"
+    return Calendar(
+        time=old["time"],
+        panel=() if old["panel"] is None else (old["panel"],),
+        timed=timed,
+        step=step,
+        doubt="",
+        labels=old["labels"],
+        first=first,
+        last=last,
+        counts=counts,
+        origins=origins,
+        phases=phases,
+        epochs=np.full(len(first), stamps.elapsed_units(first).min() if timed else 0.0),
+        days=days,
+        widest_gap=float(widest),
+    )

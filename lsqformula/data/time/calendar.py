@@ -1,163 +1,165 @@
-"""Times as whole steps on a regular grid, where they lie on one."""
+"""What is known of each series' time, apart from its rows. A fit keeps it to place new rows."""
 
-import re
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lsqformula.data import dtypes
 from lsqformula.data.dtypes import Array
-from lsqformula.errors import DataError
+from lsqformula.data.time import stamps
+from lsqformula.data.time.spacing import Reading, find_step, within
+from lsqformula.data.time.spans import Span
+from lsqformula.data.time.stamps import without_periods  # noqa: F401
+from lsqformula.data.time.step import LAST_DAY, Step, days_of_month, named_step
+from lsqformula.errors import DataError, OptionError
 
-_TICKS_A_DAY = 86_400_000_000  # microseconds
+BY_SERIES = ("labels", "first", "last", "counts", "origins", "phases", "epochs", "days")
+_DESCRIPTIONS = {
+    "trading": "The times are trading days, so a holiday is no step.",
+    "observed": "Time counts the observed times.",
+    "rows": "The times are irregular, so time counts rows.",
+}
 
 
-class Grid(NamedTuple):
-    """Times of the form `origin + k * step`, in the named unit."""
+@dataclass(frozen=True, eq=False)
+class Calendar:
+    """One step of time, and where each series starts and ends. Arrays have an entry a series."""
 
-    unit: str  # "number", "period", "month", "wall" (local microseconds) or "instant" (UTC ones)
-    origin: Any
-    step: Any
+    time: str | None  # the column, or None for the index or the row order
+    panel: tuple[str, ...]
+    timed: bool  # if not, the index labels stand in for times
+    step: Step
+    doubt: str  # why steps cannot be counted, if the times leave that open
+    labels: pd.Index  # one None without a panel; tuples for a panel of several columns
+    first: pd.Index
+    last: pd.Index
+    counts: Array  # the steps from the first time to the last, both included
+    origins: Array  # the tick of step 0
+    phases: Array  # the steps from the earliest time of any series to step 0
+    epochs: Array  # the time from which elapsed() counts
+    days: Array  # of the month, for steps in months
+    widest_gap: float  # between rows, where they are counted: in days, units or index labels
+    # Every row's time or label, where rows are counted. A saved model does not hold them.
+    stamps: pd.Index | None = None
 
-    def steps(self, times: pd.Index, name: str) -> Array:
-        ratio = (_ticks(times, self.unit) - self.origin) / self.step
-        steps = np.round(ratio)
-        if (off := np.abs(ratio - steps) > 0.1).any():
-            raise DataError(
-                f"{name!r} has the time {times[off][0]}, which is not on the fit's regular grid. "
-                "Give times at the spacing that the fit had."
+    def __post_init__(self) -> None:
+        if any(np.shape(getattr(self, name)) != (len(self.labels),) for name in BY_SERIES):
+            raise ValueError("its calendar is inconsistent")
+
+    @property
+    def spacing(self) -> str:
+        return "irregular" if self.timed else ""
+
+    def of(self, series: Array) -> "Calendar":
+        """The calendar of some of the series."""
+        return replace(self, stamps=None, **{n: getattr(self, n)[series] for n in BY_SERIES})
+
+    def times_at(self, series: Array, steps: Array) -> pd.Index | None:
+        """The times of some steps of some series, or None if nothing tells them."""
+        if not self.timed:
+            return None
+        step, like = self.step, self.last[series]
+        if step.unit == "rows" and step.weekmask:
+            # Rows are counted, but those to come follow the last one on weekdays.
+            step = Step("weekday", start=int(stamps.wall_clock(self.last).min()))
+            ticks = step.ticks(self.last)[series] + steps - (self.counts[series] - 1)
+        else:
+            ticks = self.origins[series] + steps * step.size
+        return step.times(ticks, like, self.days[series])
+
+    @property
+    def span(self) -> Span | None:
+        """The length of a step, if the times are dates and every step has the same."""
+        if self.step.unit != "period":
+            return self.step.span
+        period = self.last[0]
+        start, end = period.start_time, (period + int(self.step.size)).start_time
+        length = (end - start) // pd.Timedelta(1, "us")
+        return Span.near(length + 1) if length > 27 * stamps.DAY else Span(0, length)
+
+    def steps_in(self, span: int | str) -> int:
+        """A number of steps, from that number or from a span of time such as "1D"."""
+        if not isinstance(span, str):
+            return span
+        if self.doubt:
+            raise DataError(self.doubt)
+        wanted, own = Span.of(span, "A lag"), self.span
+        if own is None:
+            raise OptionError(
+                f"{span!r} is a span of time, which needs dates at one fixed step, such as "
+                "step='h'. Give a number of steps instead."
             )
-        return steps.astype(np.int64)
+        if bool(wanted.months) != bool(own.months) or max(wanted) % max(own):
+            raise OptionError(
+                f"{span!r} is not a whole number of steps of {str(own)!r}. Give a number of steps."
+            )
+        return max(wanted) // max(own)
 
-    def after(self, last: pd.Index, count: int, month_ends: bool) -> pd.Index:
-        """The times that follow the single one in `last`."""
-        ahead, start = np.arange(1, count + 1) * self.step, last[0]
-        if self.unit in ("number", "period"):
-            return last.repeat(count) + ahead
-        if self.unit == "month":
-            offset = pd.offsets.MonthEnd if month_ends else lambda k: pd.DateOffset(months=k)
-            return pd.DatetimeIndex([start + offset(int(k)) for k in ahead]).as_unit(last.unit)
-        spans = pd.to_timedelta(ahead, "us")
-        if self.unit == "wall" and last.tz is not None:
-            return (start.tz_localize(None) + spans).tz_localize(last.tz, True, "shift_forward")
-        return (start + spans).as_unit(last.unit)
+    def __str__(self) -> str:
+        """A sentence for the summary."""
+        if not self.timed:
+            return "No times were given, so time counts rows in their order."
+        grid = f"Time counts steps of {self.step.name!r} on a regular grid; "
+        return _DESCRIPTIONS.get(self.step.unit, grid + "a lag that falls in a hole is missing.")
 
 
-def as_times(series: pd.Series, name: str) -> pd.Index:
-    """Numbers, dates or periods, from any column that unambiguously holds them."""
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        series = series.astype(object)
-    kind = dtypes.kind_of(series, name)
-    if isinstance(series.infer_objects().dtype, pd.PeriodDtype):
-        return pd.PeriodIndex(series)
-    if kind == "date":
-        return pd.DatetimeIndex(dtypes.as_dates(series))
-    if kind not in dtypes.LABELS:
-        numbers = dtypes.to_numbers(series, kind, name)
-        _check_numbers(numbers, name)
-        return pd.Index(numbers.astype(np.int64 if numbers.dtype.kind in "biu" else float))
-    text = series.astype(object).where(series.notna(), None)
-    sample = str(text.dropna().iloc[0]) if text.notna().any() else ""
-    zoned = re.search(r":\d\d(\.\d+)?\s?(Z|[-+]\d\d:?\d\d)$", sample) is not None
-    times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=zoned)
-    if (unread := times.isna() & text.notna()).any():
-        raise DataError(
-            f"The time column {name!r} holds text that is not an ISO 8601 date, such as "
-            f"{text[unread].iloc[0]!r}. Convert it with pd.to_datetime(df[{name!r}], format=...)."
-        )
-    return pd.DatetimeIndex(times)
+def rows_within(edges: Array) -> Array:
+    """Each row's position in its series."""
+    return np.arange(edges[-1]) - np.repeat(edges[:-1], np.diff(edges))
 
 
-def _check_numbers(values: Array, name: str) -> None:
-    if np.isinf(values).any():
-        raise DataError(f"The time column {name!r} has infinite values. Leave those rows out.")
-    values = values[values == values]
-    for layout, scale in (("%Y%m", 1), ("%Y%m%d", 100)):
-        if len(values) and 180_000 * scale < values.min() and values.max() < 220_000 * scale:
-            month, day = values // scale % 100, values % scale
-            valid = (values % 1 == 0) & (month >= 1) & (month <= 12) & (day <= 31)
-            if valid.all() and len(np.unique(values // 100)) > 1:
-                raise DataError(
-                    f"The time column {name!r} holds dates written as numbers, such as "
-                    f"{int(values[0])}, whose gaps are not real. Convert it with "
-                    f"pd.to_datetime(df[{name!r}], format={layout!r})."
-                )
+def learn(
+    times: pd.Index, edges: Array, given: Any, timed: bool, **names: Any
+) -> tuple[Calendar, Array]:
+    """The calendar of rows that are sorted by series and time, and each row's step.
 
-
-def _ticks(times: pd.Index, unit: str) -> Array:
-    if unit == "number":
-        return times.to_numpy()
-    if unit == "period":
-        return times.asi8
-    if unit == "month":
-        return times.tz_localize(None).to_numpy().astype("M8[M]").view(np.int64)
-    return (times.tz_localize(None) if unit == "wall" else times).as_unit("us").asi8
-
-
-def sort_keys(times: pd.Index) -> Array:
-    return times.to_numpy() if times.dtype.kind in "if" else times.asi8
-
-
-def elapsed_units(times: pd.Index) -> Array:
-    """Times as numbers: dates in days, and periods counted."""
-    if isinstance(times, pd.DatetimeIndex):
-        return dtypes.days(pd.Series(times))
-    return sort_keys(times).astype(float)
-
-
-def distances(earlier: pd.Index, later: pd.Index, spacing: str) -> Array:
-    """How far apart pairs of times are: in weekdays, if they are trading days."""
-    if spacing != "trading days":
-        return elapsed_units(later) - elapsed_units(earlier)
-    start, stop = (_ticks(without_periods(t), "wall") // _TICKS_A_DAY for t in (earlier, later))
-    return np.busday_count(start.astype("M8[D]"), stop.astype("M8[D]"))
-
-
-def without_periods(times: pd.Index) -> pd.Index:
-    return times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
-
-
-def find_grid(times: pd.Index) -> tuple[Grid | None, str]:
-    """The grid that distinct, sorted times lie on, or None, and what to call their spacing."""
-    if len(times) < 2:
-        return None, "irregular"
-    dates = without_periods(times)
-    unit = "period" if isinstance(times, pd.PeriodIndex) else "number"
-    if isinstance(dates, pd.DatetimeIndex):
-        wall = _ticks(dates, "wall")
-        daily = not np.ptp(wall % _TICKS_A_DAY)
-        if daily and _trading(wall // _TICKS_A_DAY):
-            return None, "trading days"
-        if unit != "period":
-            monthly = daily and (dates.day.nunique() == 1 or dates.is_month_end.all())
-            unit = "month" if monthly else "wall" if daily else "instant"
-    ticks = _ticks(times, unit)
-    gaps = np.diff(ticks)
-    step = gaps.min()
-    if step <= 0:
-        return None, "irregular"
-    counts = np.round(gaps / step)
-    if ticks.dtype.kind == "f":  # such as years with rounded fractions for months
-        step = (ticks[-1] - ticks[0]) / counts.sum()
-        on_grid = np.abs((ticks[1:] - ticks[0]) / step - counts.cumsum()).max() < 0.02
+    `given` is the step that the user or the index names, or None to find it in the times.
+    """
+    day, size = LAST_DAY, len(edges) - 1
+    if not timed and given is not None and str(given) not in ("rows", "observed"):
+        raise OptionError(f"step={given!r} needs times. Name their column with time=.")
+    if not (timed and len(times)):
+        step, doubt = Reading(Step("rows"))
+    elif given is None:
+        step, doubt = find_step(times, edges)
     else:
-        on_grid = not (gaps % step).any()
-    # Any whole numbers lie on some grid; it is theirs only if most gaps are one step.
-    if not on_grid or (unit != "period" and 2 * np.count_nonzero(counts == 1) < len(gaps)):
-        return None, "irregular"
-    return Grid(unit, ticks[0].item(), step.item()), "grid"
+        (step, day), doubt = named_step(given, times), ""
+    first, origins, steps = times[edges[:-1]], np.zeros(size, np.int64), rows_within(edges)
+    if step.unit != "rows":
+        ticks = step.ticks(times)
+        origins = step.origins(ticks, edges)
+        steps = step.count(ticks, np.repeat(origins, np.diff(edges)), times)
+    calendar = Calendar(
+        **names,
+        timed=timed,
+        step=step,
+        doubt=doubt,
+        first=first,
+        last=times[edges[1:] - 1],
+        counts=steps[edges[1:] - 1] + 1,
+        origins=origins,
+        phases=(origins - origins.min(initial=origins[0] if size else 0)) / step.size,
+        epochs=np.full(size, stamps.elapsed_units(first).min() if timed and size else 0.0),
+        days=month_days(step, times, edges, day),
+        widest_gap=0.0,
+    )
+    if step.unit == "rows":
+        calendar = replace(calendar, widest_gap=_widest_gap(times, edges, timed), stamps=times)
+    return calendar, steps
 
 
-def _trading(days: Array) -> bool:
-    """Whether days run on through the week but never fall on a weekend."""
-    weekday, gaps = (days + 3) % 7, np.diff(days)
-    crosses = (days[-1] + 3) // 7 > (days[0] + 3) // 7
-    return bool(weekday.max() < 5 and crosses and gaps.min() == 1)
+def month_days(step: Step, times: pd.Index, edges: Array, usual: int) -> Array:
+    """The day of the month on which each series will go on."""
+    if step.unit != "month" or not len(times):
+        return np.zeros(len(edges) - 1, np.int64)
+    found = days_of_month(times, edges, usual)
+    return np.where(found < 0, usual, found)
 
 
-def alike(a: pd.Index, b: pd.Index) -> bool:
-    """Whether two sets of times can be compared."""
-    if isinstance(a, pd.DatetimeIndex) and isinstance(b, pd.DatetimeIndex):
-        return (a.tz is None) == (b.tz is None)
-    return a.dtype == b.dtype or (a.dtype.kind in "if" and b.dtype.kind in "if")
+def _widest_gap(times: pd.Index, edges: Array, timed: bool) -> float:
+    """Labels have gaps only if they are whole numbers that rise."""
+    if not timed and times.dtype.kind != "i":
+        return np.inf
+    gaps = within(stamps.elapsed_units(times), edges)
+    return float(gaps.max(initial=not timed)) if timed or (gaps > 0).all() else np.inf

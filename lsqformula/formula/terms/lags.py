@@ -1,136 +1,148 @@
-"""Functions of a row's place in time: lags, moving averages, trends and waves."""
+"""Functions that read a column at other times: lags, leads, differences and moving averages.
 
+Each takes a number of steps, or a span such as "1D" that the clock turns into steps.
+"""
+
+import datetime
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lsqformula import limits
-from lsqformula.data.dtypes import Array
-from lsqformula.errors import FormulaError
+from lsqformula.data.time.calendar import Calendar
+from lsqformula.data.time.clock import Timeline
+from lsqformula.data.time.spans import Span
+from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula.evaluate import Preview, Table
 from lsqformula.formula.expression import (
     ONE,
+    SEQUENCES,
     Call,
     Const,
     Node,
     at_most,
     call,
+    constant,
     count_of,
     describe,
     inputs,
+    is_text,
     plain,
     term_of,
+    with_children,
 )
-from lsqformula.formula.terms import Term, register
+from lsqformula.formula.terms import LOOKBACK, Term, register
 from lsqformula.formula.terms.arithmetic import all_whole, operation
 
 
+def _distance(k: Node, what: str, least: int = 1) -> int | str:
+    """A number of steps, or a span as text."""
+    if isinstance(k, Const) and isinstance(k.value, str | datetime.timedelta):
+        span = Span.of(k.value, what)
+        return k.value if isinstance(k.value, str) else str(span)
+    return count_of(k, what, least, limits.LOOKBACK)
+
+
 def _lag(_: Preview, x: Node, k: Node = ONE) -> Node:
-    steps = count_of(k, "A lag", least=0, most=limits.LOOKBACK)
-    return call("lag", x, steps) if steps else x
+    return call("lag", x, steps) if (steps := _distance(k, "A lag", least=0)) else x
 
 
-def _lags(_: Preview, x: Node, M: Node) -> Node:
-    return call("lags", *(call("lag", x, k + 1) for k in range(count_of(M, "The memory"))))
+def _lead(_: Preview, x: Node, k: Node = ONE) -> Node:
+    return call("lead", x, steps) if (steps := _distance(k, "A lead", least=0)) else x
+
+
+def _lags(data: Preview, x: Node, M: Node) -> Node:
+    if not (isinstance(M, Const) and isinstance(plain(M), SEQUENCES)):
+        return call("lags", *(call("lag", x, k + 1) for k in range(count_of(M, "The memory"))))
+    count_of(Const(len(plain(M))), "The number of lags")
+    chosen = dict.fromkeys(_distance(constant(k), "Each lag") for k in plain(M))
+    return call("lags", *(call("lag", x, k) for k in chosen))
+
+
+def _lag_labels(node: Call, _: int) -> list[str]:
+    return [str(plain(lag.args[1])) for lag in node.args if isinstance(lag, Call)]
 
 
 def _diff(data: Preview, x: Node, k: Node = ONE) -> Node:
-    earlier = call("lag", x, count_of(k, "A lag", most=limits.LOOKBACK))
-    return operation("subtract", data, x, earlier)
+    return operation("subtract", data, x, call("lag", x, _distance(k, "A lag")))
 
 
 def _moving_average(_: Preview, x: Node, k: Node) -> Node:
-    return call("moving_average", x, count_of(k, "The length", most=limits.LOOKBACK))
+    return call("moving_average", x, _distance(k, "The length"))
 
 
-def _steps(node: Call) -> int:
-    return int(plain(node.args[1]))
+def _least_steps(node: Call) -> int:
+    """How far a call reads. A span is at least a step; `in_steps` makes it exact."""
+    return 1 if is_text(node.args[1]) else int(plain(node.args[1]))
 
 
-def _timeline(table: Table, node: Node) -> Array:
-    """An expression's numbers on the clock's timeline, which all its lags share."""
+def _steps(node: Call, calendar: Calendar) -> int:
+    steps = calendar.steps_in(plain(node.args[1]))
+    check_limit(steps, limits.LOOKBACK, "A lag is {} steps", "Use a shorter one.")
+    return steps
 
-    def spread() -> Array:
-        assert table.clock
+
+def in_steps(node: Node, calendar: Calendar) -> Node:
+    """The expression with each span of time as a number of steps."""
+    if isinstance(node, Call) and node.function in LOOKBACK:
+        return call(str(node.function), in_steps(node.args[0], calendar), _steps(node, calendar))
+    return with_children(node, lambda child: in_steps(child, calendar))
+
+
+def _timeline(table: Table, node: Node, steps: int) -> Timeline:
+    """An expression's numbers on a timeline with room for so many steps, which its lags share."""
+    assert table.clock
+    clock, reach = table.clock, max(table.clock.reach, abs(steps))
+
+    def spread() -> Timeline:
         values = table.rows().evaluate(node)
         if np.ndim(values) != 1:
             raise FormulaError(f"A lag takes a single column, which {describe(node)} is not.")
         absent = table.missing(*inputs(node))
         # What a transform spoiled must stay an error, not pass for a missing value.
         values = np.where(np.isnan(values), np.inf, values)
-        return table.clock.timeline(values if absent is None else np.where(absent, np.nan, values))
+        return clock.timeline(values if absent is None else np.where(absent, np.nan, values), reach)
 
-    return table.cached(("timeline", node), spread)
+    return table.cached(("timeline", node, reach), spread)
 
 
-def _earlier(table: Table, node: Call) -> Any:
+def _moved(table: Table, node: Call) -> Any:
     """Numbers come from the timeline. Labels and dates stay as pandas holds them."""
     assert table.clock
-    source = node.args[0]
+    source, steps = node.args[0], _steps(node, table.clock.calendar)
+    steps = -steps if node.function == "lead" else steps
     if table.kind(source) == "number" or term_of(source).compute:
-        return table.clock.lag(_timeline(table, source), _steps(node))
-    rows = table.clock.earlier(_steps(node))
-    return pd.Series(table.series(source).array.take(rows, allow_fill=True))
+        return _timeline(table, source, steps).lag(steps)
+    return pd.Series(table.series(source).array.take(table.clock.earlier(steps), allow_fill=True))
 
 
-def _average(table: Table, node: Call) -> Array:
+def _average(table: Table, node: Call) -> Any:
     assert table.clock
-    return table.clock.moving_average(_timeline(table, node.args[0]), _steps(node))
+    length = _steps(node, table.clock.calendar)
+    return _timeline(table, node.args[0], length).moving_average(length)
 
 
-def _count(table: Table, node: Call) -> Array:
-    assert table.clock
-    return table.clock.counter(str(node.function))
+def _is_within_limit(node: Call) -> bool:
+    return is_text(node.args[1]) or at_most(1, limits.LOOKBACK)(node)
 
 
-def _fourier(_: Preview, period: Node, K: Node = ONE) -> Node:
-    length = period.value if isinstance(period, Const) else None
-    harmonics = count_of(K, "K")
-    if not isinstance(length, int | float) or not 2 * harmonics <= length < float("inf"):
-        raise FormulaError("fourier(period, K) needs a period, in steps, of at least 2K.")
-    return call("fourier", call("phase"), length, harmonics)
-
-
-def _waves(step: Array, period: float, harmonics: int) -> Array:
-    angles = np.arange(1, harmonics + 1)[:, None] * step % period * (2 * np.pi / period)
-    waves = np.stack([np.sin(angles), np.cos(angles)], axis=1).reshape(2 * harmonics, len(step))
-    # The sine at half the period is zero at every step.
-    return np.delete(waves, -2, axis=0) if 2 * harmonics == period else waves
-
-
-def _wave_labels(node: Call, count: int) -> list[str]:
-    names = [f"{wave}{k + 1}" for k in range(plain(node.args[2])) for wave in ("sin", "cos")]
-    return names if count == len(names) else names[:-2] + names[-1:]
-
-
+_MOVES: dict[str, Any] = {
+    "on_clock": _moved,
+    "kind": lambda table, node: table.kind(node.args[0]),
+    "whole": all_whole,
+    "check": _is_within_limit,
+}
 register(
-    Term(
-        "lag",
-        typed={"lag": _lag},
-        on_clock=_earlier,
-        back=_steps,
-        kind=lambda table, node: table.kind(node.args[0]),
-        whole=all_whole,
-        check=at_most(1, limits.LOOKBACK),
-    ),
-    Term("lags", typed={"lags": _lags}, compute=lambda *columns: np.stack(columns)),
+    Term("lag", typed={"lag": _lag}, back=_least_steps, **_MOVES),
+    Term("lead", typed={"lead": _lead}, ahead=_least_steps, **_MOVES),
+    Term("lags", typed={"lags": _lags}, compute=lambda *lags: np.stack(lags), labels=_lag_labels),
     Term("diff", typed={"diff": _diff}),
     Term(
         "moving_average",
         typed={"moving_average": _moving_average},
         on_clock=_average,
-        back=_steps,
-        check=at_most(1, limits.LOOKBACK),
-    ),
-    Term("trend", typed={"trend": lambda _: call("trend")}, on_clock=_count, whole=True),
-    Term("elapsed", typed={"elapsed": lambda _: call("elapsed")}, on_clock=_count),
-    Term("phase", on_clock=_count),
-    Term(
-        "fourier",
-        typed={"fourier": _fourier},
-        compute=_waves,
-        labels=_wave_labels,
-        check=at_most(2, limits.BASIS_COLUMNS),
+        back=_least_steps,
+        check=_is_within_limit,
     ),
 )

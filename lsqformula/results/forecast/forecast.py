@@ -1,0 +1,171 @@
+"""A forecast: the values of the next steps and their intervals, or the reason that there are none."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import limits
+from lsqformula.errors import DataError, UnavailableError, check_limit, listing, warn, whole_number
+from lsqformula.formula.expression import Column, column_names, describe, reach, walk
+from lsqformula.formula.terms.lags import in_steps
+from lsqformula.formula.terms.seasons import reads_times
+from lsqformula.linalg.precise import Array
+from lsqformula.results import prediction
+from lsqformula.results.forecast import intervals
+from lsqformula.results.forecast.feedback import Feedback
+from lsqformula.results.forecast.future import Future
+from lsqformula.results.forecast.history import History, history, is_timed, newer_history
+from lsqformula.results.forecast.original import Original
+from lsqformula.results.forecast.paths import Paths, known_values
+from lsqformula.results.model import Model
+from lsqformula.rows.rows import entangled
+from lsqformula.solving import rowwise
+from lsqformula.solving.covariance import t_quantile
+
+
+def forecast(
+    models: Sequence[Model],
+    steps: Any,
+    future: Any = None,
+    alpha: float = 0.05,
+    newer: Any = None,
+    original: bool = False,
+) -> pd.DataFrame:
+    """The next steps of one model, or of several responses that may read each other's lags.
+
+    `newer` holds rows to start from, in place of the fit's own. Several responses get a column
+    level of their names.
+    """
+    steps = whole_number(steps, "steps")
+    check_limit(steps, limits.FORECAST_STEPS, "The forecast has {} steps", "Use fewer.")
+    past = _past(models, newer)
+    cells = len(past.calendar.labels) * (steps + min(past.length, steps)) * (past.length + 1)
+    check_limit(cells, limits.GRAM_CELLS, "The forecast takes {} numbers", "Use fewer steps.")
+    feedback = Feedback([model.estimate for model in models], past.calendar)
+    undo = Original.of_levels(feedback) if original else []
+    ahead, paths = _paths(models, feedback, past, steps, future, undo)
+    levels = _checked(paths, ahead)
+    half = _half_widths(models, paths, ahead, alpha)
+    band = np.stack([levels, levels - half, levels + half], axis=2)  # step, response, band, series
+    for j, own in enumerate(undo):
+        flat = band[:, j].transpose(1, 0, 2).reshape(3, -1)
+        band[:, j] = own.band(paths.table, paths.rows.ravel(), flat).reshape(3, steps, -1).swapaxes(0, 1)
+    columns: Any = prediction.BAND
+    if len(models) > 1:
+        names = [model.estimate.design.responses[0].name for model in models]
+        columns = pd.MultiIndex.from_product([names, columns], names=["response", None])
+    return pd.DataFrame(band.transpose(3, 0, 1, 2).reshape(-1, len(columns)), ahead.index(), columns)
+
+
+def _past(models: Sequence[Model], newer: Any) -> History:
+    first = models[0]
+    if not is_timed(first):
+        raise UnavailableError(
+            "forecast needs a term such as lag() or trend(), or time=. For other models, use "
+            "predict."
+        )
+    if first.estimate.design.entangled:
+        raise entangled(first.estimate.design.entangled[0], "forecast")
+    if newer is not None:
+        return newer_history(models, newer)
+    return History.joined([history(model) for model in models])
+
+
+def _needs_future(names: Sequence[str]) -> DataError:
+    return DataError(
+        f"The forecast needs future values of {listing(names)}. Pass them as a frame with a row "
+        "for each step: fit.forecast(steps, future)."
+    )
+
+
+def _paths(
+    models: Sequence[Model],
+    feedback: Feedback,
+    past: History,
+    steps: int,
+    data: Any,
+    undo: Sequence[Original],
+) -> tuple[Future, Paths]:
+    calendar, weights = past.calendar, models[0].weights
+    nodes = [node for estimate in feedback.estimates for node in estimate.design.predictors]
+    nodes += [own.node for own in undo]
+    kinds = {name: kind for model in models for name, kind in model.estimate.design.kinds.items()}
+    kinds |= {weights: "number"} if weights else {}
+    spare = max((reach(in_steps(node, calendar), ahead=True) for node in nodes), default=0)
+    ahead = Future(past, steps, spare, data, kinds)
+    if calendar.timed and ahead.times is None:
+        reads = any(reads_times(part) for node in nodes for part in walk(node))
+        if reads or (calendar.doubt and data is None):
+            raise DataError(
+                calendar.doubt
+                or "The times are irregular, so the forecast needs future values of "
+                f"{calendar.time or 'the index'!r}: fit.forecast(steps, future)."
+            )
+    if absent := [name for name in feedback.read_now(nodes) if name not in ahead.given]:
+        raise _needs_future(absent)
+    table = ahead.table(list(kinds))
+    window = ahead.grid[:, past.length - feedback.depth : past.length + steps]
+    return ahead, Paths(feedback, table, window)
+
+
+def _checked(paths: Paths, ahead: Future) -> Array:
+    """The levels. A series that lacks a lagged value has NaN; any other failure is an error."""
+    levels, feedback = paths.levels, paths.feedback
+    aliased = any(len(estimate.regression.aliased) for estimate in feedback.estimates)
+    if not aliased and np.isfinite(levels).all():
+        return levels
+    table, complete = paths.at(paths.rows.ravel(), paths.inputs)
+    for estimate in feedback.estimates:
+        found = rowwise.on_table(estimate, rowwise.predictions(estimate), table, keep=complete)[0]
+        if (failed := complete & ~np.isfinite(found)).any():
+            prediction.explain_failure(estimate, table.rows(np.flatnonzero(failed)), strict=True)
+    needed = [n for estimate in feedback.estimates for n in estimate.design.predictor_inputs]
+    lacking = [node for node, mask in zip(needed, table.masks(needed)) if mask is not None]
+    outside = [node for node in lacking if node not in feedback.inputs]
+    names = [name for name in column_names(*outside) if name not in ahead.given]
+    if names := names + [node.name for node in outside if isinstance(node, Column)]:
+        last = table.rows(slice(table.size - paths.rows.shape[1], None))
+        if any(last.of(table.lacking(node)).all() or isinstance(node, Column) for node in outside):
+            raise _needs_future(list(dict.fromkeys(names)))
+    stuck = np.isnan(levels).any(axis=(0, 1))
+    if stuck.all():
+        what = describe((outside or lacking or [feedback.levels[0].node])[0])
+        raise DataError(
+            f"The forecast needs {what}, which is missing at the end of the series or among its "
+            "future values. Fill that value, or use fewer lags."
+        )
+    if stuck.any():
+        short = ahead.past.calendar.labels[stuck].tolist()
+        warn(f"The forecasts of {listing(short)} are NaN, as a lagged value is missing.")
+    return levels
+
+
+def _half_widths(models: Sequence[Model], paths: Paths, ahead: Future, alpha: float) -> Any:
+    covariances = [model.covariance for model in models if model.covariance is not None]
+    name, lack = models[0].weights, f"has no valid formula under {models[0].method}"
+    if not covariances or (name is not None and name not in ahead.given):
+        lack = f"needs future values of the weights {name!r}" if covariances else lack
+        warn(f"A forecast interval {lack}, so lower and upper are NaN.")
+        return np.nan
+    weights = None if name is None else known_values(paths.table, Column(name))[paths.rows]
+    variances = intervals.variances(paths, covariances, weights, correlation(models))
+    quantiles = np.array([t_quantile(covariance.df, alpha) for covariance in covariances])
+    return quantiles[:, None] * np.sqrt(variances)
+
+
+def correlation(models: Sequence[Model]) -> Array:
+    """Between the errors of responses that were fitted together. The first model keeps it."""
+    if len(models) == 1:
+        return np.ones((1, 1))
+
+    def from_rows(_: object) -> Array:
+        errors = np.array([prediction.fitted(model, residual=True) for model in models])
+        weights = prediction.row_weights(models[0]).to_numpy()
+        used = (weights > 0) & np.isfinite(errors).all(axis=0)
+        cross = (errors[:, used] * weights[used]) @ errors[:, used].T
+        sizes = np.sqrt(cross.diagonal()).clip(np.finfo(float).tiny ** 0.25)
+        return np.where(np.eye(len(models)), 1.0, cross / np.outer(sizes, sizes))
+
+    return models[0].fact("correlation", from_rows)

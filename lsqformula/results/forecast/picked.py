@@ -1,0 +1,68 @@
+"""Some rows of a table as a table of their own, whose lags still reach the other rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data.dtypes import Array, Kind
+from lsqformula.formula.evaluate import Table
+from lsqformula.formula.expression import Call, Column, Node, children, term_of
+
+
+class Picked(Table):
+    """Rows of `base`, in any order and perhaps repeated, with further columns of numbers.
+
+    Whatever reads none of the `given` columns is computed on the base, once.
+    """
+
+    def __init__(self, base: Table, at: Array, given: Mapping[Node, Array] | None = None) -> None:
+        super().__init__({}, len(at))
+        self.base, self.at, self.given = base, at, given or {}
+
+    def _is_own(self, node: Node) -> bool:
+        if isinstance(node, Column):
+            return node in self.given
+        return not term_of(node).on_clock and any(map(self._is_own, children(node)))
+
+    def kind(self, node: Node) -> Kind:
+        if node in self.given:
+            return "number"
+        return super().kind(node) if self._is_own(node) else self.base.kind(node)
+
+    def numbers(self, node: Node) -> Any:
+        if node in self.given:
+            return self.given[node]
+        if self._is_own(node):
+            return super().numbers(node)
+        return self.cached(("numbers", node), lambda: self.base.rows(self.at).stored(node))
+
+    def series(self, node: Node) -> Any:
+        if node in self.given:
+            return pd.Series(self.given[node])
+        if self._is_own(node) or not isinstance(node, Column | Call):
+            return super().series(node)
+        return self.base.series(node).iloc[self.at].reset_index(drop=True)
+
+    def codes(self, node: Node, levels: pd.Index) -> Array:
+        if self._is_own(node):
+            return super().codes(node, levels)
+        return self.base.codes(node, levels)[self.at]
+
+    def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
+        own = [node for node in nodes if self._is_own(node)]
+        found = dict(zip(own, super().masks(own)))
+        others = [node for node in nodes if node not in found]
+        for node, mask in zip(others, self.base.masks(others)):
+            found[node] = mask[self.at] if mask is not None and mask[self.at].any() else None
+        return [found[node] for node in nodes]
+
+    def entangled(self, node: Node) -> bool:
+        return super().entangled(node) if self._is_own(node) else self.base.entangled(node)
+
+
+def taken(series: pd.Series, rows: Array) -> pd.Series:
+    """Some rows, with a missing value for each -1."""
+    values = series.to_numpy() if isinstance(series.dtype, np.dtype) else series.array
+    return pd.Series(pd.api.extensions.take(values, rows, allow_fill=True), copy=False)
