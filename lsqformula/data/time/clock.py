@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -114,16 +115,22 @@ class Clock:
             self, times=self.times.append(times)[order], edges=edges, counted=steps[order]
         ), order
 
-    def each_series(self, run: Callable[..., Any], columns: Sequence[Any]) -> Any:
-        """Call a function of columns on one series at a time, with an empty row for each step
-        that has none, so that `x.shift()` or `x.ffill()` counts steps and stays in its series."""
+    def each_series(
+        self, run: Callable[[list[Any]], Any], args: Sequence[Any], columns: Sequence[int]
+    ) -> Any:
+        """Call a function on one series at a time, with an empty row for each step that has none.
+
+        So `x.shift()` and `x.ffill()` count steps, and stay in their series. `columns` are the
+        positions of the arguments that have a value for each row.
+        """
         steps, results = self.steps, []
-        for start, stop in zip(self.edges[:-1], self.edges[1:]):
-            at = steps[start:stop] - steps[start]
+        for start, stop in pairwise(self.edges):
+            at, own = steps[start:stop] - steps[start], list(args)
             what = "With its holes, a series has {} steps"
             check_limit(at[-1], limits.STREAMED_DISTINCT, what, "Use lag(), or another step=.")
-            parts = [c.iloc[start:stop].set_axis(at).reindex(range(at[-1] + 1)) for c in columns]
-            results.append(run(*parts).iloc[at])
+            for i in columns:
+                own[i] = args[i].iloc[start:stop].set_axis(at).reindex(range(at[-1] + 1))
+            results.append(run(own).iloc[at])
         return pd.concat(results, ignore_index=True)
 
 
@@ -135,9 +142,9 @@ def _unplaced(calendar: Calendar) -> DataError:
             "the fit's last one on, or fit with a fixed step=, such as 'B' or 'D'."
         )
     return DataError(
-        "These rows cannot be placed in time: trend(), fourier() and season() count rows, and "
-        "neither the index nor the response shows where these lie among the fit's. Fit with "
-        "time=, or use fit.forecast() for the rows that follow the fit."
+        "These rows cannot be placed in time: trend(), fourier() and season() count rows, but the "
+        "index starts again or has gaps, and no response shows these to be the fit's own rows. Fit "
+        "with time=, or use fit.forecast() for the rows that follow the fit."
     )
 
 
