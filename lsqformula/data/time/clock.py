@@ -75,8 +75,7 @@ class Clock:
         """For each of some rows, those from `start` steps after it to before `stop`, or -1."""
         reach = max(self.reach, abs(start), abs(stop))
         line = self.timeline(np.arange(len(self.counted)), reach, -1)
-        slots = rows + line.slots.start if isinstance(line.slots, slice) else line.slots[rows]
-        return line.line[slots[:, None] + np.arange(start, stop)]
+        return line.line[line.places(rows)[:, None] + np.arange(start, stop)]
 
     def counter(self, name: str) -> Array:
         """`trend` counts steps from each series' start, `phase` from the first time of any, and
@@ -154,6 +153,9 @@ class Timeline:
 
     line: Array
     slots: Array | slice  # the place of each row
+
+    def places(self, rows: Array) -> Array:
+        return rows + self.slots.start if isinstance(self.slots, slice) else self.slots[rows]
 
     def lag(self, steps: int) -> "Array | Lagged":
         if isinstance(self.slots, slice):

@@ -118,7 +118,9 @@ def _seasons(table: Table, node: Call) -> pd.Series:
         seasons = stamps.months_of(wall) % cycle.months // step.months + 1
     else:
         seasons = (wall - _MONDAY) % cycle.microseconds // step.microseconds
-    return pd.Series(seasons).mask(clock.times.isna()) if clock.times.hasnans else pd.Series(seasons)
+    return (
+        pd.Series(seasons).mask(clock.times.isna()) if clock.times.hasnans else pd.Series(seasons)
+    )
 
 
 def _smallest_gap(clock: Clock) -> Span:
@@ -126,7 +128,11 @@ def _smallest_gap(clock: Clock) -> Span:
     step = clock.calendar.step
     if step.unit in ("trading", "weekday"):
         return _DAY
-    if step.unit == "observed" and isinstance(clock.times, pd.DatetimeIndex) and step.listed[1:].size:
+    if (
+        step.unit == "observed"
+        and isinstance(clock.times, pd.DatetimeIndex)
+        and step.listed[1:].size
+    ):
         return Span.near(np.diff(step.listed).min())
     raise DataError(
         clock.calendar.doubt

@@ -9,11 +9,11 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.data.time.order import Timing
 from lsqformula.errors import OptionError, check_limit, whole_number
-from lsqformula.formula.expression import call, reach
+from lsqformula.formula.expression import call
 from lsqformula.formula.terms.lags import in_steps
 from lsqformula.results import prediction
-from lsqformula.results.model import Model
 from lsqformula.results.forecast.responses import level_of
+from lsqformula.results.model import Model
 from lsqformula.rows.rows import Rows
 
 

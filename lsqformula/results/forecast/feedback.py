@@ -57,7 +57,9 @@ class Feedback:
         self._sums = [as_sum(level.node) for level in self.levels]
         self.estimates = [replace(e, design=e.design.rewritten(self._fed, {})) for e in estimates]
         self.inputs = list(self._inputs)
-        earlier = [{(j, k): w for k, w in level.earlier.items()} for j, level in enumerate(self.levels)]
+        earlier = [
+            {(j, k): w for k, w in level.earlier.items()} for j, level in enumerate(self.levels)
+        ]
         rows = [*self._inputs.values(), *earlier]
         cells = sorted({cell for row in rows for cell in row})
         self.cells = np.array(cells, int).reshape(-1, 2)
@@ -65,7 +67,12 @@ class Feedback:
         self.weights, self.earlier = table[: len(self.inputs)], table[len(self.inputs) :]
         self.depth = int(self.cells[:, 1].max(initial=0))
         designs = [estimate.design for estimate in self.estimates]
-        fed = [p for d in designs for p in d.pieces if any(self.reads_inputs(c.node) for c in p.codings)]
+        fed = [
+            p
+            for d in designs
+            for p in d.pieces
+            if any(self.reads_inputs(c.node) for c in p.codings)
+        ]
         # Linear: in any one row, a prediction is a constant plus a multiple of each input.
         # Steady: those multiples are the same in every row.
         self.linear = all(map(self._is_linear, (n for d in designs for n in d.predictors)))
@@ -83,7 +90,9 @@ class Feedback:
             return node
         parts, weights = as_sum(node), Weights()
         for j, level in enumerate(self.levels):
-            parts = self._without(j, parts, sorted(lags[j]), reach(node) - reach(level.node), weights)
+            parts = self._without(
+                j, parts, sorted(lags[j]), reach(node) - reach(level.node), weights
+            )
         rewritten = combined(*(({self._inside(part): 1.0}, m) for part, m in parts.items()))
         return as_node({self._input(weights): 1.0, **rewritten} if weights else rewritten)
 

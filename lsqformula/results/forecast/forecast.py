@@ -1,4 +1,4 @@
-"""A forecast: the values of the next steps and their intervals, or the reason that there are none."""
+"""A forecast: the values of the next steps and their intervals, or why there are none."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,12 +51,16 @@ def forecast(
     band = np.stack([levels, levels - half, levels + half], axis=2)  # step, response, band, series
     for j, own in enumerate(undo):
         flat = band[:, j].transpose(1, 0, 2).reshape(3, -1)
-        band[:, j] = own.band(paths.table, paths.rows.ravel(), flat).reshape(3, steps, -1).swapaxes(0, 1)
+        band[:, j] = (
+            own.band(paths.table, paths.rows.ravel(), flat).reshape(3, steps, -1).swapaxes(0, 1)
+        )
     columns: Any = prediction.BAND
     if len(models) > 1:
         names = [model.estimate.design.responses[0].name for model in models]
         columns = pd.MultiIndex.from_product([names, columns], names=["response", None])
-    return pd.DataFrame(band.transpose(3, 0, 1, 2).reshape(-1, len(columns)), ahead.index(), columns)
+    return pd.DataFrame(
+        band.transpose(3, 0, 1, 2).reshape(-1, len(columns)), ahead.index(), columns
+    )
 
 
 def _past(models: Sequence[Model], newer: Any) -> History:

@@ -136,7 +136,9 @@ class Future:
                 columns[name] = taken(pd.concat([past, future], ignore_index=True), rows)
         times = pd.RangeIndex(grid.size) if self._times is None else self._times
         edges = np.arange(len(grid) + 1) * grid.shape[1]
-        clock = Clock(self._calendar, times, edges, self._steps, length, unplaced=self.past.unplaced)
+        clock = Clock(
+            self._calendar, times, edges, self._steps, length, unplaced=self.past.unplaced
+        )
         return Table(columns, grid.size, 0, clock)
 
     def index(self) -> pd.Index:
@@ -148,7 +150,9 @@ class Future:
             index = _numbered(calendar, self._steps[self._ahead])
         if not calendar.panel:
             return index
-        return pd.MultiIndex.from_arrays([*(own.repeat(self.steps) for own in self._panel()), index])
+        return pd.MultiIndex.from_arrays(
+            [*(own.repeat(self.steps) for own in self._panel()), index]
+        )
 
 
 def _numbered(calendar: Calendar, steps: Array) -> pd.Index:

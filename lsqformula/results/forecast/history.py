@@ -86,7 +86,9 @@ class History:
         columns = {}
         for part in sorted(parts, key=lambda part: part.length):
             back = np.arange(part.length - first.length, part.length)
-            rows = np.where(back < 0, -1, np.arange(len(part.calendar.last))[:, None] * part.length + back)
+            rows = np.where(
+                back < 0, -1, np.arange(len(part.calendar.last))[:, None] * part.length + back
+            )
             columns |= {name: taken(own, rows.ravel()) for name, own in part.columns.items()}
         return replace(first, columns=columns)
 
@@ -156,7 +158,9 @@ def _in_time(model: Model, source: Source, names: list[str], nodes: Sequence[Nod
     for name in names:
         source = attach(source, name, "")[0]
     back = max(reach(in_steps(node, calendar)) for node in nodes)
-    rows = Rows.open(source, names, timing=Timing(calendar.time, calendar.panel, back, learned=calendar))
+    rows = Rows.open(
+        source, names, timing=Timing(calendar.time, calendar.panel, back, learned=calendar)
+    )
     table, clock = rows.head, rows.head.clock
     assert clock is not None and clock.unplaced is not None
     if not calendar.timed and clock.unplaced.any() and any(map(counts_steps, nodes)):

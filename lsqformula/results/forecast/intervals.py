@@ -65,11 +65,15 @@ def variances(
 
     total = squares(np.stack(loadings, axis=1))
     if slopes.shape[:2] == (1, 1) and weights is None:  # every shock then runs the same course
-        return total + squares(np.eye(steps, 1)[:, None, None] * sigmas[:, None, None]).cumsum(axis=0)
+        return total + squares(np.eye(steps, 1)[:, None, None] * sigmas[:, None, None]).cumsum(
+            axis=0
+        )
     shocks = np.broadcast_to(shocks, (steps, origins))
     for some in parallel.slices(steps, CELLS // (steps * origins) + 1):
         pulses = np.eye(steps - some.start, some.stop - some.start)[:, None] * shocks[some].T
-        total[some.start :] += squares(np.nan_to_num(pulses[:, None]) * sigmas[:, None, None], some.start)
+        total[some.start :] += squares(
+            np.nan_to_num(pulses[:, None]) * sigmas[:, None, None], some.start
+        )
     return np.where(np.isnan(shocks)[:, None], np.nan, total)
 
 
@@ -101,10 +105,14 @@ def _loadings(
     table, keep = paths.at(rows.ravel(), inputs)
     outputs = rank + (regression.absorber is not None)
     free = Estimate(estimate.design, regression.unrestricted(), estimate.sums)
-    return rowwise.on_table(free, output, table, outputs=outputs, keep=keep, extra=rank).T.reshape(*rows.shape, outputs)
+    return rowwise.on_table(free, output, table, outputs=outputs, keep=keep, extra=rank).T.reshape(
+        *rows.shape, outputs
+    )
 
 
-def _raised(paths: Paths, j: int, estimate: Estimate, covariance: Covariance, loadings: Array) -> Array:
+def _raised(
+    paths: Paths, j: int, estimate: Estimate, covariance: Covariance, loadings: Array
+) -> Array:
     """What to add to a response's slopes on the inputs: (step, origin, input)."""
     feedback = paths.feedback
     direction, limit = _persistence(feedback, j)

@@ -1,5 +1,6 @@
 """Predictions on the scale of the response's own column, for `original=True`."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,9 @@ class Original(NamedTuple):
     @classmethod
     def of_levels(cls, feedback: Feedback) -> list["Original"]:
         """For forecasts, whose differences have been summed already."""
-        found = [cls.of(Named(name, own.node)) for name, own in zip(feedback.names, feedback.levels)]
+        found = [
+            cls.of(Named(name, own.node)) for name, own in zip(feedback.names, feedback.levels)
+        ]
         for name, own in zip(feedback.names, found):
             if any(lags_of(own.node, level.column) for level in feedback.levels):
                 raise UnavailableError(
@@ -56,12 +59,20 @@ class Original(NamedTuple):
         found, absent = picked.rows().evaluate(self.node), picked.missing(*self.reads)
         return found if absent is None else np.where(absent, np.nan, found)
 
+    def applied(self, predict: Callable[[Table], Array], table: Table) -> Array:
+        """From a function that predicts every row of a table."""
+        return self.band(table, np.arange(table.size), predict(table))
+
     def band(self, table: Table, rows: Array, band: Array) -> Array:
         """From predictions and any bounds. A bound that passes a pole, as of 1/y, is infinite."""
         found = np.array([self.values(table, rows, values) for values in band])
         if len(found) == 1:
             return found
         centre, (lower, upper) = found[0], np.sort(found[1:], axis=0)
-        lower, upper = np.where(lower > centre, [np.full_like(lower, -np.inf), lower], [lower, upper])
-        lower, upper = np.where(upper < centre, [upper, np.full_like(upper, np.inf)], [lower, upper])
+        lower, upper = np.where(
+            lower > centre, [np.full_like(lower, -np.inf), lower], [lower, upper]
+        )
+        lower, upper = np.where(
+            upper < centre, [upper, np.full_like(upper, np.inf)], [lower, upper]
+        )
         return np.array([centre, lower, upper])

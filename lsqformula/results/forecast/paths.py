@@ -78,10 +78,12 @@ class Paths:
         return table, complete if absent is None else complete & ~absent
 
     def _predict(self, rows: Array, values: Array) -> Array:
-        """Each response's prediction. Nudged inputs may break a relation between aliased columns."""
+        """Each response's prediction, even if a nudge breaks a relation of aliased columns."""
         table, keep = self.at(rows, values)
         free = (replace(e, regression=e.regression.unrestricted()) for e in self.feedback.estimates)
-        return np.vstack([rowwise.on_table(e, rowwise.predictions(e), table, keep=keep) for e in free])
+        return np.vstack(
+            [rowwise.on_table(e, rowwise.predictions(e), table, keep=keep) for e in free]
+        )
 
     def _probe(self, rows: Array, values: Array) -> Array:
         """The slope of each prediction on each input: (row, response, input)."""
@@ -102,7 +104,10 @@ class Paths:
     def _line(self) -> tuple[Array, Array]:
         """A linear model's prediction from inputs of zero, and its slopes, at each step."""
         rows, where = np.unique(self.rows, return_inverse=True)
-        zeros, where = np.zeros((len(self.feedback.inputs), len(rows))), where.reshape(self.rows.shape)
+        zeros, where = (
+            np.zeros((len(self.feedback.inputs), len(rows))),
+            where.reshape(self.rows.shape),
+        )
         base = self._predict(rows, zeros)
         if self.feedback.steady:
             one = np.isfinite(base).all(axis=0).argmax(keepdims=True)

@@ -73,11 +73,12 @@ def as_sum(node: Node, back: int = 0) -> Sum:
     if function == "moving_average":
         length = plain(args[1])
         return combined(*((as_sum(args[0], back + k + 1), 1 / length) for k in range(length)))
-    if function in _LOGS and isinstance(inner := args[0], Call) and not any(map(is_number, inner.args)):
-        if inner.function in ("multiply", "divide"):
-            sides = (call(str(function), side) for side in inner.args)
-            return as_sum(call("add" if inner.function == "multiply" else "subtract", *sides), back)
-    factors = {"add": [1, 1], "subtract": [1, -1], "negative": [-1], "positive": [1]}.get(str(function))
+    if function in _LOGS and isinstance(inner := args[0], Call) and _is_product(inner):
+        sides = (call(str(function), side) for side in inner.args)
+        return as_sum(call("add" if inner.function == "multiply" else "subtract", *sides), back)
+    factors = {"add": [1, 1], "subtract": [1, -1], "negative": [-1], "positive": [1]}.get(
+        str(function)
+    )
     if function == "multiply" and is_number(args[0]):
         args = args[::-1]
     if function in ("multiply", "divide") and is_number(args[1]) and plain(args[1]):
@@ -87,9 +88,17 @@ def as_sum(node: Node, back: int = 0) -> Sum:
     return combined(*((as_sum(arg, back), factor) for arg, factor in zip(args, factors)))
 
 
+def _is_product(node: Call) -> bool:
+    return node.function in ("multiply", "divide") and not any(map(is_number, node.args))
+
+
 def as_node(parts: Sum) -> Node:
     nodes = [
-        Const(multiple) if node == ONE else node if multiple == 1 else call("multiply", multiple, node)
+        Const(multiple)
+        if node == ONE
+        else node
+        if multiple == 1
+        else call("multiply", multiple, node)
         for node, multiple in parts.items()
     ]
     return reduce(lambda a, b: call("add", a, b), nodes) if nodes else Const(0.0)
@@ -123,7 +132,11 @@ def level_of(response: Node) -> Level:
         }
         lagged = ((as_sum(level, k), weight) for k, weight in earlier.items())
         whole = all(math.isclose(weight, round(weight)) for weight in earlier.values())
-        if whole and round(sum(earlier.values())) == 1 and not combined((parts, 1), (now, -1), *lagged):
+        if (
+            whole
+            and round(sum(earlier.values())) == 1
+            and not combined((parts, 1), (now, -1), *lagged)
+        ):
             return Level(level, earlier, column)
     return Level(response, {}, column)
 
@@ -169,4 +182,6 @@ def solved(node: Node, unknown: Node, value: Node) -> Node | None:
 
 def _holds(node: Node, part: Node) -> bool:
     """Whether an expression reads a part in the same step, and not through a lag."""
-    return node == part or (not term_of(node).on_clock and any(_holds(c, part) for c in children(node)))
+    return node == part or (
+        not term_of(node).on_clock and any(_holds(c, part) for c in children(node))
+    )
