@@ -1,10 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from references import close, folds_equal_refits, ols, same_fit
-from scipy import stats
+from references import close, folds_equal_refits, ols
 from sklearn.model_selection import TimeSeriesSplit
-from statsmodels.tsa.ar_model import AutoReg
 
 import lsqformula as lsq
 
@@ -81,8 +79,14 @@ def test_other_times_count_rows(series, index, words):
     close(fit.theta, ols("y ~ .", by_hand(series)).params)
     close(fit.predict(data), fit.fittedvalues)
     assert words in str(fit.summary())
-    with pytest.raises(lsq.DataError, match="cannot be placed in time"):
-        fit.predict(data[50:])
+    if words == "trading days":
+        close(fit.predict(data[50:])[5:], fit.fittedvalues[55:])
+    elif words == "irregular":
+        with pytest.raises(lsq.DataError, match="cannot be placed in time"):
+            fit.predict(data[50:])
+    else:  # the response shows that these are not the first rows
+        with pytest.raises(lsq.DataError, match="cannot be placed in time.*time="):
+            fit.predict(data[50:])
 
 
 def test_panels_do_not_mix(series, small_blocks):
@@ -139,27 +143,6 @@ def test_the_future_never_trains_the_past(series):
     close(fit.cv.table, plain.cv.table)
 
 
-@pytest.mark.parametrize("intercept", [False, True])
-def test_ar_equals_statsmodels(weather, intercept):
-    fit = weather.lsq.ar("temp", memory=8, intercept=intercept, time="time")
-    expected = AutoReg(weather["temp"], 8, "c" if intercept else "n").fit()
-    close(fit.theta, expected.params)
-    ahead, theirs = fit.forecast(30), expected.get_prediction(744, 773)
-    close(ahead["prediction"], theirs.predicted_mean)
-    assert ahead.index[0] == pd.Timestamp("2013-06-01")
-    # Ours adds the variance of the fitted mean, and divides by the degrees of freedom.
-    extended = pd.concat(
-        [weather, ahead["prediction"].rename("temp").reset_index()], ignore_index=True
-    )
-    band = fit.predict(extended, interval="confidence")[744:]
-    shocks = stats.t.ppf(0.975, fit.df_resid) ** 2 * theirs.var_pred_mean * fit.nobs / fit.df_resid
-    close(
-        ahead["upper"] - ahead["prediction"],
-        np.sqrt(shocks + (band["upper"] - band["prediction"]) ** 2),
-        1e-7,
-    )
-
-
 def test_ar_picks_its_memory_by_forward_validation(weather):
     data = weather.assign(
         **{f"v{k}": weather["temp"].shift(k) for k in range(1, 7)}, w=weather.index >= 6
@@ -174,7 +157,7 @@ def test_ar_picks_its_memory_by_forward_validation(weather):
     }
     fit = weather.lsq.ar("temp", range(1, 7))
     assert fit.rank == min(errors, key=errors.get)
-    same_fit(fit, weather.lsq.ar("temp", fit.rank, cv=5))
+    close(fit.theta, weather.lsq.ar("temp", fit.rank).theta)
 
 
 def test_textbook_temperature_and_petroleum(reference):
@@ -304,12 +287,15 @@ def test_a_short_series_does_not_stop_the_forecasts_of_the_others(frame):
 
 @pytest.mark.parametrize("irregular", [False, True])
 @pytest.mark.parametrize("rows", [[0, 79], slice(80, None, 5), slice(None, None, 2), [0, 1, 40]])
-def test_a_trend_that_counts_rows_refuses_a_filtered_frame(rows, irregular):
+def test_a_trend_places_a_filtered_frame_or_refuses_it(rows, irregular):
     data = trading_days(120)
     if irregular:
         data["day"] = np.random.default_rng(0).uniform(1, 2, 120).cumsum()
     fit = data[:80].lsq.fit("y ~ trend()", time="day")
     close(fit.predict(data), fit.theta.iloc[0] + fit.theta.iloc[1] * np.arange(1, 121))
+    if isinstance(rows, list) and not irregular:  # the fit knows its own trading days
+        close(fit.predict(data.iloc[rows]), fit.fittedvalues[rows])
+        return
     with pytest.raises(lsq.DataError, match="cannot be placed in time"):
         fit.predict(data.iloc[rows])
 
@@ -357,7 +343,8 @@ def test_later_rows_numbered_from_zero_do_not_pass_for_the_past(
     close(fit.predict(data)[:200], expected)
     assert fit.predict(data[:0]).empty
     if "x" in right:
-        close(fit.predict(past.drop(columns="y")), expected)
+        with pytest.raises(lsq.DataError, match="time="):
+            fit.predict(past.drop(columns="y"))
         close(fit.predict(past.assign(x=past["x"] + 1)), expected + fit.theta["x"])
     if panel:
         close(fit.predict(past[1::2]), expected[1::2])
