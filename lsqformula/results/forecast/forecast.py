@@ -9,8 +9,7 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.errors import DataError, UnavailableError, check_limit, listing, warn, whole_number
 from lsqformula.formula.expression import Column, column_names, describe, reach, walk
-from lsqformula.formula.terms.lags import in_steps
-from lsqformula.formula.terms.seasons import reads_times
+from lsqformula.formula.terms.lags import in_steps, reads_times
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
 from lsqformula.results.forecast import intervals

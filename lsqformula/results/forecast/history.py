@@ -27,8 +27,7 @@ from lsqformula.formula.expression import (
     walk,
 )
 from lsqformula.formula.terms import LOOKBACK, TEMPORAL
-from lsqformula.formula.terms.lags import in_steps
-from lsqformula.formula.terms.seasons import counts_steps
+from lsqformula.formula.terms.lags import counts_steps, in_steps
 from lsqformula.results.forecast.picked import Picked, taken
 from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach, check_kinds
