@@ -36,9 +36,10 @@ class Accessor:
         *,
         cv: Any = 5,
         rule: str = "min",
+        original: bool = False,
         **options: Unpack[Keywords],
     ) -> Comparison:
-        return calls.compare(formulas, self._frame, cv=cv, rule=rule, **options)
+        return calls.compare(formulas, self._frame, cv=cv, rule=rule, original=original, **options)
 
     def tune(
         self,

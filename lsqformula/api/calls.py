@@ -93,6 +93,7 @@ def compare(
     *,
     cv: Any = 5,
     rule: str = "min",
+    original: bool = False,
     **options: Unpack[Keywords],
 ) -> Comparison:
     """Choose among formulas for one response by their test error.
@@ -102,6 +103,9 @@ def compare(
     formulas : list of str, or dict from names to formulas
     rule : {"min", "1se"}
         The least test error, or the simplest candidate within one standard error of that.
+    original : bool
+        Undo each response's transform and compare errors on its column's own scale, so that
+        `y`, `log(y)` and `diff(y)` can stand side by side.
     data, cv, **options
         As for `fit`.
 
@@ -111,7 +115,9 @@ def compare(
     'price ~ area'
     """
     source, checked = Options.read(data, options, cv=cv)
-    return Comparison(listed.compare(formulas, source, checked, caller_scope(options), rule))
+    return Comparison(
+        listed.compare(formulas, source, checked, caller_scope(options), rule, original)
+    )
 
 
 def tune(

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from lsqformula.errors import UnavailableError
 from lsqformula.formula.design import Design
 from lsqformula.report import summaries
 from lsqformula.report.document import Summary, number
@@ -47,8 +48,16 @@ class CrossValidation:
         return float(self._validation.absolute.sum() / self._validation.test[:, 1].sum())
 
     @property
+    def by_horizon(self) -> pd.DataFrame:
+        """For each horizon of `lsq.forward(horizon=)`: `rms`, `mae`, `mase`, the `coverage` of 95%
+        intervals, and the number `n` of forecasts."""
+        if self._validation.by_horizon is None:
+            raise UnavailableError("by_horizon needs a backtest: cv=lsq.forward(5, horizon=24).")
+        return self._validation.by_horizon.copy()
+
+    @property
     def predictions(self) -> Any:
-        """Each row's out-of-fold prediction; a column for each repeat if rows are tested again."""
+        """Each row's out-of-fold prediction; a column for each horizon, or for each repeat."""
         return self._validation.predictions()
 
     def summary(self) -> Summary:

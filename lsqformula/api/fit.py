@@ -32,9 +32,9 @@ from lsqformula.results import (
     slopes,
 )
 from lsqformula.results.cautions import cautions
+from lsqformula.results.forecast.baselines import baselines
+from lsqformula.results.forecast.forecast import forecast
 from lsqformula.results.model import Model
-from lsqformula.results.series import forecast
-from lsqformula.results.series.baselines import baselines
 from lsqformula.solving.covariance import t_quantile
 from lsqformula.storage import files
 
@@ -291,6 +291,7 @@ class Fit:
         unseen: str = "raise",
         weights: Any = None,
         std_err: bool = False,
+        original: bool = False,
     ) -> Any:
         """Predict the response for new rows, with NaN where an input is missing.
 
@@ -310,6 +311,8 @@ class Fit:
             The new rows' weights, for a prediction interval. By default the fit's column.
         std_err : bool
             Add the column `std_err`: the standard error of the predicted mean.
+        original : bool
+            Undo the response's transform, such as a logarithm or a difference.
 
         Returns
         -------
@@ -321,7 +324,9 @@ class Fit:
            prediction  lower  upper
         0       305.0  143.0  468.0
         """
-        return prediction.predict(self._model, data, interval, alpha, unseen, weights, std_err)
+        return prediction.predict(
+            self._model, data, interval, alpha, unseen, weights, std_err, original
+        )
 
     def explain(self, data: Any = None) -> Any:
         """Each term's part of each prediction, as a frame whose rows sum to the predictions.
@@ -351,7 +356,15 @@ class Fit:
         """
         return self._model.fact("importance", lambda _: importance(self._model)).copy()
 
-    def forecast(self, steps: int, future: Any = None, *, alpha: float = 0.05) -> pd.DataFrame:
+    def forecast(
+        self,
+        steps: int,
+        future: Any = None,
+        *,
+        alpha: float = 0.05,
+        history: Any = None,
+        original: bool = False,
+    ) -> pd.DataFrame:
         """Continue the series, feeding each prediction back as a lag.
 
         Parameters
@@ -361,6 +374,10 @@ class Fit:
             Values of the other variables, a row for each step (of each series, in a panel).
         alpha : float
             0.05 gives 95% intervals.
+        history : DataFrame, optional
+            Newer rows to start from, with θ unchanged. They may just follow on from the fit's.
+        original : bool
+            Undo the response's transform, such as a logarithm.
 
         Returns
         -------
@@ -373,7 +390,7 @@ class Fit:
         >>> weather.lsq.ar("temp", 8, time="time").forecast(24).shape
         (24, 3)
         """
-        return forecast.forecast(self._model, steps, future, alpha)
+        return forecast([self._model], steps, future, alpha, history, original)
 
     def baselines(self, lags: int | Iterable[int] = 1) -> pd.DataFrame:
         """The model's MSE beside that of "the same as k steps before", for each k in `lags`.

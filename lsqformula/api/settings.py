@@ -1,10 +1,11 @@
 """Values for `cv=` and `loss=`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from lsqformula.errors import OptionError, non_negative, whole_number
 from lsqformula.estimators.losses import Quantile, SupportVectors
-from lsqformula.rows.forward import Forward
+from lsqformula.rows.forward import Forward, horizons_of
 from lsqformula.rows.given import GroupFolds, Labelled
 from lsqformula.rows.splits import Holdout, KFold, LeaveOneOut, Scheme
 
@@ -72,7 +73,7 @@ def leave_one_out() -> Scheme:
     return LeaveOneOut()
 
 
-def forward(k: int = 5, *, gap: int = 0) -> Scheme:
+def forward(k: int = 5, *, gap: int = 0, horizon: int | Iterable[int] | None = None) -> Scheme:
     """Cut time into k + 1 parts, and test each of the last k after training on earlier rows.
 
     Parameters
@@ -80,13 +81,17 @@ def forward(k: int = 5, *, gap: int = 0) -> Scheme:
     k : int
     gap : int
         How many times to leave unused between training and test.
+    horizon : int or list of int, optional
+        Forecast each test row from 1 to so many steps before it, or from the listed steps, with
+        its fold's θ and the true data up to there. `fit.cv.by_horizon` has the errors, and
+        searches choose by their RMS. Without it, lags of the response take their true values.
 
     Examples
     --------
     >>> weather.lsq.fit("temp ~ trend()", cv=lsq.forward(3)).cv.table["n_train"].tolist()
     [186, 372, 558]
     """
-    return Forward(whole_number(k, "k"), whole_number(gap, "gap", 0))
+    return Forward(whole_number(k, "k"), whole_number(gap, "gap", 0), horizons=horizons_of(horizon))
 
 
 def quantile(q: float) -> Quantile:

@@ -191,17 +191,19 @@ class Options:
 
     def scheme(self, formulas: Sequence[Formula]) -> Scheme | None:
         """What `cv=` means for these formulas."""
-        return self.folds(self.cv, formulas) if isinstance(self.cv, int) else self.cv
+        if isinstance(self.cv, int):
+            return self.folds(self.cv, formulas)
+        return self.cv and self.cv.suited(formulas)
 
     def inner_scheme(self, formulas: Sequence[Formula]) -> Scheme:
         """How to split rows for a choice that a fit makes for itself, if `cv=` does not serve."""
         own = self.cv.inner() if isinstance(self.cv, Scheme) else None
-        return own or self.folds(5, formulas)
+        return own.suited(formulas) if own else self.folds(5, formulas)
 
     def folds(self, count: int, formulas: Sequence[Formula]) -> Scheme:
         """So many folds: forward ones if time matters, else random ones."""
         timed = self.time is not None or any(formula.temporal for formula in formulas)
-        return Forward(count) if timed else KFold(count)
+        return Forward(count).suited(formulas) if timed else KFold(count)
 
     def needed(self, formulas: Sequence[Formula]) -> list[str]:
         """The columns that must be read."""

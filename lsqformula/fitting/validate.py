@@ -21,12 +21,15 @@ from lsqformula.formula.evaluate import Table
 from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
+from lsqformula.results.forecast import backtest
+from lsqformula.results.forecast.backtest import Backtest
 from lsqformula.results.validation import Validation
 from lsqformula.rows import passes
 from lsqformula.rows.labels import count_by_key
 from lsqformula.rows.rows import Rows, entangled
 from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Scheme, Split
 from lsqformula.solving import rowwise, unseen
+from lsqformula.solving.covariance import StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums, misplaces_powers
 from lsqformula.solving.problem import HeldOut, Problem
 from lsqformula.solving.rowwise import Score
@@ -148,10 +151,11 @@ class Outcome(NamedTuple):
     rows: Rows  # the test rows
     score: Score
     refit: Callable[[], Estimate] | None = None  # gives θ in the fold's own basis, if that differs
+    backtest: Backtest | None = None
 
 
 def score_on_fold(
-    estimate: Estimate, held_out: HeldOut, estimator: Estimator, aliased: int
+    estimate: Estimate, held_out: HeldOut, estimator: Estimator, aliased: int, scheme: Scheme
 ) -> Outcome:
     """Score a fold's estimate on its test rows: from their Gram if that is known, else by a pass.
 
@@ -166,6 +170,11 @@ def score_on_fold(
     undetermined = len(regression.aliased) > aliased * (test is not None)
     if means is not None or undetermined or estimate.design.effects:
         fallback = unseen.for_every_row(estimate, means)
+    if scheme.backtests:
+        train = held_out.train
+        covariance = partial(estimator.covariance, train, estimate, StandardErrors())
+        found = Backtest(scheme, estimate, held_out.rows, fallback, train.rows, covariance)
+        return Outcome(estimate, fallback, held_out.rows, found.score(estimator.loss), None, found)
     if test is None or fallback is not None or estimator.loss is not None:
         score = rowwise.score(estimate, held_out.rows, fallback, estimator.loss)
     else:
@@ -214,7 +223,7 @@ def cross_validate(
 
     def job(held_out: HeldOut) -> Outcome:
         train, aliased = held_out.train, len(full.regression.aliased)
-        outcome = score_on_fold(estimator.fit(train), held_out, estimator, aliased)
+        outcome = score_on_fold(estimator.fit(train), held_out, estimator, aliased, scheme)
         if rebased and held_out.merged is not None:
             return outcome._replace(refit=partial(refit, estimator, pose, train.rows))
         return outcome
@@ -232,6 +241,8 @@ def validation_of(
     """The folds' outcomes as one record, with θ under a design's names."""
     scores, later = [outcome.score for *_, outcome in folds], _Later(folds, rows, design)
     losses = np.array([score.loss for score in scores])
+    backtests = [outcome.backtest for *_, outcome in folds if outcome.backtest]
+    ahead = backtests and backtests[0].scheme.horizons
     return Validation(
         scheme=str(scheme),
         labels=pd.Index([fold.label for _, fold, _ in folds], name="fold"),
@@ -242,7 +253,8 @@ def validation_of(
         absolutes=later.absolutes,
         losses=None if np.isnan(losses).all() else losses,
         thetas=later.thetas,
-        predict=later.predictions,
+        predict=partial(backtest.predictions, backtests, rows) if backtests else later.predictions,
+        horizons=partial(backtest.by_horizon, backtests) if ahead else None,
         by_row=isinstance(scheme, LeaveOneOut),
     )
 

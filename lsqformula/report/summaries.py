@@ -15,8 +15,8 @@ from lsqformula.linalg.precise import Array
 from lsqformula.report.document import Summary, TextTable, number, p_value
 from lsqformula.results import effects, explain, inference
 from lsqformula.results.cautions import cautions
+from lsqformula.results.forecast.history import is_timed
 from lsqformula.results.model import Model
-from lsqformula.results.series.forecast import is_timed
 from lsqformula.results.validation import Validation, pooled_rms
 from lsqformula.solving.covariance import t_quantile
 
@@ -145,6 +145,8 @@ def of_validation(validation: Validation, design: Design, kept: Array | None = N
     }
     parts: list[str | TextTable] = [rests_on(*validation.counts)]
     parts.append(_frame(pd.DataFrame(scores, labels), "fold", digits=5))
+    if validation.by_horizon is not None:
+        parts.append(_frame(validation.by_horizon, "horizon", digits=5))
     low, high, spread = validation.spread
     columns = {"least": low, "greatest": high}
     if len(labels) <= 5 and not validation.by_row:

@@ -15,6 +15,7 @@ from lsqformula.formula.expression import Column, Const, Node, column_names, des
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 from lsqformula.results.forecast.history import open_rows
+from lsqformula.results.forecast.original import Original
 from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach
 from lsqformula.rows.rows import entangled
@@ -48,9 +49,13 @@ def predict(
     unseen: Any,
     weights: Any,
     std_err: bool = False,
+    original: bool = False,
 ) -> Any:
     """Predictions for `new`, or for the fit's own rows if that is None."""
     design = model.estimate.design
+    undo = Original.of(design.responses[0]) if original else None
+    if original and std_err:
+        raise OptionError("std_err is on the response's own scale. With original, use interval=.")
     unseen = one_of(unseen, "unseen", ("raise", "nan", "mean"))
     kind = None if interval is None else one_of(interval, "interval", ("confidence", "prediction"))
     if weights is not None and kind != "prediction":
@@ -65,7 +70,12 @@ def predict(
             raise entangled(design.entangled[0], "predict")
         source = open_source(new)
         source, weight = _weight(model, source, weights) if kind == "prediction" else (source, None)
-        rows = open_rows(model, source, [] if weight is None else column_names(weight))
+        rows = open_rows(
+            model,
+            source,
+            [] if weight is None else column_names(weight),
+            undo.reads if undo else (),
+        )
     asked = None
     if kind is not None or std_err:
         covariance = model.require_covariance("An interval" if kind else "A standard error")
@@ -75,6 +85,8 @@ def predict(
         asked = _Uncertainty(covariance, quantile, weight, bool(std_err))
     fallback = _for_every_row(model) if unseen == "mean" else None
     task = partial(_predict, model.estimate, fallback, asked, unseen == "raise", new is not None)
+    if undo is not None:
+        task = partial(undo.applied, task)
     return rows.by_row(task, asked.columns if asked else "prediction", design.kinds)
 
 

@@ -31,6 +31,11 @@ class Validation:
     predict: Callable[[], Any] | None = None
     by_row: bool = False  # whether each fold is one row
     known_spread: Array | None = None
+    horizons: pd.DataFrame | Callable[[], pd.DataFrame] | None = None  # the errors of a backtest
+
+    @cached_property
+    def by_horizon(self) -> pd.DataFrame | None:
+        return self.horizons() if callable(self.horizons) else self.horizons
 
     @cached_property
     def absolute(self) -> Array:
@@ -82,7 +87,8 @@ class Validation:
 
     def detached(self) -> "Validation":
         """The same without the rows."""
-        return replace(self, absolutes=self.absolute, thetas=self.theta, predict=None)
+        known = replace(self, absolutes=self.absolute, thetas=self.theta, horizons=self.by_horizon)
+        return replace(known, predict=None)
 
     @property
     def counts(self) -> tuple[int, int, int]:

@@ -17,6 +17,7 @@ from lsqformula.data.dtypes import Array
 from lsqformula.data.sources import Source
 from lsqformula.errors import OptionError, check_limit
 from lsqformula.formula.evaluate import Table
+from lsqformula.formula.formula import Formula
 from lsqformula.rows.rows import Rows
 
 # Random keys are dealt to this many rows at a time, so a partition can find its own.
@@ -165,9 +166,21 @@ def check_enough(have: int, folds: int, what: str) -> None:
         raise OptionError(f"cv= asks for {folds:,} folds of only {have:,} {what}. Use fewer folds.")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Scheme(ABC):
     """A value for `cv=`."""
+
+    horizons: tuple[int, ...] = ()  # how many steps before each test row it is forecast from
+    original: bool = False  # whether errors are on the scale of the response's own column
+
+    @property
+    def backtests(self) -> bool:
+        """Whether test errors are other than residuals, so that no Gram can give them."""
+        return bool(self.horizons or self.original)
+
+    def suited(self, formulas: Sequence[Formula]) -> "Scheme":
+        """The scheme with anything that it must know of the formulas."""
+        return self
 
     def bound(self, source: Source) -> tuple[Source, "Scheme", list[str]]:
         """The source and scheme with any values for each row attached, and the columns used."""

@@ -22,6 +22,7 @@ from lsqformula.formula.design import Design
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner, known_inputs
 from lsqformula.linalg.precise import Array
+from lsqformula.results.forecast.original import Original
 from lsqformula.results.model import Model, likelihood, log_weights
 from lsqformula.results.validation import Validation
 from lsqformula.rows.rows import Rows
@@ -133,7 +134,7 @@ class Choice:
             formula, estimator = self._again(OneOut(train, self.options))
             problem = pose(formula, replace(self.options, estimator=estimator), train)
             return validate.score_on_fold(
-                estimator.fit(problem), HeldOut(problem, test), estimator, 0
+                estimator.fit(problem), HeldOut(problem, test), estimator, 0, self.scheme
             )
 
 
@@ -142,12 +143,15 @@ def related(
 ) -> tuple[Rows, list[Candidate]]:
     """The rows that all the candidates can use, and the candidates, each told of the others."""
     formulas = list(dict(candidates))
-    for formula in formulas:
-        if len(formula.responses) > 1 or formula.responses[0].node != formulas[0].responses[0].node:
+    original = isinstance(options.cv, Scheme) and options.cv.original
+    scales = [Original.of(f.responses[0]).column if original else f.nodes[0] for f in formulas]
+    for formula, scale in zip(formulas, scales):
+        if len(formula.responses) > 1 or scale != scales[0]:
             names = dict.fromkeys(name for f in (formulas[0], formula) for name, _ in f.responses)
             raise OptionError(
                 f"Candidates must share one response, but these have {listing(names)}. Errors "
-                "on different scales cannot be compared."
+                "on different scales cannot be compared. For transforms of one column, pass "
+                "original=True to compare."
             )
     if options.cv is None:
         raise OptionError("Choosing a model needs cv=, such as cv=5.")
@@ -252,7 +256,8 @@ def _rms(by_fold: Array) -> Array:
 def _table(tried: Tried, scorer: Scorer | OneOut) -> pd.DataFrame:
     scores, by_row = tried.scores, isinstance(scorer, OneOut)
     _, aic, bic = likelihood(scores.ssr, scorer.used, scores.rank, log_weights(scorer.rows))
-    plain = [estimator.method is None for _, estimator in tried.candidates]
+    alike = by_row or not scorer.scheme.original  # type: ignore[union-attr]
+    plain = [alike and estimator.method is None for _, estimator in tried.candidates]
     columns = {
         "parameters": scores.rank,
         "train_rms": _rms(scores.train),

@@ -18,6 +18,7 @@ from lsqformula.fitting.search.choice import Choice, Tried, choose, related
 from lsqformula.fitting.search.scoring import Candidate
 from lsqformula.formula import parse
 from lsqformula.formula.formula import Formula
+from lsqformula.rows.splits import LeaveOneOut
 
 
 def _among(
@@ -44,7 +45,12 @@ def _check_count(count: int) -> None:
 
 
 def compare(
-    formulas: Any, source: Source, options: Options, scope: Mapping[str, Any], rule: str
+    formulas: Any,
+    source: Source,
+    options: Options,
+    scope: Mapping[str, Any],
+    rule: str,
+    original: bool = False,
 ) -> Choice:
     """Choose among a list or dict of formulas."""
     if isinstance(formulas, str) or not isinstance(formulas, Iterable):
@@ -54,6 +60,10 @@ def compare(
     candidates = [
         Candidate(options.bind(text, source, scope), options.estimator) for _, text in pairs
     ]
+    if original and (scheme := options.scheme([formula for formula, _ in candidates])):
+        if isinstance(scheme, LeaveOneOut):
+            raise OptionError("original=True does not combine with leave_one_out. Use cv=10.")
+        options = replace(options, cv=replace(scheme, original=True))
     labels = pd.Index([name for name, _ in pairs], name="model", tupleize_cols=False)
     return _among(source, options, candidates, labels, rule)
 

@@ -21,6 +21,7 @@ from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
+from lsqformula.results.forecast.backtest import Backtest
 from lsqformula.rows import passes
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, Split
@@ -60,7 +61,7 @@ class _Family(NamedTuple):
 
     shares_grams: bool
     storage: Storage
-    frame: tuple[Any, ...]  # the intercept, absorbed category and offsets
+    frame: tuple[Any, ...]  # the intercept, absorbed category, offsets and response
 
 
 @dataclass(eq=False)
@@ -106,7 +107,7 @@ class Scorer:
         self.rows, self._options, self._largest = self._learner.scan, options, largest
         scheme = options.scheme(self._formulas)
         assert scheme is not None
-        self._splits = scheme.splits(self.rows)
+        self.scheme, self._splits = scheme, scheme.splits(self.rows)
         self._shared: dict[_Family, SharedFolds] = {}
         self._outer: tuple[Scorer, int] | None = None
 
@@ -150,7 +151,9 @@ class Scorer:
         absorbed = design.absorbed and (design.absorbed.codings[0].node, design.absorbs_constant)
         shares = formula.span_is_fixed if self._span_only else not formula.stateful
         shares &= not formula.effects
-        return _Family(shares, storage, (design.intercept, absorbed, design.offsets))
+        return _Family(
+            shares, storage, (design.intercept, absorbed, design.offsets, formula.nodes[0])
+        )
 
     def _pose(
         self,
@@ -187,6 +190,8 @@ class Scorer:
         columns = {u: [u.columns(formula) for formula, _ in candidates] for u in set(unions)}
         ridges = [estimator.ridge_weight for _, estimator in candidates]
         rank, train, test = solve_together(problems, grams, [columns[u] for u in unions], ridges)
+        if self.scheme.backtests:  # which need each candidate's own estimate
+            train[:] = np.nan
         weights = np.array([[gram.cross[0, 0, 0] for gram in pair] for pair in grams])
         sums = np.full((len(candidates), len(problems), 3), np.nan)
         sums[:, :, 0], sums[:, :, 1] = weights[:, 1], test
@@ -199,15 +204,25 @@ class Scorer:
             except InfeasibleError:
                 return
             rank[i, k], train[i, k] = round(estimate.parameters), estimate.sums.ssr
+            if self.scheme.original:
+                train[i, k] = (
+                    Backtest(replace(self.scheme, horizons=()), estimate, part.rows)
+                    .score()
+                    .sums.ssr
+                )
             if k == len(folds):
                 return
-            if index is not None and estimator.loss is None and estimate.design is part.design:
+            plain = estimator.loss is None and not self.scheme.backtests
+            if index is not None and plain and estimate.design is part.design:
                 sums[i, k, 1] = folds[k].squares(
                     unions[k].widened(estimate.regression.residual, index)
                 )
                 return
-            score = score_on_fold(estimate, HeldOut(part, folds[k].rows), estimator, 0).score
-            if score.sums.rows == score.tested:
+            score = score_on_fold(
+                estimate, HeldOut(part, folds[k].rows), estimator, 0, self.scheme
+            ).score
+            # A hole before a row can leave it no forecast, through no fault of the candidate.
+            if score.sums.rows == score.tested or (self.scheme.horizons and score.sums.rows):
                 sums[i, k] = score.sums.weight, score.sums.ssr, score.loss
 
         def in_fold(i: int, k: int) -> None:
@@ -230,7 +245,9 @@ class Scorer:
             part = shared.union_of(held_out.train).part(held_out.train, formula, estimator.chooses)[
                 0
             ]
-            found = score_on_fold(estimator.fit(part), HeldOut(part, held_out.rows), estimator, 0)
+            found = score_on_fold(
+                estimator.fit(part), HeldOut(part, held_out.rows), estimator, 0, self.scheme
+            )
         if held_out.merged is not None and (formula.stateful or part.design.centred_powers):
             again = partial(pose, formula, replace(self._options, estimator=estimator))
             found = found._replace(refit=partial(validate.refit, estimator, again, part.rows))
