@@ -175,6 +175,8 @@ class Model:
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
         self.require_sigma(what)
+        if "instruments" in self.estimate.details:  # whose θ maximises no likelihood
+            raise self._no_formula(what)
         sums, rank = self.estimate.sums, self.estimate.parameters
         llf, aic, bic = likelihood(sums.ssr, sums.rows, rank, self.log_weights)
         return float(llf), float(aic), float(bic)
