@@ -200,7 +200,7 @@ def _serial(estimate: Estimate, lags: int, pairs: Pairs) -> _Run:
         scores, clock = _scores(estimate, block), batch.table.clock
         if clock is not None and clock.calendar.panel:
             scores = scores._replace(series=batch.of(clock.series))
-        if clock is not None and clock.calendar.timed:
+        if clock is not None and getattr(clock.calendar, "timed", False):
             scores = scores._replace(steps=batch.of(clock.steps))
         total.add(scores, scores)
         joined = scores if tail is None else tail.then(scores)
