@@ -5,10 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-from lsqformula.formula.bind import Schema
+from lsqformula.formula.bind import Formula, Schema, plan
 from lsqformula.formula.design import Design, Storage
-from lsqformula.formula.formula import Formula
-from lsqformula.formula.plans import plan
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving import bootstrap, sandwich

@@ -9,9 +9,9 @@ from lsqformula.data.sources import Source
 from lsqformula.errors import LsqError
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.validate import cross_validate, shares_grams
+from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
 from lsqformula.formula.fill import needs_no_origin
-from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import Rows

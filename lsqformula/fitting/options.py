@@ -19,11 +19,11 @@ from lsqformula.estimators.nonlinear import Nonlinear
 from lsqformula.estimators.penalties import Penalised
 from lsqformula.estimators.smoothness import Smoothness, penalised_term
 from lsqformula.formula import learn
+from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Preview
-from lsqformula.formula.expression import Column, calls
-from lsqformula.formula.formula import Formula, reach
-from lsqformula.formula.functions import LOOKBACK
+from lsqformula.formula.expression import Column, calls, reach
 from lsqformula.formula.impute import impute
+from lsqformula.formula.terms import LOOKBACK
 from lsqformula.rows.columns import attach
 from lsqformula.rows.forward import Forward
 from lsqformula.rows.given import given_scheme

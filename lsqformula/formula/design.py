@@ -15,9 +15,7 @@ from lsqformula import limits
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula.evaluate import UNSEEN, Batch
-from lsqformula.formula.expression import Call, Const, Node, call, describe, term_of
-from lsqformula.formula.formula import Named
-from lsqformula.formula.inputs import inputs
+from lsqformula.formula.expression import Call, Const, Named, Node, call, describe, inputs, term_of
 from lsqformula.parallel import cached_property
 
 # "absorbed" allows the largest category to have no columns at all; "sparse" keeps wide sets of

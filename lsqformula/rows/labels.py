@@ -12,9 +12,9 @@ import pandas as pd
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import Array
 from lsqformula.errors import check_limit
-from lsqformula.formula import levels as design_levels
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, Node
+from lsqformula.formula.terms import categories
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Keys
 
@@ -31,7 +31,7 @@ class Labels:
     def learn(cls, rows: Rows, names: Sequence[str]) -> "Labels":
         rows.first_rows(1)  # which explains it if there are none
         nodes: list[Node] = [Column(name) for name in names]
-        seen = design_levels.seen_levels(rows, nodes)
+        seen = categories.seen_levels(rows, nodes)
         crossed = cls(tuple(nodes), tuple(seen[node].levels() for node in nodes))
         if len(nodes) == 1:
             return crossed

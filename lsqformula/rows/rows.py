@@ -18,8 +18,7 @@ from lsqformula.data.time.order import Timing, check_time_order, in_time_order
 from lsqformula.errors import DataError, check_limit
 from lsqformula.formula.bind import Schema
 from lsqformula.formula.evaluate import Batch, Table
-from lsqformula.formula.expression import Column, Node, describe, is_foreign
-from lsqformula.formula.inputs import is_tolerant
+from lsqformula.formula.expression import Column, Node, describe, is_foreign, is_tolerant
 from lsqformula.parallel import cached_property
 from lsqformula.rows import passes
 from lsqformula.rows.columns import check_kinds

@@ -18,8 +18,8 @@ from lsqformula.fitting.fit import fit_rows, pose
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores
 from lsqformula.fitting.validate import Outcome
+from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
-from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner, known_inputs
 from lsqformula.linalg.precise import Array
 from lsqformula.results.forecast.original import Original

@@ -17,7 +17,7 @@ from lsqformula.fitting.options import ESTIMATOR_KEYWORDS, Options
 from lsqformula.fitting.search.choice import Choice, Tried, choose, related
 from lsqformula.fitting.search.scoring import Candidate
 from lsqformula.formula import parse
-from lsqformula.formula.formula import Formula
+from lsqformula.formula.bind import Formula
 from lsqformula.rows.splits import LeaveOneOut
 
 
@@ -55,7 +55,11 @@ def compare(
     """Choose among a list or dict of formulas."""
     if isinstance(formulas, str) or not isinstance(formulas, Iterable):
         raise OptionError("compare takes a list of formulas, or a dict from names to formulas.")
-    pairs = list(formulas.items()) if isinstance(formulas, Mapping) else [(f, f) for f in formulas]
+    pairs = (
+        list(formulas.items())
+        if isinstance(formulas, Mapping)
+        else [(parse.as_text(f), f) for f in formulas]
+    )
     _check_count(len(pairs))
     candidates = [
         Candidate(options.bind(text, source, scope), options.estimator) for _, text in pairs
