@@ -60,6 +60,10 @@ class FitPlots:
         """The coefficients across folds."""
         return plots.stability(self._model, plots.new_axes(ax))
 
+    def path(self, *, ax: Any = None) -> Any:
+        """Test error against λ, for a fit that chose its penalty."""
+        return plots.path(self._model, plots.new_axes(ax))
+
     def series(self, steps: int = 0, future: Any = None, *, key: Any = None, ax: Any = None) -> Any:
         """The series with its fit, and `steps` of forecast. `key` picks a series of a panel."""
         return plots.series(self._model, steps, future, key, plots.new_axes(ax))

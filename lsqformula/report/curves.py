@@ -9,7 +9,7 @@ import pandas as pd
 from lsqformula.data import dtypes
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import OptionError, UnavailableError, nearest
-from lsqformula.fitting.many.results import Many
+from lsqformula.fitting.many.rolling import Rolling
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Column, Const, column_names, describe
 from lsqformula.linalg.precise import Array
@@ -132,9 +132,9 @@ def series(model: Model, key: Any) -> tuple[pd.Index, Array, Array, str, Any]:
     return table.clock.times[span], actual, actual - errors[span], name, key
 
 
-def window_times(fits: Many, key: Any) -> tuple[pd.Index, Any, Any]:
+def window_times(fits: Rolling, key: Any) -> tuple[pd.Index, Any, Any]:
     """The times of one series' windows, where they are among the fits, and the series' key."""
-    assert fits.data is not None and fits.data.head.clock is not None
-    clock, order = fits.data.head.clock, fits.data.order
+    clock, order = fits.used.head.clock, fits.used.order
+    assert clock is not None
     span, key = _one_series(clock, key)
     return clock.times[span], span if order is None else order[span], key

@@ -8,7 +8,9 @@ import pandas as pd
 import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import OptionError, UnavailableError, require
-from lsqformula.fitting.many.results import Many
+from lsqformula.estimators import penalties
+from lsqformula.fitting.many.collection import Collection
+from lsqformula.fitting.many.rolling import Rolling
 from lsqformula.fitting.search.choice import Choice
 from lsqformula.formula.design import Coding, Design
 from lsqformula.formula.expression import describe
@@ -192,9 +194,10 @@ def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
 
 def _shown(model: Model) -> list[tuple[str, int]]:
     """The coefficients to draw. The intercept would dwarf the others."""
-    lines = [(name, at) for name, at in lines_of(model.estimate.design) if at is not None]
-    lines = lines or [(name, at) for at, name in enumerate(model.estimate.design.all_names)]
-    return lines[int(model.estimate.design.intercept and len(lines) > 1) :][:_MOST_LINES]
+    design = model.estimate.design
+    lines = [(name, at) for name, at in lines_of(design, model.kept) if at is not None]
+    lines = lines or [(name, at) for at, name in enumerate(design.all_names)]
+    return lines[int(design.intercept and len(lines) > 1) :][:_MOST_LINES]
 
 
 def _name_rows(ax: Any, names: list[str]) -> None:
@@ -258,6 +261,24 @@ def folds(model: Model, ax: Any) -> Any:
     ax.margins(y=0.15)
     ax.legend(ncols=2, frameon=False, loc="upper right")
     return _label(ax, "Error by fold", "fold", "RMS")
+
+
+def path(model: Model, ax: Any) -> Any:
+    table, chosen = penalties.path_of(model.estimate), penalties.penalty_of(model.estimate)
+    name = "lasso" if "lasso" in table and table["lasso"].nunique() > 1 else "ridge"
+    if name == "lasso" and "ridge" in table:
+        table = table[table["ridge"] == chosen["ridge"]]
+    weights, rms, se = table[name], table["test_rms"], table["test_rms_se"]
+    ax.fill_between(weights, rms - se, rms + se, color=_DATA, alpha=0.2, lw=0, label="± 1 SE")
+    ax.semilogx(weights, rms, color=_DATA)
+    ax.axvline(chosen[name], color=_MODEL, label=f"chosen: {chosen[name]:.3g}")
+    ax.legend(frameon=False)
+    if chosen["lasso"]:
+        marked, top = table.iloc[:: len(table) // 9], ax.secondary_xaxis("top")
+        top.set_xticks(marked[name], marked["size"])
+        top.minorticks_off()
+        top.set_xlabel("coefficients kept")
+    return _label(ax, "Test error by penalty", name, "test RMS")
 
 
 def stability(model: Model, ax: Any) -> Any:
@@ -331,16 +352,18 @@ def _by_candidate(choice: Choice, ax: Any) -> None:
     _label(ax, "Error by candidate", "RMS", "")
 
 
-def many(fits: Many, names: list[str], key: Any, ax: Any) -> Any:
+def many(fits: Collection, names: list[str], key: Any, ax: Any) -> Any:
     """Coefficients over time; or by group, as a histogram if the groups are many."""
     handles, count = [], len(fits.index)
     labels = f"Coefficients by {fits.unit}, with two standard errors", fits.unit, "theta"
     for name in names:
-        theta, errors = (part[fits.names.index(name)] for part in fits.rows[:2])
-        if fits.unit == "window":
+        theta, errors = (part[fits.names.index(name)] for part in fits.table[:2])
+        if isinstance(fits, Rolling):
             times, rows, series = curves.window_times(fits, key)
             labels = labels if series is None else (f"Windows of {_text(series)}", *labels[1:])
             handles.append(_banded(ax, _axis(times), theta[rows], 2 * errors[rows]))
+        elif fits.unit == "window":  # saved, with only the index to tell the time
+            handles.append(_banded(ax, _axis(fits.index), theta, 2 * errors))
         elif count <= _MOST_LINES:
             places = np.arange(count) + 0.4 * (len(handles) + 0.5) / len(names) - 0.2
             handles.append(ax.errorbar(places, theta, 2 * errors, fmt="o", capsize=3))

@@ -34,7 +34,7 @@ _STATISTICS: dict[str, tuple[str, int, Callable[[Model], Any]]] = {
     "rms": ("RMS", 6, lambda m: np.sqrt(m.mse)),
     "test_rms": ("Test RMS", 6, _tested(lambda validation: validation.rms)),
     "n_test": ("Test rows", 0, _tested(lambda validation: validation.counts[0])),
-    "sigma": ("Sigma", 6, lambda m: np.sqrt(m.require_covariance("sigma").sigma2)),
+    "sigma": ("Sigma", 6, lambda m: np.sqrt(m.require_sigma("sigma").sigma2)),
     "df_resid": ("Residual df", 0, lambda m: m.df_resid()),
     "fvalue": ("F", 4, lambda m: inference.overall(m)[0]),
     "llf": ("Log-likelihood", 6, lambda m: m.likelihood("llf")[0]),

@@ -5,7 +5,7 @@ covariance gets Wald tests of the same hypotheses, as in R's car.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cache, reduce
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -32,6 +32,8 @@ def by_term(model: Model, typ: Any) -> pd.DataFrame:
     """Each term after those before it (type I), those that do not contain it (II), or all (III)."""
     if not isinstance(typ, int | str) or typ not in _TYPES:
         raise OptionError(f"typ must be 1, 2 or 3, not {typ!r}.")
+    model.require_terms("anova")
+    model.require_unpenalised("anova")
     covariance, design = model.require_covariance("anova"), model.estimate.design
     classical, typ, factors = _is_classical(model), _TYPES[typ], dict[str, set[str]]()
     for piece in design.pieces:
@@ -180,7 +182,9 @@ def _averaged(piece: Piece, target: Piece) -> Array:
     for name in [name for name in own if name not in order]:
         blocks.append(_by_level(own[name]).mean(axis=0, keepdims=True))
         order.append(name)
-    weights: Array = reduce(np.kron, blocks, np.ones((1, 1))) * piece.scale
+    weights = np.full((1, 1), piece.scale)
+    for block in blocks:
+        weights = np.kron(weights, block)
     # The product has the last factor varying fastest, and the coefficients have their first.
     weights = weights.reshape(len(weights), *(own[name].width for name in order))
     axes = [1 + order.index(name) for name in reversed(own)]
@@ -189,6 +193,8 @@ def _averaged(piece: Piece, target: Piece) -> Array:
 
 def between(models: Sequence[Model]) -> pd.DataFrame:
     """Each of some nested fits against the next smaller, with the errors of the largest."""
+    for model in models:
+        model.require_unpenalised("anova")
     models = sorted(models, key=lambda model: -model.df_resid("anova"))
     for small, large in pairwise(models):
         _check_nested(small, large)

@@ -25,7 +25,7 @@ _TIED = 1e-8
 def influence(model: Model) -> Any:
     covariance, estimate = _require_least_squares(model, "influence"), model.estimate
     used, df, sigma2 = model.require_problem("influence").rows, model.df_resid(), covariance.sigma2
-    selection, rank = used.selection, estimate.regression.rank
+    selection, rank = used.selection, estimate.parameters
 
     def formula(block: Block, rows: Batch) -> Array:
         weights = selection.weights_of(rows)
@@ -88,6 +88,7 @@ def vif(model: Model, by: Any = "column") -> Any:
     part of the inverse.
     """
     by, design = one_of(by, "by", ("column", "term")), model.estimate.design
+    model.require_unpenalised("vif")
     _require_least_squares(model, "vif")
     columns, inverse, kept, tied = _centred_products(model)
     first = int(design.intercept)
@@ -98,7 +99,7 @@ def vif(model: Model, by: Any = "column") -> Any:
     terms, rows = np.array(design.terms), {}
     for term in dict.fromkeys(design.terms[first:]):
         own, df = np.flatnonzero((terms[kept] == term) & (kept >= first)), (terms == term).sum()
-        roots = [np.linalg.qr(part[:, own], mode="r").diagonal() for part in (columns, inverse)]
+        roots = [np.diag(np.linalg.qr(part[:, own], mode="r")) for part in (columns, inverse)]
         factor = np.inf if len(own) < df or tied[own].any() else np.prod(roots[0] * roots[1]) ** 2
         rows[term] = factor, df, factor ** (0.5 / df)
     return pd.DataFrame.from_dict(rows, "index", columns=["gvif", "df", "adjusted"])
@@ -175,7 +176,7 @@ def diagnostics(model: Model) -> pd.Series:
     kurtosis = (m4 - 4 * mean * m3 + 6 * mean**2 * m2 - 3 * mean**4) / variance**2
     jarque_bera = powers[0] / 6 * (skew**2 + (kurtosis - 3) ** 2 / 4)
     condition: Any = np.nan
-    if not estimate.design.absorbed_levels and estimate.regression.rank:
+    if not (estimate.design.absorbed_levels or estimate.design.penalised) and estimate.parameters:
         inverse, columns, sizes = _factors(estimate)
         condition = np.linalg.norm(inverse * sizes[:, None], 2) * np.linalg.norm(columns / sizes, 2)
     breusch_pagan, breusch_pagan_pvalue = _breusch_pagan(model, problem)

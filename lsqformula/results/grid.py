@@ -76,7 +76,8 @@ class Grid:
         if len(set(asked)) < len(asked):
             raise OptionError(f"{what} was given the same predictor twice in {asked}. Drop one.")
         given = {aliases[name]: _given(design, aliases[name], at[name]) for name in at}
-        values = {c.node.name: c.levels for c in design.categories if isinstance(c.node, Column)}
+        plain = (c for c in design.categories if isinstance(c.node, Column))
+        values: dict[str, Any] = {column_names(c.node)[0]: c.levels for c in plain}
         values |= _typical(model, [n for n in columns if n not in values and n not in given], what)
         for name in asked:
             is_level = any(c.node == Column(name) for c in design.categories)

@@ -195,6 +195,8 @@ def wald(loadings: Array, meat: Array, gaps: Array) -> tuple[float, int]:
 
 def overall(model: Model) -> tuple[float, float]:
     """F and its p-value for all terms but the constant."""
+    model.require_terms("The F statistic")
+    model.require_unpenalised("The F statistic")
     covariance, estimate = model.require_covariance("The F statistic"), model.estimate
     count = estimate.regression.rank - model.has_constant
     if count < 1 or covariance.df < 1:

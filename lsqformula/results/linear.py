@@ -79,7 +79,7 @@ class Linear(NamedTuple):
         return Linear(values, loadings, misses, self.sizes[first] + self.sizes[second], levels)
 
     @property
-    def undetermined(self) -> Array:
+    def undetermined(self) -> Any:
         return (np.abs(self.misses) > self.sizes).any(axis=1)
 
 

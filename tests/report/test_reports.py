@@ -172,6 +172,6 @@ def test_scikit_learn(houses):
         houses.lsq.fit(HOUSE).fittedvalues,
     )
     logged = FormulaRegressor("log(price) ~ area")
-    close(logged.fit(houses, np.log(y)).coef_, houses.lsq.fit("log(price) ~ area").theta[1:])
+    close(logged.fit(houses, np.log(y)).fit_.theta, houses.lsq.fit("log(price) ~ area").theta)
     with pytest.raises(lsq.DataError, match="left side"):
         logged.fit(houses, y)

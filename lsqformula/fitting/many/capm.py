@@ -43,7 +43,7 @@ def capm(source: Source, assets: Any, market: Any, risk_free: Any) -> pd.DataFra
         "market": np.tile(premium, len(names)),
     }
     source, options = Options.read(pd.DataFrame(stacked, copy=False), {}, groups="asset")
-    fits = groups.fit_by(options.bind("excess ~ market", source, {}), source, options).rows
+    fits = groups.fit_by(options.bind("excess ~ market", source, {}), source, options).table
     by_asset = pd.DataFrame(excess.T)
     columns = {
         "beta": fits.theta[1],

@@ -1,206 +1,339 @@
-"""A fit for each group: one pass for all the Grams, then one vectorised solve."""
+"""A fit for each group, equal to a separate fit of the group's rows.
 
-from collections.abc import Iterator
+Least squares groups are solved together: one pass gives all their Grams. Any other estimator, and
+the odd group whose own columns would differ from those of the rest, is fitted by itself.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from lsqformula import parallel
 from lsqformula.data.sources import Source
-from lsqformula.data.sources.frames import Frame, concatenate
-from lsqformula.errors import DataError
-from lsqformula.fitting.fit import fit_rows
-from lsqformula.fitting.many.results import Many, Results, one_response
+from lsqformula.data.sources.frames import Frame
+from lsqformula.errors import DataError, UnavailableError
+from lsqformula.fitting.fit import pose
+from lsqformula.fitting.many import learned, robust
+from lsqformula.fitting.many.collection import (
+    Collection,
+    FitTable,
+    assembled,
+    one_response,
+    rows_by_key,
+)
+from lsqformula.fitting.many.members import Members
+from lsqformula.fitting.many.together import Together
 from lsqformula.fitting.options import Options
+from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
-from lsqformula.formula.evaluate import Batch
-from lsqformula.formula.expression import Column, calls
-from lsqformula.formula.formula import Formula
+from lsqformula.formula.evaluate import Table
+from lsqformula.formula.expression import Column, column_names
 from lsqformula.formula.learn import Learner
-from lsqformula.linalg import batched
-from lsqformula.linalg.block import Block, Shape
+from lsqformula.linalg.batched import Receiver, Systems
+from lsqformula.linalg.block import Matrix
+from lsqformula.linalg.grouped import Factors, solve_groups
 from lsqformula.linalg.precise import Array
-from lsqformula.parallel import cached_property
+from lsqformula.results import prediction
 from lsqformula.results.model import Model
+from lsqformula.rows.columns import check_kinds
 from lsqformula.rows.labels import Labels, count_by_key
 from lsqformula.rows.rows import Rows, Selection, table_of
-from lsqformula.rows.splits import Among
-from lsqformula.solving.problem import Problem, centred
+from lsqformula.solving import rowwise
+from lsqformula.solving.problem import Problem, _ByKey, centred
 
-_GATHERED_ROWS = 2_000_000
-_BATCH_WIDTH = 200
-
-
-@dataclass(frozen=True, eq=False)
-class _Members:
-    """Fits one group by itself."""
-
-    source: Source
-    options: Options
-    spec: Formula
-    labels: Labels
-
-    @cached_property
-    def _sorted(self) -> tuple[Array, Array]:
-        assert isinstance(self.source, Frame)
-        keys = self.labels.of(table_of(self.source))
-        order = keys.argsort(kind="stable")
-        return order, keys[order].searchsorted(np.arange(self.labels.count + 1))
-
-    def __call__(self, key: int) -> Model:
-        source = self.source
-        if isinstance(source, Frame):
-            order, edges = self._sorted
-            source = source.take(order[edges[key] : edges[key + 1]])
-        else:
-            only = Among(self.labels, np.arange(self.labels.count) == key)
-            source = source.where(partial(_in_groups, only))
-        return fit_rows(self.spec, self.options.rows(source, self.spec, vetted=True), self.options)
-
-    def gathered(self, chosen: Array) -> "_Members":
-        """The same for some groups, whose rows are brought into memory by one pass."""
-        source, among = self.source, Among(self.labels, chosen)
-        if isinstance(source, Frame):
-            return self
-        frames = source.reduce(lambda part: [part.take(_in_groups(among, part))], parallel.extend)
-        return replace(self, source=concatenate(frames))
+# Past this many coefficients, LAPACK on one group at a time is as quick.
+_WIDEST = 200
 
 
-def _in_groups(among: Among, frame: Frame) -> Array:
-    table = table_of(frame)
-    return among(table) & (among.keys.of(table) >= 0)
-
-
-def fit_by(spec: Formula, source: Source, options: Options) -> Many:
-    source = source.select(options.needed([spec]))
-    rows, labels = _pooled(spec, source, options)
-    one_response(spec, "fit_by")
-    learner = Learner([spec], rows, centre=False)
-    design = learner.design(spec, "absorbed")
-    results = Results.empty(len(design.all_names), labels.count)
-    alone = _needs_own_fit(spec, rows, options, design, labels)
-    if alone.all():
-        Problem(
-            centred(design, learner.scan), learner.scan
-        ).accumulate()  # a fault stops everything
-        results.nobs[:] = count_by_key(learner.scan, labels)
+def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = False) -> "Groups":
+    one_response(formula, "fit_by")
+    source, options = source.select(options.needed([formula])), options.suited(formula)
+    rows, labels = _pooled(formula, source, options, vetted)
+    design, solved, sharing = None, None, False
+    if _is_batched(formula, options):
+        learner = Learner([formula], rows, centre=False)
+        design, rows = learner.design(formula, "absorbed"), learner.scan
+        sharing = _shares_columns(formula, options, design)
+    if design is not None and sharing and not (formula.stateful and rows.lazy):
+        solved = _solve_together(formula, options, replace(design, storage="sparse"), rows, labels)
+    if solved is None:
+        problem = pose(formula, replace(options, cv=None), rows)
+        design, _ = problem.design, problem.gram  # a fault in the data stops everything
+        table, apart = (
+            FitTable.empty(len(design.all_names), labels.count),
+            np.ones(labels.count, bool),
+        )
+        table.nobs[:] = count_by_key(problem.rows, labels)
     else:
-        pooled = centred(replace(design, storage="sparse"), learner.scan)
-        alone |= _solve_together(Problem(pooled, learner.scan, labels), results)
+        table, apart = solved[0].table, solved[1]
+    assert design is not None
     options = replace(options, estimator=options.estimator.among(lambda: [design]))
-    members = _Members(source, options, spec, labels)
-    separate = replace(members, options=replace(options, cv=None))
-    if not spec.temporal:  # on its own grid, a group may have lags that it lacks here
-        alone &= results.nobs > 0
-    if alone.any() and results.nobs[alone].sum() <= _GATHERED_ROWS:
-        separate = separate.gathered(alone)
-    keys = np.flatnonzero(alone)
-    results.theta[:, keys] = results.bse[:, keys] = results.rms[keys] = np.nan
-    for key in keys.tolist():
-        with suppress(DataError):  # such as too few distinct values for a polynomial
-            model = separate(key)
-            results.put(key, design.all_names, model.estimate, model.covariance)
-    return Many(
-        formula=spec.text,
+    members = Members(formula, source, options, labels, table.nobs.copy())
+    if not formula.temporal:
+        apart &= table.nobs > 0
+    table.clear(apart)
+    parts = list(_separately(members, apart, sharing and solved is None and rows.lazy))
+    names = _names(formula, options.estimator.names(design), [part.names for part in parts])
+    if names != design.all_names:
+        table = FitTable.empty(len(names), labels.count)._replace(nobs=table.nobs)
+    rsquared = np.full(labels.count, np.nan)
+    for part in parts:
+        table.put(part.keys, names, part.table, part.names)
+        rsquared[part.keys] = part.rsquared
+    return Groups(
+        formula=formula.text,
         unit="group",
         index=labels.index,
-        names=design.all_names,
-        rows=results,
+        names=names,
+        table=table,
         method=options.estimator.method,
-        member=members,
+        has_errors=not options.estimator.method or any(part.has_errors for part in parts),
         validated=options.cv is not None,
+        columns=tuple(source.columns),
+        known_rsquared=rsquared,
+        members=members,
+        together=solved and solved[0],
+        apart=apart,
     )
 
 
-def _pooled(spec: Formula, source: Source, options: Options) -> tuple[Rows, Labels]:
+def _pooled(
+    formula: Formula, source: Source, options: Options, vetted: bool
+) -> tuple[Rows, Labels]:
     """All rows, among which each group is its own series, and the groups."""
-
-    def groups(rows: Rows) -> Labels:
-        keyed = replace(rows, selection=Selection(tuple(map(Column, options.groups))))
-        return Labels.learn(keyed, options.groups)
-
+    keys = Selection(tuple(map(Column, options.groups)))
     options = replace(options, cv=None)
-    if not ((spec.temporal or options.time) and isinstance(source, Frame)):
-        rows = options.rows(source, spec)
-        return rows, groups(rows)
-    data = Rows.open(source, source.columns)
-    labels = groups(data)
+    if not ((formula.temporal or options.time) and isinstance(source, Frame)):
+        rows = options.rows(source, formula, vetted=vetted)
+        return rows, Labels.learn(replace(rows, selection=keys), options.groups)
+    data = Rows.open(source, source.columns, keys)
+    labels = Labels.learn(data, options.groups)
     codes = labels.of(data.head).astype(np.int64)
     for name in options.panel:
         inner, values = pd.factorize(source.columns[name])
         codes = np.where(inner < 0, -1, codes * len(values) + inner)
     source = source.with_column("(series)", pd.Series(np.where(codes < 0, np.nan, codes)))
-    options = replace(options, panel=("(series)",))
-    return options.rows(source, spec), labels
+    return replace(options, panel=("(series)",)).rows(source, formula), labels
 
 
-def _needs_own_fit(
-    spec: Formula, rows: Rows, options: Options, design: Design, labels: Labels
-) -> Array:
-    """The groups whose separate fit would not have the pooled design's columns."""
-    clock = rows.head.clock
-    plain = not options.estimator.method and options.errors.kind == "nonrobust"
-    counts_time = any(calls(node, ("phase", "elapsed")) for node in spec.nodes)
-    shared = not (spec.stateful or design.entangled or counts_time)
-    special = not (plain and shared and len(design.all_names) <= _BATCH_WIDTH)
-    if not spec.temporal or clock is None:
-        return np.full(labels.count, special)
-    alone = np.full(labels.count, special or clock.calendar.spacing == "irregular")
-    # A series with mostly wider gaps would find a grid of its own.
-    within = clock.series[1:] == clock.series[:-1]
-    wide = np.bincount(clock.series[1:][within], np.diff(clock.steps)[within] > 1, len(clock.known))
-    sparse = 2 * wide > np.diff(clock.edges) - 1
-    alone[labels.of(rows.head)[clock.edges[:-1][sparse]]] = True
-    return alone
+def _is_batched(formula: Formula, options: Options) -> bool:
+    """Whether the estimator and the covariance are among those that are solved together."""
+    plain = options.estimator.ridge_weight is not None and options.errors.kind in robust.KINDS
+    return plain and not (formula.effects or formula.instruments or formula.temporal)
 
 
-def _solve_together(problem: Problem, results: Results) -> Array:
-    """Fill in every group from its Gram, and mark those that need a separate fit."""
-    assert problem.keys is not None
-    shape = problem.shape._replace(keys=problem.keys.count)
-    shift = np.zeros((shape.columns, shape.keys))
-    doubtful = _solve(problem, shift, results)
-    if problem.design.intercept and doubtful.sum() > 20:
-        # About one of its own rows, a group's offset cancels and a constant column is zero.
-        own = problem.reduce_pairs(partial(_one_row_each, shape), _either, keys=problem.keys)
-        shift[1 : len(own)] = np.nan_to_num(own[1:])
-        doubtful = _solve(replace(problem, rewrite=partial(_shifted, shift)), shift, results)
-    return doubtful
+def _shares_columns(formula: Formula, options: Options, design: Design) -> bool:
+    """Whether one design can stand for those of the separate fits."""
+    if design.entangled or len(design.all_names) > _WIDEST:
+        return False
+    # Under a penalty, a level that a group lacks would change the others' coefficients.
+    return learned.has_tables(formula, design) and not (
+        options.estimator.method and design.categories
+    )
 
 
-def _one_row_each(shape: Shape, pairs: Iterator[tuple[Block, Batch]]) -> Array:
-    rows = np.full((shape.keys, shape.dense), np.nan)
-    for block, _ in pairs:
-        rows[block.keys] = block.dense.T
-    return rows.T
+@dataclass(eq=False)
+class _ByGroup(Together):
+    """The fits of a problem's keys."""
+
+    @property
+    def matrix(self) -> Matrix:
+        problem, keys = self.problem, self.problem.keys
+        assert keys is not None
+        return _ByKey(problem, keys, problem.shape._replace(keys=keys.count))
+
+    def regress(
+        self, columns: Array, systems: Systems, receive: Receiver, factors: Factors | None = None
+    ) -> None:
+        solve_groups(self.matrix, self.problem.keyed, columns, systems, receive, factors)
 
 
-def _either(a: Array, b: Array) -> Array:
-    return np.where(np.isnan(a), b, a)
+def _solve_together(
+    formula: Formula, options: Options, design: Design, rows: Rows, labels: Labels
+) -> tuple[Together, Array] | None:
+    """All the groups' fits, and a mask of those that must be made again by themselves."""
+    apart = np.zeros(labels.count, bool)
+    if formula.stateful:
+        rows = replace(rows, table=_numbered(rows.head, labels.of(rows.head)))
+        mask = rows.selection.mask(rows.head)
+        batch = rows.head.rows() if mask is None else rows.head.rows().where(mask)
+        if (found := learned.by_group(formula, design, batch, labels.count)) is None:
+            return None
+        design, apart = found
+    problem = Problem(centred(design, rows), rows, labels)
+    try:
+        gram = problem.keyed
+    except DataError:
+        if formula.stateful:  # the fault may lie in one group's constants alone
+            return None
+        raise
+    predictors = np.append(0, design.order[design.order > 0])
+    ridge, asked = options.estimator.ridge_weight or 0.0, options.errors
+    fits = _ByGroup(problem, predictors, ridge, FitTable.unset(len(design.names), labels.count))
+    fits.table.nobs[:] = gram.count
+    factors = None if asked.kind == "nonrobust" else Factors(len(predictors) + 1, labels.count)
+    fits.regress(fits.columns, fits.systems(), fits.receive, factors)
+    if factors is not None:
+        apart |= robust.robust_errors(fits, fits.matrix, factors, asked, labels)
+    if fits.has_relations:
+        # Which columns of a category are aliased depends on the levels that a group has, and a
+        # learned term may have no columns at all there.
+        learning = {part.name for part in formula.stateful}
+        for piece, start, _ in design.layout.placed:
+            own = np.arange(start, start + piece.width)
+            lost = np.isnan(fits.table.theta[np.isin(design.positions, own)])
+            if any(coding.name in learning for coding in piece.codings):
+                apart |= lost.any(axis=0)
+            elif any(coding.levels is not None for coding in piece.codings):
+                apart |= (lost & (gram.cross[:, own, own].T > 0)).any(axis=0) & (gram.count > 1)
+    return fits, apart
 
 
-def _shifted(shift: Array, block: Block, _: Batch) -> Block:
-    block.dense[1:] -= shift[1 : len(block.dense), block.keys]
-    return block
+def _numbered(table: Table, keys: Array) -> Table:
+    """A table with a further column for each row's group."""
+    columns = {**table.columns, learned.GROUP.name: pd.Series(np.maximum(keys, 0), copy=False)}
+    return Table(columns, table.size, table.start, table.clock)
 
 
-def _solve(problem: Problem, shift: Array, results: Results) -> Array:
-    gram, design, rounding = problem.keyed, problem.design, problem.rounding
-    columns = design.order
-    every = np.append(columns, design.layout.targets[0])
-    cross, results.nobs[:] = gram.cross.transpose(1, 2, 0), gram.count
+@dataclass(frozen=True)
+class _Part:
+    """The results of some groups that were fitted apart from the rest."""
 
-    def batch(keys: slice) -> Array:
-        count, weight = gram.count[keys], cross[0, 0, keys]
-        own, moved = cross[:, :, keys][every[:, None], every], shift[every, keys]
-        solved = batched.solve_many(own, count, *rounding.of_batch(columns, moved, weight))
-        results.put_many(keys, design, columns, solved, moved, count, weight)
-        # With too few rows, which dummies are dropped depends on the levels that are present.
-        short = (count < len(columns)) & (count > 1) if design.categories else False
-        return solved.doubtful | short
+    keys: Array
+    names: list[str]
+    table: FitTable
+    rsquared: Array | float
+    has_errors: bool
 
-    batches = parallel.slices(len(gram.count), batched.batch_size(len(every)))
-    return np.concatenate(parallel.each(batch, batches))
+
+def _separately(members: Members, chosen: Array, in_chunks: bool) -> Iterator[_Part]:
+    """Fit some groups by themselves; or `in_chunks` that are in memory, where terms can learn."""
+    for chunk, keys in members.chunks(np.flatnonzero(chosen).tolist()):
+        if in_chunks and isinstance(chunk.source, Frame):
+            with suppress(DataError):  # as when the chunk is one group, and too small
+                some = fit_by(members.formula, chunk.source, members.options, vetted=True)
+                own = members.labels.index.get_indexer(some.index)
+                yield _Part(own, some.names, some.table, some.rsquared(), some.has_errors)
+                continue
+        for key, model in chunk.each_here(keys, validated=False):
+            names, table = (
+                model.estimate.design.all_names,
+                FitTable.of(model.estimate, model.covariance),
+            )
+            yield _Part(np.array([key]), names, table, model.rsquared, model.covariance is not None)
+
+
+def _names(formula: Formula, pooled: list[str], found: list[list[str]]) -> list[str]:
+    """The pooled design's coefficients; or the fits' own, if the estimator gives them others."""
+    own = dict.fromkeys(name for names in found for name in names)
+    if not own or (own.keys() <= set(pooled) and not formula.instruments):
+        return pooled
+    return list(dict.fromkeys([*(name for name in pooled if name in own), *own]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Groups(Collection):
+    """The fits of `fit_by`, which can go back to their rows."""
+
+    members: Members
+    together: Together | None
+    apart: Array  # the groups whose results did not come from `together`
+    checked: dict[int, Model | None] = field(default_factory=dict)  # as `known`, with folds
+
+    def rsquared(self) -> Array:
+        if self.together is None:
+            return super().rsquared()
+        return np.where(self.apart, super().rsquared(), self.together.rsquared())
+
+    def model(self, at: int) -> Model:
+        return self.members.fit(at)
+
+    def models(self, chosen: Iterable[int], validated: bool = False) -> Iterator[tuple[int, Model]]:
+        chosen, held = list(chosen), self.checked if validated and self.validated else self.known
+        new: dict[int, Model | None] = dict.fromkeys(at for at in chosen if at not in held)
+        lazy = not isinstance(self.members.source, Frame)
+        for at, model in self.members.each([at for at in new if self.table.nobs[at]], validated):
+            new[at] = model.detached() if lazy else model
+        held.update(new)
+        return ((at, found) for at in chosen if (found := held[at]) is not None)
+
+    def each(self) -> Iterator[tuple[int, Model]]:
+        return self.members.each(np.flatnonzero(self.table.nobs).tolist(), validated=True)
+
+    def prepare(self, quick: bool) -> None:
+        needed = self.apart | np.isnan(self.table.theta).any(axis=0) | (not quick)
+        self.models(np.flatnonzero(needed).tolist())
+        if self.together is not None:
+            _ = self.together.pooled
+
+    def predicted(self, frame: Frame, keys: Array) -> tuple[Array, Array]:
+        if self.together is None or self.members.formula.temporal:
+            return super().predicted(frame, keys)
+        design = self.together.problem.design
+        table = _numbered(table_of(frame), keys)
+        if not set(column_names(*design.predictors)) <= set(table.columns):
+            return super().predicted(frame, keys)  # any one fit will say what is absent
+        check_kinds(
+            table,
+            {n: k for n, k in design.kinds.items() if n in column_names(*design.predictors)},
+            "the data",
+        )
+        return self._from_together(table, keys, design.predictor_inputs, False)
+
+    def _from_together(
+        self, table: Table, keys: Array, inputs: Any, residual: bool
+    ) -> tuple[Array, Array]:
+        """Values for the rows with these inputs, and a mask of those that are left without."""
+        assert self.together is not None
+        complete = rowwise.complete(table, inputs)
+        wanted = keys >= 0 if complete is None else complete & (keys >= 0)
+        values = self.together.values(
+            table, keys, wanted & ~self.apart[np.maximum(keys, 0)], residual
+        )
+        return values, wanted & np.isnan(values)
+
+    def fitted(self, residual: bool) -> Any:
+        source = self.members.source
+        source.check_unchanged()
+        if isinstance(source, Frame):
+            return self._fitted(residual, source)
+        self.prepare(quick=True)
+        return source.by_row(partial(self._fitted, residual))
+
+    def _fitted(self, residual: bool, frame: Frame) -> Any:
+        """For all the rows if they are in memory, or else for one partition."""
+        formula, options, lazy = (
+            self.members.formula,
+            self.members.options,
+            frame is not self.members.source,
+        )
+        keys, values = self.labels.of(table_of(frame)).astype(np.intp), None
+        if self.together is not None:
+            rows = self.together.problem.rows
+            if lazy:
+                rows = replace(rows, source=frame, table=table_of(frame))
+            own = self.labels.of(rows.head).astype(np.intp)
+            found = self._from_together(rows.head, own, rows.selection.inputs, residual)
+            values = rows.unsorted(found[0])
+            keys[~np.isin(keys, own[found[1]])] = -1  # the other groups are done
+        positions, parts = rows_by_key(keys), []
+        for at, model in self.models(positions):
+            if lazy:  # the fit has let go of its rows
+                some = options.rows(frame.take(positions[at]), formula, vetted=True)
+                model = replace(model, problem=Problem(model.estimate.design, some))
+            parts.append((positions[at], prediction.fitted(model, residual)))
+        return assembled(parts, frame.index, values, "resid" if residual else "fitted")
+
+    def on_own_rows(self, compute: Callable[[Model], Any], validated: bool = False) -> Any:
+        source = self.members.source
+        if not isinstance(source, Frame):
+            raise UnavailableError(
+                "On a lazy source, pass the rows to predict, or ask one group's fit with fits[key]."
+            )
+        models = self.models(range(len(self.index)), validated)
+        found = ((self.members.positions[at], compute(model)) for at, model in models)
+        return assembled([part for part in found if part[1] is not None], source.index)

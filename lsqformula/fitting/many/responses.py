@@ -1,14 +1,19 @@
 """Several responses on the rows that have them all, from one factorisation."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from lsqformula.errors import UnavailableError
 from lsqformula.fitting.fit import fit_rows, pose
-from lsqformula.fitting.many.results import Many, Results
+from lsqformula.fitting.many.collection import Collection, FitTable
 from lsqformula.fitting.options import Options
-from lsqformula.formula.formula import Formula
+from lsqformula.formula.bind import Formula
+from lsqformula.linalg.precise import Array
+from lsqformula.results import prediction
 from lsqformula.results.cautions import aliasing
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import Rows
@@ -16,28 +21,36 @@ from lsqformula.solving.covariance import Covariance
 from lsqformula.solving.estimate import Estimate, Sums
 
 
-def fit_responses(formula: Formula, rows: Rows, options: Options) -> Many:
+def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses":
+    options = options.suited(formula)
     problem, method = pose(formula, options, rows), options.estimator.method
-    design, regression, rows = problem.design, problem.regression, problem.rows
-    results = Results.empty(len(design.all_names), len(formula.responses))
-    for i in range(len(formula.responses)):
-        sums = Sums.of(design, problem.gram, regression.ssr[i], i)
-        estimate = Estimate(design, regression.target(i), sums)
-        covariance: Covariance | None = Covariance.classical(estimate)
-        if method or options.errors.kind != "nonrobust":  # these pass over the residuals
+    rows, count = problem.rows, len(formula.responses)
+    fits: list[tuple[Estimate, Covariance | None]] = []
+    for i in range(count):
+        if method or options.errors.kind != "nonrobust" or formula.effects or formula.instruments:
             model = _alone(formula, rows, replace(options, cv=None), i)
-            estimate, covariance = model.estimate, model.covariance
-        results.put(i, design.all_names, estimate, covariance)
-    return Many(
+            fits.append((model.estimate, model.covariance))
+        else:
+            sums = Sums.of(problem.design, problem.gram, problem.regression.ssr[i], i)
+            estimate = Estimate(problem.design, problem.regression.target(i), sums)
+            fits.append((estimate, Covariance.classical(estimate)))
+    names = list(dict.fromkeys(name for fit, _ in fits for name in fit.design.all_names))
+    table = FitTable.empty(len(names), count)
+    for i, fit in enumerate(fits):
+        table.put(np.array([i]), names, FitTable.of(*fit), fit[0].design.all_names)
+    return Responses(
         formula=formula.text,
         unit="response",
         index=pd.Index([name for name, _ in formula.responses], name="response"),
-        names=design.all_names,
-        rows=results,
+        names=names,
+        table=table,
         method=method,
-        member=partial(_alone, formula, rows, options),
+        has_errors=fits[0][1] is not None,
         validated=options.cv is not None,
-        cautions=tuple(aliasing(estimate)),
+        cautions=tuple(aliasing(fits[-1][0])),
+        bound=formula,
+        used=rows,
+        options=options,
     )
 
 
@@ -45,3 +58,29 @@ def _alone(formula: Formula, rows: Rows, options: Options, which: int) -> Model:
     response = formula.responses[which]
     text = f"{response.name} ~{formula.text.partition('~')[2]}"
     return fit_rows(replace(formula, text=text, responses=(response,)), rows, options)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Responses(Collection):
+    """The fits of several responses. Each is made in full when it is first needed."""
+
+    bound: Formula
+    used: Rows
+    options: Options
+
+    def model(self, at: int) -> Model:
+        if at not in self.known:
+            self.known[at] = _alone(self.bound, self.used, self.options, at)
+        return super().model(at)
+
+    def models(self, chosen: Iterable[int], validated: bool = False) -> Iterator[tuple[int, Model]]:
+        return ((at, self.model(at)) for at in chosen)
+
+    def rsquared(self) -> Array:
+        return np.array([self.model(at).rsquared for at in range(len(self.index))])
+
+    def fitted(self, residual: bool) -> Any:
+        if self.used.lazy:
+            raise UnavailableError("On a lazy source, ask each response's fit with fits[name].")
+        parts = [prediction.fitted(self.model(at), residual) for at in range(len(self.index))]
+        return pd.concat(parts, axis=1, keys=self.index)

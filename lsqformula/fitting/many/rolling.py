@@ -1,103 +1,109 @@
-"""A fit for the window that ends at each row."""
+"""A fit for the window that ends at each row, and which rows each window holds."""
 
+import datetime
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from lsqformula import limits, parallel
-from lsqformula.errors import OptionError, check_limit, whole_number
-from lsqformula.estimators.least_squares import estimate_of
-from lsqformula.fitting.many.results import Many, Results, one_response
-from lsqformula.fitting.many.spans import Spans, is_count
-from lsqformula.formula.evaluate import Batch
+from lsqformula import limits
+from lsqformula.data.time.clock import Clock
+from lsqformula.data.time.spans import Span
+from lsqformula.data.time.stamps import without_periods
+from lsqformula.errors import OptionError, check_limit, non_negative, whole_number
+from lsqformula.estimators.smoothness import penalised_term
+from lsqformula.fitting.many.collection import Collection, FitTable, one_response
+from lsqformula.fitting.many.together import Together, pooled_fit
+from lsqformula.fitting.options import Options
+from lsqformula.formula.bind import Formula
 from lsqformula.formula.fill import Filler
-from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
-from lsqformula.linalg import batched, gram, windows
-from lsqformula.linalg.arrays import ArrayRows
-from lsqformula.linalg.block import Block
+from lsqformula.linalg.batched import Receiver, Systems
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.solve import Regression, Rounding, System, solve
-from lsqformula.linalg.windows import Windows
+from lsqformula.linalg.windows import Windows, solve_windows
 from lsqformula.results.cautions import aliasing
 from lsqformula.rows.rows import Rows
 from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.matrix import whole_matrix
-from lsqformula.solving.problem import Problem, centred
+from lsqformula.solving.problem import SAMPLE_ROWS, Problem, centred
 
-_SAMPLE_ROWS = 128
+# After this many half-lives a row's weight is below 1e-77, and no outlier can make it count.
+_HORIZON = 256
+# A relation holds in a row if it misses by less than this share of its terms, even in float32.
+_HOLDS = 1e-5
 
 
-def rolling(spec: Formula, data: Rows, window: Any, min_rows: Any, half_life: Any) -> Many:
-    one_response(spec, "rolling")
-    learner = Learner([spec], data, centre=False)
-    design, table = learner.design(spec, "dense"), data.head
-    for name in (*(part.name for part in spec.stateful), *design.entangled):
+def rolling(
+    formula: Formula, rows: Rows, window: Any, min_rows: Any, half_life: Any, options: Any = None
+) -> "Rolling":
+    options = options or Options()
+    one_response(formula, "rolling")
+    ridge = options.estimator.ridge_weight
+    if ridge is None:
+        raise OptionError("rolling takes a number for ridge=. Choose it beforehand with tune.")
+    if term := penalised_term(formula):
+        raise OptionError(f"rolling cannot use the term {term}. Use C(), or a spline with knots=.")
+    if formula.effects or formula.instruments:
+        raise OptionError("rolling does not take a formula with |. Write an effect as C(g).")
+    learner = Learner([formula], rows, centre=False)
+    design, rows = learner.design(formula, "dense"), learner.scan
+    for name in (*(part.name for part in formula.stateful), *design.entangled):
         raise OptionError(
             f"rolling cannot use the term {name}, which learns from later rows. Use the plain "
             "column, poly(x, d, raw=True), or a spline with its knots and bounds given."
         )
+    size, clock = rows.head.size, rows.head.clock
     what = "The windows' coefficients take {} numbers"
-    check_limit(table.size * design.layout.size, limits.MATRIX_CELLS, what, "Use fewer terms.")
-    assert table.clock is not None
-    spans = Spans.of(table.clock, window, half_life)
-
-    design = centred(design, learner.scan)
-    problem = Problem(design, learner.scan)
-    regression = problem.solve()
-    pooled = estimate_of(problem, regression, regression.ssr[0])
-    kept = _columns(problem, regression)
-    results, dropped = (
-        Results.unset(len(design.names), table.size),
-        ~np.isin(design.positions, kept),
-    )
-    results.theta[dropped] = results.bse[dropped] = np.nan
-    cautions = aliasing(pooled) if dropped.any() else []
-
-    mask = problem.rows.selection.mask(table)
-    lengths = np.subtract(np.arange(1, table.size + 1), spans.starts, out=results.nobs)
-    full = lengths == window if min_rows is None and is_count(window) else True
-    if mask is not None:
+    check_limit(size * design.layout.size, limits.MATRIX_CELLS, what, "Use fewer terms.")
+    assert clock is not None
+    spans, table = _Spans.of(clock, window, half_life), FitTable.unset(len(design.names), size)
+    lengths = np.subtract(np.arange(1, size + 1), spans.starts, out=table.nobs)
+    full = lengths == window if min_rows is None and _is_count(window) else True
+    if (mask := rows.selection.mask(rows.head)) is not None:
         reached = np.append(0, mask.cumsum())
-        results.nobs[:] = reached[1:] - reached[spans.starts]
+        table.nobs[:] = reached[1:] - reached[spans.starts]
+
+    problem = Problem(centred(design, rows), rows)
+    kept = _columns(problem, pooled := pooled_fit(problem, ridge))
     fewest = max(len(kept), 1) if min_rows is None else whole_number(min_rows, "min_rows")
-    fits = _Fits.unset(problem, pooled, kept, results, ready=full & (results.nobs >= fewest))
-    if not fits.ready.any():
+    ready = full & (table.nobs >= fewest)
+    fits = _ByWindow(problem, np.append(0, kept[kept > 0]), ridge, table, spans, ready)
+    fits.pooled = pooled
+    fits.regress(fits.columns, fits.systems(counts=spans.ages is None), fits.receive)
+    table.clear(np.flatnonzero(~ready))
+    dropped = ~np.isin(design.positions, kept)
+    table.theta[dropped] = table.bse[dropped] = np.nan
+    cautions = aliasing(pooled) if dropped.any() else []
+    if not ready.any():
         cautions.append(
             f"Every window is NaN: none is complete, with {fewest:,} usable rows or more. Use "
             "another window, or set min_rows=."
         )
-    columns, weights = _matrix(problem, kept, mask)
-    fits.solve(Windows(columns, weights, spans.counted, spans.runs, design.intercept, spans.ages))
-    return Many(
-        formula=spec.text,
+    return Rolling(
+        formula=formula.text,
         unit="window",
-        index=data.source.first().index,
+        index=rows.source.first().index,
         names=design.names,
-        rows=results if data.order is None else Results(*map(data.unsorted, results)),
-        predict=fits.one_step_ahead,
+        table=table if rows.order is None else FitTable(*map(rows.unsorted, table)),
+        method=options.estimator.method,
+        has_errors=not ridge,
         cautions=tuple(cautions),
-        data=data,
+        together=fits,
     )
 
 
-def _sample(problem: Problem) -> Array:
-    return Filler(problem.design)(problem.rows.first_rows(_SAMPLE_ROWS))[0]
-
-
-def _columns(problem: Problem, pooled: Regression) -> Array:
+def _columns(problem: Problem, pooled: Estimate) -> Array:
     """The block columns that windows are fitted on, in the order that decides their rank."""
-    design, order = problem.design, problem.design.order
-    if len(pooled.aliased):
+    design, order, aliased = problem.design, problem.design.order, pooled.regression.aliased
+    if len(aliased):
         # Drop a column whose relation holds row by row, not one that an outlier drowned.
-        sample = _sample(problem)
-        null = pooled.null.matrix[: len(sample)].T
+        sample = Filler(design)(problem.rows.first_rows(SAMPLE_ROWS))[0]
+        null = pooled.regression.null.matrix[: len(sample)].T
         stored = np.abs(sample + (design.shift * design.scale)[: len(sample), None])
-        holds = np.abs(null @ sample) <= 1e-5 * np.abs(null) @ stored
-        order = order[~np.isin(order, pooled.aliased[holds.mean(axis=1) > 0.5])]
+        holds = np.abs(null @ sample) <= _HOLDS * np.abs(null) @ stored
+        order = order[~np.isin(order, aliased[holds.mean(axis=1) > 0.5])]
     # A window that lacks the baseline takes its first level instead, so that one comes last.
     for piece, start, _ in design.layout.placed:
         if any(c.indicators and c.width < c.level_count for c in piece.codings):
@@ -107,106 +113,139 @@ def _columns(problem: Problem, pooled: Regression) -> Array:
     return order
 
 
-def _matrix(problem: Problem, kept: Array, mask: Array | None) -> tuple[Array, Array | None]:
-    """The constant, kept columns and response. A row left out is a weightless neighbour."""
-    table, design, named = problem.rows.head, problem.design, problem.rows.selection.weights
-    every = np.array([*[0] * (not design.intercept), *kept, design.layout.targets[0]])
-    stand_in = None if mask is None else np.flatnonzero(mask)[np.maximum(mask.cumsum() - 1, 0)]
-    columns = whole_matrix(design, table, stand_in, every)
-    if named is None:
-        return columns, None if mask is None else mask.astype(float)
-    weights = table.rows().evaluate(named)
-    return columns, weights if mask is None else np.where(mask, weights, 0.0)
+@dataclass(eq=False)
+class _ByWindow(Together):
+    """The windows' fits, in time order."""
 
-
-@dataclass(frozen=True)
-class _Fits:
-    """The windows' fits in time order."""
-
-    problem: Problem
-    pooled: Estimate
-    kept: Array
-    results: Results
+    spans: "_Spans"
     ready: Array  # whether a window has enough rows
-    # A window determines a row that obeys the relations of its aliased columns. One random
-    # mixture of them tests them all, so each window keeps only that.
-    mixture: Array
-    null: Array
 
-    @classmethod
-    def unset(
-        cls, problem: Problem, pooled: Estimate, kept: Array, results: Results, ready: Array
-    ) -> "_Fits":
-        squares = problem.gram.cross[0].diagonal()
-        # A column's usual size, which an outlier would hide in its mean square.
-        sample = np.abs(_sample(problem)[kept])
-        usual = [np.median(values[values > 0]) if values.any() else np.inf for values in sample]
-        sizes = np.minimum(usual, np.sqrt(squares[kept] / squares[0]))
-        mixture = np.random.default_rng(0).uniform(1, 2, len(kept)) / sizes
-        null = np.zeros((len(kept), len(ready)))
-        return cls(problem, pooled, kept, results, ready, mixture, null)
+    def regress(self, columns: Array, systems: Systems, receive: Receiver) -> None:
+        rows, spans = self.problem.rows, self.spans
+        table, named, mask = rows.head, rows.selection.weights, rows.selection.mask(rows.head)
+        weights = None if named is None else table.rows().evaluate(named)
+        positions = None
+        if mask is not None:  # a row that is left out becomes a weightless copy of a neighbour
+            positions = np.flatnonzero(mask)[np.maximum(mask.cumsum() - 1, 0)]
+            weights = np.where(mask, 1.0 if weights is None else weights, 0.0)
+        matrix = whole_matrix(self.problem.design, table, positions, columns)
+        count = self.table.nobs
+        windows = Windows(matrix, weights, spans.counted, spans.runs, count, self.ready, spans.ages)
+        solve_windows(windows, systems, receive)
 
-    def solve(self, every: Windows) -> None:
-        for row in np.concatenate(parallel.each(partial(self._batch, every), every.batches())):
-            self._single(every, row)
-        early, results = np.flatnonzero(~self.ready), self.results
-        results.theta[:, early] = results.bse[:, early] = results.rms[early] = np.nan
 
-    def _batch(self, every: Windows, runs: Array) -> Array:
-        """Fill in the windows of some runs, and return the rows of the doubtful ones."""
-        system, doubtful = self.problem.system(), []
-        counts = np.isin(self.kept, system.columns[: system.counted]) & (every.ages is None)
-        for rows, cross, shift in windows.grams(every, runs):
-            at = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
-            weight = cross[0, 0].copy()
-            if not every.centred:
-                cross, shift = cross[1:, 1:], shift[1:]
-            rounding = system.rounding.of_batch(self.kept, shift, weight)
-            solved = batched.solve_many(cross, self.results.nobs[at], *rounding, counts.sum())
-            self._put(rows, at, solved, shift, weight)
-            doubtful.append(rows[solved.doubtful & self.ready[at]])
-        return np.concatenate(doubtful)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rolling(Collection):
+    """The fits of `rolling`, in the order of the caller's rows."""
 
-    def _single(self, every: Windows, row: int) -> None:
-        """Fill in one window by the main solver."""
-        columns, weights, shift = every.single(row)
-        used = np.append(self.kept, self.problem.design.layout.targets[0])
-        relative, absolute = (part[used] for part in self.problem.rounding[:2])
-        rounding = Rounding(relative, (absolute + relative * np.abs(shift)) * every.centred)
-        system = System(np.arange(len(self.kept)), np.array([len(self.kept)]), rounding)
-        regram = partial(gram.accumulate, ArrayRows(columns.T, weights))
-        solved = batched.Solved.of(solve(system, regram(), regram))
-        at = np.array([row])
-        self.null[:, row] = 0
-        self._put(at, at, solved, shift[:, None], weights.sum(keepdims=True))
+    together: Together
 
-    def _put(
-        self, rows: Array, at: Array | slice, solved: batched.Solved, shift: Array, weight: Array
-    ) -> None:
-        for column, systems, relation in solved.relations:
-            relation[0] -= np.einsum("is,is->s", relation, shift[: len(relation), systems])
-            self.null[: len(relation), rows[systems]] += self.mixture[column] * relation
-        count = self.results.nobs[at]
-        self.results.put_many(at, self.problem.design, self.kept, solved, shift, count, weight)
+    @property
+    def used(self) -> Rows:
+        return self.together.problem.rows
+
+    def rsquared(self) -> Array:
+        self.used.source.check_unchanged()
+        return self.used.unsorted(self.together.rsquared())
+
+    def fitted(self, residual: bool) -> Any:
+        """Each row from the window that ends at it."""
+        keep = self._having(self.used.selection.inputs)
+        values = self.together.values(self.used.head, np.arange(len(keep)), keep, residual)
+        return self.used.restore(values[None], "resid" if residual else "fitted")
 
     def one_step_ahead(self) -> Any:
         """Each row's prediction from the window that ended at the row before."""
-        design, data = self.problem.design, self.problem.rows
-        table, listed = data.head, np.flatnonzero(np.isin(design.positions, self.kept))
+        table, keep = self.used.head, self._having(self.together.problem.design.predictor_inputs)
         assert table.clock is not None
-        positions = design.positions[listed]
-        scale, shift = design.scale[positions, None], design.shift[positions, None]
+        keep[table.clock.edges[:-1]] = False
+        values = self.together.values(table, np.arange(-1, len(keep) - 1), keep)
+        return self.used.restore(values[None], "prediction")
 
-        def formula(block: Block, rows: Batch) -> Array:
-            before = rows.positions() - 1
-            theta = np.nan_to_num(self.results.theta[listed[:, None], before])
-            values = np.einsum("ij,ij->j", theta, block.dense[positions] / scale + shift)
-            misses = self.null[:, before] * block.dense[self.kept]
-            obeys = np.abs(misses.sum(axis=0)) <= 1e-9 + 1e-12 * np.abs(misses).sum(axis=0)
-            values = np.where(obeys & self.ready[before], values, np.nan)[None]
-            return values if design.offset is None else values + rows.evaluate(design.offset)
+    def _having(self, inputs: Any) -> Array:
+        self.used.source.check_unchanged()
+        complete = rowwise.complete(self.used.head, inputs)
+        return np.ones(self.used.head.size, bool) if complete is None else complete
 
-        keep = rowwise.complete(table, design.predictor_inputs)
-        values = rowwise.on_table(self.pooled, formula, table, keep=keep)
-        values[:, table.clock.edges[:-1]] = np.nan
-        return data.restore(values, "prediction")
+
+class _Spans(NamedTuple):
+    """The window that ends at each row, in time order."""
+
+    starts: Array
+    counted: Array  # where its rows start to have any weight
+    runs: Array  # edges such that each window holds the first row of its own run
+    ages: Array | None  # each row's time in half-lives
+
+    @classmethod
+    def of(cls, clock: Clock, window: Any, half_life: Any) -> "_Spans":
+        starts = first = np.repeat(clock.edges[:-1], np.diff(clock.edges))
+        if _is_span(window):
+            times, span = _dates(clock, window, "window"), Span.of(window, "window")
+            starts = _after(first, times.asi8, span.before(times).as_unit("us").asi8)
+        elif window is not None:
+            starts = _last(first, whole_number(window, "window"))
+        if half_life is None:
+            runs = _even_runs(clock, window) if _is_count(window) else _runs(clock, starts)
+            return cls(starts, starts, runs, None)
+        if _is_span(half_life):
+            ticks = _dates(clock, half_life, "half_life").asi8
+            length: float = Span.of(half_life, "half_life").length
+            horizon = _after(first, ticks, ticks - int(min(_HORIZON * length, np.ptp(ticks) + 1)))
+        elif length := non_negative(half_life, "half_life"):
+            ticks, horizon = np.arange(len(first)), _last(first, np.ceil(_HORIZON * length))
+        else:
+            raise OptionError("half_life must be positive.")
+        counted = np.maximum(starts, horizon)
+        return cls(starts, counted, _runs(clock, counted), (ticks - ticks[first]) / length)
+
+
+def _is_count(window: Any) -> bool:
+    return isinstance(window, int | np.integer) and not _is_span(window)
+
+
+def _is_span(value: Any) -> bool:
+    return isinstance(value, str | datetime.timedelta | np.timedelta64)
+
+
+def _dates(clock: Clock, span: Any, what: str) -> pd.DatetimeIndex:
+    times = without_periods(clock.times)
+    if not isinstance(times, pd.DatetimeIndex):
+        raise OptionError(
+            f"{what}={span!r} is a time span, so it needs dates. Name them with time=, or give a "
+            "number of rows."
+        )
+    return times.as_unit("us")
+
+
+def _last(first: Array, count: float) -> Array:
+    """Where the last `count` rows up to each row start. `first` is where its series starts."""
+    count = int(min(count, len(first)))
+    return np.maximum(first, np.arange(1 - count, len(first) + 1 - count))
+
+
+def _after(first: Array, times: Array, bounds: Array) -> Array:
+    """The first row of each row's series that is later than its bound."""
+    if not first.any():
+        starts = times.searchsorted(bounds, "right")
+    else:  # lay the series end to end, by the ranks of their times
+        distinct, ranks = np.unique(times, return_inverse=True)
+        line = first * (len(distinct) + 1)
+        starts = (line + ranks).searchsorted(line + distinct.searchsorted(bounds, "right"))
+    # A month back from the 29th to the 31st is the same day, whose hours would start again.
+    return np.maximum.accumulate(starts)
+
+
+def _even_runs(clock: Clock, length: int) -> Array:
+    """Runs of one window's length, from the start of each series."""
+    counts = np.ceil(np.diff(clock.edges) / length).astype(int)
+    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    return np.append(np.repeat(clock.edges[:-1], counts) + length * within, clock.edges[-1])
+
+
+def _runs(clock: Clock, starts: Array) -> Array:
+    """A run that starts at row i ends before the first window that has moved past i."""
+    size, marked = len(starts), clock.edges
+    jump = np.append(np.cumsum(np.bincount(starts, minlength=size)), size)
+    while len(more := np.union1d(marked, jump[marked])) > len(marked):
+        marked, jump = more, jump[jump]
+    return marked

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from lsqformula.linalg import batched
-from lsqformula.linalg.gram import Gram
+from lsqformula.linalg.gram import AMPLIFICATION, Gram
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.solve import stand_ins
+from lsqformula.linalg.solve import Rounding, stand_ins
 from lsqformula.solving.problem import Problem
 
 # Past this width, LAPACK on one system at a time is quicker.
@@ -52,14 +52,22 @@ def solve_together(
 def _solve(train: Array, test: Array, ridge: Array, noise: Array) -> tuple[Array, Array, Array]:
     """Solve a stack of training Grams, and score each solution on both of its Grams."""
     width, _, count = train.shape
-    cross, steps = train.copy(), np.arange(width)
-    cross[steps, steps] += ridge
-    solved = batched.solve_many(cross, np.full(count, width), 0.0, noise[:-1].max(axis=1))
-    residual, good, sums = np.vstack([-solved.theta, np.ones(count)]), ~solved.doubtful, []
+    # The batched solver keeps its column 0 for a constant. Here it is not fitted, and is 1.
+    cross, steps = np.zeros((width + 1, width + 1, count)), np.arange(width)
+    cross[0, 0], cross[1:, 1:] = 1.0, train
+    cross[steps + 1, steps + 1] += ridge
+    rounding = Rounding(np.zeros(width + 1), np.append(0, noise.max(axis=1)))
+    systems, room = batched.Systems(False, rounding), np.full(count, width)
+    solved = batched.solve_many(systems, cross, room, batched.StandIns(), first=True)
+    residual, good, sums = (
+        np.vstack([solved.combinations[-1, 1:], np.ones(count)]),
+        ~solved.doubtful,
+        [],
+    )
     for gram in (train, test):
         sums.append(np.einsum("is,is->s", np.einsum("ijs,js->is", gram, residual), residual))
         size = np.einsum("is,is->s", residual**2, gram[steps, steps])
-        good &= sums[-1] * batched.AMPLIFICATION >= size
+        good &= sums[-1] * AMPLIFICATION >= size
     return solved.kept.sum(axis=0), np.where(good, sums[0], np.nan), np.where(good, sums[1], np.nan)
 
 

@@ -1,0 +1,117 @@
+"""Journal tables, the layout of a summary, and plots of adjusted means and periods."""
+
+import re
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from references import close
+
+import lsqformula as lsq
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
+def fits(houses):
+    return [
+        houses.lsq.fit("price ~ area + beds", cv=5),
+        houses.lsq.fit("price ~ area * condo + C(zipgroup)", cluster="zip"),
+        houses.lsq.fit("price ~ area + C(zip)", ridge=1),
+    ]
+
+
+def rows_of(table):
+    cells = (re.split(r"  +", line) for line in str(table).splitlines())
+    return {first: rest for first, *rest in cells}
+
+
+def test_the_default_table(fits):
+    rows = rows_of(lsq.side_by_side(fits))
+    stars = ["***", "***", ""]
+    assert rows["area"] == [f"{fit.theta['area']:.5g}{star}" for fit, star in zip(fits, stars)]
+    assert rows["C(zip)"] == ["No", "No", "Yes"]
+    assert rows["Test RMS"] + rows["Test rows"] == [f"{fits[0].cv.rms:.6g}", "932"]
+    assert rows["Clusters"] == ["68"]
+    assert not {"Test RMS", "Method", "Within R-squared"} & set(rows_of(lsq.side_by_side(fits[1])))
+
+
+def test_options(fits):
+    table = lsq.side_by_side(
+        fits,
+        keep=["condo:area", "area", r"zipgroup\)\[T"],
+        drop="C(zipgroup)[T.3]",
+        labels={"area": "Area", "C(zip)": "ZIP", "nobs": "N", "price": "Price"},
+        digits=2,
+        stars=[0.1, 1e-200],
+        stats=["nobs", "aic", "response"],
+        caption="Prices",
+        label="tab:prices",
+    )
+    rows = rows_of(table)
+    names = [name for name in rows if name.strip("-") and len(name) < 30]
+    groups = ["C(zipgroup)[T.2]", "C(zipgroup)[T.4]"]
+    assert names == ["Prices", "area:condo", "Area", *groups, "ZIP", "N", "AIC", "Response"]
+    assert rows["Area"][0] == f"{fits[0].theta['area']:.2f}*"
+    assert rows["Response"] == ["Price"] * 3
+    latex = table.to_latex()
+    assert r"\caption{Prices}\label{tab:prices}" in latex
+    assert [latex.count(rf"\{rule}rule") for rule in ("top", "mid", "bottom")] == [1, 3, 1]
+    assert "*" not in str(lsq.side_by_side(fits, stars=False))
+
+
+def test_decimal_points_line_up(fits):
+    lines = str(lsq.side_by_side(fits[:1], stats=["rsquared", "rms"])).splitlines()[:-1]
+    assert len({line.index(".") for line in lines if "." in line}) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"keep": "aera"}, "matches no coefficient.*'area'"),
+        ({"labels": {"aera": "Area"}}, "none of the fits has"),
+        ({"stats": ["r2"]}, "rsquared"),
+        ({"stars": [5]}, "p-values"),
+        ({"digits": -1}, "whole number"),
+        ({"label": "a}b"}, "letters"),
+    ],
+)
+def test_bad_options(fits, options, words):
+    with pytest.raises(lsq.OptionError, match=words):
+        lsq.side_by_side(fits, **options)
+
+
+def test_a_summary_keeps_its_table_whole_and_no_p_is_zero(frame):
+    name = "a_very_long_name_" * 5
+    data = frame.assign(y=frame["y"] * 1e-9 + frame["x"], **{name: frame["z"] * -1e7})
+    text = str(data.lsq.fit(f"y ~ x + {name} * g").summary())
+    assert text.count("theta") == 1
+    assert max(map(len, text.splitlines())) <= 100
+    assert text.count("<1e-300") == 2
+    clustered = " ".join(str(frame.lsq.fit("y ~ x", cluster="firm").summary()).split())
+    assert "With 30 clusters, t has 29 degrees of freedom" in clustered
+
+
+def test_an_effect_plot_draws_adjusted_means(frame):
+    fit = frame.lsq.fit("y ~ g * h + x * h + z")
+    ax = fit.plot.effect("g")
+    close(ax.lines[0].get_ydata(), fit.means("g")["estimate"])
+    assert f"averaged over h; at x = {frame['x'].mean():.4g}, z = " in ax.get_title()
+    ax = fit.plot.effect("x", by="h", at={"z": 2})
+    for line, level in zip(ax.lines, ["north", "south"], strict=True):
+        at = {"x": line.get_xdata(), "z": 2, "h": level}
+        close(line.get_ydata(), fit.means("x", at=at)["estimate"])
+    assert [text.get_text().strip() for text in ax.get_legend().texts] == ["north", "south"]
+
+
+def test_coefficients_of_periods_are_drawn_along_time(frame):
+    fit = frame.lsq.fit("y ~ C(k, contr.treatment(2)) * x + g")
+    ax = fit.plot.coefficients(keep=r"\]:x")
+    close(ax.lines[0].get_xydata(), np.column_stack([[0, 1, 3], fit.theta.iloc[-3:]]))
+    close(ax.lines[-1].get_xydata(), [[2, 0]])
+    names = [label.get_text() for label in fit.plot.coefficients(keep=["g", "x"]).get_yticklabels()]
+    assert names == ["g[T.b]", "g[T.c]", "x"]
