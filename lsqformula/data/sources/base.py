@@ -113,16 +113,12 @@ class Fingerprint(NamedTuple):
             )
         return Fingerprint(self.rows + other.rows, sums)
 
-    def changed(self, earlier: "Fingerprint", ordered: bool = False) -> list[str]:
-        """The columns whose values differ, or with `ordered`, whose order does."""
-        used = slice(1 + ordered)
-        return [name for name in self.sums if self.sums[name][used] != earlier.sums[name][used]]
-
     def check(self, earlier: "Fingerprint | None", ordered: bool = False) -> "Fingerprint":
         """Refuse a change. That of order matters only once rows are known by their position."""
         if earlier is None:
             return self
-        changed = self.changed(earlier, ordered)
+        used = slice(1 + ordered)
+        changed = [name for name in self.sums if self.sums[name][used] != earlier.sums[name][used]]
         if self.rows == earlier.rows and not changed:
             return self
         change = f"it had {earlier.rows:,} rows, then {self.rows:,}"

@@ -8,6 +8,7 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from lsqformula import parallel
@@ -125,20 +126,19 @@ class Partitioned(LazySource):
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
         if self._sizes is not None and self._seen is None:
             self.reduce(len, int.__add__)
-        seen, counted = self._seen, self._sizes is not None
-        joins = self._frame.optimize().npartitions < len(seen or ())
+        ledger, counted = self._seen and _Ledger(self._seen), self._sizes is not None
+        joins = counted and self._frame.optimize().npartitions < len(self._seen or ())
 
         def on_partition(part: pd.DataFrame, partition_info: Any = None) -> Any:
             number = partition_info["number"]
             frame = _snapshot(part, number + 1, 0)
-            if seen is not None and len(frame):
-                starts = _starts(_fingerprint(frame), seen)
-                if counted and joins and len(starts) > 1:
+            if ledger and len(frame):
+                starts, own = ledger.starts(_fingerprint(frame)), ledger.start_of(number)
+                if joins and len(starts) > 1:
                     raise DataError(
                         "Some partitions are identical, and Dask joins them, so their rows cannot "
                         "be told apart. Hold the frame with .persist()."
                     )
-                own = sum(earlier.rows for earlier in seen[:number])
                 frame = replace(frame, start=own if own in starts else min(starts))
             return parallel.as_worker(function, frame)
 
@@ -161,19 +161,29 @@ class _Task:
         return self._key
 
 
-def _starts(found: Fingerprint, seen: list[Fingerprint]) -> set[int]:
-    """The positions at which a run of the fit's partitions holds just what a partition does."""
-    edges = list(accumulate((part.rows for part in seen), initial=0))
-    stops = {edge: i for i, edge in enumerate(edges)}
-    runs = {
-        start: reduce(Fingerprint.merge, seen[i : stops[start + found.rows]])
-        for i, start in enumerate(edges)
-        if start + found.rows in stops
-    }
-    starts = {start for start, run in runs.items() if not found.changed(run)}
-    if not starts:
-        found.check(min(runs.values() or seen, key=lambda run: len(found.changed(run))))
-    return starts
+class _Ledger:
+    """The checksums of a pass, summed from the start, so that any run of partitions has one."""
+
+    def __init__(self, seen: list[Fingerprint]) -> None:
+        self._names = list(seen[0].sums)
+        entries = [[0] * (1 + len(self._names)), *map(self._entry, seen)]
+        self._totals = np.array(entries, np.uint64).cumsum(axis=0)
+
+    def _entry(self, part: Fingerprint) -> list[int]:
+        return [part.rows, *(part.sums[name][0] for name in self._names)]
+
+    def start_of(self, number: int) -> int:
+        return int(self._totals[min(number, len(self._totals) - 1), 0])
+
+    def starts(self, found: Fingerprint) -> set[int]:
+        """The positions at which a run of partitions held just these rows."""
+        edges, entry = self._totals[:, 0], np.array(self._entry(found), np.uint64)
+        stops = np.searchsorted(edges, edges + entry[0]).clip(max=len(edges) - 1)
+        runs = self._totals[stops] - self._totals
+        differences = np.count_nonzero(runs != entry, axis=1)
+        rows, *sums = runs[np.argmin(differences)].tolist()
+        found.check(Fingerprint(rows, {name: (total, 0) for name, total in zip(self._names, sums)}))
+        return set(edges[differences == 0].tolist())
 
 
 def _fingerprint(frame: Frame) -> Fingerprint:
