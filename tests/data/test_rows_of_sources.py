@@ -41,9 +41,15 @@ def test_dask_results_after_sorting(frame, tmp_path):
     fit, expected = lsq.fit("y ~ x", lazy, cv=3), frame.sort_values("z").lsq.fit("y ~ x", cv=3)
     close(fit.cv.predictions.compute(), expected.cv.predictions)
     close(lazy.assign(p=fit.predict(lazy)).compute()["p"], expected.fittedvalues)
+    with pytest.raises(lsq.DataError, match=r"divided otherwise.*persist\(\)"):
+        lazy.assign(r=fit.resid).compute()
 
 
-def test_identical_dask_partitions_keep_their_own_folds(frame):
+def test_identical_dask_partitions_keep_their_own_folds(frame, tmp_path):
+    joined = lsq.fit("y ~ x", dask_files([frame[:50]] * 7, tmp_path), cv=3)
+    close(joined.resid.compute(), np.tile(frame[:50].lsq.fit("y ~ x").resid, 7))
+    with pytest.raises(lsq.DataError, match=r"identical.*persist\(\)"):
+        joined.cv.predictions.compute()
     data = pd.concat([frame[:50]] * 4, ignore_index=True)
     fit = lsq.fit("y ~ x", dd.from_pandas(data, 4), cv=3)
     close(fit.cv.predictions.compute(), data.lsq.fit("y ~ x", cv=3).cv.predictions)

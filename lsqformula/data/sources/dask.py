@@ -35,6 +35,10 @@ class Partitioned(LazySource):
     def select(self, names: Collection[str]) -> "Partitioned":
         return Partitioned(self._frame[[self.columns[name] for name in names]])
 
+    def _keeps_partitions(self) -> bool:
+        """Whether each step of the plan works partition by partition, unlike a sort or a merge."""
+        return all(isinstance(step, _Blockwise) for step in self._frame.expr.walk())
+
     def _parts(self) -> list[Any]:
         """The partitions, as delayed frames.
 
@@ -42,9 +46,14 @@ class Partitioned(LazySource):
         what else is computed with them. Where it can, a pass takes the finest ones: any other
         partition is then a run of those.
         """
-        if all(isinstance(step, _Blockwise) for step in self._frame.expr.walk()):
+        if self._keeps_partitions():
             return self._frame.simplify().to_delayed(optimize_graph=False)
         return self._frame.to_delayed()
+
+    def _is_joined(self) -> bool:
+        """Whether Dask would join some of those partitions before a function is mapped on them."""
+        mapped = self._frame.map_partitions(pd.DataFrame.copy, meta=self._frame)
+        return bool(mapped.optimize().npartitions < len(self._parts()))
 
     def first(self) -> Frame:
         if self._head is None:
@@ -126,21 +135,19 @@ class Partitioned(LazySource):
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
         if self._sizes is not None and self._seen is None:
             self.reduce(len, int.__add__)
-        ledger, counted = self._seen and _Ledger(self._seen), self._sizes is not None
-        joins = counted and self._frame.optimize().npartitions < len(self._seen or ())
+        ledger = self._seen and _Ledger(self._seen, self._keeps_partitions())
+        numbered = self._sizes is None or not self._is_joined()  # uncounted rows have no position
 
-        def on_partition(part: pd.DataFrame, partition_info: Any = None) -> Any:
-            number = partition_info["number"]
+        def on_partition(part: pd.DataFrame, number: int) -> Any:
             frame = _snapshot(part, number + 1, 0)
-            if ledger and len(frame):
-                starts, own = ledger.starts(_fingerprint(frame)), ledger.start_of(number)
-                if joins and len(starts) > 1:
-                    raise DataError(
-                        "Some partitions are identical, and Dask joins them, so their rows cannot "
-                        "be told apart. Hold the frame with .persist()."
-                    )
-                frame = replace(frame, start=own if own in starts else min(starts))
-            return parallel.as_worker(function, frame)
+            starts = ledger.starts(_fingerprint(frame), number, numbered) if ledger else [0]
+            first, *last = (parallel.as_worker(function, replace(frame, start=s)) for s in starts)
+            if last and not first.equals(last[0]):
+                raise DataError(
+                    "Some partitions are identical, and Dask joins them, so the folds of their "
+                    "rows cannot be told apart. Hold the frame with .persist()."
+                )
+            return first
 
         # Dask pairs the partitions of a mapped result with those of its frame. Any other result
         # it would join by index, and each file's index starts at 0 again.
@@ -155,7 +162,7 @@ class _Task:
         self._function, self._key = function, uuid.uuid4().hex
 
     def __call__(self, part: pd.DataFrame, partition_info: Any = None) -> Any:
-        return self._function(part, partition_info)
+        return self._function(part, partition_info["number"])
 
     def __dask_tokenize__(self) -> str:
         return self._key
@@ -164,7 +171,8 @@ class _Task:
 class _Ledger:
     """The checksums of a pass, summed from the start, so that any run of partitions has one."""
 
-    def __init__(self, seen: list[Fingerprint]) -> None:
+    def __init__(self, seen: list[Fingerprint], finest: bool) -> None:
+        self._finest = finest  # whether every later partition must be a run of these
         self._names = list(seen[0].sums)
         entries = [[0] * (1 + len(self._names)), *map(self._entry, seen)]
         self._totals = np.array(entries, np.uint64).cumsum(axis=0)
@@ -172,18 +180,25 @@ class _Ledger:
     def _entry(self, part: Fingerprint) -> list[int]:
         return [part.rows, *(part.sums[name][0] for name in self._names)]
 
-    def start_of(self, number: int) -> int:
-        return int(self._totals[min(number, len(self._totals) - 1), 0])
+    def starts(self, found: Fingerprint, number: int, numbered: bool) -> list[int]:
+        """The first and last position at which a run of partitions held just these rows.
 
-    def starts(self, found: Fingerprint) -> set[int]:
-        """The positions at which a run of partitions held just these rows."""
+        If partitions are still `numbered` as in the pass, this one's number settles which it is.
+        """
         edges, entry = self._totals[:, 0], np.array(self._entry(found), np.uint64)
         stops = np.searchsorted(edges, edges + entry[0]).clip(max=len(edges) - 1)
         runs = self._totals[stops] - self._totals
         differences = np.count_nonzero(runs != entry, axis=1)
+        if differences.all() and not self._finest:
+            raise DataError(
+                "The Dask frame has changed since the fit, or was divided otherwise, as a sorted "
+                "or merged one can be. Hold it with .persist() and fit again, or use predict."
+            )
         rows, *sums = runs[np.argmin(differences)].tolist()
         found.check(Fingerprint(rows, {name: (total, 0) for name, total in zip(self._names, sums)}))
-        return set(edges[differences == 0].tolist())
+        matches = np.flatnonzero(differences == 0)
+        ends = [number] if numbered and number in matches else matches[[0, -1]]
+        return sorted(set(edges[ends].tolist()))
 
 
 def _fingerprint(frame: Frame) -> Fingerprint:
