@@ -74,7 +74,7 @@ class Union:
         Its Gram is part of the union's, and is kept `by_key` if asked.
         """
         design, keys = self.design_of(formula), whole.keys if by_key else None
-        index = self._index(design) if self.columns(formula) is not None else None
+        index = self.index(design) if self.columns(formula) is not None else None
         if index is None or self.design.shift[index[design.layout.dense :]].any():
             design, index = centred(design, whole.rows), None
         else:
@@ -85,7 +85,7 @@ class Union:
             part.chosen = None if keys is None else whole.chosen
         return part, index
 
-    def _index(self, design: Design) -> Array:
+    def index(self, design: Design) -> Array:
         """The union's block column for each of a design's own. Any will do for the spare one."""
         index = np.zeros(design.layout.size, np.intp)
         index[design.layout.targets] = self.design.layout.targets
