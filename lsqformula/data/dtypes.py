@@ -227,13 +227,18 @@ def positions(values: pd.Index, levels: pd.Index) -> Array:
         plain = levels.astype(object) if isinstance(levels, pd.IntervalIndex) else levels
         with _LOOKUP:
             where = plain.get_indexer(values)
-    if len(unmatched := np.flatnonzero(where < 0)):
-        types = {values.inferred_type, levels.inferred_type}
-        if types not in ({"string"}, {"integer"}):
-            printed = {word: i for i, level in enumerate(levels) for word in _spellings(level)}
-            for i, value in zip(unmatched, values[unmatched]):
-                where[i] = next((printed[w] for w in _spellings(value) if w in printed), -1)
+    if len(unmatched := np.flatnonzero(where < 0)) and _may_print_alike(values[unmatched], levels):
+        printed = {word: i for i, level in enumerate(levels) for word in _spellings(level)}
+        for i, value in zip(unmatched, values[unmatched]):
+            where[i] = next((printed[word] for word in _spellings(value) if word in printed), -1)
     return where
+
+
+def _may_print_alike(values: pd.Index, levels: pd.Index) -> bool:
+    """Whether only one side is text, or both are fractions, which float32 may have rounded."""
+    if values.dtype.kind == levels.dtype.kind == "f":
+        return bool((values != np.rint(values)).any())
+    return bool((values.inferred_type == "string") != (levels.inferred_type == "string"))
 
 
 def _spellings(value: Any) -> list[str]:

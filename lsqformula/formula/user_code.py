@@ -240,9 +240,6 @@ def _mixes(
     """Whether these rows and the witness's keep their values when they are run together."""
     if any(i not in columns and args[i] != value for i, value in witness.args.items()):
         return True
-    alike = all(args[i].ndim == 2 or args[i].dtype == witness.args[i].dtype for i in columns)
-    if not (alike or result.ndim == 2 or result.dtype.kind in "biuf"):
-        return True  # labels may show the type that the two are converted to
     rows, count = _scattered(len(result), _PROBE_ROWS), len(witness.result)
     both = _taken(args, columns, rows)
     try:
@@ -251,7 +248,13 @@ def _mixes(
         together = run(both)
     except Exception:
         return True
-    return _same(together[:count], witness.result) and _same(together[count:], result, rows)
+
+    def converted(part: Any) -> bool:
+        """Whether joining changed these rows' type, which may rightly change their values."""
+        return any(both[i].ndim == 1 and both[i].dtype != part[i].dtype for i in columns)
+
+    theirs = converted(witness.args) or _same(together[:count], witness.result)
+    return theirs and (converted(args) or _same(together[count:], result, rows))
 
 
 def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:

@@ -65,6 +65,14 @@ def test_a_function_must_behave_as_it_did_in_the_fit(data, term, tmp_path):
             model.predict(data[7:8])
 
 
+def test_new_rows_may_have_other_dtypes():
+    data = pd.DataFrame({"dose": np.float32([0.1, 0.2, 0.7] * 3), "k": range(9)})
+    data["y"] = 5.0 * (data["dose"] <= 0.2) + data["k"] % 2
+    context = {"low": lambda dose: dose <= 0.2, "odd": lambda k: k % 2}
+    fit = data.lsq.fit("y ~ low(dose) + odd(k)", context=context)
+    close(fit.predict({"dose": [0.2, 0.5], "k": [1.0, 3.0]}), [6, 1])
+
+
 def test_one_changed_entry_of_a_look_up_is_noticed(frame):
     rates = dict(enumerate(np.linspace(1, 2, 25)))
     fit = frame.lsq.fit("y ~ rate(many)", context={"rate": lambda many: many.map(rates)})
