@@ -185,7 +185,7 @@ class Table:
                 for i, child in enumerate(children(node))
                 if not isinstance(child, Const) and isinstance(values[i], pd.Series | pd.DataFrame)
             ]
-            return user_code.evaluate(node, values, columns, self.size)
+            return user_code.evaluate(node, values, columns, self.size, self.clock)
 
         return self.cached(("foreign", node), run)
 

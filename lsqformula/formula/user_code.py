@@ -15,6 +15,7 @@ import pandas as pd
 
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import EXACT_INTEGERS, Array
+from lsqformula.data.time.clock import Clock
 from lsqformula.errors import DataError, FormulaError, LsqError
 from lsqformula.formula.expression import SEQUENCES, Call, Foreign, describe
 
@@ -48,8 +49,13 @@ class Result(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def evaluate(node: Call, args: Sequence[Any], columns: Sequence[int], size: int) -> Result:
-    """Call the function. `columns` are the positions of the arguments that differ by row."""
+def evaluate(
+    node: Call, args: Sequence[Any], columns: Sequence[int], size: int, clock: Clock | None = None
+) -> Result:
+    """Call the function. `columns` are the positions of the arguments that differ by row.
+
+    Code that depends on the order of the rows, such as `x.shift()`, reads the `clock`.
+    """
     assert isinstance(node.function, Foreign)
     run, witness = _runner(node, columns, size), node.function.witness
     if witness:
@@ -68,6 +74,10 @@ def evaluate(node: Call, args: Sequence[Any], columns: Sequence[int], size: int)
             rowwise = rowwise and _same(run(_taken(args, columns, rows), fresh=True), result, rows)
     except Exception:  # it needs other rows, unless the fit showed otherwise
         rowwise = witness is not None
+    if clock is not None and not (rowwise or witness):
+        orders = np.arange(size)[::-1], np.random.default_rng(0).permutation(size)
+        if not all(_same(run(_taken(args, columns, rows)), result, rows) for rows in orders):
+            result = clock.each_series(run, args, columns)
     if not witness:
         return Result(result, rowwise, _witness(run, args, columns) if rowwise and size else None)
     if not (rowwise and _mixes(run, args, columns, result, witness)):
