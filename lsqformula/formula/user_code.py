@@ -278,7 +278,7 @@ def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
         least = _ROUNDINGS_OF_LARGEST * eps * np.abs(b[np.isfinite(b)]).max(initial=0.0)
         return bool(np.allclose(a, b, (1 if single else _ROUNDINGS) * eps, least, equal_nan=True))
     sides = (part, whole.iloc[rows])
-    a, b = (v.astype(object).where(v.notna(), None).to_numpy().tolist() for v in sides)
+    a, b = (np.where(v.isna(), None, v.to_numpy(object)).tolist() for v in sides)
     return bool(a == b)
 
 

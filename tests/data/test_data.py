@@ -313,7 +313,7 @@ def test_badly_read_files_name_the_cause(text, words):
     "other",
     [
         *("Malm\u00f6 ", "MALM\u00d6", "Malmo\u0308", "Malm\u00f6\u200b", "\uff2cund"),
-        *("Lund.", "Lund\x00", "<b>Lund</b>&nbsp;", "**Lund**", "\x1b[32mLund\x1b[0m"),
+        *("Lund.", "Lund\x1a", "<b>Lund</b>&nbsp;", "**Lund**", "\x1b[32mLund\x1b[0m"),
     ],
 )
 def test_bare_text_with_two_spellings_of_a_level(frame, other):
