@@ -18,6 +18,7 @@ from lsqformula.fitting.many.rolling import Rolling
 from lsqformula.linalg.precise import Array
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary, number
+from lsqformula.results.forecast.forecast import forecast
 from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation, pooled_rms
 from lsqformula.rows.columns import attach
@@ -200,13 +201,26 @@ class Fits:
         quick = options.keys() <= {"unseen"}
         return fits.route(source, partial(_predict, options), unseen, quick, extra)
 
-    def forecast(self, steps: int, future: Any = None, **options: Any) -> pd.DataFrame:
-        """Continue each group's series, with the keys as the outer levels of the index.
+    def forecast(
+        self,
+        steps: int,
+        future: Any = None,
+        *,
+        alpha: float = 0.05,
+        history: Any = None,
+        original: bool = False,
+    ) -> pd.DataFrame:
+        """Continue each group's series, or several responses that read each other's lags.
 
         Parameters
         ----------
-        steps, future, **options
-            As for `Fit.forecast`. `future` and `history` need the keys.
+        steps, future, alpha, history, original
+            As for `Fit.forecast`. For groups, `future` and `history` need the keys.
+
+        Returns
+        -------
+        DataFrame
+            Groups add their keys to the index, and responses their names to the columns.
 
         Examples
         --------
@@ -215,14 +229,14 @@ class Fits:
         (6, 3)
         """
         fits, parts = self._fits, {}
-        if fits.unit != "group":
-            raise UnavailableError("Forecast from one fit, or from the groups of fit_by.")
-        given = {"future": future, "history": options.pop("history", None)}
-        split = {name: fits.split(rows, name) for name, rows in given.items() if rows is not None}
-        for at, model in fits.models(range(len(self))):
-            own = {name: rows[at] for name, rows in split.items() if at in rows}
+        models = dict(fits.models(range(len(self))))
+        if fits.unit == "response":
+            return forecast(list(models.values()), steps, future, alpha, history, original)
+        ahead, newer = fits.split(future, "future"), fits.split(history, "history")
+        for at, model in models.items():
             with fits.naming(at):
-                parts[fits.key(at)] = Fit(model).forecast(steps, **own, **options)
+                own = forecast([model], steps, ahead.get(at), alpha, newer.get(at), original)
+            parts[fits.key(at)] = own
         if not parts:
             raise UnavailableError("No group has a fit to forecast from. See .nobs.")
         return pd.concat(parts, names=fits.index.names)

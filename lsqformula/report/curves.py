@@ -10,6 +10,7 @@ from lsqformula.data import dtypes
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import OptionError, UnavailableError, nearest
 from lsqformula.fitting.many.rolling import Rolling
+from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Column, Const, column_names, describe
 from lsqformula.linalg.precise import Array
@@ -49,6 +50,7 @@ class Effect(NamedTuple):
     x: Array  # each row's place on the axis
     y: Array
     line: Array  # each row's line, or -1 if it has none
+    has_errors: bool
     held: str  # what was done with the other predictors
 
 
@@ -91,7 +93,7 @@ def effect(model: Model, name: Any, by: Any, at: Any) -> Effect:
         axis = axis / pd.Timedelta(1, "D")
     lines = dict(zip(labels, np.split(bands, len(labels), axis=1)))
     y = batch.evaluate(design.responses[0].node)
-    return Effect(axis, not is_curve, lines, x, y, line, _held(grid))
+    return Effect(axis, not is_curve, lines, x, y, line, "lower" in table, _held(grid, design))
 
 
 def _short(value: object) -> str:
@@ -100,10 +102,11 @@ def _short(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) and value % 1 else str(value)
 
 
-def _held(grid: Grid) -> str:
+def _held(grid: Grid, design: Design) -> str:
     """In words, the values of the predictors that are not drawn."""
     others = {name: values for name, values in grid.values.items() if name not in grid.asked}
-    averaged = ", ".join(name for name, values in others.items() if len(values) > 1)
+    varied = [name for name, values in others.items() if len(values) > 1]
+    averaged = ", ".join(dict.fromkeys([*varied, *(coding.name for coding in design.effects)]))
     fixed = ", ".join(f"{n} = {_short(v[0])}" for n, v in others.items() if len(v) == 1)
     return "; ".join(
         filter(None, [averaged and f"averaged over {averaged}", fixed and f"at {fixed}"])

@@ -187,7 +187,7 @@ def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
         ax.legend(handles, [f" {_text(label)}" for label in found.lines], title=title)
     held = textwrap.wrap(found.held.replace("$", r"\$"), 70, max_lines=3, placeholder=" ...")
     _label(ax, "", name, model.estimate.design.responses[0].name)
-    title = "Adjusted means" + " with 95% intervals" * (model.covariance is not None)
+    title = "Adjusted means" + " with 95% intervals" * found.has_errors
     ax.set_title("\n".join([title, *held]), fontsize="medium")
     return ax
 

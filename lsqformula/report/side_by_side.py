@@ -13,6 +13,7 @@ from lsqformula.formula.hypotheses import spellings, tight
 from lsqformula.report.document import Summary, TextTable, number
 from lsqformula.report.summaries import lines_of
 from lsqformula.results import inference
+from lsqformula.results.effects import rsquared_within
 from lsqformula.results.model import Model
 
 _STARS = 0.05, 0.01, 0.001
@@ -23,13 +24,19 @@ def _tested(get: Callable[[Any], Any]) -> Callable[[Model], Any]:
     return lambda model: None if model.validation is None else get(model.validation)
 
 
+def _first_stage_f(model: Model) -> float | None:
+    """The least, if several terms are instrumented."""
+    found = model.estimate.details.get("instruments", {})
+    return min((v for k, v in found.items() if k.split("[")[0] == "first_stage_f"), default=None)
+
+
 # Each statistic's label, its significant digits, and its value: None or an error if it has none.
 _STATISTICS: dict[str, tuple[str, int, Callable[[Model], Any]]] = {
     "response": ("Response", 0, lambda m: m.estimate.design.responses[0].name),
     "nobs": ("Rows", 0, lambda m: m.estimate.sums.rows),
     "n_clusters": ("Clusters", 0, inference.clusters),
     "rsquared": ("R-squared", 4, lambda m: m.rsquared),
-    "rsquared_within": ("Within R-squared", 4, lambda m: getattr(m, "rsquared_within", None)),
+    "rsquared_within": ("Within R-squared", 4, rsquared_within),
     "rsquared_adj": ("Adjusted R-squared", 4, lambda m: m.rsquared_adj),
     "rms": ("RMS", 6, lambda m: np.sqrt(m.mse)),
     "test_rms": ("Test RMS", 6, _tested(lambda validation: validation.rms)),
@@ -37,6 +44,7 @@ _STATISTICS: dict[str, tuple[str, int, Callable[[Model], Any]]] = {
     "sigma": ("Sigma", 6, lambda m: np.sqrt(m.require_sigma("sigma").sigma2)),
     "df_resid": ("Residual df", 0, lambda m: m.df_resid()),
     "fvalue": ("F", 4, lambda m: inference.overall(m)[0]),
+    "first_stage_f": ("First-stage F", 4, _first_stage_f),
     "llf": ("Log-likelihood", 6, lambda m: m.likelihood("llf")[0]),
     "aic": ("AIC", 6, lambda m: m.likelihood("aic")[1]),
     "bic": ("BIC", 6, lambda m: m.likelihood("bic")[2]),
@@ -45,7 +53,7 @@ _STATISTICS: dict[str, tuple[str, int, Callable[[Model], Any]]] = {
 }
 _USUAL = [
     *("response", "nobs", "n_clusters", "rsquared", "rsquared_within"),
-    *("rms", "test_rms", "method", "cov_type"),
+    *("rms", "test_rms", "first_stage_f", "method", "cov_type"),
 ]
 
 
@@ -148,8 +156,18 @@ def _rows(fits: Sequence[Model], keep: Any, drop: Any) -> tuple[list[str], dict[
             if listed.isdisjoint(own_names := [design.all_names[i] for i in positions])
             if not dropped.issuperset(own_names)
         ]
-    held = [{piece.term for piece in design.pieces} for design in designs]
-    rows = {name: [name in terms for terms in held] for name in effects}
+        effects += [coding.name for coding in design.effects]
+    held = [
+        {
+            *(p.term for p in d.pieces if any(c.levels is not None for c in p.codings)),
+            *(c.name for c in d.effects),
+        }
+        for d in designs
+    ]
+    # `| year` and `C(year)` are the same effects.
+    rows = {name: [not {name, f"C({name})"}.isdisjoint(own) for own in held] for name in effects}
+    for name in effects:
+        rows.pop(f"C({name})", None)
     return [name for name in names if name not in dropped], rows
 
 

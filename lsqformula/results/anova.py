@@ -222,6 +222,11 @@ def _extra_terms(small: Model, large: Model) -> Row:
             f"anova needs one kind of standard errors; these have {errors[0]} and {errors[1]}. "
             "Refit one."
         )
+    if _effects(small) != _effects(large):
+        raise UnavailableError(
+            f"With errors {errors[1]}, anova cannot test absorbed effects. Give both fits the same "
+            "ones, or write them with C()."
+        )
     shared, names = set(small.estimate.design.all_names), large.estimate.design.all_names
     extra = [i for i in np.flatnonzero(~np.isnan(large.theta)).tolist() if names[i] not in shared]
     if not shared <= set(names) or len(extra) != small.df_resid() - large.df_resid():
@@ -231,6 +236,10 @@ def _extra_terms(small: Model, large: Model) -> Row:
         )
     inference.check_size(len(extra))
     return _tested(large, extra, np.eye(len(extra)))
+
+
+def _effects(model: Model) -> set[str]:
+    return {coding.name for coding in model.estimate.design.effects}
 
 
 def _check_nested(small: Model, large: Model) -> None:
@@ -263,7 +272,8 @@ def _is_within(small: Model, large: Model) -> bool:
     if large.method or any(
         model.problem is None or model.problem.rows.lazy for model in (small, large)
     ):
-        return set(small.estimate.design.all_names) <= set(large.estimate.design.all_names)
+        names = [{*model.estimate.design.all_names, *_effects(model)} for model in (small, large)]
+        return names[0] <= names[1]
     weights = [prediction.row_weights(model).to_numpy() for model in (small, large)]
     a, b = (
         prediction.fitted(model, residual=True).to_numpy()[used > 0]

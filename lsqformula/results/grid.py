@@ -7,7 +7,7 @@ so the whole grid is never built.
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -49,13 +49,27 @@ class Grid:
     derived: Mapping[str, Node]  # predictors that are categories computed from columns
 
     @classmethod
-    def of(cls, model: Model, asked: Sequence[str], at: Any, what: str) -> "Grid":
-        """The grid for some predictors, each named by its column or as the formula has it."""
+    def of(
+        cls, model: Model, asked: Sequence[str], at: Any, what: str, compared: Any = None
+    ) -> "Grid":
+        """The grid for some predictors, each named by its column or as the formula has it.
+
+        If only differences are wanted, `compared` names the predictors that they are across.
+        """
         design, at = model.estimate.design, {} if at is None else at
         if not isinstance(at, Mapping):
             raise OptionError("at= takes a dict from columns to values, such as {'age': [30, 60]}.")
         if design.entangled:
             raise entangled(design.entangled[0], what)
+        absorbed = column_names(*(coding.node for coding in design.effects))
+        for name in (*asked, *at) if compared is None else compared:
+            if name in absorbed:
+                raise UnavailableError(
+                    f"{what} cannot set {name!r}, whose effects are absorbed. Read fit.effects, or "
+                    f"write C({name}) before the bar."
+                )
+        if design.effects:  # which stay at their mean over the rows
+            design = replace(design, effects=(), storage="sparse")
         for coding in design.codings:
             if calls(coding.node, TEMPORAL):
                 raise UnavailableError(

@@ -145,8 +145,10 @@ def check_size(count: int) -> None:
 def _errors(model: Model, involved: list[int], weights: Array) -> Array:
     """The standard errors of linear functions of some coefficients."""
     loadings, meat = coordinates(model, involved, weights)
-    with np.errstate(invalid="ignore"):
-        errors = np.sqrt(np.einsum("ij,ij->i", loadings @ meat, loadings))
+    variances = np.einsum("ij,ij->i", loadings @ meat, loadings)
+    if len(meat) == model.estimate.coordinates:  # this knows a variance that is only rounding
+        variances = model.require_covariance("A test").variances(model.estimate, loadings)
+    errors = np.sqrt(np.where(variances < 0, np.nan, variances))
     return np.where((weights != 0) @ np.isnan(model.bse[involved]), np.nan, errors)
 
 
@@ -194,27 +196,28 @@ def wald(loadings: Array, meat: Array, gaps: Array) -> tuple[float, int]:
 
 
 def overall(model: Model) -> tuple[float, float]:
-    """F and its p-value for all terms but the constant."""
+    """F and its p-value for all terms but the constant and any effects after a bar."""
     model.require_terms("The F statistic")
     model.require_unpenalised("The F statistic")
     covariance, estimate = model.require_covariance("The F statistic"), model.estimate
-    count = estimate.regression.rank - model.has_constant
+    design, intercept = estimate.design, int(estimate.design.intercept)
+    slopes = np.flatnonzero(~estimate.aliased)[intercept:]
+    count = len(slopes) if design.effects else estimate.regression.rank - model.has_constant
     if count < 1 or covariance.df < 1:
         return np.nan, np.nan
     fvalue: Any
-    if covariance.kind == "nonrobust":
+    if covariance.kind == "nonrobust" and not (model.method or design.effects):
         explained = max(model.total_squares - estimate.sums.ssr, 0)
         with np.errstate(all="ignore"):
             fvalue = np.divide(explained / count, covariance.sigma2)
-    elif estimate.design.absorbed_levels:
+    elif design.absorbed is not None:
         raise UnavailableError(
             "An F statistic over so large a category has no valid formula with errors "
             f"{covariance.kind}. Use fit.test on chosen terms."
         )
-    elif covariance.unknown is not None or model.has_constant != estimate.design.intercept:
+    elif covariance.unknown is not None or count != len(slopes):
         fvalue = np.nan
     else:
-        slopes = np.flatnonzero(~estimate.aliased)[int(model.has_constant) :]
         loadings, meat = _coordinates(model, covariance, slopes.tolist())
         fvalue = wald(loadings, meat, model.theta[slopes])[0]
     return float(fvalue), float(scipy.special.fdtrc(count, covariance.df, fvalue))

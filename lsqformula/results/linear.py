@@ -55,6 +55,7 @@ class Linear(NamedTuple):
     loadings: Array  # on the covariance's coordinates
     misses: Array  # how far each is from obeying the relation of each aliased column
     sizes: Array  # and how far it may be
+    constant: Array  # its weight on the constant: 1 for a mean, and 0 for a difference or slope
     levels: Any = None  # sparse weights on the absorbed levels' means
 
     @classmethod
@@ -64,6 +65,9 @@ class Linear(NamedTuple):
 
         def on(combination: Combination) -> Array:
             values = Combination(combination.matrix).of(block, precise=regression.delicate).T
+            if design.effects and regression.absorber is not None:  # at their mean over the rows
+                shares = regression.absorber.weights / model.estimate.sums.weight
+                return values - np.outer(constant, shares @ combination.offsets)
             return values if rows.levels is None else values - rows.levels @ combination.offsets
 
         values = design.shift[design.layout.targets[0]] * constant - on(regression.residual)[:, 0]
@@ -71,12 +75,15 @@ class Linear(NamedTuple):
         loadings[:, : len(regression.root)] = on(regression.root)
         sizes = _MISS * np.abs(rows.columns) @ np.abs(regression.null.matrix)
         sizes += np.outer(constant, regression.slack)
-        return cls(values + rows.offset, loadings, on(regression.null), sizes, rows.levels)
+        return cls(
+            values + rows.offset, loadings, on(regression.null), sizes, constant, rows.levels
+        )
 
     def differences(self, first: Array, second: Array) -> "Linear":
         values, loadings, misses = (part[first] - part[second] for part in self[:3])
         levels = None if self.levels is None else self.levels[first] - self.levels[second]
-        return Linear(values, loadings, misses, self.sizes[first] + self.sizes[second], levels)
+        sizes = self.sizes[first] + self.sizes[second]
+        return Linear(values, loadings, misses, sizes, np.zeros(len(values)), levels)
 
     @property
     def undetermined(self) -> Any:
@@ -96,9 +103,14 @@ def table(model: Model, linear: Linear, index: pd.Index, alpha: float) -> pd.Dat
             "Ask about other cells with by= or at=, or drop that term."
         )
     values = np.where(lost, np.nan, linear.values)
-    if covariance is None:
+    # Absorbed effects have no robust covariance, and a mean includes theirs.
+    has_effects = bool(model.estimate.design.effects) and linear.constant.any()
+    if covariance is None or (has_effects and covariance.kind != "nonrobust"):
         return pd.DataFrame({"estimate": values}, index)
-    errors = np.where(lost, np.nan, np.sqrt(_variances(model, linear)))
+    variances = _variances(model, linear)
+    if has_effects:
+        variances += covariance.sigma2 / model.estimate.sums.weight
+    errors = np.where(lost, np.nan, np.sqrt(variances))
     return inference.table(values, errors, covariance.df, index, alpha)
 
 

@@ -39,8 +39,8 @@ def on_grid(model: Model, grid: Grid, alpha: float) -> pd.DataFrame:
 def pairs(model: Model, of: Any, by: Any, at: Any, adjust: Any, alpha: float) -> pd.DataFrame:
     """Each adjusted mean less each later one. The pairs within a level of `by` are one family."""
     adjust = one_of("none" if adjust is None else adjust, "adjust", ADJUSTMENTS)
-    outer = len(names_of(by, "by="))
-    grid = Grid.of(model, [*names_of(by, "by="), *names_of(of, "pairs", 1)], at, "pairs")
+    within, compared = names_of(by, "by="), names_of(of, "pairs", 1)
+    grid, outer = Grid.of(model, [*within, *compared], at, "pairs", compared), len(within)
     cells = grid.index.to_frame(index=False)
     size = int(np.prod([len(grid.values[name]) for name in grid.asked[outer:]]))
     if size < 2:

@@ -64,6 +64,14 @@ def test_options(fits):
     assert "*" not in str(lsq.side_by_side(fits, stars=False))
 
 
+def test_absorbed_effects_and_instruments(frame):
+    formulas = ["y ~ x", "y ~ x + C(k) | firm", "y ~ 1 | firm + k | x ~ z + w"]
+    rows = rows_of(lsq.side_by_side(map(frame.lsq.fit, formulas), keep="x"))
+    assert (rows["firm"], rows["k"]) == (["No", "Yes", "Yes"],) * 2
+    assert rows["Within R-squared"][0] == f"{frame.lsq.fit(formulas[1]).rsquared_within:.4g}"
+    assert len(rows["First-stage F"]) == 1
+
+
 def test_decimal_points_line_up(fits):
     lines = str(lsq.side_by_side(fits[:1], stats=["rsquared", "rms"])).splitlines()[:-1]
     assert len({line.index(".") for line in lines if "." in line}) == 1

@@ -139,6 +139,52 @@ def test_lazy_counted_and_saved_fits(frame, tmp_path):
         loaded.means("g")
 
 
+@pytest.mark.parametrize("options", [{"weights": "w"}, {"cov_type": "HC1"}], ids=str)
+def test_absorbed_effects_answer_as_terms_do(frame, options):
+    absorbed = frame.lsq.fit("y ~ g * x + z | firm + many", **options)
+    plain = frame.lsq.fit("y ~ g * x + z + C(firm) + C(many)", **options)
+    close(absorbed.pairs("g"), plain.pairs("g"), 1e-7)
+    close(absorbed.slopes("x", by="g"), plain.slopes("x", by="g"), 1e-7)
+    close(absorbed.fvalue, plain.test("g, x, z, g:x").fvalue, 1e-7)
+    for typ in (2, 3):
+        table = absorbed.anova(typ=typ)
+        close(table, plain.anova(typ=typ).loc[table.index], 1e-7)
+    means, weights = absorbed.means("g"), frame["w"] ** ("weights" in options)
+    typical = frame.assign(g="b", x=frame["x"].mean(), z=frame["z"].mean())
+    close(means.loc["b", "estimate"], np.average(plain.predict(typical), weights=weights), 1e-7)
+    if "weights" in options:
+        row = np.average(typical.pipe(plain_design, frame), axis=0, weights=weights)
+        close(means.loc["b", "std_err"], np.sqrt(row @ plain.cov_params() @ row), 1e-7)
+    else:
+        assert list(means) == ["estimate"]
+    with pytest.raises(lsq.UnavailableError, match="'firm', whose effects are absorbed"):
+        absorbed.means("firm")
+
+
+def plain_design(rows, frame):
+    both = pd.concat([rows, frame], ignore_index=True)
+    return both.lsq.design("y ~ g * x + z + C(firm) + C(many)")[1][: len(rows)]
+
+
+def test_instruments_and_curves(frame):
+    frame["d"] = frame["z"] + frame["w"] + frame["y"] / 5
+    fit = frame.lsq.fit("y ~ x + g | d ~ z + w")
+    close(fit.anova(typ=2).loc["d", "F"], fit.tvalues["d"] ** 2)
+    close(fit.fvalue, fit.test("x, g, d").fvalue)
+    close(fit.slopes("d").iloc[0], fit.table().loc["d"], 1e-8)
+    close(fit.pairs("g", adjust="none")["std_err"][:2], fit.bse.filter(like="g["))
+    with pytest.raises(lsq.UnavailableError, match="two-stage"):
+        fit.influence()
+    frame["y"] = 5 * frame["z"] / (2 + frame["z"]) + frame["x"] / 10
+    curve = frame.lsq.fit("y ~ a * z / (b + z)", start={"a": 4, "b": 1})
+    close(curve.means("z", at={"z": 3}), curve.estimate("a * 3 / (b + 3)"), 1e-7)
+    slope = " + ".join(f"a * b / (b + {z})^2 / 40" for z in frame["z"][:40])
+    curve = frame[:40].lsq.fit("y ~ a * z / (b + z)", start={"a": 4, "b": 1})
+    close(curve.slopes("z"), curve.estimate(slope), 1e-6)
+    with pytest.raises(lsq.UnavailableError, match="anova"):
+        curve.anova()
+
+
 def test_slopes():
     fit = data("carData", "Prestige").lsq.fit("prestige ~ type * income + education")
     as_in_r(fit.slopes("income", by="type"), "lines slopes")

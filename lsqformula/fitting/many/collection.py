@@ -84,7 +84,8 @@ class Collection:
     method: str | None = None  # how the fits depart from least squares
     has_errors: bool = True  # whether their standard errors have a formula
     validated: bool = False
-    cautions: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()  # to be warned of
+    notes: tuple[str, ...] = ()  # for the summary alone
     columns: tuple[str, ...] = ()  # those that the fits read
     known_rsquared: Array | None = None
     known: dict[int, Model | None] = field(default_factory=dict)  # None for a group with no fit
@@ -201,6 +202,8 @@ class Collection:
 
     def split(self, data: Any, what: str) -> dict[int, Any]:
         """A pandas frame's rows, by group."""
+        if data is None:
+            return {}
         data = pd.DataFrame(data) if isinstance(data, dict) else data
         if not isinstance(data, pd.DataFrame):
             raise OptionError(f"{what}= must be a pandas frame, with the keys of the groups.")

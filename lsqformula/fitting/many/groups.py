@@ -93,6 +93,10 @@ def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = Fa
         method=options.estimator.method,
         has_errors=not options.estimator.method or any(part.has_errors for part in parts),
         validated=options.cv is not None,
+        notes=tuple(
+            f"{len(members.failures):,} could not be fitted, such as {labels.index[at]}: {reason}"
+            for at, reason in list(members.failures.items())[:1]
+        ),
         columns=tuple(source.columns),
         known_rsquared=rsquared,
         members=members,

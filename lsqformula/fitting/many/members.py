@@ -6,7 +6,7 @@ import tempfile
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,7 @@ class Members:
     options: Options
     labels: Labels
     sizes: Array  # about how many rows each group has
+    failures: dict[int, str] = field(default_factory=dict)  # why some groups have no fit
 
     @cached_property
     def positions(self) -> dict[int, Array]:
@@ -55,7 +56,7 @@ class Members:
             source = source.take(self.positions[key])
         else:
             source = source.where(partial(_in_group, self.labels, key))
-        options = self.options if validated else replace(self.options, cv=None)
+        options = replace(self.options, groups=(), cv=self.options.cv if validated else None)
         return fit_rows(self.formula, self.options.rows(source, self.formula, vetted=True), options)
 
     def each(self, keys: Iterable[int], validated: bool) -> Iterator[tuple[int, Model]]:
@@ -70,9 +71,11 @@ class Members:
             if validated and self.options.cv is not None:
                 with suppress(DataError, OptionError):
                     model = self.fit(key)
-            with suppress(DataError):  # such as too few distinct values for a polynomial
+            try:
                 model = model or self.fit(key, validated=False)
-            if model is not None:
+            except DataError as error:  # such as too few distinct values for a polynomial
+                self.failures[key] = str(error)
+            else:
                 yield key, model
 
     def chunks(self, keys: Iterable[int]) -> Iterator[tuple["Members", list[int]]]:

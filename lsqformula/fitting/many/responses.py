@@ -15,6 +15,8 @@ from lsqformula.formula.bind import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
 from lsqformula.results.cautions import aliasing
+from lsqformula.results.forecast.forecast import correlation
+from lsqformula.results.forecast.history import is_timed
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.covariance import Covariance
@@ -75,6 +77,12 @@ class Responses(Collection):
 
     def models(self, chosen: Iterable[int], validated: bool = False) -> Iterator[tuple[int, Model]]:
         return ((at, self.model(at)) for at in chosen)
+
+    def saved(self) -> Collection:
+        models = [model for _, model in self.each()]
+        if is_timed(models[0]):  # a joint forecast will need this
+            correlation(models)
+        return super().saved()
 
     def rsquared(self) -> Array:
         return np.array([self.model(at).rsquared for at in range(len(self.index))])

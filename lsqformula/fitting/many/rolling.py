@@ -45,8 +45,6 @@ def rolling(
         raise OptionError("rolling takes a number for ridge=. Choose it beforehand with tune.")
     if term := penalised_term(formula):
         raise OptionError(f"rolling cannot use the term {term}. Use C(), or a spline with knots=.")
-    if formula.effects or formula.instruments:
-        raise OptionError("rolling does not take a formula with |. Write an effect as C(g).")
     learner = Learner([formula], rows, centre=False)
     design, rows = learner.design(formula, "dense"), learner.scan
     for name in (*(part.name for part in formula.stateful), *design.entangled):

@@ -15,14 +15,13 @@ from lsqformula.linalg.grouped import written_out
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import SLACK_OF_ROW, Rounding
 from lsqformula.parallel import cached_property
-from lsqformula.results.model import _CONSTANT as CONSTANT
-from lsqformula.results.model import _SPANNED as SPANNED
 from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import SAMPLE_ROWS, Problem
 
 # A row may miss a relation by this share of its terms, which is the relation's own error.
 _RELATION_ERROR = 1e-12
+SPANNED, CONSTANT = 1e-22, 1e-30
 
 
 def pooled_fit(problem: Problem, ridge: float) -> Estimate:
