@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -51,6 +52,18 @@ def single_threaded_blas() -> Iterator[None]:
                 _limiter.restore_original_limits()
 
 
+@contextmanager
+def _keeping_warning_filters() -> Iterator[None]:
+    """pandas swaps the filters inside some calls, and threads that overlap leave a copy behind."""
+    filters: Any = warnings.filters
+    before = list(filters)
+    try:
+        yield
+    finally:
+        if warnings.filters is not filters:
+            warnings.filters, filters[:] = filters, before
+
+
 def as_worker(task: Callable[[T], R], item: T) -> R:
     """Run a task that is already one of many, so it starts no threads of its own."""
     before = getattr(_local, "working", False)
@@ -77,7 +90,7 @@ def fold(
         for item in items:
             add(task(item))
         return total[0]
-    with single_threaded_blas():
+    with single_threaded_blas(), _keeping_warning_filters():
         pool = ThreadPoolExecutor(threads, "lsqformula")
         try:
             pending: deque[Future[R]] = deque()
