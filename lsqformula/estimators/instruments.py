@@ -13,15 +13,15 @@ import numpy as np
 import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import DataError, listing
-from lsqformula.estimators.least_squares import Estimator, estimate_of
+from lsqformula.estimators.least_squares import Estimator, LeastSquares, estimate_of
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
 from lsqformula.formula.expression import column_names
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
-from lsqformula.solving import sandwich
-from lsqformula.solving.covariance import COV_TYPES, Covariance, StandardErrors
+from lsqformula.solving import bootstrap, sandwich
+from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
@@ -63,7 +63,7 @@ class TwoStage(Estimator):
     instruments: tuple[str, ...]
 
     method = "two-stage least squares"
-    cov_types = COV_TYPES
+    cov_types = LeastSquares.cov_types
 
     @classmethod
     def of(cls, formula: Formula) -> "TwoStage":
@@ -155,10 +155,12 @@ class TwoStage(Estimator):
         return (note, spanned) if idle else (note,)
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
-        plain = Covariance.classical(estimate)
         assert isinstance(estimate, Instrumented) and estimate.second_stage is not None
         second = estimate.second_stage
-        return sandwich.robust(problem.with_design(second.design), second, asked, plain, estimate)
+        problem = problem.with_design(second.design)
+        if asked.kind == "bootstrap":
+            return bootstrap.refitted(self.fit, problem, estimate, asked)
+        return sandwich.robust(problem, second, asked, Covariance.classical(estimate), estimate)
 
 
 def _factor(problem: Problem, x: list[int], z: list[int], d: list[int]) -> _Stages:

@@ -29,6 +29,8 @@ class _FirstStage(LeastSquares):
     storage = "sparse"  # type: ignore[assignment]
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
+        if asked.kind == "bootstrap":
+            return super().covariance(problem, estimate, asked)
         return sandwich.robust(problem, estimate, asked, Covariance.classical(estimate), estimate)
 
 
@@ -82,4 +84,5 @@ def _nodes(coding: Coding) -> list[Node]:
         return [call("column", coding.node, pick) for pick in coding.picked] or [coding.node]
     if not coding.indicators:
         raise UnavailableError(f"first_stage needs the default contrasts for {coding.name}.")
-    return [call("equal", coding.node, level) for level in coding.levels[coding.picks].tolist()]
+    chosen = coding.levels[coding.picks].tolist()
+    return [call("labels.equal", coding.node, level) for level in chosen]

@@ -6,6 +6,7 @@ solved by conjugate gradients. Levels are numbered in one range, effect after ef
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations, pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from lsqformula import parallel
+from lsqformula.errors import DataError
 from lsqformula.linalg.conjugate import NotConverged, Operator, conjugate_gradients
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.schur import DIRECT_LEVELS, Schur, connected_sets
@@ -91,19 +93,27 @@ class Crossed:
         gives them to second order.
         """
         effects = np.empty(sums.shape, order="F")
-        precondition = self._preconditioner
+        iterate = partial(self._iterate, self._preconditioner)
 
         def unsolved(column: int) -> Array:
             means = sums[self._own, column] * self._inverse
             side = sums[self._rest, column] - np.concatenate([means @ link for link in self.links])
-            goal = _TOLERANCE * norms[column]
-            found = conjugate_gradients(self.schur.times, precondition, side, goal)
+            found = iterate(side, norms[column])
             effects[:, column] = self._complete(found, means)
             return side - self.schur.times(found)
 
         left = parallel.each(unsolved, range(len(norms)), serial=self._serial)
         products = sums.T @ effects + (np.array(left) @ effects[self._rest]).T
         return effects, (products + products.T) / 2
+
+    def _iterate(self, precondition: Operator, side: Array, norm: float) -> Array:
+        try:
+            return conjugate_gradients(self.schur.times, precondition, side, _TOLERANCE * norm)
+        except NotConverged as error:
+            raise DataError(
+                f"The absorbed effects are too weakly connected to solve for: {error}. Absorb "
+                "fewer or coarser effects, or use less extreme weights."
+            ) from None
 
     def _complete(self, others: Array, means: Array | float) -> Array:
         """All the effects, from the others' and the column's means at the largest's levels."""
@@ -162,8 +172,7 @@ class Crossed:
         On a new row they sum to zero only if the rows determine the sum of its effects.
         """
         effects, side, norm = self._random
-        found = conjugate_gradients(self.schur.times, self._preconditioner, side, _TOLERANCE * norm)
-        return self._complete(effects - found, 0.0)
+        return self._complete(effects - self._iterate(self._preconditioner, side, norm), 0.0)
 
     def normalise(self, effects: Array) -> Array:
         """The same sums, with every effect after the first at 0 on its first level.

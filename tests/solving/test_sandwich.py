@@ -1,0 +1,38 @@
+"""Robust variances that are only rounding, and Driscoll-Kraay errors against statsmodels."""
+
+import numpy as np
+import pytest
+from references import close, ols
+
+import lsqformula as lsq
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+@pytest.mark.parametrize(
+    "formula, options, lost",
+    [
+        ("y ~ h", {"cluster": "h"}, ["Intercept", "h[T.south]"]),
+        ("y ~ 0 + g", {"cluster": "g", "weights": "w"}, ["g[a]", "g[b]", "g[c]"]),
+        ("y ~ 0 + first + other + other:x", {"cov_type": "HC1"}, ["first"]),
+        ("I(2 * k) ~ k", {"cov_type": "HC0"}, ["Intercept", "k"]),
+    ],
+)
+def test_a_variance_that_is_only_rounding_is_nan(frame, formula, options, lost, offset):
+    data = frame.assign(first=frame.index == 0, other=frame.index > 0, y=frame["y"] + offset)
+    with pytest.warns(lsq.LsqWarning, match="zero but for rounding"):
+        fit = data.lsq.fit(formula, **options)
+    assert list(fit.theta.index[fit.pvalues.isna()]) == lost
+
+
+def test_a_small_variance_that_is_real_is_kept(frame):
+    data = frame.assign(y=np.where(frame["h"] == "north", 1e-6, 1) * frame["x"])
+    close(data.lsq.fit("y ~ 0 + h", cov_type="HC1").bse, ols("y ~ 0 + h", data, cov_type="HC1").bse)
+
+
+@pytest.mark.parametrize("absorbed", [500, 5])
+def test_driscoll_kraay(frame, absorbed, monkeypatch):
+    monkeypatch.setattr("lsqformula.formula.design.ABSORBED_LEVELS", absorbed)
+    formula, times = "y ~ x + C(many)", frame["firm"].to_numpy()
+    fit = frame.lsq.fit(formula, cov_type="DK", time="firm", maxlags=3)
+    settings = {"time": times, "maxlags": 3, "use_correction": "cluster"}
+    close(fit.bse, ols(formula, frame, cov_type="hac-groupsum", cov_kwds=settings).bse)
