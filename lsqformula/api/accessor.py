@@ -106,6 +106,7 @@ class Accessor:
         min_rows: int | None = None,
         half_life: Any = None,
         weights: Any = None,
+        ridge: float | None = None,
         **options: Unpack[RowKeywords],
     ) -> Fits:
         """Fit the window that ends at each row.
@@ -114,13 +115,13 @@ class Accessor:
         ----------
         formula : str
         window : int, str or None
-            A number of rows, a span such as "90D", or None for all rows so far.
+            A number of rows, a span such as "90D" or "6M", or None for all rows so far.
         min_rows : int, optional
             The fewest usable rows for a fit. By default one for each coefficient, and a window
             given in rows must also have reached its full length.
         half_life : float or str, optional
             The rows, or the span, over which a row's weight halves.
-        weights, time, panel, missing, context
+        weights, ridge, time, panel, missing, context
             As for `fit`.
 
         Returns
@@ -133,12 +134,15 @@ class Accessor:
         >>> returns.lsq.rolling("steady ~ market", 60, time="month").theta.dropna().shape
         (181, 2)
         """
-        given, allowed = {"weights": weights, **options}, ("weights", *_ROW_OPTIONS)
+        given = {"weights": weights, "ridge": ridge, **options}
+        allowed = ("weights", "ridge", *_ROW_OPTIONS)
         source, checked = Options.read(self._frame, given, allowed=allowed)
         bound = checked.bind(formula, source, calls.caller_scope(options))
         refuse_bars(bound, "rolling")
         rows = checked.rows(source, bound, windows=True)
-        return calls.with_cautions(rolling.rolling(bound, rows, window, min_rows, half_life))
+        return calls.with_cautions(
+            rolling.rolling(bound, rows, window, min_rows, half_life, checked)
+        )
 
     def ar(
         self,

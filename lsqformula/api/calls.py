@@ -12,7 +12,7 @@ from lsqformula.api.fits import Fits
 from lsqformula.errors import OptionError, warn
 from lsqformula.fitting import fit as fitting
 from lsqformula.fitting.many import groups, responses
-from lsqformula.fitting.many.results import Many
+from lsqformula.fitting.many.collection import Collection
 from lsqformula.fitting.options import FitKeywords, Keywords, Options, refuse_bars
 from lsqformula.fitting.search import listed, stepwise
 from lsqformula.formula.parse import parse
@@ -195,7 +195,7 @@ def fit_by(
     keys : str or list of str
         The columns whose values make a group.
     formula, data, cv, **options
-        As for `fit`. Each group's folds are in ``fits[key].cv``.
+        As for `fit`. `fits.cv` pools the groups' folds.
 
     Examples
     --------
@@ -206,11 +206,10 @@ def fit_by(
     if not checked.groups:
         raise OptionError("fit_by needs at least one key. Name the column that makes the groups.")
     bound = checked.bind(formula, source, caller_scope(options))
-    refuse_bars(bound, "fit_by")
     return with_cautions(groups.fit_by(bound, source, checked))
 
 
-def with_cautions(fits: Many) -> Fits:
+def with_cautions(fits: Collection) -> Fits:
     """The public face of many fits, after warning of what their user should know."""
     for caution in fits.cautions:
         warn(caution)

@@ -613,24 +613,6 @@ def warned(model: Model) -> Fit:
     return Fit(model)
 
 
-def load(path: str | os.PathLike[str], *, context: Mapping[str, Any] | None = None) -> Fit:
-    """Read a model that `Fit.save` wrote. No code in the file is ever run.
-
-    Parameters
-    ----------
-    path : str or path
-    context : dict, optional
-        Your own functions that the formula calls, by name.
-
-    Examples
-    --------
-    >>> fit.save("model.json")
-    >>> lsq.load("model.json").theta.equals(fit.theta)
-    True
-    """
-    return Fit(files.load(path, context or {}))
-
-
 def side_by_side(
     fits: Iterable[Fit] | Mapping[str, Fit],
     *,

@@ -241,9 +241,7 @@ class Options:
             return None
         distinct = windows or any(calls(node, _COUNTING) for node in nodes)
         farthest = max(map(reach, nodes), default=0)
-        return Timing(
-            time=self.time, panel=self.panel, step=self.step, reach=farthest, distinct=distinct
-        )
+        return Timing(self.time, self.panel, farthest, distinct, step=self.step, by=self.groups)
 
 
 _DEFAULTS = Options()

@@ -56,13 +56,6 @@ class Rounding(NamedTuple):
         norms = np.sqrt(gram.cross[0].diagonal()[: len(self.relative)])
         return self.relative * norms + self.absolute * norms[0]
 
-    def of_batch(self, columns: Array, shift: Array, weight: Array) -> tuple[float, Array]:
-        """Bounds on some columns' relative and other rounding, in systems shifted further."""
-        relative, shift = self.relative[columns], shift[: len(columns)]
-        size = np.maximum(shift.max(axis=1), -shift.min(axis=1))
-        absolute = (self.absolute[columns] + relative * size) * np.sqrt(weight.max())
-        return relative.max(initial=0.0), absolute
-
 
 class System(NamedTuple):
     """Which columns of a Gram are regressed on which."""

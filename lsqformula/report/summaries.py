@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.errors import UnavailableError
-from lsqformula.fitting.many.results import Many
+from lsqformula.fitting.many.collection import Collection
 from lsqformula.fitting.search.choice import Choice
 from lsqformula.formula.design import Design
 from lsqformula.linalg.precise import Array
@@ -202,16 +202,17 @@ def of_choice(choice: Choice) -> Summary:
     return Summary(f"{len(table):,} candidates, by {choice.scheme}", parts)
 
 
-def of_many(many: Many) -> Summary:
-    results, shown = many.rows, many.names[:_LONG_CATEGORY]
+def of_many(many: Collection) -> Summary:
+    results, shown = many.table, many.names[:_LONG_CATEGORY]
     values = np.vstack([results.rms, results.theta[: len(shown)]])
     frame = pd.DataFrame(values.T, many.index, ["rms", *shown])
     frame.insert(0, "nobs", results.nobs, allow_duplicates=True)
     parts: list[str | TextTable] = [_frame(frame, _corner(many.index, many.unit)), *many.cautions]
+    parts += many.notes
     if len(shown) < len(many.names):
         parts.append(f"{len(many.names) - len(shown):,} more coefficients are in .theta.")
     if many.validated:
-        parts.append("Each fit's folds and test error are in fits[key].cv.")
+        parts.append("Each fit's folds are in fits[key].cv.")
     if many.undetermined:
         parts.append(
             f"{many.undetermined:,} of them are too small or singular, and have NaN where nothing "

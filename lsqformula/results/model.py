@@ -19,7 +19,7 @@ from lsqformula.solving.problem import Problem
 
 # Shares of a sum of squares that only rounding leaves: of a constant that the columns span, and
 # of a response that never varies.
-_SPANNED, _CONSTANT = 1e-22, 1e-30
+SPANNED, CONSTANT = 1e-22, 1e-30
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,7 @@ class Model:
             unexplained = problem.solve(
                 self.estimate.regression.kept, np.zeros(1), absorb=False
             ).ssr[0]
-            return bool(unexplained <= _SPANNED * self.estimate.sums.weight)
+            return bool(unexplained <= SPANNED * self.estimate.sums.weight)
 
         known = design.intercept or design.absorbs_constant or "linearised" in self.estimate.details
         return known or bool(self.fact("has_constant", spans))
@@ -161,7 +161,7 @@ class Model:
     @property
     def rsquared(self) -> float:
         sums, total = self.estimate.sums, self.total_squares
-        return 1 - sums.ssr / total if total > _CONSTANT * sums.response else np.nan
+        return 1 - sums.ssr / total if total > CONSTANT * sums.response else np.nan
 
     def df_resid(self, what: str = "df_resid") -> float:
         self.require_covariance(what)

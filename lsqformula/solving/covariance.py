@@ -20,7 +20,7 @@ from lsqformula.solving.estimate import Estimate, Loadings
 COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "DK", "cluster")
 # A robust variance is only rounding if it is below these shares: of the terms that cancel in it,
 # of the classical variance, or of what errors as large as the response would give.
-_OF_TERMS, _OF_CLASSICAL, _OF_RESPONSE = 1e-13, 1e-18, 1e-30
+_OF_TERMS, _OF_CLASSICAL, OF_RESPONSE = 1e-13, 1e-18, 1e-30
 
 
 class StandardErrors(NamedTuple):
@@ -92,7 +92,7 @@ class Covariance:
         plain = unit_meat(estimate).variances(loadings, levels)
         sums, inner = estimate.sums, self.meat.inner
         terms = np.abs(loadings) @ np.sqrt(np.abs(inner if inner.ndim == 1 else inner.diagonal()))
-        rounding = _OF_CLASSICAL * sums.ssr + _OF_RESPONSE * sums.response
+        rounding = _OF_CLASSICAL * sums.ssr + OF_RESPONSE * sums.response
         undefined = (total <= _OF_TERMS * terms**2 + plain * rounding / sums.rows) & (plain > 0)
         if self.unknown is not None:
             undefined |= self.unknown.variances(loadings, levels) > 1e-12 * plain

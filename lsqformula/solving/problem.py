@@ -17,7 +17,7 @@ from lsqformula.formula.fill import Filler
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import refinement
 from lsqformula.linalg.absorb import Absorber
-from lsqformula.linalg.block import Block, Combination, Shape, Sparse
+from lsqformula.linalg.block import Block, Combination, Matrix, Shape, Sparse
 from lsqformula.linalg.gram import Basis, Gram
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression, Rounding, System, solve
@@ -119,6 +119,12 @@ class Problem:
         if not np.isfinite(gram.cross.diagonal(axis1=1, axis2=2)).all():
             raise faults.blame(self.design, self.rows)
         return gram
+
+    @property
+    def by_key(self) -> Matrix:
+        """These rows as a matrix whose blocks carry their keys."""
+        assert self.keys is not None
+        return _ByKey(self, self.keys, self.shape._replace(keys=self.keys.count))
 
     @cached_property
     def keyed(self) -> Gram:
