@@ -44,7 +44,7 @@ class Quantile(Estimator):
     def fit(self, problem: Problem) -> Estimate:
         regression = problem.solve().target(0)
         frame = frame_of(problem, regression)
-        theta = least_kinked(problem, frame, [Kink(0.0, self.q - 1, self.q)])
+        theta = least_kinked(problem, frame, _kinks(self.q))
         return estimate_of(problem, regression.with_residual(frame.moved(theta)))
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
@@ -57,10 +57,8 @@ class Quantile(Estimator):
         regression, q = estimate.regression, self.q
         frame = frame_of(problem, regression)._replace(residual=regression.residual)
         half, here = _bandwidth(q, estimate.sums.rows), np.zeros(len(frame.axes))
-        below, above = (
-            least_kinked(problem, frame, [Kink(0.0, p - 1, p)], start=here)
-            for p in (q - half, q + half)
-        )
+        below = least_kinked(problem, frame, _kinks(q - half), start=here)
+        above = least_kinked(problem, frame, _kinks(q + half), start=-below)
         task = partial(_sandwich, frame, above - below)
         bread, filling = problem.reduce(task, operator.add, 2 * len(here))
         values, vectors = np.linalg.eigh(2 * half * bread)
@@ -87,6 +85,10 @@ class Absolute(Quantile):
 
     def loss(self, residuals: Array) -> Array:
         return np.abs(residuals)
+
+
+def _kinks(q: float) -> list[Kink]:
+    return [Kink(0.0, q - 1, q)]
 
 
 def _bandwidth(q: float, rows: int) -> float:

@@ -116,6 +116,8 @@ _SYNONYMS = {"true_divide": "divide", "pow": "power", "float_power": "power", "a
 _SYNONYMS |= {"fabs": "absolute", "asin": "arcsin", "acos": "arccos", "atan": "arctan"}
 _PARTIALS |= {synonym: _PARTIALS[name] for synonym, name in _SYNONYMS.items()}
 _CORNERS = {"absolute", "abs", "fabs", "maximum", "minimum", "clip", "hinge"}
+# Functions whose slope is finite wherever their value is.
+_TAME = {"parameter", "add", "subtract", "multiply", "negative", "square", "exp", "sin", "cos"}
 # Functions that are flat wherever they do not jump.
 _STEPS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "sign", "round"}
 _STEPS |= {"floor", "ceil", "trunc", "rint", "floor_divide"}
@@ -155,7 +157,8 @@ def _limit(term: Node) -> Node:
     That arises where a curve is finite but has levelled off, as `x^b` has at x = 0, or a logistic
     curve where its exponential overflows.
     """
-    return call("levelled", term) if isinstance(term, Call) else term
+    parts = (part for part in walk(term) if isinstance(part, Call))
+    return term if all(part.function in _TAME for part in parts) else call("levelled", term)
 
 
 def _nudged(node: Node, name: str, step: float) -> Node:

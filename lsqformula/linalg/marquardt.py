@@ -18,6 +18,8 @@ _MOST_STEPS = 2_000
 # The distance to the linear model's optimum, in standard errors, at which the search ends, and
 # the distance that will do when rounding hides any further gain.
 _CONVERGED, _CLOSE = 1e-7, 1e-3
+# A step of this share of a parameter is past the digits that anyone reads.
+_SETTLED = 1e-8
 # The share of the predicted gain that a step needs to be taken, to keep and to widen the region.
 _ACCEPTED, _POOR, _GOOD = 1e-4, 0.25, 0.75
 # The length of a second step, as a share of the first.
@@ -116,7 +118,7 @@ def _descend(linearise: Linearise, theta: Array, tangent: Tangent, bounds: Bound
 
     for _ in range(_MOST_STEPS):
         theta, tangent = model.theta, model.tangent
-        if model.distance <= _CONVERGED * tangent.sigma + model.noise:
+        if model.is_optimal:
             return Search(theta, tangent, model.remaining, True)
         point, length = model.within(radius)
         predicted, blur = tangent.gain(point - theta), 8 * model.noise * np.sqrt(tangent.ssr)
@@ -156,6 +158,12 @@ class _Model:
         self.remaining = self._damped(0.0) - theta
         self.distance = float(np.linalg.norm(tangent.factor @ self.remaining))
         self.noise = EPS * (tangent.size + tangent.norms @ np.abs(theta))
+
+    @property
+    def is_optimal(self) -> bool:
+        # With many rows a standard error is so small that θ has all its useful digits sooner.
+        settled = (np.abs(self.remaining) <= _SETTLED * np.abs(self.theta)).all()
+        return self.distance <= (_CLOSE if settled else _CONVERGED) * self.tangent.sigma + self.noise
 
     def _curvatures(self, damping: float) -> Array:
         return np.where(self.squares > 0, self.squares, EPS) + damping

@@ -163,7 +163,7 @@ class _Sampler:
         shares += 1.0  # so that a row of zeros has a chance too
         shares *= weights
         # Seeded by the block itself, so that the order in which threads work does not matter.
-        lots = np.random.default_rng(values[-1, :4].view(np.uint64)).random(len(weights))
+        lots = np.random.default_rng(values[-1, :4].view(np.uint64)).random(len(weights), np.float32)
         residuals, samples = values[-1].copy(), []
         for kink in self.kinks:
             np.subtract(residuals, kink.at, out=values[-1])
@@ -179,13 +179,13 @@ class _Sampler:
         leverage = np.bincount(strata, shares, _STRATA)
         leverage[0] = np.inf  # ties are summed instead
         at = np.flatnonzero(lots * leverage.take(strata) < self.kept * shares)
-        sides = sides * weights
+        sides = sides.astype(float) * weights
         ties = np.vstack([values[:, tied] * weights[tied], weights[tied]])
         keys = (1 << np.arange(_PLANES)[::-1]) @ (self.planes @ ties[:-2] > 0)
         return _Sample(
             len(weights),
             leverage,
-            np.vstack([values @ sides.T, sides.sum(axis=1)]),
+            np.array([np.append(values @ side, side.sum()) for side in sides]).T,
             np.vstack([values.take(at, axis=1), weights[at]]),
             strata[at],
             shares[at],
@@ -206,6 +206,8 @@ class _Sampler:
 
     def _summed(self, ties: Array, keys: Array, dropped: int) -> tuple[Array, Array, int]:
         """Sum rows of equal keys, ignoring the last planes until few enough keys are left."""
+        if len(keys) < 2:
+            return ties, keys, dropped
         distinct = np.unique(keys)
         while np.count_nonzero(np.diff(distinct >> dropped)) >= _FULL_STRATA * self.kept:
             dropped += 1
