@@ -14,6 +14,8 @@ import numpy as np
 from lsqformula.linalg.precise import Array
 
 PARTS = ("ar", "ma", "sar", "sma")
+# An effect that has shrunk to this share is gone.
+_FORGOTTEN = 1e-13
 
 
 class Orders(NamedTuple):
@@ -39,6 +41,11 @@ class Orders(NamedTuple):
         """How many values at the start of a series have no innovation."""
         return self.p + self.d + (self.P + self.D) * self.period
 
+    @property
+    def depth(self) -> int:
+        """A bound on the longest lag of any polynomial."""
+        return self.given + self.q + self.Q * self.period
+
     def split(self, coefficients: Array) -> list[Array]:
         return np.split(coefficients, np.cumsum(self.counts)[:-1])
 
@@ -60,8 +67,7 @@ def _filter(top: Array, bottom: Array, values: Array) -> Array:
     """top(B) / bottom(B) along the last axis, starting from rest."""
     from scipy.signal import lfilter  # slow to import
 
-    # With a trivial denominator `lfilter` would loop over the series in Python.
-    filtered: Array = lfilter(top, bottom if len(bottom) > 1 else [1.0, 0.0], values)
+    filtered: Array = values if len(top) == len(bottom) == 1 else lfilter(top, bottom, values)
     return filtered
 
 
@@ -75,7 +81,7 @@ def _apply(polynomial: Array, values: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Process:
-    """Orders with their coefficients. Series lie along the last axis of any array."""
+    """Orders with their coefficients. Time runs along the last axis of any array."""
 
     orders: Orders
     coefficients: Array
@@ -102,21 +108,31 @@ class Process:
         stationary = _apply(reduce(np.convolve, self.factors[::2]), differences)
         return _filter(np.ones(1), self.moving_average, stationary)
 
-    def slopes(self, differences: Array, innovations: Array, out: Array) -> None:
-        """Put the derivative of the one-step predictions by each coefficient in `out`."""
-        (ar, ma, sar, sma), size = self.factors, innovations.shape[-1]
-        periods, rows = (1, 1, self.orders.period, self.orders.period), iter(out)
-        for part, count, period in zip(PARTS, self.orders.counts, periods):
+    def slopes(self, differences: Array, innovations: Array) -> list[Array]:
+        """The derivative of one series' predictions by each coefficient."""
+        (ar, ma, sar, sma), season, found = self.factors, self.orders.period, []
+        for part, count, period in zip(PARTS, self.orders.counts, (1, 1, season, season)):
             lags = range(period, (count + 1) * period, period)
             if count and part in ("ma", "sma"):
                 filtered = _filter(np.ones(1), ma if part == "ma" else sma, innovations)
-                for lag, row in zip(lags, rows):
-                    row[..., :lag], row[..., lag:] = 0.0, filtered[..., : max(size - lag, 0)]
+                found += [np.append(np.zeros(lag), filtered)[: len(filtered)] for lag in lags]
             elif count:
                 rest = _apply(sar if part == "ar" else ar, differences)
-                for lag, row in zip(lags, rows):
-                    lagged = rest[..., lags[-1] - lag : -lag]
-                    row[:] = _filter(np.ones(1), self.moving_average, lagged)
+                lagged = (rest[lags[-1] - lag : -lag] for lag in lags)
+                found += [_filter(np.ones(1), self.moving_average, values) for values in lagged]
+        return found
+
+    @property
+    def memory(self) -> int:
+        """The steps after which the filter has forgotten how it started."""
+        steps = 0.0
+        for average, period in zip(
+            self.orders.split(self.coefficients)[1::2], (1, self.orders.period)
+        ):
+            if average.any():
+                decay = np.abs(np.roots(np.append(1.0, average))).max()
+                steps += period * np.log(_FORGOTTEN) / np.log(decay)
+        return int(np.ceil(steps))
 
     def impulse(self, steps: int) -> Array:
         """ψ: what an innovation of 1 adds to the series, in its own step and the later ones."""

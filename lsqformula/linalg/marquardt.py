@@ -77,14 +77,21 @@ Linearise = Callable[[Array], Tangent | None]  # None where the curve does not e
 
 
 def least_squares(
-    linearise: Linearise, start: Array, first: Tangent, bounds: Bounds, kinked: Sequence[int] = ()
+    linearise: Linearise,
+    start: Array,
+    first: Tangent,
+    bounds: Bounds,
+    kinked: Sequence[int] = (),
+    radius: float = 0.0,
 ) -> Search:
     """Descend from a start within the bounds, whose tangent is `first`.
+
+    A `radius` limits the first step's effect on the fitted values, which is otherwise the start's.
 
     The squares may have corners along the `kinked` parameters, as where a knot meets a row. A
     minimum in a corner stalls the search, so the other parameters are then fitted with those held.
     """
-    search = _descend(linearise, start, first, bounds)
+    search = _descend(linearise, start, first, bounds, radius)
     subsets = (held for size in range(len(kinked)) for held in combinations(kinked, size + 1))
     trials = list(islice(subsets, _MOST_KINK_TRIALS - 1)) + [tuple(kinked)] * bool(kinked)
     for _ in range(_MOST_KINK_TRIALS):
@@ -103,11 +110,13 @@ def least_squares(
     return search
 
 
-def _descend(linearise: Linearise, theta: Array, tangent: Tangent, bounds: Bounds) -> Search:
+def _descend(
+    linearise: Linearise, theta: Array, tangent: Tangent, bounds: Bounds, radius: float = 0.0
+) -> Search:
     # Steps are measured by the largest effect that each parameter has had, which removes its units.
     scale = tangent.norms
     scale[scale == 0] = 1.0
-    radius = float(np.linalg.norm(scale * theta)) or np.sqrt(tangent.ssr)
+    radius = radius or float(np.linalg.norm(scale * theta)) or np.sqrt(tangent.ssr)
     model = _Model(theta, tangent, scale, bounds)
 
     def visit(point: Array) -> _Model | None:
@@ -163,7 +172,9 @@ class _Model:
     def is_optimal(self) -> bool:
         # With many rows a standard error is so small that θ has all its useful digits sooner.
         settled = (np.abs(self.remaining) <= _SETTLED * np.abs(self.theta)).all()
-        return self.distance <= (_CLOSE if settled else _CONVERGED) * self.tangent.sigma + self.noise
+        return (
+            self.distance <= (_CLOSE if settled else _CONVERGED) * self.tangent.sigma + self.noise
+        )
 
     def _curvatures(self, damping: float) -> Array:
         return np.where(self.squares > 0, self.squares, EPS) + damping

@@ -29,7 +29,7 @@ def test_ridge_equals_scikit_learn(frame, right, weights):
 
 
 @pytest.mark.parametrize(
-    "options", [{"ridge": 1}, {"constraints": "x >= 3"}, {"loss": "absolute"}], ids=str
+    "options", [{"ridge": 1}, {"constraints": "x >= 3"}, {"loss": "max"}], ids=str
 )
 def test_statistics_without_a_formula_say_so(frame, options):
     fit = frame.lsq.fit(FORMULA, **options)
@@ -62,6 +62,19 @@ def test_statistics_without_a_formula_say_so(frame, options):
     close(fit.rsquared, 1 - (fit.resid**2).sum() / (frame["y"].var() * 399))
     with pytest.raises(lsq.OptionError, match="no valid formula"):
         frame.lsq.fit(FORMULA, cov_type="HC1", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"cov_type": "HC3"}, {"cluster": "firm"}], ids=str)
+def test_equalities_give_the_errors_of_the_model_that_they_leave(frame, options):
+    texts = ["x + z = 1", "g[T.b] = 0.5", "2*x + 2*z = 2"]
+    fit = frame.lsq.fit(FORMULA, constraints=texts, weights="w", **options)
+    frame = frame.assign(rest=frame["z"] + 0.5 * (frame["g"] == "b"), c=frame["g"] == "c")
+    small = frame.lsq.fit("y ~ I(x - z) + c + offset(rest)", weights="w", **options)
+    a, b, c = small.bse
+    close(fit.bse, [a, b, b, 0, c])
+    close([fit.sigma, fit.aic, fit.df_resid], [small.sigma, small.aic, 397])
+    close(fit.predict(frame, interval="confidence"), small.predict(frame, interval="confidence"))
+    assert fit.pvalues.isna().tolist() == [False, False, False, True, False]
 
 
 def test_bounds_equal_scipy(frame):
@@ -215,6 +228,7 @@ def test_robust_losses_do_not_depend_on_how_far_an_outlier_lies(frame, loss, out
     close(frame.lsq.fit("y ~ x + z", loss=loss).theta, expected, 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The standard errors of")
 @pytest.mark.parametrize("loss", ["absolute", "huber"])
 def test_robust_losses_when_most_responses_are_zero(frame, loss):
     frame["y"] = frame["k"].where(frame.index % 5 == 0, 0)
