@@ -11,11 +11,18 @@ from typing import Any
 import numpy as np
 
 from lsqformula import limits
-from lsqformula.errors import DataError, FormulaError, OptionError, listing
+from lsqformula.errors import (
+    DataError,
+    FormulaError,
+    OptionError,
+    check_limit,
+    listing,
+    whole_number,
+)
 from lsqformula.estimators import tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
-from lsqformula.formula import derivatives
 from lsqformula.formula.bind import Schema
+from lsqformula.formula.derivatives import combination
 from lsqformula.formula.design import Design
 from lsqformula.formula.expression import Call, Named, Node, call, column_names, inputs, reach
 from lsqformula.formula.formula import Formula
@@ -40,7 +47,7 @@ _REPEATING = 1e-12
 _FIRST_STEP = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Arima(Estimator):
     """Minimises the squared innovations, over the regression's coefficients and the process's."""
 
@@ -57,6 +64,24 @@ class Arima(Estimator):
                 "standard errors, use cov_type=."
             )
         return errors
+
+    @classmethod
+    def of(cls, p: Any, d: Any, q: Any, seasonal: Any) -> "Arima":
+        """From the caller's orders."""
+        given = [p, d, q]
+        if seasonal is not None:
+            if not (isinstance(seasonal, tuple | list) and len(seasonal) == 4):
+                raise OptionError(
+                    f"seasonal= is (P, D, Q, period), as in (0, 1, 1, 12), not {seasonal!r}."
+                )
+            given += seasonal
+        least = 0, 0, 0, 0, 0, 0, 2
+        orders = Orders(*map(whole_number, given, Orders._fields, least))
+        check_limit(
+            max(orders[:-1]), limits.DEGREE, "An order is {}", "For a long lag, use seasonal=."
+        )
+        check_limit(orders.depth, limits.LOOKBACK, "The longest lag is {}", "Use a shorter period.")
+        return cls(orders)
 
     def __repr__(self) -> str:
         plain, seasonal = self.orders[:3], self.orders[3:]
@@ -235,19 +260,14 @@ class _Series:
         def expected(node: Node, **more: int) -> Node:
             return filters.expected(call("add", node, self.complete), process, **more)
 
-        def combined(weights: Array, nodes: list[Node]) -> Node:
-            return derivatives.total(
-                [call("multiply", *pair) for pair in zip(weights.tolist(), nodes)]
-            )
-
-        errors = call("subtract", self.target, combined(beta, self.columns))
+        errors = call("subtract", self.target, combination(beta.tolist(), self.columns))
         slopes = [expected(errors, by=k) for k in range(len(process.coefficients))]
         longest = max(run.stop - run.start for run in self.runs)
         memory = min(self.orders.depth + min(process.memory, 2 * longest), limits.LOOKBACK)
         rest = call(
             "subtract",
             expected(self.target, memory=max(memory, 1)),
-            combined(process.coefficients, slopes),
+            combination(process.coefficients.tolist(), slopes),
         )
         columns = [call("subtract", x, expected(x)) for x in self.columns]
         offsets = *self.offsets, Named("the ARIMA errors", rest)

@@ -14,11 +14,10 @@ from lsqformula.errors import DataError, FormulaError, LsqError, OptionError, li
 from lsqformula.estimators import constrained, tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.formula import derivatives, hypotheses
-from lsqformula.formula.bind import Schema, plan_curve
+from lsqformula.formula.bind import Formula, Schema, plan_curve
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
-from lsqformula.formula.expression import Named, Node, call, term_of, walk
-from lsqformula.formula.formula import Formula
+from lsqformula.formula.expression import Named, Node, term_of, walk
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
 from lsqformula.linalg.marquardt import Tangent
@@ -175,8 +174,10 @@ class _Curve:
     def estimate(self, theta: Array) -> Estimate:
         """The linear model at a point that the search has visited."""
         curve, slopes = self._trees(theta)
-        parts = [call("multiply", -value, s) for value, s in zip(theta.tolist(), slopes.values())]
-        offsets = curve, Named("its tangent", derivatives.total(parts))
+        offsets = (
+            curve,
+            Named("its tangent", derivatives.combination((-theta).tolist(), slopes.values())),
+        )
         regression, sums = self._solved[theta.tobytes()]
         linear = tangent.problem_of(self.problem, slopes, offsets)
         return tangent.estimate_of(linear, regression, theta, sums)

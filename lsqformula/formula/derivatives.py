@@ -5,7 +5,7 @@ rule, and a central difference across any other call, such as one of the caller'
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from lsqformula.formula.expression import (
     Const,
     Node,
     call,
+    folded,
     walk,
     with_children,
 )
@@ -42,7 +43,7 @@ def at(node: Node, values: Mapping[str, float]) -> Node:
     """The tree with other values for its parameters."""
     if name := parameter_name(node):
         return call("parameter", name, float(values[name]))
-    return with_children(node, lambda child: at(child, values))
+    return folded(with_children(node, lambda child: at(child, values)))
 
 
 def _times(a: Any, b: Any) -> Node:
@@ -141,14 +142,18 @@ def _derivative(node: Node, name: str, step: float) -> Node:
     inner = (_derivative(arg, name, step) for arg in node.args)
     pairs = zip(_PARTIALS[node.function](node, *node.args), inner)
     terms = [_times(outer, slope) for outer, slope in pairs if slope != ZERO]
-    return terms[0] if len(terms) == 1 else total([_limit(term) for term in terms])
+    return terms[0] if len(terms) == 1 else _total([_limit(term) for term in terms])
 
 
-def total(terms: Sequence[Node]) -> Node:
+def combination(weights: Sequence[float], nodes: Iterable[Node]) -> Node:
+    return _total([folded(call("multiply", *pair)) for pair in zip(weights, nodes)])
+
+
+def _total(terms: Sequence[Node]) -> Node:
     """A sum, as a balanced tree so that many terms nest only a little."""
     if len(terms) < 2:
         return terms[0] if terms else ZERO
-    return call("add", total(terms[: len(terms) // 2]), total(terms[len(terms) // 2 :]))
+    return call("add", _total(terms[: len(terms) // 2]), _total(terms[len(terms) // 2 :]))
 
 
 def _limit(term: Node) -> Node:

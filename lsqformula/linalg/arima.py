@@ -67,7 +67,8 @@ def _filter(top: Array, bottom: Array, values: Array) -> Array:
     """top(B) / bottom(B) along the last axis, starting from rest."""
     from scipy.signal import lfilter  # slow to import
 
-    filtered: Array = values if len(top) == len(bottom) == 1 else lfilter(top, bottom, values)
+    trivial = len(top) == len(bottom) == 1 or not values.size
+    filtered: Array = values if trivial else lfilter(top, bottom, values)
     return filtered
 
 
@@ -138,15 +139,36 @@ class Process:
         """ψ: what an innovation of 1 adds to the series, in its own step and the later ones."""
         return _filter(self.moving_average, self.autoregression, np.eye(1, steps)[0])
 
+    def latest(self, innovations: Array, counts: Array, backcast: bool) -> Array:
+        """The innovations that still act after each of some counts of one series' innovations.
+
+        `backcast` estimates those before the start from the series so far, in place of taking them
+        as zero. In a short series with a long memory that improves all the later ones.
+        """
+        average = self.moving_average
+        order = len(average) - 1
+        places = counts[:, None] + np.arange(order)
+        found = np.append(np.zeros(order), innovations)[places]
+        early = np.flatnonzero(counts <= self.memory + order)
+        if not (backcast and order and len(early)):
+            return found
+        # What each innovation before the start adds to itself and to the later ones.
+        effects = np.eye(order, order + max(counts[early].max(), 1))
+        effects[:, order:] = -_filter(np.ones(1), average, _apply(average, effects))
+        cross, pull, done = np.eye(order), np.zeros(order), 0
+        for i in early[np.argsort(counts[early])]:
+            new = effects[:, order + done : order + counts[i]]
+            cross, pull = cross + new @ new.T, pull + new @ innovations[done : counts[i]]
+            found[i] -= np.linalg.solve(cross, pull) @ effects[:, places[i]]
+            done = counts[i]
+        return found
+
     def ahead(self, errors: Array, innovations: Array, steps: int) -> Array:
-        """The expected path of series that end with these errors and innovations."""
-        autoregression, pushes = self.autoregression, []
-        for polynomial, past in ((self.moving_average, innovations), (autoregression, errors)):
-            order = len(polynomial) - 1
-            recent = past[..., max(past.shape[-1] - order, 0) :]
-            padding = [(0, 0)] * (past.ndim - 1) + [(order - recent.shape[-1], steps)]
-            pushes.append(_apply(polynomial, np.pad(recent, padding)))
-        return _filter(np.ones(1), autoregression, pushes[0] - pushes[1])
+        """The expected paths after the last `given` errors and the `latest` innovations."""
+        future = (0, 0), (0, steps)
+        pushes = _apply(self.moving_average, np.pad(innovations, future))
+        pushes -= _apply(self.autoregression, np.pad(errors, future))
+        return _filter(np.ones(1), self.autoregression, pushes)
 
 
 def from_reflections(reflections: Array) -> tuple[Array, Array]:

@@ -163,7 +163,9 @@ class _Sampler:
         shares += 1.0  # so that a row of zeros has a chance too
         shares *= weights
         # Seeded by the block itself, so that the order in which threads work does not matter.
-        lots = np.random.default_rng(values[-1, :4].view(np.uint64)).random(len(weights), np.float32)
+        lots = np.random.default_rng(values[-1, :4].view(np.uint64)).random(
+            len(weights), np.float32
+        )
         residuals, samples = values[-1].copy(), []
         for kink in self.kinks:
             np.subtract(residuals, kink.at, out=values[-1])

@@ -55,7 +55,11 @@ class _Units:
                 f"cov_type='bootstrap' cannot take {absorbed.term}, which has so many levels that "
                 "they are absorbed. Use cov_type='HC1', or cluster= alone."
             )
-        if len(asked.cluster) > 1:
+        if problem.design.effects:
+            raise OptionError(
+                "cov_type='bootstrap' cannot take absorbed effects. Use cluster= alone."
+            )
+        if len(asked.ways) > 1:
             raise OptionError(
                 "cov_type='bootstrap' resamples one kind of cluster. Name one column."
             )
@@ -152,7 +156,9 @@ def _spread(
     draws: list[Draw], estimate: Estimate, units: _Units, asked: StandardErrors
 ) -> Covariance:
     plain = Covariance.classical(estimate)
-    kind = f"bootstrap, {len(draws)} resamples" + "".join(f" of {name}" for name in asked.cluster)
+    kind = f"bootstrap, {len(draws)} resamples" + "".join(
+        f" of {'^'.join(way)}" for way in asked.ways
+    )
     df = plain.df if units.clusters is None else units.clusters.count - 1
     if len(draws) < (1 - _MOST_LOST) * RESAMPLES or df < 1:
         reason = "there is too little to resample" if df < 1 else "too many resamples have no fit"

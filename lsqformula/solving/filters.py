@@ -23,6 +23,7 @@ from lsqformula.formula.expression import (
     ONE,
     ZERO,
     Call,
+    Const,
     Node,
     call,
     column_names,
@@ -74,7 +75,7 @@ def _expected(table: Table, node: Call) -> Array:
     orders, coefficients, by = map(plain, node.args[2:])
     process = Process(Orders(*orders), np.array(coefficients, float))
     earlier, given = table.rows().evaluate(node.args[0]), process.orders.given
-    values = np.full(table.size, np.nan if given else 0.0)
+    values = np.full(table.size, np.nan)
     for run in runs(table, ~np.isnan(earlier)):
         # The last value plays no part in its own prediction, and may not be known.
         series = np.append(earlier[run], 0.0)
@@ -85,7 +86,6 @@ def _expected(table: Table, node: Call) -> Array:
         found = (
             series[given:] - innovations if by < 0 else process.slopes(differences, innovations)[by]
         )
-        found = found[not given :]  # the row before the run has nothing earlier
         values[run.stop - len(found) : run.stop] = found
     return values
 
@@ -111,7 +111,7 @@ def columns_of(design: Design) -> list[Node]:
     columns: list[Node] = [ONE] * design.intercept
     for piece in design.pieces:
         for parts in product(*map(_columns, piece.codings[::-1])):
-            factors = [*parts, *[piece.scale] * (piece.scale != 1)]
+            factors = [*parts, *[Const(piece.scale)] * (piece.scale != 1)]
             columns.append(reduce(lambda a, b: call("multiply", a, b), factors))
     return columns
 

@@ -28,7 +28,7 @@ series <- function(y, order, seasonal = c(0, 0, 0), xreg = NULL, future = NULL) 
   fit <- arima(y, order, seasonal, xreg, method = "CSS", optim.control = control)
   ahead <- predict(fit, 12, future)
   list(
-    theta = as.list(coef(fit)), bse = as.list(sqrt(diag(fit$var.coef))), mse = fit$sigma2,
+    theta = as.list(coef(fit)), mse = fit$sigma2,
     resid = tail(c(resid(fit)), 5), forecast = c(ahead$pred), spread = c(ahead$se)
   )
 }
