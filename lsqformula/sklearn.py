@@ -83,7 +83,7 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         """Fit on a frame. Without `y`, the frame holds the response."""
         frame, given = _frame(X), self.get_params(deep=False)
         options = {name: value for name, value in given.items() if value is not None}
-        formula = options.pop("formula")
+        formula = parser.as_text(options.pop("formula"))
         del options["unseen"]
         self.n_features_in_ = frame.shape[1]
         self.feature_names_in_ = np.array(list(map(str, frame.columns)), object)
@@ -106,6 +106,7 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         _validation.check_is_fitted(self, "fit_")
         design, theta, slopes = self.fit_._model.estimate.design, self.fit_.theta, {}
         others = [offset.name for offset in design.offsets] + ["errors="] * bool(self.errors)
+        others += [f"| {effect.name}" for effect in design.effects]
         for piece in design.pieces:
             coding, *further = piece.codings
             column = coding.node.name if isinstance(coding.node, Column) else ""

@@ -5,7 +5,8 @@ import pytest
 from references import close
 from sklearn.base import clone
 from sklearn.feature_selection import SelectFromModel
-from sklearn.model_selection import GroupKFold, cross_val_predict
+from sklearn.linear_model import Lasso
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_predict
 
 import lsqformula as lsq
 from lsqformula.fitting.options import FitKeywords
@@ -22,7 +23,7 @@ def test_coef_has_an_entry_for_each_column_in_the_frames_order(frame, formula):
     close(X.to_numpy() @ model.coef_ + model.intercept_, model.predict(X))
 
 
-@pytest.mark.parametrize("term", ["g", "C(k)", "x:z", "log(z)", "offset(w)"])
+@pytest.mark.parametrize("term", ["g", "C(k)", "x:z", "log(z)", "offset(w)", "z | g"])
 def test_there_is_no_coef_where_it_would_mislead(frame, term):
     model = FormulaRegressor(f"y ~ x + {term}")
     assert not hasattr(model, "coef_")
@@ -41,6 +42,13 @@ def test_a_fold_with_an_unseen_level_is_scored(frame):
     close(predicted, frame.lsq.fit("y ~ x + g", cv="g").cv.predictions)
     with pytest.raises(lsq.DataError, match="did not see"):
         clone(model).set_params(unseen="raise").fit(frame, frame["y"]).predict(frame.assign(g="d"))
+
+
+def test_a_grid_of_lasso_weights_is_that_of_scikit_learn(frame):
+    X, y = frame[NUMBERS], frame["y"]
+    search = GridSearchCV(FormulaRegressor(standardize=False), {"lasso": [20, 400]}).fit(X, y)
+    expected = Lasso(alpha=20 / (2 * len(X)), tol=1e-14).fit(X, y)
+    close(search.best_estimator_.coef_, expected.coef_, 1e-8)
 
 
 def test_a_nonlinear_formula(frame):

@@ -20,6 +20,7 @@ from lsqformula.formula.expression import (
     walk,
 )
 from lsqformula.formula.terms import COUNTERS
+from lsqformula.linalg.absorb import CrossedAbsorber
 from lsqformula.linalg.solve import Regression
 from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation
@@ -45,6 +46,7 @@ def design(found: Design) -> None:
     check(found.storage != "absorbed", "it does not say what is absorbed")
     check(found.absorbed is None or found.absorbed.is_category, "it absorbs no category")
     check(all(piece.codings for piece in found.pieces), "a term has no factors")
+    check(all(coding.indicators for coding in found.effects), "an effect has no levels")
     for coding in found.categories:
         levels: Any = coding.levels
         # `is_unique` would turn a million Arrow strings into Python's.
@@ -96,6 +98,8 @@ def regression(found: Regression, columns: int, levels: int) -> None:
     _shape(found.slack, aliased)
     if levels or found.absorber is not None:
         _shape(found.absorber and found.absorber.weights, levels)
+    if isinstance(found.absorber, CrossedAbsorber):
+        _shape(found.absorber.kept_null, levels)
     if found.low is not None:
         _shape(found.low, columns, 1)
 
@@ -124,7 +128,8 @@ def model(found: Model) -> None:
     estimate, covariance = found.estimate, found.covariance
     check(estimate.sums.rows > 0 and estimate.sums.weight > 0, "it has no rows")
     for meat in filter(None, (covariance.meat, covariance.unknown) if covariance else ()):
-        _meat(meat, estimate.coordinates, estimate.design.absorbed_levels)
+        design = estimate.design  # whose effects after a bar have no standard errors
+        _meat(meat, estimate.coordinates, 0 if design.effects else design.absorbed_levels)
     if found.validation is not None:
         _validation(found.validation, len(estimate.design.names))
     if "level_counts" in found.facts:

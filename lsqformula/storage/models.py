@@ -99,6 +99,7 @@ class ModelWriter(Writer):
                 fields_of(piece, codings=[numbers[id(coding)] for coding in piece.codings])
                 for piece in design.pieces
             ],
+            effects=[numbers[id(coding)] for coding in design.effects],
             absorbs=None if absorbed is None else design.pieces.index(absorbed),
             storage="dense" if design.storage == "dense" else "sparse",
             origin=self.value((design.shift[order], design.scale[order])),
@@ -133,7 +134,8 @@ class ModelReader(Reader):
             for part in saved["pieces"]
         )
         names = saved.pop("names")
-        design = record(Design, saved, pieces=pieces)
+        effects = tuple(codings[number] for number in saved.get("effects", ()))
+        design = record(Design, saved, pieces=pieces, effects=effects)
         checks.design(design)
         check(design.names == names, "its terms do not match its names")
         assert design.origin is not None

@@ -71,6 +71,14 @@ def test_stored_categories_stay_categories(frame, opened, tmp_path):
     same_fit(lsq.fit(formula, opened(tmp_path)), data.lsq.fit(formula))
 
 
+def test_a_later_file_may_add_a_category(frame, tmp_path):
+    data = frame.assign(g=pd.Categorical(frame["g"], list("cba"))).sort_values("g")
+    early = data[:150].assign(g=lambda part: part["g"].cat.remove_unused_categories())
+    early.to_parquet(tmp_path / "0.parquet")
+    data[150:].to_parquet(tmp_path / "1.parquet")
+    same_fit(lsq.fit("y ~ g", tmp_path), data.lsq.fit("y ~ g"))
+
+
 def test_categories_that_polars_wrote(frame, tmp_path):
     data = pl.from_pandas(frame.sort_values("h", ascending=False))
     data = data.cast({"g": pl.Enum(list("cab")), "h": pl.Categorical})

@@ -142,6 +142,19 @@ SHARING = {
 }
 
 
+@pytest.mark.parametrize("kind", ["polars", "arrow"])
+def test_refilling_the_array_behind_a_large_frame_is_noticed(kind):
+    x, y = np.random.default_rng(0).normal(size=(2, 600_000))
+    fit = lsq.fit("y ~ x", SHARING[kind](x, y))
+    x *= 2
+    try:
+        resid = fit.resid
+    except lsq.DataError as error:
+        assert "array behind column 'x'" in str(error)
+    else:  # without copy-on-write, pandas 2 needs a copy anyway
+        close(np.sqrt(np.mean(resid**2)), fit.rms)
+
+
 @pytest.mark.parametrize("kind", SHARING)
 def test_editing_the_array_behind_a_frame_does_not_change_a_fit(frame, kind):
     x, y = (frame[name].to_numpy(copy=True) for name in "xy")

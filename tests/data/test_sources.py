@@ -123,6 +123,17 @@ def test_accessors_in_either_import_order():
         subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_threads_share_the_levels_of_two_way_clusters(frame, tmp_path, monkeypatch):
+    monkeypatch.setenv("LSQFORMULA_THREADS", "4")
+    data = pd.concat([frame] * 50, ignore_index=True)
+    data = data.assign(a=data.index * 7 % 3_001 * 1e6, b=data.index % 997 * 0.5)
+    for part in range(8):
+        data[part::8].to_parquet(tmp_path / f"{part}.parquet")
+    expected = data.lsq.fit("y ~ x", cluster=["a", "b"])
+    for _ in range(3):
+        same_fit(lsq.fit("y ~ x", tmp_path, cluster=["a", "b"]), expected)
+
+
 def test_folders_named_by_value(data, tmp_path):
     data.to_parquet(tmp_path, partition_cols=["k", "h"])
     same_fit(lsq.fit("y ~ x + k + h", tmp_path), data.lsq.fit("y ~ x + k + h"))

@@ -140,8 +140,10 @@ def _bits(series: pd.Series) -> Any:
         return np.zeros(len(series), np.uint64)
 
 
-def with_progress(items: Iterable[T], total: int | None) -> Generator[T, None, None]:
-    """Show a bar once a pass proves long, if someone is watching."""
+def with_progress(
+    items: Iterable[T], total: int | None, doing: str = "Reading", unit: str = " parts"
+) -> Generator[T, None, None]:
+    """Show a bar once a job proves long, if someone is watching."""
     began, bar = time.monotonic(), None
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     try:
@@ -151,7 +153,7 @@ def with_progress(items: Iterable[T], total: int | None) -> Generator[T, None, N
             elif watched and time.monotonic() - began > _QUIET_SECONDS:
                 from tqdm.auto import tqdm
 
-                bar = tqdm(total=total, initial=done, desc="Reading", unit=" parts", leave=False)
+                bar = tqdm(total=total, initial=done, desc=doing, unit=unit, leave=False)
             yield item
     finally:
         if bar is not None:
