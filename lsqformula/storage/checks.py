@@ -64,7 +64,8 @@ def design(found: Design) -> None:
     for part in (part for node in nodes for part in walk(node) if isinstance(part, Call)):
         term = term_of(part)
         folded = all(isinstance(arg, Const) for arg in children(part))
-        check(not folded or part.function in COUNTERS or not term.name, "a term reads no column")
+        alone = part.function in COUNTERS or part.function == "parameter"
+        check(not folded or alone or not term.name, "a term reads no column")
     for coding in found.codings:
         if coding.levels is None:
             _columns(coding, found.kinds)

@@ -18,6 +18,8 @@ from lsqformula.storage.values import check
 
 FORMAT, VERSION = "lsqformula model", 2
 _CONTENT = b',"model":'
+# Reading costs about half as much as writing, which is worth it up to this size.
+_READ_BACK_BYTES = 10_000_000
 _MALFORMED = (
     ValueError,
     LookupError,
@@ -60,8 +62,21 @@ def _checksum(content: bytes | memoryview) -> str:
 def save(record: Any, path: Location) -> None:
     """Write a `Model`, or a record that holds several."""
     content = _compact(ModelWriter().record(record))
+    if len(content) <= _READ_BACK_BYTES:
+        _read_back(content)
     head = _compact({"format": FORMAT, "sha256": _checksum(content)})[:-1]
     write_atomically(path, head, b',"version":%d' % VERSION, _CONTENT, content, b"}\n")
+
+
+def _read_back(content: bytes) -> None:
+    """Fail while the fit is still at hand, if its file would not open."""
+    try:
+        ModelReader(None).value(json.loads(content))
+    except _MALFORMED as error:
+        raise ModelFileError(
+            f"This model cannot be saved, as its file would not open ({error}). That is a fault in "
+            "lsqformula; please report it."
+        ) from error
 
 
 def _is_intact(saved: Any, text: bytes) -> bool:

@@ -12,7 +12,7 @@ import dataclasses
 import inspect
 import sys
 import types
-from collections import abc
+from collections import abc, defaultdict
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -96,11 +96,19 @@ class Writer:
         return saved
 
 
-class Reader:
-    """The inverse of `Writer`. `context` has the caller's functions, by name."""
+class _AnyName(defaultdict[str, Any]):
+    def __contains__(self, name: object) -> bool:
+        return True
 
-    def __init__(self, context: Mapping[str, Any]) -> None:
-        self._context = context
+
+class Reader:
+    """The inverse of `Writer`. `context` has the caller's functions, by name.
+
+    Without one, a model is read only to be checked, and stand-ins take those functions' place.
+    """
+
+    def __init__(self, context: Mapping[str, Any] | None) -> None:
+        self._context = _AnyName(lambda: id) if context is None else context
 
     def value(self, saved: Any) -> Any:
         if isinstance(saved, dict) and "expression" in saved and len(saved) == 1:

@@ -29,7 +29,7 @@ def rewrite(path, old, new):
     path.write_text(json.dumps(saved))
 
 
-@pytest.mark.filterwarnings("ignore:Aliased")
+@pytest.mark.filterwarnings("ignore:Aliased", "ignore:The standard errors")
 @pytest.mark.parametrize(
     ("right", "options"),
     [
