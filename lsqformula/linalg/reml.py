@@ -29,6 +29,7 @@ _RANGE = 1e9
 # Each log λ may move this far in a step: less after it turns back, and more while it does not.
 _LONGEST, _TURNING, _CONTINUING = 3.0, 0.6, 1.7
 _DAMPING = 0.02  # of the information's diagonal, for penalties that can stand in for each other
+_NO_EFFECT = 0.01  # in degrees of freedom
 _FIXED_POINT_STEPS, _MOST_STEPS, _MOST_RETRIES, _MOST_PIVOTS = 3, 100, 6, 20
 
 
@@ -92,6 +93,11 @@ class Trial:
         """A triangular R with RR' = (X'X + Λ)⁻¹, after any levels are eliminated."""
         return lapack.dtrtri(self._lower, lower=1)[0].T if len(self.ridge) else self._lower
 
+    @property
+    def effects(self) -> Array:
+        """The effect of each level."""
+        return self.means @ np.append(-self.theta, 1.0)
+
     @cached_property
     def edf(self) -> Array:
         """Each column's effective degrees of freedom: 1 if it is free, 0 if it is shrunk away."""
@@ -105,13 +111,17 @@ class Trial:
         shared = ((means.T @ means @ self.root) * self.root).sum()
         return float(self.system.levels.weights @ self.level_variances - self.weights[-1] * shared)
 
+    def live(self, least: float) -> Array:
+        """The columns of `root` that have at least so much of a degree of freedom."""
+        return np.flatnonzero(1 - self.ridge @ self.root**2 > least)
+
     def slopes(self) -> _Slopes:
         shares = self.parts / np.where(self.ridge > 0, self.ridge, 1.0)
         pulls, spent = self.parts * self.theta, shares @ self.edf
         sizes, products = pulls @ self.theta, pulls @ (shares * self.theta).T
         leads = (2 * shares - 1) * shares @ (self.edf + EPS) >= 0
         if self.system.levels is not None:
-            weight, effects = self.weights[-1], self.means @ np.append(-self.theta, 1.0)
+            weight, effects = self.weights[-1], self.effects
             kept = self.system.levels.weights * self.level_variances
             pulls = np.vstack([pulls, -weight * effects @ self.means[:, :-1]])
             sizes = np.append(sizes, weight * effects @ effects)
@@ -128,6 +138,32 @@ def choose(system: Mixed, rough: bool = False) -> Trial:
     # NumPy and SciPy each bring a BLAS, whose idle threads spin and stall the other's.
     with parallel.single_threaded_blas():
         return _minimise(system, _COARSEST if rough else _tolerance(system.patterns))
+
+
+def gains(trial: Trial, groups: list[Array], least: float) -> Array:
+    """What each group of penalised columns gains of the criterion, with the penalties held.
+
+    The groups are judged from the weakest up. One that gains under `least` is taken out before
+    the next is judged, so that of two which say the same, one remains.
+    """
+    scale = np.sqrt(trial.ridge)
+    root, theta = trial.root * scale[:, None], trial.theta * scale
+    theta *= np.sqrt(trial.system.df / trial.squares)
+
+    def gain(group: Array) -> float:
+        spread = root[group] @ root[group].T
+        return float(
+            theta[group] @ np.linalg.solve(spread, theta[group]) + np.linalg.slogdet(spread)[1]
+        )
+
+    found = np.array([gain(group) for group in groups])
+    for i in np.argsort(found, kind="stable"):
+        found[i], own = gain(groups[i]), root[groups[i]]
+        if found[i] < least and trial.edf[groups[i]].sum() > _NO_EFFECT:
+            shares = np.linalg.solve(own @ own.T, own @ root.T).T
+            theta -= shares @ theta[groups[i]]
+            root -= shares @ own
+    return found
 
 
 def _tolerance(patterns: Array) -> float:

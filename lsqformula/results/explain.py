@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data.sources import open_source
-from lsqformula.estimators.smoothness import prior_variance
+from lsqformula.estimators.smoothness import prior_of
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
@@ -28,8 +28,10 @@ def edf(model: Model) -> pd.Series:
         spent[term] += not aliased
     if design.absorbed is not None and estimate.regression.absorber is not None:
         spent[design.absorbed.term] += estimate.regression.absorber.rank - design.intercept
+    for i, effect in enumerate(design.effects):  # those after the first repeat the constant
+        spent[f"| {effect.name}"] = effect.level_count - (i > 0)
     if design.penalised:
-        spent |= estimate.details["edf"]["edf"].to_dict()
+        spent |= estimate.details["edf"]
     return pd.Series(spent, dtype=float, name="edf")
 
 
@@ -39,7 +41,7 @@ def penalised_terms(model: Model) -> pd.DataFrame:
     estimate, sigma2, spent = model.estimate, model.require_covariance("edf").sigma2, edf(model)
     rows: dict[str, tuple[int, float, float]] = {}
     for piece in (piece for piece in estimate.design.pieces if piece.penalised):
-        prior = prior_variance(estimate, piece)
+        prior = prior_of(estimate, piece)
         spread = np.sqrt(sigma2 * prior.item()) if prior is not None and prior.size == 1 else np.nan
         earlier = rows.get(piece.term, (0,))[0]
         rows[piece.term] = earlier + piece.width, spent[piece.term], spread
@@ -57,6 +59,8 @@ def columns_by_term(estimate: Estimate) -> dict[str, list[int]]:
 def parts(model: Model, new: Any) -> Any:
     """Each term's columns times their coefficients, for `new` or for the fit's own rows."""
     estimate, design = model.estimate, model.estimate.design
+    if "linearised" in estimate.details:
+        model.require_terms("explain")
     if new is None:
         rows = model.require_problem("Explaining the fit's own rows").rows
     elif design.entangled:
@@ -72,6 +76,7 @@ def parts(model: Model, new: Any) -> Any:
     if design.intercept:  # which has taken up the shifts of the block's columns
         matrix[0] -= estimate.loadings(Combination(matrix)).listed[0]
     names = ["Intercept"] * design.intercept + terms + [name for name, _ in design.offsets]
+    names += [f"| {effect.name}" for effect in design.effects]
     task = partial(_parts, estimate, Combination(matrix), names, new is not None)
     return rows.by_row(task, names, design.kinds)
 
@@ -85,10 +90,14 @@ def _parts(
         constant = [np.full(batch.size, estimate.theta.listed[0])] if design.intercept else []
         offsets = [batch.evaluate(node) for _, node in design.offsets]
         values = np.vstack([*constant, terms.of(block), *offsets])
+        if design.effects:
+            shifts = (design.shift * design.scale) @ terms.matrix
+            values[: len(shifts)] += shifts[:, None]
+            effects = np.asarray(estimate.theta.levels)[np.atleast_2d(block.levels)]
+            values = np.vstack([values, effects])
         if design.absorbed is not None:
-            values[names.index(design.absorbed.term)] += predictions(block, batch)[0] - values.sum(
-                0
-            )
+            rest = predictions(block, batch)[0] - values.sum(axis=0)
+            values[names.index(design.absorbed.term)] += rest
         return values
 
     keep = rowwise.complete(table, design.predictor_inputs)

@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 COLUMNS, COLUMNS_BY_LEVEL = (20, 64, 64), (10, 25, 27)
 # Knots are chosen among these quantiles, so that tied values cannot take them all.
 _GRID = np.linspace(0, 1, 257)
-# A gap between knots counts as within this factor of the median one, or penalties lose digits.
-_UNEVEN = 1e4
+# A gap between knots counts as within this factor of the median one, or outliers would rule.
+_UNEVEN = 300
 # Up to this many knots, comparing with each is quicker than a binary search.
 _COMPARED_KNOTS = 128
 
@@ -48,8 +48,10 @@ class Curve(NamedTuple):
     cyclic: bool = False
 
     @classmethod
-    def over(cls, values: Array, columns: int, degree: int) -> "Curve":
+    def learn(cls, values: Array, period: float | None, columns: int, degree: int) -> "Curve":
         """At most so many B-splines, for sorted values. Few distinct ones are joined by lines."""
+        if period:
+            return cls(frozen(np.linspace(0, period, columns + 1)), min(degree, columns - 1), True)
         grid = np.unique(values[np.rint(_GRID * (len(values) - 1)).astype(np.intp)])
         if len(grid) == 1:  # as it may be in one fold; the curve is then zero
             grid = np.append(grid, grid + max(abs(grid[0]), 1.0))
@@ -66,11 +68,6 @@ class Curve(NamedTuple):
             if void + 2 < len(grid):
                 inner[min(int(inner.searchsorted(void + 1)), len(inner) - 1)] = void + 1
         return cls(frozen(np.unique(grid[chosen])), degree)
-
-    @classmethod
-    def around(cls, period: float, columns: int, degree: int) -> "Curve":
-        """Evenly spaced B-splines that repeat."""
-        return cls(frozen(np.linspace(0, period, columns + 1)), min(degree, columns - 1), True)
 
     @property
     def width(self) -> int:
@@ -195,15 +192,13 @@ def _inputs(node: Call) -> list[Node]:
 def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
     inputs, (group, multiplier, k, period) = _inputs(node), node.args[3:]
     shape = shape_of(len(inputs), group != NONE, plain(k))
-    samples = learner.samples([x for each in learner.calls_of("s") for x in _inputs(each)])
+    if not (samples := learner.samples([])):  # one pass serves every smooth
+        samples = learner.samples([x for each in learner.calls_of("s") for x in _inputs(each)])
     codings: list[Coding] = []
     for x in inputs:
         if not np.isfinite(samples[x][[0, -1]]).all():
             _ = learner.statistics(x).moments  # which raises, with a count of the rows
-        if period != NONE and not codings:
-            curve = Curve.around(plain(period), *shape)
-        else:
-            curve = Curve.over(samples[x], *shape)
+        curve = Curve.learn(samples[x], None if codings else plain(period), *shape)
         picks, own = np.arange(curve.width), describe(x) if codings else name
         learned = learner.shared(call("curve", x, *curve))
         codings.append(Coding(learned, own, picks, [str(pick + 1) for pick in picks]))

@@ -1,0 +1,237 @@
+"""From a response to a fitted model, with the whole search repeated in each fold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import add
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data.misread import quoted
+from lsqformula.data.sources import Source
+from lsqformula.data.sources.base import with_progress
+from lsqformula.data.sources.frames import Frame, concatenate
+from lsqformula.errors import DataError, FormulaError, OptionError, listing
+from lsqformula.fitting import validate
+from lsqformula.fitting.auto import inputs, series
+from lsqformula.fitting.auto.inputs import Input, Sample
+from lsqformula.fitting.auto.search import Search
+from lsqformula.fitting.fit import fit, pose
+from lsqformula.fitting.options import Options
+from lsqformula.formula import sampling
+from lsqformula.formula.bind import Formula
+from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.expression import Column, Node, learns, term_of
+from lsqformula.formula.parse import parse
+from lsqformula.formula.terms import shrink
+from lsqformula.linalg.precise import Array
+from lsqformula.results.model import Model
+from lsqformula.rows.rows import Filter, Rows
+from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Split
+from lsqformula.solving.problem import HeldOut
+
+# The search sees a tenth of the rows, within these bounds. An effect too slight to show in them
+# barely moves the RMS.
+_SEARCH_ROWS = 10_000, 40_000
+_FEWEST_ROWS = 10
+
+
+def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -> Model:
+    """Build a formula, fit it, and validate the building."""
+    if not isinstance(text, str):
+        raise FormulaError("auto takes the response's name, or a formula such as 'y ~ a + b'.")
+    if text in source.columns or "~" not in text:
+        text = f"{quoted(text) if text in source.columns else text} ~ ."
+    if isinstance(options.cv, LeaveOneOut):
+        raise OptionError("auto would repeat its search for every row left out. Use cv=10.")
+    task = _Task.read(text, source, options, scope)
+    built = task.build(())
+    model = fit(built.text, source, replace(options, cv=None), scope)
+    formula, own = model.recipe
+    recipe = formula, replace(own, cv=options.cv)
+    model = replace(model, notes=_notes(options, built.left_out), recipe=recipe)
+    if (scheme := options.scheme([formula])) is None:
+        return model
+    splits = scheme.splits(model.require_problem("cv=").rows)
+    folds = [(split, fold) for split in splits for fold in split.folds]
+    outcomes = [(*each, task.in_fold(*each)) for each in with_progress(folds, len(folds))]
+    found = validate.validation_of(f"{scheme}, nested", outcomes, task.rows, model.estimate.design)
+    return replace(model, validate=found)
+
+
+class _Built(NamedTuple):
+    text: str
+    left_out: dict[str, str]  # the reason for each column
+
+
+@dataclass(frozen=True, eq=False)
+class _Task:
+    """What `auto` was asked: a response, the expressions on offer, and terms to keep as written."""
+
+    offer: Formula
+    offered: list[tuple[str, Node]]
+    written: list[str]
+    rows: Rows  # those with a response, with every column on offer
+    source: Source
+    options: Options
+    scope: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, text: str, source: Source, options: Options, scope: Mapping[str, Any]) -> "_Task":
+        offer = replace(options, missing="drop").bind(text, source, scope)
+        if len(offer.responses) > 1 or offer.effects or offer.instruments or not offer.intercept:
+            raise FormulaError(
+                "auto takes one response and the columns to consider, as in 'y ~ a + b'. It always "
+                "has an intercept, and takes nothing after a '|'."
+            )
+        offered, written = [], [name for name, _ in offer.offsets]
+        for term in offer.terms[1:]:
+            parts = [offer.factors[i] for i in term.factors]
+            texts = [quoted(n.name) if isinstance(n, Column) else name for name, n in parts]
+            if len(parts) == 1 and _is_one_column(parts[0].node):
+                offered.append((texts[0], parts[0].node))
+            else:
+                written.append(":".join(texts))
+        rows, bare = options.rows(source, offer), options.rows(source, offer.with_terms((), text))
+        rows = replace(rows, selection=bare.selection)
+        return cls(offer, offered, written, rows, source, options, scope)
+
+    @property
+    def response(self) -> str:
+        return self.offer.text.partition("~")[0].strip()
+
+    def text(self, terms: Sequence[object]) -> str:
+        return f"{self.response} ~ {' + '.join([*map(str, terms), *self.written]) or 1}"
+
+    def bind(self, filters: Sequence[Filter], terms: Sequence[object]) -> tuple[Formula, Rows]:
+        """The formula with some terms, and those of its rows that pass the filters."""
+        formula = self.options.bind(self.text(terms), self.source, self.scope)
+        return formula, _where(self.options.rows(self.source, formula, vetted=True), filters)
+
+    def build(self, filters: tuple[Filter, ...]) -> _Built:
+        """Search on the rows that pass the filters."""
+        count = _where(self.rows, filters).count_used()
+        if count < _FEWEST_ROWS:
+            raise DataError(
+                f"auto needs at least {_FEWEST_ROWS} rows with a response, and has {count}. Write "
+                "a formula for fit."
+            )
+        some: Sequence[Filter] = (
+            *filters,
+            _Share(float(np.clip(count / 10, *_SEARCH_ROWS)) / count),
+        )
+        task, some = (self, some) if self.rows.head.clock else (self._gathered(some), ())
+        batch = _where(task.rows, some).first_rows(task.rows.head.size)
+        sample = Sample(batch, batch.evaluate(self.offer.responses[0].node), count)
+        found, left_out = inputs.read(self.offered, sample, not parse(self.offer.text).has_dot)
+        timed: list[str] = []
+        if self.options.time:
+            found, timed = self._with_time(found, sample, filters, left_out)
+        task = replace(task, written=[*timed, *self.written])
+        mains, crossed = Search(found, partial(task.bind, some), task.options).run()
+        used = {x.column for effect in mains for x in effect.inputs}
+        used |= set(task.bind(some, ())[0].columns) if task.written else set()
+        left_out |= {x.column: "no sign of an effect" for x in found if x.column not in used}
+        return _Built(task.text([*mains, *crossed]), left_out)
+
+    def _gathered(self, filters: Sequence[Filter]) -> "_Task":
+        """The same task on a copy of some rows, in memory."""
+        self.rows.count()  # after which every partition knows the numbers of its rows
+        frame = concatenate(_where(self.rows, filters).reduce(_frames, add, 1 << 20))
+        options = replace(self.options, freq_weights=None)  # the copies are rows now
+        return replace(self, rows=Rows.open(frame, frame.columns), source=frame, options=options)
+
+    def _with_time(
+        self,
+        found: list[Input],
+        sample: Sample,
+        filters: Sequence[Filter],
+        left_out: dict[str, str],
+    ) -> tuple[list[Input], list[str]]:
+        """The inputs, with the series and the calendar among them, and the chosen time terms."""
+        name, table = str(self.options.time), sample.batch.table
+        keys = [key for key in self.options.panel if key in self.source.columns]
+        own = [Input(quoted(key), key, curve=False) for key in keys]
+        time, *parts = [Input(quoted(name), name, curve=True, dated=True)]
+        batch, known = _where(self.rows, filters).first_rows(table.size), []
+        if table.kind(Column(name)) == "date":
+            time, *parts = inputs.calendar(time.text, name, Column(name), sample.batch)
+            known = series.calendar_seasons(batch.evaluate(Column(name)))
+        found = list({x.text: x for x in (*found, *own, *parts)}.values())
+        assert table.clock is not None
+        length = batch.size // (len(table.clock.edges) - 1)
+        likely = series.likely_seasons(batch.evaluate(self.offer.responses[0].node))
+        terms = series.candidates(self.response, found, known, likely, length)
+        # The calendar and the series compete with the lags here, and are left to the search.
+        rivals = [f"C({x.text})" for x in (*own, *parts) if not x.curve or x.period == 24]
+        try:
+            bind = partial(replace(self, written=[]).bind, filters)
+            chosen = series.choose([*terms, *rivals], bind, self.options)
+        except DataError as error:  # as when times repeat, or have no step
+            left_out["lags"] = "since " + str(error).partition(". ")[0]
+            return [*found, time], []
+        return found, [term for term in chosen if term not in (*rivals, *self.written)]
+
+    def in_fold(self, split: Split, fold: Fold) -> validate.Outcome:
+        """Search and fit on a fold's training rows, and score its test rows."""
+        train, test = Among(split.keys, fold.train), Among(split.keys, fold.test)
+        with validate.in_fold(fold):
+            formula = self.options.bind(self.build((train,)).text, self.source, self.scope)
+            options = self.options.suited(formula)
+            rows = options.rows(self.source, formula)
+            problem = pose(formula, options, rows.where(train))
+            estimate, held_out = options.estimator.fit(problem), HeldOut(problem, rows.where(test))
+            scheme = options.scheme([formula])
+            assert scheme is not None
+            return validate.score_on_fold(estimate, held_out, options.estimator, 0, scheme)
+
+
+def _is_one_column(node: Node) -> bool:
+    """Whether a factor is a value to build terms from, and not already a term's columns."""
+    term = term_of(node)
+    several = term.labels or term.name in ("lags", "hinge")
+    return shrink.is_marked(node) or not (term.outermost or several or learns(node))
+
+
+def _where(rows: Rows, filters: Sequence[Filter]) -> Rows:
+    for keep in filters:
+        rows = rows.where(keep)
+    return rows
+
+
+@dataclass(frozen=True)
+class _Share:
+    """A filter that keeps about this share of the rows, spread evenly among them."""
+
+    share: float
+
+    def __call__(self, table: Table) -> Array:
+        return sampling.priorities(table.rows()) <= self.share * 2.0**64
+
+
+def _frames(batches: Iterator[Batch]) -> list[Frame]:
+    return [
+        Frame(b.table.columns, pd.RangeIndex(b.table.size)).take(b.positions()) for b in batches
+    ]
+
+
+def _notes(options: Options, left_out: Mapping[str, str]) -> tuple[str, ...]:
+    given = {
+        "missing": "impute",
+        "weights": options.weights,
+        "freq_weights": options.freq_weights,
+        "time": options.time,
+        "panel": list(options.panel),
+        "step": options.step,
+    }
+    shown = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
+    notes = [
+        f"auto built this formula. To fit it again, pass {shown}. Standard errors do not allow "
+        "for the search."
+    ]
+    for reason in dict.fromkeys(left_out.values()):
+        names = [name for name, own in left_out.items() if own == reason]
+        notes.append(f"Left out, {reason}: {listing(names, 40)}.")
+    return tuple(notes)

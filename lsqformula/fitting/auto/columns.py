@@ -1,0 +1,85 @@
+"""The columns that candidate terms would have, as arrays on the rows of the search."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from lsqformula.fitting.auto.inputs import Effect, Input
+from lsqformula.formula.bind import Formula
+from lsqformula.formula.expression import children
+from lsqformula.formula.learn import Learner
+from lsqformula.formula.terms.smooths import Curve
+from lsqformula.linalg import smoothing
+from lsqformula.linalg.precise import Array
+from lsqformula.rows.rows import Rows
+
+# An outline is the few smoothest of so many quadratic B-splines.
+_OUTLINE, _OUTLINE_SHAPE = 4, (8, 2)
+
+
+class Columns:
+    """From the formula whose first penalised terms are the inputs' main effects, and its rows."""
+
+    def __init__(self, inputs: Sequence[Input], formula: Formula, rows: Rows) -> None:
+        learner = Learner([formula], rows)
+        self.batch = learner.scan.first_rows(rows.head.size)
+        weights = rows.selection.weights_of(self.batch)
+        self._root_weights = np.sqrt(weights / weights.mean()).astype(np.float32)
+        self.values: dict[Input, Array] = {}  # numbers or codes, with the missing ones filled in
+        self._curves: dict[tuple[Input, int, int], Curve] = {}
+        self._outlines: dict[Input, Array] = {}
+        pieces = (piece for piece in learner.design(formula, "sparse").pieces if piece.penalised)
+        for x, piece in zip(inputs, pieces):
+            coding = piece.codings[0]
+            if x.curve:
+                self.values[x] = self.batch.evaluate(children(coding.node)[0])
+            else:
+                self.values[x] = coding.codes(self.batch)
+            if x.codes:
+                self.values[x.as_levels] = np.unique(self.values[x], return_inverse=True)[1]
+
+    def distinct(self, x: Input) -> int:
+        return len(np.unique(self.values[x])) if x.curve else int(self.values[x].max()) + 1
+
+    def width(self, effect: Effect) -> int:
+        """How many coefficients its term would have."""
+        return math.prod(
+            self._curve(x, *effect.shape).width if x.curve else self.distinct(x)
+            for x in effect.inputs
+        )
+
+    def of(self, effect: Effect) -> tuple[Array, Array]:
+        """An effect's weighted columns, in a basis where its penalties are diagonal; and those."""
+        columns, curvatures = zip(*(self._margin(x, *effect.shape) for x in effect.inputs))
+        return products([self._root_weights[None], *columns]), smoothing.patterns(curvatures)
+
+    def outline(self, x: Input) -> Array:
+        """A few centred columns that show the broad shape of an input's effect. The product of
+        two outlines carries the rows' weights."""
+        if x not in self._outlines:
+            columns = self._margin(x, *_OUTLINE_SHAPE)[0][: _OUTLINE if x.curve else None]
+            columns = columns - columns.mean(axis=1, keepdims=True, dtype=np.float32)
+            self._outlines[x] = columns * self._root_weights**0.5
+        return self._outlines[x]
+
+    def _curve(self, x: Input, columns: int, degree: int) -> Curve:
+        if (key := (x, columns, degree)) not in self._curves:
+            self._curves[key] = Curve.learn(np.sort(self.values[x]), x.period, columns, degree)
+        return self._curves[key]
+
+    def _margin(self, x: Input, columns: int, degree: int) -> tuple[Array, Array]:
+        """An input's columns, and their curvatures."""
+        if not x.curve:
+            levels = np.arange(self.distinct(x))
+            return self.values[x] == levels[:, None], np.zeros(len(levels))
+        curve = self._curve(x, columns, degree)
+        splines = curve.columns(self.values[x])
+        basis, curvature = smoothing.Margin.of_curve(*curve.roughness(), splines.sum(axis=1))
+        return (basis.T @ splines).astype(np.float32), curvature
+
+
+def products(factors: Sequence[Array]) -> Array:
+    """All products of some sets of columns, the first varying fastest."""
+    return reduce(lambda a, b: (b[:, None] * a).reshape(-1, a.shape[1]), factors)

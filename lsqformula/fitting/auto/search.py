@@ -1,0 +1,270 @@
+"""The search for main effects and interactions, on rows that are few enough to hold as arrays.
+
+The main effects are fitted together. Then candidates are screened on the residuals, and the best
+are tried one at a time. A term stays if it lowers the leave-one-out error by more than chance.
+Gains are in the REML criterion, which is on the scale of a chi-squared statistic.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lsqformula.data.sources.base import with_progress
+from lsqformula.fitting.auto.columns import Columns, products
+from lsqformula.fitting.auto.inputs import Effect, Input
+from lsqformula.fitting.fit import pose
+from lsqformula.fitting.options import Options
+from lsqformula.formula.bind import Formula
+from lsqformula.formula.design import ABSORBED_LEVELS, Piece
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.fill import Filler
+from lsqformula.linalg import reml
+from lsqformula.linalg.forward import LIVE, Forward, Trial
+from lsqformula.linalg.precise import Array
+from lsqformula.rows.rows import Rows
+from lsqformula.solving.mixed import MixedModel
+from lsqformula.solving.problem import block_of
+
+# The least gain that keeps a main effect, and that earns a candidate a trial.
+_MAIN_GAIN, _SCREEN_GAIN = 1.0, 2.0
+# A term must also save this many standard errors of leave-one-out loss, and this share of the loss
+# for each of its columns, or large data would admit terms that are real but of no use.
+_LEAST_Z, _SAVING_A_COLUMN = 1.5, 4e-5
+# A smooth whose edf is over this share of its columns is offered more.
+_BUSY = 0.3
+# The most columns of a model, and of one interaction. Time grows as the cube of the first.
+_MOST_COLUMNS, _WIDEST = 1_400, 300
+_STRONGEST, _HINTED = 16, 8  # how many inputs may interact
+# An input is in only a few of a round's trials, since one true interaction hints at many others.
+_ROUNDS, _TRIALS_A_ROUND, _TRIALS_AN_INPUT = 5, 10, 3
+_SCREENING_ROUNDS = 8
+_WIDEST_BASE = 24  # a pair with a wider outline is not crossed with a third input
+
+
+def _least_gain(candidates: int) -> float:
+    """What a term must gain to stand out from the best of so many that are only noise."""
+    return 2 + 1.5 * math.log(max(candidates, 10))
+
+
+class Search:
+    """`bind` gives the formula of some effects, and its rows, which are the same for all."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Input],
+        bind: Callable[[Sequence[Effect]], tuple[Formula, Rows]],
+        options: Options,
+    ) -> None:
+        self._inputs, self._bind, self._options = inputs, bind, options
+        formula, rows = bind([Effect.of(x) for x in inputs])
+        self._columns, self._needed = Columns(inputs, formula, rows), rows.selection.inputs
+
+    def run(self) -> tuple[list[Effect], list[Effect]]:
+        """The main effects, strongest first, and the interactions."""
+        columns, mains = self._columns, [Effect.of(x) for x in self._inputs]
+        if self._cost(mains) > _MOST_COLUMNS or len(mains) > columns.batch.size / 4:
+            mains = self._screened()
+        additive = self._additive(mains)
+        fit = additive.forward(columns.batch)
+        if coded := list(self._coded(fit, mains)):
+            additive = self._additive(mains := [*mains, *coded])
+            fit = additive.forward(columns.batch)
+        gains = dict(zip((effect.inputs[0] for effect in mains), additive.gains(_MAIN_GAIN)))
+        own = {}
+        for x, effect, edf in zip(gains, mains, additive.edf):
+            own[x], fit = self._finer(fit, effect, edf)
+        ranked = sorted(
+            dict.fromkeys([*gains, *self._inputs]), key=lambda x: -gains.get(x, -np.inf)
+        )
+        kept = {x for x in gains if gains[x] > _MAIN_GAIN or x.needed}
+        room = _MOST_COLUMNS - self._cost([own[x] for x in kept])
+        crossed = list(self._interactions(fit, ranked, room))
+        # An interaction is read as a departure from its main effects, so those stay.
+        kept.update(*(effect.inputs for effect in crossed))
+        return [own.get(x, Effect.of(x)) for x in ranked if x in kept], crossed
+
+    def _cost(self, mains: Sequence[Effect]) -> int:
+        """The columns of some main effects, where the largest category may need none."""
+        widths = list(map(self._columns.width, mains))
+        return sum(widths) - max((w for w in widths if w >= ABSORBED_LEVELS), default=0)
+
+    # Main effects
+
+    def _additive(self, mains: list[Effect]) -> "_Additive":
+        formula, rows = self._bind(mains)
+        model = MixedModel(pose(formula, self._options.suited(formula), rows.needing(self._needed)))
+        pieces = [piece for piece in model.problem.design.pieces if piece.penalised]
+        return _Additive(model, reml.choose(model.system, rough=True), pieces[: len(mains)])
+
+    def _finer(self, fit: Forward, effect: Effect, edf: float) -> tuple[Effect, Forward]:
+        """A curve with more columns, if they find detail that it missed, and the fit with them."""
+        x, width = effect.inputs[0], self._columns.width(effect)
+        if x.curve and not effect.k and edf > _BUSY * width:
+            for k in dict.fromkeys(min(m * width, self._columns.distinct(x)) for m in (2, 4)):
+                trial = self._try(fit, Effect.of(x, k=k), _MAIN_GAIN) if k > width else None
+                if not trial or trial.saving <= 0:
+                    break
+                effect, fit = Effect.of(x, k=k), trial.fit
+        return effect, fit
+
+    def _screened(self) -> list[Effect]:
+        """From too many inputs to fit at once, those that stand out among so many.
+
+        They are first fitted together as straight lines. The residuals then show which bend.
+        """
+        columns, least = self._columns, _least_gain(len(self._inputs))
+        plain = {x: Effect.of(x, k=2 if x.curve and not x.period else None) for x in self._inputs}
+        narrow = [x for x in self._inputs if columns.width(plain[x]) < ABSORBED_LEVELS]
+        likely = self._likeliest(self._additive([]).forward(columns.batch), narrow)
+        fits = np.cumsum([columns.width(plain[x]) for x in likely]) <= _MOST_COLUMNS
+        likely = likely[: min(int(fits.sum()), columns.batch.size // 3)]
+        wide = [x for x in self._inputs if x not in narrow]
+        gains = self._additive([plain[x] for x in (*likely, *wide)]).gains(least)
+        found = {
+            x: plain[x] for x, gain in zip([*likely, *wide], gains) if gain > least or x.needed
+        }
+        fit = self._additive(list(found.values())).forward(columns.batch)
+        for _ in with_progress(range(_SCREENING_ROUNDS), None):
+            left, before = [x for x in narrow if found.get(x) != Effect.of(x)], fit
+            for x in self._likeliest(fit, left)[:_TRIALS_A_ROUND]:
+                has_room = self._cost(list(found.values())) < _MOST_COLUMNS - _WIDEST
+                if has_room and (trial := self._try(fit, Effect.of(x), least)):
+                    fit, found[x] = trial.fit, Effect.of(x)
+            if fit is before:
+                break
+        return list(found.values())
+
+    def _likeliest(self, fit: Forward, inputs: list[Input]) -> list[Input]:
+        """Some inputs, by how much the residuals hint at their main effects."""
+        constant = [np.ones((1, len(fit.residuals)), np.float32)]
+        scores = [fit.screen(constant, [self._columns.outline(x)]).item() for x in inputs]
+        return [inputs[i] for i in np.argsort(np.negative(scores), kind="stable")]
+
+    def _coded(self, fit: Forward, mains: list[Effect]) -> Iterator[Effect]:
+        """An effect for each value of the numbers that act as codes, beyond any curve."""
+        codes = [x.as_levels for effect in mains for x in effect.inputs if x.codes]
+        scores = {x: fit.screen_levels(self._columns.values[x]) for x in codes}
+        for x in sorted(codes, key=lambda x: -scores[x])[:_TRIALS_A_ROUND]:
+            if scores[x] > _SCREEN_GAIN and (
+                found := self._best_form(fit, Effect.of(x), len(codes))
+            ):
+                effect, fit = found
+                yield effect
+
+    # Interactions
+
+    def _interactions(self, fit: Forward, inputs: list[Input], room: int) -> Iterator[Effect]:
+        """Pairs, and pairs crossed with a third input, in the order in which they prove useful."""
+        columns, tried = self._columns, set[frozenset[Input]]()
+        narrow = [x for x in inputs if x.curve or columns.distinct(x) <= _WIDEST // 2]
+        pairs, narrow = len(narrow) ** 2 // 2, self._shortlist(fit, narrow)
+        bases: dict[tuple[Input, ...], Array] = {(x,): columns.outline(x) for x in narrow}
+        for _ in with_progress(range(_ROUNDS), _ROUNDS):
+            uses, before, limit = Counter[Input](), room, len(tried) + _TRIALS_A_ROUND
+            for effect in self._candidates(fit, bases, narrow):
+                key = frozenset(effect.inputs)
+                overused = any(uses[x] >= _TRIALS_AN_INPUT for x in key)
+                if key in tried or overused or columns.width(effect) > room:
+                    continue
+                tried.add(key)
+                uses.update(key)
+                if found := self._best_form(fit, effect, pairs):
+                    effect, fit = found
+                    room -= columns.width(effect)
+                    yield effect
+                    base = [columns.outline(x)[: 2 if x.curve else None] for x in effect.inputs]
+                    if len(base) == 2 and math.prod(map(len, base)) <= _WIDEST_BASE:
+                        bases[effect.inputs] = products(base)
+                if len(tried) >= limit:
+                    break
+            if room == before:
+                break
+
+    def _shortlist(self, fit: Forward, inputs: list[Input]) -> list[Input]:
+        """The strongest inputs, and those others whose straight lines hint most at a partner."""
+        strongest, others = inputs[:_STRONGEST], inputs[_STRONGEST:]
+        if len(others) <= _HINTED:
+            return inputs
+        lines = [self._columns.outline(x)[: 1 if x.curve else None] for x in inputs]
+        scores = fit.screen(lines, lines)
+        np.fill_diagonal(scores, 0)
+        best = np.argsort(-scores.max(axis=1)[_STRONGEST:], kind="stable")[:_HINTED]
+        return strongest + [others[i] for i in best]
+
+    def _candidates(
+        self, fit: Forward, bases: dict[tuple[Input, ...], Array], inputs: list[Input]
+    ) -> Iterator[Effect]:
+        """The effects that the residuals hint at, the likeliest first."""
+        if not inputs:
+            return
+        scores = fit.screen(list(bases.values()), [bases[x,] for x in inputs])
+        scored = [
+            (score, (*base, x))
+            for base, row in zip(bases, scores)
+            for score, x in zip(row, inputs)
+            if all(x.text != other.text for other in base)
+        ]
+        for score, crossed in sorted(scored, key=lambda pair: -pair[0]):
+            if score > _SCREEN_GAIN and (effect := self._sized(crossed)):
+                yield effect
+
+    def _sized(self, crossed: tuple[Input, ...]) -> Effect | None:
+        """An effect with few enough columns, if there is one. A smooth has one period at most."""
+        curves = sum(x.curve for x in crossed)
+        if sum(x.period is not None for x in crossed) > 1:
+            return None
+        forms = (Effect.of(*crossed, k=k) for k in [None, *[4**curves, 2**curves] * bool(curves)])
+        return next((e for e in forms if self._columns.width(e) <= _WIDEST), None)
+
+    def _best_form(self, fit: Forward, effect: Effect, among: int) -> tuple[Effect, Forward] | None:
+        """The effect, with more columns if that pays, and the fit with it; or None."""
+        trial, width = self._try(fit, effect, _least_gain(among)), self._columns.width(effect)
+        if not trial or trial.z < _LEAST_Z or trial.saving < _SAVING_A_COLUMN * width:
+            return None
+        if effect.curves and not effect.k and trial.edf > _BUSY * width:
+            each = effect.shape[0]
+            finer = effect._replace(
+                k=2 * each if effect.curves == 1 else (3 * each // 2) ** effect.curves
+            )
+            extra = self._columns.width(finer) - width
+            better = self._try(fit, finer, 0) if 0 < extra <= _WIDEST - width else None
+            if better and better.saving > trial.saving + _SAVING_A_COLUMN * extra:
+                return finer, better.fit
+        return effect, trial.fit
+
+    def _try(self, fit: Forward, effect: Effect, least_gain: float) -> Trial | None:
+        return fit.adding(*self._columns.of(effect), least_gain)
+
+
+class _Additive(NamedTuple):
+    """The fit of some main effects, with the piece of each."""
+
+    model: MixedModel
+    trial: reml.Trial
+    pieces: list[Piece]
+
+    @property
+    def edf(self) -> list[float]:
+        return [self.model.edf(self.trial, piece) for piece in self.pieces]
+
+    def gains(self, least: float) -> list[float]:
+        """What each effect gains. For absorbed levels, their edf stands in."""
+        groups = list(map(self.model.columns_of, self.pieces))
+        gains = reml.gains(self.trial, groups, least)
+        return [gain if len(group) else edf for gain, group, edf in zip(gains, groups, self.edf)]
+
+    def forward(self, batch: Batch) -> Forward:
+        """The fit on its rows, ready for further terms."""
+        problem, regression = self.model.problem, self.model.regression(self.trial)
+        block = block_of(Filler(problem.design), batch, problem.rows.selection.weights)
+        scale = 1.0 if block.weights is None else np.sqrt(block.weights)
+        basis = regression.root.pick(self.trial.live(LIVE)).of(block) * scale
+        leverage = np.einsum("ij,ij->j", basis, basis)
+        if regression.absorber is not None:
+            leverage += regression.absorber.leverage(block) * scale**2
+        # In units of their RMS, so that single precision holds any response.
+        residuals, unit = regression.residuals(block)[0] * scale, self.trial.squares / batch.size
+        return Forward(residuals / unit**0.5, basis.astype(np.float32), leverage, batch.size)

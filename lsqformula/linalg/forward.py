@@ -1,0 +1,115 @@
+"""Adding penalised terms to a fit one at a time, and judging each by leave-one-out error.
+
+A penalised fit's hat matrix is Q'Q, for a Q with about as many rows as the fit has effective
+degrees of freedom. With the earlier penalties held fixed, a new term is a small regression on
+what Q leaves of its columns, and it only adds rows to Q. Single precision is enough to choose by.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lsqformula.linalg import reml
+from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
+
+# A row of Q with less than this many degrees of freedom is dropped.
+LIVE = 0.1
+# Errors count linearly beyond this many times the residuals' RMS, so no outlier decides.
+_HUBER = 2.5
+# A row that all but fixes its own fit has a leave-one-out error of little but rounding.
+_LEAST_ROOM = 0.05
+# This share of each column's squares covers the rounding of single precision.
+_JITTER = 1e-5
+# The prior variances that screening tries, as multiples of the best-known column's error variance.
+_VARIANCES = np.geomspace(0.03, 3_000, 8)
+
+
+class Trial(NamedTuple):
+    """What adding a term would do."""
+
+    saving: float  # the share of the leave-one-out loss that it removes
+    z: float  # that saving over its standard error
+    edf: float
+    fit: "Forward"
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A penalised fit on some rows, whose weights are already in its columns and residuals."""
+
+    residuals: Array
+    basis: Array  # Q
+    leverage: Array
+    squares: float  # of the residuals, plus the penalty
+
+    @property
+    def _limit(self) -> float:
+        return _HUBER * float(np.sqrt(np.mean(self.residuals**2)))
+
+    def _losses(self, limit: float) -> Array:
+        errors = self.residuals / np.maximum(1 - self.leverage, _LEAST_ROOM)
+        clipped = errors.clip(-limit, limit)
+        return clipped * (2 * errors - clipped)
+
+    def adding(self, columns: Array, patterns: Array, least_gain: float) -> Trial | None:
+        """The fit with one more term, or None if it gains too little of the REML criterion."""
+        known, along = columns @ self.basis.T, columns @ self.residuals.astype(np.float32)
+        own = columns @ columns.T
+        cross = np.empty((len(columns) + 1,) * 2)
+        cross[:-1, :-1] = own - known @ known.T + np.diag(_JITTER * own.diagonal())
+        cross[-1] = cross[:, -1] = np.append(along, self.squares)
+        df = len(self.residuals) - 1
+        chosen = reml.choose(reml.Mixed(cross, patterns, df), rough=True)
+        if not df * np.log(self.squares) - chosen.criterion > least_gain:
+            return None
+        live = chosen.root[:, chosen.live(LIVE)]
+        mixes = np.column_stack([chosen.theta, live]).T.astype(np.float32)
+        fitted, added = np.split(mixes @ columns - mixes @ known @ self.basis, [1])
+        leverage = self.leverage + np.einsum("ij,ij->j", added, added)
+        basis = np.concatenate([self.basis, added])
+        after = Forward(self.residuals - fitted[0], basis, leverage, chosen.squares)
+        losses = self._losses(self._limit)
+        saved = losses - after._losses(self._limit)
+        spread = saved.std() * np.sqrt(len(saved))
+        z = saved.sum() / spread if spread else 0.0
+        return Trial(saved.sum() / losses.sum(), z, chosen.edf.sum(), after)
+
+    @cached_property
+    def _scores(self) -> Array:
+        """The residuals, clipped and standardised."""
+        clipped = self.residuals.clip(-self._limit, self._limit)
+        return ((clipped - clipped.mean()) / (clipped.std() or 1.0)).astype(np.float32)
+
+    def screen_levels(self, codes: Array) -> float:
+        """Roughly what an effect for each level would gain of the criterion."""
+        squares, counts = np.bincount(codes, self._scores) ** 2, np.bincount(codes)
+        return max(_gain(squares, counts, multiple / counts.max()).sum() for multiple in _VARIANCES)
+
+    def screen(self, left: list[Array], right: list[Array]) -> Array:
+        """Roughly what the products of each two sets of columns would gain of the criterion.
+
+        Each product is scored as if it were orthogonal to all else, which takes two matrix
+        products for all the pairs.
+        """
+        residuals = self._scores
+        a, b = np.concatenate(left), np.concatenate(right)
+        squares = (a * residuals @ b.T).astype(float) ** 2
+        # Halfway to the variance that allows for unequal errors, which is too noisy by itself.
+        variances = (a**2 * ((1 + residuals**2) / 2) @ (b**2).T).astype(float)
+        heights, widths = [len(each) for each in left], [len(each) for each in right]
+
+        def by_pair(operation: np.ufunc, values: Array) -> Array:
+            values = operation.reduceat(values, np.cumsum([0, *heights[:-1]]), axis=0)
+            return operation.reduceat(values, np.cumsum([0, *widths[:-1]]), axis=1)
+
+        largest = by_pair(np.maximum, variances).repeat(heights, axis=0).repeat(widths, axis=1)
+        priors = (multiple / np.where(largest > 0, largest, 1.0) for multiple in _VARIANCES)
+        gains = (_gain(squares, variances, prior) for prior in priors)
+        return np.max([by_pair(np.add, gain) for gain in gains], axis=0)
+
+
+def _gain(squares: Array, variances: Array, prior: Array) -> Array:
+    """A lone column's, from its squared product with the residuals, and the variance of that."""
+    return squares * prior / (1 + prior * variances) - np.log1p(prior * variances)
