@@ -18,7 +18,7 @@ from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.factoring import Factor, Solution, factor
 from lsqformula.api.fit import Fit, side_by_side
 from lsqformula.api.fits import Fits, load
-from lsqformula.api.settings import forward, holdout, kfold, leave_one_out, quantile, svr
+from lsqformula.api.settings import arima, forward, holdout, kfold, leave_one_out, quantile, svr
 from lsqformula.errors import (
     DataError,
     FormulaError,
@@ -48,6 +48,7 @@ __all__ = [
     "Solution",
     "Summary",
     "UnavailableError",
+    "arima",
     "compare",
     "datasets",
     "factor",

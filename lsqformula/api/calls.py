@@ -54,6 +54,8 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
     loss : {"squared", "absolute", "max", "huber"}, `quantile` or `svr`, optional
     start : dict, optional
         First guesses of named parameters. The right side is then a curve in those, as in R's `nls`.
+    errors : `arima`, optional
+        The process that the errors follow through time.
     time : str, optional
         The column that orders the rows; by default a date index, else their order.
     panel : str or list of str, optional

@@ -1,9 +1,10 @@
-"""Values for `cv=` and `loss=`."""
+"""Values for `cv=`, `loss=` and `errors=`."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from lsqformula.errors import OptionError, non_negative, whole_number
+from lsqformula.estimators.arima import Arima
 from lsqformula.estimators.losses import Quantile, SupportVectors
 from lsqformula.rows.forward import Forward, horizons_of
 from lsqformula.rows.given import GroupFolds, Labelled
@@ -121,3 +122,22 @@ def svr(*, epsilon: float = 0.1, C: float = 1.0) -> SupportVectors:
     if not non_negative(C, "C"):
         raise OptionError("C must be positive.")
     return SupportVectors(non_negative(epsilon, "epsilon"), float(C))
+
+
+def arima(p: int, d: int, q: int, *, seasonal: tuple[int, int, int, int] | None = None) -> Arima:
+    """ARIMA errors, as a value for `errors=`. They are fitted by conditional least squares.
+
+    Parameters
+    ----------
+    p, d, q : int
+        The orders of the autoregression, the differences and the moving average.
+    seasonal : (P, D, Q, period), optional
+        The same for lags of whole seasons, and the number of steps in a season.
+
+    Examples
+    --------
+    >>> co2 = lsq.datasets.load("co2")
+    >>> list(co2.lsq.fit("co2 ~ trend()", time="year", errors=lsq.arima(1, 1, 0)).theta.index)
+    ['trend()', 'ar1']
+    """
+    return Arima.of(p, d, q, seasonal)

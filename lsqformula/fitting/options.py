@@ -11,6 +11,7 @@ from lsqformula.data.sources import Source, open_source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time.order import Timing
 from lsqformula.errors import OptionError, nearest, one_of, whole_number
+from lsqformula.estimators.arima import Arima
 from lsqformula.estimators.constrained import Constrained
 from lsqformula.estimators.instruments import TwoStage
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
@@ -56,6 +57,7 @@ class Keywords(RowKeywords, total=False):
     constraints: str | Iterable[str] | None
     loss: Any
     start: Mapping[str, float] | None
+    errors: Arima | None
 
 
 class FitKeywords(Keywords, total=False):
@@ -65,7 +67,7 @@ class FitKeywords(Keywords, total=False):
 
 
 # The first of these that takes all the caller's keywords makes the estimator.
-ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss, Nonlinear)
+ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss, Nonlinear, Arima)
 ESTIMATOR_KEYWORDS = frozenset(name for kind in ESTIMATORS for name in kind.keywords)
 # Values that ask for nothing, as None does.
 _IDLE: dict[str, tuple[Any, ...]] = {"ridge": (0,), "loss": ("squared",), "constraints": ([], ())}

@@ -15,7 +15,17 @@ from lsqformula import limits
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula.evaluate import UNSEEN, Batch
-from lsqformula.formula.expression import Call, Const, Named, Node, call, describe, inputs, term_of
+from lsqformula.formula.expression import (
+    Call,
+    Column,
+    Const,
+    Named,
+    Node,
+    call,
+    describe,
+    inputs,
+    term_of,
+)
 from lsqformula.parallel import cached_property
 
 # "absorbed" allows the largest category to have no columns at all; "sparse" keeps wide sets of
@@ -339,7 +349,8 @@ class Design:
         """The coefficients' names, without those of the absorbed category."""
         names = ["Intercept"] * self.intercept
         for piece, _, _ in self.layout.placed:
-            names += ["`Intercept`" if n == "Intercept" else n for n in piece.labels]
+            of_data = isinstance(piece.codings[0].node, Column)
+            names += ["`Intercept`" if n == "Intercept" and of_data else n for n in piece.labels]
         if len(set(names)) < len(names):
             twice = next(name for name, count in Counter(names).items() if count > 1)
             raise FormulaError(f"Two coefficients would be named {twice!r}. Rename the column.")
