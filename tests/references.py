@@ -64,7 +64,7 @@ def same_fit(a, b, tolerance=1e-9):
         close(a.cv.table, b.cv.table, tolerance)
 
 
-def folds_equal_refits(data, formula, cv, splits, response="y", **options):
+def folds_equal_refits(data, formula, cv, splits, response="y", tolerance=1e-8, **options):
     """Check each fold's row of the table against a fit on its training rows alone."""
     fit = data.lsq.fit(formula, cv=cv, **options)
     assert len(fit.cv.table) == len(splits)
@@ -76,11 +76,11 @@ def folds_equal_refits(data, formula, cv, splits, response="y", **options):
         squares, weight = squares + (w * errors**2).sum(), weight + w.sum()
         assert (row["n_train"], row["n_test"], row["n_unscored"]) == (refit.nobs, len(held), 0)
         assert row["n_unseen"] == refit.predict(held, unseen="nan").isna().sum()
-        close(row[fit.cv.theta.columns], refit.theta.reindex(fit.cv.theta.columns), 1e-8)
-        close([row["train_rms"], row["train_relative"]], [refit.rms, refit.relative_error], 1e-8)
-        close(row["test_rms"], np.sqrt(np.average(errors**2, weights=w)), 1e-8)
-        close(row["test_mae"], np.average(errors.abs(), weights=w), 1e-8)
-    close(fit.cv.rms, np.sqrt(squares / weight), 1e-8)
+        close(row[fit.cv.theta.columns], refit.theta.reindex(fit.cv.theta.columns), tolerance)
+        close([row["train_rms"], row["train_relative"]], [refit.rms, refit.relative_error], tolerance)
+        close(row["test_rms"], np.sqrt(np.average(errors**2, weights=w)), tolerance)
+        close(row["test_mae"], np.average(errors.abs(), weights=w), tolerance)
+    close(fit.cv.rms, np.sqrt(squares / weight), tolerance)
     return fit
 
 
