@@ -12,6 +12,7 @@ Examples
 
 from lsqformula import datasets
 from lsqformula.api import accessor as _accessor
+from lsqformula.api.auto import auto
 from lsqformula.api.calls import compare, fit, fit_by, select, tune
 from lsqformula.api.comparison import Comparison
 from lsqformula.api.cross_validation import CrossValidation
@@ -49,6 +50,7 @@ __all__ = [
     "Summary",
     "UnavailableError",
     "arima",
+    "auto",
     "compare",
     "datasets",
     "factor",

@@ -7,6 +7,7 @@ import pandas as pd
 import wrapt
 
 from lsqformula.api import calls
+from lsqformula.api.auto import AutoKeywords, auto
 from lsqformula.api.comparison import Comparison
 from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
@@ -29,6 +30,16 @@ class Accessor:
 
     def fit(self, formula: str, *, cv: Any = None, **options: Unpack[FitKeywords]) -> Fit:
         return calls.fit(formula, self._frame, cv=cv, **options)
+
+    def auto(self, response: str, *, cv: Any = None, **options: Unpack[AutoKeywords]) -> Fit:
+        """As `lsq.auto`, on this frame.
+
+        Examples
+        --------
+        >>> "s(area)" in houses.lsq.auto("price").formula
+        True
+        """
+        return auto(response, self._frame, cv=cv, **options)
 
     def compare(
         self,

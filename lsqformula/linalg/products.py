@@ -9,6 +9,8 @@ from lsqformula.linalg.precise import Array
 _NARROW, _SLICE = 18, 512
 # A key with more rows than this in a block has its own BLAS call; the others are stacked.
 _LONG = 2_048
+# Scattering a product takes this many times as long as one in BLAS, and a call as so many rows.
+_SCATTER_COST, _CALL_ROWS = 25, 2_000
 
 
 def cross(columns: Array) -> Array:
@@ -80,6 +82,14 @@ def _add_at(flat: Array, where: Array, values: Array | None, scale: float = 1.0)
 def add_sparse(half: Array, dense_at: Array, block: Block) -> None:
     """Add the products that involve sparse entries; the transpose supplies the other half."""
     size, flat = half.shape[1], half.reshape(-1)
+    scattered = len(block.sparse) ** 2 * (block.dense.shape[1] + _CALL_ROWS) * _SCATTER_COST
+    if (
+        block.keys is None
+        and len(block.sparse) > _NARROW
+        and scattered > size**2 * block.dense.shape[1]
+    ):
+        half[0] += cross(_written_out(block, dense_at, size)) / 2
+        return
     for i, (columns, values) in enumerate(block.sparse):
         row = columns * size
         if block.keys is not None:
@@ -91,6 +101,15 @@ def add_sparse(half: Array, dense_at: Array, block: Block) -> None:
             _add_at(flat, row + other.columns, _times(weighted, other.values))
         if values is not None:
             _add_at(flat, row + columns, _times(weighted, values), 0.5)
+
+
+def _written_out(block: Block, dense_at: Array, size: int) -> Array:
+    """All of a block's columns, times the roots of the weights."""
+    columns, rows = np.zeros((size, block.dense.shape[1])), np.arange(block.dense.shape[1])
+    columns[dense_at] = block.dense
+    for where, values in block.sparse:
+        columns[where, rows] += 1.0 if values is None else values
+    return columns if block.weights is None else columns * np.sqrt(block.weights)
 
 
 def finish_sparse(half: Array) -> Array:
