@@ -41,4 +41,13 @@ def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
     return Factor((coding(node.args[0], name, learner),))
 
 
-register(Term("shrink", typed={"shrink": _typed}, outermost=True, factor=_factor, categories=(0,)))
+register(
+    Term(
+        "shrink",
+        typed={"shrink": _typed},
+        outermost=True,
+        factor=_factor,
+        categories=(0,),
+        penalty=lambda _: (),  # only the size of its effects: they have no slope or curvature
+    )
+)

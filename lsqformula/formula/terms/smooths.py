@@ -222,6 +222,7 @@ register(
         factor=_factor,
         factor_learns=True,
         categories=(3,),
+        penalty=lambda _: (),  # its curves have them
     ),
     Term(
         "curve",
