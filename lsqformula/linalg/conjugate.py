@@ -9,8 +9,8 @@ from lsqformula.linalg.precise import Array
 Operator = Callable[[Array], Array]
 
 MOST_STEPS = 20_000
-# A singular system is consistent only to rounding, which puts a floor under its error. So an error
-# within this factor of the goal will do, if the steps run out or the next one would double it.
+# A singular system is consistent only to rounding, so its error meets a floor and then grows. An
+# error within this factor of the goal will do, once the steps run out or it has grown as much.
 _FLOOR = 100.0
 
 
@@ -29,21 +29,22 @@ def conjugate_gradients(
     """
     x, residual = np.zeros_like(side), side.copy()
     direction = precondition(residual)
-    squares, near = residual @ direction, (_FLOOR * goal) ** 2
+    squares = least = residual @ direction
+    best, near = x, (_FLOOR * goal) ** 2
     for _ in range(steps):
-        if squares <= goal**2:
+        if least <= goal**2 or (least <= near and squares > _FLOOR**2 * least):
             break
         image = times(direction)
         curvature = direction @ image
         if not curvature > 0:
             break
+        x = x + squares / curvature * direction
         residual -= squares / curvature * image
         descent = precondition(residual)
         after = residual @ descent
-        if squares <= near and after > 4 * squares:
-            break
-        x += squares / curvature * direction
         direction, squares = descent + after / squares * direction, after
-    if not squares <= near:
-        raise NotConverged(f"conjugate gradients did not converge in {steps:,} steps")
-    return x
+        if squares < least:
+            best, least = x, squares
+    if not least <= near:
+        raise NotConverged("conjugate gradients did not converge")
+    return best

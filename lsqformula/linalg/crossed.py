@@ -45,6 +45,7 @@ class Crossed:
         by_size = sorted(range(len(sizes)), key=lambda j: -sizes[j])
         self.largest, *self.others = by_size
         self._serial = len(codes[0]) < _THREADED_ROWS
+        self._unweighted = None if weights is None else partial(Crossed, codes, sizes, None)
         self._own = self.spans[self.largest]
         self._rest = np.r_[tuple(self.spans[j] for j in self.others)]
 
@@ -171,6 +172,8 @@ class Crossed:
 
         On a new row they sum to zero only if the rows determine the sum of its effects.
         """
+        if self._unweighted is not None:  # light rows would count for too little in the tolerance
+            return self._unweighted().null()
         effects, side, norm = self._random
         return self._complete(effects - self._iterate(self._preconditioner, side, norm), 0.0)
 
