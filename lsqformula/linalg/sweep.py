@@ -22,7 +22,7 @@ from lsqformula.linalg.precise import EPS, Array
 from lsqformula.linalg.solve import inverse_root
 
 # A pivot below this share of the squares that cancelled in it is rounding: the column is aliased.
-_ALIASED = 1e-11
+_ALIASED = 1e-12
 # A column takes no part in a linear relation if its coefficient is below this share of the largest.
 _UNINVOLVED = 1e-6
 # Rounding outlives the near-dependence that amplified it. Past this much, start from the Gram.
@@ -45,8 +45,10 @@ class Tableau:
     basis, with a coefficient of 0. So the columns must come in the order that decides rank.
     """
 
-    def __init__(self, train: Array, test: Array, ridge: Array, model: Array) -> None:
-        lengths = np.sqrt(train.diagonal() + ridge)
+    def __init__(
+        self, train: Array, test: Array, ridge: Array, lengths: Array, model: Array
+    ) -> None:
+        """`lengths` are the columns' own, from before anything was taken out of the Grams."""
         self._scale = scale = 1 / np.where(lengths > 0, lengths, 1.0)
         self._train, self._test = (cross * np.outer(scale, scale) for cross in (train, test))
         self._ridge = ridge * scale**2
@@ -124,9 +126,16 @@ class Tableau:
         return np.concatenate([leaving, aliased[_first_independent(shares.T)]])
 
     def _entering(self, move: Array) -> Array:
-        move = move[self._train.diagonal()[move] + self._ridge[move] > 0]
+        move = move[self._train.diagonal()[move] + self._ridge[move] > _ALIASED]
         block = self._tableau[move[:, None], move]
-        kept, inverse = inverse_root(block, _ALIASED * self._growth(move))
+        floor = _ALIASED * self._growth(move)
+        while True:
+            kept, inverse = inverse_root(block, floor)
+            # The new columns also cancel among themselves, which shows only once they are factored.
+            noise = self._growth(move[kept]) @ inverse**2 > 1 / _ALIASED
+            if not noise.any():
+                break
+            floor[kept[noise.argmax()]] = np.inf
         if len(kept) == len(move) or not self._in_basis.any():
             return move[kept]
         # Each relation costs the basis its last column, which need not be one of the new ones.
