@@ -137,7 +137,7 @@ def series(model: Model, key: Any) -> tuple[pd.Index, Array, Array, str, Any]:
 
 def window_times(fits: Rolling, key: Any) -> tuple[pd.Index, Any, Any]:
     """The times of one series' windows, where they are among the fits, and the series' key."""
-    clock, order = fits.used.head.clock, fits.used.order
+    clock, order = fits.rows.head.clock, fits.rows.order
     assert clock is not None
     span, key = _one_series(clock, key)
     return clock.times[span], span if order is None else order[span], key

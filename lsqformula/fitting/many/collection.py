@@ -101,10 +101,6 @@ class Collection:
         """How many fits have a coefficient that their rows do not determine."""
         return int(np.isnan(self.table.theta).any(axis=0).sum())
 
-    @property
-    def rows(self) -> FitTable:
-        return self.table
-
     def rsquared(self) -> Array:
         assert self.known_rsquared is not None
         return self.known_rsquared

@@ -1,7 +1,7 @@
 """A fit for each group, equal to a separate fit of the group's rows.
 
-Least squares groups are solved together: one pass gives all their Grams. Any other estimator, and
-the odd group whose own columns would differ from those of the rest, is fitted by itself.
+Least squares groups are solved together. Any other estimator, and the odd group whose own columns
+would differ from those of the rest, is fitted by itself.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,13 +11,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from lsqformula.data.sources import Source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.errors import DataError, UnavailableError
 from lsqformula.fitting.fit import pose
-from lsqformula.fitting.many import learned, robust
+from lsqformula.fitting.many import learned, shared
 from lsqformula.fitting.many.collection import (
     Collection,
     FitTable,
@@ -29,13 +28,9 @@ from lsqformula.fitting.many.members import Members
 from lsqformula.fitting.many.together import Together
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
-from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Column, column_names
 from lsqformula.formula.learn import Learner
-from lsqformula.linalg.batched import Receiver, Systems
-from lsqformula.linalg.block import Matrix
-from lsqformula.linalg.grouped import Factors, solve_groups
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
 from lsqformula.results.model import Model
@@ -43,43 +38,47 @@ from lsqformula.rows.columns import check_kinds
 from lsqformula.rows.labels import Labels, count_by_key
 from lsqformula.rows.rows import Rows, Selection, table_of
 from lsqformula.solving import rowwise
-from lsqformula.solving.problem import Problem, _ByKey, centred
-
-# Past this many coefficients, LAPACK on one group at a time is as quick.
-_WIDEST = 200
+from lsqformula.solving.problem import Problem, centred
 
 
 def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = False) -> "Groups":
     one_response(formula, "fit_by")
     source, options = source.select(options.needed([formula])), options.suited(formula)
-    rows, labels = _pooled(formula, source, options, vetted)
-    design, solved, sharing = None, None, False
-    if _is_batched(formula, options):
+    unfolded = replace(options, cv=None)
+    rows = unfolded.rows(source, formula, vetted=vetted)
+    # A group counts even if none of its rows is usable, or has a time.
+    keys = Selection(tuple(map(Column, options.groups)))
+    keyed = (
+        replace(rows, selection=keys)
+        if not rows.untimed
+        else Rows.open(source, options.groups, keys)
+    )
+    labels, solved, in_chunks = Labels.learn(keyed, options.groups), None, False
+    if shared.suits(formula, options):
         learner = Learner([formula], rows, centre=False)
         design, rows = learner.design(formula, "absorbed"), learner.scan
-        sharing = _shares_columns(formula, options, design)
-    if design is not None and sharing and not (formula.stateful and rows.lazy):
-        solved = _solve_together(formula, options, replace(design, storage="sparse"), rows, labels)
-    if solved is None:
-        problem = pose(formula, replace(options, cv=None), rows)
-        design, _ = problem.design, problem.gram  # a fault in the data stops everything
-        table, apart = (
-            FitTable.empty(len(design.all_names), labels.count),
-            np.ones(labels.count, bool),
-        )
-        table.nobs[:] = count_by_key(problem.rows, labels)
+        if shared.serves(design, formula, options):
+            in_chunks = rows.lazy and shared.needs_memory(formula, options)
+            solved = None if in_chunks else shared.solve(formula, options, design, rows, labels)
+        problem = Problem(centred(design, rows), rows) if solved is None else None
     else:
+        problem = pose(formula, unfolded, rows)
+        design = problem.design
+    names = options.estimator.names(design)
+    if problem is not None:
+        _ = problem.gram  # a fault in the data stops everything
+        table, apart = FitTable.empty(len(names), labels.count), np.ones(labels.count, bool)
+        table.nobs[:] = count_by_key(problem.rows, labels)
+    elif solved is not None:
         table, apart = solved[0].table, solved[1]
-    assert design is not None
+    apart &= table.nobs > 0
+    table.clear(apart)
+
     options = replace(options, estimator=options.estimator.among(lambda: [design]))
     members = Members(formula, source, options, labels, table.nobs.copy())
-    if not formula.temporal:
-        apart &= table.nobs > 0
-    table.clear(apart)
-    parts = list(_separately(members, apart, sharing and solved is None and rows.lazy))
-    names = _names(formula, options.estimator.names(design), [part.names for part in parts])
-    if names != design.all_names:
-        table = FitTable.empty(len(names), labels.count)._replace(nobs=table.nobs)
+    parts = list(_separately(members, apart, in_chunks))
+    if (found := _names(formula, names, [part.names for part in parts])) != names:
+        names, table = found, FitTable.empty(len(found), labels.count)._replace(nobs=table.nobs)
     rsquared = np.full(labels.count, np.nan)
     for part in parts:
         table.put(part.keys, names, part.table, part.names)
@@ -103,104 +102,6 @@ def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = Fa
         together=solved and solved[0],
         apart=apart,
     )
-
-
-def _pooled(
-    formula: Formula, source: Source, options: Options, vetted: bool
-) -> tuple[Rows, Labels]:
-    """All rows, among which each group is its own series, and the groups."""
-    keys = Selection(tuple(map(Column, options.groups)))
-    options = replace(options, cv=None)
-    if not ((formula.temporal or options.time) and isinstance(source, Frame)):
-        rows = options.rows(source, formula, vetted=vetted)
-        return rows, Labels.learn(replace(rows, selection=keys), options.groups)
-    data = Rows.open(source, source.columns, keys)
-    labels = Labels.learn(data, options.groups)
-    codes = labels.of(data.head).astype(np.int64)
-    for name in options.panel:
-        inner, values = pd.factorize(source.columns[name])
-        codes = np.where(inner < 0, -1, codes * len(values) + inner)
-    source = source.with_column("(series)", pd.Series(np.where(codes < 0, np.nan, codes)))
-    return replace(options, panel=("(series)",)).rows(source, formula), labels
-
-
-def _is_batched(formula: Formula, options: Options) -> bool:
-    """Whether the estimator and the covariance are among those that are solved together."""
-    plain = options.estimator.ridge_weight is not None and options.errors.kind in robust.KINDS
-    return plain and not (formula.effects or formula.instruments or formula.temporal)
-
-
-def _shares_columns(formula: Formula, options: Options, design: Design) -> bool:
-    """Whether one design can stand for those of the separate fits."""
-    if design.entangled or len(design.all_names) > _WIDEST:
-        return False
-    # Under a penalty, a level that a group lacks would change the others' coefficients.
-    return learned.has_tables(formula, design) and not (
-        options.estimator.method and design.categories
-    )
-
-
-@dataclass(eq=False)
-class _ByGroup(Together):
-    """The fits of a problem's keys."""
-
-    @property
-    def matrix(self) -> Matrix:
-        problem, keys = self.problem, self.problem.keys
-        assert keys is not None
-        return _ByKey(problem, keys, problem.shape._replace(keys=keys.count))
-
-    def regress(
-        self, columns: Array, systems: Systems, receive: Receiver, factors: Factors | None = None
-    ) -> None:
-        solve_groups(self.matrix, self.problem.keyed, columns, systems, receive, factors)
-
-
-def _solve_together(
-    formula: Formula, options: Options, design: Design, rows: Rows, labels: Labels
-) -> tuple[Together, Array] | None:
-    """All the groups' fits, and a mask of those that must be made again by themselves."""
-    apart = np.zeros(labels.count, bool)
-    if formula.stateful:
-        rows = replace(rows, table=_numbered(rows.head, labels.of(rows.head)))
-        mask = rows.selection.mask(rows.head)
-        batch = rows.head.rows() if mask is None else rows.head.rows().where(mask)
-        if (found := learned.by_group(formula, design, batch, labels.count)) is None:
-            return None
-        design, apart = found
-    problem = Problem(centred(design, rows), rows, labels)
-    try:
-        gram = problem.keyed
-    except DataError:
-        if formula.stateful:  # the fault may lie in one group's constants alone
-            return None
-        raise
-    predictors = np.append(0, design.order[design.order > 0])
-    ridge, asked = options.estimator.ridge_weight or 0.0, options.errors
-    fits = _ByGroup(problem, predictors, ridge, FitTable.unset(len(design.names), labels.count))
-    fits.table.nobs[:] = gram.count
-    factors = None if asked.kind == "nonrobust" else Factors(len(predictors) + 1, labels.count)
-    fits.regress(fits.columns, fits.systems(), fits.receive, factors)
-    if factors is not None:
-        apart |= robust.robust_errors(fits, fits.matrix, factors, asked, labels)
-    if fits.has_relations:
-        # Which columns of a category are aliased depends on the levels that a group has, and a
-        # learned term may have no columns at all there.
-        learning = {part.name for part in formula.stateful}
-        for piece, start, _ in design.layout.placed:
-            own = np.arange(start, start + piece.width)
-            lost = np.isnan(fits.table.theta[np.isin(design.positions, own)])
-            if any(coding.name in learning for coding in piece.codings):
-                apart |= lost.any(axis=0)
-            elif any(coding.levels is not None for coding in piece.codings):
-                apart |= (lost & (gram.cross[:, own, own].T > 0)).any(axis=0) & (gram.count > 1)
-    return fits, apart
-
-
-def _numbered(table: Table, keys: Array) -> Table:
-    """A table with a further column for each row's group."""
-    columns = {**table.columns, learned.GROUP.name: pd.Series(np.maximum(keys, 0), copy=False)}
-    return Table(columns, table.size, table.start, table.clock)
 
 
 @dataclass(frozen=True)
@@ -278,7 +179,7 @@ class Groups(Collection):
         if self.together is None or self.members.formula.temporal:
             return super().predicted(frame, keys)
         design = self.together.problem.design
-        table = _numbered(table_of(frame), keys)
+        table = learned.numbered(table_of(frame), keys)
         if not set(column_names(*design.predictors)) <= set(table.columns):
             return super().predicted(frame, keys)  # any one fit will say what is absent
         check_kinds(
@@ -295,9 +196,8 @@ class Groups(Collection):
         assert self.together is not None
         complete = rowwise.complete(table, inputs)
         wanted = keys >= 0 if complete is None else complete & (keys >= 0)
-        values = self.together.values(
-            table, keys, wanted & ~self.apart[np.maximum(keys, 0)], residual
-        )
+        shared_rows = wanted & ~self.apart[np.maximum(keys, 0)]
+        values = self.together.values(table, keys, shared_rows, residual, fussy=True)
         return values, wanted & np.isnan(values)
 
     def fitted(self, residual: bool) -> Any:

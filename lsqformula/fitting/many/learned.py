@@ -11,10 +11,11 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
-from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import (
     Call,
     Column,
@@ -34,6 +35,8 @@ from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 
 GROUP = Column("(group)")  # each row's group, by number
+# A spread below this share of the mean may be rounding, which a separate fit tells exactly.
+_FLAT = 1e-12
 
 
 class _NoTable(Exception):
@@ -69,7 +72,9 @@ class _Values:
 
     @cached_property
     def mean(self) -> Array:
-        return self.total(self.values) / self.sizes
+        mean = self.total(self.values) / self.sizes
+        self.apart |= ~(np.sqrt(self.variance(0, mean)) > _FLAT * np.abs(mean))
+        return mean
 
     def variance(self, ddof: Any, about: Array | None = None) -> Array:
         apart = self.values - (self.mean if about is None else about).repeat(self.sizes)
@@ -120,7 +125,6 @@ def _scale(x: _Values, center: Any = True, scale: Any = True, ddof: Any = 1) -> 
     if not scale:
         return node
     spread = np.sqrt(x.variance(ddof, origin))
-    x.apart |= ~(spread > _FLAT * np.abs(origin))
     return call("divide", node, _looked_up(np.where(x.apart, 1.0, spread)))
 
 
@@ -165,8 +169,6 @@ def _quantile(x: _Values, level: Any) -> Node:
     return _looked_up(x.quantiles(np.array([level], float))[0])
 
 
-# A spread below this share of the mean may be rounding, which a separate fit tells exactly.
-_FLAT = 1e-12
 _LEARNERS: dict[Any, Callable[..., Node]] = {
     "center": lambda x: _scale(x, scale=False),
     "scale": _scale,
@@ -182,6 +184,12 @@ _LEARNERS: dict[Any, Callable[..., Node]] = {
     "ns": _ns,
     "cr": _cr,
 }
+
+
+def numbered(table: Table, keys: Array) -> Table:
+    """A table with the column `GROUP`."""
+    columns = {**table.columns, GROUP.name: pd.Series(np.maximum(keys, 0), copy=False)}
+    return Table(columns, table.size, table.start, table.clock)
 
 
 def has_tables(formula: Formula, design: Design) -> bool:

@@ -51,7 +51,7 @@ def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses"
         validated=options.cv is not None,
         cautions=tuple(aliasing(fits[-1][0])),
         bound=formula,
-        used=rows,
+        rows=rows,
         options=options,
     )
 
@@ -67,12 +67,12 @@ class Responses(Collection):
     """The fits of several responses. Each is made in full when it is first needed."""
 
     bound: Formula
-    used: Rows
+    rows: Rows
     options: Options
 
     def model(self, at: int) -> Model:
         if at not in self.known:
-            self.known[at] = _alone(self.bound, self.used, self.options, at)
+            self.known[at] = _alone(self.bound, self.rows, self.options, at)
         return super().model(at)
 
     def models(self, chosen: Iterable[int], validated: bool = False) -> Iterator[tuple[int, Model]]:
@@ -88,7 +88,7 @@ class Responses(Collection):
         return np.array([self.model(at).rsquared for at in range(len(self.index))])
 
     def fitted(self, residual: bool) -> Any:
-        if self.used.lazy:
+        if self.rows.lazy:
             raise UnavailableError("On a lazy source, ask each response's fit with fits[name].")
         parts = [prediction.fitted(self.model(at), residual) for at in range(len(self.index))]
         return pd.concat(parts, axis=1, keys=self.index)

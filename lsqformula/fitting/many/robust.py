@@ -8,45 +8,50 @@ from functools import partial
 
 import numpy as np
 
-from lsqformula import limits
+from lsqformula import limits, parallel
 from lsqformula.errors import check_limit
 from lsqformula.fitting.many.together import Together
 from lsqformula.formula.evaluate import Batch
 from lsqformula.linalg import products
-from lsqformula.linalg.block import Block, Matrix, Shape
-from lsqformula.linalg.gram import AMPLIFICATION, accumulate
+from lsqformula.linalg.block import Block, Shape
+from lsqformula.linalg.gram import AMPLIFICATION, accumulate, block_rows
 from lsqformula.linalg.grouped import Factors, Rewritten, keys_of, written_out
 from lsqformula.linalg.precise import Array
 from lsqformula.rows.labels import Labels
-from lsqformula.solving.covariance import StandardErrors
+from lsqformula.solving.covariance import OF_RESPONSE, StandardErrors
 
-KINDS = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster")
+KINDS = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
 
 
 @np.errstate(all="ignore")
-def robust_errors(
-    fits: Together, matrix: Matrix, factors: Factors, asked: StandardErrors, groups: Labels
-) -> Array:
+def robust_errors(fits: Together, factors: Factors, asked: StandardErrors, groups: Labels) -> Array:
     """Replace the table's classical errors, and mark the groups that need a separate fit.
 
     Those have a row of leverage 1, or a variance that is negative or no more than rounding.
     """
-    table, width = fits.table, len(fits.predictors)
+    table, width, matrix = fits.table, len(fits.predictors), fits.problem.by_key
     rows, df = table.nobs, table.df.copy()
     scores = partial(_scores, fits.columns, matrix.shape.columns, factors, asked.kind)
     if asked.kind == "cluster":
         meat, clusters = _clustered(fits, scores, asked.cluster, groups)
         meat *= ((rows - 1) / df)[:, None, None]
         table.df[:] = np.where(df > 0, clusters - 1, df)
+    elif asked.kind == "HAC":
+        meat = _serial(fits, scores, asked.maxlags or 0, groups)
     else:
         meat = accumulate(Rewritten(matrix, Shape(width, width, keys=len(rows)), scores)).cross
         meat = meat * (rows / df)[:, None, None] if asked.kind == "HC1" else meat
     errors = np.sqrt(factors.sandwich(meat, fits.origin))
     errors *= fits.problem.design.scale[fits.predictors, None]
+    # An exact fit's residuals are rounding, which no robust variance should be made from.
+    gram, y = fits.problem.keyed, fits.columns[-1]
+    shift = fits.problem.design.shift[y]
+    response = (gram.cross[:, y, y] + 2 * shift * gram.cross[:, 0, y]) / gram.cross[:, 0, 0]
+    inexact = table.rms**2 > OF_RESPONSE * (response + shift**2)
     doubtful = np.zeros(len(rows), bool)
     for j, listed in fits.listed:
         classical = table.bse[listed]
-        expected = ~np.isnan(classical) & (table.df > 0)
+        expected = ~np.isnan(classical) & (table.df > 0) & inexact
         doubtful |= expected & ~(errors[j] * np.sqrt(AMPLIFICATION) >= classical)
         table.bse[listed] = np.where(expected, errors[j], np.nan)
     return doubtful
@@ -64,6 +69,29 @@ def _scores(columns: Array, size: int, factors: Factors, kind: str, block: Block
         pull /= room if kind == "HC3" else np.sqrt(room)
     predictors *= pull if block.weights is None else pull * block.weights
     return Block(predictors, keys=keys_of(block))
+
+
+def _serial(fits: Together, scores: partial[Block], lags: int, groups: Labels) -> Array:
+    """Each group's Newey-West meat: each score times a weighted sum of those before it."""
+    clock, width = fits.problem.rows.head.clock, len(fits.predictors)
+    assert clock is not None
+
+    def task(pairs: Iterator[tuple[Block, Batch]]) -> list[tuple[Array, Array]]:
+        return [(scores(block).dense, batch.positions()) for block, batch in pairs]
+
+    parts = fits.problem.reduce_pairs(task, parallel.extend, keys=groups)
+    own, rows = (np.concatenate(part, axis=-1) for part in zip(*parts))
+    steps = clock.steps[rows] if clock.calendar.timed else np.arange(len(rows))
+    line = steps + (steps.max() + lags + 1) * clock.series[rows]  # series too far apart to pair
+    summed = own / 2
+    for back in range(1, min(lags, len(rows) - 1) + 1):
+        bartlett = np.maximum(1 - (line[back:] - line[:-back]) / (lags + 1), 0)
+        summed[:, back:] += bartlett * own[:, :-back]
+    both, keys = np.zeros((groups.count, 2 * width, 2 * width)), groups.of(fits.problem.rows.head)
+    for part in parallel.slices(len(rows), block_rows(2 * width, len(rows), groups.count)):
+        columns = np.vstack([own[:, part], summed[:, part]])
+        products.add_by_key(np.zeros(groups.count, np.int64), both, columns, keys[rows[part]])
+    return both[:, width:, :width] + both[:, :width, width:]
 
 
 def _clustered(

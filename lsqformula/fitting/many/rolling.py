@@ -36,9 +36,8 @@ _HOLDS = 1e-5
 
 
 def rolling(
-    formula: Formula, rows: Rows, window: Any, min_rows: Any, half_life: Any, options: Any = None
+    formula: Formula, rows: Rows, window: Any, min_rows: Any, half_life: Any, options: Options
 ) -> "Rolling":
-    options = options or Options()
     one_response(formula, "rolling")
     ridge = options.estimator.ridge_weight
     if ridge is None:
@@ -139,31 +138,31 @@ class Rolling(Collection):
     together: Together
 
     @property
-    def used(self) -> Rows:
+    def rows(self) -> Rows:
         return self.together.problem.rows
 
     def rsquared(self) -> Array:
-        self.used.source.check_unchanged()
-        return self.used.unsorted(self.together.rsquared())
+        self.rows.source.check_unchanged()
+        return self.rows.unsorted(self.together.rsquared())
 
     def fitted(self, residual: bool) -> Any:
         """Each row from the window that ends at it."""
-        keep = self._having(self.used.selection.inputs)
-        values = self.together.values(self.used.head, np.arange(len(keep)), keep, residual)
-        return self.used.restore(values[None], "resid" if residual else "fitted")
+        keep = self._having(self.rows.selection.inputs)
+        values = self.together.values(self.rows.head, np.arange(len(keep)), keep, residual)
+        return self.rows.restore(values[None], "resid" if residual else "fitted")
 
     def one_step_ahead(self) -> Any:
         """Each row's prediction from the window that ended at the row before."""
-        table, keep = self.used.head, self._having(self.together.problem.design.predictor_inputs)
+        table, keep = self.rows.head, self._having(self.together.problem.design.predictor_inputs)
         assert table.clock is not None
         keep[table.clock.edges[:-1]] = False
         values = self.together.values(table, np.arange(-1, len(keep) - 1), keep)
-        return self.used.restore(values[None], "prediction")
+        return self.rows.restore(values[None], "prediction")
 
     def _having(self, inputs: Any) -> Array:
-        self.used.source.check_unchanged()
-        complete = rowwise.complete(self.used.head, inputs)
-        return np.ones(self.used.head.size, bool) if complete is None else complete
+        self.rows.source.check_unchanged()
+        complete = rowwise.complete(self.rows.head, inputs)
+        return np.ones(self.rows.head.size, bool) if complete is None else complete
 
 
 class _Spans(NamedTuple):

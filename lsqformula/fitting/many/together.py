@@ -15,13 +15,15 @@ from lsqformula.linalg.grouped import written_out
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import SLACK_OF_ROW, Rounding
 from lsqformula.parallel import cached_property
+from lsqformula.results.model import CONSTANT, SPANNED
 from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import SAMPLE_ROWS, Problem
 
 # A row may miss a relation by this share of its terms, which is the relation's own error.
 _RELATION_ERROR = 1e-12
-SPANNED, CONSTANT = 1e-22, 1e-30
+# Terms this many times larger than their sum leave it nine digits.
+CANCELLATION = 1e7
 
 
 def pooled_fit(problem: Problem, ridge: float) -> Estimate:
@@ -147,33 +149,39 @@ class Together(ABC):
     def pooled(self) -> Estimate:
         return pooled_fit(self.problem.pooled(), self.ridge)
 
-    def values(self, table: Table, fits: Array, keep: Array, residual: bool = False) -> Array:
-        """ŷ or y - ŷ for the rows in a mask, each from its fit; NaN if that cannot determine it."""
+    def values(
+        self, table: Table, fits: Array, keep: Array, residual: bool = False, fussy: bool = False
+    ) -> Array:
+        """ŷ or y - ŷ for the rows in a mask, each from its fit; NaN if that cannot determine it.
+
+        A `fussy` caller, who has a more precise way, also gets NaN where the sum cancels too much.
+        """
         design, predictors = self.problem.design, self.predictors
         columns = self.columns if residual else predictors
         scale, shift = design.scale[columns, None], design.shift[columns, None]
 
         def output(block: Block, batch: Batch) -> Array:
             own, stored = batch.of(fits), written_out(block, design.layout.size, columns)
-            plain, values = (
-                stored / scale + shift,
-                np.where(np.isnan(self.table.rms[own]), np.nan, 0),
-            )
+            plain, rms = stored / scale + shift, self.table.rms.take(own)
+            values, sizes = 0 * rms, np.zeros(len(own))  # NaN if there is no fit
             for j, listed in self.listed:
-                theta = self.table.theta[listed].take(own)
-                values += np.where(np.isnan(theta), 0, theta) * plain[j]
+                term = self.table.theta[listed].take(own)
+                term[np.isnan(term)] = 0
+                values += np.multiply(term, plain[j], out=term)
+                sizes += np.abs(term)
+            if fussy:
+                values[sizes > CANCELLATION * (np.abs(values) + rms)] = np.nan
             if self.has_relations:
                 misses = self.null.take(own, axis=1) * stored[: len(predictors)]
                 allowed = SLACK_OF_ROW + _RELATION_ERROR * np.abs(misses).sum(axis=0)
                 values[np.abs(misses.sum(axis=0)) > allowed] = np.nan
             if residual:
                 return (plain[-1] - values)[None]
-            return (values if design.offset is None else values + batch.evaluate(design.offset))[
-                None
-            ]
+            offset = 0.0 if design.offset is None else batch.evaluate(design.offset)
+            return (values + offset)[None]
 
         wider = design.layout.size - design.layout.dense
-        values = rowwise.on_table(
+        found = rowwise.on_table(
             self.pooled, output, table, targets=residual, keep=keep, extra=wider
         )
-        return np.where(np.isinf(values[0]), np.nan, values[0])
+        return np.where(np.isinf(found[0]), np.nan, found[0])

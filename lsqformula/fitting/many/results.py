@@ -1,5 +1,0 @@
-"""Names that have moved."""
-
-from lsqformula.fitting.many.collection import Collection as Many
-
-__all__ = ["Many"]

@@ -1,0 +1,239 @@
+"""What `Fits` does beyond its coefficients, against a loop of separate fits."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from references import close
+
+import lsqformula as lsq
+from lsqformula.fitting.many import members
+
+pytestmark = pytest.mark.filterwarnings("ignore:Aliased")
+
+
+@pytest.fixture
+def separate_fits(monkeypatch):
+    """Counts the groups that are fitted by themselves."""
+    keys, fit = [], members.Members.fit
+    monkeypatch.setattr(
+        members.Members,
+        "fit",
+        lambda self, key, *a, **k: keys.append(key) or fit(self, key, *a, **k),
+    )
+    return keys
+
+
+def computed(values):
+    return values if isinstance(values, pd.Series | pd.DataFrame) else values.compute()
+
+
+def equals_a_loop(fits, data, key, formula, tolerance=1e-8, **options):
+    names, new = fits.theta.columns, data.assign(x=data["x"] * 1.5 - 0.2)
+    predicted = computed(fits.predict(new, unseen="nan"))
+    resid, fitted = computed(fits.resid), computed(fits.fittedvalues)
+    for label, part in data.groupby(key):
+        alone = part.lsq.fit(formula, **options)
+        close(fits.theta.loc[label], alone.theta.reindex(names), tolerance)
+        close([fits.rsquared[label], fits.rms[label]], [alone.rsquared, alone.rms], tolerance)
+        if "ridge" not in options:
+            close(fits.bse.loc[label], alone.bse.reindex(names), tolerance)
+            close(fits.pvalues.loc[label], alone.pvalues.reindex(names), 100 * tolerance)
+        close(resid[part.index], alone.resid, 100 * tolerance)
+        close(fitted[part.index], alone.fittedvalues, tolerance)
+        close(predicted[part.index], alone.predict(new.loc[part.index], unseen="nan"), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + z + offset(w)", {"weights": "k"}),
+        ("y ~ 0 + x + z", {"cov_type": "HC0"}),
+        ("y ~ 0 + h + x", {"cov_type": "HC1", "weights": "w"}),
+        ("y ~ x + I(2 * x) + I(z + 1e6)", {"cov_type": "HC2", "weights": "w"}),
+        ("y ~ x + C(many % 2):z", {"cov_type": "HC3", "freq_weights": "k"}),
+        ("y ~ x + z", {"cluster": "firm", "weights": "w"}),
+        ("y ~ x + z", {"cluster": ["firm", "many"]}),
+        ("y ~ x + z", {"cov_type": "HAC", "maxlags": 3}),
+        ("y ~ x + z", {"cov_type": "HAC", "maxlags": 3, "time": "t", "panel": "h"}),
+        ("y ~ lag(y) + trend() + fourier(7, 1) + scale(x)", {"time": "t", "panel": "h"}),
+        ("y ~ x + I(z + 1e4)", {"ridge": 30}),
+        ("scale(y) ~ center(x) * standardize(z)", {}),
+        ("y ~ poly(x, 3) + I(z / z.std() - median(z))", {"cov_type": "HC1"}),
+        ("y ~ bs(x, df=6) + ns(z, df=3)", {"weights": "w"}),
+        ("y ~ 0 + bs(x, knots=[0], degree=2, include_intercept=True)", {}),
+        ("y ~ cr(x, df=5) + h:ns(scale(z), df=1)", {}),
+    ],
+    ids=str,
+)
+def test_groups_are_solved_together(frame, formula, options, separate_fits, small_blocks):
+    frame.loc[::17, "x"], frame.loc[5::23, "y"] = np.nan, np.nan
+    frame["t"] = frame.groupby(["g", "h"]).cumcount() * np.where(frame["g"] == "a", 2, 1)
+    fits = frame.lsq.fit_by("g", formula, **options)
+    assert not separate_fits
+    equals_a_loop(fits, frame, "g", formula, **options)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + C(many)", {"cov_type": "HC1"}),
+        ("y ~ h + x * C(many % 15)", {}),
+        ("y ~ x + C(many, contr.sum)", {}),
+        ("y ~ x + cc(z, df=3)", {}),
+        ("y ~ x + h", {"ridge": 2}),
+        ("y ~ x + bs(k, df=6)", {}),
+        ("y ~ x | k + h", {"cluster": "firm"}),
+        ("y ~ h | x ~ z + w", {}),
+        ("y ~ a + b * x / z**c", {"start": {"a": 0, "b": 2, "c": 0.1}}),
+        ("y ~ x + s(z)", {}),
+        ("y ~ x + z", {"loss": "huber"}),
+    ],
+    ids=str,
+)
+def test_groups_with_columns_of_their_own(frame, formula, options):
+    frame = frame[(frame["g"] != "a") | (frame["many"] > 0)]
+    equals_a_loop(frame.lsq.fit_by("g", formula, **options), frame, "g", formula, **options)
+
+
+def test_ill_conditioned_and_exact_groups_are_solved_together(frame, separate_fits):
+    frame["x"] = 1.1 + 0.05 * frame["k"] + 1e-4 * frame["x"]
+    formula = "y ~ x + I(x**2) + z"
+    fits = frame.lsq.fit_by("k", formula, cov_type="HC1")
+    exact = frame.assign(y=frame["x"] * frame["k"] - frame["z"] / 3).lsq.fit_by("k", "y ~ x + z")
+    assert not separate_fits
+    equals_a_loop(fits, frame, "k", formula, 1e-5, cov_type="HC1")
+    for key, part in frame.groupby("k"):
+        close(fits.theta.loc[key], part.lsq.fit(formula).theta, 1e-9)
+    close(exact.theta["x"], range(4), 1e-8)
+    assert exact.rms.max() < 1e-15
+
+
+@pytest.mark.parametrize("chunk", [60, 150, 1_000])
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("y ~ x + z", {"cov_type": "HC1"}),
+        ("y ~ bs(x, df=4)", {}),
+        ("y ~ x + h", {"ridge": 1}),
+        ("y ~ x", {"cov_type": "HAC", "maxlags": 2}),
+    ],
+    ids=str,
+)
+def test_a_lazy_source_is_read_a_few_times(frame, formula, options, chunk, monkeypatch):
+    monkeypatch.setattr(members, "CHUNK_ROWS", chunk)
+    monkeypatch.setattr(members, "_HELD_BYTES", 2_000)
+    frame["part"], reads = np.minimum(frame["firm"] // 4, 5), []
+    fits = lsq.fit_by(
+        "part", formula, lambda: reads.append(1) or [frame[:150], frame[150:]], **options
+    )
+    assert len(reads) <= 10
+    equals_a_loop(fits, frame, "part", formula, **options)
+
+
+def test_predict_names_what_it_cannot_answer(frame):
+    frame = frame[(frame["h"] == "north") | (frame["g"] != "c")]
+    fits = frame.lsq.fit_by(["h", "k"], "y ~ x + g")
+    new = pd.DataFrame(
+        {"h": ["south", "north", None, "north"], "k": [1, 9, 0, 2], "g": "c", "x": 1.0},
+        [3, 3, 1, 0],
+    )
+    with pytest.raises(lsq.DataError, match=r"In the group \('south', 1\).*level 'c'"):
+        fits.predict(new)
+    with pytest.raises(lsq.DataError, match=r"No fit was made for 'h', 'k' = \('north', 9\)"):
+        fits.predict(new[1:])
+    with pytest.raises(lsq.LsqError, match="'x'"):
+        fits.predict(new.drop(columns="x"))
+    band = fits.predict(new, unseen="nan", interval="prediction")
+    assert band["upper"].isna().tolist() == [True, True, True, False]
+    close(band[3:], fits["north", 2].predict(new[3:], interval="prediction"))
+    close(fits.predict(new[:1], unseen="mean"), fits["south", 1].predict(new[:1], unseen="mean"))
+    close(fits.predict(), fits.fittedvalues)
+    lazy = fits.predict(lambda: [new[:2], new[2:]], unseen="nan", interval="prediction")
+    close(lazy.compute(), band)
+
+
+def test_the_test_error_is_pooled(frame):
+    frame.loc[:1, "g"] = "tiny"
+    cv = frame.lsq.fit_by("g", "y ~ x", cv=4).cv
+    alone = [part.lsq.fit("y ~ x", cv=4).cv for _, part in frame[2:].groupby("g")]
+    predictions = pd.concat([one.predictions for one in alone]).reindex(frame.index)
+    close(cv.predictions, predictions)
+    close(cv.rms, np.sqrt(((frame["y"] - predictions) ** 2).mean()))
+    close(cv.table["test_rms"], [*(one.rms for one in alone), np.nan])
+    assert "398 rows" in repr(cv)
+    assert cv.table["n_unscored"].tolist() == [0, 0, 0, 2]
+
+
+def test_forecast_and_save(frame, tmp_path):
+    frame["t"] = frame.groupby(["g", "h"]).cumcount()
+    future = frame.groupby(["g", "h"]).tail(2)
+    past, formula = frame.drop(future.index), "y ~ lag(y) + trend() + x"
+    fits = past.lsq.fit_by(["g", "h"], formula, time="t", cv=3)
+    fits.save(tmp_path / "fits.json")
+    loaded = lsq.load(tmp_path / "fits.json")
+    for key, part in past.groupby(["g", "h"]):
+        alone, later = part.lsq.fit(formula, time="t"), future.groupby(["g", "h"]).get_group(key)
+        close(fits.resid[part.index], alone.resid)
+        for found in (fits, loaded):
+            close(found.forecast(2, future).loc[key], alone.forecast(2, later))
+            close(found.predict(frame)[part.index], alone.fittedvalues)
+    for name in ("theta", "pvalues", "rsquared", "nobs"):
+        assert getattr(loaded, name).equals(getattr(fits, name))
+    close(loaded.cv.rms, fits.cv.rms)
+    with pytest.raises(lsq.UnavailableError, match="training rows"):
+        _ = loaded.resid
+
+
+def test_several_responses(frame, tmp_path):
+    fits = frame.lsq.fit("y + z ~ x + g")
+    alone = frame.lsq.fit("z ~ x + g")
+    close(fits.resid["z"], alone.resid)
+    close(fits.pvalues.loc["z"], alone.pvalues)
+    close(fits.rsquared["z"], alone.rsquared)
+    fits.save(tmp_path / "fits.json")
+    close(lsq.load(tmp_path / "fits.json").predict(frame), fits.fittedvalues)
+
+
+@pytest.mark.parametrize("options", [{}, {"ridge": 5}], ids=str)
+@pytest.mark.parametrize(
+    "right", ["x + I(z + 1e5)", "0 + x", "0 + h + x", "q + I(q**2) + offset(x)"]
+)
+def test_windows_have_what_a_fit_has(frame, right, options):
+    frame["q"] = 1.1 + 1e-4 * frame["x"].cumsum()
+    frame.loc[::11, "y"] = np.nan
+    fits = frame.lsq.rolling(f"y ~ {right}", 30, weights="w", **options)
+    assert fits.rsquared[:29].isna().all() and fits.resid[:29].isna().all()
+    for row in range(29, 400, 37):
+        alone = frame[row - 29 : row + 1].lsq.fit(f"y ~ {right}", weights="w", **options)
+        close(fits.theta.loc[row], alone.theta, 1e-8)
+        close([fits.rms[row], fits.rsquared[row]], [alone.rms, alone.rsquared], 1e-8)
+        close(
+            [fits.resid[row], fits.fittedvalues[row]],
+            [alone.resid[row], alone.fittedvalues[row]],
+            1e-6,
+        )
+        if not options:
+            close(fits.pvalues.loc[row], alone.pvalues, 1e-7)
+
+
+@pytest.mark.parametrize("window", [8, None])
+def test_exact_windows(frame, window):
+    frame["step"] = frame.index // 50 % 2 * 0.3
+    fits = frame.assign(y=frame["x"] / 3 - frame["step"]).lsq.rolling("y ~ x + step", window)
+    close(fits.theta["x"][7:], np.full(393, 1 / 3), 1e-12)
+    varies = frame["step"].rolling(window or 400, 1).std() > 1e-3
+    close(fits.theta["step"][7:], np.where(varies, -1, np.nan)[7:], 1e-12)
+    assert fits.rms.max() < 1e-15
+
+
+@pytest.mark.parametrize("frequency", ["D", "ME"])
+def test_windows_of_calendar_months(frame, frequency):
+    frame["day"] = pd.date_range("2023-01-31", periods=200, freq=frequency).repeat(2)
+    frame["h"] = ["a", "b"] * 200
+    fits = frame.lsq.rolling("y ~ x", "3M", time="day", panel="h")
+    for row in range(20, 400, 9):
+        day = frame["day"][row]
+        bound = day - (pd.offsets.MonthEnd(3) if day.is_month_end else pd.DateOffset(months=3))
+        rows = frame[frame["day"].between(bound, day, "right") & (frame["h"] == frame["h"][row])]
+        assert fits.nobs[row] == len(rows)
+        close(fits.theta.loc[row], rows.lsq.fit("y ~ x").theta, 1e-8)
