@@ -18,7 +18,7 @@ from lsqformula.solving.problem import Problem
 class Estimator(ABC):
     """How a Problem becomes coefficients.
 
-    A subclass defines `fit`, and is listed in fitting/options.py. Folds, groups, searches, lazy
+    A subclass defines `fit`, and is listed in registry.py. Folds, groups, searches, lazy
     sources, prediction, reports and saving follow. The defaults here are safe for any estimator.
     """
 

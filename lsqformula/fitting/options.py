@@ -12,17 +12,12 @@ from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time.order import Timing
 from lsqformula.errors import OptionError, nearest, one_of, whole_number
 from lsqformula.estimators.arima import Arima
-from lsqformula.estimators.constrained import Constrained
-from lsqformula.estimators.instruments import TwoStage
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
-from lsqformula.estimators.losses import Loss
-from lsqformula.estimators.nonlinear import Nonlinear
-from lsqformula.estimators.penalties import Penalised
-from lsqformula.estimators.smoothness import Smoothness, penalised_term
+from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS, for_formula, for_keywords
 from lsqformula.formula import learn
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Preview
-from lsqformula.formula.expression import Column, calls, reach
+from lsqformula.formula.expression import Column, calls, reach, term_of
 from lsqformula.formula.impute import impute
 from lsqformula.formula.terms import LOOKBACK
 from lsqformula.rows.columns import attach
@@ -66,11 +61,6 @@ class FitKeywords(Keywords, total=False):
     rule: str
 
 
-# The first of these that takes all the caller's keywords makes the estimator.
-ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss, Nonlinear, Arima)
-ESTIMATOR_KEYWORDS = frozenset(name for kind in ESTIMATORS for name in kind.keywords)
-# Values that ask for nothing, as None does.
-_IDLE: dict[str, tuple[Any, ...]] = {"ridge": (0,), "loss": ("squared",), "constraints": ([], ())}
 _COUNTING = LOOKBACK | {"trend", "phase"}
 _CALLED_ROBUST = ("robust", "white", "hc", "sandwich")
 
@@ -135,7 +125,7 @@ class Options:
         if not keywords:
             return self
         keywords = {**self.keywords, **keywords}
-        estimator = _estimator(keywords)
+        estimator = for_keywords(keywords)
         estimator.check(weighted=self.weights is not None)
         if self.errors.kind not in estimator.cov_types:
             asked = (
@@ -149,18 +139,9 @@ class Options:
 
     def suited(self, formula: Formula) -> "Options":
         """The same options, with the estimator that the formula's own terms ask for, if any."""
-        term = penalised_term(formula)
-        if term is None and formula.instruments:
-            return replace(self, estimator=TwoStage.of(formula))
-        if term is None or isinstance(self.estimator, Smoothness):
+        if not (formula.instruments or any(term_of(node).penalty for node in formula.nodes)):
             return self
-        if formula.effects or formula.instruments or not isinstance(self.estimator, LeastSquares):
-            other = self.estimator.method or "a formula with |"
-            raise OptionError(
-                f"The term {term} is penalised by REML, which does not combine with {other}. "
-                "Drop one of them; ns() and C() are a curve and a category without a penalty."
-            )
-        return replace(self, estimator=Smoothness())
+        return replace(self, estimator=for_formula(formula, self.estimator))
 
     @property
     def columns(self) -> list[str]:
@@ -232,7 +213,7 @@ class Options:
         """How to put the rows in time order, if anything depends on that."""
         nodes = [node for formula in formulas if formula.temporal for node in formula.nodes]
         if nodes or windows:
-            require_memory(source, "Windows" if windows else "Terms such as lag() and trend()")
+            require_memory(source, "Windows" if windows else "lag(), trend() and errors=")
         if self.freq_weights and (nodes or self.errors.kind == "HAC"):
             raise OptionError(
                 "freq_weights= does not combine with time series terms or HAC errors: copies of a "
@@ -314,20 +295,3 @@ def _standard_errors(
         raise OptionError("cluster= takes one or two columns.")
     lags = None if maxlags is None else whole_number(maxlags, "maxlags", 0)
     return StandardErrors(kind, cluster, lags)
-
-
-def _estimator(keywords: Mapping[str, Any]) -> Estimator:
-    """The estimator that some keywords ask for. One that asks for nothing is left out."""
-
-    def is_idle(name: str, value: Any) -> bool:
-        plain = isinstance(value, int | float | str | list | tuple)
-        return value is None or (plain and value in _IDLE.get(name, ()))
-
-    given = {name: value for name, value in keywords.items() if not is_idle(name, value)}
-    if not given:
-        return LeastSquares()
-    for kind in ESTIMATORS:
-        if given.keys() <= set(kind.keywords):
-            return kind.from_keywords(**given)
-    first, *others = sorted(f"{name}=" for name in given)
-    raise OptionError(f"{first} does not combine with {' and '.join(others)}. Drop one of them.")

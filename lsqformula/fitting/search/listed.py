@@ -13,7 +13,8 @@ from lsqformula import limits
 from lsqformula.data.sources import Source
 from lsqformula.errors import FormulaError, OptionError, check_limit, listing, warn
 from lsqformula.estimators.penalties import Penalised
-from lsqformula.fitting.options import ESTIMATOR_KEYWORDS, Options
+from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS
+from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, Tried, choose, related
 from lsqformula.fitting.search.scoring import Candidate
 from lsqformula.formula import parse

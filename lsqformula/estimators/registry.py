@@ -1,0 +1,52 @@
+"""The list of estimators, and which one a call asks for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lsqformula.errors import OptionError
+from lsqformula.estimators.arima import Arima
+from lsqformula.estimators.constrained import Constrained
+from lsqformula.estimators.instruments import TwoStage
+from lsqformula.estimators.least_squares import Estimator, LeastSquares
+from lsqformula.estimators.losses import Loss
+from lsqformula.estimators.nonlinear import Nonlinear
+from lsqformula.estimators.penalties import Penalised
+from lsqformula.estimators.smoothness import Smoothness, penalised_term
+from lsqformula.formula.bind import Formula
+
+# The first of these that takes all the caller's keywords makes the estimator.
+ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss, Nonlinear, Arima)
+ESTIMATOR_KEYWORDS = frozenset(name for kind in ESTIMATORS for name in kind.keywords)
+# Values that ask for nothing, as None does.
+_IDLE: dict[str, tuple[Any, ...]] = {"ridge": (0,), "loss": ("squared",), "constraints": ([], ())}
+
+
+def for_keywords(keywords: Mapping[str, Any]) -> Estimator:
+    """The estimator that some keywords ask for. One that asks for nothing is left out."""
+
+    def is_idle(name: str, value: Any) -> bool:
+        plain = isinstance(value, int | float | str | list | tuple)
+        return value is None or (plain and value in _IDLE.get(name, ()))
+
+    given = {name: value for name, value in keywords.items() if not is_idle(name, value)}
+    if not given:
+        return LeastSquares()
+    for kind in ESTIMATORS:
+        if given.keys() <= set(kind.keywords):
+            return kind.from_keywords(**given)
+    first, *others = sorted(f"{name}=" for name in given)
+    raise OptionError(f"{first} does not combine with {' and '.join(others)}. Drop one of them.")
+
+
+def for_formula(formula: Formula, given: Estimator) -> Estimator:
+    """The estimator that a formula's own parts ask for: its instruments, or a penalised term."""
+    term = penalised_term(formula)
+    if term is None:
+        return TwoStage.of(formula) if formula.instruments else given
+    if formula.effects or formula.instruments or not isinstance(given, LeastSquares | Smoothness):
+        raise OptionError(
+            f"The term {term} is penalised by REML, which does not combine with "
+            f"{given.method or 'a formula with |'}. Drop one of them; ns() and C() are a curve and "
+            "a category without a penalty."
+        )
+    return given if isinstance(given, Smoothness) else Smoothness()
