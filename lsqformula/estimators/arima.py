@@ -44,7 +44,7 @@ _INVERTIBLE = 0.9999
 # A column whose differences are this small a share of it repeats, but for rounding.
 _REPEATING = 1e-12
 # The first step changes the coefficients by about this much, so as to find the optimum near zero.
-_FIRST_STEP = 0.1
+_FIRST_STEP = 0.3
 
 
 @dataclass(frozen=True, repr=False)
@@ -191,7 +191,7 @@ class _Series:
         self.runs = [slice(run.start, run.stop - used[run][::-1].argmax()) for run in runs]
         self.parts = [orders.difference(values[:, run]) for run in self.runs]
         self.used = np.concatenate([used[run][orders.given :] for run in self.runs])
-        self.size = float(np.linalg.norm(values[-1, used]))
+        self.response = rows.evaluate(design.responses[0].node)[used]
         self._start(np.abs(values[:-1, present]).max(axis=1), list(columns))
 
     def _start(self, sizes: Array, names: list[str]) -> None:
@@ -212,7 +212,7 @@ class _Series:
                 f"ARIMA errors take the first {self.orders.given} steps as given, which leaves "
                 f"{rows} for {count} coefficients. Use lower orders, or a longer series."
             )
-        regression = _regress(differences)
+        regression = _regress(differences, np.arange(len(names)))
         assert regression is not None
         self.kept, self.beta = np.sort(regression.kept), -regression.residual.matrix[:-1, 0]
         self.searched = np.append(self.kept, np.arange(len(names), count))
@@ -237,20 +237,26 @@ class _Series:
         theta[self.searched] += moved
         return theta, slopes
 
-    def tangent(self, free: Array) -> Tangent | None:
-        theta, slopes = self.coefficients(free)
+    def _jacobian(self, theta: Array, columns: Array) -> Array:
+        """Some filtered columns, the slopes on the process's coefficients, and the innovations."""
         beta, process = theta[: len(self.beta)], Process(self.orders, theta[len(self.beta) :])
         parts = []
         for part in self.parts:
             errors = part[-1] - beta @ part[:-1]
             innovations = process.innovations(errors)
-            columns = map(process.innovations, part[self.kept])
-            parts.append(np.array([*columns, *process.slopes(errors, innovations), innovations]))
+            filtered = map(process.innovations, part[columns])
+            parts.append(np.array([*filtered, *process.slopes(errors, innovations), innovations]))
         matrix = np.hstack(parts) if len(parts) > 1 else parts[0]
-        matrix = matrix if self.used.all() else matrix.compress(self.used, axis=1)
-        if (regression := _regress(matrix)) is None:
+        return matrix if self.used.all() else matrix.compress(self.used, axis=1)
+
+    def tangent(self, free: Array) -> Tangent | None:
+        theta, slopes = self.coefficients(free)
+        matrix, columns = self._jacobian(theta, self.kept), np.arange(len(free))
+        if (regression := _regress(matrix, columns)) is None:
             return None
-        found = Tangent.of(regression, np.arange(len(free)), matrix.shape[1], self.size)
+        found = Tangent.of(
+            regression, columns, matrix.shape[1], float(np.linalg.norm(self.response))
+        )
         return found._replace(factor=found.factor @ slopes)
 
     def estimate(self, theta: Array, names: list[str]) -> Estimate:
@@ -272,20 +278,22 @@ class _Series:
         columns = [call("subtract", x, expected(x)) for x in self.columns]
         offsets = *self.offsets, Named("the ARIMA errors", rest)
         linear = tangent.problem_of(self.problem, dict(zip(names, columns + slopes)), offsets)
-        regression = linear.solve(targets=linear.design.layout.targets[:1])
-        estimate = tangent.estimate_of(
-            linear, regression, theta, Sums.of(linear.design, linear.gram, 0)
-        )
-        sums = estimate.sums._replace(ssr=linear.squares(estimate.regression.residual))
-        return replace(estimate, sums=sums, details={**estimate.details, "process": process})
+        # The design's block, with the innovations as its target, which gives the same root.
+        matrix = self._jacobian(theta, np.arange(len(beta)))
+        block = np.vstack([np.ones(len(self.response)), matrix, self.response])
+        regression, rows = _regress(block, linear.design.positions), len(self.response)
+        assert regression is not None
+        sums = Sums(rows, float(rows), *np.vecdot(block[-2:], block[-2:]).tolist())
+        estimate = tangent.estimate_of(linear, regression, theta, sums)
+        return replace(estimate, details={**estimate.details, "process": process})
 
 
-def _regress(matrix: Array) -> Regression | None:
-    """The last row of a matrix on the others, or None if it is not finite."""
+def _regress(matrix: Array, columns: Array) -> Regression | None:
+    """Regress the next row of a matrix on some rows. None if it is not finite."""
     rows, width = ArrayRows(matrix.T), len(matrix)
     gram = rows.gram()
     if not np.isfinite(gram.cross).all():
         return None
     rounding = Rounding(np.full(width, EPS), np.zeros(width))
-    system = System(np.arange(width - 1), np.array([width - 1]), rounding)
+    system = System(columns, np.array([columns.max(initial=-1) + 1]), rounding)
     return solve(system, gram, partial(grams.accumulate, rows))

@@ -20,6 +20,7 @@ from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Named, Node, term_of, walk
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
+from lsqformula.linalg.block import Combination
 from lsqformula.linalg.marquardt import Tangent
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.linalg.solve import Regression
@@ -121,10 +122,17 @@ class Nonlinear(Estimator):
             )
         kinked = sorted(map(names.index, derivatives.kinked(node)))
         search = marquardt.least_squares(curve.tangent, theta, first, bounds, kinked)
+        # An equality may determine what the data do not. As further rows of the Jacobian, it adds
+        # nothing in the directions that it leaves free.
+        norms = np.where(search.tangent.norms > 0, search.tangent.norms, 1.0)
+        fixing = bounds.rows[bounds.equal & bounds.rows.any(axis=1)]
+        fixing = fixing / np.linalg.norm(fixing / norms, axis=1, keepdims=True)
+        factor = np.vstack([search.tangent.factor, fixing])
+        search = search._replace(tangent=search.tangent._replace(factor=factor))
         remedy = "Give other values in start=, bound them with constraints=, or use fewer."
         tangent.check(search, names, remedy, exact=not curve.differenced)
         held = bounds.binding(search.theta)
-        estimate = constrained.restricted(curve.estimate(search.theta), bounds.rows[held])
+        estimate = constrained.restricted(curve.estimate(search.theta, factor), bounds.rows[held])
         reached = dict.fromkeys(s.text for s, on in zip(statements, held) if on and not s.equality)
         note = f"The fit lies on the bound {listing(reached)}. Standard errors take that as given."
         return replace(estimate, notes=(note,)) if reached else estimate
@@ -171,8 +179,8 @@ class _Curve:
         self._solved[theta.tobytes()] = regression, sums
         return Tangent.of(regression, design.positions, sums.rows, np.sqrt(sums.response))
 
-    def estimate(self, theta: Array) -> Estimate:
-        """The linear model at a point that the search has visited."""
+    def estimate(self, theta: Array, factor: Array) -> Estimate:
+        """The linear model at a point that the search has visited. `factor` has its Gram."""
         curve, slopes = self._trees(theta)
         offsets = (
             curve,
@@ -180,4 +188,9 @@ class _Curve:
         )
         regression, sums = self._solved[theta.tobytes()]
         linear = tangent.problem_of(self.problem, slopes, offsets)
-        return tangent.estimate_of(linear, regression, theta, sums)
+        root = np.zeros((linear.design.layout.size, len(theta)))
+        root[linear.design.positions] = np.linalg.inv(np.linalg.qr(factor, mode="r"))
+        full = replace(
+            regression.unrestricted(), root=Combination(root), kept=linear.design.positions
+        )
+        return tangent.estimate_of(linear, full, theta, sums)

@@ -12,10 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
 
 PARTS = ("ar", "ma", "sar", "sma")
 # An effect that has shrunk to this share is gone.
 _FORGOTTEN = 1e-13
+# A longer polynomial is seasonal, and mostly zeros.
+_SHORT = 10
 
 
 class Orders(NamedTuple):
@@ -75,6 +78,10 @@ def _filter(top: Array, bottom: Array, values: Array) -> Array:
 def _apply(polynomial: Array, values: Array) -> Array:
     """polynomial(B) along the last axis, without the first values, which lack their lags."""
     order, size = len(polynomial) - 1, values.shape[-1]
+    if not order:
+        return values
+    if values.ndim == 1 and order < min(size, _SHORT):
+        return np.convolve(values, polynomial, "valid")
     lags = np.flatnonzero(polynomial)
     terms = (polynomial[k] * values[..., order - k : max(size - k, 0)] for k in lags)
     return reduce(np.add, terms)
@@ -87,13 +94,13 @@ class Process:
     orders: Orders
     coefficients: Array
 
-    @property
+    @cached_property
     def factors(self) -> list[Array]:
         """φ, θ, Φ and Θ."""
         (ar, ma, sar, sma), period = self.orders.split(self.coefficients), self.orders.period
         return list(map(_polynomial, (-ar, ma, -sar, sma), (1, 1, period, period)))
 
-    @property
+    @cached_property
     def moving_average(self) -> Array:
         return reduce(np.convolve, self.factors[1::2])
 
@@ -116,7 +123,8 @@ class Process:
             lags = range(period, (count + 1) * period, period)
             if count and part in ("ma", "sma"):
                 filtered = _filter(np.ones(1), ma if part == "ma" else sma, innovations)
-                found += [np.append(np.zeros(lag), filtered)[: len(filtered)] for lag in lags]
+                padded = np.append(np.zeros(lags[-1]), filtered)
+                found += [padded[lags[-1] - lag : -lag] for lag in lags]
             elif count:
                 rest = _apply(sar if part == "ar" else ar, differences)
                 lagged = (rest[lags[-1] - lag : -lag] for lag in lags)
@@ -167,7 +175,7 @@ class Process:
         """The expected paths after the last `given` errors and the `latest` innovations."""
         future = (0, 0), (0, steps)
         pushes = _apply(self.moving_average, np.pad(innovations, future))
-        pushes -= _apply(self.autoregression, np.pad(errors, future))
+        pushes = pushes - _apply(self.autoregression, np.pad(errors, future))
         return _filter(np.ones(1), self.autoregression, pushes)
 
 

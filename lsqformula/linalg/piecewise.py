@@ -26,7 +26,7 @@ _STRATA, _MANTISSA = 4096, 52
 _FEWEST_KEPT, _KEPT_A_COLUMN, _FULL_STRATA = 300, 12, 25
 _ALL = 1 << 50
 # A gain below this share of the loss ends the search.
-_NO_GAIN = 1e-12
+_NO_GAIN = 1e-13
 # A residual below this share of the fitted values' size is a tie: the row lies on the fit.
 _TIED = 1e-13
 # Tied rows are summed by the side that they take of so many planes, which is a key of one integer.
@@ -91,15 +91,16 @@ def least_kinked(
         rows = Kinks(*(np.concatenate(parts, axis=-1) for parts in zip(*models)))
         here = penalty and penalty._replace(slope=penalty.slope + penalty.curvature @ theta)
         step, gain, loss = interior.minimise(rows, here, vertex=penalty is None)
-        theta = theta + step
-        rounding = tied * sum(s.ties[-1].sum() * (k.high - k.low) for s, k in zip(samples, kinks))
         if all(sample.is_whole for sample in samples):
-            return theta
+            return theta + step
+        rounding = tied * sum(s.ties[-1].sum() * (k.high - k.low) for s, k in zip(samples, kinks))
+        # A step without gain is not taken: where the model is flat, it could pass rows left out.
         if (
             not rough
             and gain <= _NO_GAIN * (loss + (penalty.at(theta) if penalty else 0)) + rounding
         ):
             return theta
+        theta = theta + step
         # If summing the ties misled this step, the next model tells them apart along it.
         planes = np.vstack([step, planes[:-1]])
     raise DataError("The minimum of the loss was not found. Rescale the columns or the weights.")

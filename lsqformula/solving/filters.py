@@ -39,8 +39,8 @@ def runs(table: Table, present: Array, what: str = "a value") -> list[slice]:
     """The rows of each series, from the first that is present to the last. A hole is an error."""
     clock, rows = table.clock, np.flatnonzero(present)
     assert clock is not None
-    same = np.diff(clock.series[rows]) == 0
-    if (broken := same & (np.diff(clock.steps[rows]) != 1)).any():
+    same = np.diff(clock.series[present]) == 0
+    if (broken := same & (np.diff(clock.steps[present]) != 1)).any():
         row = rows[broken.argmax()]
         label = clock.calendar.labels[clock.series[row]]
         series = "the series" if len(clock.edges) == 2 else f"the series {label}"

@@ -133,6 +133,12 @@ def test_bounds(decay):
     close(decay.lsq.fit(formula, start=start, constraints="a + c = 6").theta.iloc[:2], best.x, 1e-6)
 
 
+def test_an_equality_may_determine_what_the_data_do_not(frame):
+    fit = frame.lsq.fit("y ~ a*b*x + c", start={"a": 1, "b": 1, "c": 0}, constraints="b = 2")
+    line = frame.lsq.fit("y ~ I(2*x)")
+    close(fit.table().iloc[[2, 0]], line.table(), 1e-6)
+
+
 def test_groups_folds_streams_and_saving(decay, tmp_path):
     formula, start = "y ~ a*exp(-k*z) + c", {"a": 1, "k": 1, "c": 0}
     fit, fits = (

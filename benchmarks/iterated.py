@@ -1,0 +1,55 @@
+"""Fits that repeat least squares: quantiles, curves and ARIMA errors."""
+
+import numpy as np
+import pandas as pd
+from harness import job, reported
+
+import lsqformula as lsq
+
+
+@job("iterated", 1_000_000)
+def quantile(rows):
+    """We also give standard errors, which take two more fits."""
+    import statsmodels.api as sm
+
+    random = np.random.default_rng(4)
+    x = random.normal(size=(rows, 10))
+    y = x.sum(axis=1) + random.standard_t(3, rows) * (1 + 0.3 * np.abs(x[:, 0]))
+    data, X = pd.DataFrame(x).add_prefix("v").assign(y=y), sm.add_constant(x)
+    return {
+        "ours": lambda: reported(data.lsq.fit("y ~ .", loss=lsq.quantile(0.9)), "v0"),
+        "statsmodels": lambda: sm.QuantReg(y, X).fit(0.9).params[1],
+    }
+
+
+@job("iterated", 1_000_000)
+def curve(rows):
+    from scipy.optimize import curve_fit
+
+    def decay(x, a, k, c):
+        return a * np.exp(-k * x) + c
+
+    random, start = np.random.default_rng(0), {"a": 1.0, "k": 1.0, "c": 0.0}
+    x = random.uniform(0, 5, rows)
+    y = decay(x, 2.5, 1.3, 0.5) + random.normal(0, 0.2, rows)
+    data = pd.DataFrame({"x": x, "y": y})
+    return {
+        "ours": lambda: reported(data.lsq.fit("y ~ a*exp(-k*x) + c", start=start), "k"),
+        "curve_fit": lambda: curve_fit(decay, x, y, list(start.values()))[0][1],
+    }
+
+
+@job("iterated", 100_000)
+def arima(rows):
+    """statsmodels maximises the exact likelihood, so the results are not compared."""
+    from scipy.signal import lfilter
+    from statsforecast.models import ARIMA
+    from statsmodels.tsa.arima import model
+
+    y = lfilter([1, 0.4], [1, -0.5, 0.3], np.random.default_rng(0).normal(size=rows)).cumsum()
+    data = pd.DataFrame({"y": y})
+    return {
+        "ours": lambda: [reported(data.lsq.fit("y ~ 1", errors=lsq.arima(2, 1, 1)), "ma1")],
+        "statsforecast, CSS": lambda: ARIMA((2, 1, 1), method="CSS").fit(y).model_["coef"],
+        "statsmodels": lambda: model.ARIMA(y, order=(2, 1, 1)).fit().params,
+    }
