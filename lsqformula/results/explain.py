@@ -8,7 +8,9 @@ import pandas as pd
 
 from lsqformula.data.sources import open_source
 from lsqformula.estimators.smoothness import prior_of
+from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.fill import Filler
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
@@ -67,42 +69,61 @@ def parts(model: Model, new: Any) -> Any:
         raise entangled(design.entangled[0], "explain")
     else:
         rows = open_rows(model, open_source(new), [])
-    columns = columns_by_term(estimate)
-    terms = list(dict.fromkeys(piece.term for piece in design.pieces))
-    matrix = np.zeros((design.layout.size, len(terms)))
-    for i, term in enumerate(terms):
-        own = columns.get(term, [])
-        matrix[own, i] = -estimate.regression.residual.matrix[own, 0]
-    if design.intercept:  # which has taken up the shifts of the block's columns
-        matrix[0] -= estimate.loadings(Combination(matrix)).listed[0]
-    names = ["Intercept"] * design.intercept + terms + [name for name, _ in design.offsets]
-    names += [f"| {effect.name}" for effect in design.effects]
-    task = partial(_parts, estimate, Combination(matrix), names, new is not None)
-    return rows.by_row(task, names, design.kinds)
+    return rows.by_row(partial(_of_table, estimate, new is not None), _names(design), design.kinds)
 
 
-def _parts(
-    estimate: Estimate, terms: Combination, names: list[str], new: bool, table: Table
-) -> Array:
-    design, predictions = estimate.design, rowwise.predictions(estimate)
+def of_batch(estimate: Estimate, batch: Batch) -> pd.DataFrame:
+    """The same for some of the fit's rows."""
+    values = rowwise.on_batch(estimate, Filler(estimate.design, False), _output(estimate), batch)
+    return pd.DataFrame(values.T, columns=_names(estimate.design))
 
-    def output(block: Block, batch: Batch) -> Array:
-        constant = [np.full(batch.size, estimate.theta.listed[0])] if design.intercept else []
-        offsets = [batch.evaluate(node) for _, node in design.offsets]
-        values = np.vstack([*constant, terms.of(block), *offsets])
-        if design.effects:
-            shifts = (design.shift * design.scale) @ terms.matrix
-            values[: len(shifts)] += shifts[:, None]
-            effects = np.asarray(estimate.theta.levels)[np.atleast_2d(block.levels)]
-            values = np.vstack([values, effects])
-        if design.absorbed is not None:
-            rest = predictions(block, batch)[0] - values.sum(axis=0)
-            values[names.index(design.absorbed.term)] += rest
-        return values
 
-    keep = rowwise.complete(table, design.predictor_inputs)
-    out = rowwise.on_table(estimate, output, table, outputs=len(names), keep=keep, extra=len(names))
+def _terms(design: Design) -> list[str]:
+    return list(dict.fromkeys(piece.term for piece in design.pieces))
+
+
+def _names(design: Design) -> list[str]:
+    effects = (f"| {effect.name}" for effect in design.effects)
+    offsets = (name for name, _ in design.offsets)
+    return [*["Intercept"] * design.intercept, *_terms(design), *offsets, *effects]
+
+
+def _of_table(estimate: Estimate, new: bool, table: Table) -> Array:
+    count = len(_names(estimate.design))
+    keep = rowwise.complete(table, estimate.design.predictor_inputs)
+    out = rowwise.on_table(
+        estimate, _output(estimate), table, outputs=count, keep=keep, extra=count
+    )
     failed = ~np.isfinite(out).all(axis=0) & (True if keep is None else keep)
     if new and failed.any():
         prediction.explain_failure(estimate, table.rows(np.flatnonzero(failed)), strict=True)
     return out
+
+
+def _output(estimate: Estimate) -> rowwise.Output:
+    """A row of parts for each of the `_names`."""
+    design, columns, terms = estimate.design, columns_by_term(estimate), _terms(estimate.design)
+    matrix = np.zeros((design.layout.size, len(terms)))
+    for i, term in enumerate(terms):
+        own = columns.get(term, [])
+        matrix[own, i] = -estimate.regression.residual.matrix[own, 0]
+    # The intercept or the effects have taken up the shifts of the block's columns.
+    if design.intercept:
+        matrix[0] -= estimate.loadings(Combination(matrix)).listed[0]
+    else:
+        matrix[0] += (design.shift * design.scale) @ matrix
+
+    def output(block: Block, batch: Batch) -> Array:
+        constant = [np.full(batch.size, estimate.theta.listed[0])] if design.intercept else []
+        offsets = [batch.evaluate(node) for _, node in design.offsets]
+        values = np.vstack([*constant, Combination(matrix).of(block), *offsets])
+        if design.effects:
+            return np.vstack(
+                [values, np.asarray(estimate.theta.levels)[np.atleast_2d(block.levels)]]
+            )
+        if design.absorbed is not None:
+            rest = rowwise.predictions(estimate)(block, batch)[0] - values.sum(axis=0)
+            values[design.intercept + terms.index(design.absorbed.term)] += rest
+        return values
+
+    return output

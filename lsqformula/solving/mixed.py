@@ -171,37 +171,51 @@ def _inputs(codings: Iterable[Coding]) -> frozenset[Hashable]:
 def _parts(design: Design, totals: Array) -> Iterator[_Part]:
     """Each penalised piece, split into its interaction and the lesser effects that no other term
     has. So s(x, z) is a whole surface alone, and only what it adds beside s(x) and s(z)."""
-    written = {_inputs(piece.codings) for piece in design.pieces}
-    taken = written | {_inputs([])} if design.intercept else set(written)
+    taken = {_inputs(piece.codings) for piece in design.pieces}
+    taken |= {_inputs([])} if design.intercept else set()
     for piece, start, _ in (placed for placed in design.layout.placed if placed.piece.penalised):
-        curves = _curves(piece, totals[start : start + piece.width])
-        # In a lesser effect, each curve that is not `bent` is constant.
-        flat = {c: np.ones((c.width, 1)) if c in curves else np.eye(c.width) for c in piece.codings}
-        few = [c.indicators and 1 < c.width <= _OWN_SMOOTHNESS for c in piece.codings]
+        shares = _shares(piece, totals[start : start + piece.width])
+        curves = {c: _curve(c, shares[c]) for c in piece.codings if _is_curve(c)}
         for bent in (some for n in range(len(curves) + 1) for some in combinations(curves, n)):
             inputs = _inputs(c for c in piece.codings if c in bent or c not in curves)
             if len(bent) < len(curves) and inputs in taken:
                 continue
-            taken.add(inputs)
-            margins = [curves[c] if c in bent else Margin.flat(flat[c]) for c in piece.codings]
             # Curves by level are separate, unless they depart from one that the levels share.
-            apart = few.index(True) if bent and any(few) and _inputs(bent) not in taken else None
+            departs = bool(bent) and _inputs(bent) in taken
+            taken.add(inputs)
+            margins = [
+                curves[c] if c in bent else _flat(c, shares[c], departs) for c in piece.codings
+            ]
+            few = [c.indicators and 1 < c.width <= _OWN_SMOOTHNESS for c in piece.codings]
+            apart = few.index(True) if bent and any(few) and not departs else None
             patterns = smoothing.patterns([margin.curvature for margin in margins], apart)
             yield _Part(piece, start, smoothing.tensor(margins), patterns)
 
 
-def _curves(piece: Piece, totals: Array) -> dict[Coding, Margin]:
-    """The margin of each curve in a piece, centred on the rows if the piece's sums allow it."""
+def _shares(piece: Piece, totals: Array) -> dict[Coding, Array]:
+    """Each column's share of the rows, for each coding. A numeric factor hides that in the sums
+    of the piece's columns, and the shares are then taken as equal."""
     totals = totals.reshape([coding.width for coding in piece.codings], order="F")
-    if not all(coding.indicators or _is_curve(coding) for coding in piece.codings):
+    if not (totals.any() and all(c.indicators or _is_curve(c) for c in piece.codings)):
         totals = np.ones_like(totals)
-    found = {}
-    for axis, coding in enumerate(piece.codings):
-        if penalty := term_of(coding.node).penalty:
-            own = np.moveaxis(totals, axis, 0).reshape(coding.width, -1).sum(axis=1)
-            slope, bend = penalty(coding)
-            found[coding] = Margin.of_curve(slope, bend, own if own.any() else own + 1)
-    return found
+    return {
+        coding: np.moveaxis(totals, axis, 0).reshape(coding.width, -1).sum(axis=1) / totals.sum()
+        for axis, coding in enumerate(piece.codings)
+    }
+
+
+def _curve(coding: Coding, shares: Array) -> Margin:
+    penalty = term_of(coding.node).penalty
+    assert penalty is not None
+    slope, bend = penalty(coding)
+    return Margin.of_curve(slope, bend, shares)
+
+
+def _flat(coding: Coding, shares: Array, departs: bool) -> Margin:
+    """The constant of a curve, or the columns of another coding. Departures average to zero."""
+    if _is_curve(coding):
+        return Margin.flat(np.ones((coding.width, 1)))
+    return Margin.flat(np.eye(coding.width) - (shares if departs and coding.shrunk else 0))
 
 
 def _side_by_side(parts: list[_Part], size: int) -> sparse.csc_array:

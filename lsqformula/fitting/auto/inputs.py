@@ -58,7 +58,7 @@ class Effect(NamedTuple):
     @classmethod
     def of(cls, *inputs: Input, k: int | None = None) -> "Effect":
         """With the inputs in the order of the term's columns: a cycle, curves, then levels."""
-        return cls(tuple(sorted(inputs, key=lambda x: (not x.curve, x.period is None))), k)
+        return cls(tuple(sorted(inputs, key=lambda x: (not x.curve, x.period is None, x.text))), k)
 
     @property
     def curves(self) -> int:

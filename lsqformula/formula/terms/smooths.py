@@ -19,11 +19,13 @@ from lsqformula.formula.expression import (
     Const,
     Node,
     call,
+    children,
     count_of,
     describe,
     frozen,
     is_number,
     plain,
+    with_children,
 )
 from lsqformula.formula.terms import Factor, Term, register, shrink
 
@@ -133,6 +135,16 @@ def curve_of(node: Node) -> Curve:
     return Curve(*map(plain, node.args[1:]))
 
 
+def name_of(node: Node) -> str:
+    """An input as it was typed, without the medians that missing="impute" has put into it."""
+
+    def typed(part: Node) -> Node:
+        filled = isinstance(part, Call) and part.function == "fillna"
+        return typed(children(part)[0]) if filled else with_children(part, typed)
+
+    return describe(typed(node))
+
+
 def shape_of(inputs: int, by_level: bool, k: int | None = None) -> tuple[int, int]:
     """The most columns for each input of a smooth, and their degree."""
     k = k or (COLUMNS_BY_LEVEL if by_level else COLUMNS)[inputs - 1]
@@ -199,13 +211,13 @@ def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
         if not np.isfinite(samples[x][[0, -1]]).all():
             _ = learner.statistics(x).moments  # which raises, with a count of the rows
         curve = Curve.learn(samples[x], None if codings else plain(period), *shape)
-        picks, own = np.arange(curve.width), describe(x) if codings else name
+        picks, own = np.arange(curve.width), name_of(x) if codings else name
         learned = learner.shared(call("curve", x, *curve))
         codings.append(Coding(learned, own, picks, [str(pick + 1) for pick in picks]))
     if group != NONE:
         codings.append(shrink.coding(group, describe(group), learner))
     if multiplier != NONE:
-        codings.append(Coding(multiplier, describe(multiplier)))
+        codings.append(Coding(multiplier, name_of(multiplier)))
     return Factor(tuple(codings))
 
 
