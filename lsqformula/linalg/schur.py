@@ -21,8 +21,8 @@ from lsqformula.parallel import cached_property
 DIRECT_LEVELS = 250
 # A pivot or eigenvalue below this share of the levels' weight is the rounding of zero.
 _SPANNED = 1e-12
-# An effect with no more levels than this, such as the year, is not worth merging.
-_UNMERGED = 32
+# An effect with no more levels than this, such as the year, is not worth merging or sparse storage.
+_FEW = 32
 # A sparse matrix that is fuller than this is multiplied by BLAS, so many cells at a time.
 _FULL, _DENSE_CELLS = 1 / 16, 1_000_000
 
@@ -44,7 +44,11 @@ class Schur:
         return len(self.weights)
 
     def times(self, vector: Array) -> Array:
-        product = self.formed @ vector
+        core, border = self._split
+        size = core.shape[0]
+        product = vector[size:] @ border
+        product[:size] += core @ vector[:size]
+        product[size:] += border[:, :size] @ vector[:size]
         if self.unformed.nnz:
             product -= self.unformed.T @ (self.unformed @ vector)
         return product
@@ -83,6 +87,12 @@ class Schur:
         return graph - links - links.T
 
     @cached_property
+    def _split(self) -> tuple[Any, Array]:
+        """`formed` without the small effects, which come last; and their rows, which are full."""
+        size = np.count_nonzero(np.bincount(self.effect)[self.effect] > _FEW)
+        return self.formed[:size, :size], self.formed[size:].toarray()
+
+    @cached_property
     def _inverse_diagonal(self) -> Array:
         """Zero for a level that the eliminated effect spans."""
         squares = np.bincount(self.unformed.indices, self.unformed.data**2, len(self))
@@ -95,7 +105,7 @@ class Schur:
         effects, sizes = np.unique(self.effect, return_counts=True)
         scale, parts = np.sqrt(self._inverse_diagonal), []
         for effect, size in zip(effects, sizes):
-            if size <= min(_UNMERGED, DIRECT_LEVELS // len(sizes)):
+            if size <= min(_FEW, DIRECT_LEVELS // len(sizes)):
                 parts.append(sparse.eye_array(size, format="csr"))
             else:
                 parts.append(_clumps(self.neighbours(effect), scale[self.effect == effect]))

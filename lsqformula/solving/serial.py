@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from lsqformula.errors import DataError
 from lsqformula.formula.evaluate import Table
 from lsqformula.linalg.precise import Array
 from lsqformula.rows.labels import count_by_key
@@ -39,8 +40,11 @@ def driscoll_kraay(
     found = replace(plain, kind=f"Driscoll-Kraay, {lags} lags")
     if periods.count < 2:
         return too_few(found, problem.rows, "time=")
-    reach = min(lags, periods.count - 1)
-    apart = np.arange(-reach, reach + 1)
+    if lags >= periods.count:  # the scores sum to zero, so more lags only shrink the variance
+        raise DataError(
+            f"maxlags={lags} needs more than the {periods.count} times here. Use fewer."
+        )
+    apart = np.arange(-lags, lags + 1)
     weights, shape = 1 - np.abs(apart) / (lags + 1), (periods.count, periods.count)
     kernel = sparse.diags_array(weights, offsets=apart, shape=shape)
     meat = meat_of(*cluster_sums(problem, estimate, [periods])[0], kernel)
