@@ -21,7 +21,6 @@ class LazySource(ABC):
     """Rows that are read again for each pass, one partition at a time."""
 
     columns: Mapping[str, Any]  # only the keys are read
-    dates: str | None = None
 
     @abstractmethod
     def select(self, names: Collection[str]) -> "LazySource":
