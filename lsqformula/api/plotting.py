@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.errors import OptionError
+from lsqformula.errors import OptionError, require
 from lsqformula.report import plots
+from lsqformula.report import terms as panels
 from lsqformula.results.model import Model
 
 
@@ -51,6 +52,23 @@ class FitPlots:
         they are drawn along time, with the reference at zero.
         """
         return plots.coefficients(self._model, plots.new_axes(ax), keep)
+
+    def terms(self, terms: Any = None, *, ax: Any = None) -> Any:
+        """A panel for each term, with its 95% band and the partial residuals. Returns the figure.
+
+        `terms` names one or several; by default the twelve that move the predictions most.
+        `ax` has an axes for each.
+        """
+        parts = panels.parts(self._model, terms)
+        if ax is None:
+            down, across, size = panels.grid(len(parts))
+            pyplot = require("matplotlib.pyplot", "plot")
+            ax = pyplot.subplots(down, across, figsize=size, layout="constrained")[1]
+        axes = np.ravel(ax).tolist()
+        if len(axes) < len(parts) and terms is not None:
+            raise OptionError(f"{len(parts)} terms need as many axes, and ax= has {len(axes)}.")
+        panels.draw(parts, axes)
+        return axes[0].figure
 
     def folds(self, *, ax: Any = None) -> Any:
         """Train and test error by fold."""

@@ -28,8 +28,8 @@ _MOST_POINTS = 20_000
 _MOST_LINES = 40
 _LETTERS_AN_INCH = 12
 # Paul Tol's colours, which colour-blind readers can tell apart.
-_DATA, _MODEL = "#4477aa", "#cc3311"
-_SEVERAL = "#0077bb", "#ee7733", "#009988", "#cc3311", "#33bbee", "#ee3377", "#332288", "#999933"
+DATA, MODEL = "#4477aa", "#cc3311"
+SEVERAL = "#0077bb", "#ee7733", "#009988", "#cc3311", "#33bbee", "#ee3377", "#332288", "#999933"
 
 
 def new_axes(ax: Any, rows: int = 1, columns: int = 1) -> Any:
@@ -40,19 +40,19 @@ def new_axes(ax: Any, rows: int = 1, columns: int = 1) -> Any:
     return pyplot.subplots(rows, columns, figsize=size, layout="constrained")[1]
 
 
-def _text(value: object) -> str:
+def short_text(value: object) -> str:
     """A user's text, short, and never read as mathematics."""
     text = " ".join(str(value).split())
     return (text if len(text) <= 50 else text[:47] + "...").replace("$", r"\$")
 
 
-def _label(ax: Any, title: str, x: object, y: object) -> Any:
-    ax.set(title=title, xlabel=_text(x), ylabel=_text(y))
+def label_axes(ax: Any, title: str, x: object, y: object) -> Any:
+    ax.set(title=title, xlabel=short_text(x), ylabel=short_text(y))
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
-def _scatter(ax: Any, x: Any, y: Array, colour: str = _DATA, among: int = 0) -> None:
+def _scatter(ax: Any, x: Any, y: Array, colour: str = DATA, among: int = 0) -> None:
     """All points if they are few; otherwise a seeded sample, with the most extreme ones.
 
     `among` is the number of points in the whole plot, if these are only some.
@@ -85,7 +85,7 @@ def _axis(index: pd.Index) -> Any:
     return index.to_numpy() if index.dtype.kind in "iuf" else np.arange(len(index))
 
 
-def _tidy_dates(ax: Any, values: Array) -> None:
+def tidy_dates(ax: Any, values: Array) -> None:
     if values.dtype.kind == "M":
         dates = require("matplotlib.dates", "plot")
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
@@ -96,23 +96,23 @@ def panel(model: Model, axes: Any) -> None:
     response = model.estimate.design.responses[0].name
     first, second, third, fourth = axes
     _scatter(first, fitted + resid, fitted)
-    first.axline((np.nanmean(fitted),) * 2, slope=1, color=_MODEL, lw=1)
-    _label(first, "Predicted against actual", response, "predicted")
+    first.axline((np.nanmean(fitted),) * 2, slope=1, color=MODEL, lw=1)
+    label_axes(first, "Predicted against actual", response, "predicted")
     _scatter(second, fitted, resid)
-    second.axhline(0, color=_MODEL, lw=1)
-    _label(second, "Residuals", "predicted", "residual")
+    second.axhline(0, color=MODEL, lw=1)
+    label_axes(second, "Residuals", "predicted", "residual")
     ordered = resid * np.sqrt(prediction.row_weights(model).to_numpy())
     ordered = np.sort(ordered[np.isfinite(ordered)])
     normal = scipy.special.ndtri((np.arange(len(ordered)) + 0.5) / len(ordered))
     _scatter(third, normal, ordered / (ordered.std() or 1))
-    third.axline((0, 0), slope=1, color=_MODEL, lw=1)
-    _label(third, "Normal Q-Q", "normal quantile", "standardised residual")
+    third.axline((0, 0), slope=1, color=MODEL, lw=1)
+    label_axes(third, "Normal Q-Q", "normal quantile", "standardised residual")
     _influence(model, fourth)
 
 
 def _influence(model: Model, ax: Any) -> None:
     """The three rows of greatest Cook's distance are named."""
-    _label(ax, "Influence", "leverage", "studentised residual")
+    label_axes(ax, "Influence", "leverage", "studentised residual")
     if model.covariance is None or model.method:
         note = f"No valid formula under\n{model.method}"
         ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
@@ -120,7 +120,7 @@ def _influence(model: Model, ax: Any) -> None:
     influence = diagnostics.influence(model)
     leverage, _, student, cooks = influence.to_numpy().T
     _scatter(ax, leverage, student)
-    ax.axhline(0, color=_MODEL, lw=1)
+    ax.axhline(0, color=MODEL, lw=1)
     worst = np.argsort(np.nan_to_num(cooks))[-3:]
     named = sorted(worst[np.isfinite(student[worst])], key=lambda row: student[row])
     ax.margins(0.08)
@@ -135,19 +135,19 @@ def _influence(model: Model, ax: Any) -> None:
         style = {"fontsize": 8, "ha": "left" if side > 0 else "right", "va": "center"}
         arrow = {"arrowstyle": "-", "lw": 0.5, "color": "grey", "shrinkA": 0}
         point = leverage[row], student[row]
-        ax.annotate(_text(influence.index[row]), point, place, arrowprops=arrow, **style)
+        ax.annotate(short_text(influence.index[row]), point, place, arrowprops=arrow, **style)
 
 
 def _name_ticks(axis: Any, labels: Any, **style: Any) -> None:
     """A tick for each label, or for every few if they are many."""
     step = -(-len(labels) // _MOST_LINES)
-    axis.set_ticks(range(0, len(labels), step), list(map(_text, labels[::step])), **style)
+    axis.set_ticks(range(0, len(labels), step), list(map(short_text, labels[::step])), **style)
 
 
 def _name_columns(ax: Any, labels: Any) -> None:
     """Ticks along the bottom, slanted if they would otherwise run together."""
     room = ax.get_position().width * ax.figure.get_figwidth() * _LETTERS_AN_INCH
-    longest = max(len(_text(label)) for label in labels)
+    longest = max(len(short_text(label)) for label in labels)
     slanted = {"rotation": 60 if len(labels) < 25 else 90, "ha": "right", "va": "center"}
     crowded = (longest + 2) * min(len(labels), _MOST_LINES) > room
     _name_ticks(ax.xaxis, labels, **(slanted | {"rotation_mode": "anchor"} if crowded else {}))
@@ -156,9 +156,9 @@ def _name_columns(ax: Any, labels: Any) -> None:
 def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
     found = curves.effect(model, name, by, at)
     count, handles = len(found.lines), []
-    if count > len(_SEVERAL):
+    if count > len(SEVERAL):
         raise OptionError(
-            f"by= makes {count:,} lines, and {len(_SEVERAL)} can be told apart. Choose some levels "
+            f"by= makes {count:,} lines, and {len(SEVERAL)} can be told apart. Choose some levels "
             "with at=."
         )
     x, width = found.x, 0.6 / count
@@ -167,7 +167,7 @@ def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
         jitter = np.random.default_rng(0).uniform(-width / 3, width / 3, len(x))
         x = x + jitter + np.append(beside, 0)[found.line]
     for k, (values, lower, upper) in enumerate(found.lines.values()):
-        dots, colour = (_DATA, _MODEL) if by is None else (_SEVERAL[k],) * 2
+        dots, colour = (DATA, MODEL) if by is None else (SEVERAL[k],) * 2
         _scatter(ax, x[found.line == k], found.y[found.line == k], dots, len(x))
         if found.discrete:
             places, half = np.arange(len(values)) + beside[k], upper - values
@@ -181,12 +181,12 @@ def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
     if found.discrete:
         _name_columns(ax, found.axis)
     else:
-        _tidy_dates(ax, x)
+        tidy_dates(ax, x)
     if by is not None:
-        title = _text(by if isinstance(by, str) else ", ".join(by))
-        ax.legend(handles, [f" {_text(label)}" for label in found.lines], title=title)
+        title = short_text(by if isinstance(by, str) else ", ".join(by))
+        ax.legend(handles, [f" {short_text(label)}" for label in found.lines], title=title)
     held = textwrap.wrap(found.held.replace("$", r"\$"), 70, max_lines=3, placeholder=" ...")
-    _label(ax, "", name, model.estimate.design.responses[0].name)
+    label_axes(ax, "", name, model.estimate.design.responses[0].name)
     title = "Adjusted means" + " with 95% intervals" * found.has_errors
     ax.set_title("\n".join([title, *held]), fontsize="medium")
     return ax
@@ -219,16 +219,16 @@ def coefficients(model: Model, ax: Any, keep: Any = None) -> Any:
         half = t_quantile(model.covariance.df, 0.05) * model.bse[at]
     if keep is not None and (periods := _periods(design, names)) is not None:
         coding, x, references = periods
-        ax.errorbar(_axis(x), model.theta[at], half, fmt="o", color=_DATA, capsize=3)
+        ax.errorbar(_axis(x), model.theta[at], half, fmt="o", color=DATA, capsize=3)
         ax.axhline(0, color="grey", lw=0.8, zorder=0)
-        ax.plot(_axis(references), np.zeros(len(references)), "o", color=_DATA, mfc="white")
+        ax.plot(_axis(references), np.zeros(len(references)), "o", color=DATA, mfc="white")
         if x.dtype.kind in "iu":
             ax.xaxis.get_major_locator().set_params(integer=True)
-        _tidy_dates(ax, _axis(x))
-        return _label(ax, title, describe(coding.node), "theta")
-    ax.errorbar(model.theta[at], range(len(at)), xerr=half, fmt="o", color=_DATA, capsize=3)
+        tidy_dates(ax, _axis(x))
+        return label_axes(ax, title, describe(coding.node), "theta")
+    ax.errorbar(model.theta[at], range(len(at)), xerr=half, fmt="o", color=DATA, capsize=3)
     _name_rows(ax, names)
-    return _label(ax, title, "theta", "")
+    return label_axes(ax, title, "theta", "")
 
 
 def _periods(design: Design, names: list[str]) -> tuple[Coding, pd.Index, pd.Index] | None:
@@ -254,13 +254,13 @@ def folds(model: Model, ax: Any) -> Any:
     validation = _validation(model)
     validation = validation.pooled() if len(validation.labels) > 200 else validation
     scores, places = validation.scores(), np.arange(len(validation.labels))
-    ax.bar(places - 0.2, scores["train_rms"], 0.4, color=_DATA, label="train")
-    ax.bar(places + 0.2, scores["test_rms"], 0.4, color=_MODEL, label="test")
+    ax.bar(places - 0.2, scores["train_rms"], 0.4, color=DATA, label="train")
+    ax.bar(places + 0.2, scores["test_rms"], 0.4, color=MODEL, label="test")
     step = -(-len(places) // 15)
-    ax.set_xticks(places[::step], list(map(_text, validation.labels[::step])))
+    ax.set_xticks(places[::step], list(map(short_text, validation.labels[::step])))
     ax.margins(y=0.15)
     ax.legend(ncols=2, frameon=False, loc="upper right")
-    return _label(ax, "Error by fold", "fold", "RMS")
+    return label_axes(ax, "Error by fold", "fold", "RMS")
 
 
 def path(model: Model, ax: Any) -> Any:
@@ -269,16 +269,16 @@ def path(model: Model, ax: Any) -> Any:
     if name == "lasso" and "ridge" in table:
         table = table[table["ridge"] == chosen["ridge"]]
     weights, rms, se = table[name], table["test_rms"], table["test_rms_se"]
-    ax.fill_between(weights, rms - se, rms + se, color=_DATA, alpha=0.2, lw=0, label="± 1 SE")
-    ax.semilogx(weights, rms, color=_DATA)
-    ax.axvline(chosen[name], color=_MODEL, label=f"chosen: {chosen[name]:.3g}")
+    ax.fill_between(weights, rms - se, rms + se, color=DATA, alpha=0.2, lw=0, label="± 1 SE")
+    ax.semilogx(weights, rms, color=DATA)
+    ax.axvline(chosen[name], color=MODEL, label=f"chosen: {chosen[name]:.3g}")
     ax.legend(frameon=False)
     if chosen["lasso"]:
         marked, top = table.iloc[:: len(table) // 9], ax.secondary_xaxis("top")
         top.set_xticks(marked[name], marked["size"])
         top.minorticks_off()
         top.set_xlabel("coefficients kept")
-    return _label(ax, "Test error by penalty", name, "test RMS")
+    return label_axes(ax, "Test error by penalty", name, "test RMS")
 
 
 def stability(model: Model, ax: Any) -> Any:
@@ -286,29 +286,29 @@ def stability(model: Model, ax: Any) -> Any:
     names, at = map(list, zip(*_shown(model)))
     values = theta[:: -(-len(theta) // 500), [listed.index(name) for name in names]]
     lines = np.arange(len(names))
-    ax.scatter(values.ravel(), np.tile(lines, len(values)), color=_DATA, alpha=0.6, label="a fold")
-    ax.scatter(model.theta[at], lines, color=_MODEL, marker="|", s=250, label="all rows")
+    ax.scatter(values.ravel(), np.tile(lines, len(values)), color=DATA, alpha=0.6, label="a fold")
+    ax.scatter(model.theta[at], lines, color=MODEL, marker="|", s=250, label="all rows")
     _name_rows(ax, names)
     ax.legend()
-    return _label(ax, "Coefficients across folds", "theta", "")
+    return label_axes(ax, "Coefficients across folds", "theta", "")
 
 
 def series(model: Model, steps: int, future: Any, key: Any, ax: Any) -> Any:
     times, actual, fitted, name, key = curves.series(model, key)
     x = _axis(times)
-    _line(ax, x, actual, color=_DATA, lw=1, label="actual")
-    _line(ax, x, fitted, color=_MODEL, lw=1, label="fitted")
+    _line(ax, x, actual, color=DATA, lw=1, label="actual")
+    _line(ax, x, fitted, color=MODEL, lw=1, label="fitted")
     if steps:
         ahead = forecast.forecast(model, steps, future, 0.05)
         ahead = ahead.loc[key] if ahead.index.nlevels > 1 else ahead
         later = _axis(ahead.index)
         if ahead.index.name == "step":  # irregular times: continue at their mean spacing
             later = x[-1] + (x[-1] - x[0]) / max(len(x) - 1, 1) * later
-        ax.fill_between(later, ahead["lower"], ahead["upper"], color=_MODEL, alpha=0.2, lw=0)
-        ax.plot(later, ahead["prediction"], color=_MODEL, ls="--", label="forecast")
-    _tidy_dates(ax, x)
+        ax.fill_between(later, ahead["lower"], ahead["upper"], color=MODEL, alpha=0.2, lw=0)
+        ax.plot(later, ahead["prediction"], color=MODEL, ls="--", label="forecast")
+    tidy_dates(ax, x)
     ax.legend()
-    return _label(ax, "" if key is None else _text(key), times.name or "time", name)
+    return label_axes(ax, "" if key is None else short_text(key), times.name or "time", name)
 
 
 def comparison(choice: Choice, ax: Any) -> Any:
@@ -322,9 +322,9 @@ def comparison(choice: Choice, ax: Any) -> Any:
 def _against_setting(choice: Choice, ax: Any) -> None:
     table = choice.table.sort_index()
     x, test, spread = table.index.to_numpy(), table["test_rms"], table["test_rms_se"]
-    ax.plot(x, table["train_rms"], ".-", color=_DATA, label="train")
-    ax.plot(x, test, ".-", color=_MODEL, label="test")
-    ax.fill_between(x, test - spread, test + spread, color=_MODEL, alpha=0.2, lw=0)
+    ax.plot(x, table["train_rms"], ".-", color=DATA, label="train")
+    ax.plot(x, test, ".-", color=MODEL, label="test")
+    ax.fill_between(x, test - spread, test + spread, color=MODEL, alpha=0.2, lw=0)
     ax.axvline(choice.table.index[choice.winner], color="grey", ls=":", label="best")
     positive = x[x > 0]
     if not len(positive) or positive[-1] <= 100 * positive[0]:
@@ -335,21 +335,21 @@ def _against_setting(choice: Choice, ax: Any) -> None:
         ax.set_xscale("symlog", linthresh=positive[0])
     if test.max() > 20 * test.min() > 0:
         ax.set_yscale("log")
-    _label(ax, "Error by candidate", table.index.name, "RMS")
+    label_axes(ax, "Error by candidate", table.index.name, "RMS")
 
 
 def _by_candidate(choice: Choice, ax: Any) -> None:
     table, lines = choice.table, range(len(choice.table))
     test, spread = table["test_rms"].to_numpy(), table["test_rms_se"].to_numpy()
-    ax.plot(table["train_rms"], lines, "o", color=_DATA, label="train")
-    ax.errorbar(test, lines, xerr=spread, fmt="o", color=_MODEL, capsize=3, label="test")
+    ax.plot(table["train_rms"], lines, "o", color=DATA, label="train")
+    ax.errorbar(test, lines, xerr=spread, fmt="o", color=MODEL, capsize=3, label="test")
     ax.axhline(choice.winner, color="grey", ls=":", label="best")
     labels = table["change"].replace("", "start") if "change" in table else table.index
     if table.index.nlevels > 1:  # a grid of several settings
         labels = [", ".join(map("{}={}".format, table.index.names, row)) for row in table.index]
     _name_ticks(ax.yaxis, list(labels), **({"fontsize": "x-small"} if len(table) > 24 else {}))
     ax.set_ylim(len(table) - 0.5, -0.5)
-    _label(ax, "Error by candidate", "RMS", "")
+    label_axes(ax, "Error by candidate", "RMS", "")
 
 
 def many(fits: Collection, names: list[str], key: Any, ax: Any) -> Any:
@@ -360,7 +360,7 @@ def many(fits: Collection, names: list[str], key: Any, ax: Any) -> Any:
         theta, errors = (part[fits.names.index(name)] for part in fits.table[:2])
         if isinstance(fits, Rolling):
             times, rows, series = curves.window_times(fits, key)
-            labels = labels if series is None else (f"Windows of {_text(series)}", *labels[1:])
+            labels = labels if series is None else (f"Windows of {short_text(series)}", *labels[1:])
             handles.append(_banded(ax, _axis(times), theta[rows], 2 * errors[rows]))
         elif fits.unit == "window":  # saved, with only the index to tell the time
             handles.append(_banded(ax, _axis(fits.index), theta, 2 * errors))
@@ -372,13 +372,13 @@ def many(fits: Collection, names: list[str], key: Any, ax: Any) -> Any:
             handles.append(ax.stairs(*np.histogram(theta[np.isfinite(theta)], 60)))
             labels = f"Coefficients by {fits.unit}", "theta", f"{fits.unit}s"
     # matplotlib leaves out a label that starts with an underscore.
-    ax.legend(handles, [f" {_text(name)}" for name in names])
-    return _label(ax, *labels)
+    ax.legend(handles, [f" {short_text(name)}" for name in names])
+    return label_axes(ax, *labels)
 
 
 def _banded(ax: Any, x: Array, y: Array, half: Array) -> Any:
     line, thin = _line(ax, x, y, lw=1), slice(None, None, -(-len(x) // 2_000))
     lower, upper = (y - half)[thin], (y + half)[thin]
     ax.fill_between(x[thin], lower, upper, alpha=0.2, lw=0, color=line.get_color())
-    _tidy_dates(ax, x)
+    tidy_dates(ax, x)
     return line

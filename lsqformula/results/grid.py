@@ -30,9 +30,8 @@ from lsqformula.formula.fill import Filler
 from lsqformula.formula.terms import TEMPORAL
 from lsqformula.formula.terms.categories import seen_levels
 from lsqformula.linalg.precise import Array
-from lsqformula.results.linear import MeanRows
+from lsqformula.results.linear import MeanRows, require_predictors
 from lsqformula.results.model import Model
-from lsqformula.rows.rows import entangled
 from lsqformula.solving.problem import block_of
 
 _BATCH_ROWS = 65_536
@@ -59,8 +58,7 @@ class Grid:
         design, at = model.estimate.design, {} if at is None else at
         if not isinstance(at, Mapping):
             raise OptionError("at= takes a dict from columns to values, such as {'age': [30, 60]}.")
-        if design.entangled:
-            raise entangled(design.entangled[0], what)
+        require_predictors(model, what)
         absorbed = column_names(*(coding.node for coding in design.effects))
         for name in (*asked, *at) if compared is None else compared:
             if name in absorbed:

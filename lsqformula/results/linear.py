@@ -12,15 +12,32 @@ from scipy import sparse
 
 from lsqformula.errors import UnavailableError, listing, warn
 from lsqformula.formula.design import Design
+from lsqformula.formula.expression import calls
+from lsqformula.formula.terms import TEMPORAL
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.results import inference
 from lsqformula.results.model import Model
+from lsqformula.rows.rows import entangled
 from lsqformula.solving.covariance import Meat
 
 # A function is undetermined if it misses an aliased column's relation by this share of its terms.
 # That is far above the error of a numerical slope, and far below a real departure.
 _MISS = 1e-7
+
+
+def require_predictors(model: Model, what: str) -> None:
+    """Refuse a model whose prediction is not a function of each row's own predictors."""
+    design = model.estimate.design
+    if design.entangled:
+        raise entangled(design.entangled[0], what)
+    if "linearised" in model.estimate.details and any(
+        calls(n, TEMPORAL) for n in design.predictors
+    ):
+        raise UnavailableError(
+            f"{what} has no formula under {model.method}, where a prediction rests on earlier "
+            "rows. Use estimate on the coefficients."
+        )
 
 
 class MeanRows(NamedTuple):
@@ -42,7 +59,7 @@ class MeanRows(NamedTuple):
         for at, values in block.sparse:
             np.add.at(columns, (cells, at), 1.0 if values is None else values)
         levels = None
-        if design.absorbed is not None:
+        if design.absorbed is not None and block.levels is not None:
             entries = np.ones(len(cells)), (cells, block.levels)
             levels = sparse.csr_array(entries, (count, design.absorbed_levels))
         return cls(columns, np.bincount(cells, np.broadcast_to(offset, len(cells)), count), levels)

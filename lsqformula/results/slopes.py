@@ -5,8 +5,8 @@ central differences, which serve for every term and for the caller's own functio
 """
 
 from collections.abc import Iterator
-from functools import partial, reduce
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,14 +17,14 @@ from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, column_names, term_of, walk
 from lsqformula.formula.fill import Filler
+from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.results import linear
-from lsqformula.results.linear import Linear, MeanRows
+from lsqformula.results.linear import Linear, MeanRows, require_predictors
 from lsqformula.results.means import names_of
 from lsqformula.results.model import Model
 from lsqformula.rows.labels import Labels
-from lsqformula.rows.rows import entangled
 from lsqformula.solving.problem import SAMPLE_ROWS, block_of
 
 # Steps to try, as shares of the column's spread. A row takes the first that is short enough, as
@@ -40,33 +40,34 @@ def slopes(model: Model, of: Any, by: Any, alpha: float) -> pd.DataFrame:
     names, keys = names_of(of, "slopes", 1), names_of(by, "by=")
     design, rows = model.estimate.design, model.require_problem("slopes").rows
     for name in names:
-        _check(design, name)
+        _check(model, name)
     for key in keys:
         if key not in rows.source.columns:
             hint = nearest(key, rows.source.columns)
             raise OptionError(f"by= takes a column that the fit used, not {key!r}. {hint}")
-    labels = Labels.learn(rows.needing(list(map(Column, keys))), keys) if keys else None
     tables = []
     for name in names:
-        sample = rows.first_rows(SAMPLE_ROWS).evaluate(Column(name))
-        spread = np.nanstd(sample) or np.nanmax(np.abs(sample)) or 1.0
+        having = rows.needing(list(map(Column, [name, *keys])))  # where none was imputed
+        labels = Labels.learn(having, keys) if keys else None
+        sample = having.first_rows(SAMPLE_ROWS).evaluate(Column(name))
+        spread = sample.std() or np.abs(sample).max() or 1.0
         task = partial(_sums, design, name, 2.0 ** np.frexp(spread)[1], labels)
         size = block_rows(4 * design.layout.dense, rows.size_hint)
-        columns, offset, count = rows.reduce(task, _merge, size)
+        columns, offset, count = having.reduce(task, _merge, size)
         mean = MeanRows(columns / count[:, None], offset / count)
         index = pd.Index([name], name="column") if labels is None else labels.index
         tables.append(linear.table(model, Linear.of(model, mean), index, alpha))
-    if labels is not None and len(names) > 1:
-        return pd.concat(tables, keys=names, names=["column"])
-    return pd.concat(tables)
+    return (
+        pd.concat(tables, keys=names, names=["column"]) if keys and names[1:] else pd.concat(tables)
+    )
 
 
-def _check(design: Design, name: str) -> None:
+def _check(model: Model, name: str) -> None:
     """Refuse a column in which the prediction has no slope."""
+    design = model.estimate.design
+    require_predictors(model, "slopes")
     if name not in (columns := column_names(*design.predictors)):
         raise OptionError(f"The model has no column {name!r}. {nearest(name, columns)}")
-    if design.entangled:
-        raise entangled(design.entangled[0], "slopes")
     if design.kinds[name] != "number":
         remedy = "Use pairs" if design.kinds[name] in dtypes.LABELS else "Fit it as a number"
         raise OptionError(f"{name!r} holds {dtypes.NOUNS[design.kinds[name]]}. {remedy}.")
@@ -89,58 +90,81 @@ def _sums(
 ) -> tuple[Array, ...]:
     """By group: the sums of the columns' slopes and of the offset's, and the number of rows."""
     count = 1 if labels is None else labels.count
+    columns, offset, rows = np.zeros((count, design.layout.size)), np.zeros(count), np.zeros(count)
+    for batch in batches:
+        for step in spread * _STEPS:
+            if not batch.size:
+                break
+            cells = (
+                np.zeros(batch.size, int) if labels is None else batch.of(labels.of(batch.table))
+            )
+            wide, narrow = (_difference(design, name, batch, h) for h in (step, step / 2))
+            settled = _agree(wide, narrow)
+            for found, share in ((narrow, 4 / 3), (wide, -1 / 3)):  # Richardson's extrapolation
+                sums = found.summed(design, settled, cells, count)
+                columns, offset = columns + share * sums.columns, offset + share * sums.offset
+            rows, batch = rows + np.bincount(cells, settled, count), batch.where(~settled)
+        if batch.size:
+            raise UnavailableError(
+                f"The prediction has no slope in {name!r} at {batch.evaluate(Column(name))[0]:g}: "
+                f"a term jumps there or ends. Use pairs with at={{{name!r}: [low, high]}}."
+            )
+    return columns, offset, rows
 
-    def of(batch: Batch) -> tuple[Array, ...]:
-        cells = np.zeros(batch.size, np.intp)
-        if labels is not None:
-            cells = batch.of(labels.of(batch.table))
-            batch, cells = batch.where(cells >= 0), cells[cells >= 0]
-        block = block_of(Filler(design, targets=False), batch)
-        found, width = _slopes(design, name, spread, batch), len(block.dense)
-        entries = tuple(e._replace(values=v) for e, v in zip(block.sparse, found[width:]))
-        block = block._replace(dense=found[:width], sparse=entries)
-        sums = MeanRows.summed(design, block, found[-1], cells, count)
-        return sums.columns, sums.offset, np.bincount(cells, None, count)
 
-    return reduce(_merge, map(of, batches))
+class _Difference(NamedTuple):
+    """Some rows' slopes over one step each way."""
+
+    block: Block
+    # A row for each dense column, for a random mixture of the sparse ones, and for the offset.
+    values: Array
+    rounding: Array  # how much of each may be rounding
+
+    def summed(self, design: Design, rows: Array, cells: Array, count: int) -> MeanRows:
+        entries = (
+            Sparse(at[rows], values[rows]) for at, values in self.block.sparse if values is not None
+        )
+        block = Block(self.block.dense[:, rows], tuple(entries))
+        return MeanRows.summed(design, block, self.values[-1, rows], cells[rows], count)
 
 
 @np.errstate(all="ignore")
-def _slopes(design: Design, name: str, spread: float, batch: Batch) -> Array:
-    """Each row's slope of its dense columns, of its sparse entries, and of the offset."""
+def _difference(design: Design, name: str, batch: Batch, step: float) -> _Difference:
+    x, mixture = (
+        batch.evaluate(Column(name)),
+        np.random.default_rng(0).uniform(1, 2, design.layout.size),
+    )
 
-    def difference(some: Batch, step: float) -> tuple[Array, Array]:
-        """The slope over a step each way, and how much of that may be rounding."""
-        x = some.evaluate(Column(name))
-        high, low = (_values(design, _Moved(some, name, x + s).rows()) for s in (step, -step))
-        size, width = np.abs(high) + np.abs(low), (x + step) - (x - step)
-        size[: len(shift)] += shift
-        return (high - low) / width, 8 * EPS * size * (high != low) / width
+    def moved(by: float) -> tuple[tuple[Sparse, ...], Array]:
+        rows = _Moved(batch, name, x + by).rows()
+        block = block_of(Filler(design, targets=False), rows)
+        sparse = sum(mixture[at] * values for at, values in block.sparse if values is not None)
+        offset = 0.0 if design.offset is None else rows.evaluate(design.offset)
+        return block.sparse, np.vstack([block.dense, 0 * x + sparse, 0 * x + offset])
 
-    shift = np.abs(design.shift * design.scale)[: design.layout.targets[0], None]
-    found, left = None, np.ones(batch.size, bool)
-    for step in spread * _STEPS:
-        some = batch.where(left)
-        (wide, _), (narrow, rounding) = difference(some, step), difference(some, step / 2)
-        found = np.empty_like(wide) if found is None else found
-        found[:, left] = narrow + (narrow - wide) / 3  # Richardson's extrapolation
-        usual = np.fmin(np.abs(narrow), np.abs(wide))
-        usual += np.nan_to_num(usual).mean(axis=1, keepdims=True) if some.size else 0
-        left[left] = ~(np.abs(narrow - wide) <= _AGREEMENT * usual + rounding).all(axis=0)
-        if not left.any():
-            return found
-    value = batch.where(left).evaluate(Column(name))[0]
-    raise UnavailableError(
-        f"The prediction has no slope in {name!r} at {value:g}: a term jumps there or ends. Use "
-        f"pairs with at={{{name!r}: [low, high]}}."
+    (above, high), (below, low), width = moved(step), moved(-step), (x + step) - (x - step)
+    entries = []
+    for (at, upper), (other, lower) in zip(above, below):
+        if upper is not None and lower is not None:  # past a knot, an entry moves to another column
+            same = at == other
+            entries += [
+                Sparse(at, (upper - lower * same) / width),
+                Sparse(other, -lower * ~same / width),
+            ]
+    size, values = np.abs(high) + np.abs(low), (high - low) / width
+    size[:-2] += np.abs(design.shift * design.scale)[: len(size) - 2, None]
+    return _Difference(
+        Block(values[:-2], tuple(entries)), values, 8 * EPS * size * (high != low) / width
     )
 
 
-def _values(design: Design, batch: Batch) -> Array:
-    block = block_of(Filler(design, targets=False), batch)
-    offset = 0.0 if design.offset is None else batch.evaluate(design.offset)
-    others = [*(1.0 if e.values is None else e.values for e in block.sparse), offset]
-    return np.vstack([block.dense, *(np.broadcast_to(row, batch.size) for row in others)])
+def _agree(wide: _Difference, narrow: _Difference) -> Array:
+    """The rows in which halving the step changed no slope, beside its own size and the others'."""
+    with np.errstate(all="ignore"):
+        usual = np.fmin(np.abs(narrow.values), np.abs(wide.values))
+        usual += np.nan_to_num(usual, posinf=0).mean(axis=1, keepdims=True)
+        gaps = np.abs(narrow.values - wide.values)
+        return np.logical_and.reduce(gaps <= _AGREEMENT * usual + narrow.rounding)
 
 
 class _Moved(Table):

@@ -207,6 +207,14 @@ def test_slopes_equal_derivatives(frame):
     close(fit.slopes(["x", "z"]), expected, 1e-7)
 
 
+def test_slopes_of_smooths_and_imputed_columns(frame):
+    frame.loc[::7, "z"] = np.nan
+    fit, rows = frame.lsq.fit("y ~ s(x) + s(z, by=h)", missing="impute"), frame.dropna()
+    for name, used in (("x", frame), ("z", rows)):
+        high, low = (fit.predict(used.assign(**{name: used[name] + h})) for h in (1e-7, -1e-7))
+        close(fit.slopes(name)["estimate"], [(high - low).mean() / 2e-7], 1e-6)
+
+
 def test_estimate():
     jobs, formula = data("carData", "Prestige"), "prestige ~ income + I(income**2) + education"
     as_in_r(jobs.lsq.fit(formula).estimate("-income / (2*I(income**2))").iloc[:, :2], "curve peak")
