@@ -14,6 +14,7 @@ from lsqformula.formula.expression import Column, call
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.forecast import intervals
+from lsqformula.results.forecast.arima import paths_of
 from lsqformula.results.forecast.feedback import Feedback
 from lsqformula.results.forecast.original import Original
 from lsqformula.results.forecast.paths import CELLS, Paths, known_values
@@ -93,7 +94,7 @@ class Backtest:
         width = (depth + steps) * max(feedback.estimates[0].design.layout.size, len(feedback.cells))
         for some in parallel.slices(len(origins), CELLS // width + 1):
             window = line.line[origins[some, None] + np.arange(1 - depth, steps + 1)]
-            values = result(Paths(feedback, table, window))
+            values = result(paths_of(feedback, table, window))
             for i, horizon in enumerate(self.scheme.horizons):
                 inside = slice(*which[i].searchsorted([some.start, some.stop]))
                 found[i, inside] = values[horizon - 1, 0, which[i, inside] - some.start]

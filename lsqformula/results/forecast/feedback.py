@@ -20,6 +20,7 @@ from lsqformula.formula.expression import (
     with_children,
 )
 from lsqformula.formula.terms.lags import in_steps
+from lsqformula.linalg.arima import Process
 from lsqformula.results.forecast.responses import (
     Level,
     Sum,
@@ -32,6 +33,7 @@ from lsqformula.results.forecast.responses import (
     solved,
 )
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.filters import unfiltered
 
 Weights = dict[tuple[int, int], float]  # of (response, lag)
 
@@ -55,6 +57,10 @@ class Feedback:
                     "forecast step by step. Use predict on the latest rows."
                 )
         self._sums = [as_sum(level.node) for level in self.levels]
+        # ARIMA errors are set aside, which leaves the regression. Their path starts at the origin.
+        self.process: Process | None = estimates[0].details.get("process")
+        if self.process:
+            estimates = [replace(e, design=e.design.rewritten(unfiltered, {})) for e in estimates]
         self.estimates = [replace(e, design=e.design.rewritten(self._fed, {})) for e in estimates]
         self.inputs = list(self._inputs)
         earlier = [
@@ -65,7 +71,7 @@ class Feedback:
         self.cells = np.array(cells, int).reshape(-1, 2)
         table = np.array([[row.get(cell, 0.0) for cell in cells] for row in rows])
         self.weights, self.earlier = table[: len(self.inputs)], table[len(self.inputs) :]
-        self.depth = int(self.cells[:, 1].max(initial=0))
+        self.depth = int(self.cells[:, 1].max(initial=self.process is not None))
         designs = [estimate.design for estimate in self.estimates]
         fed = [
             p

@@ -13,6 +13,7 @@ from lsqformula.formula.terms.lags import in_steps, reads_times
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
 from lsqformula.results.forecast import intervals
+from lsqformula.results.forecast.arima import paths_of
 from lsqformula.results.forecast.feedback import Feedback
 from lsqformula.results.forecast.future import Future
 from lsqformula.results.forecast.history import History, history, is_timed, newer_history
@@ -110,7 +111,7 @@ def _paths(
         raise _needs_future(absent)
     table = ahead.table(list(kinds))
     window = ahead.grid[:, past.length - feedback.depth : past.length + steps]
-    return ahead, Paths(feedback, table, window)
+    return ahead, paths_of(feedback, table, window)
 
 
 def _checked(paths: Paths, ahead: Future) -> Array:

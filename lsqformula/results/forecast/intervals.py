@@ -19,6 +19,7 @@ from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import column_names
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
+from lsqformula.results.forecast.arima import ArimaPaths
 from lsqformula.results.forecast.feedback import Feedback
 from lsqformula.results.forecast.paths import CELLS, Paths, carry
 from lsqformula.solving import rowwise
@@ -39,6 +40,8 @@ def variances(
 
     `weights` has those of the forecast rows, and `correlation` is between the responses' errors.
     """
+    if isinstance(paths, ArimaPaths):
+        return paths.variances(covariances[0])
     feedback, (steps, origins) = paths.feedback, paths.rows.shape
     pairs = list(zip(feedback.estimates, covariances))
     sigmas = np.sqrt([covariance.sigma2 for covariance in covariances])

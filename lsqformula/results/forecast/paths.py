@@ -22,6 +22,7 @@ def known_values(table: Table, node: Node) -> Array:
 
     def compute() -> Array:
         values, absent = table.rows().evaluate(node), table.missing(*inputs(node))
+        values = np.broadcast_to(values, table.size)
         return np.append(values if absent is None else np.where(absent, np.nan, values), np.nan)
 
     return table.cached(("known", node), compute)
