@@ -187,7 +187,7 @@ def _independent(stages: _Stages, d: list[int]) -> tuple[list[int], Array]:
     kept: list[int] = []
     relations = np.zeros((len(d) + 1, len(d)))
     for j, column in enumerate(d):
-        shares = np.linalg.lstsq(coordinates[:, kept], coordinates[:, j])[0]
+        shares = _regress(coordinates[:, kept], coordinates[:, j])
         apart = np.linalg.norm(coordinates[:, j] - coordinates[:, kept] @ shares)
         relations[kept, j], relations[j, j] = -shares, 1.0
         if column not in slack or apart > slack[column]:
@@ -211,7 +211,7 @@ def _tests(
         tests[f"first_stage_f_pvalue{own}"] = scipy.special.fdtrc(count, first_df, f)
 
     def unexplained(columns: Array, target: Array) -> Any:
-        return ((target - columns @ np.linalg.lstsq(columns, target)[0]) ** 2).sum()
+        return ((target - columns @ _regress(columns, target)) ** 2).sum()
 
     # What the instruments explain of the residuals. Nothing is left if they are just enough.
     spare, explained = count - len(kept), unexplained(d[:count], y[:count])
@@ -223,6 +223,12 @@ def _tests(
     tests["wu_hausman"] = gain / added / (left / (df - added)) if added else np.nan
     tests["wu_hausman_pvalue"] = scipy.special.fdtrc(added, df - added, tests["wu_hausman"])
     return {name: float(value) for name, value in tests.items()}
+
+
+def _regress(columns: Array, target: Array) -> Array:
+    """Least squares on independent columns, whatever their units."""
+    norms = np.linalg.norm(columns, axis=0)
+    return np.linalg.lstsq(columns / norms, target)[0] / norms
 
 
 def _beside(a: Combination, b: Combination) -> Combination:
