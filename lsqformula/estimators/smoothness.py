@@ -24,7 +24,7 @@ from lsqformula.solving.problem import Problem
 def penalised_term(formula: Formula) -> str | None:
     """The first factor that asks for this estimator, if any does."""
     factors = (formula.factors[i] for i in formula.used)
-    return next((name for name, node in factors if term_of(node).name in ("s", "shrink")), None)
+    return next((name for name, node in factors if term_of(node).penalty), None)
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def _output(estimate: Estimate) -> rowwise.Output:
         values = np.vstack([*constant, Combination(matrix).of(block), *offsets])
         if design.effects:
             return np.vstack(
-                [values, np.asarray(estimate.theta.levels)[np.atleast_2d(block.levels)]]
+                [values, np.asarray(estimate.theta.levels)[np.array(block.levels, ndmin=2)]]
             )
         if design.absorbed is not None:
             rest = rowwise.predictions(estimate)(block, batch)[0] - values.sum(axis=0)
