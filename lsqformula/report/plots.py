@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import scipy  # loads scipy.special on first use
 
-from lsqformula.errors import OptionError, UnavailableError, require
+from lsqformula.errors import LimitError, OptionError, UnavailableError, require
 from lsqformula.estimators import penalties
 from lsqformula.fitting.many.collection import Collection
 from lsqformula.fitting.many.rolling import Rolling
@@ -117,7 +117,11 @@ def _influence(model: Model, ax: Any) -> None:
         note = f"No valid formula under\n{model.method}"
         ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
         return
-    influence = diagnostics.influence(model)
+    try:
+        influence = diagnostics.influence(model)
+    except LimitError:
+        ax.text(0.5, 0.5, "Too many absorbed levels", ha="center", transform=ax.transAxes)
+        return
     leverage, _, student, cooks = influence.to_numpy().T
     _scatter(ax, leverage, student)
     ax.axhline(0, color=MODEL, lw=1)
