@@ -53,6 +53,7 @@ def equals_a_loop(fits, data, key, formula, tolerance=1e-8, **options):
         ("y ~ x + C(many % 2):z", {"cov_type": "HC3", "freq_weights": "k"}),
         ("y ~ x + z", {"cluster": "firm", "weights": "w"}),
         ("y ~ x + z", {"cluster": ["firm", "many"]}),
+        ("y ~ x + z", {"cluster": ["k^h", "many"]}),
         ("y ~ x + z", {"cov_type": "HAC", "maxlags": 3}),
         ("y ~ x + z", {"cov_type": "HAC", "maxlags": 3, "time": "t", "panel": "h"}),
         ("y ~ lag(y) + trend() + fourier(7, 1) + scale(x)", {"time": "t", "panel": "h"}),

@@ -153,10 +153,19 @@ class Collection:
         codes = np.ravel_multi_index(index.codes, index.levshape)
         return Labels(nodes, tuple(index.levels), pd.Index(codes))
 
+    def _with_keys(self, source: Source) -> Any:
+        for name in self.index.names:
+            if name.startswith("(key") and name not in source.columns:
+                raise DataError(
+                    "The groups were given as values, so new rows cannot name theirs. Give fit_by "
+                    "the name of a column, or use fits[key]."
+                )
+            source = attach(source, name, "key")[0]
+        return source
+
     def route(self, source: Source, compute: OnRows, unseen: str, quick: bool, extra: Any) -> Any:
         """Each new row's result from its group's fit. `quick` says that this is just ŷ."""
-        for name in self.index.names:
-            source = attach(source, name, "key")[0]
+        source = self._with_keys(source)
         read = (*self.index.names, *self.columns, *extra)
         source = source.select([name for name in dict.fromkeys(read) if name in source.columns])
         task = partial(self._route, compute, unseen, quick)
@@ -203,9 +212,7 @@ class Collection:
         data = pd.DataFrame(data) if isinstance(data, dict) else data
         if not isinstance(data, pd.DataFrame):
             raise OptionError(f"{what}= must be a pandas frame, with the keys of the groups.")
-        source: Any = Frame.of_pandas(data)
-        for name in self.index.names:
-            source = attach(source, name, "key")[0]
+        source = self._with_keys(Frame.of_pandas(data))
         keys = self.labels.of(table_of(source.select(self.index.names)))
         return {at: data.iloc[rows] for at, rows in rows_by_key(keys).items()}
 

@@ -1,6 +1,6 @@
 """Robust and clustered standard errors for all groups at once, from one further pass.
 
-The formulas are those of solving/sandwich.py, with each row's score taken from its own group's fit.
+The formulas are those of a single fit, with each row's score taken from its own group's fit.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def robust_errors(fits: Together, factors: Factors, asked: StandardErrors, group
     rows, df = table.nobs, table.df.copy()
     scores = partial(_scores, fits.columns, matrix.shape.columns, factors, asked.kind)
     if asked.kind == "cluster":
-        meat, clusters = _clustered(fits, scores, asked.cluster, groups)
+        meat, clusters = _clustered(fits, scores, asked, groups)
         meat *= ((rows - 1) / df)[:, None, None]
         table.df[:] = np.where(df > 0, clusters - 1, df)
     elif asked.kind == "HAC":
@@ -95,15 +95,15 @@ def _serial(fits: Together, scores: partial[Block], lags: int, groups: Labels) -
 
 
 def _clustered(
-    fits: Together, scores: partial[Block], names: tuple[str, ...], groups: Labels
+    fits: Together, scores: partial[Block], asked: StandardErrors, groups: Labels
 ) -> tuple[Array, Array]:
     """Each group's meat, and its number of clusters: the smaller, if there are two ways."""
     problem, width, count = fits.problem, len(fits.predictors), groups.count
     keys = [str(name) for name in groups.index.names]
-    sets = [[name] for name in names] + ([list(names)] if len(names) == 2 else [])
+    sets = [*asked.ways, asked.cluster] if len(asked.ways) == 2 else asked.ways
     ways = [Labels.learn(problem.rows, [*keys, *columns]) for columns in sets]
     most = max(way.count for way in ways)
-    what = f"Clustering on {' and '.join(names)} within groups needs {{}} sums"
+    what = f"Clustering on {' and '.join(asked.cluster)} within groups needs {{}} sums"
     check_limit(most * width, limits.GRAM_CELLS, what, "Use coarser clusters or fewer terms.")
 
     def task(pairs: Iterator[tuple[Block, Batch]]) -> list[Array]:
