@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from lsqformula.data.sources import Source
-from lsqformula.errors import LsqError
+from lsqformula.errors import DataError, LsqError, OptionError
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.validate import cross_validate, shares_grams
 from lsqformula.formula.bind import Formula
@@ -101,7 +101,13 @@ def _on_rows(
     splits = folds.splits(rows) if isinstance(folds, Scheme) else folds or ()
     problem = Problem(design, rows, None, splits, scheme=inner)
     if not splits and estimator.chooses:
-        problem.splits = splits = inner.splits(rows)
+        try:
+            problem.splits = splits = inner.splits(rows)
+        except OptionError as error:  # as a fault of the data, it gives one small group NaN
+            remedy = "Give a number in place of 'cv'."
+            raise DataError(
+                f"There are too few rows to choose {estimator.method}. {remedy}"
+            ) from error
     by_fold = estimator.chooses or shares_grams(formula, estimator)
     if splits and by_fold and not estimator.reads_matrix(problem):
         problem.keys = splits[0].keys

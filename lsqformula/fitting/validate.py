@@ -223,6 +223,8 @@ def cross_validate(
 
     def job(held_out: HeldOut) -> Outcome:
         train, aliased = held_out.train, len(full.regression.aliased)
+        if isinstance(scheme, LeaveOneOut):  # it chooses as the whole fit did, not on N - 1 folds
+            train.splits = ()
         outcome = score_on_fold(estimator.fit(train), held_out, estimator, aliased, scheme)
         if rebased and held_out.merged is not None:
             return outcome._replace(refit=partial(refit, estimator, pose, train.rows))
