@@ -81,6 +81,10 @@ class Estimator(ABC):
         """Read the formula. `.` leaves out the `reserved` columns."""
         return plan(text, schema, scope, reserved)
 
+    def narrowed(self, formula: Formula) -> Formula:
+        """The final formula, with any further need that it has of a row."""
+        return formula
+
     def names(self, design: Design) -> list[str]:
         """The coefficients that a fit of this design has."""
         return design.all_names

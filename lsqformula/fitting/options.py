@@ -168,9 +168,9 @@ class Options:
                 f"A formula with '|' does not combine with {self.estimator.method}. Drop one of "
                 "them; C(g) gives effects under any method."
             )
-        if self.missing != "impute":
-            return formula
-        return impute(formula, Preview(schema.sample), partial(self.rows, source))
+        if self.missing == "impute":
+            formula = impute(formula, Preview(schema.sample), partial(self.rows, source))
+        return self.estimator.narrowed(formula)
 
     def scheme(self, formulas: Sequence[Formula]) -> Scheme | None:
         """What `cv=` means for these formulas."""
