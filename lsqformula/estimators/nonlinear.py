@@ -17,7 +17,7 @@ from lsqformula.formula import derivatives, hypotheses
 from lsqformula.formula.bind import Formula, Schema, plan_curve
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
-from lsqformula.formula.expression import Named, Node, term_of, walk
+from lsqformula.formula.expression import Named, Node, column_names, term_of, walk
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
 from lsqformula.linalg.block import Combination
@@ -43,6 +43,7 @@ class Nonlinear(Estimator):
     constraints: tuple[str, ...] = ()
     keywords = ("start", "constraints")
     method = "nonlinear least squares"
+    gaussian = True
     cov_types = LeastSquares.cov_types
 
     @classmethod
@@ -91,6 +92,8 @@ class Nonlinear(Estimator):
             raise FormulaError(
                 f"The right side never uses {listing(unused)}. Add it, or remove it from start=."
             )
+        if not (column_names(curve) or formula.temporal):
+            raise FormulaError("The right side reads no column. For a mean, fit 'y ~ 1' alone.")
         for part in walk(curve):
             term = term_of(part)
             if (term.learn or term.on_clock or term.outermost) and derivatives.parameters(part):

@@ -10,13 +10,9 @@ from lsqformula.estimators.least_squares import Estimator, estimate_of
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.interior import Quadratic
 from lsqformula.linalg.piecewise import Frame, Kink, least_kinked, least_maximum, rows_held
-from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
-
-# A weight that holds a coefficient at zero, and whose products stay within float64.
-_HEAVIEST = 1e200
 
 
 def frame_of(problem: Problem, regression: Regression) -> Frame:
@@ -64,14 +60,8 @@ class SupportVectors(Estimator):
     def method(self) -> str:
         return f"loss={self}"
 
-    def loss(self, residuals: Array) -> Array:
-        return np.maximum(np.abs(residuals) - self.epsilon, 0.0)
-
     def fit(self, problem: Problem) -> Estimate:
-        design = problem.design
-        with np.errstate(over="ignore"):
-            weights = np.minimum(design.scale**2 / self.C, _HEAVIEST)
-        weights[0] = weights[design.layout.targets] = 0
+        weights = problem.ridge(1 / self.C)
         # The penalty determines every coefficient, so the coordinates are those of a ridge fit.
         regression = problem.solve(penalty=weights).target(0)
         frame = frame_of(problem, regression)

@@ -59,6 +59,8 @@ class _Units:
             raise OptionError(
                 "cov_type='bootstrap' cannot take absorbed effects. Use cluster= alone."
             )
+        if problem.design.penalised:
+            raise OptionError("cov_type='bootstrap' cannot take s() or shrink(). Use 'HC1'.")
         if len(asked.ways) > 1:
             raise OptionError(
                 "cov_type='bootstrap' resamples one kind of cluster. Name one column."
@@ -67,7 +69,10 @@ class _Units:
             raise OptionError(
                 "cov_type='bootstrap' does not combine with freq_weights=. Repeat the rows instead."
             )
-        return cls(Labels.learn(problem.rows, asked.cluster) if asked.cluster else None)
+        if asked.cluster:
+            return cls(Labels.learn(problem.rows, asked.cluster))
+        problem.rows.count()  # which gives the rows of a lazy source their positions
+        return cls(None)
 
     def numbers(self, batch: Batch) -> Array:
         if self.clusters is None:

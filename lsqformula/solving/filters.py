@@ -57,7 +57,13 @@ def _unbroken(table: Table, node: Call) -> Array:
     steps, *needed = node.args
     absent, values = table.missing(*needed), np.full(table.size, np.nan)
     present = np.ones(table.size, bool) if absent is None else ~absent
-    for run in runs(table, present, f"a value of {listing(column_names(*needed))}"):
+    found = runs(table, present, f"a value of {listing(column_names(*needed))}")
+    if 0 < (longest := max((run.stop - run.start for run in found), default=0)) <= plain(steps):
+        raise DataError(
+            f"ARIMA errors take the first {plain(steps)} steps as given, but there are only "
+            f"{longest}. Use lower orders, or a longer series."
+        )
+    for run in found:
         values[run.start + plain(steps) : run.stop] = 0.0
     return values
 

@@ -1,5 +1,6 @@
 """`cov_type="bootstrap"`. With 500 resamples, a standard error is known to about 3%."""
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
@@ -36,6 +37,8 @@ def test_one_pass_gives_the_same_on_any_source(frame):
     plain = len(passes)
     close(lsq.fit("y ~ x + z", stream, **BOOT).bse, frame.lsq.fit("y ~ x + z", **BOOT).bse)
     assert len(passes) == 2 * plain + 1
+    parts = dd.from_pandas(frame, npartitions=3)
+    close(lsq.fit("y ~ x", parts, **BOOT).bse, frame.lsq.fit("y ~ x", **BOOT).bse)
 
 
 @pytest.mark.parametrize(
