@@ -136,8 +136,7 @@ def arima(p: int, d: int, q: int, *, seasonal: tuple[int, int, int, int] | None 
 
     Examples
     --------
-    >>> co2 = lsq.datasets.load("co2")
-    >>> list(co2.lsq.fit("co2 ~ trend()", time="year", errors=lsq.arima(1, 1, 0)).theta.index)
-    ['trend()', 'ar1']
+    >>> list(weather.lsq.fit("temp ~ 1", time="time", errors=lsq.arima(1, 0, 1)).theta.index)
+    ['Intercept', 'ar1', 'ma1']
     """
     return Arima.of(p, d, q, seasonal)

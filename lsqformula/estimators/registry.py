@@ -42,6 +42,13 @@ def for_formula(formula: Formula, given: Estimator) -> Estimator:
     """The estimator that a formula's own parts ask for: its instruments, or a penalised term."""
     term = penalised_term(formula)
     if term is None:
+        if (formula.effects or formula.instruments) and not isinstance(
+            given, LeastSquares | TwoStage
+        ):
+            raise OptionError(
+                f"A formula with '|' does not combine with {given.method}. Drop one of them; C(g) "
+                "gives effects under any method."
+            )
         return TwoStage.of(formula) if formula.instruments else given
     if formula.effects or formula.instruments or not isinstance(given, LeastSquares | Smoothness):
         raise OptionError(

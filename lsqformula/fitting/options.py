@@ -139,7 +139,8 @@ class Options:
 
     def suited(self, formula: Formula) -> "Options":
         """The same options, with the estimator that the formula's own terms ask for, if any."""
-        if not (formula.instruments or any(term_of(node).penalty for node in formula.nodes)):
+        barred = formula.effects or formula.instruments
+        if not (barred or any(term_of(node).penalty for node in formula.nodes)):
             return self
         return replace(self, estimator=for_formula(formula, self.estimator))
 
@@ -163,11 +164,6 @@ class Options:
         """A formula's text, with its names resolved against the source and the caller's scope."""
         schema = schema_of(source)
         formula = self.estimator.bind(text, schema, scope, set(self.columns))
-        if (formula.effects or formula.instruments) and self.estimator.method:
-            raise OptionError(
-                f"A formula with '|' does not combine with {self.estimator.method}. Drop one of "
-                "them; C(g) gives effects under any method."
-            )
         if self.missing == "impute":
             formula = impute(formula, Preview(schema.sample), partial(self.rows, source))
         return self.estimator.narrowed(formula)

@@ -285,10 +285,12 @@ class Design:
                 beside = f" Only {absorbed.term} can be absorbed."
             what = f"With the term {widest.term}, the model's Gram would have {{}} columns"
             check_limit(total, limits.COLUMNS, what, f"Merge rare levels or drop terms.{beside}")
-        for piece in (p for p in pieces if p.is_category and p.width >= ABSORBED_LEVELS):
+        wide = (p for p in pieces if p.width >= ABSORBED_LEVELS and (p.is_category or self.effects))
+        for piece in wide:
             what = f"The term {piece.term} and the absorbed levels have {{}} pairs of levels"
             names = " + ".join(describe(c.node) for c in (*self.absorbed_codings, *piece.codings))
             remedy = f"Absorb them all, as in y ~ x | {names}."
+            remedy = remedy if piece.is_category else "Merge its rare levels."
             check_limit(piece.width * self.absorbed_levels, limits.LEVEL_PAIRS, what, remedy)
         sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]
         first_target = 1 + sum(p.width for p, coded in zip(pieces, sparse) if not coded)

@@ -256,6 +256,8 @@ class Rows:
         return Rows(self.source.first(), self.selection, self.head)
 
     def kind(self, name: str) -> Kind:
+        if self.lazy and self._example.columns[name].isna().all():  # as imputing allows
+            return "empty"
         return self._example.column_kind(name)
 
     @cached_property
@@ -357,11 +359,13 @@ def schema_of(source: Source) -> Schema:
     """What binding may know of a source."""
 
     def sample(name: str) -> pd.Series:
-        return (
-            source.series(name)
-            if isinstance(source, Frame)
-            else source.select([name]).first().columns[name]
-        )
+        if isinstance(source, Frame):
+            return source.series(name)
+        column = source.select([name])
+        if (first := column.first().columns[name]).notna().any():
+            return first
+        # Gaps alone do not show what a column holds, so look for a partition with values.
+        return column.reduce(lambda f: f.columns[name].dropna(), lambda a, b: a if len(a) else b)
 
     return Schema(source.columns, sample, source.first_cells)
 
