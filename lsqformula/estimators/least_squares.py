@@ -54,6 +54,11 @@ class Estimator(ABC):
         return None
 
     @property
+    def gaussian(self) -> bool:
+        """Whether it maximises the normal likelihood, so that searches can give AIC and BIC."""
+        return self.method is None
+
+    @property
     def chooses(self) -> bool:
         """Whether `fit` calls `problem.folds()`. The first pass then gives their Grams."""
         return False

@@ -257,7 +257,7 @@ def _table(tried: Tried, scorer: Scorer | OneOut) -> pd.DataFrame:
     scores, by_row = tried.scores, isinstance(scorer, OneOut)
     _, aic, bic = likelihood(scores.ssr, scorer.used, scores.rank, log_weights(scorer.rows))
     alike = by_row or not scorer.scheme.original  # type: ignore[union-attr]
-    plain = [alike and estimator.method is None for _, estimator in tried.candidates]
+    plain = [alike and estimator.gaussian for _, estimator in tried.candidates]
     columns = {
         "parameters": scores.rank,
         "train_rms": _rms(scores.train),

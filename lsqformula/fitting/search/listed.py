@@ -25,6 +25,12 @@ from lsqformula.rows.splits import LeaveOneOut
 def _among(
     source: Source, options: Options, given: Sequence[Candidate], labels: pd.Index, rule: str
 ) -> Choice:
+    signs = np.array([-1.0, 1.0])
+    if len({tuple(own.loss(signs)) for _, own in given if own.loss}) > 1:
+        raise OptionError(
+            "Different quantiles answer different questions, so no test error can choose among "
+            "them. Fit each one, and use lsq.side_by_side."
+        )
     rows, candidates = related(source, options, given)
 
     def strategy(scorer: Any) -> Tried:
