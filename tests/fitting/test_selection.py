@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Aliased")
 def matches_fit(row, fit):
     close(row["test_rms"], fit.cv.rms, 1e-8)
     assert row["parameters"] == fit.rank
-    if "std_err" in fit.table():
+    if str(fit.summary()).startswith(("Least squares", "Weighted least squares")):
         close([row["aic"], row["bic"]], [fit.aic, fit.bic], 1e-8)
     else:
         assert np.isnan([row["aic"], row["bic"]]).all()
