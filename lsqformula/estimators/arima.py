@@ -3,7 +3,6 @@
 The residuals are the innovations, and the fitted values are predictions one step ahead.
 """
 
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +20,6 @@ from lsqformula.errors import (
 )
 from lsqformula.estimators import tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
-from lsqformula.formula.bind import Schema
 from lsqformula.formula.derivatives import combination
 from lsqformula.formula.design import Design
 from lsqformula.formula.expression import Call, Named, Node, call, column_names, inputs, reach
@@ -53,6 +51,7 @@ class Arima(Estimator):
 
     orders: Orders
     keywords = ("errors",)
+    gaussian = True
     storage = "dense"
     cov_types = ("nonrobust", "HC0", "HC1", "HC2", "HC3")
 
@@ -96,10 +95,7 @@ class Arima(Estimator):
         if weighted:
             raise OptionError("errors= does not combine with weights=. Drop one of them.")
 
-    def bind(
-        self, text: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str]
-    ) -> Formula:
-        formula = super().bind(text, schema, scope, reserved)
+    def narrowed(self, formula: Formula) -> Formula:
         (name, response), *others = formula.responses
         if others:
             raise FormulaError("errors= takes one response. Stack the series, and use fit_by.")
@@ -117,7 +113,7 @@ class Arima(Estimator):
                 )
         # This offset of zero puts the rows in time order, and leaves out the first of each series.
         needed = call("lag", response, 0), *inputs(*formula.nodes)
-        given = Named("earlier steps", call("unbroken", self.orders.given, *needed))
+        given = Named("", call("unbroken", self.orders.given, *needed))
         return replace(formula, offsets=(*formula.offsets, given))
 
     def names(self, design: Design) -> list[str]:
