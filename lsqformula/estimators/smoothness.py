@@ -43,7 +43,7 @@ class Smoothness(Estimator):
         if not problem.design.penalised:  # as a step of a search may be
             return LeastSquares().fit(problem)
         model = MixedModel(problem)
-        trial = reml.choose(model.system)
+        trial = reml.choose(model.system, model.smooths)
         if not np.isfinite(trial.criterion):
             raise DataError("The penalised terms overflow float64. Rescale their largest columns.")
         edf: dict[str, float] = defaultdict(float)
@@ -61,7 +61,8 @@ class Smoothness(Estimator):
         found = LeastSquares().covariance(problem, estimate, asked)
         if found.kind == "nonrobust" or not estimate.design.penalised:
             return found
-        return replace(found, meat=found.meat.plus(_penalty_meat(problem, estimate), found.sigma2))
+        bias = _penalty_meat(problem, estimate).times(found.sigma2)
+        return replace(found, meat=bias.plus(found.meat))
 
 
 def _penalty_meat(problem: Problem, estimate: Estimate) -> Meat:

@@ -10,6 +10,7 @@ where df is the number of rows less the unpenalised columns. Each step toward it
 one Cholesky factorisation, and no pass over the rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,8 +23,10 @@ from lsqformula.parallel import cached_property
 
 # The criterion is a chi-squared statistic, and the search ends when a step gains little of it. A
 # few variances are found to many digits. Where penalties are many or overlap, the last steps
-# only trade one for another, so each pair of penalties widens the tolerance.
-_FINE, _FEW, _FOR_EACH_PAIR, _COARSEST = 1e-10, 8, 1e-5, 0.2
+# only trade one for another, so the tolerance grows fast with their number.
+_FINE, _FEW, _GROWING, _COARSEST = 1e-10, 8, 2e-9, 0.2
+# Noise gains this much about one time in ten. It is the price of one parameter in the AIC.
+LEAST_GAIN = 2.0
 # A penalty stays within this factor of its columns' squares, so that their sum keeps its digits.
 _RANGE = 1e9
 # Each log λ may move this far in a step: less after it turns back, and more while it does not.
@@ -109,7 +112,8 @@ class Trial:
         assert self.system.levels is not None
         means = self.means[:, :-1]
         shared = ((means.T @ means @ self.root) * self.root).sum()
-        return float(self.system.levels.weights @ self.level_variances - self.weights[-1] * shared)
+        own = self.system.levels.weights @ self.level_variances
+        return max(float(own - self.weights[-1] * shared), 0.0)
 
     def live(self, least: float) -> Array:
         """The columns of `root` that have at least so much of a degree of freedom."""
@@ -133,14 +137,29 @@ class Trial:
         return _Slopes(precision * sizes, spent, precision * information, leads)
 
 
-def choose(system: Mixed, rough: bool = False) -> Trial:
-    """The solution at the REML weights, or `rough`ly near them."""
+def choose(system: Mixed, optional: Sequence[Array] = (), rough: bool = False) -> Trial:
+    """The solution at the REML weights, or `rough`ly near them.
+
+    REML leaves a little of about half of all groups of columns that are only noise. So an
+    `optional` group that gains next to nothing is shrunk away altogether.
+    """
+    tolerance = _COARSEST if rough else _tolerance(system.patterns)
+    low, middle, high = _range(system)
     # NumPy and SciPy each bring a BLAS, whose idle threads spin and stall the other's.
     with parallel.single_threaded_blas():
-        return _minimise(system, _COARSEST if rough else _tolerance(system.patterns))
+        trial = _minimise(Trial(system, middle), low, high, tolerance, _FIXED_POINT_STEPS)
+        if not (optional and np.isfinite(trial.criterion)):
+            return trial
+        pairs = zip(optional, gains(trial, optional, LEAST_GAIN))
+        weak = [i for group, gain in pairs if gain < LEAST_GAIN for i in group]
+        if trial.edf[weak].sum() < _NO_EFFECT:
+            return trial
+        held = np.flatnonzero(system.patterns[:, weak].any(axis=1))
+        low[held] = high[held]
+        return _minimise(Trial(system, np.maximum(trial.logs, low)), low, high, tolerance, 0)
 
 
-def gains(trial: Trial, groups: list[Array], least: float) -> Array:
+def gains(trial: Trial, groups: Sequence[Array], least: float) -> Array:
     """What each group of penalised columns gains of the criterion, with the penalties held.
 
     The groups are judged from the weakest up. One that gains under `least` is taken out before
@@ -169,15 +188,15 @@ def gains(trial: Trial, groups: list[Array], least: float) -> Array:
 def _tolerance(patterns: Array) -> float:
     if len(patterns) <= _FEW and (np.count_nonzero(patterns, axis=0) <= 1).all():
         return _FINE
-    return min(_FOR_EACH_PAIR * len(patterns) ** 2, _COARSEST)
+    return min(_GROWING * len(patterns) ** 4, _COARSEST)
 
 
-def _minimise(system: Mixed, tolerance: float) -> Trial:
-    low, middle, high = _range(system)
-    trial, reach, last = Trial(system, middle), np.full(len(low), _LONGEST), np.zeros(len(low))
+def _minimise(trial: Trial, low: Array, high: Array, tolerance: float, safe_steps: int) -> Trial:
+    """Go downhill from a trial, with log λ between bounds, by so many fixed-point steps first."""
+    system, reach, last = trial.system, np.full(len(low), _LONGEST), np.zeros(len(low))
     for count in range(_MOST_STEPS if len(low) and np.isfinite(trial.criterion) else 0):
         slopes, before = trial.slopes(), trial.criterion
-        method = _fixed_point_step if count < _FIXED_POINT_STEPS else _newton_step
+        method = _fixed_point_step if count < safe_steps else _newton_step
         for _ in range(_MOST_RETRIES):
             down, up = np.maximum(low - trial.logs, -reach), np.minimum(high - trial.logs, reach)
             step = method(slopes, down, up)
@@ -190,7 +209,7 @@ def _minimise(system: Mixed, tolerance: float) -> Trial:
             if moved.criterion - before < min(tolerance, _FINE):  # level but for rounding
                 break
             reach = np.minimum(reach, max(np.abs(step).max(), EPS)) / 2
-        if count >= _FIXED_POINT_STEPS and before - trial.criterion < tolerance:
+        if count >= safe_steps and before - trial.criterion < tolerance:
             break
     return trial
 

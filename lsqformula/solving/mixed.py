@@ -70,6 +70,12 @@ class MixedModel:
     def ordinary_rank(self) -> int:
         return self._plain.rank
 
+    @property
+    def smooths(self) -> list[Array]:
+        """The system's columns for each piece that has a curve."""
+        pieces = self.problem.design.pieces
+        return [self.columns_of(piece) for piece in pieces if any(map(_is_curve, piece.codings))]
+
     def columns_of(self, piece: Piece) -> Array:
         """The system's columns for a penalised piece."""
         return len(self._plain.root) + np.flatnonzero(self._owners == id(piece))

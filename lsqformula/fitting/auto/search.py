@@ -28,8 +28,8 @@ from lsqformula.rows.rows import Rows
 from lsqformula.solving.mixed import MixedModel
 from lsqformula.solving.problem import block_of
 
-# The least gain that keeps a main effect, and that earns a candidate a trial.
-_MAIN_GAIN, _SCREEN_GAIN = 1.0, 2.0
+# The least gain that gives a curve more columns, and that earns a candidate a trial.
+_FINER_GAIN, _SCREEN_GAIN = 1.0, 2.0
 # A term must also save this many standard errors of leave-one-out loss, and this share of the loss
 # for each of its columns, or large data would admit terms that are real but of no use.
 _LEAST_Z, _SAVING_A_COLUMN = 1.5, 4e-5
@@ -47,6 +47,14 @@ _WIDEST_BASE = 24  # a pair with a wider outline is not crossed with a third inp
 def _least_gain(candidates: int) -> float:
     """What a term must gain to stand out from the best of so many that are only noise."""
     return 2 + 1.5 * math.log(max(candidates, 10))
+
+
+def _least_main_gain(gains: list[float]) -> float:
+    """What a main effect must gain: more, the more the inputs without an effect outnumber those
+    with a clear one. A gain is twice the logarithm of an odds ratio."""
+    idle = sum(gain < reml.LEAST_GAIN for gain in gains)
+    clear = sum(gain > _least_gain(len(gains)) for gain in gains)
+    return reml.LEAST_GAIN + 2 * math.log(max((1 + idle) / (1 + clear), 1))
 
 
 class Search:
@@ -72,14 +80,15 @@ class Search:
         if coded := list(self._coded(fit, mains)):
             additive = self._additive(mains := [*mains, *coded])
             fit = additive.forward(columns.batch)
-        gains = dict(zip((effect.inputs[0] for effect in mains), additive.gains(_MAIN_GAIN)))
+        gains = dict(zip((effect.inputs[0] for effect in mains), additive.gains(reml.LEAST_GAIN)))
         own = {}
         for x, effect, edf in zip(gains, mains, additive.edf):
             own[x], fit = self._finer(fit, effect, edf)
         ranked = sorted(
             dict.fromkeys([*gains, *self._inputs]), key=lambda x: -gains.get(x, -np.inf)
         )
-        kept = {x for x in gains if gains[x] > _MAIN_GAIN or x.needed}
+        least = _least_main_gain(list(gains.values()))
+        kept = {x for x in gains if gains[x] > least or x.needed}
         room = _MOST_COLUMNS - self._cost([own[x] for x in kept])
         crossed = list(self._interactions(fit, ranked, room))
         # An interaction is read as a departure from its main effects, so those stay.
@@ -104,7 +113,7 @@ class Search:
         x, width = effect.inputs[0], self._columns.width(effect)
         if x.curve and not effect.k and edf > _BUSY * width:
             for k in dict.fromkeys(min(m * width, self._columns.distinct(x)) for m in (2, 4)):
-                trial = self._try(fit, Effect.of(x, k=k), _MAIN_GAIN) if k > width else None
+                trial = self._try(fit, Effect.of(x, k=k), _FINER_GAIN) if k > width else None
                 if not trial or trial.saving <= 0:
                     break
                 effect, fit = Effect.of(x, k=k), trial.fit

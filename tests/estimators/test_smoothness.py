@@ -1,0 +1,219 @@
+"""`s` and `shrink`, against mgcv, lme4 and dense algebra."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from reference.smooths import cases
+
+import lsqformula as lsq
+from lsqformula.formula import design, sampling
+
+R = json.loads((Path(cases.__file__).parent / "r.json").read_text())
+LMER = {
+    "one": ("y ~ x + shrink(g)", {}),
+    "weighted": ("y ~ x + shrink(g)", {"weights": "w"}),
+    "crossed": ("y ~ x + shrink(g) + shrink(h) + shrink(many)", {}),
+    "slopes": ("y ~ x + shrink(g) + x:shrink(g)", {}),
+    "boundary": ("y ~ x + shrink(g) + shrink(idle)", {}),
+}
+EVERY_KIND = "y ~ s(x) + s(x, z) + s(z, by=g) + shrink(many) + k"
+
+
+@pytest.fixture(params=["columns", "absorbed"])
+def either_way(request, monkeypatch):
+    """Once with a column for each level, and once with the largest category absorbed."""
+    if request.param == "absorbed":
+        monkeypatch.setattr(design, "ABSORBED_LEVELS", 10)
+
+
+@pytest.mark.parametrize("name", cases.CURVES)
+def test_curves_are_as_near_the_truth_as_mgcv_and_their_bands_cover(name):
+    squares, variances, covered = [], [], []
+    for seed in range(cases.SEEDS):
+        rows = cases.curve(name, seed)
+        band = rows.lsq.fit(f"y ~ {cases.CURVES[name][0]}").predict(interval="confidence")
+        squares.append(((band["prediction"] - rows["truth"]) ** 2).mean())
+        variances.append((((band["upper"] - band["lower"]) / 3.93) ** 2).mean())
+        covered.append(rows["truth"].between(band["lower"], band["upper"]).mean())
+    assert np.sqrt(np.mean(squares)) < 1.1 * R["curves"][name]["distance"]
+    assert np.sqrt(np.mean(variances)) == pytest.approx(R["curves"][name]["se"], rel=0.2)
+    assert 0.9 < np.mean(covered) < 0.995
+
+
+@pytest.mark.parametrize("name", LMER)
+def test_shrink_equals_lmer(name, either_way):
+    (formula, options), expected = LMER[name], R["lmer"][name]
+    fit = cases.groups().lsq.fit(formula, **options)
+    assert_allclose(fit.theta[["Intercept", "x"]], expected["theta"], atol=1e-5)
+    assert_allclose(fit.bse[["Intercept", "x"]], expected["bse"], rtol=1e-4)
+    assert_allclose(fit.theta.filter(regex=r"^shrink\(g"), expected["effects"], atol=1e-5)
+    assert_allclose(fit.fittedvalues[:60], expected["fitted"], atol=1e-5)
+    assert fit.sigma == pytest.approx(expected["sigma"], rel=1e-6)
+
+
+def test_edf_and_standard_errors_equal_mgcv(either_way):
+    rows = cases.groups()
+    fit, robust = (rows.lsq.fit("y ~ x + shrink(g)", cov_type=c) for c in ("nonrobust", "HC1"))
+    assert fit.edf.sum() == pytest.approx(R["gam"]["edf"], rel=1e-5)
+    assert fit.df_resid == pytest.approx(len(rows) - R["gam"]["edf"])
+    assert_allclose(fit.bse, R["gam"]["bse"], rtol=1e-4)
+    assert_allclose(robust.bse, R["gam"]["robust"], rtol=1e-4)
+
+
+def test_clustered_errors_are_the_sandwich_plus_the_penalty(frame, either_way):
+    frame = frame.assign(y=frame["y"] + np.sin(frame["many"]))
+    plain, fit = (frame.lsq.fit("y ~ x + shrink(many)", cluster=c) for c in (None, "firm"))
+    X = np.column_stack([np.ones(400), frame["x"], pd.get_dummies(frame["many"])])
+    weight = (X[:, 2] @ plain.resid) / plain.theta.iloc[2]  # from the normal equations
+    penalty = np.diag([0, 0, *[weight] * 25])
+    scores = pd.DataFrame(X * plain.resid.to_numpy()[:, None]).groupby(frame["firm"]).sum().values
+    meat = 30 / 29 * 399 / plain.df_resid * scores.T @ scores + plain.sigma**2 * penalty
+    bread = np.linalg.inv(X.T @ X + penalty)
+    assert_allclose(fit.bse, np.sqrt(np.diag(bread @ meat @ bread)), rtol=1e-7)
+
+
+def test_smooths_of_noise_shrink_to_nothing():
+    fits = (cases.curve("arch", seed).lsq.fit("y ~ s(x) + s(z)") for seed in range(20))
+    spent = np.array([fit.edf["s(z)"] for fit in fits])
+    assert (spent < 0.01).mean() >= 0.8
+
+
+def test_a_curve_is_flat_past_its_range_and_a_cycle_repeats():
+    rows = cases.curve("cycle", 0)
+    low, high = rows["x"].min(), rows["x"].max()
+    ends = rows.lsq.fit("y ~ s(x)").predict({"x": [low, -1e9, high, 7.0]}).to_numpy()
+    assert (ends[0], ends[2]) == (ends[1], ends[3])
+    cycle = rows.lsq.fit("y ~ s(x, period=1)").predict({"x": [0.3, 5.3, -0.7, 0, 1 - 1e-12]})
+    assert_allclose(cycle, cycle[[0, 0, 0, 3, 3]])
+
+
+def test_outliers_leave_the_rest_of_a_curve_alone():
+    rows = cases.curve("arch", 0)
+    wild = rows.assign(x=rows["x"].mask(rows.index < 2, 1e9))
+    errors = [(d.lsq.fit("y ~ s(x)").fittedvalues - rows["truth"])[2:].std() for d in (rows, wild)]
+    assert errors[1] < 1.3 * errors[0]
+
+
+def test_units_do_not_matter(frame):
+    moved = frame.assign(x=frame["x"] * 1e-3 + 1e4, y=frame["y"] * 1e6 + 1e12)
+    before, after = (d.lsq.fit(EVERY_KIND).resid for d in (frame, moved))
+    assert_allclose(after / 1e6, before, atol=1e-3)
+
+
+def test_an_ordinary_term_takes_what_it_spans(frame, either_way):
+    both = frame.assign(y=frame["y"] + frame["many"]).lsq.fit(
+        "y ~ x + s(x) + C(many) + shrink(many)"
+    )
+    assert both.aliased == [] and both.edf["shrink(many)"] < 1e-9
+    assert both.theta["x"] == pytest.approx(2, abs=0.2) and both.bse["x"] < 0.2
+
+
+def test_an_absorbed_ordinary_category_changes_nothing(frame, monkeypatch):
+    def fitted():
+        fit = frame.lsq.fit("y ~ s(z) + x + C(many)", weights="w", cov_type="HC3")
+        return fit.predict(interval="confidence"), fit.bse, fit.explain(), fit.edf
+
+    expected = fitted()
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 10)
+    for found, value in zip(fitted(), expected):
+        assert_allclose(found, value, atol=1e-3)  # REML takes another path to its optimum
+
+
+def test_an_unseen_level_gets_zero_and_a_wider_interval(either_way):
+    fit = cases.groups().lsq.fit("y ~ x + shrink(g) + x:shrink(g)")
+    found = fit.predict({"x": [2.0], "g": [-1]}, interval="confidence").iloc[0]
+    assert found["prediction"] == pytest.approx(fit.theta["Intercept"] + 2 * fit.theta["x"])
+    lines = [line.split() for line in str(fit.summary()).splitlines()]
+    level, slope = (float(w[-1]) for w in lines if w[:1] in (["shrink(g)"], ["x:shrink(g)"]))
+    own = np.array([1, 2]) @ fit.cov_params().iloc[:2, :2] @ np.array([1, 2])
+    half = 1.9612 * np.sqrt(own + level**2 + 4 * slope**2)
+    assert found["upper"] - found["prediction"] == pytest.approx(half, rel=1e-4)
+
+
+@pytest.mark.parametrize("formula", [EVERY_KIND, "y ~ x + shrink(rare) + C(few)"])
+def test_folds_equal_refits(frame, formula, either_way):
+    frame = frame.assign(fold=np.arange(400) % 3, rare=np.arange(400) ** 2 % 397)
+    frame = frame.assign(y=frame["y"] + np.sin(frame["rare"]), few=np.minimum(np.arange(400), 3))
+    fit = frame.lsq.fit(formula, cv="fold")
+    for _, test in frame.groupby("fold"):
+        expected = frame.drop(test.index).lsq.fit(formula).predict(test, unseen="mean")
+        assert_allclose(fit.cv.predictions[test.index], expected, atol=1e-6)
+
+
+def test_a_stream_equals_the_frame_even_where_knots_come_from_a_sample(frame, monkeypatch):
+    monkeypatch.setattr(sampling, "SAMPLE_ROWS", 150)
+    whole = frame.lsq.fit(EVERY_KIND, cv=2)
+    parts = lsq.fit(EVERY_KIND, lambda: (frame[i : i + 90] for i in range(0, 400, 90)), cv=2)
+    assert_allclose(parts.theta, whole.theta, atol=1e-6)
+    assert parts.cv.rms == pytest.approx(whole.cv.rms)
+
+
+def test_a_saved_fit_predicts_and_prints_the_same(frame, tmp_path, either_way):
+    fit, new = frame.lsq.fit(EVERY_KIND, cluster="firm"), frame[:9].assign(g="new", many=-1)
+    fit.save(tmp_path / "fit.json")
+    loaded = lsq.load(tmp_path / "fit.json")
+    assert loaded.predict(new, interval="prediction").equals(
+        fit.predict(new, interval="prediction")
+    )
+    assert str(loaded.summary()) == str(fit.summary())
+
+
+def test_a_smooth_of_a_lag_forecasts():
+    y, noise = [0.0], np.random.default_rng(0).normal(0, 0.2, 600)
+    for shock in noise:
+        y.append(2 * np.cos(y[-1]) + shock)
+    fit = pd.DataFrame({"y": y, "t": range(601)}).lsq.fit("y ~ s(lag(y))", time="t", cv=3)
+    assert fit.cv.rms < 0.22
+    assert fit.forecast(2)["prediction"].iloc[0] == pytest.approx(2 * np.cos(y[-1]), abs=0.1)
+
+
+def test_searches_and_groups_use_reml_too(frame):
+    formulas = ["y ~ x + C(many)", "y ~ x + shrink(many)", "y ~ x + s(z) + shrink(many)"]
+    table = frame.lsq.compare(formulas, cv=3).table
+    assert_allclose(table["test_rms"], [frame.lsq.fit(f, cv=3).cv.rms for f in formulas])
+    alone = frame[frame["g"] == "a"].lsq.fit("y ~ x + s(z)")
+    assert_allclose(frame.lsq.fit_by("g", "y ~ x + s(z)").theta.loc["a"], alone.theta)
+
+
+def test_many_levels_need_no_columns():
+    random, g = np.random.default_rng(0), np.arange(150_000) // 3
+    y = random.normal(0, 2, 50_000)[g] + random.normal(size=len(g))
+    fit = pd.DataFrame({"g": g, "y": y}).lsq.fit("y ~ shrink(g)")
+    means = y.reshape(-1, 3).mean(axis=1)
+    within = ((y - means[g]) ** 2).sum() / 100_000  # REML is the analysis of variance here
+    shrunk = (1 - within / 3 / means.var(ddof=1)) * (means - y.mean())
+    assert_allclose(fit.theta[1:], shrunk, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ s(g)", {}, r"shrink\(g\)"),
+        ("y ~ s(x, 10)", {}, "k=10"),
+        ("y ~ s(x, by=k)", {}, r"by=C\(k\)"),
+        ("y ~ s(x, k=1)", {}, "at least 2"),
+        ("y ~ s(x, period=0)", {}, "positive"),
+        ("y ~ log(s(x))", {}, "outermost"),
+        ("y ~ s(log(k))", {}, "infinite or undefined"),
+        ("y ~ s(poly(x, 2))", {}, "several columns"),
+        ("y ~ s(x)", {"ridge": 1}, "does not combine"),
+        ("y ~ shrink(g)", {"loss": "huber"}, "does not combine"),
+        ("y ~ s(x) | g", {}, "does not combine"),
+    ],
+)
+def test_refusals_name_the_remedy(frame, formula, options, message):
+    with pytest.raises(lsq.LsqError, match=message):
+        frame.lsq.fit(formula, **options)
+
+
+def test_tests_that_count_columns_are_refused(frame):
+    fit = frame.lsq.fit("y ~ s(x) + z")
+    for ask in (fit.anova, fit.vif, lambda: fit.fvalue):
+        with pytest.raises(lsq.UnavailableError, match="importance"):
+            ask()
+    with pytest.raises(lsq.OptionError, match="rolling"):
+        frame.lsq.rolling("y ~ shrink(g)", 50)
