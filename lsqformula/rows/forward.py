@@ -27,8 +27,6 @@ class Forward(Scheme):
     lagged: bool = False  # whether the model reads earlier values of its response
     lead: int = 0  # how many steps after its row the response lies
 
-    horizons = ()
-
     def suited(self, formulas: Sequence[Formula]) -> Scheme:
         own = {name for f in formulas for _, node in f.responses for name in column_names(node)}
         parts = [part for formula in formulas for node in formula.nodes for part in walk(node)]

@@ -10,7 +10,6 @@ from lsqformula.data.dtypes import Array
 from lsqformula.data.time import stamps
 from lsqformula.data.time.spacing import Reading, find_step, within
 from lsqformula.data.time.spans import Span
-from lsqformula.data.time.stamps import without_periods  # noqa: F401
 from lsqformula.data.time.step import LAST_DAY, Step, days_of_month, named_step
 from lsqformula.errors import DataError, OptionError
 
@@ -46,10 +45,6 @@ class Calendar:
     def __post_init__(self) -> None:
         if any(np.shape(getattr(self, name)) != (len(self.labels),) for name in BY_SERIES):
             raise ValueError("its calendar is inconsistent")
-
-    @property
-    def spacing(self) -> str:
-        return "irregular" if self.timed else ""
 
     def of(self, series: Array) -> "Calendar":
         """The calendar of some of the series."""

@@ -39,10 +39,6 @@ class Clock:
     def series(self) -> Array:
         return np.repeat(np.arange(len(self.edges) - 1), np.diff(self.edges))
 
-    @property
-    def known(self) -> Array:
-        return self.edges[1:]
-
     @cached_property
     def _slots(self) -> dict[int, Array | slice]:
         return {}

@@ -36,8 +36,6 @@ def in_time_order(
     source: Frame, timing: Timing
 ) -> tuple[Frame, Array | None, Clock, dict[str, int]]:
     """The sorted rows, where each came from, their clock, and how many lack a time or a series."""
-    if timing.panel == ("(series)",):
-        timing = timing._replace(by=timing.panel)
     times, names = _times(source, timing), tuple(dict.fromkeys((*timing.by, *timing.panel)))
     keys = [dtypes.factorize(source.columns[name], name) for name in names]
     order, edges = _sorted(times, [key.codes for key in keys], len(source))

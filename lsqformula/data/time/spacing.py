@@ -141,9 +141,9 @@ def _holes_recur(steps: Array, step: Step) -> bool:
     resumes = steps[1:][np.diff(steps) > 1]
     if len(resumes) < 2:
         return False
-    lengths = {"number": (10, 100), "period": (7, 12, 24), "month": (12,)}
+    lengths = {"number": (), "period": (7, 12, 24), "month": (12,)}
     cycles = [n / step.size for n in lengths.get(step.unit, (DAY // 24, DAY, 7 * DAY))]
-    cycles += [np.median(np.diff(resumes))] * (len(resumes) > 2)
+    cycles += [np.median(np.diff(resumes))] * (len(resumes) >= _FEW)
     for cycle in (round(n) for n in cycles if 2 <= n <= min(steps[-1] / 2, 1e7)):
         seen = np.bincount(steps % cycle, minlength=cycle)
         rare = seen <= seen.max() / 10
@@ -154,9 +154,9 @@ def _holes_recur(steps: Array, step: Step) -> bool:
 
 
 def _are_codes(values: Array) -> bool:
-    """Whether numbers are a year followed by a quarter or a week, as 20191 and 201952 are."""
+    """Whether numbers are a year followed by a quarter or a week, as 20191 and 2019.52 are."""
     for base, most in ((10, 4), (100, 53)):
-        year, part = np.divmod(values, base)
+        year, part = np.divmod(np.round(values * base if values.max() < 2200 else values), base)
         if 1800 < year.min() < year.max() < 2200 and part.min() >= 1 and part.max() <= most:
             return True
     return False
