@@ -6,27 +6,41 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.data.dtypes import Kind
+from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import LsqError
 from lsqformula.formula.design import Coding, Design
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import (
     Call,
     Const,
+    calls,
     children,
     column_names,
     is_number,
     term_of,
     walk,
 )
-from lsqformula.formula.terms import COUNTERS
+from lsqformula.formula.terms import COUNTERS, TEMPORAL
 from lsqformula.linalg.absorb import CrossedAbsorber
 from lsqformula.linalg.solve import Regression
+from lsqformula.results.forecast.history import History
 from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation
 from lsqformula.solving.covariance import Meat
 from lsqformula.solving.estimate import Sums
+from lsqformula.storage.records import is_of
 from lsqformula.storage.values import check
+
+# Facts have no annotations to be checked against. One that is not listed here is taken as it is.
+_FACTS = {
+    "total_squares": float,
+    "within_squares": float,
+    "log_weights": float,
+    "level_counts": list[Array],
+    "importance": pd.Series | pd.DataFrame,
+    "history": History,
+    "checksums": dict[str, Array],
+}
 
 
 def _shape(array: Any, *shape: int | None, kinds: str = "f") -> None:
@@ -47,6 +61,7 @@ def design(found: Design) -> None:
     check(found.absorbed is None or found.absorbed.is_category, "it absorbs no category")
     check(all(piece.codings for piece in found.pieces), "a term has no factors")
     check(all(coding.indicators for coding in found.effects), "an effect has no levels")
+    check(found.origin and np.isfinite(found.origin).all(), "a column's origin is not finite")
     for coding in found.categories:
         levels: Any = coding.levels
         # `is_unique` would turn a million Arrow strings into Python's.
@@ -133,6 +148,11 @@ def model(found: Model) -> None:
         _meat(meat, estimate.coordinates, 0 if design.effects else design.absorbed_levels)
     if found.validation is not None:
         _validation(found.validation, len(estimate.design.names))
+    for name, hint in _FACTS.items():
+        check(name not in found.facts or is_of(found.facts[name], hint), f"{name} has a wrong type")
+    timed = any(calls(node, TEMPORAL) for node in estimate.design.predictors)
+    check(found.calendar is not None or not timed, "it has no calendar")
+    check(found.calendar is None or found.calendar.labels.is_unique, "a series is repeated")
     if "level_counts" in found.facts:
         for coding, counts in zip(estimate.design.categories, found.level_counts, strict=True):
             _shape(counts, coding.level_count, kinds="fiu")

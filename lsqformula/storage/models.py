@@ -87,16 +87,16 @@ class ModelWriter(Writer):
                 self.value(node)
             except ModelFileError as error:
                 raise ModelFileError(f"The term {name} cannot be saved. {error}") from None
-        fields_of = super().record
+        write = super().record
         levels = [coding.levels for coding in design.categories]
         numbers = {id(x): i for group in (levels, design.codings) for i, x in enumerate(group)}
         order, absorbed = _coefficient_order(design), design.absorbed
-        return fields_of(
+        return write(
             design,
             levels=list(map(write_index, levels)),
-            codings=[fields_of(c, levels=numbers.get(id(c.levels))) for c in design.codings],
+            codings=[write(c, levels=numbers.get(id(c.levels))) for c in design.codings],
             pieces=[
-                fields_of(piece, codings=[numbers[id(coding)] for coding in piece.codings])
+                write(piece, codings=[numbers[id(coding)] for coding in piece.codings])
                 for piece in design.pieces
             ],
             effects=[numbers[id(coding)] for coding in design.effects],

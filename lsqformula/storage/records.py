@@ -44,7 +44,7 @@ def _records(name: str) -> list[Any]:
 
 
 @cache
-def _fields(kind: Any) -> dict[str, tuple[Any, Any]]:
+def fields_of(kind: Any) -> dict[str, tuple[Any, Any]]:
     """The type and the default of each field."""
     hints = get_type_hints(kind, localns={"Column": Column, "Const": Const, "Call": Call})
     if issubclass(kind, tuple):
@@ -57,7 +57,7 @@ def _fields(kind: Any) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _kind_of(saved: Saved) -> Any:
+def kind_of(saved: Saved) -> Any:
     """The record that was saved: of those with its name, the one that has most of its fields."""
     kinds = _records(saved["record"])
     check(kinds, f"{saved['record']!r} is no part of a model in this release")
@@ -86,12 +86,12 @@ class Writer:
     def record(self, record: Any, **written: Any) -> Saved:
         """A record, some of whose fields may be `written` already."""
         kind: Any = type(record)
-        values = {name: getattr(record, name) for name in _fields(kind) if name not in written}
+        values = {name: getattr(record, name) for name in fields_of(kind) if name not in written}
         for name, value in values.items():
-            if not _is_default(value, _fields(kind)[name][1]):
+            if not _is_default(value, fields_of(kind)[name][1]):
                 written[name] = self.value(value)
         saved = {"record": kind.__name__, **written}
-        if _kind_of(saved) is not kind:
+        if kind_of(saved) is not kind:
             raise TypeError(f"Two records named {kind.__name__} cannot be told apart. Rename one.")
         return saved
 
@@ -114,26 +114,26 @@ class Reader:
         if isinstance(saved, dict) and "expression" in saved and len(saved) == 1:
             return read_node(saved["expression"], self._context)
         if isinstance(saved, dict) and "record" in saved:
-            return self.record(_kind_of(saved), saved)
+            return self.record(kind_of(saved), saved)
         return read_value(saved, self.value)
 
     def record(self, kind: type[T], saved: Saved, **read: Any) -> T:
         """A record, some of whose fields may be `read` already."""
-        fields = _fields(kind)  # type: ignore[arg-type]
+        fields = fields_of(kind)  # type: ignore[arg-type]
         for name in saved.keys() - {"record", *read}:
             check(name in fields, f"{name!r} is no part of a model in this release")
             read[name] = self.value(saved[name])
         for name, (hint, default) in fields.items():
             check(name in read or default is not _NO_DEFAULT, f"it lacks {name!r}")
-            check(name not in read or _is_of(read[name], hint), f"{name!r} has the wrong type")
+            check(name not in read or is_of(read[name], hint), f"{name!r} has the wrong type")
         return kind(**read)
 
 
-def _is_of(value: Any, hint: Any) -> bool:
+def is_of(value: Any, hint: Any) -> bool:
     """Whether a value has the type of an annotation."""
     origin, arguments = get_origin(hint) or hint, get_args(hint)
     if origin in (Union, types.UnionType):
-        return any(_is_of(value, option) for option in arguments)
+        return any(is_of(value, option) for option in arguments)
     if origin is Literal:
         return isinstance(value, str | int) and value in arguments
     if origin is Any or not isinstance(origin, type):
@@ -145,7 +145,7 @@ def _is_of(value: Any, hint: Any) -> bool:
     if not arguments or not isinstance(value, tuple | list | abc.Set | Mapping):
         return True
     if isinstance(value, Mapping):
-        return all(_is_of(pair, tuple[arguments]) for pair in value.items())  # type: ignore[valid-type]
+        return all(is_of(pair, tuple[arguments]) for pair in value.items())  # type: ignore[valid-type]
     if origin is tuple and arguments[-1] is not Ellipsis:
-        return len(value) == len(arguments) and all(map(_is_of, value, arguments))
-    return all(_is_of(item, arguments[0]) for item in value)
+        return len(value) == len(arguments) and all(map(is_of, value, arguments))
+    return all(is_of(item, arguments[0]) for item in value)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lsqformula.results.model import Model
 from lsqformula.storage import time
 from lsqformula.storage.records import Reader, Saved, Writer
 from lsqformula.storage.values import read_value, write_value
@@ -23,7 +24,8 @@ def migrate(old: Saved, writer: Writer, reader: Reader) -> Saved:
     if old["calendar"] is None:
         return content
     # Its calendar must become today's clock, which takes more than renaming fields.
-    return writer.record(time.from_version_1(reader.value(content), *_time(old)))
+    untimed = Reader.record(reader, Model, content)  # not yet whole, so not yet checked as a model
+    return writer.record(time.from_version_1(untimed, *_time(old)))
 
 
 def _model(old: Saved) -> Saved:

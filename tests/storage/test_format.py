@@ -106,7 +106,7 @@ def places(saved):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", ["poly", "labels", "aliased", "clustered"])
+@pytest.mark.parametrize("name", ["poly", "labels", "aliased", "clustered", "days", "panel_rows"])
 def test_an_edited_file_raises_only_the_packages_errors(name, version, tmp_path):
     path, case, chance = tmp_path / "model.json", CASES[name], random.Random(0)
     fitted(case).save(path)

@@ -5,7 +5,7 @@ import json
 
 import pandas as pd
 import pytest
-from reference.released.cases import CASES, CONTEXT, FOLDER, fitted, results
+from reference.released.cases import CASES, CONTEXT, FOLDER, as_distances, fitted, results
 from references import close
 
 import lsqformula as lsq
@@ -25,12 +25,6 @@ def results_of(name, origin):
     if origin == "fitted":
         return results(fitted(CASES[name]), CASES[name])
     return results(lsq.load(FOLDER / "models" / f"{name}.json", context=CONTEXT), CASES[name])
-
-
-def as_distances(table):
-    """Bounds as distances from the prediction. One near 0 would magnify SciPy's error in t."""
-    bounds = table.columns.intersection(["lower", "upper"])
-    return table.assign(**{name: table[name] - table["prediction"] for name in bounds})
 
 
 def assert_as_released(found, name, tolerance):

@@ -196,3 +196,9 @@ def results(fit, case):
         found["forecast"] = forecast.drop(columns=["lower", "upper"]).iloc[:, :1]
         found["forecast_interval"] = forecast[["lower", "upper"]]
     return found
+
+
+def as_distances(table):
+    """Bounds as distances from the prediction. One near 0 would magnify SciPy's error in t."""
+    bounds = table.columns.intersection(["lower", "upper"])
+    return table.assign(**{name: table[name] - table["prediction"] for name in bounds})

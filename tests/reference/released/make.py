@@ -1,6 +1,6 @@
-"""Saves each case and its results with release 0.1.0 (commit 90e5213).
+"""Saves each case and its results with release 0.1.0 (commit 90e5213) installed.
 
-    PYTHONPATH=<a checkout of that commit> python tests/reference/released/make.py
+    PYTHONPATH=tests python -P -m reference.released.make
 
 The files stand for models that users hold, so they are never made again with later code.
 """
@@ -10,7 +10,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from cases import CASES, FOLDER, fitted, results
+from reference.released.cases import CASES, FOLDER, fitted, results
 
 
 def write_rows(count=120):
