@@ -20,7 +20,8 @@ def test_a_saved_model_gives_the_numbers_of_its_fit(name):
     model = lsq.load(FOLDER / "models" / f"{name}.json", context=CONTEXT)
     found = results(model, CASES[name])
     for key, record in SAVED[name].items():
-        expected, table = pd.DataFrame(**record), found[key].rename(columns=str)
+        expected = pd.DataFrame(**record)
+        table = found[key].set_axis(list(map(str, found[key].columns)), axis=1)
         assert list(map(str, table.index)) == list(expected.index)
         close(as_distances(table[expected.columns]), as_distances(expected))
 
