@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula import parallel
-from lsqformula.errors import OptionError, UnavailableError, non_negative, one_of
+from lsqformula.errors import DataError, OptionError, UnavailableError, non_negative, one_of
 from lsqformula.estimators.least_squares import Estimator, LeastSquares, estimate_of
 from lsqformula.formula.bind import Formula, Schema
 from lsqformula.formula.design import Design
@@ -117,7 +117,9 @@ class Penalised(Estimator):
         """Each candidate penalty with its size and test error, and the one that the rule picks."""
         sizes, folds = self._sizes(whole, view.design), view.folds()
         if not folds or (self.rule == "1se" and len(folds) < 2):
-            raise OptionError(f"Choosing {self.method} needs at least two folds with usable rows.")
+            raise DataError(
+                f"Too few folds have usable rows to choose {self.method}. Give a number."
+            )
         depth = (
             _WIDE_DEPTH if len(sizes) > view.sums().rows + view.design.absorbed_levels else _DEPTH
         )
