@@ -72,21 +72,12 @@ class Tableau:
 
     def try_each(self, moves: Sequence[Array]) -> Estimated:
         """The test rows' sum after each move: some columns that all enter, or all leave."""
-        tableau, tested = self._tableau, self._tested
-        # Most moves sweep one column and disturb no other, and these are tried all at once.
-        first = np.array([move[0] if len(move) == 1 else -1 for move in moves])
-        pivots, leaving = tableau.diagonal()[first], self._in_basis[first]
-        growth = self._growth(first)
-        plain = (first >= 0) & (leaving | (pivots > _ALIASED * growth))
-        aliased = np.flatnonzero(self._in_model & ~self._in_basis)
-        if len(aliased):
-            plain &= leaving | ~self._in_model[first]
-            plain &= ~(leaving & self._involved(first, aliased).any(axis=1))
-        pivots = np.where(plain, pivots, 1.0)
-        step = tableau[-1, first] / pivots
-        change = step * (step * tested.diagonal()[first] - 2 * tested[-1, first])
-        amplification = np.where(leaving, 0.0, growth / pivots)
-        for i in np.flatnonzero(~plain).tolist():
+        tested, sizes = self._tested, np.array([len(move) for move in moves])
+        change, amplification = np.zeros((2, len(moves)))
+        if (single := sizes == 1).any():
+            columns = np.array([move[0] for move in moves if len(move) == 1])
+            change[single], amplification[single] = self._try_columns(columns)
+        for i in np.flatnonzero(sizes > 1).tolist():
             change[i], amplification[i] = self._try(moves[i])
         residual = self._directions(np.array([-1]))[:, 0]
         size = residual**2 @ self._test.diagonal() + self._test[-1, -1]
@@ -101,6 +92,33 @@ class Tableau:
         self._sweep(swept)
         if self._amplification > max(_STALE, 10 * self._present_amplification()):
             self._restart(np.flatnonzero(self._in_basis))
+
+    def _try_columns(self, columns: Array) -> tuple[Array, Array]:
+        """`_try` for moves of one column, all at once.
+
+        Each moves the residual along one column's direction until one row of the tableau is zero.
+        Both are its own, unless it changes places with a column that it is aliased with.
+        """
+        tableau, tested, growth = self._tableau, self._tested, self._growth(columns)
+        row, along, leaving = columns.copy(), columns.copy(), self._in_basis[columns]
+        basis = np.flatnonzero(self._in_basis)
+        aliased = np.flatnonzero(self._in_model & ~self._in_basis)
+        if len(aliased) and leaving.any():  # the first that needs it takes its place
+            needs = self._involved(columns[leaving], aliased)
+            along[leaving] = np.where(
+                needs.any(axis=1), aliased[needs.argmax(axis=1)], row[leaving]
+            )
+        entering = ~self._in_model[columns]
+        spanned = entering & (tableau.diagonal()[columns] <= _ALIASED * growth)
+        if len(basis) and spanned.any():  # it displaces the last column that it is made of
+            last = np.where(self._involved(basis, columns[spanned]), basis[:, None], 0).max(axis=0)
+            row[spanned] = np.maximum(last, columns[spanned])
+        changes = leaving | (entering & ~spanned) | (row != along)
+        pivots = np.where(changes, tableau[row, along], np.inf)
+        step = tableau[row, -1] / pivots
+        change = step * (step * tested.diagonal()[along] - 2 * tested[along, -1])
+        amplification = self._growth(along) / np.where(row == along, pivots, pivots**2)
+        return change, np.where(self._in_basis[along], 0.0, amplification)
 
     def _try(self, move: Array) -> tuple[float, float]:
         """The change in the test rows' sum, and how much the move amplifies rounding."""

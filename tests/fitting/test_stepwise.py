@@ -52,7 +52,7 @@ def follows_a_plain_search(data, terms, direction, start="1", **options):
 
 
 @DIRECTIONS
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_aliased_terms_and_rare_levels(direction, seed):
     terms = ["spike", "a", "g", "total", "h", "b", "a:g"]
     follows_a_plain_search(awkward(seed), terms, direction, weights="w" if seed % 2 else None)

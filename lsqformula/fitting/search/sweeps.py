@@ -7,6 +7,7 @@ import numpy as np
 from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores
 from lsqformula.fitting.search.union import Union
 from lsqformula.formula.bind import Formula
+from lsqformula.formula.design import Design
 from lsqformula.formula.parse import Product
 from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Combination
@@ -46,7 +47,8 @@ class Sweeps:
     def scores(self) -> Scores | None:
         """The present model's scores, or None if the Grams give too few of their digits."""
         every = *self._folds, self._whole
-        value, error = np.array([fold.tableau.errors() for fold in every]).transpose(1, 0, 2)
+        value, error = np.array([fold.errors() for fold in every]).transpose(1, 0, 2)
+        error[-1, 1] = 0  # the fit on all rows has no test
         if (error > TRUSTED * value).any():
             return None
         weights = np.array([fold.weights for fold in self._folds])
@@ -93,35 +95,29 @@ class _Fold:
     ) -> None:
         (full, estimator), train = largest, problem.gram
         design, self.weights = union.design_of(full), (train.cross[0, 0, 0], test.cross[0, 0, 0])
-        order = design.order[design.order > 0]
-        order = np.r_[design.positions[: design.intercept], order, design.layout.targets[0]]
-        place = np.zeros(design.layout.size, np.intp)
-        place[order] = np.arange(len(order))
-        by_name = {"": [0]}
-        for piece, start, _ in design.layout.placed:
-            by_name.setdefault(piece.term, []).extend(place[start : start + piece.width])
-        names = {term: term_name(full, term) for term in full.terms}
-        self._of_term = {term: by_name.get(name, []) for term, name in names.items()}
+        order, self._of_term = _arranged(design, full)
         self._of_move: dict[Move, Array] = {}
-        absorbed = design.absorbed and design.absorbed.term
-        self._absorbed = next(((term,) for term, name in names.items() if name == absorbed), None)
-        self._absorbing = self._absorbed is not None and self._absorbed[0] in terms
+        # Least squares with a coefficient for each row leaves no residual.
+        self._exact_rank = None if estimator.ridge_weight else train.count[0]
 
         index = union.index(design)[order]
-        crosses = [gram.cross[0][np.ix_(index, index)] for gram in (train, test)]
+        cross, tested = (gram.cross[0][np.ix_(index, index)] for gram in (train, test))
         ridge = problem.ridge(estimator.ridge_weight or 0.0)[index]
-        lengths, model = np.sqrt(crosses[0].diagonal() + ridge), self._columns(tuple(terms))
-        self._tableaus = [Tableau(crosses[0], crosses[1], ridge, lengths, model)]
+        lengths, model = np.sqrt(cross.diagonal() + ridge), self._columns(tuple(terms))
+        self._tableaus = [Tableau(cross, tested, ridge, lengths, model)]
+
+        name = design.absorbed and design.absorbed.term
+        self._absorbed = next(((t,) for t in full.terms if term_name(full, t) == name), None)
+        self._absorbing = self._absorbed is not None and self._absorbed[0] in terms
         self._levels = Absorber(train.sums[0, :, 0])
-        if absorbed:
-            effects = self._levels.project(crosses[0], train.sums[0][:, index])
+        if self._absorbed:
+            # Take each level's training means out of both Grams.
+            effects = self._levels.project(cross, train.sums[0][:, index])
             if means is not None:  # a last level may stand for those that training did not see
                 nothing = np.zeros((problem.shape.columns, len(index)))
                 effects = np.asarray(means.carry(Combination(nothing, effects)).offsets)
             half = effects.T @ (test.sums[0][:, index] - test.sums[0, :, :1] * effects / 2)
-            self._tableaus.append(
-                Tableau(crosses[0], crosses[1] - half - half.T, ridge, lengths, model)
-            )
+            self._tableaus.append(Tableau(cross, tested - half - half.T, ridge, lengths, model))
 
     @property
     def tableau(self) -> Tableau:
@@ -130,6 +126,12 @@ class _Fold:
     @property
     def rank(self) -> int:
         return self.tableau.rank + self._absorbing * self._levels.rank
+
+    def errors(self) -> Estimated:
+        found = self.tableau.errors()
+        if self.rank == self._exact_rank:
+            found.value[0] = found.error[0] = 0.0
+        return found
 
     def try_each(self, moves: Sequence[Move]) -> Estimated:
         found = self.tableau.try_each([self._columns(move) for move in moves])
@@ -149,6 +151,18 @@ class _Fold:
             columns = sorted(column for term in move for column in self._of_term[term])
             found = self._of_move[move] = np.array(columns, np.intp)
         return found
+
+
+def _arranged(design: Design, formula: Formula) -> tuple[Array, dict[Product, list[int]]]:
+    """The block columns in the order that decides rank, then y; and each term's places there."""
+    constant, others = design.positions[: design.intercept], design.order[design.order > 0]
+    order = np.r_[constant, others, design.layout.targets[0]]
+    place = np.zeros(design.layout.size, np.intp)
+    place[order] = np.arange(len(order))
+    by_name = {"": [0]}  # the intercept has no factors to name it
+    for piece, start, _ in design.layout.placed:
+        by_name.setdefault(piece.term, []).extend(place[start : start + piece.width])
+    return order, {term: by_name.get(term_name(formula, term), []) for term in formula.terms}
 
 
 def term_name(formula: Formula, term: Product) -> str:
