@@ -86,9 +86,8 @@ class Nonlinear(Estimator):
                 f"{error} If it is a parameter, give it a value in start=."
             ) from None
         curve = formula.factors[0].node
-        if unused := [
-            name for name in self.parameters if name not in derivatives.parameters(curve)
-        ]:
+        used = derivatives.parameters(curve)
+        if unused := [name for name in self.parameters if name not in used]:
             raise FormulaError(
                 f"The right side never uses {listing(unused)}. Add it, or remove it from start=."
             )
@@ -185,15 +184,12 @@ class _Curve:
     def estimate(self, theta: Array, factor: Array) -> Estimate:
         """The linear model at a point that the search has visited. `factor` has its Gram."""
         curve, slopes = self._trees(theta)
-        offsets = (
-            curve,
-            Named("its tangent", derivatives.combination((-theta).tolist(), slopes.values())),
-        )
+        rest = Named("its tangent", derivatives.combination((-theta).tolist(), slopes.values()))
         regression, sums = self._solved[theta.tobytes()]
-        linear = tangent.problem_of(self.problem, slopes, offsets)
+        linear = tangent.problem_of(self.problem, slopes, [curve, rest])
         root = np.zeros((linear.design.layout.size, len(theta)))
         root[linear.design.positions] = np.linalg.inv(np.linalg.qr(factor, mode="r"))
         full = replace(
             regression.unrestricted(), root=Combination(root), kept=linear.design.positions
         )
-        return tangent.estimate_of(linear, full, theta, sums)
+        return tangent.estimate_at(linear, full, theta, sums)

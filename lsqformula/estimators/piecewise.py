@@ -9,13 +9,13 @@ from lsqformula.errors import OptionError, check_limit
 from lsqformula.estimators.least_squares import Estimator, estimate_of
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.interior import Quadratic
-from lsqformula.linalg.piecewise import Frame, Kink, least_kinked, least_maximum, rows_held
+from lsqformula.linalg.piecewise import Coordinates, Kink, least_kinked, least_maximum, rows_held
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
 
-def frame_of(problem: Problem, regression: Regression) -> Frame:
+def coordinates_of(problem: Problem, regression: Regression) -> Coordinates:
     """A regression's orthonormal coordinates, about θ = 0, which no outlier can drag away."""
     gram, root = problem.gram, regression.root
     rows, weight = int(gram.count[0]), gram.cross[0, 0, 0]
@@ -25,7 +25,7 @@ def frame_of(problem: Problem, regression: Regression) -> Frame:
     response = np.zeros((len(root.matrix), 1))
     response[problem.design.layout.targets[0]] = 1.0
     axes = Combination(root.matrix * np.sqrt(weight))
-    return Frame(axes, Combination(response), rows, regression.delicate)
+    return Coordinates(axes, Combination(response), rows, regression.delicate)
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Minimax(Estimator):
 
     def fit(self, problem: Problem) -> Estimate:
         regression = problem.solve().target(0)
-        frame = frame_of(problem, regression)._replace(residual=regression.residual)
-        residual = frame.moved(least_maximum(problem, frame))
+        space = coordinates_of(problem, regression)._replace(residual=regression.residual)
+        residual = space.moved(least_maximum(problem, space))
         return estimate_of(problem, regression.with_residual(residual))
 
 
@@ -64,9 +64,9 @@ class SupportVectors(Estimator):
         weights = problem.ridge(1 / self.C)
         # The penalty determines every coefficient, so the coordinates are those of a ridge fit.
         regression = problem.solve(penalty=weights).target(0)
-        frame = frame_of(problem, regression)
-        axes = frame.axes.matrix
+        space = coordinates_of(problem, regression)
+        axes = space.axes.matrix
         penalty = Quadratic(axes.T * weights @ axes, np.zeros(axes.shape[1]))
         kinks = Kink(self.epsilon, 0.0, 1.0), Kink(-self.epsilon, -1.0, 0.0)
-        residual = frame.moved(least_kinked(problem, frame, kinks, penalty))
+        residual = space.moved(least_kinked(problem, space, kinks, penalty))
         return estimate_of(problem, regression.with_residual(residual))

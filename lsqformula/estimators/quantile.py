@@ -9,10 +9,10 @@ from statistics import NormalDist
 import numpy as np
 
 from lsqformula.estimators.least_squares import Estimator, estimate_of
-from lsqformula.estimators.piecewise import frame_of
+from lsqformula.estimators.piecewise import coordinates_of
 from lsqformula.linalg import products
 from lsqformula.linalg.block import Block
-from lsqformula.linalg.piecewise import Frame, Kink, least_kinked
+from lsqformula.linalg.piecewise import Coordinates, Kink, least_kinked
 from lsqformula.linalg.precise import Array
 from lsqformula.solving import bootstrap
 from lsqformula.solving.covariance import Covariance, Meat, StandardErrors
@@ -43,9 +43,9 @@ class Quantile(Estimator):
 
     def fit(self, problem: Problem) -> Estimate:
         regression = problem.solve().target(0)
-        frame = frame_of(problem, regression)
-        theta = least_kinked(problem, frame, _kinks(self.q))
-        return estimate_of(problem, regression.with_residual(frame.moved(theta)))
+        space = coordinates_of(problem, regression)
+        theta = least_kinked(problem, space, _kinks(self.q))
+        return estimate_of(problem, regression.with_residual(space.moved(theta)))
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         """Hendricks and Koenker's sandwich, which is `se="nid"` in R's quantreg.
@@ -55,11 +55,11 @@ class Quantile(Estimator):
         if asked.kind == "bootstrap":
             return replace(bootstrap.refitted(self.fit, problem, estimate, asked), sigma2=np.nan)
         regression, q = estimate.regression, self.q
-        frame = frame_of(problem, regression)._replace(residual=regression.residual)
-        half, here = _bandwidth(q, estimate.sums.rows), np.zeros(len(frame.axes))
-        below = least_kinked(problem, frame, _kinks(q - half), start=here)
-        above = least_kinked(problem, frame, _kinks(q + half), start=-below)
-        task = partial(_sandwich, frame, above - below)
+        space = coordinates_of(problem, regression)._replace(residual=regression.residual)
+        half, here = _bandwidth(q, estimate.sums.rows), np.zeros(len(space.axes))
+        below = least_kinked(problem, space, _kinks(q - half), start=here)
+        above = least_kinked(problem, space, _kinks(q + half), start=-below)
+        task = partial(_sandwich, space, above - below)
         bread, filling = problem.reduce(task, operator.add, 2 * len(here))
         values, vectors = np.linalg.eigh(2 * half * bread)
         known = values > _MEETING * values.max(initial=0)
@@ -102,11 +102,11 @@ def _bandwidth(q: float, rows: int) -> float:
     return half
 
 
-def _sandwich(frame: Frame, apart: Array, blocks: Iterator[Block]) -> Array:
+def _sandwich(space: Coordinates, apart: Array, blocks: Iterator[Block]) -> Array:
     """Σw·xxᵀ over each row's distance between the two fits, and Σw²·xxᵀ."""
     total = np.zeros((2, len(apart), len(apart)))
     for block in blocks:
-        x = frame.axes.of(block, precise=frame.precise)
+        x = space.axes.of(block, precise=space.precise)
         weights, distances = 1.0 if block.weights is None else block.weights, apart @ x
         distances[distances <= _MEETING * np.linalg.norm(apart)] = np.inf
         total[0] += products.cross(x * np.sqrt(weights / distances))

@@ -35,7 +35,7 @@ def problem_of(problem: Problem, slopes: Mapping[str, Node], offsets: Sequence[N
     return Problem(design, problem.rows, rewrite=problem.rewrite)
 
 
-def estimate_of(problem: Problem, regression: Regression, theta: Array, sums: Sums) -> Estimate:
+def estimate_at(problem: Problem, regression: Regression, theta: Array, sums: Sums) -> Estimate:
     """The estimate with these coefficients, for a problem whose offset leaves out θ·slopes."""
     design, residual = problem.design, np.zeros((problem.design.layout.size, 1))
     residual[design.positions, 0], residual[design.layout.targets[0]] = -theta, 1.0

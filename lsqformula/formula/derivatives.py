@@ -146,6 +146,7 @@ def _derivative(node: Node, name: str, step: float) -> Node:
 
 
 def combination(weights: Sequence[float], nodes: Iterable[Node]) -> Node:
+    """The weighted sum of some expressions."""
     return _total([folded(call("multiply", *pair)) for pair in zip(weights, nodes)])
 
 

@@ -24,6 +24,7 @@ _SETTLED = 1e-8
 _ACCEPTED, _POOR, _GOOD = 1e-4, 0.25, 0.75
 # The length of a second step, as a share of the first.
 _RETURN = 0.03
+# How many sets of parameters to try holding in a corner, and how many corners to visit.
 _MOST_KINK_TRIALS = 64
 
 
@@ -117,20 +118,20 @@ def _descend(
     scale = tangent.norms
     scale[scale == 0] = 1.0
     radius = radius or float(np.linalg.norm(scale * theta)) or np.sqrt(tangent.ssr)
-    model = _Model(theta, tangent, scale, bounds)
+    region = _Region(theta, tangent, scale, bounds)
 
-    def visit(point: Array) -> _Model | None:
+    def visit(point: Array) -> _Region | None:
         found = linearise(point)
         if found is None:
             return None
-        return _Model(point, found, np.maximum(model.scale, found.norms), bounds)
+        return _Region(point, found, np.maximum(region.scale, found.norms), bounds)
 
     for _ in range(_MOST_STEPS):
-        theta, tangent = model.theta, model.tangent
-        if model.is_optimal:
-            return Search(theta, tangent, model.remaining, True)
-        point, length = model.within(radius)
-        predicted, blur = tangent.gain(point - theta), 8 * model.noise * np.sqrt(tangent.ssr)
+        theta, tangent = region.theta, region.tangent
+        if region.is_optimal:
+            return Search(theta, tangent, region.remaining, True)
+        point, length = region.within(radius)
+        predicted, blur = tangent.gain(point - theta), 8 * region.noise * np.sqrt(tangent.ssr)
         after, ratio = visit(point), -1.0
         if after and predicted > blur:
             if tangent.ssr - after.tangent.ssr < _GOOD * predicted:
@@ -140,21 +141,21 @@ def _descend(
             ratio = (tangent.ssr - after.tangent.ssr) / predicted
         elif after and after.tangent.ssr <= tangent.ssr + blur:
             # The gain is lost in the rounding of the squares, but the slope still tells.
-            ratio = float(after.distance < 0.99 * model.distance)
+            ratio = float(after.distance < 0.99 * region.distance)
         if after and ratio > _ACCEPTED:
-            model = after
+            region = after
         elif predicted <= blur:
-            close = model.distance <= _CLOSE * tangent.sigma + 100 * model.noise
-            return Search(theta, tangent, model.remaining, close, not close)
+            close = region.distance <= _CLOSE * tangent.sigma + 100 * region.noise
+            return Search(theta, tangent, region.remaining, close, not close)
         if ratio < _POOR:
             radius = length / (2 if ratio > 0 else 4)
         elif ratio > _GOOD:
             radius = max(radius, 2 * length)
-    close = model.distance <= _CLOSE * model.tangent.sigma
-    return Search(model.theta, model.tangent, model.remaining, close)
+    close = region.distance <= _CLOSE * region.tangent.sigma
+    return Search(region.theta, region.tangent, region.remaining, close)
 
 
-class _Model:
+class _Region:
     """A tangent in scaled parameters, diagonalised so that any damping costs little."""
 
     def __init__(self, theta: Array, tangent: Tangent, scale: Array, bounds: Bounds) -> None:
@@ -172,9 +173,8 @@ class _Model:
     def is_optimal(self) -> bool:
         # With many rows a standard error is so small that θ has all its useful digits sooner.
         settled = (np.abs(self.remaining) <= _SETTLED * np.abs(self.theta)).all()
-        return (
-            self.distance <= (_CLOSE if settled else _CONVERGED) * self.tangent.sigma + self.noise
-        )
+        enough = (_CLOSE if settled else _CONVERGED) * self.tangent.sigma
+        return self.distance <= enough + self.noise
 
     def _curvatures(self, damping: float) -> Array:
         return np.where(self.squares > 0, self.squares, EPS) + damping

@@ -24,7 +24,7 @@ _MOST_PASSES = 200
 _STRATA, _MANTISSA = 4096, 52
 # The rows kept of each stratum, and about how many strata are full.
 _FEWEST_KEPT, _KEPT_A_COLUMN, _FULL_STRATA = 300, 12, 25
-_ALL = 1 << 50
+_ALL = 1 << 50  # keeps every row
 # A gain below this share of the loss ends the search.
 _NO_GAIN = 1e-13
 # A residual below this share of the fitted values' size is a tie: the row lies on the fit.
@@ -41,7 +41,7 @@ class Kink(NamedTuple):
     high: float
 
 
-class Frame(NamedTuple):
+class Coordinates(NamedTuple):
     """Coordinates in which the columns are orthonormal, and the residual at their origin."""
 
     axes: Combination  # each of mean square 1
@@ -69,13 +69,13 @@ def _kept(columns: int) -> int:
 
 def least_kinked(
     matrix: Matrix,
-    frame: Frame,
+    space: Coordinates,
     kinks: Sequence[Kink],
     penalty: Quadratic | None = None,
     start: Array | None = None,
 ) -> Array:
     """The coordinates that minimise the weighted sum of the kinks' losses, plus any penalty."""
-    width = len(frame.axes)
+    width = len(space.axes)
     theta = step = np.zeros(width) if start is None else start
     if not width:
         return theta
@@ -83,8 +83,8 @@ def least_kinked(
     for count in range(_MOST_PASSES):
         tied = _TIED * float(np.linalg.norm(theta) + np.linalg.norm(step))
         # A search that drags on gets a larger model.
-        kept = _kept(width) * min(1 + count // 6, 4) if frame.rows > rows_held(width) else _ALL
-        sampler = _Sampler(frame.columns(theta), frame.precise, kinks, planes, tied, kept)
+        kept = _kept(width) * min(1 + count // 6, 4) if space.rows > rows_held(width) else _ALL
+        sampler = _Sampler(space.columns(theta), space.precise, kinks, planes, tied, kept)
         samples = matrix.reduce(sampler.of_blocks, sampler.merge, width + 1)
         rough = count == 0 and start is None and kept != _ALL
         models = [sample.model(kink, kept, rough) for sample, kink in zip(samples, kinks)]
@@ -219,14 +219,14 @@ class _Sampler:
         return sums, distinct, dropped
 
 
-def least_maximum(matrix: Matrix, frame: Frame) -> Array:
+def least_maximum(matrix: Matrix, space: Coordinates) -> Array:
     """The coordinates that minimise max |r|, from a growing set of the worst rows."""
-    width = len(frame.axes)
+    width = len(space.axes)
     theta, bound, held = np.zeros(width), 0.0, np.zeros((width + 1, 0))
     pick = partial(_worst, np.random.default_rng(0).normal(size=width + 1), _kept(width))
     for _ in range(_MOST_PASSES):
         limit = bound * (1 + _NO_GAIN) + _TIED * float(np.linalg.norm(theta))
-        task = partial(_beyond, frame.columns(theta), frame.precise, limit, pick)
+        task = partial(_beyond, space.columns(theta), space.precise, limit, pick)
         worst = matrix.reduce(task, pick, width + 1)
         if not worst.size:
             return theta
