@@ -70,6 +70,8 @@ def matching(patterns: Any, designs: Sequence[Design], what: str) -> list[str]:
 
     A pattern is the name of a coefficient or term. Failing that, it is a regular expression.
     """
+    if patterns is None:
+        return []
     names = list(dict.fromkeys(name for design in designs for name in design.all_names))
     exact = {spelling: [name] for name in names for spelling in spellings(name)}
     for design in designs:

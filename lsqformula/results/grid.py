@@ -135,7 +135,7 @@ class Grid:
             offset = rows.offset[places]
         if design.absorbed is not None:
             rows, places = mean(design.absorbed.codings[0].node)
-            levels = rows.levels[places]
+            levels = rows.levels and rows.levels._replace(shares=rows.levels.shares[places])
         if not (np.isfinite(columns).all() and np.isfinite(offset).all()):
             raise DataError("A term is undefined at these values. Choose others with at=.")
         return MeanRows(columns, offset, levels)
@@ -164,7 +164,8 @@ class Grid:
         block = block_of(Filler(design, targets=False), batch)
         offset = 0.0 if design.offset is None else batch.evaluate(design.offset)
         sums = MeanRows.summed(design, block, offset, np.arange(batch.size) // each, count)
-        return MeanRows._make(None if part is None else part / each for part in sums)
+        levels = sums.levels and sums.levels._replace(mixtures=sums.levels.mixtures / each)
+        return MeanRows(sums.columns / each, sums.offset / each, levels)
 
 
 def _derived(design: Design, at: Collection[str]) -> dict[str, Node]:

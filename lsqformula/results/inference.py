@@ -138,8 +138,8 @@ def _weights(model: Model, rows: list[dict[int, float]]) -> tuple[list[int], Arr
 
 
 def check_size(count: int) -> None:
-    what, remedy = "A Wald test would involve {} coefficients", "Use anova(typ=2) on a plain fit."
-    check_limit(count, _MOST_TESTED, what, remedy)
+    remedy = "Absorb a large category with |, or test it by anova(typ=2) with classical errors."
+    check_limit(count, _MOST_TESTED, "A Wald test would involve {} coefficients", remedy)
 
 
 def _errors(model: Model, involved: list[int], weights: Array) -> Array:

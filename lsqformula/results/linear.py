@@ -40,12 +40,35 @@ def require_predictors(model: Model, what: str) -> None:
         )
 
 
+class LevelWeights(NamedTuple):
+    """Weights on the absorbed levels, as a product of two sparse matrices.
+
+    Most cells share one mixture of all the levels, which is then held once and cancels exactly.
+    """
+
+    shares: Any  # (cells, mixtures)
+    mixtures: Any  # (mixtures, levels)
+
+    def of(self, values: Array) -> Array:
+        return self.shares @ (self.mixtures @ values)
+
+    def variances(self, variances: Array) -> Array:
+        """Of the weighted sums of independent values."""
+        inner = self.mixtures.multiply(variances) @ self.mixtures.T
+        return (self.shares @ inner).multiply(self.shares).sum(axis=1)
+
+    @property
+    def most(self) -> int:
+        """The largest number of levels that one cell involves."""
+        return int(((self.shares != 0) @ (self.mixtures != 0).sum(axis=1)).max())
+
+
 class MeanRows(NamedTuple):
     """For each of some cells, a sum or mean of rows."""
 
     columns: Array  # (cells, block columns)
     offset: Array
-    levels: Any = None  # sparse (cells, absorbed levels)
+    levels: LevelWeights | None = None
 
     @classmethod
     def summed(
@@ -61,7 +84,8 @@ class MeanRows(NamedTuple):
         levels = None
         if design.absorbed is not None and block.levels is not None:
             entries = np.ones(len(cells)), (cells, block.levels)
-            levels = sparse.csr_array(entries, (count, design.absorbed_levels))
+            mixtures = sparse.csr_array(entries, (count, design.absorbed_levels))
+            levels = LevelWeights(sparse.eye_array(count, format="csr"), mixtures)
         return cls(columns, np.bincount(cells, np.broadcast_to(offset, len(cells)), count), levels)
 
 
@@ -73,7 +97,7 @@ class Linear(NamedTuple):
     misses: Array  # how far each is from obeying the relation of each aliased column
     sizes: Array  # and how far it may be
     constant: Array  # its weight on the constant: 1 for a mean, and 0 for a difference or slope
-    levels: Any = None  # sparse weights on the absorbed levels' means
+    levels: LevelWeights | None = None
 
     @classmethod
     def of(cls, model: Model, rows: MeanRows) -> "Linear":
@@ -82,10 +106,12 @@ class Linear(NamedTuple):
 
         def on(combination: Combination) -> Array:
             values = Combination(combination.matrix).of(block, precise=regression.delicate).T
+            if combination.offsets is None:
+                return values
             if design.effects and regression.absorber is not None:  # at their mean over the rows
                 shares = regression.absorber.weights / model.estimate.sums.weight
                 return values - np.outer(constant, shares @ combination.offsets)
-            return values if rows.levels is None else values - rows.levels @ combination.offsets
+            return values if rows.levels is None else values - rows.levels.of(combination.offsets)
 
         values = design.shift[design.layout.targets[0]] * constant - on(regression.residual)[:, 0]
         loadings = np.zeros((len(values), model.estimate.coordinates))
@@ -98,7 +124,8 @@ class Linear(NamedTuple):
 
     def differences(self, first: Array, second: Array) -> "Linear":
         values, loadings, misses = (part[first] - part[second] for part in self[:3])
-        levels = None if self.levels is None else self.levels[first] - self.levels[second]
+        if (levels := self.levels) is not None:
+            levels = levels._replace(shares=levels.shares[first] - levels.shares[second])
         sizes = self.sizes[first] + self.sizes[second]
         return Linear(values, loadings, misses, sizes, np.zeros(len(values)), levels)
 
@@ -133,9 +160,9 @@ def table(model: Model, linear: Linear, index: pd.Index, alpha: float) -> pd.Dat
 
 def _variances(model: Model, linear: Linear) -> Array:
     covariance, levels = model.require_covariance("A standard error"), linear.levels
-    if levels is None or not levels.count_nonzero():
+    if levels is None or not levels.most:
         return covariance.variances(model.estimate, linear.loadings)
-    if not inference.has_independent_rows(covariance) and (levels != 0).sum(axis=1).max() > 1:
+    if not inference.has_independent_rows(covariance) and levels.most > 1:
         assert model.estimate.design.absorbed is not None
         raise UnavailableError(
             f"With errors {covariance.kind}, there is no standard error for several levels of "
@@ -144,8 +171,9 @@ def _variances(model: Model, linear: Linear) -> Array:
         )
 
     def under(meat: Meat) -> Array:
-        across = None if meat.across is None else levels @ meat.across
-        mixed = Meat(meat.inner, across, levels.power(2) @ meat.levels)
+        across = None if meat.across is None else levels.of(meat.across)
+        assert meat.levels is not None
+        mixed = Meat(meat.inner, across, levels.variances(meat.levels))
         return mixed.variances(linear.loadings, slice(None))
 
     variances = under(covariance.meat)

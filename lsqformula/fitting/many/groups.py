@@ -28,6 +28,7 @@ from lsqformula.fitting.many.members import Members
 from lsqformula.fitting.many.together import Together
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
+from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Column, column_names
 from lsqformula.formula.learn import Learner
@@ -42,35 +43,22 @@ from lsqformula.solving.problem import Problem, centred
 
 
 def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = False) -> "Groups":
+    """Solve together what can be, then fill in the other groups one at a time."""
     one_response(formula, "fit_by")
     source, options = source.select(options.needed([formula])), options.suited(formula)
-    unfolded = replace(options, cv=None)
-    rows = unfolded.rows(source, formula, vetted=vetted)
-    # A group counts even if none of its rows is usable, or has a time.
-    keys = Selection(tuple(map(Column, options.groups)))
-    keyed = (
-        replace(rows, selection=keys)
-        if not rows.untimed
-        else Rows.open(source, options.groups, keys)
-    )
-    labels, solved, in_chunks = Labels.learn(keyed, options.groups), None, False
-    if shared.suits(formula, options):
-        learner = Learner([formula], rows, centre=False)
-        design, rows = learner.design(formula, "absorbed"), learner.scan
-        if shared.serves(design, formula, options):
-            in_chunks = rows.lazy and shared.needs_memory(formula, options)
-            solved = None if in_chunks else shared.solve(formula, options, design, rows, labels)
-        problem = Problem(centred(design, rows), rows) if solved is None else None
-    else:
-        problem = pose(formula, unfolded, rows)
-        design = problem.design
-    names = options.estimator.names(design)
-    if problem is not None:
-        _ = problem.gram  # a fault in the data stops everything
-        table, apart = FitTable.empty(len(names), labels.count), np.ones(labels.count, bool)
-        table.nobs[:] = count_by_key(problem.rows, labels)
-    elif solved is not None:
+    rows = replace(options, cv=None).rows(source, formula, vetted=vetted)
+    labels = _groups_of(rows, options)
+    design, rows, is_shared = _pooled(formula, replace(options, cv=None), rows)
+    in_chunks = is_shared and rows.lazy and shared.needs_memory(formula, options)
+    names, solved = options.estimator.names(design), None
+    if is_shared and not in_chunks:
+        solved = shared.solve(formula, options, design, rows, labels)
+    if solved is not None:
         table, apart = solved[0].table, solved[1]
+    else:
+        Problem(centred(design, rows), rows).accumulate()  # a fault in the data stops everything
+        table, apart = FitTable.empty(len(names), labels.count), np.ones(labels.count, bool)
+        table.nobs[:] = count_by_key(rows, labels)
     apart &= table.nobs > 0
     table.clear(apart)
 
@@ -104,6 +92,24 @@ def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = Fa
     )
 
 
+def _groups_of(rows: Rows, options: Options) -> Labels:
+    """The groups. One counts even if none of its rows is usable, or has a time."""
+    keys = Selection(tuple(map(Column, options.groups)))
+    if rows.untimed:
+        return Labels.learn(Rows.open(rows.source, options.groups, keys), options.groups)
+    return Labels.learn(replace(rows, selection=keys), options.groups)
+
+
+def _pooled(formula: Formula, options: Options, rows: Rows) -> tuple[Design, Rows, bool]:
+    """The design of all the rows, the rows that it uses, and whether the groups can share it."""
+    if not shared.suits(formula, options):
+        problem = pose(formula, options, rows)
+        return problem.design, problem.rows, False
+    learner = Learner([formula], rows, centre=False)
+    design = learner.design(formula, "absorbed")
+    return design, learner.scan, shared.serves(design, formula, options)
+
+
 @dataclass(frozen=True)
 class _Part:
     """The results of some groups that were fitted apart from the rest."""
@@ -125,11 +131,9 @@ def _separately(members: Members, chosen: Array, in_chunks: bool) -> Iterator[_P
                 yield _Part(own, some.names, some.table, some.rsquared(), some.has_errors)
                 continue
         for key, model in chunk.each_here(keys, validated=False):
-            names, table = (
-                model.estimate.design.all_names,
-                FitTable.of(model.estimate, model.covariance),
-            )
-            yield _Part(np.array([key]), names, table, model.rsquared, model.covariance is not None)
+            estimate, covariance = model.estimate, model.covariance
+            names, table = estimate.design.all_names, FitTable.of(estimate, covariance)
+            yield _Part(np.array([key]), names, table, model.rsquared, covariance is not None)
 
 
 def _names(formula: Formula, pooled: list[str], found: list[list[str]]) -> list[str]:
@@ -150,6 +154,7 @@ class Groups(Collection):
     checked: dict[int, Model | None] = field(default_factory=dict)  # as `known`, with folds
 
     def rsquared(self) -> Array:
+        self.members.source.check_unchanged()
         if self.together is None:
             return super().rsquared()
         return np.where(self.apart, super().rsquared(), self.together.rsquared())
@@ -180,12 +185,11 @@ class Groups(Collection):
             return super().predicted(frame, keys)
         design = self.together.problem.design
         table = learned.numbered(table_of(frame), keys)
-        if not set(column_names(*design.predictors)) <= set(table.columns):
+        read = column_names(*design.predictors)
+        if not set(read) <= set(table.columns):
             return super().predicted(frame, keys)  # any one fit will say what is absent
         check_kinds(
-            table,
-            {n: k for n, k in design.kinds.items() if n in column_names(*design.predictors)},
-            "the data",
+            table, {name: design.kinds[name] for name in design.kinds.keys() & read}, "the data"
         )
         return self._from_together(table, keys, design.predictor_inputs, False)
 
@@ -210,11 +214,7 @@ class Groups(Collection):
 
     def _fitted(self, residual: bool, frame: Frame) -> Any:
         """For all the rows if they are in memory, or else for one partition."""
-        formula, options, lazy = (
-            self.members.formula,
-            self.members.options,
-            frame is not self.members.source,
-        )
+        members, lazy = self.members, frame is not self.members.source
         keys, values = self.labels.of(table_of(frame)).astype(np.intp), None
         if self.together is not None:
             rows = self.together.problem.rows
@@ -227,7 +227,7 @@ class Groups(Collection):
         positions, parts = rows_by_key(keys), []
         for at, model in self.models(positions):
             if lazy:  # the fit has let go of its rows
-                some = options.rows(frame.take(positions[at]), formula, vetted=True)
+                some = members.options.rows(frame.take(positions[at]), members.formula, vetted=True)
                 model = replace(model, problem=Problem(model.estimate.design, some))
             parts.append((positions[at], prediction.fitted(model, residual)))
         return assembled(parts, frame.index, values, "resid" if residual else "fitted")

@@ -7,9 +7,7 @@ import numpy as np
 
 from lsqformula.errors import DataError
 from lsqformula.fitting.many import learned, robust
-from lsqformula.fitting.many.collection import (
-    FitTable,
-)
+from lsqformula.fitting.many.collection import FitTable
 from lsqformula.fitting.many.together import CANCELLATION, Together
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
@@ -92,24 +90,25 @@ def solve(
     apart |= coarse
     if factors is not None:
         apart |= robust.robust_errors(fits, factors, asked, labels)
-    return fits, apart | _with_other_columns(fits, formula) if fits.has_relations else apart
+    if fits.has_relations:
+        apart |= _with_other_columns(fits, formula)
+    return fits, apart
 
 
 def _needs_centred_powers(fits: Together, at: Array | slice, solved: Solved) -> Any:
     """The groups that lose digits to the rounding in raw powers, which a separate fit centres."""
     design, cross, found = fits.problem.design, fits.problem.keyed.cross, False
-    for piece, start, _ in design.layout.placed:
-        if term_of(piece.codings[0].node).name == "powers" and piece.width > 1:
-            for j in np.flatnonzero(
-                (fits.predictors >= start) & (fits.predictors < start + piece.width)
-            ):
-                column = fits.predictors[j]
-                shift = design.shift[column] * design.scale[column]
-                squares = cross[at, column, column] + shift**2 * solved.weight
-                amplified = squares * (solved.root[:, j] ** 2).sum(axis=0)
-                found |= (amplified > CANCELLATION**2) | (
-                    ~solved.kept[j] & (fits.table.nobs[at] > j)
-                )
+    powers = [
+        column
+        for piece, start, _ in design.layout.placed
+        if term_of(piece.codings[0].node).name == "powers" and piece.width > 1
+        for column in range(start, start + piece.width)
+    ]
+    for column in powers:
+        j, shift = fits.predictors.tolist().index(column), (design.shift * design.scale)[column]
+        squares = cross[at, column, column] + shift**2 * solved.weight
+        found |= squares * (solved.root[:, j] ** 2).sum(axis=0) > CANCELLATION**2
+        found |= ~solved.kept[j] & (fits.table.nobs[at] > j)
     return found
 
 
