@@ -267,6 +267,12 @@ def test_groups_and_responses(frame):
     close(both.theta.loc["w"], frame.lsq.fit("w ~ x + g", lasso=10).theta)
 
 
+def test_a_group_too_small_to_choose_is_nan(frame):
+    frame.loc[:2, "h"] = "few"
+    theta = frame.lsq.fit_by("h", "y ~ x", lasso="cv").theta
+    assert theta["x"].isna().to_dict() == {"few": True, "north": False, "south": False}
+
+
 def test_lags_forecasts_and_saving(weather, tmp_path):
     name = weather.columns[-1]
     fit = weather.lsq.fit(f"{name} ~ lags({name}, 30)", lasso="cv", cv=4)

@@ -95,6 +95,12 @@ def test_a_lag_moves_its_indicator_and_the_response_is_never_filled(gaps):
     close(fit.ssr, expected.ssr)
 
 
+def test_a_slope_is_averaged_over_the_rows_that_have_a_value(gaps):
+    fit = gaps.lsq.fit("y ~ log(z)", missing="impute")
+    expected = (fit.theta["log(z)"] / gaps.dropna(subset="y")["z"]).mean()
+    close(fit.slopes("z")["estimate"], [expected], 1e-7)
+
+
 def test_a_column_with_no_values(gaps):
     fit = gaps.assign(nothing=np.nan).lsq.fit("y ~ x + nothing", missing="impute")
     close(fit.rms, gaps.lsq.fit("y ~ x", missing="impute").rms)
@@ -123,6 +129,16 @@ def test_sources_and_saved_models_agree(gaps, kind, tmp_path):
     new = gaps[:30].assign(many=99, g=None, w=np.nan)
     assert expected.predict(new).notna().all()
     close(lsq.load(tmp_path / "model.json").predict(new), expected.predict(new))
+
+
+@pytest.mark.parametrize("name", ["g", "x"])
+def test_a_chunk_of_a_file_may_have_no_value_of_a_column(gaps, name, tmp_path):
+    gaps[name] = gaps[name].mask((gaps.index < 100) | (gaps.index >= 300))
+    gaps.to_csv(path := tmp_path / "rows.csv")
+    fit = lsq.fit("y ~ x + g", lambda: pd.read_csv(path, chunksize=100), missing="impute")
+    same_fit(fit, gaps.lsq.fit("y ~ x + g", missing="impute"))
+    fit.save(tmp_path / "model.json")
+    close(lsq.load(tmp_path / "model.json").predict(gaps), fit.predict(gaps))
 
 
 def test_medians_share_their_passes(gaps):
