@@ -11,7 +11,7 @@ from lsqformula import limits
 from lsqformula.data.misread import quoted
 from lsqformula.data.sources import Source
 from lsqformula.data.sources.base import with_progress
-from lsqformula.errors import check_limit, one_of
+from lsqformula.errors import OptionError, check_limit, one_of
 from lsqformula.estimators.constrained import Constrained
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, OneOut, Tried, choose, related
@@ -31,6 +31,8 @@ def select(
 ) -> Choice:
     """Add or remove the best term at each step, to the end; the best model on that path wins."""
     forward = one_of(direction, "direction", ("forward", "backward")) == "forward"
+    if options.keywords.get("start") is not None:
+        raise OptionError("select does not combine with start=: a curve has no terms. Use compare.")
     full = options.bind(text, source, scope)
     subsets = _Subsets(full)
     rows, [largest] = related(source, options, [Candidate(full, options.estimator)])
@@ -73,7 +75,7 @@ class _Subsets:
         full = self.full
         parts = [] if full.intercept else ["0"]
         parts += [self.words[term] for term in self.terms if term in chosen]
-        parts += [name for name, _ in full.offsets]
+        parts += [name for name, _ in full.offsets if name]
         text = f"{full.text.partition('~')[0].strip()} ~ {' + '.join(parts) or '1'}"
         if full.effects:
             crossed = ("^".join(_spelled(*part) for part in effect) for effect in full.effects)
