@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lsqformula.errors import OptionError, require
-from lsqformula.report import plots
+from lsqformula.report import plots, series
 from lsqformula.report import terms as panels
 from lsqformula.results.model import Model
 
@@ -83,5 +83,8 @@ class FitPlots:
         return plots.path(self._model, plots.new_axes(ax))
 
     def series(self, steps: int = 0, future: Any = None, *, key: Any = None, ax: Any = None) -> Any:
-        """The series with its fit, and `steps` of forecast. `key` picks a series of a panel."""
-        return plots.series(self._model, steps, future, key, plots.new_axes(ax))
+        """The series with its fit; or its recent past, with `steps` of forecast.
+
+        `key` picks a series of a panel.
+        """
+        return series.plot(self._model, steps, future, key, plots.new_axes(ax))

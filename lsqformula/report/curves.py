@@ -12,13 +12,11 @@ from lsqformula.errors import OptionError, UnavailableError, nearest
 from lsqformula.fitting.many.rolling import Rolling
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch
-from lsqformula.formula.expression import Column, Const, column_names, describe
+from lsqformula.formula.expression import Column, Const, column_names
 from lsqformula.linalg.precise import Array
 from lsqformula.results import means, prediction
 from lsqformula.results.grid import Grid, as_stored
 from lsqformula.results.model import Model
-from lsqformula.results.series.paths import level_of
-from lsqformula.solving import rowwise
 
 _CURVE_POINTS = 200
 
@@ -113,7 +111,7 @@ def _held(grid: Grid, design: Design) -> str:
     )
 
 
-def _one_series(clock: Clock, key: Any) -> tuple[slice, Any]:
+def one_series(clock: Clock, key: Any) -> tuple[slice, Any]:
     labels = clock.calendar.labels.tolist()
     if key is not None and key not in labels:
         raise OptionError(f"No series {key!r}. {nearest(str(key), map(str, labels))}")
@@ -121,23 +119,9 @@ def _one_series(clock: Clock, key: Any) -> tuple[slice, Any]:
     return slice(clock.edges[at], clock.edges[at + 1]), labels[at]
 
 
-def series(model: Model, key: Any) -> tuple[pd.Index, Array, Array, str, Any]:
-    """One series in time order: its times, level and fitted level, its name and its key."""
-    estimate, table = model.estimate, _rows(model).table
-    if table.clock is None:
-        raise UnavailableError("This fit has no time order. Fit with time=, lag() or trend().")
-    span, key = _one_series(table.clock, key)
-    name, response = estimate.design.responses[0]
-    level = level_of(response)[0]
-    criteria = model.require_problem("This plot").rows.selection
-    errors = rowwise.on_training(estimate, rowwise.residuals(estimate), table, criteria, 1)[0]
-    actual, name = table.rows(span).evaluate(level), name if level is response else describe(level)
-    return table.clock.times[span], actual, actual - errors[span], name, key
-
-
 def window_times(fits: Rolling, key: Any) -> tuple[pd.Index, Any, Any]:
     """The times of one series' windows, where they are among the fits, and the series' key."""
     clock, order = fits.rows.head.clock, fits.rows.order
     assert clock is not None
-    span, key = _one_series(clock, key)
+    span, key = one_series(clock, key)
     return clock.times[span], span if order is None else order[span], key

@@ -20,7 +20,6 @@ from lsqformula.report.side_by_side import matching
 from lsqformula.report.summaries import lines_of
 from lsqformula.results import diagnostics, prediction
 from lsqformula.results.model import Model
-from lsqformula.results.series import forecast
 from lsqformula.results.validation import Validation
 from lsqformula.solving.covariance import t_quantile
 
@@ -78,7 +77,7 @@ def _line(ax: Any, x: Any, y: Array, **style: Any) -> Any:
     return ax.plot(x, y, **style)[0]
 
 
-def _axis(index: pd.Index) -> Any:
+def axis_values(index: pd.Index) -> Any:
     index = index.to_timestamp() if isinstance(index, pd.PeriodIndex) else index
     if isinstance(index, pd.DatetimeIndex):
         return index.tz_localize(None).to_numpy()
@@ -178,8 +177,8 @@ def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
             style = {"fmt": "o", "color": colour, "capsize": 4, "mec": "white", "ms": 8}
             handles.append(ax.errorbar(places, values, half, **style))
         else:
-            ax.fill_between(_axis(found.axis), lower, upper, color=colour, alpha=0.25, lw=0)
-            handles += ax.plot(_axis(found.axis), values, color=colour)
+            ax.fill_between(axis_values(found.axis), lower, upper, color=colour, alpha=0.25, lw=0)
+            handles += ax.plot(axis_values(found.axis), values, color=colour)
     if (loose := found.line < 0).any():
         _scatter(ax, x[loose], found.y[loose], "silver", len(x))
     if found.discrete:
@@ -223,12 +222,12 @@ def coefficients(model: Model, ax: Any, keep: Any = None) -> Any:
         half = t_quantile(model.covariance.df, 0.05) * model.bse[at]
     if keep is not None and (periods := _periods(design, names)) is not None:
         coding, x, references = periods
-        ax.errorbar(_axis(x), model.theta[at], half, fmt="o", color=DATA, capsize=3)
+        ax.errorbar(axis_values(x), model.theta[at], half, fmt="o", color=DATA, capsize=3)
         ax.axhline(0, color="grey", lw=0.8, zorder=0)
-        ax.plot(_axis(references), np.zeros(len(references)), "o", color=DATA, mfc="white")
+        ax.plot(axis_values(references), np.zeros(len(references)), "o", color=DATA, mfc="white")
         if x.dtype.kind in "iu":
             ax.xaxis.get_major_locator().set_params(integer=True)
-        tidy_dates(ax, _axis(x))
+        tidy_dates(ax, axis_values(x))
         return label_axes(ax, title, describe(coding.node), "theta")
     ax.errorbar(model.theta[at], range(len(at)), xerr=half, fmt="o", color=DATA, capsize=3)
     _name_rows(ax, names)
@@ -297,22 +296,10 @@ def stability(model: Model, ax: Any) -> Any:
     return label_axes(ax, "Coefficients across folds", "theta", "")
 
 
-def series(model: Model, steps: int, future: Any, key: Any, ax: Any) -> Any:
-    times, actual, fitted, name, key = curves.series(model, key)
-    x = _axis(times)
-    _line(ax, x, actual, color=DATA, lw=1, label="actual")
-    _line(ax, x, fitted, color=MODEL, lw=1, label="fitted")
-    if steps:
-        ahead = forecast.forecast(model, steps, future, 0.05)
-        ahead = ahead.loc[key] if ahead.index.nlevels > 1 else ahead
-        later = _axis(ahead.index)
-        if ahead.index.name == "step":  # irregular times: continue at their mean spacing
-            later = x[-1] + (x[-1] - x[0]) / max(len(x) - 1, 1) * later
-        ax.fill_between(later, ahead["lower"], ahead["upper"], color=MODEL, alpha=0.2, lw=0)
-        ax.plot(later, ahead["prediction"], color=MODEL, ls="--", label="forecast")
-    tidy_dates(ax, x)
-    ax.legend()
-    return label_axes(ax, "" if key is None else short_text(key), times.name or "time", name)
+def series(*arguments: Any) -> Any:
+    from lsqformula.report.series import series
+
+    return series(*arguments)
 
 
 def comparison(choice: Choice, ax: Any) -> Any:
@@ -365,9 +352,9 @@ def many(fits: Collection, names: list[str], key: Any, ax: Any) -> Any:
         if isinstance(fits, Rolling):
             times, rows, series = curves.window_times(fits, key)
             labels = labels if series is None else (f"Windows of {short_text(series)}", *labels[1:])
-            handles.append(_banded(ax, _axis(times), theta[rows], 2 * errors[rows]))
+            handles.append(_banded(ax, axis_values(times), theta[rows], 2 * errors[rows]))
         elif fits.unit == "window":  # saved, with only the index to tell the time
-            handles.append(_banded(ax, _axis(fits.index), theta, 2 * errors))
+            handles.append(_banded(ax, axis_values(fits.index), theta, 2 * errors))
         elif count <= _MOST_LINES:
             places = np.arange(count) + 0.4 * (len(handles) + 0.5) / len(names) - 0.2
             handles.append(ax.errorbar(places, theta, 2 * errors, fmt="o", capsize=3))

@@ -14,6 +14,7 @@ from lsqformula.report.document import Summary, TextTable, number
 from lsqformula.report.summaries import lines_of
 from lsqformula.results import inference
 from lsqformula.results.effects import rsquared_within
+from lsqformula.results.means import names_of
 from lsqformula.results.model import Model
 
 _STARS = 0.05, 0.01, 0.001
@@ -57,14 +58,6 @@ _USUAL = [
 ]
 
 
-def _listed(given: Any, what: str) -> list[str]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    names = list(given) if several else [] if given is None else [given]
-    if not all(isinstance(name, str) for name in names):
-        raise OptionError(f"{what}= takes a name or a list of names, not {given!r}.")
-    return names
-
-
 def matching(patterns: Any, designs: Sequence[Design], what: str) -> list[str]:
     """The coefficients that some patterns pick, in the patterns' order.
 
@@ -79,7 +72,7 @@ def matching(patterns: Any, designs: Sequence[Design], what: str) -> list[str]:
             for spelling in spellings(term):
                 exact.setdefault(spelling, []).extend(design.all_names[i] for i in positions)
     found = []
-    for pattern in _listed(patterns, what):
+    for pattern in names_of(patterns, f"{what}="):
         picked = exact.get(tight(pattern))
         if picked is None:
             with suppress(re.error):
@@ -120,7 +113,7 @@ def side_by_side(
         values, errors = zip(*cells)
         coefficients += [[name, *values]] * any(values) + [["", *errors]] * any(errors)
     present = [[name, *("Yes" if has else "No" for has in row)] for name, row in effects.items()]
-    statistics = _statistics(fits, _USUAL if stats is None else _listed(stats, "stats"), shown)
+    statistics = _statistics(fits, _USUAL if stats is None else names_of(stats, "stats="), shown)
     blocks = [block for block in (coefficients, present, statistics) if block]
     rows = _relabelled([row for block in blocks for row in block], labels, fits)
     rules = np.cumsum([len(block) for block in blocks])[:-1].tolist()

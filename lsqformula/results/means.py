@@ -1,5 +1,6 @@
 """Adjusted means, and their differences with p-values that allow for their number."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ _MOST_PAIRS = 100_000
 
 
 def names_of(given: Any, what: str, least: int = 0) -> list[str]:
-    """None, one or several names of predictors."""
-    names = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    """None, one or several names, as a list."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = list(given) if several else [] if given is None else [given]
     if len(names) < least or not all(isinstance(name, str) for name in names):
-        raise OptionError(f"{what} takes the name of a column, or a list of names, not {given!r}.")
+        raise OptionError(f"{what} takes a name or a list of names, not {given!r}.")
     return names
 
 

@@ -53,7 +53,7 @@ def slopes(model: Model, of: Any, by: Any, alpha: float) -> pd.DataFrame:
         spread = sample.std() or np.abs(sample).max() or 1.0
         task = partial(_sums, design, name, 2.0 ** np.frexp(spread)[1], labels)
         size = block_rows(4 * design.layout.dense, rows.size_hint)
-        columns, offset, count = having.reduce(task, _merge, size)
+        columns, offset, count = having.reduce(task, lambda a, b: tuple(map(np.add, a, b)), size)
         mean = MeanRows(columns / count[:, None], offset / count)
         index = pd.Index([name], name="column") if labels is None else labels.index
         tables.append(linear.table(model, Linear.of(model, mean), index, alpha))
@@ -79,10 +79,6 @@ def _check(model: Model, name: str) -> None:
                 f"{name!r} also acts from other times, in {coding.name}, so it has no one slope. "
                 "Use estimate to combine the coefficients."
             )
-
-
-def _merge(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
-    return tuple(x + y for x, y in zip(a, b))
 
 
 def _sums(
