@@ -345,6 +345,3 @@ def _ordered(terms: Iterable[tuple[int | str, ...]]) -> _Terms:
         if (key := frozenset(term)) not in found:
             found[key] = term if len(key) == len(term) else tuple(dict.fromkeys(term))
     return found
-
-
-Term = Product  # its former name

@@ -277,8 +277,8 @@ def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
         eps = np.finfo(np.float32 if single else float).eps
         least = _ROUNDINGS_OF_LARGEST * eps * np.abs(b[np.isfinite(b)]).max(initial=0.0)
         return bool(np.allclose(a, b, (1 if single else _ROUNDINGS) * eps, least, equal_nan=True))
-    sides = (part, whole.iloc[rows])
-    a, b = (np.where(v.isna(), None, v.to_numpy(object)).tolist() for v in sides)
+    sides: tuple[pd.Series, pd.Series] = (part, whole.iloc[rows])
+    a, b = (np.where(v.isna(), np.array(None), v.to_numpy(object)).tolist() for v in sides)
     return bool(a == b)
 
 

@@ -131,6 +131,7 @@ def test_columns_are_labelled_as_in_r(term, labels):
         ("C(g, 'contr.sum')", "C(g, contr.sum)"),
         ("ns(w, knots = 5, Boundary.knots = range(w))", "ns(w, knots = 5)"),
         ("ifelse(x > 0, 'up', 0)", "I(x > 0)"),
+        ("interaction(g)", "g"),
         ("(x > 0):(z > 0)", "I(x > 0 & z > 0)"),
     ],
 )

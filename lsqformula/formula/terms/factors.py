@@ -1,7 +1,7 @@
 """R's functions that make and rearrange categories: `factor`, `relevel`, `cut` and the like."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,9 +11,8 @@ from formulaic.transforms.contrasts import PolyContrasts
 
 from lsqformula import limits
 from lsqformula.data import dtypes
-from lsqformula.data.dtypes import SCAN_ROWS
 from lsqformula.errors import DataError, FormulaError, check_limit, listing, whole_number
-from lsqformula.formula.evaluate import Batch, Preview
+from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import (
     NONE,
     ONE,
@@ -83,7 +82,7 @@ def _learn_labels(x: Statistics, given: Any, labels: Any) -> Node:
 def _labelled(series: pd.Series, levels: Sequence[Any], labels: Sequence[Any]) -> pd.Series:
     codes, values, _ = dtypes.factorize(series, "factor")
     where = dtypes.positions(values, pd.Index(levels, tupleize_cols=False))
-    names = [labels[i] if i >= 0 else f"{value} (no label)" for i, value in zip(where, values)]
+    names = [labels[i] if i >= 0 else f"unlabelled {value}" for i, value in zip(where, values)]
     return _categorical(codes, names, labels)
 
 
@@ -98,42 +97,23 @@ def _interaction(data: Preview, x: Node, *others: Node, drop: Node = _NO, sep: N
     parts = [unmarked(part) for part in (x, *others)]
     if any(isinstance(part, Const) for part in parts):
         raise FormulaError("interaction() takes columns.")
-    return category(data, call("interaction", *parts, str(plain(sep))))
+    return category(data, call("interaction", *parts, str(plain(sep))) if others else x)
 
 
 def _learn_combinations(*args: Any) -> Node:
-    """The combinations that occur, in R's order: the first category varies fastest."""
-    nodes, separator = [x.node for x in args[:-1]], args[-1]
-    scan = args[0].scan.needing(inputs(*nodes))
-    seen = seen_levels(scan, nodes)
-    levels = [seen[node].levels() for node in nodes]
-
-    def of(batch: Batch) -> pd.DataFrame:
-        return pd.DataFrame(np.array(list(map(batch.codes, nodes, levels))).T).drop_duplicates()
-
-    def merge(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
-        return pd.concat([a, b]).drop_duplicates()
-
-    def task(blocks: Iterator[Batch]) -> pd.DataFrame:
-        return reduce(merge, map(of, blocks))
-
-    codes = scan.reduce(task, merge, SCAN_ROWS).to_numpy().T
-    words = [_words(level)[code] for level, code in zip(levels, codes[:, np.lexsort(codes)])]
-    names = tuple(map(separator.join, zip(*words)))
+    """Label the combinations that occur, in R's order: the first category varies fastest."""
+    parts, separator = [x.node for x in args[:-1]], args[-1]
+    combined = call("combinations", *parts)
+    seen = seen_levels(args[0].scan.needing(inputs(combined)), [combined, *parts])
+    found, levels = seen[combined].values, [seen[part].levels() for part in parts]
+    values = (pd.Index(column, tupleize_cols=False) for column in zip(*found))
+    codes = np.array(list(map(dtypes.positions, values, levels)))
+    order = np.lexsort(codes)
+    words = (_words(level)[code] for level, code in zip(levels, codes[:, order]))
+    names = list(map(separator.join, zip(*words)))
     if len(set(names)) < len(names):
         raise DataError(f"Joined by {separator!r}, two combinations read alike. Give another sep=.")
-    return call("combined", constant(list(names)), separator, *nodes)
-
-
-def _combined(names: Sequence[str], separator: str, *columns: pd.Series) -> pd.Series:
-    coded = [dtypes.factorize(column, "interaction") for column in columns]
-    key = np.zeros(len(columns[0]), np.intp)
-    for codes, values, _ in coded:
-        key = pd.factorize(key * (len(values) + 1) + codes + 1)[0]
-    first = np.unique(key, return_index=True)[1]
-    words = (np.append(_words(values), "")[codes[first]] for codes, values, _ in coded)
-    absent = np.any([codes < 0 for codes, _, _ in coded], axis=0)
-    return _categorical(np.where(absent, -1, key), list(map(separator.join, zip(*words))), names)
+    return call("labelled", combined, constant(found[order].tolist()), constant(names))
 
 
 def _words(values: pd.Index) -> dtypes.Array:
@@ -260,7 +240,6 @@ register(
         kind="category",
         categories=(0,),
     ),
-    Term("combined", shown="interaction({2}, ...)", on_series=_combined, kind="category"),
     Term(
         "cut",
         typed={"cut": _cut},
