@@ -161,13 +161,13 @@ class Timeline:
     def moving_average(self, length: int) -> Array:
         """The mean of the `length` earlier values."""
         # Sums of doubling length, so nothing is subtracted and an outlier leaves no trace.
-        run, total, done = replace(self, line=self.line.copy()), 0.0, 0
+        run, total, done = replace(self, line=self.line.copy()), np.zeros(()), 0
         for bit in range(length.bit_length()):
             if length >> bit & 1:
                 total = total + run.lag(done + 1)[:]
                 done += 1 << bit
             run.line[1 << bit :] = run.line[1 << bit :] + run.line[: -(1 << bit)]
-        return np.divide(total, length)
+        return total / length
 
 
 @dataclass(frozen=True)

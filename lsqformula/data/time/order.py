@@ -52,8 +52,8 @@ def in_time_order(
         clock = place(marks, edges, labels, timing.learned)
     else:
         given = timing.step if timing.step is not None else _own_frequency(source, times)
-        known = {"timed": times is not None, "time": timing.time, "panel": names}
-        calendar, steps = learn(marks, edges, given, labels=labels, **known)
+        known = {"time": timing.time, "panel": names, "labels": labels}
+        calendar, steps = learn(marks, edges, given, times is not None, **known)
         if timing.by:
             groups = [key.codes[heads] for key in keys[: len(timing.by)]]
             calendar, steps = counted_apart(calendar, steps, marks, edges, groups, given)

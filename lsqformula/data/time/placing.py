@@ -71,17 +71,10 @@ def _more_trading_days(step: Step, times: pd.Index, fitted: Calendar) -> tuple[S
     later = np.append(last, days[days > last])
     missing = np.diff(np.busday_count(np.datetime64(int(last), "D"), later.astype("M8[D]"))) - 1
     # Between two frames, weekdays without a row pass for holidays only if the fit had as many.
-    runs = np.unique(
-        step.ticks(
-            pd.DatetimeIndex(
-                np.busday_offset(
-                    step.listed.astype("M8[D]"), 0, "forward", holidays=step.listed.astype("M8[D]")
-                )
-            )
-        ),
-        return_counts=True,
-    )[1]
-    leaps = days[0:1] > last and missing[0] > runs.max(initial=1) if len(days) else False
+    closed = step.listed.astype("M8[D]")
+    reopenings = np.busday_offset(closed, 0, "forward", holidays=closed)
+    longest = np.unique(reopenings, return_counts=True)[1].max(initial=1)
+    leaps = len(days) and days[0] > last and missing[0] > longest
     alone = leaps or (days < first).any() or np.isin(days, step.listed).any()
     holidays = closures(days if alone else later)
     if holidays is None:

@@ -181,6 +181,12 @@ def _waves(step: Array, period: float, harmonics: int) -> Array:
     return np.delete(waves, -2, axis=0) if 2 * harmonics == period else waves
 
 
+def _has_waves(node: Call) -> bool:
+    """Whether a call that was read from a file has a period, and a sound number of harmonics."""
+    positive = all(is_number(arg) and plain(arg) > 0 for arg in node.args[1:])
+    return positive and at_most(2, limits.BASIS_COLUMNS)(node)
+
+
 def _wave_labels(node: Call, count: int) -> list[str]:
     names = [f"{wave}{k + 1}" for k in range(plain(node.args[2])) for wave in ("sin", "cos")]
     return names if count == len(names) else names[:-2] + names[-1:]
@@ -298,6 +304,6 @@ register(
         typed={"fourier": _fourier},
         compute=_waves,
         labels=_wave_labels,
-        check=at_most(2, limits.BASIS_COLUMNS),
+        check=_has_waves,
     ),
 )

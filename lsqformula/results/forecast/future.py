@@ -45,7 +45,7 @@ class Future:
             self._times = self._calendar.times_at(self._series, self._steps)
         calendar = self._calendar
         if calendar.time in kinds and calendar.time not in self.given and self._times is not None:
-            self.given[calendar.time] = pd.Series(self._times)
+            self.given[str(calendar.time)] = pd.Series(self._times)
         for name, labels in zip(calendar.panel, self._panel()):
             self.given[name] = pd.Series(labels.repeat(width))
 

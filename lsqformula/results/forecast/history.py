@@ -82,7 +82,7 @@ class History:
                 "The responses do not end at the same time. Pass the rows to start from as "
                 "history=, or fill the missing values."
             )
-        columns = {}
+        columns: dict[str, pd.Series] = {}
         for part in sorted(parts, key=lambda part: part.length):
             back = np.arange(part.length - first.length, part.length)
             rows = np.where(

@@ -111,7 +111,7 @@ class Paths:
         )
         base = self._predict(rows, zeros)
         if self.feedback.steady:
-            one = np.isfinite(base).all(axis=0).argmax(keepdims=True)
+            one = [np.argmax(np.isfinite(base).all(axis=0))]
             return base[:, where].transpose(1, 0, 2), self._probe(rows[one], zeros[:, one])[None]
         return base[:, where].transpose(1, 0, 2), self._probe(rows, zeros)[where]
 
