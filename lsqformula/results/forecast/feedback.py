@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lsqformula.data.dtypes import Kind
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.errors import UnavailableError
 from lsqformula.formula.expression import (
@@ -61,8 +62,12 @@ class Feedback:
         self.process: Process | None = estimates[0].details.get("process")
         if self.process:
             estimates = [replace(e, design=e.design.rewritten(unfiltered, {})) for e in estimates]
-        self.estimates = [replace(e, design=e.design.rewritten(self._fed, {})) for e in estimates]
+        designs = [estimate.design.rewritten(self._fed, {}) for estimate in estimates]
         self.inputs = list(self._inputs)
+        # An input is no column of the data, so nothing may look for it there.
+        kinds: dict[str, Kind] = dict.fromkeys(column_names(*self.inputs), "empty")
+        designs = [replace(design, kinds={**kinds, **design.kinds}) for design in designs]
+        self.estimates = [replace(e, design=design) for e, design in zip(estimates, designs)]
         earlier = [
             {(j, k): w for k, w in level.earlier.items()} for j, level in enumerate(self.levels)
         ]
@@ -72,7 +77,6 @@ class Feedback:
         table = np.array([[row.get(cell, 0.0) for cell in cells] for row in rows])
         self.weights, self.earlier = table[: len(self.inputs)], table[len(self.inputs) :]
         self.depth = int(self.cells[:, 1].max(initial=self.process is not None))
-        designs = [estimate.design for estimate in self.estimates]
         fed = [
             p
             for d in designs
