@@ -74,7 +74,8 @@ class Trial:
             weights, sums = system.levels
             self.level_variances = 1 / (weights + self.weights[-1])
             self.means = sums * self.level_variances[:, None]
-            cross = cross - sums.T @ self.means
+            scaled = sums * np.sqrt(self.level_variances)[:, None]
+            cross = cross - scaled.T @ scaled
             volume = np.log1p(weights / self.weights[-1]).sum()
         matrix = np.array(cross[:size, :size].T, order="F")
         np.einsum("ii->i", matrix)[:] += self.ridge
@@ -110,8 +111,7 @@ class Trial:
     def level_edf(self) -> float:
         """The effective degrees of freedom of all the levels."""
         assert self.system.levels is not None
-        means = self.means[:, :-1]
-        shared = ((means.T @ means @ self.root) * self.root).sum()
+        shared = np.linalg.norm(self.means[:, :-1] @ self.root) ** 2
         own = self.system.levels.weights @ self.level_variances
         return max(float(own - self.weights[-1] * shared), 0.0)
 

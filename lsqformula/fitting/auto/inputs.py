@@ -25,6 +25,7 @@ _IDENTIFIER_NAME = re.compile(
 _TIME_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|period|step|age|^[tx]$")
 # The most levels of the largest category, which is absorbed, of the next, and of any other.
 _MOST_LEVELS = 20_000, 1_000, 300
+_ROWS_A_LEVEL = 4  # levels with fewer, on average, cost more than they can tell
 # Text that reads as numbers or dates may still be codes, up to this many values.
 _MOST_CODES = 50
 # Missing rows whose mean response differs by this many standard errors are worth an indicator.
@@ -166,6 +167,7 @@ def _labels(text: str, name: str, counts: pd.Series, sample: Sample, bare: bool)
 def _lumped(x: Input, counts: pd.Series, most: int, sample: Sample) -> Input:
     """A category with its rare levels merged, if it would have over the `most` levels."""
     scale = sample.rows / sample.batch.size
+    most = min(most, max(sample.rows // _ROWS_A_LEVEL, _MOST_LEVELS[1]))
     # Each level that the sample shows once stands for others that it missed.
     levels = len(counts) + (counts == 1).sum() * (scale - 1)
     x = replace(x, needed=x.needed or (scale > 1 and levels > _MOST_LEVELS[-1]))
