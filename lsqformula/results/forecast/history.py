@@ -127,6 +127,9 @@ def newer_history(models: Sequence[Model], data: object) -> History:
     designs = [model.estimate.design for model in models]
     names = _looked_back(designs) + column_names(*(d.responses[0].node for d in designs))
     rows = _in_time(models[0], open_source(data), names, _nodes(designs))
+    clock = rows.head.clock
+    if clock is not None and clock.doubt and any(map(counts_steps, _nodes(designs))):
+        raise DataError(clock.doubt)
     return History.of(_after_fit(models[0], rows.head)[0], designs)
 
 
