@@ -56,6 +56,7 @@ def _positions(array: Any, count: float) -> None:
 
 
 def design(found: Design) -> None:
+    """Check the codings and their expressions, before any layout is made of them."""
     check(len(found.responses) == 1, "it has several responses")
     check(found.storage != "absorbed", "it does not say what is absorbed")
     check(found.absorbed is None or found.absorbed.is_category, "it absorbs no category")
@@ -77,7 +78,7 @@ def design(found: Design) -> None:
     check(set(column_names(*found.predictors)) <= set(found.kinds), "a column has no kind")
     check(all(is_number(node) for node in nodes if isinstance(node, Const)), "a term is no number")
     for part in (part for node in nodes for part in walk(node) if isinstance(part, Call)):
-        term = term_of(part)
+        term = term_of(part)  # a call of constants alone would have been replaced by its value
         folded = all(isinstance(arg, Const) for arg in children(part))
         alone = part.function in COUNTERS or part.function == "parameter"
         check(not folded or alone or not term.name, "a term reads no column")
@@ -101,7 +102,7 @@ def _columns(coding: Coding, kinds: Mapping[str, Kind]) -> None:
 
 
 def regression(found: Regression, columns: int, levels: int) -> None:
-    """For a regression in coefficient order."""
+    """Check a regression in coefficient order, with so many absorbed levels."""
     for positions in found.kept, found.aliased:
         _positions(positions, columns)
     aliased = len(found.aliased)
@@ -141,6 +142,7 @@ def _validation(found: Validation, width: int) -> None:
 
 
 def model(found: Model) -> None:
+    """Check a model whose estimate has been checked."""
     estimate, covariance = found.estimate, found.covariance
     check(estimate.sums.rows > 0 and estimate.sums.weight > 0, "it has no rows")
     for meat in filter(None, (covariance.meat, covariance.unknown) if covariance else ()):
