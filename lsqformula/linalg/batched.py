@@ -185,7 +185,7 @@ def solve_many(
         column[1:] *= reciprocal
         earlier *= -reciprocal
     theta, ssr = np.negative(inverse[p], out=inverse[p]), cross[p, p] * (room > 0)
-    variance = np.einsum("kis,kis->is", inverse[:p], inverse[:p])
+    variance = variances(inverse[:p])
     # As in `solve`, each column of R⁻¹ may amplify rounding only so much. Their sum is quicker.
     weak = np.flatnonzero(~(np.einsum("is,is->s", variance, squares[:p]) <= AMPLIFICATION))
     if len(weak):
@@ -200,6 +200,14 @@ def solve_many(
     if not first:
         settled |= PIVOT_ERROR * growth <= BELOW_ROUNDING * negligible
     return Solved(inverse, np.abs(ssr), weight, kept, relations, squares, doubtful | ~settled)
+
+
+def variances(root: Array) -> Array:
+    """The diagonal of the inverse Gram, from its triangular root."""
+    found = np.empty(root.shape[1:])
+    for i, own in enumerate(found):
+        np.einsum("ks,ks->s", root[i:, i], root[i:, i], out=own)
+    return found
 
 
 def _penalise(cross: Array, penalty: Array, stand_ins: StandIns) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.errors import UnavailableError
+from lsqformula.errors import OptionError, UnavailableError
 from lsqformula.fitting.fit import fit_rows, pose
 from lsqformula.fitting.many.collection import Collection, FitTable
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
+from lsqformula.formula.expression import column_names
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
 from lsqformula.results.cautions import aliasing
@@ -25,6 +26,13 @@ from lsqformula.solving.estimate import Estimate, Sums
 
 def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses":
     options = options.suited(formula)
+    if getattr(options.cv, "horizons", ()):
+        own = column_names(*(node for _, node in formula.responses))
+        if set(own) & set(column_names(*formula.nodes[len(formula.responses) :])):
+            raise OptionError(
+                "horizon= tests one response at a time, which would take the others' lags as "
+                "known. For responses that read each other, use cv=5, which is one step ahead."
+            )
     problem, method = pose(formula, options, rows), options.estimator.method
     rows, count = problem.rows, len(formula.responses)
     fits: list[tuple[Estimate, Covariance | None]] = []

@@ -9,7 +9,7 @@ from lsqformula.estimators.least_squares import estimate_of
 from lsqformula.fitting.many.collection import FitTable
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.fill import Filler
-from lsqformula.linalg.batched import Receiver, Solved, StandIns, Systems
+from lsqformula.linalg.batched import Receiver, Solved, StandIns, Systems, variances
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.grouped import written_out
 from lsqformula.linalg.precise import Array
@@ -112,7 +112,7 @@ class Together(ABC):
         if self.ridge:
             ssr = np.maximum(ssr - self.problem.ridge(self.ridge)[self.predictors] @ theta**2, 0)
         df = table.nobs[at] - np.add.reduce(solved.kept, axis=0, dtype=np.int32)
-        errors = np.einsum("kis,kis->is", solved.root, solved.root)
+        errors = variances(solved.root)
         errors *= np.nan if self.ridge else ssr / df
         np.sqrt(errors, out=errors)
         if solved.relations:
