@@ -56,7 +56,10 @@ def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) 
         return model
     splits = scheme.splits(model.require_problem("cv=").rows)
     folds = [(split, fold) for split in splits for fold in split.folds]
-    outcomes = [(*each, task.in_fold(*each)) for each in with_progress(folds, len(folds))]
+    outcomes = [
+        (*each, task.in_fold(*each))
+        for each in with_progress(folds, len(folds), "Validating", " folds")
+    ]
     found = validate.validation_of(f"{scheme}, nested", outcomes, task.rows, model.estimate.design)
     return replace(model, validate=found)
 

@@ -136,7 +136,7 @@ class Search:
             x: plain[x] for x, gain in zip([*likely, *wide], gains) if gain > least or x.needed
         }
         fit = self._additive(list(found.values())).forward(columns.batch)
-        for _ in with_progress(range(_SCREENING_ROUNDS), None):
+        for _ in with_progress(range(_SCREENING_ROUNDS), None, "Screening", " rounds"):
             left, before = [x for x in narrow if found.get(x) != Effect.of(x)], fit
             for x in self._likeliest(fit, left)[:_TRIALS_A_ROUND]:
                 has_room = self._cost(list(found.values())) < _MOST_COLUMNS - _WIDEST
@@ -171,7 +171,7 @@ class Search:
         narrow = [x for x in inputs if x.curve or columns.distinct(x) <= _WIDEST // 2]
         pairs, narrow = len(narrow) ** 2 // 2, self._shortlist(fit, narrow)
         bases: dict[tuple[Input, ...], Array] = {(x,): columns.outline(x) for x in narrow}
-        for _ in with_progress(range(_ROUNDS), _ROUNDS):
+        for _ in with_progress(range(_ROUNDS), _ROUNDS, "Searching", " rounds"):
             uses, before, limit = Counter[Input](), room, len(tried) + _TRIALS_A_ROUND
             for effect in self._candidates(fit, bases, narrow):
                 key = frozenset(effect.inputs)
