@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python -m reference.version_2.make
 
-A file stands for models that users hold, so it is never made again.
+Once its release is out, a file stands for models that users hold, and is never made again.
 """
 
 import json
@@ -45,9 +45,10 @@ if __name__ == "__main__":
     (FOLDER / "models").mkdir(exist_ok=True)
     path = FOLDER / "results.json"
     known = json.loads(path.read_text()) if path.exists() else {}
-    for name in (name for name in CASES if name not in known):
-        fit = fitted(CASES[name])
-        fit.save(FOLDER / "models" / f"{name}.json")
-        known[name] = {key: as_record(frame) for key, frame in results(fit, CASES[name]).items()}
+    for name, case in CASES.items():
+        if not (file := FOLDER / "models" / f"{name}.json").exists():
+            fit = fitted(case)
+            fit.save(file)
+            known[name] = {key: as_record(frame) for key, frame in results(fit, case).items()}
     write_lines(path, known)
     write_lines(FOLDER / "names.json", names())
