@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from lsqformula.formula.bind import Formula, Schema, plan
 from lsqformula.formula.design import Design, Storage
 from lsqformula.linalg.precise import EPS, Array
@@ -13,6 +15,9 @@ from lsqformula.solving import bootstrap, sandwich
 from lsqformula.solving.covariance import COV_TYPES, Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums
 from lsqformula.solving.problem import Problem
+
+# A column counts in an aliased one's relation if it gives this share of the largest part.
+_INVOLVED = 1e-10
 
 
 class Estimator(ABC):
@@ -140,7 +145,9 @@ def estimate_of(problem: Problem, regression: Regression, ssr: float | None = No
     ssr = problem.squares(regression.residual) if ssr is None else ssr
     estimate = Estimate(problem.design, regression, Sums.of(problem.design, problem.gram, ssr))
     if len(regression.aliased):
-        involved = regression.null.matrix.any(axis=1)
+        norms = np.sqrt(problem.gram.cross[0].diagonal()[: problem.shape.columns])
+        parts = np.abs(regression.null.matrix) * norms[:, None]
+        involved = (parts > _INVOLVED * parts.max(axis=0)).any(axis=1)
         if (problem.rounding.relative[involved] > EPS).any():  # stored in less than float64
             return replace(estimate, details={"aliased by rounding": True})
     return estimate

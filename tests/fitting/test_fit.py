@@ -258,3 +258,11 @@ def test_predictions_have_statsmodels_standard_errors(houses):
     both = fit.predict(houses, std_err=True, interval="prediction")
     close(both, expected[["mean", "mean_se", "obs_ci_lower", "obs_ci_upper"]])
     assert list(both) == ["prediction", "std_err", "lower", "upper"]
+
+
+def test_the_aliasing_warning_claims_no_more_than_is_so(frame):
+    coarse = frame.assign(t=(1e4 + frame["x"]).astype("float32"), twice=2 * frame["z"])
+    with pytest.warns(lsq.LsqWarning, match="fitted values are unaffected"):
+        coarse.lsq.fit("y ~ t + z + twice")
+    with pytest.warns(lsq.LsqWarning, match="only within the rounding of float32"):
+        coarse.assign(square=coarse["t"] ** 2).lsq.fit("y ~ t + square")

@@ -158,3 +158,10 @@ def test_candidates_may_not_lose_most_of_their_rows_to_each_other(frame, lazy):
     with pytest.raises(lsq.DataError, match="missing='impute'"):
         lsq.select("y ~ x + z", data)
     assert lsq.compare(["y ~ z", "y ~ z + x"], data).best.nobs == 149
+
+
+def test_a_search_without_an_intercept_codes_each_fold_as_a_refit_would(rare):
+    rare["h"] = rare["h"].mask(rare["g"] == "0th", "0th")
+    formulas = ["y ~ 0 + x + g", "y ~ 0 + h + g", "y ~ 0 + x + C(many) + g"]
+    table = rare.lsq.compare(formulas, cv="k").table
+    close(table["test_rms"], [rare.lsq.fit(formula, cv="k").cv.rms for formula in formulas])

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ class _Family(NamedTuple):
 
     shares_grams: bool
     storage: Storage
-    frame: tuple[Any, ...]  # the intercept, absorbed category, offsets and response
+    frame: tuple[Any, ...]  # the response, intercept, absorbed category, offsets and response
 
 
 @dataclass(eq=False)
@@ -141,7 +142,12 @@ class Scorer:
         unions: dict[Design, Union] = {}
         again = partial(self._pose, formulas, family, unions)
         problem = again(None, self._splits)
-        folds = Folds(problem, self._splits, again, family.shares_grams, self._span_only)
+        wanted = [*formulas, *filter(None, [self._largest])]
+
+        def accepts(train: Problem) -> bool:
+            return train.has_every_level or unions[train.design].keeps_codings(wanted, train)
+
+        folds = Folds(problem, self._splits, again, family.shares_grams, self._span_only, accepts)
         self._shared[family] = SharedFolds(folds, unions)
         return self._shared[family]
 
@@ -151,9 +157,8 @@ class Scorer:
         absorbed = design.absorbed and (design.absorbed.codings[0].node, design.absorbs_constant)
         shares = formula.span_is_fixed if self._span_only else not formula.stateful
         shares &= not formula.effects
-        return _Family(
-            shares, storage, (design.intercept, absorbed, design.offsets, formula.nodes[0])
-        )
+        response = formula.nodes[0]
+        return _Family(shares, storage, (response, design.intercept, absorbed, design.offsets))
 
     def _pose(
         self,
@@ -197,57 +202,48 @@ class Scorer:
         sums[:, :, 0], sums[:, :, 1] = weights[:, 1], test
 
         def alone(i: int, k: int) -> None:
-            formula, estimator = candidates[i]
-            part, index = unions[k].part(problems[k], formula, estimator.chooses)
-            try:
-                estimate = estimator.fit(part)
-            except InfeasibleError:
-                return
-            rank[i, k], train[i, k] = round(estimate.parameters), estimate.sums.ssr
-            if self.scheme.original:
-                train[i, k] = (
-                    Backtest(replace(self.scheme, horizons=()), estimate, part.rows)
-                    .score()
-                    .sums.ssr
-                )
-            if k == len(folds):
-                return
-            plain = estimator.loss is None and not self.scheme.backtests
-            if index is not None and plain and estimate.design is part.design:
-                sums[i, k, 1] = folds[k].squares(
-                    unions[k].widened(estimate.regression.residual, index)
-                )
-                return
-            score = score_on_fold(
-                estimate, HeldOut(part, folds[k].rows), estimator, 0, self.scheme
-            ).score
-            # A hole before a row can leave it no forecast, through no fault of the candidate.
-            if score.sums.rows == score.tested or (self.scheme.horizons and score.sums.rows):
-                sums[i, k] = score.sums.weight, score.sums.ssr, score.loss
-
-        def in_fold(i: int, k: int) -> None:
-            if k == len(folds):
-                return alone(i, k)
-            with validate.in_fold(shared.each[k][1]):
-                return alone(i, k)
+            held_out = folds[k] if k < len(folds) else None
+            named = nullcontext() if held_out is None else validate.in_fold(shared.each[k][1])
+            with named, suppress(InfeasibleError):
+                found = self._alone(candidates[i], unions[k], problems[k], held_out)
+                rank[i, k], train[i, k], sums[i, k] = found
 
         for i in np.flatnonzero(np.isnan(train).any(axis=1)).tolist():
-            jobs = [partial(in_fold, i, k) for k in np.flatnonzero(np.isnan(train[i])).tolist()]
+            jobs = [partial(alone, i, k) for k in np.flatnonzero(np.isnan(train[i])).tolist()]
             passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
         by_fold = np.stack(np.broadcast_arrays(weights[:-1, 0], train[:, :-1]), axis=2)
         return Scores(rank[:, -1], train[:, -1], by_fold, sums[:, :-1])
+
+    def _alone(
+        self, candidate: Candidate, union: Union, problem: Problem, held_out: HeldOut | None
+    ) -> tuple[int, float, tuple[float, float, float]]:
+        """One candidate on one of a union's problems: its rank, its Σwr², and its test sums."""
+        (formula, estimator), scheme, nothing = candidate, self.scheme, (np.nan,) * 3
+        part, index = union.part(problem, formula, estimator.chooses)
+        estimate = estimator.fit(part)
+        rank, ssr = round(estimate.parameters), estimate.sums.ssr
+        if scheme.original:
+            ssr = Backtest(replace(scheme, horizons=()), estimate, part.rows).score().sums.ssr
+        if held_out is None:
+            return rank, ssr, nothing
+        gram_serves = estimator.loss is None and not scheme.backtests
+        if gram_serves and index is not None and estimate.design is part.design:
+            squares = held_out.squares(union.widened(estimate.regression.residual, index))
+            return rank, ssr, (held_out.grams[1].cross[0, 0, 0], squares, np.nan)
+        score = score_on_fold(estimate, HeldOut(part, held_out.rows), estimator, 0, scheme).score
+        # A hole before a row can leave it no forecast, through no fault of the candidate.
+        fair = score.sums.rows == score.tested or (scheme.horizons and score.sums.rows)
+        return rank, ssr, (score.sums.weight, score.sums.ssr, score.loss) if fair else nothing
 
     def outcome(self, candidate: Candidate, fold: int) -> tuple[Split, Fold, Outcome]:
         """One candidate, fitted on a fold's training rows and scored on its test rows."""
         (formula, estimator), shared = candidate, self.shared([candidate])
         split, label, held_out = shared.each[fold]
+        union = shared.union_of(held_out.train)
         with validate.in_fold(label):
-            part = shared.union_of(held_out.train).part(held_out.train, formula, estimator.chooses)[
-                0
-            ]
-            found = score_on_fold(
-                estimator.fit(part), HeldOut(part, held_out.rows), estimator, 0, self.scheme
-            )
+            part, _ = union.part(held_out.train, formula, estimator.chooses)
+            own = HeldOut(part, held_out.rows)
+            found = score_on_fold(estimator.fit(part), own, estimator, 0, self.scheme)
         if held_out.merged is not None and (formula.stateful or part.design.centred_powers):
             again = partial(pose, formula, replace(self._options, estimator=estimator))
             found = found._replace(refit=partial(validate.refit, estimator, again, part.rows))

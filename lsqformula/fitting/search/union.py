@@ -13,6 +13,7 @@ from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.problem import Problem, centred
+from lsqformula.solving.unseen import keeps_coding
 
 # A stepwise search asks about each formula for one step, and would otherwise keep them all.
 _REMEMBERED = 2_000
@@ -67,6 +68,15 @@ class Union:
         if piece not in self._columns:
             self._columns[piece] = [self._at.get(key, -1) for key in piece.identities]
         return self._columns[piece]
+
+    def keeps_codings(self, formulas: Sequence[Formula], train: Problem) -> bool:
+        """Whether each formula, fitted alone on a fold's rows, would only lose some indicators."""
+        counts = {id(c.levels): n for c, n in zip(self.design.categories, train.level_counts)}
+        return all(
+            keeps_coding(design, [counts[id(coding.levels)] for coding in design.categories])
+            for design in map(self.design_of, formulas)
+            if design.categories and all(id(c.levels) in counts for c in design.categories)
+        )
 
     def part(self, whole: Problem, formula: Formula, by_key: bool) -> tuple[Problem, Array | None]:
         """A formula's own Problem on the rows of one of the union's, and its columns in that.
