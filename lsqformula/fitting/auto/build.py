@@ -24,7 +24,7 @@ from lsqformula.formula import sampling
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, Node, learns, term_of
-from lsqformula.formula.parse import parse
+from lsqformula.formula.parse import as_text, parse
 from lsqformula.formula.terms import shrink
 from lsqformula.linalg.precise import Array
 from lsqformula.results.model import Model
@@ -40,8 +40,7 @@ _FEWEST_ROWS = 10
 
 def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -> Model:
     """Build a formula, fit it, and validate the building."""
-    if not isinstance(text, str):
-        raise FormulaError("auto takes the response's name, or a formula such as 'y ~ a + b'.")
+    text = as_text(text)
     if text in source.columns or "~" not in text:
         text = f"{quoted(text) if text in source.columns else text} ~ ."
     if isinstance(options.cv, LeaveOneOut):

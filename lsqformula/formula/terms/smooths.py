@@ -42,6 +42,37 @@ _UNEVEN = 300
 _COMPARED_KNOTS = 128
 
 
+def b_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
+    """Which B-splines are not zero at each x, and their values, by de Boor's recurrence.
+
+    The knots have `degree` extra at each end. Past the ends, the outer polynomials go on.
+    """
+    inner = knots[degree + 1 : len(knots) - degree - 1]
+    if len(inner) <= _COMPARED_KNOTS:
+        first = (x >= inner[:, None]).sum(axis=0, dtype=np.uint8).astype(np.intp)
+    else:
+        first = inner.searchsorted(x, "right")
+    past = [x - knots[degree - j :].take(first) for j in range(degree)]
+    values = np.zeros((degree + 1, len(x)))
+    values[0] = 1.0
+    for order in range(degree):
+        spans = knots[order + 1 :] - knots[: -order - 1]
+        spans[spans == 0] = np.inf  # between tied knots, nothing moves on
+        for j in range(order, -1, -1):
+            moved = past[order - j] / spans[degree - order + j :].take(first)
+            moved *= values[j]
+            values[j + 1] += moved
+            values[j] -= moved
+    return first + np.arange(degree + 1)[:, None], values
+
+
+def written_out(columns: Array, values: Array, width: int) -> Array:
+    """Entries as a row for each column."""
+    out = np.zeros((width, values.shape[1]))
+    np.put_along_axis(out, columns, values, axis=0)
+    return out
+
+
 class Curve(NamedTuple):
     """B-splines on some knots. A cyclic curve's last knot is its first again."""
 
@@ -83,32 +114,14 @@ class Curve(NamedTuple):
         return np.array(self.knots[:1] * self.degree + self.knots + self.knots[-1:] * self.degree)
 
     def entries(self, x: Array) -> tuple[Array, Array]:
-        """The columns that are not zero in each row, and their values, by de Boor's recurrence."""
-        knots, degree = self.padded, self.degree
+        """The columns that are not zero in each row, and their values."""
         x = x % self.knots[-1] if self.cyclic else x.clip(self.knots[0], self.knots[-1])
-        inner = np.array(self.knots[1:-1])
-        if len(inner) <= _COMPARED_KNOTS:
-            first = (x >= inner[:, None]).sum(axis=0, dtype=np.uint8).astype(np.intp)
-        else:
-            first = inner.searchsorted(x, "right")
-        left = [x - knots[degree - j :].take(first) for j in range(degree)]
-        right = [knots[degree + 1 + j :].take(first) - x for j in range(degree)]
-        values = np.zeros((degree + 1, len(x)))
-        values[0] = 1.0
-        for order in range(degree):
-            for j in range(order, -1, -1):
-                values[j] /= right[j] + left[order - j]
-                values[j + 1] += values[j] * left[order - j]
-                values[j] *= right[j]
-        columns = first + np.arange(degree + 1)[:, None]
+        columns, values = b_splines(x, self.padded, self.degree)
         return (columns % self.width if self.cyclic else columns), values
 
     def columns(self, x: Array) -> Array:
         """A row for each B-spline."""
-        where, values = self.entries(x)
-        out = np.zeros((self.width, len(x)))
-        np.put_along_axis(out, where, values, axis=0)
-        return out
+        return written_out(*self.entries(x), self.width)
 
     def roughness(self) -> tuple[Array, Array]:
         """Matrices D for the penalties ‖Dθ‖² on the curve's slope, and on its curvature.
