@@ -236,7 +236,8 @@ class Fits:
         for at, model in models.items():
             with fits.naming(at):
                 own = forecast([model], steps, ahead.get(at), alpha, newer.get(at), original)
-            parts[fits.key(at)] = own
+            repeated = [name for name in own.index.names[:-1] if name in fits.index.names]
+            parts[fits.key(at)] = own.droplevel(repeated)  # a key may be in panel= too
         if not parts:
             raise UnavailableError("No group has a fit to forecast from. See .nobs.")
         return pd.concat(parts, names=fits.index.names)

@@ -172,6 +172,7 @@ def test_forecast_and_save(frame, tmp_path):
     fits = past.lsq.fit_by(["g", "h"], formula, time="t", cv=3)
     fits.save(tmp_path / "fits.json")
     loaded = lsq.load(tmp_path / "fits.json")
+    assert fits.forecast(2, future).index.names == ["g", "h", "t"]
     for key, part in past.groupby(["g", "h"]):
         alone, later = part.lsq.fit(formula, time="t"), future.groupby(["g", "h"]).get_group(key)
         close(fits.resid[part.index], alone.resid)

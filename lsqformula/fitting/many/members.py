@@ -57,7 +57,7 @@ class Members:
         else:
             source = source.where(partial(_in_group, self.labels, key))
         options = replace(self.options, groups=(), cv=self.options.cv if validated else None)
-        return fit_rows(self.formula, self.options.rows(source, self.formula, vetted=True), options)
+        return fit_rows(self.formula, options.rows(source, self.formula, vetted=True), options)
 
     def each(self, keys: Iterable[int], validated: bool) -> Iterator[tuple[int, Model]]:
         """Those of some groups that can be fitted."""
