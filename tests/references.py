@@ -77,7 +77,9 @@ def folds_equal_refits(data, formula, cv, splits, response="y", tolerance=1e-8, 
         assert (row["n_train"], row["n_test"], row["n_unscored"]) == (refit.nobs, len(held), 0)
         assert row["n_unseen"] == refit.predict(held, unseen="nan").isna().sum()
         close(row[fit.cv.theta.columns], refit.theta.reindex(fit.cv.theta.columns), tolerance)
-        close([row["train_rms"], row["train_relative"]], [refit.rms, refit.relative_error], tolerance)
+        close(
+            [row["train_rms"], row["train_relative"]], [refit.rms, refit.relative_error], tolerance
+        )
         close(row["test_rms"], np.sqrt(np.average(errors**2, weights=w)), tolerance)
         close(row["test_mae"], np.average(errors.abs(), weights=w), tolerance)
     close(fit.cv.rms, np.sqrt(squares / weight), tolerance)

@@ -28,9 +28,11 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
     ----------
     formula : str
         Such as ``"price ~ area + C(zip)"``. It is code, and may call your own functions.
+        ``"y ~ x | firm | d ~ z"`` absorbs effects, and takes z as an instrument for d.
     data
         A pandas, polars or Dask frame, a polars LazyFrame, a pyarrow Table or Dataset, a Parquet
-        file, folder or glob, or a function that returns an iterator of frames.
+        file, folder, glob or URI, a DuckDB query or other Arrow stream, or a function that
+        returns an iterator of frames.
     cv : int, str or scheme, optional
         A number of folds, a column of fold labels, `kfold`, `holdout`, `leave_one_out`, `forward`
         or a scikit-learn splitter. With `time=`, lags or trends, a number means `forward`.
@@ -38,11 +40,12 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
         A row of weight zero is not an observation.
     freq_weights : str or array, optional
         How many identical rows each row stands for.
-    cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC"}, optional
+    cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "DK", "bootstrap"}, optional
+        "DK" is Driscoll and Kraay's, and needs `time`.
     cluster : str or list of two str, optional
-        Columns to cluster the standard errors by.
+        Columns to cluster the standard errors by. "a^b" is the combinations of two.
     maxlags : int, optional
-        For "HAC".
+        For "HAC" and "DK".
     lasso, ridge : float or "cv", optional
         Minimise Σwr² + ridge·‖θ‖² + lasso·‖θ‖₁. The intercept is free. "cv" chooses the value.
     standardize : bool, optional

@@ -1,0 +1,263 @@
+"""Every estimator and kind of term, crossed with every option.
+
+Each combination equals a plain reference or is refused by name, as the manual's table says. The
+references build on the plain fit, which the other tests hold to statsmodels, R and NIST.
+"""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pytest
+from references import close, folds_equal_refits, label_splits
+
+import lsqformula as lsq
+
+pytestmark = pytest.mark.filterwarnings("ignore::lsqformula.LsqWarning")
+ROWS = 96
+
+
+class Model(NamedTuple):
+    """`formula` has a place for one more column. Iterations stop short of the last digits."""
+
+    formula: str
+    options: dict = {}  # noqa: RUF012
+    linear: bool = False  # whether θ is linear in the response
+    learns: bool = False  # whether its columns or penalty depend on the number of rows
+    tolerance: float = 1e-7
+
+    def text(self, more="u"):
+        if "start" in self.options and " + " in more:
+            more = more.replace(" + ", " + extra * ")
+        return self.formula.format(more)
+
+    def given(self, more="u", **options):
+        own = dict(self.options)
+        if "start" in own and " + " in more:
+            own["start"] = own["start"] | {"extra": 0.0}
+        return own | options
+
+    def fit(self, data, more="u", **options):
+        return lsq.fit(self.text(more), data, **self.given(more, **options))
+
+
+PLAIN = "y ~ x + g + {}"
+MODELS = {
+    "least squares": Model(PLAIN, linear=True),
+    "`poly`, `bs`, `cut`": Model(
+        "y ~ poly(x, 2) + bs(z, df=4) + cut(w, 2) + {}", linear=True, learns=True
+    ),
+    "`lump`, `i`": Model("y ~ lump(g, min_count=3) + i(firm, x, ref=0) + {}", linear=True),
+    "`ridge=`": Model(PLAIN, {"ridge": 3}),
+    "`lasso=`": Model(PLAIN, {"lasso": 4}),
+    "`constraints=` with `=`": Model(PLAIN, {"constraints": "x + Intercept = 3"}),
+    "`constraints=` with `>=`": Model(PLAIN, {"constraints": "x >= 2.5"}),
+    "Huber": Model(PLAIN, {"loss": "huber"}, learns=True),
+    "quantile": Model("y ~ x + z + {}", {"loss": lsq.quantile(0.7123)}),
+    '`"max"`': Model("y ~ x + z + {}", {"loss": "max"}),
+    "`svr`": Model("y ~ x + z + {}", {"loss": lsq.svr(C=0.7123)}, tolerance=1e-6),
+    "`s`": Model("y ~ s(z) + x + {}", learns=True, tolerance=1e-4),
+    "`shrink`": Model("y ~ shrink(firm) + x + {}", learns=True, tolerance=1e-4),
+    "absorbed effects": Model("y ~ x + {} | g + firm", linear=True),
+    "instruments": Model("y ~ g + {} | x ~ v", linear=True),
+    "`start=`": Model(
+        "y ~ a * exp(b * z) + c * x + d * {}",
+        {"start": {"a": 3, "b": -0.3, "c": 1, "d": 0}},
+        tolerance=1e-6,
+    ),
+    "`errors=`": Model("y ~ x + {}", {"errors": lsq.arima(2, 0, 0)}, learns=True, tolerance=1e-5),
+}
+
+
+@pytest.fixture
+def data():
+    random = np.random.default_rng(7)
+    frame = pd.DataFrame(random.normal(size=(ROWS, 3)), columns=["v", "u", "x"])
+    frame = frame.assign(
+        x=frame["x"] + frame["v"],
+        z=random.uniform(1, 5, ROWS),
+        g=random.permutation(ROWS) % 3,
+        k=np.arange(ROWS) % 4,
+        half=np.arange(ROWS) // (ROWS // 2),
+        firm=random.permutation(ROWS) % 6,
+        w=random.integers(1, 4, ROWS),
+        t=np.arange(ROWS),
+    )
+    noise = np.convolve(random.normal(size=ROWS + 2), [0.4, 0.3, 0.2], "valid")
+    signal = frame.eval("2 * x + u + 6 * exp(-0.5 * z) + 0.5 * g + 0.3 * firm")
+    return frame.assign(y=signal + noise, g=frame["g"].map(dict(enumerate("abc"))))
+
+
+def same(fit, reference, model, errors=True):
+    assert len(fit.theta) == len(reference.theta)
+    close(fit.theta, reference.theta, model.tolerance)
+    close(fit.rms, reference.rms, model.tolerance)
+    if errors:
+        close(fit.table(), reference.table(), 10 * model.tolerance)
+
+
+def weights(model, data, _):
+    fit = model.fit(data.assign(w=data["w"] * 1.0, p=data["w"] * (data["k"] > 0)), weights="p")
+    same(fit, model.fit(data[data["k"] > 0], weights="w"), model)
+    assert not np.allclose(fit.theta, model.fit(data[data["k"] > 0]).theta)
+    if not model.learns:
+        expanded = data.loc[data.index.repeat(data["w"])]
+        same(model.fit(data, weights="w"), model.fit(expanded), model, errors=False)
+
+
+def frequencies(model, data, _):
+    fit = model.fit(data, freq_weights="w")
+    same(fit, model.fit(data.loc[data.index.repeat(data["w"])]), model)
+
+
+def folds(model, data, _):
+    if "errors" in model.options:  # whose test rows are predicted from the rows before them
+        fit = model.fit(data, cv=lsq.forward(2))
+        close(fit.cv.theta.iloc[0], model.fit(data[: ROWS // 3]).theta, model.tolerance)
+        return
+    splits, options = label_splits(data["k"]), model.given()
+    folds_equal_refits(data, model.text(), "k", splits, tolerance=model.tolerance, **options)
+
+
+def searches(model, data, _):
+    cv = lsq.forward(2) if "errors" in model.options else "k"
+    table = lsq.compare([model.text(), model.text("t")], data, cv=cv, **model.given()).table
+    expected = [model.fit(data, more, cv=cv).cv.rms for more in ("u", "t")]
+    close(table["test_rms"], expected, model.tolerance)
+
+
+def pulls(model, data):
+    """How much each row's residual moves θ, where θ is linear in the response."""
+    fit = model.fit(data)
+    moved = [model.fit(data.assign(y=np.eye(ROWS)[i])).theta for i in range(ROWS)]
+    return np.array(moved) * fit.resid.to_numpy()[:, None]
+
+
+def robust(model, data, _):
+    fits = [model.fit(data, cov_type="HC0"), model.fit(data, cluster="t")]
+    fits.append(model.fit(data, cov_type="HAC", maxlags=1))
+    plain = model.fit(data)
+    for fit in fits:
+        same(fit, plain, model, errors=False)
+        assert np.isfinite(fit.bse).all() and not np.allclose(fit.bse, plain.bse)
+    if model.linear:
+        pull = pulls(model, data)
+        close(fits[0].bse ** 2, (pull**2).sum(axis=0), 1e-6)
+        close(fits[1].bse ** 2, (pull**2).sum(axis=0) * ROWS / plain.df_resid, 1e-6)
+        serial = (pull**2).sum(axis=0) + (pull[1:] * pull[:-1]).sum(axis=0)
+        as_in_fixest = ROWS / plain.df_resid if "|" in model.formula else 1
+        close(fits[2].bse ** 2, serial * as_in_fixest, 1e-6)
+
+
+def bootstrap(model, data, _):
+    fit, random = model.fit(data, cov_type="bootstrap"), np.random.default_rng(0)
+    same(fit, model.fit(data), model, errors=False)
+    draws = (data.iloc[random.integers(ROWS, size=ROWS)] for _ in range(25))
+    spread = np.std([model.fit(draw).theta.iloc[-1] for draw in draws])
+    assert 0.6 < fit.bse.iloc[-1] / spread < 1.6
+
+
+def missing(model, data, _):
+    holes = data.assign(u=data["u"].mask(data["t"] < 5))
+    same(model.fit(holes), model.fit(data[5:]), model)
+
+
+def imputed(model, data, _):
+    holes = data["u"].mask(data["t"] % 7 == 0)
+    filled = data.assign(u=holes.fillna(holes.median()), lacks=holes.isna() * 1.0)
+    fit = model.fit(data.assign(u=holes), missing="impute")
+    close(fit.fittedvalues, model.fit(filled, "u + lacks").fittedvalues, 10 * model.tolerance)
+
+
+def aliased(model, data, _):
+    fit = model.fit(data.assign(nothing=0.0), "u + nothing")
+    close(fit.fittedvalues, model.fit(data).fittedvalues, 10 * model.tolerance)
+    assert fit.aliased == ["nothing"] or fit.theta["nothing"] == 0
+
+
+def groups(model, data, _):
+    fits = lsq.fit_by("half", model.text(), data, **model.given())
+    for key, part in data.groupby("half"):
+        alone = model.fit(part)
+        close(fits.theta.loc[key].dropna(), alone.theta.dropna(), model.tolerance)
+        close(fits.rms[key], alone.rms, model.tolerance)
+        close(fits.predict(data).loc[part.index], alone.predict(part), 10 * model.tolerance)
+
+
+def lags(model, data, _):
+    fit = model.fit(data.sample(frac=1, random_state=0), "lag(u, 2)", time="t")
+    same(fit, model.fit(data.assign(before=data["u"].shift(2))[2:], "before"), model)
+
+
+def forecasts(model, data, _):
+    fit = model.fit(data[:-1], "u" if "errors" in model.options else "lag(y)", time="t")
+    ahead = fit.forecast(1, data[-1:].drop(columns="y"))["prediction"]
+    close(ahead, fit.predict(data)[-1:], model.tolerance)
+
+
+def lazy(model, data, folder):
+    import dask.dataframe as dd
+    import polars as pl
+
+    data.to_parquet(folder / "rows.parquet", row_group_size=40)
+    sources = [lambda: [data[:30], data[30:]], folder / "rows.parquet", pl.from_pandas(data).lazy()]
+    for source in [*sources, dd.from_pandas(data, 2)][: 1 if model.options.get("loss") else None]:
+        fit = model.fit(source)
+        same(fit, model.fit(data), model)
+    close(fit.resid.compute(), model.fit(data).resid, 100 * model.tolerance)
+
+
+def saved(model, data, folder):
+    fit = model.fit(data, cv=lsq.forward(2))
+    fit.save(folder / "model.json")
+    loaded = lsq.load(folder / "model.json")
+    close(loaded.table(), fit.table(), 1e-13)
+    close(loaded.predict(data), fit.predict(data), 1e-13)
+    assert str(loaded.summary()) == str(fit.summary())
+
+
+# Each check, under its column of the table, with what a refusal must name.
+CHECKS = {
+    "`weights`": (weights, "weights"),
+    "`freq_weights`": (frequencies, "freq_weights"),
+    "`cv`": (folds, "cv"),
+    "`compare`": (searches, "choice by test error"),
+    "Robust errors": (robust, "cov_type|cluster"),
+    "Bootstrap": (bootstrap, "bootstrap"),
+    "Missing rows": (missing, "missing"),
+    "Impute": (imputed, "impute"),
+    "Aliased": (aliased, "nothing|extra"),
+    "`fit_by`": (groups, "fit_by"),
+    "Lags": (lags, "lag"),
+    "`forecast`": (forecasts, "forecast|lag"),
+    "Lazy sources": (lazy, "lazy|in memory"),
+    "Save": (saved, "save"),
+}
+
+
+def documented():
+    """The manual's table, as whether each model combines with each option."""
+    text = (Path(__file__).parents[1] / "docs/combinations.md").read_text("utf-8")
+    head, _, *lines = [re.split(r" *\| *", line)[1:-1] for line in re.findall(r"^\|.*", text, re.M)]
+    return {
+        (name, column): cell == "yes"
+        for name, *cells in lines
+        for column, cell in zip(head[1:], cells)
+    }
+
+
+@pytest.mark.parametrize("option", CHECKS)
+@pytest.mark.parametrize("name", MODELS)
+def test_each_combination_is_right_or_refused_by_name(name, option, data, tmp_path):
+    check, named = CHECKS[option]
+    if documented()[name, option]:
+        check(MODELS[name], data, tmp_path)
+    else:
+        with pytest.raises(lsq.LsqError, match=named):
+            check(MODELS[name], data, tmp_path)
+
+
+def test_the_table_has_no_other_cells():
+    assert documented().keys() == {(name, option) for name in MODELS for option in CHECKS}
