@@ -20,7 +20,7 @@ from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import Column, calls, reach, term_of
 from lsqformula.formula.impute import impute
 from lsqformula.formula.terms import LOOKBACK
-from lsqformula.rows.columns import attach
+from lsqformula.rows.columns import attach, with_index
 from lsqformula.rows.forward import Forward
 from lsqformula.rows.given import given_scheme
 from lsqformula.rows.rows import Rows, Selection, schema_of
@@ -81,6 +81,7 @@ class Options:
     cv: Scheme | int | None = None  # a number of folds, whose kind depends on the formula
     groups: tuple[str, ...] = ()  # the keys of `fit_by`
     cv_columns: tuple[str, ...] = ()
+    index: tuple[str, ...] = ()  # its named levels, which stand as columns but are no part of `.`
 
     @classmethod
     def read(
@@ -96,9 +97,10 @@ class Options:
         for name in given.keys() - allowed:
             raise TypeError(f"Unexpected keyword argument {name!r}. {nearest(name, allowed)}")
         source = data if isinstance(data, Source) else open_source(data)
-        if not given and cv is None and groups is None:
+        source, levels = with_index(source)
+        if not (given or levels) and cv is None and groups is None:
             return source, _DEFAULTS
-        named: dict[str, Any] = {"step": given.get("step")}
+        named: dict[str, Any] = {"step": given.get("step"), "index": levels}
         if any(given.get(role) is not None for role in ("time", "panel", "step")):
             require_memory(source, "time=, panel= and step=")
         for role in ("weights", "freq_weights", "time"):
@@ -163,7 +165,7 @@ class Options:
     def bind(self, text: str, source: Source, scope: Mapping[str, Any]) -> Formula:
         """A formula's text, with its names resolved against the source and the caller's scope."""
         schema = schema_of(source)
-        formula = self.estimator.bind(text, schema, scope, set(self.columns))
+        formula = self.estimator.bind(text, schema, scope, {*self.columns, *self.index})
         if self.missing == "impute":
             formula = impute(formula, Preview(schema.sample), partial(self.rows, source))
         return self.estimator.narrowed(formula)

@@ -8,10 +8,10 @@ from typing import Any
 
 from lsqformula.errors import require
 from lsqformula.fitting.importance import importance
-from lsqformula.report import plots, summaries, terms
+from lsqformula.report import plots, series, summaries, terms
 from lsqformula.report.document import Summary
+from lsqformula.results.forecast.history import is_timed
 from lsqformula.results.model import Model
-from lsqformula.results.series.forecast import is_timed
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222;
@@ -62,7 +62,7 @@ def page(model: Model) -> str:
         images.append(_image(partial(plots.stability, model), "Coefficients across folds"))
     if model.problem is not None and not model.problem.rows.lazy:
         if is_timed(model):
-            images.append(_image(partial(plots.series, model, 0, None, None), "The series"))
+            images.append(_image(partial(series.plot, model, 0, None, None), "The series"))
         images.append(_image(partial(plots.panel, model), "Diagnostics", 2, 2, (9, 7)))
     return (
         '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
