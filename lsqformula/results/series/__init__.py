@@ -1,1 +1,0 @@
-"""What a fitted time series model can say beyond its rows."""
