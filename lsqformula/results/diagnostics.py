@@ -20,6 +20,8 @@ from lsqformula.solving.problem import Problem
 
 # A column takes part in a relation if its weight there is above this share of the whole.
 _TIED = 1e-8
+# Squared residuals that vary by less than this share within levels differ by rounding alone.
+_ALIKE = 1e-10
 
 
 def influence(model: Model) -> Any:
@@ -97,10 +99,14 @@ def vif(model: Model, by: Any = "column") -> Any:
         values[kept] = np.where(tied, np.inf, (columns**2).sum(axis=0) * (inverse**2).sum(axis=0))
         return pd.Series(values, design.names, name="vif").iloc[first:]
     terms, rows = np.array(design.terms), {}
-    for term in dict.fromkeys(design.terms[first:]):
+    for term in dict.fromkeys(piece.term for piece in design.pieces if piece.width):
         own, df = np.flatnonzero((terms[kept] == term) & (kept >= first)), (terms == term).sum()
+        aliased = len(own) < df
+        if design.absorbed is not None and term == design.absorbed.term:
+            # It has no columns, but a term's factor is also that of all the others together.
+            own, df = np.flatnonzero(kept >= first), design.absorbed_levels - 1
         roots = [np.diag(np.linalg.qr(part[:, own], mode="r")) for part in (columns, inverse)]
-        factor = np.inf if len(own) < df or tied[own].any() else np.prod(roots[0] * roots[1]) ** 2
+        factor = np.inf if aliased or tied[own].any() else np.prod(roots[0] * roots[1]) ** 2
         rows[term] = factor, df, factor ** (0.5 / df)
     return pd.DataFrame.from_dict(rows, "index", columns=["gvif", "df", "adjusted"])
 
@@ -154,15 +160,25 @@ def _with_squared_residuals(estimate: Estimate, block: Block, _: Batch) -> Block
 
 
 def _breusch_pagan(model: Model, problem: Problem) -> tuple[float, float]:
-    """Koenker's form: N·R² of the squared residuals on the model's columns and a constant."""
+    """Koenker's form: N·R² of the squared residuals on the model's columns and a constant.
+
+    Effects after a bar are taken out of both, and not tested. Residuals are smaller in small
+    levels, so a test of those would reject errors of equal variance.
+    """
     estimate, design = model.estimate, model.estimate.design
     auxiliary = problem.reweighted(partial(_with_squared_residuals, estimate))
     kept, target = estimate.regression.kept, design.layout.targets[:1]
     columns = kept if design.intercept or design.absorbed_levels else np.append(0, kept)
     full = auxiliary.solve(columns, target)
     constant = auxiliary.solve(np.zeros(1), target, absorb=False)
-    statistic = estimate.sums.rows * (1 - full.ssr[0] / constant.ssr[0])
-    return statistic, scipy.special.chdtrc(full.rank - 1, statistic) if full.rank > 1 else np.nan
+    base, rows = constant, estimate.sums.rows
+    if design.effects:
+        base = auxiliary.solve(np.zeros(0), target)
+        rows -= base.rank
+        if base.ssr[0] <= _ALIKE * constant.ssr[0]:  # as when every level has two rows
+            return np.nan, np.nan
+    statistic, df = rows * (1 - full.ssr[0] / base.ssr[0]), full.rank - base.rank
+    return statistic, scipy.special.chdtrc(df, statistic) if df else np.nan
 
 
 @np.errstate(all="ignore")

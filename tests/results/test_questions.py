@@ -302,3 +302,12 @@ def test_vif_by_term():
 def test_refusals(frame, ask, words):
     with pytest.raises(lsq.LsqError, match=words):
         ask(frame.lsq.fit("y ~ g + x + log(z) + I(k >= 2)"))
+
+
+def test_vif_of_a_category_that_has_no_columns(frame, monkeypatch):
+    formula = "y ~ C(firm) + g + x"
+    expected = frame.lsq.fit(formula).vif(by="term")
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 10)
+    found = frame.lsq.fit(formula).vif(by="term")
+    assert found.index.tolist() == ["C(firm)", "g", "x"]
+    close(found, expected)
