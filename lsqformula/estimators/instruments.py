@@ -82,14 +82,16 @@ class TwoStage(Estimator):
         structural, projected, kept = self._solve(stages, x, d)
         estimate = estimate_of(problem, structural, structural.ssr[0])
         names = dict(zip(design.positions.tolist(), design.names))
-        tests = _tests(stages, kept, [names[d[j]] for j in kept], estimate)
+        instrumented = [names[d[j]] for j in kept]
+        idle = [names[column] for column in z if column in stages.full.aliased]
+        tests = _tests(stages, kept, instrumented, estimate)
         reported, columns = self.reported(design)
         return Instrumented(
             reported,
             _narrowed(estimate.regression, columns),
             estimate.sums,
             details={**estimate.details, "instruments": tests},
-            notes=self._notes(tests, [names[c] for c in z if c in stages.full.aliased]),
+            notes=self._notes(tests, instrumented, idle),
             second_stage=replace(estimate, regression=replace(estimate.regression, root=projected)),
         )
 
@@ -143,16 +145,20 @@ class TwoStage(Estimator):
         fitted = full.root.pick(slice(before, before + count)).mixed(along)
         return regression, _beside(exogenous, fitted), kept
 
-    def _notes(self, tests: dict[str, float], idle: list[str]) -> tuple[str, ...]:
-        strength = [
-            f"{v:.4g}" for name, v in tests.items() if name.split("[")[0] == "first_stage_f"
-        ]
-        note = (
-            f"Instrumented: {', '.join(self.endogenous)}, by {', '.join(self.instruments)}. "
-            f"First-stage F {', '.join(strength)}, assuming equal variances."
-        )
-        spanned = f"Other terms span the instrument(s) {listing(idle)}, which add nothing."
-        return (note, spanned) if idle else (note,)
+    def _notes(self, tests: dict[str, float], kept: list[str], idle: list[str]) -> tuple[str, ...]:
+        """For the summary. `kept` names the endogenous columns that have coefficients."""
+        notes = [f"Instrumented: {', '.join(self.endogenous)}, by {', '.join(self.instruments)}."]
+        if strengths := first_stage_fs(tests):
+            shown = ", ".join(f"{f:.4g}" for f in strengths)
+            notes[0] += f" First-stage F {shown}, assuming equal variances."
+        if exact := [name for name, f in zip(kept, strengths) if f == np.inf]:
+            notes.append(
+                f"The first stage fits {listing(exact)} exactly, so instrumenting that changes "
+                "nothing: it counts as exogenous."
+            )
+        if idle:
+            notes.append(f"Other terms span the instrument(s) {listing(idle)}, which add nothing.")
+        return tuple(notes)
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         assert isinstance(estimate, Instrumented) and estimate.second_stage is not None
@@ -161,6 +167,11 @@ class TwoStage(Estimator):
         if asked.kind == "bootstrap":
             return bootstrap.refitted(self.fit, problem, estimate, asked)
         return sandwich.robust(problem, second, asked, Covariance.classical(estimate), estimate)
+
+
+def first_stage_fs(tests: dict[str, float]) -> list[float]:
+    """Among a fit's tests, the first-stage F of each endogenous column."""
+    return [value for name, value in tests.items() if name.split("[")[0] == "first_stage_f"]
 
 
 def _factor(problem: Problem, x: list[int], z: list[int], d: list[int]) -> _Stages:
@@ -206,7 +217,8 @@ def _tests(
     tests: dict[str, Any] = {}
     for name, column in zip(names, d.T):
         own, first_df = f"[{name}]" if len(names) > 1 else "", df + len(kept) - count
-        f = (column[:count] @ column[:count] / count) / (column[count:] @ column[count:] / first_df)
+        moved, rest = (np.linalg.norm(part) for part in np.split(column, [count]))
+        f = (moved / rest) ** 2 * first_df / count if rest > _NOTHING * moved else np.inf
         tests[f"first_stage_f{own}"] = f
         tests[f"first_stage_f_pvalue{own}"] = scipy.special.fdtrc(count, first_df, f)
 

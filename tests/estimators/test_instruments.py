@@ -89,3 +89,10 @@ def test_clear_errors(data, formula, message):
     same = data["d"] + data.lsq.fit("x ~ z + k").resid
     with pytest.raises(lsq.LsqError, match=message):
         data.assign(same=same).lsq.fit(formula)
+
+
+def test_a_column_that_the_instruments_span_is_exogenous(data):
+    fit = data.lsq.fit("y ~ x | d + I(2 * k + x) ~ z + k")
+    close(fit.theta["d"], data.lsq.fit("y ~ x + k | d ~ z").theta["d"])
+    assert fit.diagnostics()["first_stage_f[I(2 * k + x)]"] == np.inf
+    assert "fits 'I(2 * k + x)' exactly" in str(fit.summary())
