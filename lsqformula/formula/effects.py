@@ -39,7 +39,8 @@ def shared_by(formulas: Sequence[Formula]) -> list[Named]:
         if set(map(_category, other.effects)) != set(first):
             raise OptionError(
                 f"{formulas[0].text!r} and {other.text!r} absorb different effects, so they drop "
-                "different singletons. Fit each with cv=, and use side_by_side."
+                "different singletons. Write the effects that differ as terms, with C(); or fit "
+                "each with cv=, and use side_by_side."
             )
     return first
 

@@ -100,7 +100,8 @@ class CrossedAbsorber(Absorber):
             "HC2, HC3, influence() and intervals need leverages, and so an inverse over the {} "
             "levels outside the largest effect"
         )
-        check_limit(len(solver.schur), _LEVERAGE_LEVELS, what, "Use HC1 or cluster=.")
+        remedy = "For standard errors use HC1 or cluster=; for the rest, absorb coarser effects."
+        check_limit(len(solver.schur), _LEVERAGE_LEVELS, what, remedy)
         assert block.levels is not None
         return solver.leverage(block.levels)
 

@@ -296,12 +296,6 @@ def stability(model: Model, ax: Any) -> Any:
     return label_axes(ax, "Coefficients across folds", "theta", "")
 
 
-def series(*arguments: Any) -> Any:
-    from lsqformula.report.series import series
-
-    return series(*arguments)
-
-
 def comparison(choice: Choice, ax: Any) -> Any:
     index = choice.table.index
     numeric = index.nlevels == 1 and index.dtype.kind in "iuf"

@@ -1,19 +1,20 @@
 """The journal table of several fits, and the choice of which coefficients to show."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from lsqformula.errors import OptionError, UnavailableError, nearest, one_of, whole_number
+from lsqformula.estimators.instruments import first_stage_fs
 from lsqformula.formula.design import Design
 from lsqformula.formula.hypotheses import spellings, tight
 from lsqformula.report.document import Summary, TextTable, number
 from lsqformula.report.summaries import lines_of
 from lsqformula.results import inference
-from lsqformula.results.effects import rsquared_within
+from lsqformula.results.effects import crossing, rsquared_within
 from lsqformula.results.means import names_of
 from lsqformula.results.model import Model
 
@@ -27,8 +28,7 @@ def _tested(get: Callable[[Any], Any]) -> Callable[[Model], Any]:
 
 def _first_stage_f(model: Model) -> float | None:
     """The least, if several terms are instrumented."""
-    found = model.estimate.details.get("instruments", {})
-    return min((v for k, v in found.items() if k.split("[")[0] == "first_stage_f"), default=None)
+    return min(first_stage_fs(model.estimate.details.get("instruments", {})), default=None)
 
 
 # Each statistic's label, its significant digits, and its value: None or an error if it has none.
@@ -106,16 +106,18 @@ def side_by_side(
             return number(value, significant)
         return f"{value:z.{decimals}f}"
 
-    names, effects = _rows(fits, keep, drop)
+    designs = [model.estimate.design for model in fits]
+    kept, dropped = _coefficients(designs, keep), set(matching(drop, designs, "drop"))
+    names = [name for name in kept if name not in dropped]
     columns = [_cells(model, names, shown, levels) for model in fits]
     coefficients = []
     for name, *cells in zip(names, *columns):
         values, errors = zip(*cells)
         coefficients += [[name, *values]] * any(values) + [["", *errors]] * any(errors)
-    present = [[name, *("Yes" if has else "No" for has in row)] for name, row in effects.items()]
+    present = _effect_rows(designs, set(kept), dropped)
     statistics = _statistics(fits, _USUAL if stats is None else names_of(stats, "stats="), shown)
     blocks = [block for block in (coefficients, present, statistics) if block]
-    rows = _relabelled([row for block in blocks for row in block], labels, fits)
+    rows = _relabelled([row for block in blocks for row in block], labels, designs)
     rules = np.cumsum([len(block) for block in blocks])[:-1].tolist()
     parts: list[str | TextTable] = [TextTable(["", *models], rows, True, rules)]
     if any(model.covariance for model in fits):
@@ -135,35 +137,36 @@ def _star_levels(stars: Any) -> list[float]:
     return sorted(set(levels), reverse=True)
 
 
-def _rows(fits: Sequence[Model], keep: Any, drop: Any) -> tuple[list[str], dict[str, list[bool]]]:
-    """The coefficients to list; and the unlisted effects, with whether each fit has them."""
-    designs = [model.estimate.design for model in fits]
-    lines = [list(lines_of(design)) for design in designs]
-    names = list(dict.fromkeys(name for own in lines for name, at in own if at is not None))
-    names = names if keep is None else matching(keep, designs, "keep")
-    dropped, listed, effects = set(matching(drop, designs, "drop")), set(names), []
-    for design, own in zip(designs, lines):
-        short = {at for _, at in own}
-        effects += [
-            term
-            for term, positions in inference.positions_by_term(design).items()
-            if positions and positions[0] not in short
-            if listed.isdisjoint(own_names := [design.all_names[i] for i in positions])
-            if not dropped.issuperset(own_names)
-        ]
-        effects += [coding.name for coding in design.effects]
-    held = [
-        {
-            *(p.term for p in d.pieces if any(c.levels is not None for c in p.codings)),
-            *(c.name for c in d.effects),
-        }
-        for d in designs
+def _coefficients(designs: Sequence[Design], keep: Any) -> list[str]:
+    """Those asked for, or else those that each fit's summary lists."""
+    if keep is not None:
+        return matching(keep, designs, "keep")
+    lines = (line for design in designs for line in lines_of(design))
+    return list(dict.fromkeys(name for name, at in lines if at is not None))
+
+
+def _effect_rows(designs: Sequence[Design], kept: set[str], dropped: set[str]) -> list[list[str]]:
+    """Yes or No for each absorbed effect, and for each category that is too large to list."""
+    held, labels = [], dict[Hashable, str]()
+    for design in designs:
+        terms = {piece.term: _identity(design, piece.term) for piece in design.pieces}
+        effects: dict[Hashable, str] = {crossing(c): c.name for c in design.effects}
+        held.append({*terms.values(), *effects})
+        listed = {at for _, at in lines_of(design)}
+        for term, positions in inference.positions_by_term(design).items():
+            own = {design.all_names[i] for i in positions}
+            if own - dropped and positions[0] not in listed and own.isdisjoint(kept):
+                labels.setdefault(terms[term], term)
+        labels |= effects
+    return [
+        [name, *("Yes" if key in own else "No" for own in held)] for key, name in labels.items()
     ]
-    # `| year` and `C(year)` are the same effects.
-    rows = {name: [not {name, f"C({name})"}.isdisjoint(own) for own in held] for name in effects}
-    for name in effects:
-        rows.pop(f"C({name})", None)
-    return [name for name in names if name not in dropped], rows
+
+
+def _identity(design: Design, term: str) -> Hashable:
+    """What makes two terms the same effects, as `factor(year)` and `| year` are."""
+    codings = [c for piece in design.pieces if piece.term == term for c in piece.codings]
+    return term if any(coding.levels is None for coding in codings) else crossing(*codings)
 
 
 def _cells(
@@ -201,13 +204,12 @@ def _statistics(fits: Sequence[Model], names: list[str], shown: Any) -> list[lis
     return rows
 
 
-def _relabelled(rows: list[list[str]], labels: Any, fits: Sequence[Model]) -> list[list[str]]:
+def _relabelled(rows: list[list[str]], labels: Any, designs: Sequence[Design]) -> list[list[str]]:
     """The rows under the caller's labels for coefficients, effects, statistics and responses."""
     if labels is None:
         return rows
     if not isinstance(labels, Mapping):
         raise OptionError("labels= takes a dict from names to the labels to show.")
-    designs = [model.estimate.design for model in fits]
     known = [row[0] for row in rows] + [design.responses[0].name for design in designs]
     known += [*_STATISTICS, *(name for design in designs for name in design.all_names)]
     spelt = {spelling: name for name in known for spelling in spellings(name)}

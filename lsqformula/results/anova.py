@@ -15,8 +15,10 @@ import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import OptionError, UnavailableError, listing, warn
 from lsqformula.formula.design import Coding, Piece
+from lsqformula.formula.expression import Node
 from lsqformula.linalg.precise import Array
 from lsqformula.results import inference, prediction
+from lsqformula.results.effects import crossing
 from lsqformula.results.model import Model
 
 _TYPES = {1: 1, 2: 2, 3: 3, "I": 1, "II": 2, "III": 3}
@@ -200,7 +202,7 @@ def between(models: Sequence[Model]) -> pd.DataFrame:
         _check_nested(small, large)
     largest, dfs = models[-1], np.array([model.df_resid() for model in models], float)
     covariance = largest.require_covariance("anova")
-    table = pd.DataFrame({"df_resid": dfs, "df_diff": -np.diff(dfs, prepend=dfs[0])})
+    table = pd.DataFrame({"df_resid": dfs, "df_diff": np.diff(-dfs, prepend=-dfs[0])})
     if all(map(_is_classical, models)):
         table.insert(1, "ssr", [model.estimate.sums.ssr for model in models])
         table["ss_diff"] = (-table["ssr"].diff()).clip(lower=0)
@@ -238,16 +240,19 @@ def _extra_terms(small: Model, large: Model) -> Row:
     return _tested(large, extra, np.eye(len(extra)))
 
 
-def _effects(model: Model) -> set[str]:
-    return {coding.name for coding in model.estimate.design.effects}
+def _effects(model: Model) -> set[frozenset[Node]]:
+    return set(map(crossing, model.estimate.design.effects))
 
 
 def _check_nested(small: Model, large: Model) -> None:
     a, b = small.estimate.sums, large.estimate.sums
     if a.rows != b.rows:
+        which = "incomplete rows"
+        if small.estimate.design.singletons != large.estimate.design.singletons:
+            which = "the singletons, whose resid is NaN, and any incomplete rows"
         raise OptionError(
             f"anova needs fits on the same rows; these have {a.rows:,} and {b.rows:,} rows. Drop "
-            "incomplete rows before fitting both."
+            f"{which} before fitting both."
         )
     if not np.allclose([a.weight, a.response], [b.weight, b.response], rtol=1e-10, atol=0):
         raise OptionError(

@@ -5,7 +5,7 @@ import pandas as pd
 
 from lsqformula.errors import UnavailableError
 from lsqformula.formula.design import Coding, Design
-from lsqformula.formula.expression import describe
+from lsqformula.formula.expression import Node, describe
 from lsqformula.formula.terms.combinations import crossed
 from lsqformula.results.model import Model
 
@@ -43,6 +43,11 @@ def rsquared_within(model: Model) -> float:
     _require_effects(model, "rsquared_within")
     sums, within = model.estimate.sums, model.within_squares
     return 1 - sums.ssr / within if within > _SPANNED * sums.response else np.nan
+
+
+def crossing(*codings: Coding) -> frozenset[Node]:
+    """The categories that an effect or term crosses: the same for a^b, b^a and C(a):C(b)."""
+    return frozenset(node for coding in codings for node in crossed(coding.node))
 
 
 def absorbed(design: Design) -> str:

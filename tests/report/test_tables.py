@@ -123,3 +123,10 @@ def test_coefficients_of_periods_are_drawn_along_time(frame):
     close(ax.lines[-1].get_xydata(), [[2, 0]])
     names = [label.get_text() for label in fit.plot.coefficients(keep=["g", "x"]).get_yticklabels()]
     assert names == ["g[T.b]", "g[T.c]", "x"]
+
+
+def test_the_same_effects_share_a_row_however_they_are_written(frame):
+    formulas = ["y ~ x | g^k + firm", "y ~ x + factor(firm) | k^g", "y ~ x + firm"]
+    table = lsq.side_by_side([frame.lsq.fit(formula) for formula in formulas], keep="x")
+    rows = [line.split() for line in str(table).splitlines() if "Yes" in line]
+    assert rows == [["k^g", "Yes", "Yes", "No"], ["firm", "Yes", "Yes", "No"]]

@@ -179,3 +179,29 @@ def test_it_converges_or_raises(workers, monkeypatch):
 def test_clear_errors(frame, call, message):
     with pytest.raises(lsq.LsqError, match=message):
         call(frame)
+
+
+def test_combinations_are_sorted_whatever_the_order_of_rows(frame):
+    data = frame.assign(g=pd.Categorical(frame["g"], ["c", "a", "b"]))
+    fits = (rows.lsq.fit("y ~ x | firm + g^k") for rows in (data, data[::-1]))
+    first, second = (fit.effects["g^k"] for fit in fits)
+    assert first.index.tolist() == [(g, k) for g in "cab" for k in range(4)]
+    close(first, second)
+
+
+def test_breusch_pagan_tests_the_terms_within_the_effects(frame):
+    fit = frame.lsq.fit("y ~ x + z | firm + many")
+    squares = frame.assign(r=fit.resid**2)
+    base, full = (squares.lsq.fit(f"r ~ C(firm) + C(many){more}") for more in ("", " + x + z"))
+    statistic = base.df_resid * (1 - full.ssr / base.ssr)
+    close(fit.diagnostics()["breusch_pagan"], statistic)
+    close(np.log(fit.diagnostics()["breusch_pagan_pvalue"]), -statistic / 2)  # χ² on two terms
+    pairs = frame.assign(pair=np.arange(400) // 2).lsq.fit("y ~ x | pair")
+    assert np.isnan(pairs.diagnostics()["breusch_pagan_pvalue"])
+
+
+def test_anova_knows_effects_however_they_are_written(frame):
+    small, large = (frame.lsq.fit(f, cov_type="HC1") for f in ("y ~ x | g^k", "y ~ x + z | k^g"))
+    close(large.anova(small)["F"].iloc[-1], large.test("z").fvalue)
+    with pytest.raises(lsq.OptionError, match="Drop the singletons"):
+        frame.lsq.fit("y ~ x | firm^k").anova(frame.lsq.fit("y ~ x"))
