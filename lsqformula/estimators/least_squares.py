@@ -9,12 +9,13 @@ import numpy as np
 
 from lsqformula.formula.bind import Formula, Schema, plan
 from lsqformula.formula.design import Design, Storage
-from lsqformula.linalg.precise import EPS, Array
+from lsqformula.linalg.precise import EPS
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving import bootstrap, sandwich
 from lsqformula.solving.covariance import COV_TYPES, Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums
 from lsqformula.solving.problem import Problem
+from lsqformula.solving.rowwise import Loss
 
 # A column counts in an aliased one's relation if it gives this share of the largest part.
 _INVOLVED = 1e-10
@@ -69,8 +70,8 @@ class Estimator(ABC):
         return False
 
     @property
-    def loss(self) -> Callable[[Array], Array] | None:
-        """The loss of each residual, if folds should report it and searches choose by it."""
+    def loss(self) -> Loss | None:
+        """Its loss, if that is not the squares. Folds report it, and searches choose by it."""
         return None
 
     @property

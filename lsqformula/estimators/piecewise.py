@@ -1,5 +1,6 @@
 """The largest residual and support vectors, and what they share with quantiles."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,12 +8,14 @@ import numpy as np
 from lsqformula import limits
 from lsqformula.errors import OptionError, check_limit
 from lsqformula.estimators.least_squares import Estimator, estimate_of
-from lsqformula.linalg.block import Combination
+from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.interior import Quadratic
 from lsqformula.linalg.piecewise import Coordinates, Kink, least_kinked, least_maximum, rows_held
+from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
+from lsqformula.solving.rowwise import Loss, Score
 
 
 def coordinates_of(problem: Problem, regression: Regression) -> Coordinates:
@@ -35,6 +38,10 @@ class Minimax(Estimator):
     method = "loss=max"
     span_only = True
 
+    @property
+    def loss(self) -> Loss:
+        return Loss("max", lambda _, r, w: float(w.sum() * np.abs(r).max(initial=0)), _worse)
+
     def check(self, weighted: bool) -> None:
         if weighted:
             raise OptionError("loss='max' does not combine with weights=. Drop one of them.")
@@ -44,6 +51,13 @@ class Minimax(Estimator):
         space = coordinates_of(problem, regression)._replace(residual=regression.residual)
         residual = space.moved(least_maximum(problem, space))
         return estimate_of(problem, regression.with_residual(residual))
+
+
+def _worse(first: Score, second: Score) -> Score:
+    """The score of two sets of rows, whose mean loss is the larger of theirs."""
+    both = first.merge(second)
+    largest = max(part.loss / (part.sums.weight or 1.0) for part in (first, second))
+    return both._replace(loss=both.sums.weight * largest)
 
 
 @dataclass(frozen=True)
@@ -60,13 +74,41 @@ class SupportVectors(Estimator):
     def method(self) -> str:
         return f"loss={self}"
 
+    @property
+    def loss(self) -> Loss:
+        """Without the penalty, so that a search can choose C by it."""
+        margin = self.epsilon
+        return Loss(f"svr({margin})", lambda _, r, w: float(w @ (np.abs(r) - margin).clip(0)))
+
     def fit(self, problem: Problem) -> Estimate:
         weights = problem.ridge(1 / self.C)
         # The penalty determines every coefficient, so the coordinates are those of a ridge fit.
         regression = problem.solve(penalty=weights).target(0)
+        if (flat := _flat_within(problem, self.epsilon)) is not None:
+            return estimate_of(problem, regression.with_residual(flat))
         space = coordinates_of(problem, regression)
         axes = space.axes.matrix
         penalty = Quadratic(axes.T * weights @ axes, np.zeros(axes.shape[1]))
         kinks = Kink(self.epsilon, 0.0, 1.0), Kink(-self.epsilon, -1.0, 0.0)
         residual = space.moved(least_kinked(problem, space, kinks, penalty))
         return estimate_of(problem, regression.with_residual(residual))
+
+
+def _flat_within(problem: Problem, margin: float) -> Combination | None:
+    """The residual of the constant midway between the extreme responses, if both are in the margin.
+
+    A whole range of constants then has no loss at all, and the search could end at any of them.
+    """
+    y, cross = problem.design.layout.targets[0], problem.gram.cross[0]
+    variance = cross[y, y] / cross[0, 0] - (cross[0, y] / cross[0, 0]) ** 2
+    if not problem.design.intercept or variance > margin**2:
+        return None
+
+    def extremes(blocks: Iterator[Block]) -> Array:
+        each = [np.max([-b.dense[y], b.dense[y]], axis=1, initial=-np.inf) for b in blocks]
+        return np.asarray(np.max(each, axis=0))
+
+    below, above = problem.reduce(extremes, lambda a, b: np.maximum(a, b))
+    residual = np.zeros((problem.design.layout.size, 1))
+    residual[0], residual[y] = (below - above) / 2, 1.0
+    return Combination(residual) if below + above <= 2 * margin else None

@@ -18,6 +18,7 @@ from lsqformula.solving import bootstrap
 from lsqformula.solving.covariance import Covariance, Meat, StandardErrors
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
+from lsqformula.solving.rowwise import Loss
 
 # Two fits whose distance at a row is below this share of the residuals' size meet there.
 _MEETING = 1e-8
@@ -38,8 +39,9 @@ class Quantile(Estimator):
     def method(self) -> str:
         return f"loss={self}"
 
-    def loss(self, residuals: Array) -> Array:
-        return residuals * (self.q - (residuals < 0))
+    @property
+    def loss(self) -> Loss:
+        return Loss(str(self), lambda _, r, w: float(w @ (r * (self.q - (r < 0)))))
 
     def fit(self, problem: Problem) -> Estimate:
         regression = problem.solve().target(0)
@@ -83,8 +85,9 @@ class Absolute(Quantile):
     def __str__(self) -> str:
         return "absolute"
 
-    def loss(self, residuals: Array) -> Array:
-        return np.abs(residuals)
+    @property
+    def loss(self) -> Loss:
+        return Loss(str(self), lambda _, r, w: float(w @ np.abs(r)))
 
 
 def _kinks(q: float) -> list[Kink]:

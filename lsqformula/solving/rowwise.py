@@ -129,20 +129,26 @@ class Score(NamedTuple):
     tested: int  # all the rows
     unseen: int = 0  # those predicted by a mean level, or with an aliased θ as zero
     absolute: float = np.nan  # Σw|r|
-    loss: float = np.nan  # Σw·loss(r), for an estimator with a loss of its own
+    loss: float = np.nan  # Σw times the mean loss, for an estimator with a loss of its own
 
     def merge(self, other: "Score") -> "Score":
         return Score._make((self.sums.merge(other.sums), *map(add, self[1:], other[1:])))
 
 
+class Loss(NamedTuple):
+    """What an estimator minimises in place of the squares."""
+
+    name: str  # a search chooses by the loss if its candidates agree on this
+    total: Callable[[Estimate, Array, Array], float]  # from some residuals and their weights
+    merge: Callable[[Score, Score], Score] = Score.merge
+
+
 def score(
-    estimate: Estimate,
-    rows: Rows,
-    fallback: Estimate | None = None,
-    loss: Callable[[Array], Array] | None = None,
+    estimate: Estimate, rows: Rows, fallback: Estimate | None = None, loss: Loss | None = None
 ) -> Score:
     """The errors on some rows, from a pass. `fallback` predicts those that the estimate cannot."""
     selection, response = rows.selection, estimate.design.responses[0].node
+    merge = Score.merge if loss is None else loss.merge
 
     def of(filler: Filler, batch: Batch) -> Score:
         errors, unseen = on_batch(estimate, filler, residuals(estimate), batch)[0], 0
@@ -155,15 +161,15 @@ def score(
         scored = batch.where(finite := np.isfinite(errors))
         w, errors = selection.weights_of(scored), errors[finite]
         sums = w.sum(), w @ errors**2, w @ scored.evaluate(response) ** 2
-        own = np.nan if loss is None else float(w @ loss(errors))
+        own = np.nan if loss is None else loss.total(estimate, errors, w)
         return Score(
             Sums(scored.size, *map(float, sums)), batch.size, unseen, w @ np.abs(errors), own
         )
 
     def task(batches: Iterator[Batch]) -> Score:
-        return reduce(Score.merge, map(partial(of, Filler(estimate.design)), batches))
+        return reduce(merge, map(partial(of, Filler(estimate.design)), batches))
 
-    return rows.reduce(task, Score.merge, block_rows(estimate.design.layout.held, rows.size_hint))
+    return rows.reduce(task, merge, block_rows(estimate.design.layout.held, rows.size_hint))
 
 
 def predicted(

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from references import close, matrices
-from scipy import optimize
+from scipy import optimize, special, stats
 
 import lsqformula as lsq
 from lsqformula.linalg import piecewise
@@ -106,6 +106,11 @@ def test_support_vectors_meet_the_optimality_conditions(small_model, kind, epsil
     assert optimize.linprog(0 * r, A_eq=X.T, b_eq=slopes, bounds=bounds).success
 
 
+def test_a_margin_that_holds_every_row_is_centred_on_them(frame):
+    y = frame["y"] = 50 + frame["y"] / 1e4
+    close(frame.lsq.fit("y ~ x", loss=lsq.svr(epsilon=1)).theta, [(y.min() + y.max()) / 2, 0])
+
+
 @pytest.mark.parametrize("loss", [lsq.quantile(0.8), "max", lsq.svr()], ids=str)
 def test_memory_does_not_grow_with_a_stream(loss, monkeypatch):
     monkeypatch.setenv("LSQFORMULA_THREADS", "1")
@@ -132,6 +137,44 @@ def test_folds_report_the_loss_and_searches_choose_by_it(frame):
     choice = frame.lsq.compare(["y ~ 1", "y ~ z"], **options)
     assert choice.best.formula == "y ~ z"
     assert choice.table["test_rms"].argmin() == 0
+
+
+def huber_loss(r, training):
+    bend = 1.345 * training.abs().median() / stats.norm.ppf(0.75)
+    return (special.huber(bend, r) / bend).mean() + 0.1963 * bend
+
+
+@pytest.mark.parametrize(
+    ("loss", "mean"),
+    [
+        ("max", lambda r, _: r.abs().max()),
+        (lsq.svr(epsilon=0.5), lambda r, _: (r.abs() - 0.5).clip(0).mean()),
+        ("huber", huber_loss),
+    ],
+    ids=["max", "svr", "huber"],
+)
+def test_every_loss_scores_its_folds(frame, loss, mean):
+    parts = lambda: iter([frame[:150], frame[150:]])  # noqa: E731
+    table = lsq.fit("y ~ x + z", parts, loss=loss, cv="k").cv.table
+    for label, test in frame.groupby("k"):
+        alone = frame.drop(test.index).lsq.fit("y ~ x + z", loss=loss)
+        close(table.loc[label, "test_loss"], mean(test["y"] - alone.predict(test), alone.resid))
+    choice = frame.lsq.compare(["y ~ x + z", "y ~ 1"], loss=loss, cv="k")
+    close(choice.table["test_loss"].iloc[0], np.average(table["test_loss"], 0, table["n_test"]))
+
+
+def test_different_losses_are_compared_by_rms(frame):
+    # A wider margin would always have the lesser loss.
+    grid = {"loss": [lsq.svr(epsilon=0.1), lsq.svr(epsilon=100)]}
+    choice = frame.lsq.tune("y ~ x + z", grid, cv=2)
+    assert "test_loss" not in choice.table
+    assert choice.best.theta["x"] != pytest.approx(0, abs=0.1)
+
+
+def test_huber_takes_few_passes():
+    (data, formula), passes = awkward("tails"), []
+    lsq.fit(formula, lambda: passes.append(1) or iter([data]), loss="huber")
+    assert len(passes) < 18
 
 
 @pytest.mark.parametrize("loss", [lsq.quantile(0.25), "absolute", "huber"], ids=str)

@@ -107,9 +107,14 @@ class Backtest:
         made = ~np.isnan(errors)
         return np.where(made, errors, 0.0), made * self.rows.selection.weights_of(self.batch)
 
-    def score(self, loss: Callable[[Array], Array] | None = None) -> rowwise.Score:
+    def score(self, loss: rowwise.Loss | None = None) -> rowwise.Score:
         """The errors over all horizons, of which each has an equal share of a row's weight."""
-        errors, weights = self._errors
+        (errors, weights), own = self._errors, np.nan
+        if loss is not None:
+            totals = (
+                loss.total(self.estimate, e[w > 0], w[w > 0]) for e, w in zip(errors, weights)
+            )
+            own = sum(totals) / len(weights)
         weights, actual = weights / len(weights), self.batch.evaluate(self._target)
         sums = (float((weights * part).sum()) for part in (1, errors**2, actual**2))
         unseen = 0
@@ -120,9 +125,7 @@ class Backtest:
             self.batch.size,
             unseen,
             float((weights * np.abs(errors)).sum()),
-            np.nan
-            if loss is None
-            else float((weights * loss(errors.ravel()).reshape(errors.shape)).sum()),
+            own,
         )
 
     @np.errstate(all="ignore")
