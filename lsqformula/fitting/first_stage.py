@@ -59,8 +59,7 @@ def tests(model: Model, stages: dict[str, Model]) -> pd.Series:
         own = f"[{name}]" if len(stages) > 1 else ""
         terms, instruments = stage.estimate.design.terms, model.recipe[1].estimator.instruments
         chosen = np.flatnonzero(np.isin(terms, instruments) & ~stage.estimate.aliased)
-        spread = inference.coordinates(stage, chosen.tolist(), np.eye(len(chosen)))
-        fvalue, count = inference.wald(*spread, stage.theta[chosen])
+        count, fvalue = inference.tested(stage, chosen.tolist(), np.eye(len(chosen)))
         pvalue = scipy.special.fdtrc(count, stage.require_covariance("A test").df, fvalue)
         found |= {f"first_stage_wald{own}": fvalue, f"first_stage_wald_pvalue{own}": pvalue}
     return pd.Series(found, name="diagnostics", dtype=float)

@@ -79,7 +79,7 @@ class CrossedAbsorber(Absorber):
     @cached_property
     def null(self) -> Array:
         """Effects whose sum on a row is zero only if the fit determines that row."""
-        return self._solver("This").null() if self.kept_null is None else self.kept_null
+        return self._solver("A prediction").null() if self.kept_null is None else self.kept_null
 
     def _solver(self, what: str) -> Crossed:
         if self.solver is None:

@@ -54,11 +54,12 @@ class Effect(NamedTuple):
 
 def effect(model: Model, name: Any, by: Any, at: Any) -> Effect:
     design, batch = model.estimate.design, _rows(model)
-    (name, *_), by = means.names_of([name], "effect"), means.names_of(by, "by=")
+    name, by = means.names_of([name], "effect")[0], means.names_of(by, "by=")
     numeric = [c.node for c in design.codings if c.levels is None] + [design.offset or Const(0)]
     as_level = any(c.node == Column(name) for c in design.categories)
-    is_curve = name in column_names(*numeric) and not as_level
-    if is_curve := is_curve and design.kinds[name] not in dtypes.LABELS:
+    is_number = name in column_names(*numeric) and design.kinds[name] not in dtypes.LABELS
+    is_curve = is_number and not as_level
+    if is_curve:
         x = batch.evaluate(Column(name))
         points = np.unique(x[~np.isnan(x)])
         if len(points) <= 2 and design.kinds[name] == "number" and name not in (at or {}):
@@ -112,6 +113,7 @@ def _held(grid: Grid, design: Design) -> str:
 
 
 def one_series(clock: Clock, key: Any) -> tuple[slice, Any]:
+    """The rows and the key of one series of a panel, by default the first."""
     labels = clock.calendar.labels.tolist()
     if key is not None and key not in labels:
         raise OptionError(f"No series {key!r}. {nearest(str(key), map(str, labels))}")

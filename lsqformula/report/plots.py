@@ -113,13 +113,12 @@ def _influence(model: Model, ax: Any) -> None:
     """The three rows of greatest Cook's distance are named."""
     label_axes(ax, "Influence", "leverage", "studentised residual")
     if model.covariance is None or model.method:
-        note = f"No valid formula under\n{model.method}"
-        ax.text(0.5, 0.5, note, ha="center", transform=ax.transAxes)
+        _blank(ax, f"No valid formula under\n{model.method}")
         return
     try:
         influence = diagnostics.influence(model)
     except LimitError:
-        ax.text(0.5, 0.5, "Too many absorbed levels", ha="center", transform=ax.transAxes)
+        _blank(ax, "Too many absorbed levels")
         return
     leverage, _, student, cooks = influence.to_numpy().T
     _scatter(ax, leverage, student)
@@ -127,6 +126,7 @@ def _influence(model: Model, ax: Any) -> None:
     worst = np.argsort(np.nan_to_num(cooks))[-3:]
     named = sorted(worst[np.isfinite(student[worst])], key=lambda row: student[row])
     ax.margins(0.08)
+    ax.locator_params("x", nbins=5)  # leverages have many digits
     (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
     # Labels go on the side with more room, each at least a line above the one before.
     inches = ax.get_position().height * ax.figure.get_figheight()
@@ -139,6 +139,12 @@ def _influence(model: Model, ax: Any) -> None:
         arrow = {"arrowstyle": "-", "lw": 0.5, "color": "grey", "shrinkA": 0}
         point = leverage[row], student[row]
         ax.annotate(short_text(influence.index[row]), point, place, arrowprops=arrow, **style)
+
+
+def _blank(ax: Any, reason: str) -> Any:
+    ax.text(0.5, 0.5, reason, ha="center", transform=ax.transAxes)
+    ax.set_axis_off()
+    return ax
 
 
 def _name_ticks(axis: Any, labels: Any, **style: Any) -> None:
@@ -174,7 +180,7 @@ def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
         _scatter(ax, x[found.line == k], found.y[found.line == k], dots, len(x))
         if found.discrete:
             places, half = np.arange(len(values)) + beside[k], upper - values
-            style = {"fmt": "o", "color": colour, "capsize": 4, "mec": "white", "ms": 8}
+            style = {"fmt": "o", "color": colour, "ecolor": "black", "capsize": 4, "mec": "black"}
             handles.append(ax.errorbar(places, values, half, **style))
         else:
             ax.fill_between(axis_values(found.axis), lower, upper, color=colour, alpha=0.25, lw=0)
@@ -195,27 +201,26 @@ def effect(model: Model, name: Any, by: Any, at: Any, ax: Any) -> Any:
     return ax
 
 
-def _shown(model: Model) -> list[tuple[str, int]]:
+def _shown(model: Model) -> list[str]:
     """The coefficients to draw. The intercept would dwarf the others."""
     design = model.estimate.design
-    lines = [(name, at) for name, at in lines_of(design, model.kept) if at is not None]
-    lines = lines or [(name, at) for at, name in enumerate(design.all_names)]
-    return lines[int(design.intercept and len(lines) > 1) :][:_MOST_LINES]
+    names = [name for name, at in lines_of(design, model.kept) if at is not None]
+    names = names or list(design.all_names)
+    return names[int(design.intercept and len(names) > 1) :][:_MOST_LINES]
 
 
-def _name_rows(ax: Any, names: list[str]) -> None:
-    ax.axvline(0, color="grey", lw=0.8)
+def _name_rows(ax: Any, names: list[Any]) -> None:
+    """Ticks down the side, with the first at the top."""
     _name_ticks(ax.yaxis, names, **({"fontsize": "x-small"} if len(names) > 24 else {}))
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
 def coefficients(model: Model, ax: Any, keep: Any = None) -> Any:
     design = model.estimate.design
-    if keep is None:
-        names, at = map(list, zip(*_shown(model)))
-    else:
-        names = matching(keep, [design], "keep")
-        at = pd.Index(design.all_names).get_indexer(names).tolist()
+    names = _shown(model) if keep is None else matching(keep, [design], "keep")
+    if not names:
+        return _blank(ax, "No coefficients")
+    at = pd.Index(design.all_names).get_indexer(names)
     title, half = "Coefficients", np.full(len(at), np.nan)
     if model.covariance is not None:
         title += " with 95% intervals"
@@ -230,6 +235,7 @@ def coefficients(model: Model, ax: Any, keep: Any = None) -> Any:
         tidy_dates(ax, axis_values(x))
         return label_axes(ax, title, describe(coding.node), "theta")
     ax.errorbar(model.theta[at], range(len(at)), xerr=half, fmt="o", color=DATA, capsize=3)
+    ax.axvline(0, color="grey", lw=0.8)
     _name_rows(ax, names)
     return label_axes(ax, title, "theta", "")
 
@@ -285,14 +291,17 @@ def path(model: Model, ax: Any) -> Any:
 
 
 def stability(model: Model, ax: Any) -> Any:
-    theta, listed = _validation(model).theta, model.estimate.design.names
-    names, at = map(list, zip(*_shown(model)))
+    theta, listed, names = _validation(model).theta, model.estimate.design.names, _shown(model)
+    if not names:
+        return _blank(ax, "No coefficients")
+    at = pd.Index(model.estimate.design.all_names).get_indexer(names)
     values = theta[:: -(-len(theta) // 500), [listed.index(name) for name in names]]
     lines = np.arange(len(names))
     ax.scatter(values.ravel(), np.tile(lines, len(values)), color=DATA, alpha=0.6, label="a fold")
     ax.scatter(model.theta[at], lines, color=MODEL, marker="|", s=250, label="all rows")
+    ax.axvline(0, color="grey", lw=0.8)
     _name_rows(ax, names)
-    ax.legend()
+    ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))  # clear of every row
     return label_axes(ax, "Coefficients across folds", "theta", "")
 
 
@@ -332,8 +341,7 @@ def _by_candidate(choice: Choice, ax: Any) -> None:
     labels = table["change"].replace("", "start") if "change" in table else table.index
     if table.index.nlevels > 1:  # a grid of several settings
         labels = [", ".join(map("{}={}".format, table.index.names, row)) for row in table.index]
-    _name_ticks(ax.yaxis, list(labels), **({"fontsize": "x-small"} if len(table) > 24 else {}))
-    ax.set_ylim(len(table) - 0.5, -0.5)
+    _name_rows(ax, list(labels))
     label_axes(ax, "Error by candidate", "RMS", "")
 
 

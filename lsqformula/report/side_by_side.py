@@ -49,7 +49,7 @@ _STATISTICS: dict[str, tuple[str, int, Callable[[Model], Any]]] = {
     "llf": ("Log-likelihood", 6, lambda m: m.likelihood("llf")[0]),
     "aic": ("AIC", 6, lambda m: m.likelihood("aic")[1]),
     "bic": ("BIC", 6, lambda m: m.likelihood("bic")[2]),
-    "method": ("Method", 0, lambda m: m.method),
+    "method": ("Method", 0, lambda m: m.method or "least squares"),
     "cov_type": ("Standard errors", 0, lambda m: m.covariance.kind if m.covariance else "none"),
 }
 _USUAL = [
@@ -115,7 +115,8 @@ def side_by_side(
         values, errors = zip(*cells)
         coefficients += [[name, *values]] * any(values) + [["", *errors]] * any(errors)
     present = _effect_rows(designs, set(kept), dropped)
-    statistics = _statistics(fits, _USUAL if stats is None else names_of(stats, "stats="), shown)
+    usual = [name for name in _USUAL if name != "method" or any(model.method for model in fits)]
+    statistics = _statistics(fits, usual if stats is None else names_of(stats, "stats="), shown)
     blocks = [block for block in (coefficients, present, statistics) if block]
     rows = _relabelled([row for block in blocks for row in block], labels, designs)
     rules = np.cumsum([len(block) for block in blocks])[:-1].tolist()

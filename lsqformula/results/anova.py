@@ -108,16 +108,7 @@ def _wald(model: Model, term: str, others: list[str], robustly: bool) -> Row:
             return len(own), np.nan
         weights[: len(own), rest] = -np.linalg.solve(spread[rest, rest], spread[rest, : len(own)]).T
         weights *= scale
-    return _tested(model, involved, weights[: len(own)])
-
-
-def _tested(model: Model, involved: list[int], weights: Array) -> Row:
-    """The Wald test that some linear functions of coefficients are zero."""
-    if not len(weights):
-        return 0, np.nan
-    loadings, meat = inference.coordinates(model, involved, weights)
-    fvalue, count = inference.wald(loadings, meat, weights @ model.theta[involved])
-    return count, np.nan if np.isnan(model.bse[involved]).any() else fvalue
+    return inference.tested(model, involved, weights[: len(own)])
 
 
 def _type_three(model: Model) -> Iterator[Row]:
@@ -143,7 +134,7 @@ def _type_three(model: Model) -> Iterator[Row]:
             )
         if not known.all():
             weights = np.eye(int(known.sum()))
-        yield _tested(model, np.compress(known, involved).tolist(), weights)
+        yield inference.tested(model, np.compress(known, involved).tolist(), weights)
 
 
 def _is_contrast(coding: Coding) -> bool:
@@ -237,7 +228,7 @@ def _extra_terms(small: Model, large: Model) -> Row:
             f"{small.formula!r}. Write it as that formula plus further terms, or use fit.test."
         )
     inference.check_size(len(extra))
-    return _tested(large, extra, np.eye(len(extra)))
+    return inference.tested(large, extra, np.eye(len(extra)))
 
 
 def _effects(model: Model) -> set[frozenset[Node]]:

@@ -55,50 +55,34 @@ class Grid:
 
         If only differences are wanted, `compared` names the predictors that they are across.
         """
-        design, at = model.estimate.design, {} if at is None else at
+        at = {} if at is None else at
         if not isinstance(at, Mapping):
             raise OptionError("at= takes a dict from columns to values, such as {'age': [30, 60]}.")
-        require_predictors(model, what)
-        absorbed = column_names(*(coding.node for coding in design.effects))
-        for name in (*asked, *at) if compared is None else compared:
-            if name in absorbed:
-                raise UnavailableError(
-                    f"{what} cannot set {name!r}, whose effects are absorbed. Read fit.effects, or "
-                    f"write C({name}) before the bar."
-                )
+        _check_settable(model, [*asked, *at] if compared is None else compared, what)
+        design = model.estimate.design
         if design.effects:  # which stay at their mean over the rows
             design = replace(design, effects=(), storage="sparse")
-        for coding in design.codings:
-            if calls(coding.node, TEMPORAL):
-                raise UnavailableError(
-                    f"{what} cannot hold {coding.name} fixed, since it depends on time. Use "
-                    "slopes or estimate, or compute it as a column first."
-                )
         derived = _derived(design, at)
-        aliases = {c.name: c.node.name for c in design.codings if isinstance(c.node, Column)}
-        names = {node: name for name, node in derived.items()}
-        aliases |= {c.name: names[c.node] for c in design.codings if c.node in names}
-        design = design.rewritten(lambda node: Column(names[node]) if node in names else node, {})
+        design, aliases = _reading(design, derived)
         columns = column_names(*design.predictors)
-        aliases |= {name: name for name in columns}
         for name in (*asked, *at):
             if name not in aliases:
                 raise OptionError(f"The model has no predictor {name!r}. {nearest(name, columns)}")
         asked = [aliases[name] for name in asked]
         if len(set(asked)) < len(asked):
             raise OptionError(f"{what} was given the same predictor twice in {asked}. Drop one.")
-        given = {aliases[name]: _given(design, aliases[name], at[name]) for name in at}
-        plain = (c for c in design.categories if isinstance(c.node, Column))
-        values: dict[str, Any] = {column_names(c.node)[0]: c.levels for c in plain}
-        values |= _typical(model, [n for n in columns if n not in values and n not in given], what)
+        values: dict[str, Any] = {
+            c.node.name: c.levels for c in design.categories if isinstance(c.node, Column)
+        }
+        values |= {aliases[name]: _given(design, aliases[name], at[name]) for name in at}
+        typical = _typical(model, [name for name in columns if name not in values], what)
         for name in asked:
-            is_level = any(c.node == Column(name) for c in design.categories)
-            if name not in given and not is_level and len(values[name]) == 1:
+            if name in typical and len(typical[name]) == 1:
                 raise OptionError(
                     f"{name!r} is not a category. Give its values, as in at={{{name!r}: [1, 2]}}, "
                     "or use slopes."
                 )
-        return cls(design, {name: (values | given)[name] for name in columns}, asked, derived)
+        return cls(design, {name: (values | typical)[name] for name in columns}, asked, derived)
 
     @property
     def index(self) -> pd.Index:
@@ -166,6 +150,35 @@ class Grid:
         sums = MeanRows.summed(design, block, offset, np.arange(batch.size) // each, count)
         levels = sums.levels and sums.levels._replace(mixtures=sums.levels.mixtures / each)
         return MeanRows(sums.columns / each, sums.offset / each, levels)
+
+
+def _check_settable(model: Model, names: Sequence[str], what: str) -> None:
+    """Refuse to set an absorbed effect, or to hold fixed a term that depends on time."""
+    design = model.estimate.design
+    require_predictors(model, what)
+    absorbed = column_names(*(coding.node for coding in design.effects))
+    for name in names:
+        if name in absorbed:
+            raise UnavailableError(
+                f"{what} cannot set {name!r}, whose effects are absorbed. Read fit.effects, or "
+                f"write C({name}) before the bar."
+            )
+    for coding in replace(design, effects=()).codings:
+        if calls(coding.node, TEMPORAL):
+            raise UnavailableError(
+                f"{what} cannot hold {coding.name} fixed, since it depends on time. Use slopes or "
+                "estimate, or compute it as a column first."
+            )
+
+
+def _reading(design: Design, derived: Mapping[str, Node]) -> tuple[Design, dict[str, str]]:
+    """The design that reads each derived category as a column; and the column for each name
+    that a caller may use, such as `dose` or `C(dose)`."""
+    columns = {node: Column(name) for name, node in derived.items()}
+    nodes = {coding.name: columns.get(coding.node, coding.node) for coding in design.codings}
+    aliases = {name: node.name for name, node in nodes.items() if isinstance(node, Column)}
+    design = design.rewritten(lambda node: columns.get(node, node), {})
+    return design, aliases | {name: name for name in column_names(*design.predictors)}
 
 
 def _derived(design: Design, at: Collection[str]) -> dict[str, Node]:

@@ -99,7 +99,7 @@ def test(model: Model, text: Any) -> Test:
     gaps = weights @ model.theta[involved] - [statement.value for statement in statements]
     errors = _errors(model, involved, weights)
     alone = table(gaps, errors, covariance.df, [statement.text for statement in statements], 0.05)
-    fvalue, count = wald(*coordinates(model, involved, weights), gaps)
+    fvalue, count = _wald(*coordinates(model, involved, weights), gaps)
     if np.isnan(errors).any():
         fvalue = np.nan
     elif np.isnan(fvalue):
@@ -142,6 +142,14 @@ def check_size(count: int) -> None:
     check_limit(count, _MOST_TESTED, "A Wald test would involve {} coefficients", remedy)
 
 
+def tested(model: Model, involved: list[int], weights: Array) -> tuple[int, float]:
+    """The degrees of freedom and Wald F for some linear functions of coefficients being zero."""
+    if not len(weights):
+        return 0, np.nan
+    fvalue, count = _wald(*coordinates(model, involved, weights), weights @ model.theta[involved])
+    return count, np.nan if np.isnan(model.bse[involved]).any() else fvalue
+
+
 def _errors(model: Model, involved: list[int], weights: Array) -> Array:
     """The standard errors of linear functions of some coefficients."""
     loadings, meat = coordinates(model, involved, weights)
@@ -154,14 +162,14 @@ def _errors(model: Model, involved: list[int], weights: Array) -> Array:
 
 def coordinates(model: Model, involved: list[int], weights: Array) -> tuple[Array, Array]:
     """The loadings of linear functions of some coefficients, and the covariance that they weigh."""
-    loadings, meat = _coordinates(model, model.require_covariance("A test"), involved)
+    loadings, meat = _coordinates(model, involved)
     return weights @ loadings, meat
 
 
-def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> tuple[Array, Array]:
+def _coordinates(model: Model, involved: list[int]) -> tuple[Array, Array]:
     """Some coefficients' loadings, and the covariance of the coordinates that those weigh."""
-    estimate, meat = model.estimate, covariance.meat
-    listed, levels = root_loadings(estimate)
+    estimate, covariance = model.estimate, model.require_covariance("A test")
+    meat, (listed, levels) = covariance.meat, root_loadings(estimate)
     inner = meat.weighted(np.eye(listed.shape[1]))
     if levels is None or meat.levels is None:
         return listed[involved], inner
@@ -178,7 +186,7 @@ def _coordinates(model: Model, covariance: Covariance, involved: list[int]) -> t
     return loadings, np.block([[inner, across.T], [across, np.diag(meat.levels[own])]])
 
 
-def wald(loadings: Array, meat: Array, gaps: Array) -> tuple[float, int]:
+def _wald(loadings: Array, meat: Array, gaps: Array) -> tuple[float, int]:
     """F, and the number of independent statements. Whitening first keeps the digits."""
     norms = np.abs(loadings).max(axis=1)
     left, sizes, right = np.linalg.svd(loadings / norms[:, None], full_matrices=False)
@@ -218,6 +226,5 @@ def overall(model: Model) -> tuple[float, float]:
     elif covariance.unknown is not None or count != len(slopes):
         fvalue = np.nan
     else:
-        loadings, meat = _coordinates(model, covariance, slopes.tolist())
-        fvalue = wald(loadings, meat, model.theta[slopes])[0]
+        fvalue = _wald(*_coordinates(model, slopes.tolist()), model.theta[slopes])[0]
     return float(fvalue), float(scipy.special.fdtrc(count, covariance.df, fvalue))

@@ -15,7 +15,7 @@ from lsqformula.results.linear import Linear
 from lsqformula.results.model import Model
 from lsqformula.solving.covariance import t_quantile
 
-ADJUSTMENTS = ("tukey", "holm", "bonferroni", "none")
+_ADJUSTMENTS = ("tukey", "holm", "bonferroni", "none")
 _MOST_PAIRS = 100_000
 
 
@@ -35,12 +35,13 @@ def means(model: Model, of: Any, by: Any, at: Any, alpha: float) -> pd.DataFrame
 
 
 def on_grid(model: Model, grid: Grid, alpha: float) -> pd.DataFrame:
+    """The adjusted mean of each of a grid's cells."""
     return linear.table(model, Linear.of(model, grid.mean_rows()), grid.index, alpha)
 
 
 def pairs(model: Model, of: Any, by: Any, at: Any, adjust: Any, alpha: float) -> pd.DataFrame:
     """Each adjusted mean less each later one. The pairs within a level of `by` are one family."""
-    adjust = one_of("none" if adjust is None else adjust, "adjust", ADJUSTMENTS)
+    adjust = one_of("none" if adjust is None else adjust, "adjust", _ADJUSTMENTS)
     within, compared = names_of(by, "by="), names_of(of, "pairs", 1)
     grid, outer = Grid.of(model, [*within, *compared], at, "pairs", compared), len(within)
     cells = grid.index.to_frame(index=False)

@@ -130,3 +130,16 @@ def test_the_same_effects_share_a_row_however_they_are_written(frame):
     table = lsq.side_by_side([frame.lsq.fit(formula) for formula in formulas], keep="x")
     rows = [line.split() for line in str(table).splitlines() if "Yes" in line]
     assert rows == [["k^g", "Yes", "Yes", "No"], ["firm", "Yes", "Yes", "No"]]
+
+
+def test_a_fit_of_effects_alone_has_a_report(frame, tmp_path):
+    fit = frame.lsq.fit("y ~ 1 | firm", cv=3)
+    fit.report(tmp_path / "fit.html")
+    assert [text.get_text() for text in fit.plot.coefficients().texts] == ["No coefficients"]
+
+
+def test_least_squares_is_named_beside_another_method(frame):
+    plain, instrumented = map(frame.lsq.fit, ["y ~ x", "y ~ 1 | x ~ z"])
+    assert "Method" not in str(lsq.side_by_side([plain, plain]))
+    rows = [line.split() for line in str(lsq.side_by_side([plain, instrumented])).splitlines()]
+    assert ["Method", "least", "squares", "two-stage", "least", "squares"] in rows
