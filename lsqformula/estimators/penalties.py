@@ -95,7 +95,10 @@ class Penalised(Estimator):
         sizes = self._sizes(scaled, problem.design)
         with parallel.single_threaded_blas():  # the products are too small to share out
             if self.chooses:
-                details["path"], penalty = self._choose(view, scaled)
+                path = self._path(view, scaled, sizes)
+                penalty = self._pick(path)
+                unused = [name for name in Penalty._fields if not getattr(self, name)]
+                details["path"] = path.drop(columns=unused)
             else:
                 penalty = Penalty(float(self.lasso), float(self.ridge))
             if penalty.lasso:
@@ -107,24 +110,24 @@ class Penalised(Estimator):
 
     def _sizes(self, scaled: Scaled, design: Design) -> Array:
         """The penalty is on these multiples of the coefficients of the block's columns."""
-        units = _units(design)
+        if not self.standardize:
+            return _units(design)
         # A constant has no SD to divide by, so it keeps its own units.
-        return np.where(self.standardize * scaled.deviations > 0, scaled.deviations, units)
+        return np.where(scaled.deviations > 0, scaled.deviations, _units(design))
 
     # Choosing λ
 
-    def _choose(self, view: View, whole: Scaled) -> tuple[pd.DataFrame, Penalty]:
-        """Each candidate penalty with its size and test error, and the one that the rule picks."""
-        sizes, folds = self._sizes(whole, view.design), view.folds()
+    def _path(self, view: View, whole: Scaled, sizes: Array) -> pd.DataFrame:
+        """Each candidate penalty, with its size and test error."""
+        folds = view.folds()
         if not folds or (self.rule == "1se" and len(folds) < 2):
             raise DataError(
                 f"Too few folds have usable rows to choose {self.method}. Give a number."
             )
-        depth = (
-            _WIDE_DEPTH if len(sizes) > view.sums().rows + view.design.absorbed_levels else _DEPTH
-        )
-        for power in (1, 2, 3):
-            penalties = self._candidates(whole, sizes, depth**power)
+        wide = len(slopes(view.design)) > view.sums().rows
+        first = _WIDE_DEPTH if wide else _DEPTH
+        for depth in (first, first**2, first**3):
+            penalties = self._candidates(whole, sizes, depth)
             tested = (self._tested(train, test, penalties) for train, test in folds)
             weights, ssr = map(np.array, zip(*tested))
             errors = np.sqrt(ssr.sum(axis=0) / weights.sum())
@@ -132,18 +135,22 @@ class Penalised(Estimator):
             at_end = self.lasso == "cv" and (best + 1) % _PATH_LENGTH == 0
             if not (at_end and errors[best] < (1 - _STILL_FALLING) * errors[best - 1]):
                 break
-        path = pd.DataFrame(penalties).assign(
+        return pd.DataFrame(penalties).assign(
             size=[np.count_nonzero(found.theta) for found in whole.solutions(penalties, sizes)],
             test_rms=errors,
             test_rms_se=pd.DataFrame(np.sqrt(ssr / weights[:, None])).sem(),
         )
+
+    def _pick(self, path: pd.DataFrame) -> Penalty:
+        """The penalty on a path that the rule prefers."""
+        errors = path["test_rms"].to_numpy()
+        best = int(errors.argmin())
         if self.rule == "1se":
             near = path[errors <= errors[best] + path["test_rms_se"][best]]
             # Along one path the first is the most penalised. Between paths, take the smallest.
             firsts = near.groupby("ridge").head(1) if self.lasso == "cv" else near.head(1)
             best = int(firsts["size"].idxmin())
-        unused = [name for name in Penalty._fields if not getattr(self, name)]
-        return path.drop(columns=unused), penalties[best]
+        return Penalty(float(path["lasso"][best]), float(path["ridge"][best]))
 
     def _candidates(self, whole: Scaled, sizes: Array, depth: float) -> list[Penalty]:
         """From a penalty that flattens the fit to one that leaves each column nearly free."""
@@ -213,15 +220,7 @@ def _without_false_constant(problem: Problem) -> Problem:
     if design.intercept or not design.shift.any():
         return problem
     unshifted = design.about(np.zeros_like(design.shift), design.scale)
-    return Problem(
-        unshifted,
-        problem.rows,
-        None,
-        problem.splits,
-        problem.outer,
-        problem.scheme,
-        problem.rewrite,
-    )
+    return replace(problem, design=unshifted, keys=None, whole=None, chosen=None)
 
 
 @np.errstate(over="ignore")

@@ -60,17 +60,15 @@ def impute(formula: Formula, data: Preview, rows_of: Callable[[Formula], Scan]) 
 
 def indicated(formula: Formula) -> dict[Product, list[Product]]:
     """Each indicator that `impute` added, with the terms that it was added for."""
-    found = {}
+    indicators: dict[Product, Node] = {}
+    filled_in: dict[Node, list[Product]] = {}
     for term in formula.terms:
-        node = formula.factors[term.factors[0]].node if term.factors else Const(1)
-        if isinstance(node, Call) and node.function == "missing.indicator":
-            found[term] = node.args[0]
-    served: dict[Product, list[Product]] = {term: [] for term in found}
-    for term in (term for term in formula.terms if found and term not in found):
-        flags = {flag for i in term.factors for flag in _flags_filled(formula.factors[i].node)}
-        for indicator, flag in found.items():
-            served[indicator] += [term] * (flag in flags)
-    return served
+        nodes = [formula.factors[i].node for i in term.factors]
+        if nodes and isinstance(nodes[0], Call) and nodes[0].function == "missing.indicator":
+            indicators[term] = nodes[0].args[0]
+        for flag in {flag for node in nodes for flag in _flags_filled(node)}:
+            filled_in.setdefault(flag, []).append(term)
+    return {indicator: filled_in.get(flag, []) for indicator, flag in indicators.items()}
 
 
 class _Rewriter:

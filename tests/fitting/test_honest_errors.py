@@ -139,6 +139,27 @@ def test_the_nested_error_is_within_five_percent_of_that_on_new_data(signal):
     assert np.mean(flattering) < min(np.mean(reported), np.mean(fresh))
 
 
+def test_the_folds_of_a_search_share_their_passes(frame):
+    """Each fold has an unseen level to count, and a choice of its own to score."""
+    frame.loc[:9, "g"], opened = list("qrstuvwxyz"), []
+
+    def source():
+        opened.append(1)
+        return [frame[:200], frame[200:]]
+
+    def passes(folds):
+        opened.clear()
+        compared = lsq.compare(["y ~ x + g", "y ~ z"], source, cv=lsq.kfold(folds))
+        assert "10 had unseen levels" in " ".join(str(compared.summary()).split())
+        return len(opened)
+
+    assert passes(3) == passes(8)
+    best = lsq.select("y ~ x + z + w", source, cv=8).best
+    opened.clear()
+    close(best.cv.rms, lsq.select("y ~ x + z + w", frame, cv=8).best.cv.rms)
+    assert len(opened) == 1
+
+
 def test_one_standard_error_takes_the_simplest(frame):
     table = (tuned := frame.lsq.tune("y ~ x + poly(z, d)", {"d": [4, 3, 2, 1]}, rule="1se")).table
     least = table.loc[table["test_rms"].idxmin()]

@@ -16,7 +16,7 @@ from lsqformula.errors import DataError, InfeasibleError, OptionError, listing, 
 from lsqformula.fitting import validate
 from lsqformula.fitting.fit import fit_rows, pose
 from lsqformula.fitting.options import Options
-from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores
+from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores, first_least
 from lsqformula.fitting.validate import Outcome
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
@@ -29,8 +29,6 @@ from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Scheme, Split
 from lsqformula.solving.problem import HeldOut
 
-# Errors this close differ by rounding alone, and the first such candidate wins.
-_TIE = 1e-10
 # Choosing again for each row left out would take N² fits, so that choice is tested on folds.
 _FOLDS_AROUND_ONE_OUT = 10
 
@@ -57,10 +55,9 @@ class OneOut:
         return Scores(*map(np.array, zip(*map(self._score, candidates))))
 
     def _score(self, candidate: Candidate) -> tuple[float, float, Array, Array]:
+        formula, estimator = candidate
         try:
-            model = fit_rows(
-                candidate.formula, self.rows, replace(self._options, estimator=candidate[1])
-            )
+            model = fit_rows(formula, self.rows, replace(self._options, estimator=estimator))
         except InfeasibleError:
             return 0, np.nan, np.full((self.tested, 2), np.nan), np.full((self.tested, 3), np.nan)
         estimate, folds = model.estimate, model.validation
@@ -97,9 +94,9 @@ class Choice:
         formula, estimator = self.tried.candidates[which]
         options = replace(self.options, estimator=estimator)
         rows = options.rows(self.scorer.rows.source, formula)
-        return fit_rows(
-            formula, rows, options if validated or estimator.chooses else replace(options, cv=None)
-        )
+        if not (validated or estimator.chooses):
+            options = replace(options, cv=None)
+        return fit_rows(formula, rows, options)
 
     def best(self) -> Model:
         """The winner, whose validation is nested."""
@@ -114,14 +111,13 @@ class Choice:
     def _nested(self, design: Design) -> Validation:
         scorer = self.scorer
         if isinstance(scorer, OneOut):
-            scheme = self.options.folds(
-                _FOLDS_AROUND_ONE_OUT, [c[0] for c in self.tried.candidates]
-            )
+            formulas = [formula for formula, _ in self.tried.candidates]
+            scheme = self.options.folds(_FOLDS_AROUND_ONE_OUT, formulas)
             splits = scheme.splits(scorer.rows)
             outcomes = [(s, fold, self._one_out_in(s, fold)) for s in splits for fold in s.folds]
         else:
             scheme, count = self.scheme, self.tried.scores.test.shape[1]
-            outcomes = [scorer.outcome(self._again(scorer.within(k)), k) for k in range(count)]
+            outcomes = scorer.outcomes([self._again(scorer.within(k)) for k in range(count)])
         return validate.validation_of(f"{scheme}, nested", outcomes, scorer.rows, design)
 
     def _again(self, scorer: Scorer | OneOut) -> Candidate:
@@ -189,7 +185,7 @@ def choose(
     if rows.lazy:
         _check_shared_rows(scorer.rows, options, formulas, largest)
     winner = _winner(tried.scores, rule, one_out)
-    table = _table(tried, scorer)
+    table = _table(tried, scorer, scheme)
     return Choice(
         table, winner, rule, tried, strategy, scorer, options, scheme, scorer.tested, scorer.unseen
     )
@@ -200,7 +196,10 @@ def _check_shared_rows(
 ) -> None:
     """Refuse to judge a candidate on less than half of the rows that it could use."""
     total, missing, _ = rows.tally
-    if 2 * sum(missing.values()) <= total or 2 * (shared := rows.count_used()) >= total:
+    if 2 * sum(missing.values()) <= total:  # too few gaps to matter, which saves counting
+        return
+    shared = rows.count_used()
+    if 2 * shared >= total:
         return
     named = [node for node in rows.selection.inputs if node not in known_inputs(formulas)]
     if largest is not None:
@@ -226,7 +225,7 @@ def _winner(scores: Scores, rule: str, by_row: bool) -> int:
             "No candidate can predict all its test rows: a term is undefined on some of them. "
             "Change the transform, or leave those rows out."
         )
-    least = int(np.argmax(errors <= np.nanmin(errors) * (1 + _TIE)))
+    least = first_least(errors)
     if rule == "min":
         return least
     if np.isnan(margin := _standard_errors(scores, by_row, scores.by_loss)[least]):
@@ -253,11 +252,10 @@ def _rms(by_fold: Array) -> Array:
     return np.sqrt(ssr / weight)
 
 
-def _table(tried: Tried, scorer: Scorer | OneOut) -> pd.DataFrame:
+def _table(tried: Tried, scorer: Scorer | OneOut, scheme: Scheme) -> pd.DataFrame:
     scores, by_row = tried.scores, isinstance(scorer, OneOut)
     _, aic, bic = likelihood(scores.ssr, scorer.used, scores.rank, log_weights(scorer.rows))
-    alike = by_row or not scorer.scheme.original  # type: ignore[union-attr]
-    plain = [alike and estimator.gaussian for _, estimator in tried.candidates]
+    plain = [estimator.gaussian and not scheme.original for _, estimator in tried.candidates]
     columns = {
         "parameters": scores.rank,
         "train_rms": _rms(scores.train),

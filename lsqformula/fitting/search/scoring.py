@@ -1,11 +1,11 @@
 """Many candidates, scored on the same rows and folds from Grams that they share."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,10 @@ from lsqformula.rows import passes
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, Split
 from lsqformula.solving.problem import HeldOut, Problem
+
+T = TypeVar("T")
+# Errors within this share of each other differ by rounding alone.
+TIE = 1e-10
 
 
 class Candidate(NamedTuple):
@@ -57,12 +61,18 @@ class Scores(NamedTuple):
         return bool(scored.any() and np.isfinite(self.test[:, :, 2][scored]).all())
 
 
+def first_least(errors: Array) -> int:
+    """The first of the errors that tie for least. NaN is worse than any number."""
+    errors = np.where(np.isnan(errors), np.inf, errors)
+    return int(np.argmax(errors <= errors.min() * (1 + TIE)))
+
+
 class _Family(NamedTuple):
     """What candidates must have in common to share a Gram."""
 
     shares_grams: bool
     storage: Storage
-    frame: tuple[Any, ...]  # the response, intercept, absorbed category, offsets and response
+    frame: tuple[Any, ...]  # the response, intercept, absorbed category and offsets
 
 
 @dataclass(eq=False)
@@ -142,7 +152,7 @@ class Scorer:
         unions: dict[Design, Union] = {}
         again = partial(self._pose, formulas, family, unions)
         problem = again(None, self._splits)
-        wanted = [*formulas, *filter(None, [self._largest])]
+        wanted = self._with_largest(formulas)
 
         def accepts(train: Problem) -> bool:
             return train.has_every_level or unions[train.design].keeps_codings(wanted, train)
@@ -150,6 +160,13 @@ class Scorer:
         folds = Folds(problem, self._splits, again, family.shares_grams, self._span_only, accepts)
         self._shared[family] = SharedFolds(folds, unions)
         return self._shared[family]
+
+    def _with_largest(self, formulas: Sequence[Formula]) -> Sequence[Formula]:
+        return formulas if self._largest is None else [*formulas, self._largest]
+
+    def _run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """The result of each job. On a lazy source, they share their passes."""
+        return passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
 
     def _family(self, formula: Formula) -> _Family:
         storage: Storage = "absorbed" if self._absorbs else "sparse"
@@ -169,10 +186,8 @@ class Scorer:
         splits: Sequence[Split],
     ) -> Problem:
         """The union's Problem on a fold's training rows, or on all rows."""
-        learner = self._learner
-        if rows is not None:
-            wanted = [*formulas, *filter(None, [self._largest])]
-            learner = Learner(wanted, rows, self._span_only)
+        wanted = self._with_largest(formulas)
+        learner = self._learner if rows is None else Learner(wanted, rows, self._span_only)
         union = Union(learner, formulas, family.storage, self._largest)
         unions[union.design] = union
         keys = splits[0].keys if splits and family.shares_grams else None
@@ -180,8 +195,8 @@ class Scorer:
             union.design, union.rows, keys, splits, scheme=self._options.inner_scheme(formulas)
         )
         if self._span_only:  # the basis that the widest candidate needs serves those nested in it
-            every = (union.columns(formula) for formula in (*formulas, self._largest) if formula)
-            problem.solve(max((c for c in every if c is not None), key=len, default=None))
+            held = (columns for columns in map(union.columns, wanted) if columns is not None)
+            problem.solve(max(held, key=len, default=None))
         return problem
 
     def _score(self, candidates: Sequence[Candidate]) -> Scores:
@@ -209,8 +224,7 @@ class Scorer:
                 rank[i, k], train[i, k], sums[i, k] = found
 
         for i in np.flatnonzero(np.isnan(train).any(axis=1)).tolist():
-            jobs = [partial(alone, i, k) for k in np.flatnonzero(np.isnan(train[i])).tolist()]
-            passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
+            self._run([partial(alone, i, k) for k in np.flatnonzero(np.isnan(train[i])).tolist()])
         by_fold = np.stack(np.broadcast_arrays(weights[:-1, 0], train[:, :-1]), axis=2)
         return Scores(rank[:, -1], train[:, -1], by_fold, sums[:, :-1])
 
@@ -235,8 +249,11 @@ class Scorer:
         fair = score.sums.rows == score.tested or (scheme.horizons and score.sums.rows)
         return rank, ssr, (score.sums.weight, score.sums.ssr, score.loss) if fair else nothing
 
-    def outcome(self, candidate: Candidate, fold: int) -> tuple[Split, Fold, Outcome]:
-        """One candidate, fitted on a fold's training rows and scored on its test rows."""
+    def outcomes(self, candidates: Sequence[Candidate]) -> list[tuple[Split, Fold, Outcome]]:
+        """Each fold's own candidate, fitted on its training rows and scored on its test rows."""
+        return self._run([partial(self._outcome, own, k) for k, own in enumerate(candidates)])
+
+    def _outcome(self, candidate: Candidate, fold: int) -> tuple[Split, Fold, Outcome]:
         (formula, estimator), shared = candidate, self.shared([candidate])
         split, label, held_out = shared.each[fold]
         union = shared.union_of(held_out.train)
@@ -252,11 +269,15 @@ class Scorer:
     @property
     def unseen(self) -> int:
         """How many test rows have a level that their training rows lack, in the widest union."""
-        counts = [
-            sum(h.mean_levels.count(h.rows) for *_, h in shared.each if h.mean_levels is not None)
+
+        def count(held_out: HeldOut) -> int:
+            means = held_out.mean_levels
+            return 0 if means is None else means.count(held_out.rows)
+
+        return max(
+            sum(self._run([partial(count, held_out) for *_, held_out in shared.each]))
             for shared in self._shared.values()
-        ]
-        return max(counts, default=0)
+        )
 
     @property
     def tested(self) -> int:

@@ -15,15 +15,12 @@ from lsqformula.errors import OptionError, check_limit, one_of
 from lsqformula.estimators.constrained import Constrained
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, OneOut, Tried, choose, related
-from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores
-from lsqformula.fitting.search.sweeps import TRUSTED, Move, Sweeps, can_sweep, term_name
+from lsqformula.fitting.search.scoring import TIE, Candidate, Scorer, Scores, first_least
+from lsqformula.fitting.search.sweeps import TRUSTED, Move, Sweeps, can_sweep
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.expression import Node, column_names
 from lsqformula.formula.impute import indicated
 from lsqformula.formula.parse import Product
-
-# Errors this close differ by rounding alone, and the first such term is moved.
-_TIE = 1e-10
 
 
 def select(
@@ -135,7 +132,7 @@ class _Search:
         while terms := (subsets.addable if forward else subsets.removable)(self._chosen):
             if constrained:
                 # The first move is taken if none meets them, so it should lead toward them.
-                terms.sort(key=lambda term: (term_name(full, term) in constrained) != forward)
+                terms.sort(key=lambda term: (full.name_of(term) in constrained) != forward)
             term, scores = self._best(terms)
             if self._sweeps is not None:
                 self._sweeps.make(subsets.move(term, self._chosen))
@@ -149,14 +146,13 @@ class _Search:
         if self._sweeps is not None:
             moves = [self._subsets.move(term, self._chosen) for term in terms]
             value, error = self._sweeps.try_each(moves)
-            near = np.flatnonzero(value - error <= (value + error).min() * (1 + _TIE))
+            near = np.flatnonzero(value - error <= (value + error).min() * (1 + TIE))
             terms = [terms[i] for i in near.tolist()]
             exact_fit = value.min() <= error[value.argmin()]
             if len(near) == 1 or exact_fit or (error[near] <= TRUSTED * value[near]).all():
                 return terms[0], None
         scores = self._scorer.score([self._candidate(self._chosen ^ {term}) for term in terms])
-        errors = np.nan_to_num(scores.errors, nan=np.inf)
-        best = int(np.argmax(errors <= errors.min() * (1 + _TIE)))
+        best = first_least(scores.errors)
         return terms[best], Scores(*(part[best : best + 1] for part in scores))
 
     def _scores(self, present: Candidate) -> Scores:

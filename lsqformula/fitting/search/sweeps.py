@@ -67,7 +67,8 @@ def can_sweep(scorer: Scorer, largest: Candidate, smallest: Iterable[Formula]) -
         return False
     shared = scorer.shared([largest])
     whole = shared.folds.problem
-    union, design = shared.union_of(whole), shared.union_of(whole).design_of(full)
+    union = shared.union_of(whole)
+    design = union.design_of(full)
     if design.absorbed and (estimator.ridge_weight or not design.intercept):
         return False
     # Without an intercept, say, whichever category comes first has a column for every level.
@@ -107,7 +108,7 @@ class _Fold:
         self._tableaus = [Tableau(cross, tested, ridge, lengths, model)]
 
         name = design.absorbed and design.absorbed.term
-        self._absorbed = next(((t,) for t in full.terms if term_name(full, t) == name), None)
+        self._absorbed = next(((t,) for t in full.terms if full.name_of(t) == name), None)
         self._absorbing = self._absorbed is not None and self._absorbed[0] in terms
         self._levels = Absorber(train.sums[0, :, 0])
         if self._absorbed:
@@ -162,8 +163,4 @@ def _arranged(design: Design, formula: Formula) -> tuple[Array, dict[Product, li
     by_name = {"": [0]}  # the intercept has no factors to name it
     for piece, start, _ in design.layout.placed:
         by_name.setdefault(piece.term, []).extend(place[start : start + piece.width])
-    return order, {term: by_name.get(term_name(formula, term), []) for term in formula.terms}
-
-
-def term_name(formula: Formula, term: Product) -> str:
-    return ":".join(formula.factors[i].name for i in term.factors)
+    return order, {term: by_name.get(formula.name_of(term), []) for term in formula.terms}
