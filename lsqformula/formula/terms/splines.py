@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from formulaic.transforms import basis_spline, natural_cubic_spline
+from formulaic.transforms import natural_cubic_spline
 
 from lsqformula import limits
 from lsqformula.data.dtypes import Array
@@ -26,6 +26,7 @@ from lsqformula.formula.expression import (
 from lsqformula.formula.statistics import Statistics
 from lsqformula.formula.terms import Term, register
 from lsqformula.formula.terms.polynomials import checked_degree
+from lsqformula.formula.terms.smooths import b_splines, written_out
 
 _OUTSIDE = ("extend", "raise", "clip", "na", "zero")
 
@@ -157,12 +158,28 @@ def _is_fixed(node: Call) -> bool:
     return bounded and given["df"] == NONE and not is_text(given.get("constraints", NONE))
 
 
+def _b_entries(
+    x: Array, knots: tuple[float, ...], degree: int, first: bool, outside: str
+) -> tuple[Array, Array]:
+    """The B-splines that are not zero in each row. A first that is left out moves to the end."""
+    beyond = (x < knots[0]) | (x > knots[-1])
+    if outside == "raise" and beyond.any():
+        raise FormulaError(
+            "Some values lie beyond the spline's bounds. Pass another extrapolation=."
+        )
+    inside = x if outside == "extend" else x.clip(knots[0], knots[-1])
+    columns, values = b_splines(inside, np.array(knots, float), degree)
+    if outside in ("na", "zero"):
+        values[:, beyond] = np.nan if outside == "na" else 0.0
+    if not first:
+        columns -= 1
+        columns[0, columns[0] < 0] = len(knots) - degree - 2
+    return columns, values
+
+
 def _b_spline(x: Array, knots: tuple[float, ...], degree: int, first: bool, outside: str) -> Array:
-    state = {"lower_bound": knots[0], "upper_bound": knots[-1], "knots": list(knots)}
-    columns = basis_spline(
-        x, degree=degree, include_intercept=first, extrapolation=outside, _state=state
-    )
-    return np.array(list(columns.values())).reshape(len(columns), len(x))
+    count = len(knots) - degree - 1
+    return written_out(*_b_entries(x, knots, degree, first, outside), count)[: count - (not first)]
 
 
 def _cubic_spline(
@@ -186,7 +203,7 @@ def _natural_spline(x: Array, knots: tuple[float, ...], first: bool) -> Array:
     """R's ns(): cubic B-splines with no curvature at the ends, and straight beyond them."""
     spline = _natural(knots, first)
     inside = np.clip(x, knots[0], knots[-1])
-    values = spline(inside).T
+    values = spline.c.T @ _b_spline(inside, tuple(spline.t), 3, True, "extend")
     beyond = np.flatnonzero(x != inside)
     values[:, beyond] += spline(inside[beyond], 1).T * (x - inside)[beyond]
     return values
@@ -214,6 +231,7 @@ register(
         learned="b_spline",
         is_fixed=_is_fixed,
         compute=_b_spline,
+        sparse=_b_entries,
         labels=lambda node, count: [str(k + (not _has_first(node))) for k in range(count)],
         spans_constant=_has_first,
         check=at_most(2, limits.DEGREE),
