@@ -84,10 +84,16 @@ def _is_dictionary(dtype: Any) -> bool:
     return hasattr(getattr(dtype, "pyarrow_dtype", None), "index_type")
 
 
+def stored_numbers(series: pd.Series) -> Array | None:
+    """The column's own memory, if NumPy holds it as numbers."""
+    dtype = series.dtype
+    return series.to_numpy() if isinstance(dtype, np.dtype) and dtype.kind in "biuf" else None
+
+
 def to_numbers(series: pd.Series, kind: Kind, name: str) -> Array:
     """Numbers with NaN where missing; dates and spans in days. NumPy columns are not copied."""
-    if kind == "number" and isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
-        return series.to_numpy()
+    if (stored := stored_numbers(series)) is not None:
+        return stored
     if kind == "empty" or (kind in LABELS and series.isna().all()):
         return np.full(len(series), np.nan)
     if kind == "category":
@@ -145,14 +151,15 @@ def zone_of(dates: pd.Series) -> Any:
 
 
 def factorize(series: pd.Series, name: str) -> Coded:
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        return Coded(series.array.codes, _as_printed(series.dtype.categories), True)
-    if _is_dictionary(series.dtype):
-        return factorize(series.array.__arrow_array__().to_pandas(), name)
-    if series.dtype.kind in "iu" and len(series):
+    dtype = series.dtype
+    if dtype.kind in "iu" and len(series):
         integers = to_numbers(series, "number", name)
         if integers.dtype.kind in "iu" and (coded := _by_range(integers)):
             return coded
+    if isinstance(dtype, pd.CategoricalDtype):
+        return Coded(series.array.codes, _as_printed(dtype.categories), True)
+    if _is_dictionary(dtype):
+        return factorize(series.array.__arrow_array__().to_pandas(), name)
     try:
         codes, values = series.array.factorize()
     except (TypeError, NotImplementedError) as error:
@@ -181,8 +188,11 @@ def code_type(count: int) -> Any:
 def _by_range(values: Array) -> Coded | None:
     """Integers that lie close together are their own codes, with no hashing."""
     spans = parallel.slices(len(values), SCAN_ROWS)
-    bounds = parallel.each(lambda span: (int(values[span].min()), int(values[span].max())), spans)
-    low, high = min(b[0] for b in bounds), max(b[1] for b in bounds)
+
+    def bounds(span: slice) -> tuple[int, int]:
+        return int(np.minimum.reduce(values[span])), int(np.maximum.reduce(values[span]))
+
+    low, high = parallel.fold(bounds, spans, lambda a, b: (min(a[0], b[0]), max(a[1], b[1])))
     if high - low > max(len(values), 1_000) or high - low >= 2**31 - 1 or high >= 2**63 - 1:
         return None
     codes = np.empty(len(values), code_type(high - low + 1))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,14 +34,15 @@ from lsqformula.formula.expression import (
     calls,
     check_inner,
     children,
+    code_in,
     column_names,
     constant,
     describe,
-    is_foreign,
+    inputs,
     learns,
     plain,
     term_of,
-    walk,
+    unwitnessed,
 )
 from lsqformula.formula.parse import Product
 from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, categories, dates
@@ -57,7 +58,8 @@ _BUILTINS |= {"int", "float", "str", "bool"}
 _ABSENT = object()
 _MAYBE_DATES = (str, datetime.date, *SEQUENCES)
 _REMEMBERED_FORMULAS = 128
-_STEADY = (int, float, str, ModuleType)  # the same object is sure to mean the same next time
+# The same object is sure to bind in the same way next time.
+_STEADY = (int, float, str, ModuleType, FunctionType)
 
 
 class Schema(NamedTuple):
@@ -86,7 +88,7 @@ class Binder:
         self.schema, self.scope = schema, scope
         self.data = Preview(schema.sample)
         self.parameters: Mapping[str, float] = {}  # of a nonlinear fit, with starting values
-        self.runs_code = False
+        self.reusable = True  # whether the same names and columns would give the same nodes
         self.asked: dict[str, Any] = {}  # each name sought in the scope, and what it was
 
     def _scoped(self, name: str) -> Any:
@@ -248,6 +250,11 @@ class Formula:
         return column_names(*self.nodes)
 
     @cached_property
+    def known_inputs(self) -> list[Node]:
+        """The inputs whose absence is known before anything is learned."""
+        return [node for node in inputs(*self.nodes) if not calls(node, LEARNERS)]
+
+    @cached_property
     def temporal(self) -> bool:
         return any(calls(node, TEMPORAL) for node in self.nodes)
 
@@ -270,14 +277,43 @@ class Formula:
         return all(term - {i} in present for term in present for i in term & moving)
 
     @cached_property
-    def needs_rows(self) -> bool:
-        """Whether its design rests on more than the kinds of its columns and their levels."""
-        return any(calls(n, LEARNERS) or any(map(is_foreign, walk(n))) for n in self.nodes)
+    def has_learners(self) -> bool:
+        """Whether it calls a function that may learn from the rows."""
+        return any(calls(node, LEARNERS) for node in self.nodes)
 
     @cached_property
-    def remembered(self) -> dict[str, Any]:
+    def code(self) -> list[Call]:
+        """Every call of the caller's code."""
+        return [found for node in self.nodes for found in code_in(node)]
+
+    @cached_property
+    def _parts_with_code(self) -> list[Named]:
+        parts = chain(self.responses, self.factors, self.offsets, *self.effects)
+        return [part for part in parts if code_in(part.node)]
+
+    @cached_property
+    def remembered(self) -> dict[Any, Any]:
         """Its last design, under a key of all that the design rests on."""
         return {}
+
+    def for_new_fit(self) -> "Formula":
+        """The same, for a fit that will keep its own witnesses of the caller's functions."""
+        if not (own := self._parts_with_code):
+            return self
+
+        def anew(parts: tuple[Named, ...]) -> tuple[Named, ...]:
+            return tuple(Named(p.name, unwitnessed(p.node)) if p in own else p for p in parts)
+
+        formula = replace(
+            self,
+            responses=anew(self.responses),
+            factors=anew(self.factors),
+            offsets=anew(self.offsets),
+            effects=tuple(map(anew, self.effects)),
+        )
+        shared = "used", "columns", "temporal", "has_learners", "remembered"
+        vars(formula).update({name: getattr(self, name) for name in shared})
+        return formula
 
     @property
     def intercept(self) -> bool:
@@ -312,22 +348,24 @@ def plan(
 ) -> Formula:
     """Parse and bind. `.` leaves out the responses' columns and the `reserved` ones.
 
-    A plain formula on the same columns is the same object as last time, which spares a small fit
-    most of its Python.
+    A plain formula on the same columns is bound only once, which spares a small fit most of its
+    Python.
     """
     key = (text := parser.as_text(text)), tuple(schema.columns), frozenset(reserved)
     if known := _plans.get(key):
         same = all(scope.get(name, _ABSENT) is value for name, value in known.names.items())
         if same and all(is_numeric(schema.sample(name)) for name in known.numeric):
-            return known.formula
+            return known.formula.for_new_fit()
     binder = Binder(schema, scope)
     formula, seen = _bind_formula(text, binder, reserved), binder.data.seen
     steady = all(v is _ABSENT or isinstance(v, _STEADY) for v in binder.asked.values())
-    if steady and not binder.runs_code and all(map(is_numeric, seen.values())):
-        if len(_plans) >= _REMEMBERED_FORMULAS:
-            _plans.clear()
-        _plans[key] = _Plan(formula, binder.asked, tuple(seen))
-    return formula
+    reusable = steady and binder.reusable and not binder.data.ran_code
+    if not (reusable and all(map(is_numeric, seen.values()))):
+        return formula
+    if len(_plans) >= _REMEMBERED_FORMULAS:
+        _plans.clear()
+    _plans[key] = _Plan(formula, binder.asked, tuple(seen))
+    return formula.for_new_fit()
 
 
 def plan_curve(

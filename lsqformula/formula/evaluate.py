@@ -34,6 +34,7 @@ from lsqformula.formula.terms import LEARNERS, TEMPORAL
 T = TypeVar("T")
 MISSING, UNSEEN = -1, -2
 _EXAMPLE_ROWS = 1_000
+_UNKNOWN: Any = object()
 _SHORT_FLOATS = {np.dtype(np.float32), np.dtype(np.float16)}
 _CONSTANTS: dict[type, Kind] = {str: "text", datetime.date: "date", datetime.timedelta: "span"}
 
@@ -60,11 +61,12 @@ class Table:
         return Table, (self.columns, self.size, self.start, self.clock)
 
     def cached(self, key: Any, compute: Callable[[], T]) -> T:
-        if key not in self._cache:
+        value: T = self._cache.get(key, _UNKNOWN)
+        if value is _UNKNOWN:
             with self._lock:
-                if key not in self._cache:
-                    self._cache[key] = compute()
-        return self._cache[key]
+                if (value := self._cache.get(key, _UNKNOWN)) is _UNKNOWN:
+                    value = self._cache[key] = compute()
+        return value
 
     def rows(self, index: slice | Array | None = None) -> "Batch":
         if index is None or isinstance(index, slice):
@@ -172,7 +174,8 @@ class Table:
 
     def _argument(self, node: Node) -> Any:
         values = self.series(node)
-        return values.reset_index(drop=True) if isinstance(node, Column) else values
+        labelled = isinstance(node, Column) and not user_code.is_numbered(values.index)
+        return values.reset_index(drop=True) if labelled else values
 
     def _foreign(self, node: Call) -> user_code.Result:
         def run() -> user_code.Result:
@@ -191,7 +194,9 @@ class Table:
 
     def entangled(self, node: Node) -> bool:
         """Whether a row's value depends on other rows in a way that cannot be learned."""
-        if isinstance(node, Call) and isinstance(function := node.function, Foreign):
+        if not isinstance(node, Call):
+            return False
+        if isinstance(function := node.function, Foreign):
             _, rowwise, witness = self._foreign(node)
             function.witness = function.witness or witness  # every fit asks this of its first rows
             if not rowwise:
@@ -200,10 +205,7 @@ class Table:
 
     def numbers(self, node: Node) -> Any:
         """The whole column of an expression that does not run by block, in any numeric dtype."""
-        try:
-            return self._cache["numbers", node]
-        except KeyError:
-            return self.cached(("numbers", node), lambda: self._numbers(node))
+        return self.cached(("numbers", node), lambda: self._numbers(node))
 
     def unconverted(self, node: Node) -> Any:
         """What an expression that does not run by block gives: pandas' values, or an array."""
@@ -214,6 +216,8 @@ class Table:
             return dtypes.to_numbers(self.columns[node.name], self.kind(node), node.name)
         values = self.unconverted(node)
         if isinstance(values, pd.Series):
+            if (stored := dtypes.stored_numbers(values)) is not None:
+                return stored
             return dtypes.to_numbers(values, dtypes.kind_of(values, describe(node)), describe(node))
         return values.to_numpy(float).T if isinstance(values, pd.DataFrame) else values
 
@@ -255,14 +259,19 @@ class Table:
 
     def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
         """For each input, the rows that lack it, or None if none does."""
-        cache, numeric = self._cache, []
+        cache = self._cache
+        numeric: list[Node] = []
         for node in (node for node in nodes if ("missing", node) not in cache):
             mask: Array | None
+            if isinstance(node, Column) and self._holds_numbers(node):
+                numeric.append(node)
+                continue
             if is_foreign(node):
                 # The first rows of x.shift() are missing; a row-wise function's NaN is a fault.
-                values = self.series(node)
-                absent = pd.isna(values.array) if values.ndim == 1 else values.isna().any(axis=1)
-                mask = np.asarray(absent) & (fills(node) or self.entangled(node))
+                values, mask = self.series(node), None
+                if fills(node) or self.entangled(node):
+                    absent = values.isna().to_numpy()
+                    mask = absent if absent.ndim == 1 else absent.any(axis=1)
             elif isinstance(node, Call) and (lacking := term_of(node).lacking):
                 mask = lacking(self, node)
             elif self.kind(node) in LABELS:
@@ -275,6 +284,12 @@ class Table:
             found = dtypes.missing([self.numbers(node) for node in numeric], self.size)
             cache.update(zip([("missing", node) for node in numeric], found))
         return [cache["missing", node] for node in nodes]
+
+    def _holds_numbers(self, column: Column) -> bool:
+        """Whether a column is an array of numbers, which settles its kind and its values too."""
+        if (values := dtypes.stored_numbers(self.series(column))) is not None:
+            self._cache["kind", column], self._cache["numbers", column] = "number", values
+        return values is not None
 
     def lacking(self, node: Node) -> Array:
         """The rows in which an argument of a tolerant function has no value."""
@@ -292,6 +307,7 @@ class Preview(Table):
         super().__init__({}, 0)
         self._fetch = fetch
         self.seen: dict[str, pd.Series] = {}
+        self.ran_code = False
 
     def example(self, node: Node) -> pd.Series | None:
         if isinstance(node, Column):
@@ -300,6 +316,7 @@ class Preview(Table):
             return self.seen[node.name]
         if not is_foreign(node) or calls(node, LEARNERS | TEMPORAL):
             return None
+        self.ran_code = True
         head = {name: self._fetch(name).iloc[:_EXAMPLE_ROWS] for name in column_names(node)}
         try:
             return Table(head, min(map(len, head.values()))).example(node)

@@ -187,7 +187,9 @@ def folded(node: Node) -> Node:
 
 
 def children(node: Node) -> tuple[Node, ...]:
-    return (*node.args, *(v for _, v in node.options)) if isinstance(node, Call) else ()
+    if not isinstance(node, Call):
+        return ()
+    return (*node.args, *(value for _, value in node.options)) if node.options else node.args
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -201,6 +203,25 @@ def with_children(node: Node, change: Callable[[Node], Node]) -> Node:
         return node
     options = tuple((key, change(value)) for key, value in node.options)
     return Call(node.function, tuple(map(change, node.args)), options)
+
+
+def code_in(node: Node) -> list[Call]:
+    """Every call of the caller's code."""
+    if not isinstance(node, Call):
+        return []
+    found = [node] if isinstance(node.function, Foreign) else []
+    for child in children(node):
+        if isinstance(child, Call):
+            found += code_in(child)
+    return found
+
+
+def unwitnessed(node: Node) -> Node:
+    """An equal expression whose calls of the caller's code belong to no fit yet."""
+    node = with_children(node, unwitnessed)
+    if isinstance(node, Call) and isinstance(function := node.function, Foreign):
+        return Call(Foreign(function.name, function.value), node.args, node.options)
+    return node
 
 
 def calls(node: Node, functions: Any) -> bool:
@@ -279,5 +300,6 @@ def describe(node: Node, inner: bool = False) -> str:
         name = function if isinstance(function, str) else function.name or "expression"
         return f"{name}({', '.join(map(describe, node.args))})"
     operator = not shown.endswith(")") and " " in shown
-    text = shown.format(*(describe(arg, not shown[0].isalpha()) for arg in node.args))
+    args = [describe(arg, not shown[0].isalpha()) for arg in node.args]
+    text = shown.format(*args) if "{" in shown else shown.join(args)
     return f"({text})" if operator and inner else text

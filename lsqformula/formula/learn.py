@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import Any, Generic, TypeVar
@@ -11,11 +12,11 @@ import pandas as pd
 
 from lsqformula import limits
 from lsqformula.data import misread
-from lsqformula.data.dtypes import LABELS, Array, Kind
+from lsqformula.data.dtypes import LABELS, Array, Kind, is_numeric
 from lsqformula.errors import DataError, FormulaError, LsqError, check_limit
 from lsqformula.formula import effects
 from lsqformula.formula.bind import Formula
-from lsqformula.formula.design import Coding, Design, Piece, Storage
+from lsqformula.formula.design import Coding, Design, Piece, Placed, Storage
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import (
     Call,
@@ -25,6 +26,7 @@ from lsqformula.formula.expression import (
     Node,
     calls,
     children,
+    code_in,
     column_names,
     describe,
     folded,
@@ -44,6 +46,9 @@ from lsqformula.parallel import cached_property
 S = TypeVar("S", bound=Scan)
 Scoped = tuple[tuple[int, bool], ...]  # factors, and whether each drops a column
 _REMEMBERED_LEVELS = 200  # comparing more costs as much as making the design again
+# What a design has worked out that holds no expression.
+_CODE_FREE = {"names", "all_names", "terms", "positions", "order", "counted", "penalised", "moved"}
+_CODE_FREE |= {"shift", "scale", "centred_powers", "absorbed_levels", "absorbs_constant"}
 
 
 @contextmanager
@@ -61,14 +66,12 @@ def in_term(name: str) -> Iterator[None]:
 
 def known_inputs(formulas: Sequence[Formula]) -> list[Node]:
     """The inputs whose absence is known before anything is learned."""
-    found = inputs(*(node for formula in formulas for node in formula.nodes))
-    return [node for node in found if not calls(node, LEARNERS)]
+    return list({node: None for formula in formulas for node in formula.known_inputs})
 
 
 def known_code(formulas: Sequence[Formula]) -> tuple[Node, ...]:
     """The calls of the caller's code that can run before anything is learned."""
-    parts = (part for formula in formulas for node in formula.nodes for part in walk(node))
-    return tuple(part for part in parts if is_foreign(part) and not calls(part, LEARNERS))
+    return tuple(node for formula in formulas for node in formula.code if not calls(node, LEARNERS))
 
 
 class Learner(Generic[S]):
@@ -87,15 +90,17 @@ class Learner(Generic[S]):
         self._learned: dict[Node, Node] = {}
         self._reduced: dict[Named, tuple[Coding, ...]] = {}
         self._pieces: dict[Any, Piece] = {}
-        self._named = list(dict.fromkeys(f.factors[i] for f in formulas for i in f.used))
-        self._others = list(dict.fromkeys(p for f in formulas for p in (*f.responses, *f.offsets)))
+        self._named = list({f.factors[i]: None for f in formulas for i in f.used})
+        self._others = list({p: None for f in formulas for p in (*f.responses, *f.offsets)})
+        self._learns = any(formula.has_learners for formula in formulas)
         self._absorbed = effects.shared_by(formulas) if any(f.effects for f in formulas) else []
         self._nodes = {part: self._top(part) for part in self._absorbed}
         self._effects = effects.Effects()
         if self._absorbed:  # their singletons are dropped before anything else is learned
             self._effects, self._scan = effects.learn(self._nodes, scan)
         self._nodes |= {part: self._top(part) for part in (*self._named, *self._others)}
-        self.scan: S = self._scan.needing(inputs(*self._nodes.values()))
+        needed = inputs(*self._nodes.values()) if self._learns else known_inputs(formulas)
+        self.scan: S = self._scan.needing(needed)
         self._sample = self.scan.first_rows(1)
         for part in self._others:
             self._check_number(part)
@@ -173,15 +178,22 @@ class Learner(Generic[S]):
         whose layout and names are already worked out.
         """
         few = sum(map(len, self._levels.values())) <= _REMEMBERED_LEVELS
-        if formula.needs_rows or formula.effects or not few:
+        if formula.has_learners or formula.effects or not few or not self._gives_numbers(formula):
             return self.design(formula, storage)
         kinds = [self.scan.kind(name) for name in formula.columns]
-        key = repr((storage, kinds, [levels.tolist() for levels in self._levels.values()]))
-        if (design := formula.remembered.get(key)) is None:
-            design = self.design(formula, storage)
-            formula.remembered.clear()
-            formula.remembered[key] = design
+        key = storage, repr([levels.tolist() for levels in self._levels.values()]), *kinds
+        if (design := formula.remembered.get(key)) is not None:
+            return _with_code_of(formula, design) if formula.code else design
+        design = self.design(formula, storage)
+        formula.remembered.clear()
+        formula.remembered[key] = design
         return design
+
+    def _gives_numbers(self, formula: Formula) -> bool:
+        """Whether each call of the caller's code gives a row one number, from that row alone."""
+        table = self._sample.table
+        plainly = (table.example(node) for node in formula.code if not table.entangled(node))
+        return sum(v is not None and is_numeric(v) for v in plainly) == len(formula.code)
 
     def _pieces_of(self, formula: Formula) -> Iterator[Piece]:
         """The columns of every term but the intercept, with none that earlier terms span.
@@ -275,7 +287,7 @@ class Learner(Generic[S]):
 
     def _top(self, part: Named) -> Node:
         """A part of a formula, learned, except for a call that its own Term will code."""
-        if not calls(part.node, LEARNERS):
+        if not (self._learns and calls(part.node, LEARNERS)):
             return part.node
         with in_term(part.name):
             if term_of(part.node).factor and part not in self._others:
@@ -318,6 +330,29 @@ class Learner(Generic[S]):
         if spoiled:
             raise not_finite(spoiled)
         return moments
+
+
+def _with_code_of(formula: Formula, design: Design) -> Design:
+    """A remembered design with a new fit's calls of the caller's code, which hold its witnesses."""
+    own: dict[Node, Node] = {node: node for node in formula.code}
+
+    def swapped(node: Node) -> Node:
+        return own.get(node) or with_children(node, swapped)
+
+    def piece_for(piece: Piece) -> Piece:
+        if not any(code_in(coding.node) for coding in piece.codings):
+            return piece
+        codings = (replace(coding, node=swapped(coding.node)) for coding in piece.codings)
+        return Piece(piece.term, tuple(codings), piece.scale)
+
+    pieces = {piece: piece_for(piece) for piece in design.pieces}
+    new = replace(
+        design, responses=formula.responses, offsets=formula.offsets, pieces=tuple(pieces.values())
+    )
+    placed = tuple(Placed(pieces[p], start, sparse) for p, start, sparse in design.layout.placed)
+    vars(new).update({name: value for name, value in vars(design).items() if name in _CODE_FREE})
+    vars(new).update(layout=design.layout._replace(placed=placed))
+    return new
 
 
 def _numbers(name: str, node: Node, sample: Batch) -> Factor:

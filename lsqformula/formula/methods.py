@@ -72,7 +72,7 @@ def foreign(
     binder: "Binder", function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
 ) -> Node:
     """The node for a call of code that the package does not interpret."""
-    binder.runs_code, data = True, binder.data
+    data = binder.data
     check_inner([*args, *options.values()])
     if str(getattr(function.value, "__module__", "")).startswith("numpy"):
         # NumPy would read a span as a count of whatever unit pandas stored it in.
@@ -81,7 +81,10 @@ def foreign(
     keywords = tuple((key, labels.as_fitted(data, arg)) for key, arg in options.items())
     node = Call(function, tuple(labels.as_fitted(data, arg) for arg in args), keywords)
     has_state = args and getattr(function.value, "__is_stateful_transform__", False)
-    return stateful.unlearned(node) if has_state else folded(node)
+    bound = stateful.unlearned(node) if has_state else folded(node)
+    if bound is not node or binder.asked.get(str(function.name)) is not function.value:
+        binder.reusable = False
+    return bound
 
 
 def is_namesake(name: str, function: Any) -> bool:

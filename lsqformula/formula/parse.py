@@ -123,7 +123,11 @@ def _responses(formula: str, tokens: Sequence[Token]) -> Iterable[Expression]:
 
 def arithmetic(formula: str) -> Expression:
     """The whole right side as one expression, as if it were inside I()."""
-    start = parse(formula).right[0].start
+    right = parse(formula).right
+    if bar := next((token for token in right if token.kind == "|" and not token.depth), None):
+        reason = "With start=, a '|' cannot add effects or instruments. For 'or', write I(a | b)."
+        raise syntax.malformed(formula, bar.start, reason)
+    start = right[0].start
     return Token("code", formula[start:], start, 0).read(formula)
 
 

@@ -5,6 +5,7 @@ It is run again on subsets of the rows, to see whether a row's value depends on 
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -14,11 +15,14 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data import dtypes
-from lsqformula.data.dtypes import EXACT_INTEGERS, Array
+from lsqformula.data.dtypes import EXACT_INTEGERS, SCAN_ROWS, Array
+from lsqformula.data.sources.frames import snapshot
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import DataError, FormulaError, LsqError
 from lsqformula.formula.expression import SEQUENCES, Call, Foreign, describe
 
+_MUTABLE = (*SEQUENCES, dict, set)
+_FULL_WIDTH = set(map(np.dtype, (np.float64, np.int64, np.float32, np.bool_)))
 _PROBE_ROWS = 300
 _PROBED_COLUMNS = 4
 _WITNESS_VALUES = 32  # of a column with many
@@ -79,7 +83,8 @@ def evaluate(
         if not all(_same(run(_taken(args, columns, rows)), result, rows) for rows in orders):
             result = clock.each_series(run, args, columns)
     if not witness:
-        return Result(result, rowwise, _witness(run, args, columns) if rowwise and size else None)
+        witness = _witness(run, args, columns, result) if rowwise and size else None
+        return Result(result, rowwise, witness)
     if not (rowwise and _mixes(run, args, columns, result, witness)):
         raise DataError(
             f"The value of {describe(node)} in one row depends on the other rows, though the rows "
@@ -95,9 +100,13 @@ def _runner(node: Call, columns: Sequence[int], size: int) -> Run:
 
     def run(args: Sequence[Any], fresh: bool = False) -> Any:
         # Copies, so that the function can alter neither the data nor the fit's constants.
-        given = [arg if fresh and i in columns else _copied(arg) for i, arg in enumerate(args)]
+        given = [arg if i in columns else _copied(arg) for i, arg in enumerate(args)]
+        # While these views live, pandas copies a long column only if the function writes to it.
+        views = {} if fresh else {i: _read_only(args[i]) for i in columns}
+        for i, view in views.items():
+            given[i] = args[i].copy() if view is None else snapshot(view)
         result = function(*given[:count], **dict(zip(keys, given[count:])))
-        return _as_pandas(result, len(args[columns[0]]) if columns else size)
+        return _as_pandas(result, len(args[columns[0]].index) if columns else size)
 
     return run
 
@@ -105,7 +114,20 @@ def _runner(node: Call, columns: Sequence[int], size: int) -> Run:
 def _copied(value: Any) -> Any:
     if isinstance(value, pd.Series | pd.DataFrame):
         return value.copy()
-    return copy.copy(value) if isinstance(value, (*SEQUENCES, dict, set)) else value
+    return copy.copy(value) if isinstance(value, _MUTABLE) else value
+
+
+def _read_only(column: Any) -> Any:
+    """A long column of NumPy's over memory that cannot be written to, or else None."""
+    if len(column.index) <= SCAN_ROWS or column.ndim == 2 or not _is_numpy(column):
+        return None
+    values = column.to_numpy().view()
+    values.flags.writeable = False
+    return pd.Series(values, column.index, name=column.name, copy=False)
+
+
+def _is_numpy(column: pd.Series) -> bool:
+    return isinstance(dtype := column.dtype, np.dtype) and not dtype.hasobject
 
 
 def _at_full_width(
@@ -121,7 +143,8 @@ def _at_full_width(
         cast = [arg.astype(dtype) if i in whole else arg for i, arg in enumerate(plain)]
         return cast, run(cast)
 
-    if any((np.abs(plain[i].to_numpy(float)) >= EXACT_INTEGERS).any() for i in whole):
+    integers = (plain[i].to_numpy() for i in whole)
+    if any(max(int(v.max(initial=0)), -int(v.min(initial=0))) >= EXACT_INTEGERS for v in integers):
         with suppress(Exception):  # Python's integers are exact, but NumPy's functions refuse them
             return run_as(object)
     floats = None
@@ -135,7 +158,7 @@ def _at_full_width(
 
 def widened(values: Any) -> Any:
     """Numbers in a NumPy dtype: integers in 64 bits, but float32 kept, to compare as in pandas."""
-    if values.ndim == 2 or values.dtype in (np.float64, np.int64, np.float32, np.bool_):
+    if values.ndim == 2 or values.dtype in _FULL_WIDTH:
         return values
     if dtypes.kind_of(values, "") != "number":
         return values
@@ -147,19 +170,11 @@ def widened(values: Any) -> Any:
 
 def _as_pandas(result: Any, size: int) -> Any:
     """Whatever a function returned, as a Series or a frame of numbers, numbered from 0."""
-    result = getattr(result, "__wrapped__", result)  # formulaic's transforms wrap theirs
-    if isinstance(result, Mapping):
-        result = pd.DataFrame({key: np.asarray(column) for key, column in result.items()})
-    elif not isinstance(result, pd.Series | pd.DataFrame):
-        if np.ndim(result) > 2 or result is None or callable(result):
-            raise ValueError("it must give one value for each row")
-        if not np.ndim(result):  # a summary, such as x.sum()
-            result = pd.Series(result, range(size))
-        result = pd.Series(result) if np.ndim(result) == 1 else pd.DataFrame(result)
-    if len(result) != size:
+    if type(result) is not pd.Series:
+        result = _as_columns(result, size)
+    if len(result.index) != size:
         raise ValueError(f"it gave {len(result):,} values for {size:,} rows")
-    index = result.index
-    if not (isinstance(index, pd.RangeIndex) and (index.start, index.step) == (0, 1)):
+    if not is_numbered(index := result.index):
         if not index.is_monotonic_increasing and index.sort_values().equals(pd.RangeIndex(size)):
             result = result.sort_index()  # as pandas would align it
         result = result.reset_index(drop=True)
@@ -169,10 +184,29 @@ def _as_pandas(result: Any, size: int) -> Any:
     return result.infer_objects() if numbers else result
 
 
+def _as_columns(result: Any, size: int) -> Any:
+    """An array, a list, a dict of columns or a single value as a Series or a frame."""
+    result = getattr(result, "__wrapped__", result)  # formulaic's transforms wrap theirs
+    if isinstance(result, Mapping):
+        result = pd.DataFrame({key: np.asarray(column) for key, column in result.items()})
+    elif not isinstance(result, pd.Series | pd.DataFrame):
+        if np.ndim(result) > 2 or result is None or callable(result):
+            raise ValueError("it must give one value for each row")
+        if not np.ndim(result):  # a summary, such as x.sum()
+            result = pd.Series(result, range(size))
+        result = pd.Series(result) if np.ndim(result) == 1 else pd.DataFrame(result)
+    return result
+
+
+def is_numbered(index: pd.Index) -> bool:
+    """Whether the labels of the rows are plainly their positions."""
+    return isinstance(index, pd.RangeIndex) and (index.start, index.step) == (0, 1)
+
+
 def _rows_of(column: Any, rows: Array) -> Any:
     if column.ndim == 2:
         return column.take(rows).reset_index(drop=True)
-    if isinstance(column.dtype, np.dtype) and column.dtype != object:
+    if _is_numpy(column):
         return pd.Series(column.values[rows], copy=False)
     return pd.Series(column.array.take(rows), dtype=column.dtype, copy=False)
 
@@ -196,24 +230,34 @@ def _probes(columns: Sequence[Any], size: int) -> Iterator[Array]:
     yield some[: len(some) // 2]
     alone: set[int] = set()
     for column in (column for column in columns[:_PROBED_COLUMNS] if column.ndim == 1):
-        gaps = np.flatnonzero(pd.isna(column.array))
-        alone.update(gaps[[0, len(gaps) // 2, -1]] if len(gaps) else ())
-        if column.dtype.kind not in "iufMm":
-            alone.update(some[~column.iloc[some].astype(str).duplicated().to_numpy()][:4])
-        elif len(gaps) < size:
-            values = column if len(gaps) or column.dtype.kind in "Mm" else column.to_numpy()
-            alone.update((values.argmin(), values.argmax()))
-    yield from np.array(sorted(alone), np.intp)[:, None]
+        alone.update(_unusual_rows(column, some))
+    yield from (np.array([row]) for row in sorted(alone))
 
 
-def _witness(run: Run, args: Sequence[Any], columns: Sequence[int]) -> Witness | None:
+def _unusual_rows(column: pd.Series, some: Array) -> list[Any]:
+    """Those of the least and greatest values or of a few labels, and a few that are missing."""
+    if (values := dtypes.stored_numbers(column)) is not None and values.dtype.kind != "b":
+        least = values.argmin()  # which is a NaN if there is one
+        if not math.isnan(values[least]):
+            return [least, values.argmax()]
+    gaps = np.flatnonzero(pd.isna(column.array))
+    rows = list(gaps[[0, len(gaps) // 2, -1]]) if len(gaps) else []
+    if column.dtype.kind not in "iufMm":
+        return [*rows, *some[~column.iloc[some].astype(str).duplicated().to_numpy()][:4]]
+    return [*rows, column.argmin(), column.argmax()] if len(gaps) < len(column) else rows
+
+
+def _witness(run: Run, args: Sequence[Any], columns: Sequence[int], result: Any) -> Witness | None:
     """The function's results on values from all over each column."""
     if not columns:
         return None
     rows = {i: _telling_rows(args[i]) for i in columns}
+    numbers = {i: arg for i, arg in enumerate(args) if isinstance(arg, int | float)}
+    if len(columns) == 1:  # there is nothing to mix, so the results are known
+        ((i, own),) = rows.items()
+        return Witness(numbers | {i: _rows_of(args[i], own)}, _rows_of(result, own))
     count = max(map(len, rows.values()))
     mixed = {i: np.resize(rows[i], count)[_scattered(count, count, i)] for i in columns}
-    numbers = {i: arg for i, arg in enumerate(args) if isinstance(arg, int | float)}
     # A function may know only the combinations that occur, and then it gets those.
     for chosen in (mixed, dict.fromkeys(columns, rows[columns[0]])):
         given = numbers | {i: _rows_of(args[i], chosen[i]) for i in columns}
@@ -224,13 +268,20 @@ def _witness(run: Run, args: Sequence[Any], columns: Sequence[int]) -> Witness |
 
 def _telling_rows(column: Any) -> Array:
     """A row for each of a column's values, or for some from the least to the greatest."""
-    rows = np.arange(0, len(column), -(-len(column) // _SEARCHED_ROWS))
+    size = len(column)
     if column.ndim == 2:
-        return rows[_scattered(len(rows), _WITNESS_VALUES)]
-    numbers = isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufMm"
-    values = column.to_numpy()[rows] if numbers else column.iloc[rows].astype(str).factorize()[0]
-    rows = rows[np.unique(values, return_index=True)[1]]
-    return rows if len(rows) <= _WITNESS_LEVELS else rows[_scattered(len(rows), _WITNESS_VALUES)]
+        return _scattered(size, _WITNESS_VALUES)
+    step = -(-size // _SEARCHED_ROWS)
+    if _is_numpy(column):
+        values = column.values[::step]
+    else:
+        values = column.iloc[::step].astype(str).factorize()[0]
+    order = values.argsort()
+    earlier, later = (ranked := values[order])[:-1], ranked[1:]
+    is_new = (earlier != later) & (earlier == earlier)  # all NaNs are one value
+    rows = np.concatenate([order[:1], order[1:][is_new]])
+    count = len(rows) if len(rows) <= _WITNESS_LEVELS else _WITNESS_VALUES
+    return step * rows[_scattered(len(rows), count)]
 
 
 def _check_unchanged(node: Call, run: Run, args: Sequence[Any], witness: Witness) -> None:
@@ -270,8 +321,8 @@ def _mixes(
 def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
     """Whether one result equals some rows of another."""
     if part.ndim == 2 or (part.dtype.kind in "biuf" and whole.dtype.kind in "biuf"):
-        a, b = _floats(part), _floats(whole)[rows]
-        if a.shape != b.shape or (a == b).all():
+        a, b = _floats(part), _floats(whole, rows)
+        if a.shape != b.shape or a.tobytes() == b.tobytes():
             return a.shape == b.shape
         single = part.ndim == 1 and np.float32 in (part.dtype, whole.dtype)
         eps = np.finfo(np.float32 if single else float).eps
@@ -282,7 +333,7 @@ def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
     return bool(a == b)
 
 
-def _floats(values: Any) -> Array:
+def _floats(values: Any, rows: Any = slice(None)) -> Array:
     if isinstance(array := values.values, np.ndarray):
-        return array.astype(float, copy=False)
-    return values.to_numpy(float, na_value=np.nan)
+        return array[rows].astype(float, copy=False)
+    return values.iloc[rows].to_numpy(float, na_value=np.nan)

@@ -81,6 +81,31 @@ def test_one_changed_entry_of_a_look_up_is_noticed(frame):
         fit.predict(frame)
 
 
+@pytest.mark.parametrize("text", ["y ~ f(x)", "f(y) ~ z", "y ~ offset(f(x))", "y ~ C(f(k)):z"])
+def test_each_fit_of_a_formula_keeps_its_own_witness(frame, text, tmp_path):
+    function, changed = changeable(lambda x: x + 1)
+    first = frame.lsq.fit(text, context={"f": function})
+    changed.append(True)
+    second = frame.lsq.fit(text, context={"f": function})
+    second.save(tmp_path / "model.json")
+    for model in (second, lsq.load(tmp_path / "model.json", context={"f": function})):
+        close(model.predict(frame), second.fittedvalues)
+    if text.startswith("y"):
+        with pytest.raises(lsq.LsqError, match="no longer gives"):
+            first.predict(frame)
+
+
+def test_a_function_that_writes_to_a_long_column_changes_only_its_copy():
+    def floored(x):
+        x[x < 0] = 0
+        return x
+
+    x = np.linspace(-1, 1, 600_000)
+    data = pd.DataFrame({"x": x, "y": np.abs(x)})
+    close(data.lsq.fit("y ~ 0 + floored(x) + x").theta, [2, -1])
+    assert data["x"].min() == -1
+
+
 def test_a_saved_witness_holds_no_rows(frame, tmp_path):
     frame.lsq.fit("y ~ f(x, z)", context={"f": lambda x, z: x * z}).save(tmp_path / "model.json")
     witnesses = []
