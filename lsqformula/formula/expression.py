@@ -296,10 +296,11 @@ def describe(node: Node, inner: bool = False) -> str:
     function, shown = node.function, term_of(node).shown
     if shown == "{0}":
         return describe(node.args[0], inner)
+    if len(shown) == 1:
+        return shown.join(describe(arg, True) for arg in node.args)
     if not shown:
         name = function if isinstance(function, str) else function.name or "expression"
         return f"{name}({', '.join(map(describe, node.args))})"
     operator = not shown.endswith(")") and " " in shown
-    args = [describe(arg, not shown[0].isalpha()) for arg in node.args]
-    text = shown.format(*args) if "{" in shown else shown.join(args)
+    text = shown.format(*(describe(arg, not shown[0].isalpha()) for arg in node.args))
     return f"({text})" if operator and inner else text

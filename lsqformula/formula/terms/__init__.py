@@ -46,7 +46,8 @@ class Term:
     outermost: bool = False
     """Whether it says how a whole factor is used, so that nothing can be computed from it."""
     shown: str = ""
-    """How messages write a call, such as "{0} + {1}", if not as name(arguments)."""
+    """How messages write a call, such as "{0} + {1}", if not as name(arguments). A lone
+    symbol goes between any number of arguments."""
 
     # What it learns.
     learn: Callable[..., "Node"] | None = None
