@@ -13,6 +13,7 @@ from lsqformula import limits
 from lsqformula.data.sources import Source
 from lsqformula.errors import FormulaError, OptionError, check_limit, listing, warn
 from lsqformula.estimators.penalties import Penalised
+from lsqformula.estimators.quantile import Quantile
 from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, Tried, choose, related
@@ -25,16 +26,21 @@ from lsqformula.rows.splits import LeaveOneOut
 def _among(
     source: Source, options: Options, given: Sequence[Candidate], labels: pd.Index, rule: str
 ) -> Choice:
-    signs = np.array([-1.0, 1.0])
-    if len({tuple(own.loss(signs)) for _, own in given if own.loss}) > 1:
+    if len({own.q for _, own in given if isinstance(own, Quantile)}) > 1:
         raise OptionError(
             "Different quantiles answer different questions, so no test error can choose among "
             "them. Fit each one, and use lsq.side_by_side."
         )
     rows, candidates = related(source, options, given)
+    losses = {own.loss and own.loss.name for _, own in given}
+    # Huber's loss bends on the scale of its own response.
+    responses = {formula.nodes[0] for formula, _ in given if "huber" in losses}
 
     def strategy(scorer: Any) -> Tried:
-        return Tried(candidates, scorer.score(candidates), labels, len(candidates))
+        scores = scorer.score(candidates)
+        if len(losses) > 1 or len(responses) > 1:  # which have only the RMS in common
+            scores.test[:, :, 2] = np.nan
+        return Tried(candidates, scores, labels, len(candidates))
 
     choice = choose(rows, options, candidates, strategy, rule)
     infeasible = choice.table["train_rms"].isna()
