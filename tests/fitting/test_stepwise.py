@@ -107,6 +107,11 @@ def test_absorbed_effects_stay_in_every_model(frame):
         close(rms, frame.lsq.fit(text, cv=5).cv.rms)
 
 
+def test_each_label_is_a_formula_for_its_model(frame):
+    table = frame.lsq.select("y ~ {abs(x) * exp(z)} + {sin(x) + cos(z)} + log(w)").table
+    close(table["test_rms"], [frame.lsq.fit(label, cv=5).cv.rms for label in table.index])
+
+
 def test_an_exact_fit_is_found_at_once():
     data = awkward(5).assign(y=lambda rows: 2 * rows["c"] - rows["b"])
     assert set(data.lsq.select("y ~ a + b + c + w").table["change"][1:3]) == {"+ b", "+ c"}

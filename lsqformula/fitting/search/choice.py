@@ -12,7 +12,15 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data.sources import Source
-from lsqformula.errors import DataError, InfeasibleError, OptionError, listing, one_of
+from lsqformula.errors import (
+    DataError,
+    InfeasibleError,
+    OptionError,
+    UnavailableError,
+    listing,
+    one_of,
+    warn,
+)
 from lsqformula.fitting import validate
 from lsqformula.fitting.fit import fit_rows, pose
 from lsqformula.fitting.options import Options
@@ -81,16 +89,40 @@ class Choice:
     table: pd.DataFrame
     winner: int
     rule: str
+    scheme: str
+    tested: int  # test rows over all folds
+    unseen: int  # those with a level that their training rows lack
+    search: "Search | None"  # holds the rows, so a pickled choice has none
+
+    def fit(self, which: int) -> Model:
+        """A candidate on all the rows that it can use, with its own folds."""
+        return self._search().fit(which)
+
+    def best(self) -> Model:
+        """The winner, whose validation is nested."""
+        return self._search().chosen(self.winner)
+
+    def _search(self) -> "Search":
+        if self.search is None:
+            raise UnavailableError(
+                "A pickled comparison keeps only its table and .best. Fit that candidate alone."
+            )
+        return self.search
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """How a choice was made, so that it can be made again in each fold."""
+
     tried: Tried
     strategy: Strategy
+    rule: str
     scorer: Scorer | OneOut
     options: Options
     scheme: Scheme
-    tested: int  # test rows over all folds
-    unseen: int  # those with a level that their training rows lack
 
     def fit(self, which: int, validated: bool = True) -> Model:
-        """A candidate on all the rows that it can use, with its own folds."""
+        self.scorer.rows.source.check_unchanged()
         formula, estimator = self.tried.candidates[which]
         options = replace(self.options, estimator=estimator)
         rows = options.rows(self.scorer.rows.source, formula)
@@ -98,23 +130,39 @@ class Choice:
             options = replace(options, cv=None)
         return fit_rows(formula, rows, options)
 
-    def best(self) -> Model:
-        """The winner, whose validation is nested."""
-        model = self.fit(self.winner, validated=False)
+    def chosen(self, winner: int) -> Model:
+        model = self.fit(winner, validated=False)
         how = "least test error" if self.rule == "min" else "the one-standard-error rule"
         note = (
             f"Chosen among {self.tried.total:,} candidates by {how}. Standard errors do not allow "
             "for that; the test error does, as each fold makes the choice again."
         )
-        return replace(model, validate=lambda: self._nested(model.estimate.design), notes=(note,))
+
+        def nested() -> Validation | None:
+            self.scorer.rows.source.check_unchanged()
+            try:
+                return self._nested(model.estimate.design)
+            except (DataError, OptionError) as error:
+                # Printing and saving ask for this too, and the model itself is sound.
+                warn(
+                    "The chosen model has no honest test error, so its .cv is None. Choosing again "
+                    f"within one fold's training rows failed: {error}"
+                )
+                return None
+
+        return replace(model, validate=nested, notes=(note,))
 
     def _nested(self, design: Design) -> Validation:
         scorer = self.scorer
         if isinstance(scorer, OneOut):
             formulas = [formula for formula, _ in self.tried.candidates]
-            scheme = self.options.folds(_FOLDS_AROUND_ONE_OUT, formulas)
-            splits = scheme.splits(scorer.rows)
-            outcomes = [(s, fold, self._one_out_in(s, fold)) for s in splits for fold in s.folds]
+            scheme = self.options.folds(min(_FOLDS_AROUND_ONE_OUT, scorer.used), formulas)
+            outcomes = [
+                (split, fold, self._one_out_in(split, fold))
+                for split in scheme.splits(scorer.rows)
+                for fold in split.folds
+                if scorer.rows.where(Among(split.keys, fold.test)).count_used()
+            ]
         else:
             scheme, count = self.scheme, self.tried.scores.test.shape[1]
             outcomes = scorer.outcomes([self._again(scorer.within(k)) for k in range(count)])
@@ -186,9 +234,8 @@ def choose(
         _check_shared_rows(scorer.rows, options, formulas, largest)
     winner = _winner(tried.scores, rule, one_out)
     table = _table(tried, scorer, scheme)
-    return Choice(
-        table, winner, rule, tried, strategy, scorer, options, scheme, scorer.tested, scorer.unseen
-    )
+    search = Search(tried, strategy, rule, scorer, options, scheme)
+    return Choice(table, winner, rule, str(scheme), scorer.tested, scorer.unseen, search)
 
 
 def _check_shared_rows(

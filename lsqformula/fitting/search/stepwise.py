@@ -21,6 +21,7 @@ from lsqformula.formula.bind import Formula
 from lsqformula.formula.expression import Node, column_names
 from lsqformula.formula.impute import indicated
 from lsqformula.formula.parse import Product
+from lsqformula.formula.syntax import tokenize
 
 
 def select(
@@ -171,4 +172,5 @@ def _written(formula: Formula, term: Product) -> str:
 def _spelled(name: str, node: Node) -> str:
     if column_names(node) == [name]:
         return quoted(name)
-    return name if re.fullmatch(r"[\w.]+\(.*\)", name) else f"{{{name}}}"
+    one_call = re.fullmatch(r"[\w.]+\(.*\)", name) and len(tokenize(name)) == 1
+    return name if one_call else f"{{{name}}}"
