@@ -43,6 +43,10 @@ _INVERTIBLE = 0.9999
 _REPEATING = 1e-12
 # The first step changes the coefficients by about this much, so as to find the optimum near zero.
 _FIRST_STEP = 0.3
+# The change in a coefficient of the process over which second derivatives are taken.
+_DIFFERENCE = 1e-7
+# A Hessian with less than this share of the Gram's curvature in some direction is not inverted.
+_FLAT = 1e-4
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,27 +131,26 @@ class Arima(Estimator):
         return dict(list(zip(design.names, filters.columns_of(design)))[removed:])
 
     def fit(self, problem: Problem) -> Estimate:
-        series, names = (
-            _Series(self.orders, self._columns(problem.design), problem),
-            self.names(problem.design),
-        )
-        free, bounds = np.zeros(len(series.kept) + len(self.orders.names)), series.bounds
+        series = _Series(self.orders, self._columns(problem.design), problem)
+        names, searched, bounds = self.names(problem.design), series.searched, series.bounds
+        free = np.zeros(len(searched))
         if len(free):
             first = series.tangent(free)
             assert first is not None
             search = marquardt.least_squares(
                 series.tangent, free, first, bounds, radius=_FIRST_STEP * np.sqrt(first.ssr)
             )
-            free, searched = search.theta, series.searched
+            free = search.theta
             remedy = "Use lower orders, or difference a series that drifts."
             theta = series.coefficients(free)[0][searched]
             tangent.check(search._replace(theta=theta), [names[i] for i in searched], remedy)
-        estimate = series.estimate(series.coefficients(free)[0], names)
+        at_edge = bounds.binding(free).any()
+        estimate = series.estimate(series.coefficients(free)[0], names, curved=not at_edge)
         note = (
             "The moving average lies at the edge of invertibility, as when a series is differenced "
             "too often. Its standard errors are not to be trusted."
         )
-        return replace(estimate, notes=(note,)) if bounds.binding(free).any() else estimate
+        return replace(estimate, notes=(note,)) if at_edge else estimate
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         return LeastSquares().covariance(problem, estimate, asked)
@@ -167,21 +170,15 @@ class _Series:
         assert isinstance(given, Call)
         self.orders, self.columns, self.problem = orders, list(columns.values()), problem
         self.complete = call("unbroken", 0, *given.args[2:])
-        self.target = replace(design, offsets=tuple(self.offsets)).targets[0].node
+        regression = replace(design, offsets=tuple(self.offsets))
+        self.target = regression.targets[0].node
         used, rows = problem.rows.selection.mask(table), table.rows()
         used = np.ones(table.size, bool) if used is None else used
         present = ~np.isnan(rows.evaluate(self.complete))
-        values = np.array(
-            [
-                np.broadcast_to(rows.evaluate(node), table.size)
-                for node in (*self.columns, self.target)
-            ],
-            float,
-        )
+        evaluated = map(rows.evaluate, (*self.columns, self.target))
+        values = np.array([np.broadcast_to(each, table.size) for each in evaluated], float)
         if not np.isfinite(values[:, present]).all():
-            raise faults.explain(
-                faults.spoiled(replace(design, offsets=tuple(self.offsets)), rows.where(present))
-            )
+            raise faults.explain(faults.spoiled(regression, rows.where(present)))
         # Later rows than the last in use play no part.
         runs = (run for run in filters.runs(table, present) if used[run].any())
         self.runs = [slice(run.start, run.stop - used[run][::-1].argmax()) for run in runs]
@@ -194,11 +191,9 @@ class _Series:
         """Find the first β, and which columns have one."""
         differences, count = np.hstack(self.parts), len(self.orders.names) + len(names)
         changes = np.abs(differences[:-1]).max(axis=1)
-        constant = np.ptp(differences[:-1], axis=1) == 0
-        lost = (
-            (changes <= _REPEATING * sizes) & (sizes > 0) & ~(constant & self.problem.rows.vetted)
-        )
-        if lost.any():
+        # A column may be constant in just one fold or group, where it is then aliased.
+        excused = (np.ptp(differences[:-1], axis=1) == 0) & self.problem.rows.vetted
+        if (lost := (changes <= _REPEATING * sizes) & (sizes > 0) & ~excused).any():
             raise DataError(
                 f"Differencing removes {listing(np.array(names)[lost].tolist())}. Leave out what "
                 "is constant or repeats with the period, or difference less."
@@ -255,8 +250,23 @@ class _Series:
         )
         return found._replace(factor=found.factor @ slopes)
 
-    def estimate(self, theta: Array, names: list[str]) -> Estimate:
-        """The linear model at θ, whose columns are filters of the regression's."""
+    def _curvature(self, theta: Array, jacobian: Array) -> Array:
+        """What the Hessian of half the squares has beyond the Jacobian's Gram.
+
+        The innovations are linear in β, so only the process's coefficients need be moved.
+        """
+        slopes, innovations, columns = jacobian[:-1], jacobian[-1], np.arange(len(self.beta))
+        curvature, here = np.zeros((len(theta), len(theta))), slopes @ innovations
+        for k in range(len(columns), len(theta)):
+            moved = self._jacobian(theta + _DIFFERENCE * np.eye(len(theta))[k], columns)[:-1]
+            curvature[k] = curvature[:, k] = (here - moved @ innovations) / _DIFFERENCE
+        return curvature
+
+    def estimate(self, theta: Array, names: list[str], curved: bool) -> Estimate:
+        """The linear model at θ, whose columns are filters of the regression's.
+
+        If `curved`, its root inverts the whole Hessian, as R's standard errors do.
+        """
         beta, process = theta[: len(self.beta)], Process(self.orders, theta[len(self.beta) :])
 
         def expected(node: Node, **more: int) -> Node:
@@ -279,6 +289,12 @@ class _Series:
         block = np.vstack([np.ones(len(self.response)), matrix, self.response])
         regression, rows = _regress(block, linear.design.positions), len(self.response)
         assert regression is not None
+        if curved:
+            root = regression.root.matrix[linear.design.positions]
+            values, vectors = np.linalg.eigh(root.T @ self._curvature(theta, matrix) @ root)
+            if (values > _FLAT - 1).all():
+                mixed = regression.root.mixed(vectors / np.sqrt(1 + values))
+                regression = replace(regression, root=mixed)
         sums = Sums(rows, float(rows), *np.vecdot(block[-2:], block[-2:]).tolist())
         estimate = tangent.estimate_at(linear, regression, theta, sums)
         return replace(estimate, details={**estimate.details, "process": process})

@@ -134,10 +134,8 @@ class Process:
     @property
     def memory(self) -> int:
         """The steps after which the filter has forgotten how it started."""
-        steps = 0.0
-        for average, period in zip(
-            self.orders.split(self.coefficients)[1::2], (1, self.orders.period)
-        ):
+        (_, ma, _, sma), steps = self.orders.split(self.coefficients), 0.0
+        for average, period in (ma, 1), (sma, self.orders.period):
             if average.any():
                 decay = np.abs(np.roots(np.append(1.0, average))).max()
                 steps += period * np.log(_FORGOTTEN) / np.log(decay)

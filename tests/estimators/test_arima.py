@@ -46,6 +46,10 @@ def test_equals_r(case):
     assert sorted(names) == sorted(expected["theta"])
     close(fit.theta, [expected["theta"][n] for n in names], 1e-5)
     close(fit.mse, expected["mse"])
+    # R divides the squares by all the steps that differencing leaves.
+    p, *_, P, _, _, period = errors.orders
+    in_r = np.sqrt(fit.df_resid / (fit.nobs + p + P * period))
+    close(fit.bse * in_r, [expected["bse"][n] for n in names], 1e-3)
     close(fit.resid.iloc[-5:], expected["resid"], 1e-4)
     ahead = fit.forecast(12)
     assert np.abs(ahead["prediction"] - expected["forecast"]).max() < 1e-3 * fit.sigma
@@ -84,10 +88,17 @@ def test_any_right_side_is_at_the_least_squares(right, orders):
         return signal.lfilter([1], [1, *ma], np.convolve(y - X @ beta, [1, *-ar], "valid"))
 
     close(fit.resid.dropna(), innovations(fit.theta), 1e-8)
-    nudges = np.eye(len(fit.theta)) * 1e-6
-    J = np.array([innovations(fit.theta - h) - innovations(fit.theta + h) for h in nudges]) / 2e-6
-    close(fit.cov_params(), fit.sigma**2 * np.linalg.inv(J @ J.T), 1e-5)
-    assert np.abs(np.linalg.lstsq(J.T, fit.resid.dropna())[0] / fit.bse).max() < 1e-5
+
+    def slopes(function, theta):
+        nudges = np.eye(len(theta)) * 1e-4
+        return np.array([function(theta + h) - function(theta - h) for h in nudges]) / 2e-4
+
+    def gradient(theta):
+        return slopes(innovations, theta) @ innovations(theta)
+
+    inverse = np.linalg.inv(slopes(gradient, fit.theta))
+    close(fit.cov_params(), fit.sigma**2 * inverse, 1e-5)
+    assert np.abs(inverse @ gradient(fit.theta) / fit.bse).max() < 1e-5
 
 
 def test_a_random_walk_has_nothing_to_fit(air):

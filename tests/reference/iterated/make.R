@@ -24,11 +24,11 @@ curve <- function(w) {
   c(table_of(coef(summary(fit))), sigma = sigma(fit), aic = AIC(fit))
 }
 series <- function(y, order, seasonal = c(0, 0, 0), xreg = NULL, future = NULL) {
-  control <- list(reltol = 1e-15, maxit = 2000, ndeps = rep(1e-6, sum(order[-2], seasonal[-2], NCOL(xreg) * !is.null(xreg), order[2] + seasonal[2] == 0)))
+  control <- list(reltol = 1e-15, maxit = 2000, ndeps = rep(2e-5, sum(order[-2], seasonal[-2], NCOL(xreg) * !is.null(xreg), order[2] + seasonal[2] == 0)))
   fit <- arima(y, order, seasonal, xreg, method = "CSS", optim.control = control)
   ahead <- predict(fit, 12, future)
   list(
-    theta = as.list(coef(fit)), mse = fit$sigma2,
+    theta = as.list(coef(fit)), bse = as.list(sqrt(diag(fit$var.coef))), mse = fit$sigma2,
     resid = tail(c(resid(fit)), 5), forecast = c(ahead$pred), spread = c(ahead$se)
   )
 }
