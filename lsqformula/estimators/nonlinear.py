@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,9 +22,11 @@ from lsqformula.formula.expression import Named, Node, column_names, term_of, wa
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
 from lsqformula.linalg.block import Combination
+from lsqformula.linalg.bounds import Bounds
 from lsqformula.linalg.marquardt import Tangent
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.linalg.solve import Regression
+from lsqformula.rows.rows import Rows
 from lsqformula.solving import bootstrap
 from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums
@@ -33,6 +36,8 @@ from lsqformula.solving.problem import Problem
 _DIFFERENCE = EPS ** (1 / 3)
 # A parameter that comes near zero keeps this share of its starting size, for that purpose.
 _LEAST_SIZE = 1e-3
+# Enough rows to bring a curve within about 1% of its optimum.
+_SAMPLE_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -106,7 +111,16 @@ class Nonlinear(Estimator):
         (coding,) = problem.design.codings
         if coding.picks is not None or coding.levels is not None:
             raise FormulaError("With start=, the right side must give one number for each row.")
+        # A sample takes the first steps, so that all the rows are passed over just a few times.
+        # If that fails, the sample may be to blame. Near a knot it has minima of its own.
+        if not derivatives.kinked(coding.node) and (sample := _sample(problem)):
+            with suppress(LsqError):
+                return self._from(self._search(coding.node, sample))._search(coding.node, problem)
         return self._search(coding.node, problem)
+
+    def _from(self, estimate: Estimate) -> "Nonlinear":
+        """The same search, started at an estimate."""
+        return replace(self, start=tuple(zip(self.parameters, estimate.theta.listed.tolist())))
 
     def _search(self, node: Node, problem: Problem) -> Estimate:
         curve, names = _Curve(node, problem, dict(self.start)), self.parameters
@@ -117,24 +131,15 @@ class Nonlinear(Estimator):
         if theta is None:
             raise constrained.infeasible(statements)
         if (first := curve.tangent(theta)) is None:
-            problem.accumulate()  # which names any column that is at fault
-            raise DataError(
-                f"The curve or its slope is not finite at {tangent.shown(names, theta)}. Give "
-                "other values in start=."
-            )
+            raise _not_finite(problem, tangent.shown(names, theta))
         kinked = sorted(map(names.index, derivatives.kinked(node)))
         search = marquardt.least_squares(curve.tangent, theta, first, bounds, kinked)
-        # An equality may determine what the data do not. As further rows of the Jacobian, it adds
-        # nothing in the directions that it leaves free.
-        norms = np.where(search.tangent.norms > 0, search.tangent.norms, 1.0)
-        fixing = bounds.rows[bounds.equal & bounds.rows.any(axis=1)]
-        fixing = fixing / np.linalg.norm(fixing / norms, axis=1, keepdims=True)
-        factor = np.vstack([search.tangent.factor, fixing])
-        search = search._replace(tangent=search.tangent._replace(factor=factor))
+        search = search._replace(tangent=_with_equalities(search.tangent, bounds))
         remedy = "Give other values in start=, bound them with constraints=, or use fewer."
         tangent.check(search, names, remedy, exact=not curve.differenced)
         held = bounds.binding(search.theta)
-        estimate = constrained.restricted(curve.estimate(search.theta, factor), bounds.rows[held])
+        free = curve.estimate(search.theta, search.tangent.factor)
+        estimate = constrained.restricted(free, bounds.rows[held])
         reached = dict.fromkeys(s.text for s, on in zip(statements, held) if on and not s.equality)
         note = f"The fit lies on the bound {listing(reached)}. Standard errors take that as given."
         return replace(estimate, notes=(note,)) if reached else estimate
@@ -142,9 +147,40 @@ class Nonlinear(Estimator):
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         if asked.kind != "bootstrap":
             return LeastSquares().covariance(problem, estimate, asked)
-        near = replace(self, start=tuple(zip(self.parameters, estimate.theta.listed.tolist())))
-        again = partial(near._search, estimate.design.offsets[0].node)
+        again = partial(self._from(estimate)._search, estimate.design.offsets[0].node)
         return bootstrap.refitted(again, problem, estimate, asked)
+
+
+def _not_finite(problem: Problem, start: str) -> DataError:
+    """The error for a start without a tangent. The data may be at fault instead."""
+    message = f"The curve or its slope is not finite at {start}. Give other values in start="
+    try:
+        problem.accumulate()
+    except DataError as error:
+        return DataError(f"{message}, or mend the data. {error}")
+    return DataError(f"{message}.")
+
+
+def _with_equalities(found: Tangent, bounds: Bounds) -> Tangent:
+    """The equalities as further rows of the Jacobian, since they may determine what data do not.
+
+    They add nothing in the directions that they leave free.
+    """
+    norms = np.where(found.norms > 0, found.norms, 1.0)
+    rows = bounds.rows[bounds.equal & bounds.rows.any(axis=1)]
+    rows = rows / np.linalg.norm(rows / norms, axis=1, keepdims=True)
+    return found._replace(factor=np.vstack([found.factor, rows]))
+
+
+def _sample(problem: Problem) -> Problem | None:
+    """The problem on a few of its rows, if it has very many in memory and they stand alone."""
+    rows, table = problem.rows, problem.rows.table
+    if table is None or table.size < 10 * _SAMPLE_ROWS or table.clock:
+        return None
+    batch = rows.first_rows(_SAMPLE_ROWS)
+    columns = {name: column.iloc[batch.at] for name, column in table.columns.items()}
+    selection = replace(rows.selection, filters=())
+    return Problem(problem.design, Rows(rows.source, selection, Table(columns, batch.size)))
 
 
 class _Curve:

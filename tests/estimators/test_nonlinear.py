@@ -11,6 +11,7 @@ from references import close, same_fit
 from scipy import optimize
 
 import lsqformula as lsq
+from lsqformula.estimators import nonlinear
 
 R = json.loads((Path(__file__).parents[1] / "reference/iterated/results.json").read_text())
 ENZYME, START = "rate ~ Vm*conc/(K + conc)", {"Vm": 200, "K": 0.1}
@@ -36,6 +37,25 @@ def test_a_curve_equals_nls(enzyme, case):
     close([fit.sigma, fit.aic + 2], [expected["sigma"], expected["aic"]])  # R counts σ too
     Vm, K = fit.theta
     close(fit.fittedvalues, Vm * enzyme["conc"] / (K + enzyme["conc"]))
+
+
+@pytest.mark.parametrize("right", ["a*exp(-k*z) + c", "a*exp(-k*z) + c*(row == 7)"])
+def test_a_start_from_a_sample_changes_nothing(decay, monkeypatch, right):
+    decay["row"], options = np.arange(len(decay)), {"weights": "w", "cv": 2}
+    options["start"] = {"a": 1, "k": 1, "c": 0}
+    if "row" in right:  # which the sample lacks, as a fold would
+        del options["cv"]
+    expected = decay.lsq.fit(f"y ~ {right}", **options)
+    monkeypatch.setattr(nonlinear, "_SAMPLE_ROWS", 30)
+    fit = decay.lsq.fit(f"y ~ {right}", **options)
+    close(fit.table(), expected.table(), 1e-6)
+    if "cv" in options:
+        close(fit.cv.table, expected.cv.table, 1e-6)
+
+
+def test_a_start_that_overflows_is_blamed_before_the_data(decay):
+    with pytest.raises(lsq.DataError, match=r"not finite at a = 1, k = 900\. Give other values"):
+        decay.lsq.fit("y ~ a*exp(k*z)", start={"a": 1, "k": 900})
 
 
 def test_nist_certified_values(reference):
