@@ -5,17 +5,20 @@ hash of its position, so it needs no memory, and is the same on every pass and e
 """
 
 import math
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag
+from scipy.sparse import csr_array
 
 from lsqformula import limits, parallel
 from lsqformula.errors import DataError, OptionError, check_limit
 from lsqformula.formula.evaluate import Batch
+from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import UNRESOLVED, Regression
@@ -31,8 +34,13 @@ _MOST_LOST = 0.1
 # The products of so many numbers are held at once.
 _CELLS = 500_000
 
-# The change in the coordinates for one resample, and a basis of those that it leaves undetermined.
-Draw = tuple[Array, Array]
+
+class _Draw(NamedTuple):
+    """How the fit of one resample differs from that of the rows themselves."""
+
+    step: Array  # in the coordinates
+    lost: Array  # a basis of the coordinates that it leaves undetermined
+    means: Array  # in each absorbed level's mean, or NaN if it lacks the level
 
 
 @cache
@@ -50,14 +58,9 @@ class _Units:
 
     @classmethod
     def of(cls, problem: Problem, asked: StandardErrors) -> "_Units":
-        if absorbed := problem.design.absorbed:
-            raise OptionError(
-                f"cov_type='bootstrap' cannot take {absorbed.term}, which has so many levels that "
-                "they are absorbed. Use cov_type='HC1', or cluster= alone."
-            )
         if problem.design.effects:
             raise OptionError(
-                "cov_type='bootstrap' cannot take absorbed effects. Use cluster= alone."
+                "cov_type='bootstrap' cannot take absorbed effects. Use C(), or cluster= alone."
             )
         if problem.design.penalised:
             raise OptionError("cov_type='bootstrap' cannot take s() or shrink(). Use 'HC1'.")
@@ -95,52 +98,84 @@ def _counts(units: Array, fours: Array) -> Array:
 
 def least_squares(problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
     """For least squares, from one pass that accumulates the Gram of every resample."""
-    units, width = _Units.of(problem, asked), len(estimate.regression.root)
+    units, width = _Units.of(problem, asked), len(estimate.regression.root) + 1
+    levels = problem.design.absorbed_levels
+    cells = RESAMPLES * (width**2 + levels * (width + 1))
     what = "The Grams of the bootstrap's resamples hold {} numbers"
-    check_limit(RESAMPLES * (width + 1) ** 2, limits.GRAM_CELLS // 4, what, "Use cov_type='HC1'.")
-    task, draws = partial(_grams, estimate.regression, units), []
-    cross = np.zeros((width + 1, width + 1))
-    for triangle in problem.reduce_pairs(task, operator.add, width + 1):
-        cross[np.tril_indices(width + 1)] = triangle
-        values, vectors = np.linalg.eigh(cross[:-1, :-1])
-        known = vectors[:, values > UNRESOLVED]
-        step = known @ (cross[-1, :-1] @ known / values[values > UNRESOLVED])
-        draws.append((step, vectors[:, values <= UNRESOLVED]))
-    return _spread(draws, estimate, units, asked)
+    check_limit(cells, limits.GRAM_CELLS // 4, what, "Use cov_type='HC1', or cluster= alone.")
+    task = partial(_grams, estimate.regression, units, levels)
+    grams = problem.reduce_pairs(task, lambda a, b: (a[0] + b[0], a[1] + b[1]), width, 10 * levels)
+    return _spread(list(map(_solved, grams[0], grams[1].T)), estimate, units, asked)
 
 
-def _grams(regression: Regression, units: _Units, pairs: Iterator[tuple[Block, Batch]]) -> Array:
-    """For each resample, the lower triangle of the Gram of the coordinates and the residual."""
-    first, second = np.tril_indices(len(regression.root) + 1)
-    total, fours = np.zeros((RESAMPLES, len(first))), np.arange(RESAMPLES // 4)
+def _grams(
+    regression: Regression, units: _Units, levels: int, pairs: Iterator[tuple[Block, Batch]]
+) -> tuple[Array, Array]:
+    """For each resample, the lower triangle of the Gram of the coordinates and the residual.
+
+    Then each absorbed level's weight and its sums of those: (1 + columns, levels, resamples).
+    """
+    width = len(regression.root) + 1
+    (first, second), fours = np.tril_indices(width), np.arange(RESAMPLES // 4)
+    total, sums = np.zeros((RESAMPLES, len(first))), np.zeros((width + 1, levels, RESAMPLES))
     for block, batch in pairs:
         values = np.vstack([regression.coordinates(block), regression.residuals(block)])
-        weighted = values if block.weights is None else values * block.weights
-        numbers = units.numbers(batch)
+        weights = np.ones(batch.size) if block.weights is None else block.weights
+        weighted, numbers = values * weights, units.numbers(batch)
         for part in parallel.slices(batch.size, max(_CELLS // max(total.shape), 256)):
-            products = values[first, part] * weighted[second, part]
-            total += _counts(numbers[part], fours).T @ products.T
-    return total
+            counts = _counts(numbers[part], fours)
+            total += counts.T @ (values[first, part] * weighted[second, part]).T
+            if block.levels is not None:
+                present, places = np.unique(block.levels[part], return_inverse=True)
+                cells, shape = (places, np.arange(len(places))), (len(present), len(places))
+                for own, column in zip(sums, (weights[part], *weighted[:, part])):
+                    own[present] += csr_array((column, cells), shape) @ counts
+    return total, sums
+
+
+def _solved(triangle: Array, sums: Array) -> _Draw:
+    """The regression of the residual on the coordinates and the levels, in one resample."""
+    weights, sums = sums[:, 0], sums[:, 1:]
+    cross = np.zeros((sums.shape[1],) * 2)
+    cross[np.tril_indices_from(cross)] = triangle
+    means = Absorber(weights).project(cross, sums)
+    values, vectors = np.linalg.eigh(cross[:-1, :-1])
+    known = vectors[:, values > UNRESOLVED]
+    step = known @ (cross[-1, :-1] @ known / values[values > UNRESOLVED])
+    moved = np.where(weights > 0, means[:, -1] - means[:, :-1] @ step, np.nan)
+    return _Draw(step, vectors[:, values <= UNRESOLVED], moved)
 
 
 def refitted(
     fit: Callable[[Problem], Estimate], problem: Problem, estimate: Estimate, asked: StandardErrors
 ) -> Covariance:
     """For any estimator, by fitting each resample."""
-    units, kept, draws = _Units.of(problem, asked), ~estimate.aliased, []
+    units, regression, draws = _Units.of(problem, asked), estimate.regression, []
+    kept = ~estimate.aliased
     kept[list(estimate.pinned)] = False
-    loadings = estimate.loadings(estimate.regression.root).listed[kept]
+    if estimate.baseline is not None:  # then the intercept is a level's
+        kept[0] = False
+    loadings = estimate.loadings(regression.root).listed[kept]
     sizes = np.linalg.norm(loadings, axis=1)
     to_coordinates = np.linalg.pinv(loadings / sizes[:, None], 0) / sizes
     for resample in range(RESAMPLES):
         with suppress(DataError):
             found = fit(problem.reweighted(partial(_resampled, units, resample)))
             change = np.nan_to_num(found.theta.listed) - estimate.theta.listed
-            newly = ~np.isin(found.regression.aliased, estimate.regression.aliased)
+            newly = ~np.isin(found.regression.aliased, regression.aliased)
             null = found.loadings(found.regression.null.pick(newly)).listed
             lost, step = np.linalg.qr(to_coordinates @ null[kept])[0], to_coordinates @ change[kept]
-            draws.append((step - lost @ (step @ lost), lost))
+            means = _moved_levels(regression, found.regression, step)
+            draws.append(_Draw(step - lost @ (step @ lost), lost, means))
     return _spread(draws, estimate, units, asked)
+
+
+def _moved_levels(before: Regression, after: Regression, step: Array) -> Array:
+    """How far each absorbed level's fit moved, beyond a step in the coordinates."""
+    rest = after.residual - (before.residual - before.root.mixed(step[:, None]))
+    if after.absorber is None or rest.offsets is None:
+        return np.zeros(0)
+    return np.where(after.absorber.weights > 0, rest.offsets[:, 0], np.nan)
 
 
 def _resampled(units: _Units, resample: int, block: Block, batch: Batch) -> Block:
@@ -152,27 +187,44 @@ def _resampled(units: _Units, resample: int, block: Block, batch: Batch) -> Bloc
         return None if values is None else values[rows]
 
     sparse = tuple(Sparse(columns[rows], taken(values)) for columns, values in block.sparse)
-    return Block(
-        block.dense.take(rows, axis=1), sparse, taken(block.weights), keys=taken(block.keys)
-    )
+    by_row = map(taken, (block.weights, block.levels, block.keys))
+    return Block(block.dense.take(rows, axis=1), sparse, *by_row)
 
 
 def _spread(
-    draws: list[Draw], estimate: Estimate, units: _Units, asked: StandardErrors
+    draws: list[_Draw], estimate: Estimate, units: _Units, asked: StandardErrors
 ) -> Covariance:
     plain = Covariance.classical(estimate)
-    kind = f"bootstrap, {len(draws)} resamples" + "".join(
-        f" of {'^'.join(way)}" for way in asked.ways
-    )
+    clusters = "".join(f" of {'^'.join(way)}" for way in asked.ways)
+    kind = f"bootstrap, {len(draws)} resamples{clusters}"
     df = plain.df if units.clusters is None else units.clusters.count - 1
     if len(draws) < (1 - _MOST_LOST) * RESAMPLES or df < 1:
         reason = "there is too little to resample" if df < 1 else "too many resamples have no fit"
         return replace(plain, kind=kind, df=df, meat=plain.meat.times(np.nan), reason=reason)
-    steps = np.array([step for step, _ in draws])
-    steps -= steps.mean(axis=0)
-    found = replace(plain, kind=kind, df=df, meat=Meat(steps.T @ steps / (len(draws) - 1)))
-    shares, directions = np.linalg.eigh(sum(lost @ lost.T for _, lost in draws) / len(draws))
-    if not (often := directions[:, shares > _MOST_LOST]).size:
+    steps, lost, means = zip(*draws)
+    levels, scarce = _deviations(np.array(means))
+    inner = _deviations(np.array(steps))[0]
+    shares, directions = np.linalg.eigh(sum(part @ part.T for part in lost) / len(draws))
+    often = directions[:, shares > _MOST_LOST]
+    unknown = often @ often.T
+    if estimate.baseline is not None:  # whose mean is the last coordinate
+        inner = np.column_stack([inner, levels[:, estimate.baseline]])
+        unknown = block_diag(unknown, scarce[estimate.baseline])
+    meat, lacking = Meat(inner.T @ inner), Meat(unknown)
+    if len(scarce):
+        meat = Meat(meat.inner, levels.T @ inner, (levels**2).sum(axis=0))
+        lacking = Meat(unknown, None, scarce)
+    found = replace(plain, kind=kind, df=df, meat=meat)
+    if not (often.size or scarce.any()):
         return found
     reason = "they rest on so few rows or clusters that many resamples lack them"
-    return replace(found, unknown=Meat(often @ often.T), reason=reason)
+    return replace(found, unknown=lacking, reason=reason)
+
+
+def _deviations(draws: Array) -> tuple[Array, Array]:
+    """Columns whose products are covariances over the draws, and 1 for each that is often NaN."""
+    present = ~np.isnan(draws)
+    counts, values = present.sum(axis=0), np.nan_to_num(draws)
+    deviations = (values - values.sum(axis=0) / counts.clip(1)) * present
+    scarce = counts < (1 - _MOST_LOST) * len(draws)
+    return deviations / np.sqrt((counts - 1).clip(1)), scarce.astype(float)

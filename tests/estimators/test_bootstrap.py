@@ -7,6 +7,7 @@ import pytest
 from references import close
 
 import lsqformula as lsq
+from lsqformula.formula import design
 from lsqformula.solving import bootstrap
 
 BOOT = {"cov_type": "bootstrap"}
@@ -57,6 +58,29 @@ def test_it_is_the_spread_of_refits(few_resamples, frame, formula, options):
     refits = [frame.loc[frame.index.repeat(c)].lsq.fit(formula, **options).theta for c in counts.T]
     fit = frame.lsq.fit(formula, **options, **BOOT)
     close(fit.cov_params(), pd.DataFrame(refits).cov(), 1e-5)
+
+
+@pytest.mark.parametrize("right", ["x + C(many) + z", "0 + C(many) + x + g", "C(many)"])
+@pytest.mark.parametrize("options", [{"weights": "w"}, {"loss": "huber"}], ids=str)
+def test_an_absorbed_category_gives_the_same(few_resamples, frame, monkeypatch, right, options):
+    frame["many"] %= 9
+    expected = frame.lsq.fit(f"y ~ {right}", **options, **BOOT)
+    frame["unused"] = 0  # so that no design is remembered
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 5)
+    fit = frame.lsq.fit(f"y ~ {right}", **options, **BOOT)
+    assert fit._model.estimate.design.absorbed
+    close(fit.table(), expected.table(), 1e-7)
+    close(*(each.predict(frame, interval="confidence") for each in (fit, expected)), 1e-7)
+
+
+def test_firms_that_are_levels_and_clusters_leave_the_slopes_their_errors():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"firm": np.arange(2_400) // 4, "x": random.normal(size=2_400)})
+    data["y"] = data["x"] * np.sin(data["firm"]) + random.normal(size=2_400)
+    with pytest.warns(lsq.LsqWarning, match="many resamples lack them"):
+        fit = data.lsq.fit("y ~ x + C(firm)", cluster="firm", **BOOT)
+    close(fit.bse["x"], data.lsq.fit("y ~ x | firm", cluster="firm").bse["x"], 0.1)
+    assert fit.bse.drop("x").isna().all()
 
 
 def test_counts_are_independent_poisson_numbers():
