@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 from harness import job, reported
+from in_r import in_r
 
 import lsqformula as lsq
 
@@ -16,9 +17,11 @@ def quantile(rows):
     x = random.normal(size=(rows, 10))
     y = x.sum(axis=1) + random.standard_t(3, rows) * (1 + 0.3 * np.abs(x[:, 0]))
     data, X = pd.DataFrame(x).add_prefix("v").assign(y=y), sm.add_constant(x)
+    pfn = 'rq.fit(cbind(1, x), y, 0.9, method = "pfn")$coefficients[2]'
     return {
         "ours": lambda: reported(data.lsq.fit("y ~ .", loss=lsq.quantile(0.9)), "v0"),
         "statsmodels": lambda: sm.QuantReg(y, X).fit(0.9).params[1],
+        **in_r("quantreg pfn", "quantreg", pfn, data),
     }
 
 
