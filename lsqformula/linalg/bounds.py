@@ -30,9 +30,8 @@ class Bounds(NamedTuple):
     def holding(self, which: Sequence[int], theta: Array) -> "Bounds":
         """These bounds, with some parameters also held where they are."""
         rows = np.eye(len(theta))[list(which)]
-        return Bounds(
-            *map(np.concatenate, zip(self, (rows, rows @ theta, np.ones(len(rows), bool))))
-        )
+        held = Bounds(rows, rows @ theta, np.ones(len(rows), bool))
+        return Bounds(*map(np.concatenate, zip(self, held)))
 
     def nearest(self, theta: Array, root: Array) -> Array | None:
         """The point `θ + root @ u` within the bounds that has the shortest u, if there is one."""

@@ -145,9 +145,8 @@ def _to_floor(rows: Kinks, penalty: Quadratic, theta: Array, free: Array) -> Arr
     """The least point in the free directions, where the loss is linear and the penalty curves."""
     slopes = np.where(rows.y > theta @ rows.x, rows.high, rows.low)
     downhill = (rows.x @ slopes - penalty.curvature @ theta - penalty.slope) @ free
-    return (
-        theta + free @ np.linalg.lstsq(free.T @ penalty.curvature @ free, downhill, _DEPENDENT)[0]
-    )
+    curvature = free.T @ penalty.curvature @ free
+    return theta + free @ np.linalg.lstsq(curvature, downhill, _DEPENDENT)[0]
 
 
 def _to_vertex(rows: Kinks, theta: Array, free: Array) -> Array:

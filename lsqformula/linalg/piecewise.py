@@ -95,10 +95,8 @@ def least_kinked(
             return theta + step
         rounding = tied * sum(s.ties[-1].sum() * (k.high - k.low) for s, k in zip(samples, kinks))
         # A step without gain is not taken: where the model is flat, it could pass rows left out.
-        if (
-            not rough
-            and gain <= _NO_GAIN * (loss + (penalty.at(theta) if penalty else 0)) + rounding
-        ):
+        objective = loss + (penalty.at(theta) if penalty else 0)
+        if not rough and gain <= _NO_GAIN * objective + rounding:
             return theta
         theta = theta + step
         # If summing the ties misled this step, the next model tells them apart along it.
@@ -164,9 +162,8 @@ class _Sampler:
         shares += 1.0  # so that a row of zeros has a chance too
         shares *= weights
         # Seeded by the block itself, so that the order in which threads work does not matter.
-        lots = np.random.default_rng(values[-1, :4].view(np.uint64)).random(
-            len(weights), np.float32
-        )
+        random = np.random.default_rng(values[-1, :4].view(np.uint64))
+        lots = random.random(len(weights), np.float32)
         residuals, samples = values[-1].copy(), []
         for kink in self.kinks:
             np.subtract(residuals, kink.at, out=values[-1])
