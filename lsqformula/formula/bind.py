@@ -55,6 +55,16 @@ _DEFAULTS |= {
 # Ordinary names that a caller's scope would not be expected to override in a formula.
 _BUILTINS = {"range", "list", "tuple", "dict", "len", "sorted", "sum", "zip"}
 _BUILTINS |= {"int", "float", "str", "bool"}
+# What does the work of some of R's functions that are not built in.
+_INSTEAD = {
+    **dict.fromkeys(("paste", "paste0"), "interaction(a, b) for the combinations of categories"),
+    "cbind": "(a + b) for several columns, or poly(a, b, degree=2)",
+    "grepl": "x.str.contains(pattern)",
+    "startsWith": "x.str.startswith(prefix)",
+    "findInterval": "cut(x, breaks, labels=FALSE, right=FALSE)",
+    "IQR": "(quantile(x, 0.75) - quantile(x, 0.25))",
+    "addNA": "x.fillna('none'), or pass missing='impute'",
+}
 _ABSENT = object()
 _MAYBE_DATES = (str, datetime.date, *SEQUENCES)
 _REMEMBERED_FORMULAS = 128
@@ -190,6 +200,8 @@ class Binder:
         if built_in is not None:
             return self.apply(built_in, *args, **options)
         if not isinstance(tree.func, ast.Attribute):
+            if instead := _INSTEAD.get(str(name)):
+                raise FormulaError(f"No function {name!r}. Write {instead}.")
             raise FormulaError(
                 f"No function {name!r}. {nearest(str(name), [*TYPED, *self.scope], False)}"
                 " Define your own where you call fit, or pass it in context=."

@@ -143,7 +143,8 @@ def check_inner(args: Iterable[Node]) -> None:
     """Refuse to compute anything from a call that says how a whole factor is used."""
     for term in map(term_of, args):
         if term.outermost:
-            raise FormulaError(f"{term.name}() must be the outermost call of its factor.")
+            name = "factor() or C()" if term.name == "C" else f"{term.name}()"
+            raise FormulaError(f"{name} must be the outermost call of its factor.")
 
 
 def numeric(function: str, *args: Node) -> Node:

@@ -119,6 +119,8 @@ class Learner(Generic[S]):
         if node not in self._learned:
             inner = with_children(node, self.learned)
             learns = isinstance(inner, Call) and inner.function in LEARNERS
+            if not learns:
+                _check_single_values(node, inner)
             self._learned[node] = self.shared(self._learn(inner) if learns else folded(inner))
         return self._learned[node]
 
@@ -330,6 +332,18 @@ class Learner(Generic[S]):
         if spoiled:
             raise not_finite(spoiled)
         return moments
+
+
+def _check_single_values(typed: Node, learned: Node) -> None:
+    """Refuse arithmetic on several learned values, such as a range. Only a basis takes those."""
+    term = term_of(typed)
+    if (term.compute or term.on_clock) and not term.labels:
+        for arg, found in zip(children(typed), children(learned)):
+            if isinstance(arg, Call) and isinstance(getattr(found, "value", None), tuple):
+                raise FormulaError(
+                    f"{describe(arg)} gives several values, where one is needed. Take them one at "
+                    "a time, as in max(x) - min(x)."
+                )
 
 
 def _with_code_of(formula: Formula, design: Design) -> Design:

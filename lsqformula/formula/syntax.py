@@ -30,7 +30,11 @@ _PIECES = re.compile(
        | (?P<symbol>\^|&&?|\|\|?|!(?!=)|%in%|%%|%/%)""",
     re.VERBOSE,
 )
-_RANGE = re.compile(rf"{_STRING}|`[^`]*`|(?<=[(,=%])\s*(-?\d+)L?\s*:\s*(-?\d+)L?(?=\s*[,)&|])")
+_RANGE = re.compile(
+    rf"""{_STRING} | `[^`]*` | \{{[^{{}}]*\}} | \[[^][]*\]  # a colon in these is Python's
+       | (?<=[(,=%]) \s*(-?\d+)L? \s*: \s*(-?\d+)L? (?=\s*(?:[-+/,)&|]|\*(?!\*)))""",
+    re.VERBOSE,
+)
 # R's operators, as the Python ones of the same meaning and precedence. Those between percent signs
 # bind tighter than `*`, so they are marked and put in place after parsing.
 _TIGHT = {"_lsq_in_": ast.In(), "_lsq_mod_": ast.Mod(), "_lsq_div_": ast.FloorDiv()}
@@ -239,7 +243,7 @@ def _read(source: str, keywords_are_names: bool) -> Expression:
 
 
 def _as_range(match: re.Match[str]) -> str:
-    """R's 1:3, where it is a whole argument."""
+    """R's 1:3, where it starts an argument."""
     if match[1] is None:
         return match[0]
     first, last = int(match[1]), int(match[2])

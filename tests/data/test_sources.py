@@ -333,3 +333,15 @@ def test_a_resumed_reader_is_noticed_even_if_chunks_start_alike(frame):
 def test_dask_results_by_row_after_set_index(frame, tmp_path):
     source = dd.read_parquet(two_files(frame.assign(key=range(400)), tmp_path)).set_index("key")
     close(lsq.fit("y ~ x", source).resid.compute(), frame.lsq.fit("y ~ x").resid)
+
+
+def test_intervals_of_duckdb_are_time_spans(frame):
+    duckdb = pytest.importorskip("duckdb")
+    data = frame[["y"]].assign(wait=pd.to_timedelta((frame["z"] * 900).round(), "min"))
+    data.loc[data.index[:3], "wait"] = pd.NaT
+    query = duckdb.from_df(data)
+    same_fit(lsq.fit("y ~ wait", query), data.lsq.fit("y ~ wait"))
+    days = query.project("y, to_days(1) + wait AS wait, to_months(1) AS term")
+    close(lsq.fit("y ~ I(as.numeric(wait) - 1)", days).theta, data.lsq.fit("y ~ wait").theta)
+    with pytest.raises(lsq.DataError, match="'term' holds intervals in months"):
+        lsq.fit("y ~ term", days)

@@ -110,12 +110,48 @@ def test_a_forecast_does_not_fill_in_a_future_that_was_not_given(frame):
         "(pd.to_datetime(b) - pd.to_datetime(a)) // pd.Timedelta('1h')",
         "a.fillna(b).dt.hour",
         "a >= '2014-10-01 12:12'",
+        "(a.dt.tz_localize(None) + (b - a)).dt.hour",
+        "(b - a + a.dt.tz_localize(None)).dt.hour",
     ],
 )
 def test_arithmetic_on_dates_is_exact(code, zone):
     a = pd.Series(pd.date_range("2014-10-01", periods=1_000, freq="61min", tz=zone))
     b = a + pd.Timedelta("722h")
     assert column(f"I({code})", a=a, b=b).tolist() == eval(code).astype(float).tolist()
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Asia/Tokyo"])
+def test_a_day_of_the_calendar_has_no_time_zone(zone):
+    t = pd.Series(pd.date_range("2024-07-01", periods=6, freq="12h", tz=zone))
+    close(column("I(t.dt.date == '2024-07-02')", t=t), [0, 0, 1, 1, 0, 0])
+    close(column("hinge(t.dt.date, '2024-07-02')", t=t), [0, 0, 0, 0, 1, 1])
+    close(column("t.dt.date.dt.day", t=t), [1, 1, 2, 2, 3, 3])
+    with pytest.raises(lsq.DataError, match="t has a time zone, but u has none"):
+        column("I(u - t)", t=t, u=t.dt.tz_localize(None))
+
+
+def test_a_comparison_is_with_one_value():
+    close(column("I(g == c('a'))", g=list("aba")), [1, 0, 1])
+    with pytest.raises(lsq.FormulaError, match="use %in%"):
+        column("I(g == c('a', 'b'))", g=list("aba"))
+
+
+def test_a_colon_is_a_range_only_outside_braces_and_square_brackets():
+    close(column("k.map({1:10, 2:20, 3:5})", k=[3, 2, 1]), [5, 20, 10])
+    close(column("I(k %in% (1:2 + 1))", k=[3, 2, 1]), [1, 1, 0])
+    quartiles = "cut(x, quantile(x, 0:4/4), labels=FALSE, include.lowest=TRUE)"
+    close(column(quartiles, x=range(8)), [1, 1, 2, 2, 3, 3, 4, 4])
+
+
+@pytest.mark.parametrize("code", ["x / diff(range(x))", "x * quantile(x, c(0.1, 0.2))"])
+def test_arithmetic_on_several_learned_values_is_refused(code):
+    with pytest.raises(lsq.FormulaError, match="gives several values"):
+        column(f"I({code})", x=[1.0, 2.0])
+
+
+def test_a_bar_beside_starting_values_is_named(frame):
+    with pytest.raises(lsq.FormulaError, match=r"With start=, a '\|'"):
+        frame.lsq.fit("y ~ a * x | g", start={"a": 1})
 
 
 @pytest.mark.parametrize("values", [["02/11/2024", "17/08/2024"], [20240305, 20241105]])

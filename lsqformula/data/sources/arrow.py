@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lsqformula.data.sources.base import PARTITION_ROWS, LazySource
@@ -21,6 +22,7 @@ pa.array(pd.array([], "period[D]"))
 # Types that files may mix in one column.
 _ALIKE = dict.fromkeys(("int", "uint", "halffloat", "float", "decimal", "bool"), "double")
 _ALIKE["timestamp"] = "date"
+_INTERVAL = np.dtype([("months", "i4"), ("days", "i4"), ("nanoseconds", "i8")])
 
 
 class PandasNotes:
@@ -74,9 +76,25 @@ def _series(column: Any, field: Any) -> pd.Series:
         # polars numbers categories as it meets them; only an Enum's order is the user's.
         unordered = any(key.startswith(b"_PL_CATEGORICAL") for key in field.metadata or ())
         return _sorted(series) if unordered else series
+    if pa.types.is_interval(kind):
+        return _spans(column, field.name)
     if pa.types.is_temporal(kind) or isinstance(kind, pa.BaseExtensionType):
         return column.to_pandas(date_as_object=False)
     return pd.Series(pd.arrays.ArrowExtensionArray(column.cast(_for_pandas(kind))))
+
+
+def _spans(column: Any, name: str) -> pd.Series:
+    """Intervals, as DuckDB gives for a difference of times. pandas would make objects of them."""
+    array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    stored = np.frombuffer(array.buffers()[1] or b"", _INTERVAL, array.offset + len(array))
+    parts, present = stored[array.offset :], array.is_valid().to_numpy(zero_copy_only=False)
+    if parts["months"][present].any():
+        raise DataError(
+            f"Column {name!r} holds intervals in months, which have no fixed length. Convert it to "
+            "a number, or subtract one time from the other."
+        )
+    spans = parts["days"].astype("m8[D]") + (parts["nanoseconds"] // 1_000).astype("m8[us]")
+    return pd.Series(spans).where(present)
 
 
 def _for_pandas(kind: Any) -> Any:

@@ -44,6 +44,7 @@ class Frame:
         """A view of a DataFrame, whose column labels count as their text."""
         labels = frame.columns.tolist()
         keys = {str(key): key for key in labels}
+        taken: dict[str, pd.Series] = {}  # binding and the snapshot ask for the same columns
 
         def read(name: str) -> pd.Series:
             if len(keys) < len(labels) and (count := list(map(str, labels)).count(name)) > 1:
@@ -51,7 +52,9 @@ class Frame:
                     f"There are {count} columns named {name!r}. Rename them, or keep the first "
                     "with df.loc[:, ~df.columns.duplicated()]."
                 )
-            return frame[keys[name]]
+            if name not in taken:
+                taken[name] = frame[keys[name]]
+            return taken[name]
 
         return cls(keys, frame.index, read, label)
 

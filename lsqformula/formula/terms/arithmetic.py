@@ -55,8 +55,15 @@ def operation(name: str, data: Preview, a: Node, b: Node) -> Node:
     if name == "add" and (is_text(a) or is_text(b)):
         return folded(Call(Foreign(None, labels.concatenate), (a, b)))
     both_constant = isinstance(a, Const) and isinstance(b, Const)
+    if (_is_vector(a) and is_number(b)) or (is_number(a) and _is_vector(b)):  # as in 0:4 / 4
+        return Const(frozen(getattr(np, name)(*(np.array(plain(c), float) for c in (a, b)))))
     timed = on_times(name, data, a, b) if name in _ON_TIMES or both_constant else None
     return timed or numeric(name, a, b)
+
+
+def _is_vector(node: Node) -> bool:
+    """Whether it is R's c() or a range. Python's lists give `+` and `*` another meaning."""
+    return isinstance(node, Const) and (type(node.value) is tuple or type(plain(node)) is range)
 
 
 def on_times(name: str, data: Preview, a: Node, b: Node) -> Node | None:
@@ -69,6 +76,8 @@ def on_times(name: str, data: Preview, a: Node, b: Node) -> Node | None:
         return None
     if both_constant:
         return constant(getattr(np, name)(*(np.array([plain(c)], object) for c in (a, b)))[0])
+    if kinds == ["date", "date"]:
+        dates.check_zones(data, a, b)
     if name == "divide" and kinds[1] != "span":
         return None
     exact = numeric(name, dates.exact(a), dates.exact(b))

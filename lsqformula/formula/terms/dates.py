@@ -23,11 +23,12 @@ from lsqformula.formula.expression import (
     Foreign,
     Node,
     call,
+    children,
     describe,
     is_foreign,
     numeric,
     plain,
-    walk,
+    term_of,
 )
 from lsqformula.formula.terms import Term, register
 
@@ -65,20 +66,42 @@ def _days(microseconds: Array) -> Array:
     return microseconds / _MICROSECONDS_A_DAY
 
 
+def _source_of_dates(data: Preview, node: Node) -> Node | None:
+    """The first part of an expression whose dates reach its result, rather than a test or span."""
+    term = term_of(node)
+    if data.example(node) is not None or term.name == "dt.date":
+        return node if data.kind(node) == "date" else None
+    if term.test or (term.on_series and data.kind(node) != "date"):
+        return None
+    sources = [_source_of_dates(data, child) for child in children(node)]
+    return None if term.name == "subtract" and all(sources) else next(filter(None, sources), None)
+
+
 def _zone(data: Preview, node: Node) -> Any:
-    """The time zone of the first dates in an expression."""
-    for part in walk(node):
-        example = data.example(part)
-        if example is None or data.kind(part) != "date":
-            continue
-        zones = (str(getattr(date, "tzinfo", None)) for date in example.dropna())
-        if example.dtype == object and len(set(zones)) > 1:
-            raise DataError(
-                f"{describe(part)!r} holds dates in several time zones. Put them in one, with "
-                "pd.to_datetime(..., utc=True).dt.tz_convert(...)."
-            )
-        return dtypes.zone_of(example)
-    return None
+    """The time zone of an expression's dates. The days that `.dt.date` gives have none."""
+    source = _source_of_dates(data, node)
+    if source is None or (example := data.example(source)) is None:
+        return None
+    zones = (str(getattr(date, "tzinfo", None)) for date in example.dropna())
+    if example.dtype == object and len(set(zones)) > 1:
+        raise DataError(
+            f"{describe(source)!r} holds dates in several time zones. Put them in one, with "
+            "pd.to_datetime(..., utc=True).dt.tz_convert(...)."
+        )
+    return dtypes.zone_of(example)
+
+
+def check_zones(data: Preview, a: Node, b: Node) -> None:
+    """Refuse, as pandas does, to set dates with a time zone against dates without one."""
+    sources = [_source_of_dates(data, side) for side in (a, b)]
+    examples = [data.example(source) for source in sources if source]
+    zoned = [example is not None and dtypes.zone_of(example) is not None for example in examples]
+    if len(set(zoned)) > 1:
+        with_zone, without = map(describe, (a, b) if zoned[0] else (b, a))
+        raise DataError(
+            f"{with_zone} has a time zone, but {without} has none. Give it one with "
+            ".dt.tz_localize(...), or remove the other's with .dt.tz_localize(None)."
+        )
 
 
 def as_times(data: Preview, node: Node) -> Node:

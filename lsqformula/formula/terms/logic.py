@@ -17,11 +17,13 @@ from lsqformula.data.dtypes import LABELS, Array
 from lsqformula.errors import FormulaError
 from lsqformula.formula.evaluate import Preview, Table
 from lsqformula.formula.expression import (
+    SEQUENCES,
     ZERO,
     Call,
     Const,
     Node,
     call,
+    constant,
     folded,
     frozen,
     inputs,
@@ -43,8 +45,21 @@ def _keeping_nan(function: Callable[..., Any], checked: int = 2) -> Callable[...
     return test
 
 
+def _single(side: Node) -> Node:
+    """One side of a comparison. R would set a list of values against the rows in turn."""
+    if not (isinstance(side, Const) and isinstance(values := plain(side), (*SEQUENCES, set))):
+        return side
+    if len(values) != 1:
+        raise FormulaError(
+            f"It compares each row with {len(values):,} values. To test for any of them, use %in%. "
+            "If there is one for each row, add them to the frame as a column."
+        )
+    return constant(*values)
+
+
 def _comparison(name: str, symbol: str) -> Term:
     def make(data: Preview, a: Node, b: Node, /) -> Node:
+        a, b = _single(a), _single(b)
         if data.kind(a) in LABELS or data.kind(b) in LABELS:
             labels.check_comparable(data, a, b)
             return labels.comparison(name, data, (a, b))

@@ -9,7 +9,7 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import LABELS, Array
-from lsqformula.errors import FormulaError, check_limit
+from lsqformula.errors import DataError, FormulaError, check_limit
 from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import (
     NONE,
@@ -100,7 +100,12 @@ def _parsed(series: pd.Series) -> pd.Series:
         numbers = pd.to_numeric(values, errors="coerce").to_numpy(float, na_value=np.nan)
         if not np.isnan(numbers[codes[codes >= 0]]).any():
             return pd.Series(np.append(numbers, np.nan)[codes])
-    name = str(series.name or "Its input")
+    if series.name is None and values.inferred_type == "string":
+        raise DataError(
+            f"Its input has labels such as {values[0]!r}, which are not numbers. To number the "
+            "intervals of cut(), give it labels=FALSE."
+        )
+    name = str(series.name)
     return pd.Series(dtypes.to_numbers(series, dtypes.kind_of(series, name), name))
 
 

@@ -38,6 +38,8 @@ def _standardize(x: Statistics, center: Any = True, rescale: Any = True, ddof: A
 
 
 def _quantile(x: Statistics, q: Any) -> Node:
+    if q is None:  # which is the median in pandas, and five values in R
+        raise FormulaError("Say which quantiles, as in quantile(x, 0.5) or quantile(x, 0:4 / 4).")
     levels = np.asarray(q, float)
     if not ((levels >= 0) & (levels <= 1)).all():
         raise FormulaError("A quantile must lie between 0 and 1.")
