@@ -178,6 +178,9 @@ def check_labelled_numbers(levels: pd.Index, name: str, term: str) -> None:
 
 
 def quoted(name: str) -> str:
+    """A column's name as a formula must write it."""
+    if "`" in name or not name:
+        return f"Q({name!r})"
     return name if name.isidentifier() else f"`{name}`"
 
 

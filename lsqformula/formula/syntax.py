@@ -188,7 +188,8 @@ def read(source: str) -> Expression:
         raise _too_deep(source)
     raise FormulaError(
         f"Cannot read {_short(source)!r} ({reason}). Put a column name with spaces or symbols "
-        "in backticks. R's 1:n is range(1, n + 1), and z * !b is z * (!b)."
+        "in backticks. Inside a call, g:h is interaction(g, h), R's 1:n is range(1, n + 1), and "
+        "z * !b is z * (!b)."
     )
 
 
