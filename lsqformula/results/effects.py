@@ -42,7 +42,9 @@ def rsquared_within(model: Model) -> float:
     """The share that the terms explain of what the effects alone leave."""
     _require_effects(model, "rsquared_within")
     sums, within = model.estimate.sums, model.within_squares
-    return 1 - sums.ssr / within if within > _SPANNED * sums.response else np.nan
+    if not within > _SPANNED * sums.response:
+        return np.nan
+    return 1 - sums.ssr / within if len(model.estimate.regression.kept) else 0.0
 
 
 def crossing(*codings: Coding) -> frozenset[Node]:

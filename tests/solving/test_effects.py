@@ -205,3 +205,8 @@ def test_anova_knows_effects_however_they_are_written(frame):
     close(large.anova(small)["F"].iloc[-1], large.test("z").fvalue)
     with pytest.raises(lsq.OptionError, match="Drop the singletons"):
         frame.lsq.fit("y ~ x | firm^k").anova(frame.lsq.fit("y ~ x"))
+
+
+def test_an_unseen_combination_names_all_its_categories(frame):
+    with pytest.raises(lsq.DataError, match=r"'g\^h\^k' has the level"):
+        frame.lsq.fit("y ~ x | g^h^k").predict(frame.assign(k=9))

@@ -52,6 +52,6 @@ def _column(basis: dtypes.Array, which: int) -> dtypes.Array:
 
 
 register(
-    Term("combinations", shown="{0}^{1}", on_series=_combinations, kind="category"),
+    Term("combinations", shown="^", on_series=_combinations, kind="category"),
     Term("column", shown="{0}[{1}]", compute=_column),
 )
