@@ -2,7 +2,7 @@
 
 A category takes each of its levels, and so does a number that has just two values. Any other number
 is held at its mean. A mean over the grid is taken term by term, each over its own predictors alone,
-so the whole grid is never built.
+so the whole grid is never built. Effects of `shrink` stay at 0 unless the groups are named.
 """
 
 import math
@@ -30,7 +30,7 @@ from lsqformula.formula.fill import Filler
 from lsqformula.formula.terms import TEMPORAL
 from lsqformula.formula.terms.categories import seen_levels
 from lsqformula.linalg.precise import Array
-from lsqformula.results.linear import MeanRows, require_predictors
+from lsqformula.results.linear import MeanRows, require_predictors, stays_at_zero
 from lsqformula.results.model import Model
 from lsqformula.solving.problem import block_of
 
@@ -46,6 +46,7 @@ class Grid:
     values: Mapping[str, pd.Index]
     asked: Sequence[str]  # the predictors that make the cells, the last varying fastest
     derived: Mapping[str, Node]  # predictors that are categories computed from columns
+    named: Collection[str]  # the predictors that are asked for, or set by `at=`
 
     @classmethod
     def of(
@@ -82,7 +83,8 @@ class Grid:
                     f"{name!r} is not a category. Give its values, as in at={{{name!r}: [1, 2]}}, "
                     "or use slopes."
                 )
-        return cls(design, {name: (values | typical)[name] for name in columns}, asked, derived)
+        values = {name: (values | typical)[name] for name in columns}
+        return cls(design, values, asked, derived, {*asked, *(aliases[name] for name in at)})
 
     @property
     def index(self) -> pd.Index:
@@ -111,13 +113,15 @@ class Grid:
         columns, offset, levels = np.zeros((count, design.layout.size)), np.zeros(count), None
         columns[:, 0] = 1.0
         for piece, start, _ in design.layout.placed:
+            if stays_at_zero(piece, self.named):
+                continue
             rows, places = mean(*(coding.node for coding in piece.codings))
             span = slice(start, start + piece.width)
             columns[:, span] = rows.columns[places, span]
         if design.offset is not None:
             rows, places = mean(design.offset)
             offset = rows.offset[places]
-        if design.absorbed is not None:
+        if design.absorbed is not None and not stays_at_zero(design.absorbed, self.named):
             rows, places = mean(design.absorbed.codings[0].node)
             levels = rows.levels and rows.levels._replace(shares=rows.levels.shares[places])
         if not (np.isfinite(columns).all() and np.isfinite(offset).all()):

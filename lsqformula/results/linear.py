@@ -4,6 +4,7 @@ A prediction is linear in its row's columns, so a mean of predictions is the pre
 of the columns. Those are kept as the block has them, shifted, so the fit's accuracy carries over.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ import pandas as pd
 from scipy import sparse
 
 from lsqformula.errors import UnavailableError, listing, warn
-from lsqformula.formula.design import Design
-from lsqformula.formula.expression import calls
+from lsqformula.formula.design import Design, Piece
+from lsqformula.formula.expression import calls, column_names
 from lsqformula.formula.terms import TEMPORAL
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
@@ -38,6 +39,18 @@ def require_predictors(model: Model, what: str) -> None:
             f"{what} has no formula under {model.method}, where a prediction rests on earlier "
             "rows. Use estimate on the coefficients."
         )
+
+
+def stays_at_zero(piece: Piece, named: Collection[str]) -> bool:
+    """Whether a piece is `shrink` effects of groups that the caller did not name.
+
+    Such groups are a sample. A mean over just those seen would leave their spread out of its
+    error, and compare the treatments of whole plots by the noise within plots.
+    """
+    if any(coding.penalised and not coding.shrunk for coding in piece.codings):
+        return False  # the curves of s(x, by=g)
+    groups = column_names(*(coding.node for coding in piece.codings if coding.shrunk))
+    return any(name not in named for name in groups)
 
 
 class LevelWeights(NamedTuple):

@@ -21,7 +21,7 @@ from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.results import linear
-from lsqformula.results.linear import Linear, MeanRows, require_predictors
+from lsqformula.results.linear import Linear, MeanRows, require_predictors, stays_at_zero
 from lsqformula.results.means import names_of
 from lsqformula.results.model import Model
 from lsqformula.rows.labels import Labels
@@ -54,6 +54,9 @@ def slopes(model: Model, of: Any, by: Any, alpha: float) -> pd.DataFrame:
         task = partial(_sums, design, name, 2.0 ** np.frexp(spread)[1], labels)
         size = block_rows(4 * design.layout.dense, rows.size_hint)
         columns, offset, count = having.reduce(task, lambda a, b: tuple(map(np.add, a, b)), size)
+        for piece, start, _ in design.layout.placed:
+            if stays_at_zero(piece, keys):
+                columns[:, start : start + piece.width] = 0.0
         mean = MeanRows(columns / count[:, None], offset / count)
         index = pd.Index([name], name="column") if labels is None else labels.index
         tables.append(linear.table(model, Linear.of(model, mean), index, alpha))

@@ -311,3 +311,14 @@ def test_vif_of_a_category_that_has_no_columns(frame, monkeypatch):
     found = frame.lsq.fit(formula).vif(by="term")
     assert found.index.tolist() == ["C(firm)", "g", "x"]
     close(found, expected)
+
+
+@pytest.mark.parametrize("group", ["k", "firm"])
+def test_shrunken_effects_stay_at_zero_unless_named(frame, group):
+    effects = np.random.default_rng(0).normal(size=(2, 30))[:, frame[group]]
+    rows = frame.assign(y=frame["y"] + effects[0] + effects[1] * frame["z"])
+    fit = rows.lsq.fit(f"y ~ g + z + shrink({group}) + z:shrink({group})")
+    close(fit.means("g", at={"z": 3}).iloc[0], fit.estimate("Intercept + 3 * z").iloc[0])
+    close(fit.slopes("z").iloc[0], fit.table().loc["z"], 1e-7)
+    own = fit.theta["z"] + fit.theta.filter(like="z:shrink")
+    close(fit.slopes("z", by=group)["estimate"].to_numpy(), own.to_numpy(), 1e-7)
