@@ -18,10 +18,12 @@ def quantile(rows):
     y = x.sum(axis=1) + random.standard_t(3, rows) * (1 + 0.3 * np.abs(x[:, 0]))
     data, X = pd.DataFrame(x).add_prefix("v").assign(y=y), sm.add_constant(x)
     pfn = 'rq.fit(cbind(1, x), y, 0.9, method = "pfn")$coefficients[2]'
+    nid = 'coef(summary(rq(y ~ x, 0.9, method = "pfn"), se = "nid"))[2, 1]'
     return {
         "ours": lambda: reported(data.lsq.fit("y ~ .", loss=lsq.quantile(0.9)), "v0"),
         "statsmodels": lambda: sm.QuantReg(y, X).fit(0.9).params[1],
         **in_r("quantreg pfn", "quantreg", pfn, data),
+        **in_r("quantreg pfn, with standard errors", "quantreg", nid, data),
     }
 
 

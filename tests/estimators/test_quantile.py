@@ -11,6 +11,7 @@ from references import close, matrices
 from scipy import optimize, special, stats
 
 import lsqformula as lsq
+from lsqformula.estimators import huber
 from lsqformula.linalg import piecewise
 
 R = json.loads((Path(__file__).parents[1] / "reference/iterated/results.json").read_text())
@@ -171,10 +172,13 @@ def test_different_losses_are_compared_by_rms(frame):
     assert choice.best.theta["x"] != pytest.approx(0, abs=0.1)
 
 
-def test_huber_takes_few_passes():
+@pytest.mark.parametrize(("held", "most"), [(10_000, 17), (0, 25)])
+def test_huber_takes_few_passes(monkeypatch, held, most):
+    monkeypatch.setattr(huber, "_HELD", held)
     (data, formula), passes = awkward("tails"), []
-    lsq.fit(formula, lambda: passes.append(1) or iter([data]), loss="huber")
-    assert len(passes) < 18
+    fit = lsq.fit(formula, lambda: passes.append(1) or iter([data]), loss="huber")
+    assert len(passes) <= most
+    close(fit.table(), data.lsq.fit(formula, loss="huber").table())
 
 
 @pytest.mark.parametrize("loss", [lsq.quantile(0.25), "absolute", "huber"], ids=str)
