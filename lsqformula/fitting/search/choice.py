@@ -227,10 +227,12 @@ def choose(
     scorer: Scorer | OneOut = (
         OneOut(rows, options) if one_out else Scorer(candidates, rows, options, largest)
     )
-    if not rows.lazy:  # a lazy source would need a pass to tell, and the search makes one
+    # A lazy source tells of its gaps in its first pass, which may be the search's own.
+    gaps_known = not rows.lazy or scorer.rows.selection.key in scorer.rows.found
+    if gaps_known:
         _check_shared_rows(scorer.rows, options, formulas, largest)
     tried = strategy(scorer)
-    if rows.lazy:
+    if not gaps_known:
         _check_shared_rows(scorer.rows, options, formulas, largest)
     winner = _winner(tried.scores, rule, one_out)
     table = _table(tried, scorer, scheme)
