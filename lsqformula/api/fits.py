@@ -12,13 +12,21 @@ import pandas as pd
 from lsqformula.api.fit import Fit
 from lsqformula.data.sources import open_source
 from lsqformula.data.sources.frames import Frame, snapshot
-from lsqformula.errors import LsqError, OptionError, UnavailableError, nearest, one_of
+from lsqformula.errors import (
+    LsqError,
+    OptionError,
+    UnavailableError,
+    listing,
+    nearest,
+    one_of,
+    warn,
+)
 from lsqformula.fitting.many.collection import Collection
 from lsqformula.fitting.many.rolling import Rolling
 from lsqformula.linalg.precise import Array
 from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary, number
-from lsqformula.results.forecast.forecast import forecast
+from lsqformula.results.forecast.forecast import MissingLag, forecast
 from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation, pooled_rms
 from lsqformula.rows.columns import attach
@@ -215,7 +223,8 @@ class Fits:
         Parameters
         ----------
         steps, future, alpha, history, original
-            As for `Fit.forecast`. For groups, `future` and `history` need the keys.
+            As for `Fit.forecast`. For groups, `future` and `history` need the keys, and only the
+            groups in `history` are forecast.
 
         Returns
         -------
@@ -229,17 +238,26 @@ class Fits:
         (6, 3)
         """
         fits, parts = self._fits, {}
-        models = dict(fits.models(range(len(self))))
-        if fits.unit == "response":
-            return forecast(list(models.values()), steps, future, alpha, history, original)
+        if fits.unit != "group":
+            models = [model for _, model in fits.each()]
+            return forecast(models, steps, future, alpha, history, original)
         ahead, newer = fits.split(future, "future"), fits.split(history, "history")
-        for at, model in models.items():
-            with fits.naming(at):
-                own = forecast([model], steps, ahead.get(at), alpha, newer.get(at), original)
+        stuck: dict[Hashable, MissingLag] = {}
+        for at, model in fits.models(range(len(self)) if history is None else newer):
+            try:
+                with fits.naming(at):
+                    own = forecast([model], steps, ahead.get(at), alpha, newer.get(at), original)
+            except MissingLag as error:
+                stuck[fits.key(at)] = error
+                continue
             repeated = [name for name in own.index.names[:-1] if name in fits.index.names]
             parts[fits.key(at)] = own.droplevel(repeated)  # a key may be in panel= too
+        if stuck and not parts:
+            raise next(iter(stuck.values()))
         if not parts:
             raise UnavailableError("No group has a fit to forecast from. See .nobs.")
+        if stuck:
+            warn(f"The groups {listing(list(stuck))} are left out, as a lagged value is missing.")
         return pd.concat(parts, names=fits.index.names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -344,6 +362,19 @@ class PooledValidation:
     def rms(self) -> float:
         """The RMS error pooled over the held-out rows of every group."""
         return pooled_rms(self._totals.test)
+
+    @property
+    def by_horizon(self) -> pd.DataFrame:
+        """Each group's `cv.by_horizon`, under its key."""
+        fits = self._fits
+        parts = {
+            fits.key(at): model.validation.by_horizon
+            for at, model in fits.models(range(len(fits.index)), validated=True)
+            if model.validation is not None and model.validation.by_horizon is not None
+        }
+        if not parts:
+            raise UnavailableError("by_horizon needs a backtest: cv=lsq.forward(5, horizon=24).")
+        return pd.concat(parts, names=fits.index.names)
 
     @property
     def predictions(self) -> Any:

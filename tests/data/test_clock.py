@@ -415,3 +415,46 @@ def test_two_spellings_of_one_response_forecast_alike():
 def test_naming_the_time_makes_folds_go_forward():
     df = panel(a=pd.date_range("2020", periods=60))
     assert df.lsq.fit("y ~ t", time="t", cv=5).cv.table.n_train.tolist() == [10, 20, 30, 40, 50]
+
+
+@pytest.mark.parametrize("freq", ["SMS", "SME", "WOM-3FRI", "LWOM-TUE"])
+def test_days_within_a_month_are_a_step(freq):
+    times = pd.date_range("2020", periods=41, freq=freq)
+    fit = panel(a=times[:-1]).drop([10, 11]).lsq.fit("y ~ trend()", time="t")
+    close(fit.theta, [-2, 3])
+    assert fit.forecast(1).index[0] == times[-1]
+
+
+def test_noon_stays_noon_when_summer_time_ends():
+    times = pd.date_range("2024-03-01", "2024-11-03 12:00", freq="12h").tz_localize("US/Eastern")
+    fit = panel(a=times[:-2]).lsq.fit("y ~ trend()", time="t")
+    assert list(fit.forecast(2).index) == list(times[-2:])
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        [100 * year + month for year in range(10, 14) for month in range(1, 13)],
+        [100 * hour + minute for hour in range(9, 13) for minute in range(0, 60, 5)],
+        [1000 * year + day for year in (2010, 2011) for day in range(1, 366)],
+    ],
+)
+def test_codes_with_few_jumps_are_refused(codes):
+    with pytest.raises(lsq.LsqError, match="step='observed'"):
+        panel(a=codes).lsq.fit("y ~ trend()", time="t")
+
+
+def test_later_rows_numbered_from_one_again(frame):
+    first = frame[:30].set_axis(range(1, 31))
+    fit = first.lsq.fit("y ~ trend()")
+    close(fit.predict(first), fit.fittedvalues)
+    with pytest.raises(lsq.LsqError, match="time="):
+        fit.predict(frame[30:50].set_axis(range(1, 21)))
+
+
+def test_a_few_counts_that_match_by_chance_place_no_rows():
+    counts = np.append([1, 2, 3], np.random.default_rng(0).poisson(2, 60))
+    fit = pd.DataFrame({"y": counts}).lsq.fit("y ~ trend()")
+    close(fit.predict(pd.DataFrame({"y": counts[:20]})), fit.fittedvalues[:20])
+    with pytest.raises(lsq.LsqError, match="time="):
+        fit.predict(pd.DataFrame({"y": [1, 2, 3]}))

@@ -106,9 +106,8 @@ class Clock:
         series, steps = np.append(self.series, series), np.append(self.counted, steps)
         order = np.lexsort((steps, series))
         edges = series[order].searchsorted(np.arange(len(self.edges)))
-        return replace(
-            self, times=self.times.append(times)[order], edges=edges, counted=steps[order]
-        ), order
+        times = self.times.append(times)[order]
+        return replace(self, times=times, edges=edges, counted=steps[order]), order
 
     def each_series(
         self, run: Callable[[list[Any]], Any], args: Sequence[Any], columns: Sequence[int]

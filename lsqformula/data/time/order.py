@@ -12,9 +12,8 @@ from lsqformula.data.dtypes import Array
 from lsqformula.data.sources.base import LazySource
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time import stamps
-from lsqformula.data.time.calendar import Calendar, learn
+from lsqformula.data.time.calendar import Calendar, counted_apart, learn
 from lsqformula.data.time.clock import Clock
-from lsqformula.data.time.groups import counted_apart
 from lsqformula.data.time.placing import place
 from lsqformula.data.time.stamps import date_index
 from lsqformula.errors import DataError

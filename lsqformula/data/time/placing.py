@@ -125,7 +125,7 @@ def _by_labels(
 ) -> tuple[Array, Array]:
     """The rows before each series that has only index labels, and whether that count is certain.
 
-    Any frame may be numbered from 0, so such labels among the fit's own prove nothing.
+    Any frame may be numbered from 0 or 1, so such labels among the fit's own prove nothing.
     """
     first, counts = labels[edges[:-1]], fitted.counts[known]
     again = np.asarray(first.astype(object) == fitted.first[known].astype(object))
@@ -134,7 +134,7 @@ def _by_labels(
     since, after = (
         first.to_numpy() - ends.to_numpy()[known] for ends in (fitted.first, fitted.last)
     )
-    renumbered = 0 in fitted.first or 0 in first
+    renumbered = 0 in fitted.first or 0 in first or (1 in fitted.first and 1 in first)
     if fitted.widest_gap == 1 and not fitted.panel:  # each label is a step
         return np.maximum(since, 0), (after > 0) | ((since >= 0) & (not renumbered))
     follows = (after > 0) & (after <= fitted.widest_gap) & (fitted.widest_gap < np.inf)

@@ -11,7 +11,7 @@ from lsqformula.data.dtypes import Array
 from lsqformula.data.time import stamps
 from lsqformula.data.time.spans import Span
 from lsqformula.data.time.stamps import DAY
-from lsqformula.data.time.step import ROUNDED, Step, days_of_month
+from lsqformula.data.time.step import ROUNDED, Step, days_of_month, named_step
 from lsqformula.errors import DataError
 
 # The most weekdays that a market closes for at once, as at the Lunar New Year. More is a hole.
@@ -56,11 +56,10 @@ def find_step(times: pd.Index, edges: Array) -> Reading:
             unit = "wall" if daily else "instant"
             if daily and gaps[gaps > 0].min() > 25 * DAY and days_of_month(times, edges).min() >= 0:
                 unit = "month"
-    ticks = Step(unit).ticks(times)
-    gaps = within(ticks, edges)
-    if not len(gaps := gaps[gaps > 0]):
-        return Reading(Step("rows"))
-    return _on_grid(unit, gaps, ticks, times, edges) or _near_grid(times, edges)
+    found = _on_grid(unit, times, edges)
+    if not found and unit == "instant":  # as 00:00 and 12:00 local time are, through summer time
+        found = _on_grid("wall", times, edges)
+    return found or _within_months(times, edges) or _near_grid(times, edges)
 
 
 def _unclear(times: pd.Index, problem: str, step: Step) -> Reading:
@@ -98,8 +97,12 @@ def _trading_days(days: Array, times: pd.Index) -> Reading:
     return Reading(replace(step, listed=holidays))
 
 
-def _on_grid(unit: str, gaps: Array, ticks: Array, times: pd.Index, edges: Array) -> Reading | None:
+def _on_grid(unit: str, times: pd.Index, edges: Array) -> Reading | None:
     """The reading of times whose gaps are all multiples of the smallest."""
+    ticks = Step(unit).ticks(times)
+    gaps = within(ticks, edges)
+    if not len(gaps := gaps[gaps > 0]):
+        return Reading(Step("rows"))
     size = gaps.min().item()
     if gaps.dtype.kind == "f":
         size = gaps[gaps < 1.5 * size].mean()
@@ -129,6 +132,23 @@ def _on_grid(unit: str, gaps: Array, ticks: Array, times: pd.Index, edges: Array
     return Reading(step)
 
 
+def _within_months(times: pd.Index, edges: Array) -> Reading | None:
+    """The reading of dates that fall twice a month, or on such a day as each third Friday."""
+    if not isinstance(times, pd.DatetimeIndex) or len(times) < _FEW:
+        return None
+    week, weekday = (times[0].day - 1) // 7, times[0].weekday()
+    offsets = [pd.offsets.SemiMonthBegin(), pd.offsets.SemiMonthEnd()]
+    offsets += [pd.offsets.WeekOfMonth(week=min(week, 3), weekday=weekday)]
+    offsets += [pd.offsets.LastWeekOfMonth(weekday=weekday)]
+    for offset in offsets:
+        if all(map(offset.is_on_offset, times[:_FEW].tz_localize(None))):
+            step = named_step(offset, times)[0]
+            gaps = within(step.ticks(times), edges)
+            if not np.isnan(gaps).any() and np.mean(gaps == 1) >= 1 / 2:
+                return Reading(step)
+    return None
+
+
 def _counted(step: Step, ticks: Array, times: pd.Index, edges: Array) -> Array | None:
     """Each row's step, or None if the times are off that grid."""
     with suppress(DataError):
@@ -138,12 +158,15 @@ def _counted(step: Step, ticks: Array, times: pd.Index, edges: Array) -> Array |
 
 def _holes_recur(steps: Array, step: Step) -> bool:
     """Whether some part of a cycle hardly ever has a row, which chance would not explain."""
-    resumes = steps[1:][np.diff(steps) > 1]
+    gaps = np.diff(steps)
+    resumes, holes = steps[1:][gaps > 1], gaps[gaps > 1] - 1
     if len(resumes) < 2:
         return False
     lengths = {"number": (), "period": (7, 12, 24), "month": (12,)}
     cycles = [n / step.size for n in lengths.get(step.unit, (DAY // 24, DAY, 7 * DAY))]
-    cycles += [np.median(np.diff(resumes))] * (len(resumes) >= _FEW)
+    # Many holes show a cycle of their own. So do a few, if they are long and all alike.
+    if len(resumes) >= _FEW or holes.min() == holes.max() >= _FEW:
+        cycles.append(np.median(np.diff(resumes)))
     for cycle in (round(n) for n in cycles if 2 <= n <= min(steps[-1] / 2, 1e7)):
         seen = np.bincount(steps % cycle, minlength=cycle)
         rare = seen <= seen.max() / 10
@@ -154,8 +177,8 @@ def _holes_recur(steps: Array, step: Step) -> bool:
 
 
 def _are_codes(values: Array) -> bool:
-    """Whether numbers are a year followed by a quarter or a week, as 20191 and 2019.52 are."""
-    for base, most in ((10, 4), (100, 53)):
+    """Whether numbers are a year and then a quarter, week or day, as 20191 and 2019.52 are."""
+    for base, most in ((10, 4), (100, 53), (1000, 366)):
         year, part = np.divmod(np.round(values * base if values.max() < 2200 else values), base)
         if 1800 < year.min() < year.max() < 2200 and part.min() >= 1 and part.max() <= most:
             return True

@@ -107,7 +107,7 @@ def _pooled(formula: Formula, options: Options, rows: Rows) -> tuple[Design, Row
         return problem.design, problem.rows, False
     learner = Learner([formula], rows, centre=False)
     design = learner.design(formula, "absorbed")
-    return design, learner.scan, shared.serves(design, formula, options)
+    return design, learner.scan, shared.serves(design, formula, options, rows)
 
 
 @dataclass(frozen=True)

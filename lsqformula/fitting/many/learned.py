@@ -246,6 +246,5 @@ def by_group(
     def renewed(parts: tuple[Named, ...]) -> tuple[Named, ...]:
         return tuple(Named(name, nodes.get(name, node)) for name, node in parts)
 
-    return replace(
-        design, responses=renewed(design.responses), offsets=renewed(design.offsets)
-    ), apart
+    design = replace(design, responses=renewed(design.responses), offsets=renewed(design.offsets))
+    return design, apart

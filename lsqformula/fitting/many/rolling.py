@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula import limits
+from lsqformula.data.time.calendar import rows_within
 from lsqformula.data.time.clock import Clock
 from lsqformula.data.time.spans import Span
 from lsqformula.data.time.stamps import without_periods
@@ -17,8 +18,10 @@ from lsqformula.fitting.many.collection import Collection, FitTable, one_respons
 from lsqformula.fitting.many.together import Together, pooled_fit
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
+from lsqformula.formula.expression import reach
 from lsqformula.formula.fill import Filler
 from lsqformula.formula.learn import Learner
+from lsqformula.formula.terms.lags import in_steps
 from lsqformula.linalg.batched import Receiver, Systems
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.windows import Windows, solve_windows
@@ -152,11 +155,16 @@ class Rolling(Collection):
         return self.rows.restore(values[None], "resid" if residual else "fitted")
 
     def one_step_ahead(self) -> Any:
-        """Each row's prediction from the window that ended at the row before."""
-        table, keep = self.rows.head, self._having(self.together.problem.design.predictor_inputs)
+        """Each row's prediction from the window that ended at the row before.
+
+        A response that leads by k steps is known only k steps later, so its window ends k before.
+        """
+        table, design = self.rows.head, self.together.problem.design
         assert table.clock is not None
-        keep[table.clock.edges[:-1]] = False
-        values = self.together.values(table, np.arange(-1, len(keep) - 1), keep)
+        lead = reach(in_steps(design.responses[0].node, table.clock.calendar), ahead=True)
+        back = max(lead, 1)
+        keep = self._having(design.predictor_inputs) & (rows_within(table.clock.edges) >= back)
+        values = self.together.values(table, np.maximum(np.arange(table.size) - back, 0), keep)
         return self.rows.restore(values[None], "prediction")
 
     def _having(self, inputs: Any) -> Array:
@@ -235,7 +243,7 @@ def _after(first: Array, times: Array, bounds: Array) -> Array:
 def _even_runs(clock: Clock, length: int) -> Array:
     """Runs of one window's length, from the start of each series."""
     counts = np.ceil(np.diff(clock.edges) / length).astype(int)
-    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    within = rows_within(np.append(0, counts.cumsum()))
     return np.append(np.repeat(clock.edges[:-1], counts) + length * within, clock.edges[-1])
 
 

@@ -12,7 +12,7 @@ from lsqformula.fitting.many.together import CANCELLATION, Together
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design, Piece
-from lsqformula.formula.expression import term_of
+from lsqformula.formula.expression import calls, term_of
 from lsqformula.linalg.batched import Receiver, Solved, Systems
 from lsqformula.linalg.grouped import Factors, solve_groups
 from lsqformula.linalg.precise import Array
@@ -30,8 +30,12 @@ def suits(formula: Formula, options: Options) -> bool:
     return plain and not (formula.effects or formula.instruments)
 
 
-def serves(design: Design, formula: Formula, options: Options) -> bool:
+def serves(design: Design, formula: Formula, options: Options, rows: Rows) -> bool:
     """Whether one design can stand for those of the separate fits."""
+    if any(calls(node, ("cycle",)) for node in formula.nodes):
+        clock = rows.head.clock
+        if clock is not None and clock.calendar.step.unit == "rows":
+            return False  # the groups' steps differ, and a step in months has cycles of its own
     if design.entangled or len(design.all_names) > _WIDEST:
         return False
     # Under a penalty, a level that a group lacks would change the others' coefficients.

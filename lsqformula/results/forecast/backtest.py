@@ -10,7 +10,7 @@ import pandas as pd
 from lsqformula import parallel
 from lsqformula.errors import OptionError
 from lsqformula.formula.evaluate import Batch, Table
-from lsqformula.formula.expression import Column, call
+from lsqformula.formula.expression import Column, call, column_names
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.forecast import intervals
@@ -51,7 +51,14 @@ class Backtest:
     @cached_property
     def _feedback(self) -> Feedback:
         assert self.batch.table.clock is not None
-        return Feedback([self.fallback or self.estimate], self.batch.table.clock.calendar)
+        feedback = Feedback([self.fallback or self.estimate], self.batch.table.clock.calendar)
+        read = feedback.read_now(feedback.estimates[0].design.predictors)
+        if self.scheme.horizons and set(column_names(feedback.levels[0].node)) <= set(read):
+            raise OptionError(
+                f"horizon= forecasts {feedback.names[0]}, but a term reads its present or a later "
+                "value, which no forecast would have. Use only its lags."
+            )
+        return feedback
 
     @cached_property
     def _original(self) -> Original | None:

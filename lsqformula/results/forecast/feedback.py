@@ -77,12 +77,8 @@ class Feedback:
         table = np.array([[row.get(cell, 0.0) for cell in cells] for row in rows])
         self.weights, self.earlier = table[: len(self.inputs)], table[len(self.inputs) :]
         self.depth = int(self.cells[:, 1].max(initial=self.process is not None))
-        fed = [
-            p
-            for d in designs
-            for p in d.pieces
-            if any(self.reads_inputs(c.node) for c in p.codings)
-        ]
+        pieces = [piece for design in designs for piece in design.pieces]
+        fed = [piece for piece in pieces if any(self.reads_inputs(c.node) for c in piece.codings)]
         # Linear: in any one row, a prediction is a constant plus a multiple of each input.
         # Steady: those multiples are the same in every row.
         self.linear = all(map(self._is_linear, (n for d in designs for n in d.predictors)))
@@ -95,22 +91,23 @@ class Feedback:
         return self._rewritten(in_steps(node, self._calendar)) if in_use else node
 
     def _rewritten(self, node: Node) -> Node:
+        if isinstance(node, Call) and node.function == "lags":  # columns side by side, not a sum
+            return with_children(node, self._rewritten)
         lags = [lags_of(node, level.column) for level in self.levels]
         if not any(k > 0 for found in lags for k in found):
             return node
         parts, weights = as_sum(node), Weights()
         for j, level in enumerate(self.levels):
-            parts = self._without(
-                j, parts, sorted(lags[j]), reach(node) - reach(level.node), weights
-            )
+            deepest = reach(node) - reach(level.node)
+            parts = self._without(j, parts, sorted(k for k in lags[j] if 0 < k <= deepest), weights)
         rewritten = combined(*(({self._inside(part): 1.0}, m) for part, m in parts.items()))
         return as_node({self._input(weights): 1.0, **rewritten} if weights else rewritten)
 
-    def _without(self, j: int, parts: Sum, lags: list[int], deepest: int, weights: Weights) -> Sum:
+    def _without(self, j: int, parts: Sum, lags: list[int], weights: Weights) -> Sum:
         """Move whole lags of a level out of a sum, into `weights`."""
         level, own = self.levels[j], self._sums[j]
         pivot = next((part for part in own if 0 in lags_of(part, level.column)), None)
-        for k in (k for k in lags if 0 < k <= deepest):
+        for k in lags:
             if pivot and (multiple := parts.get(shifted(pivot, k))):
                 weights[j, k] = multiple / own[pivot]
                 parts = combined((parts, 1), (as_sum(level.node, k), -weights[j, k]))

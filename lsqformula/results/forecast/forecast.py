@@ -25,6 +25,10 @@ from lsqformula.solving import rowwise
 from lsqformula.solving.covariance import t_quantile
 
 
+class MissingLag(DataError):
+    """No series can go on, as each lacks a value that a lag reads."""
+
+
 def forecast(
     models: Sequence[Model],
     steps: Any,
@@ -51,12 +55,15 @@ def forecast(
     band = np.stack([levels, levels - half, levels + half], axis=2)  # step, response, band, series
     for j, own in enumerate(undo):
         flat = band[:, j].transpose(1, 0, 2).reshape(3, -1)
-        band[:, j] = (
-            own.band(paths.table, paths.rows.ravel(), flat).reshape(3, steps, -1).swapaxes(0, 1)
-        )
+        undone = own.band(paths.table, paths.rows.ravel(), flat)
+        band[:, j] = undone.reshape(3, steps, -1).swapaxes(0, 1)
     columns: Any = prediction.BAND
     if len(models) > 1:
-        names = [model.estimate.design.responses[0].name for model in models]
+        # A response that was summed or undone is named for what its numbers now are.
+        names = [describe(own.column) for own in undo] or [
+            describe(level.node) if level.earlier else name
+            for name, level in zip(feedback.names, feedback.levels)
+        ]
         columns = pd.MultiIndex.from_product([names, columns], names=["response", None])
     return pd.DataFrame(
         band.transpose(3, 0, 1, 2).reshape(-1, len(columns)), ahead.index(), columns
@@ -136,7 +143,7 @@ def _checked(paths: Paths, ahead: Future) -> Array:
     stuck = np.isnan(levels).any(axis=(0, 1))
     if stuck.all():
         what = describe((outside or lacking or [feedback.levels[0].node])[0])
-        raise DataError(
+        raise MissingLag(
             f"The forecast needs {what}, which is missing at the end of the series or among its "
             "future values. Fill that value, or use fewer lags."
         )

@@ -33,8 +33,9 @@ from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach, check_kinds
 from lsqformula.rows.rows import Rows
 
-# With fewer distinct values than this, other rows could equal a fit's responses by chance.
-_TELLING = 3
+# Some of a fit's rows are known by their responses if those take so many values, and other rows
+# would be this unlikely to equal them by chance.
+_DISTINCT, _CHANCE = 3, 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,28 +215,41 @@ def checksums(model: Model) -> dict[str, Array]:
     calendar, design = model.calendar, model.estimate.design
     if calendar is None or calendar.timed or not any(map(counts_steps, design.predictors)):
         return {}
-    names, start = column_names(design.responses[0].node), np.zeros(len(calendar.counts))
-    return model.fact("checksums", lambda p: _sums(p.rows.head, names, start, calendar.counts)[0])
+    names = column_names(design.responses[0].node)
+    return model.fact("checksums", lambda problem: _sums(problem.rows.head, names, True))
 
 
-def _sums(
-    table: Table, names: Collection[str], start: Array, stop: Array
-) -> tuple[dict[str, Array], Array]:
-    """Each column summed over some steps of each series, with a weight for each step; and whether
-    those values vary enough to tell. Other sums are zero, so that none gives a row away."""
+def _numbers(table: Table, name: str) -> Array:
+    numeric = table.kind(Column(name)) == "number"
+    return table.rows().evaluate(Column(name)) if numeric else np.zeros(table.size)
+
+
+def _sums(table: Table, names: Collection[str], chosen: Array | bool) -> dict[str, Array]:
+    """Each column summed over the chosen rows of each series, with a weight for each step.
+
+    The sum of a single row is zero, so that none gives a row away.
+    """
     assert table.clock is not None
-    series, steps = table.clock.series, table.clock.counted
-    sums, telling = {}, np.zeros(len(start), bool)
+    series, count, sums = table.clock.series, len(table.clock.edges) - 1, {}
     for name in names:
-        numeric = table.kind(Column(name)) == "number"
-        values = table.rows().evaluate(Column(name)) if numeric else np.zeros(table.size)
-        used = (start[series] <= steps) & (steps < stop[series]) & np.isfinite(values)
-        counts = np.bincount(series[used], minlength=len(start))
-        distinct = pd.DataFrame({"series": series[used], "value": values[used]}).drop_duplicates()
-        telling |= np.bincount(distinct["series"], minlength=len(start)) >= _TELLING
-        weighted = values[used] * np.cos(steps[used])
-        sums[name] = np.bincount(series[used], weighted, len(start)) * (counts > 1)
-    return sums, telling
+        weighted = _numbers(table, name) * np.cos(table.clock.counted)
+        used = chosen & np.isfinite(weighted)
+        several = np.bincount(series[used], minlength=count) > 1
+        sums[name] = np.bincount(series[used], weighted[used], count) * several
+    return sums
+
+
+def _is_telling(table: Table, name: str, chosen: Array) -> Array:
+    """For each series, whether no other rows would repeat a column's values in the chosen ones."""
+    assert table.clock is not None
+    series, sizes = table.clock.series, np.diff(table.clock.edges)
+    values = pd.Series(_numbers(table, name))
+    chosen = chosen & values.notna().to_numpy()
+    others = values.groupby([series, values]).transform("size").to_numpy() - 1
+    shares = np.maximum(others, 0.1) / sizes[series]  # a value that never recurs is rarer still
+    chance = np.exp(np.bincount(series[chosen], np.log(shares[chosen]), len(sizes)))
+    distinct = values.where(chosen).groupby(series).nunique().to_numpy()
+    return (distinct >= _DISTINCT) & (chance < _CHANCE)
 
 
 def _repeats_the_fit(model: Model, table: Table) -> Array:
@@ -245,14 +259,18 @@ def _repeats_the_fit(model: Model, table: Table) -> Array:
     known = _known(clock.calendar, fitted)
     start = clock.counted[clock.edges[:-1]]
     stop = np.minimum(clock.calendar.counts, fitted.counts[known])
-    whole = (start == 0) & (stop == fitted.counts[known])
-    new, telling = _sums(table, table.columns, start, stop)
+    proven = (start == 0) & (stop == fitted.counts[known])  # whole series, if their sums agree
     if model.problem is None:  # only the sums over whole series were saved
-        own, proven = checksums(model), whole
+        own = checksums(model)
     else:
-        spans = np.zeros((2, len(fitted.counts)), int)
+        head, spans = model.problem.rows.head, np.zeros((2, len(fitted.counts)), int)
+        assert head.clock is not None
         spans[:, known[known >= 0]] = start[known >= 0], stop[known >= 0]
-        own, proven = _sums(model.problem.rows.head, table.columns, *spans)[0], whole | telling
-    for name, sums in new.items():
-        proven = proven & (name in own and np.isclose(sums, own[name][known], rtol=1e-9, atol=0))
+        first, after = spans[:, head.clock.series]
+        claimed = (first <= head.clock.counted) & (head.clock.counted < after)
+        own = _sums(head, table.columns, claimed)
+        if not proven.all():
+            proven |= np.any([_is_telling(head, n, claimed) for n in table.columns], axis=0)[known]
+    for name, sums in _sums(table, table.columns, clock.counted < stop[clock.series]).items():
+        proven &= name in own and np.isclose(sums, own[name][known], rtol=1e-9, atol=0)
     return proven

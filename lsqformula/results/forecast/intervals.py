@@ -58,26 +58,31 @@ def variances(
     slopes, cells = paths.on_cells(slopes)[..., near], feedback.cells[near]
     slopes, depth, mixing = np.nan_to_num(slopes), int(cells[:, 1].max()), _root(correlation)
 
-    def squares(forcing: Array, start: int = 0) -> Array:
-        """Σ over columns of (what they become)². Each is split between independent sources."""
+    def carried(forcing: Array, start: int = 0) -> Array:
+        """What some columns of errors become. Each is split between independent sources."""
         state = np.zeros((depth + len(forcing), len(pairs), *forcing.shape[2:], len(pairs)))
         state[depth:] = forcing[..., None] * mixing[:, None, None, :]
         own = slopes if len(slopes) == 1 else slopes[start:]
-        found = carry(own, cells, state.reshape(*state.shape[:3], -1))
-        return np.einsum("hjoc,hjoc->hjo", found, found)
+        return carry(own, cells, state.reshape(*state.shape[:3], -1))
 
-    total = squares(np.stack(loadings, axis=1))
-    if slopes.shape[:2] == (1, 1) and weights is None:  # every shock then runs the same course
-        return total + squares(np.eye(steps, 1)[:, None, None] * sigmas[:, None, None]).cumsum(
-            axis=0
-        )
+    of_theta = np.stack(loadings, axis=1)
+    if slopes.shape[:2] == (1, 1) and weights is None:
+        # Every shock then runs the same course, so one more column follows the first for all.
+        shock = np.zeros((*of_theta.shape[:3], 1))
+        shock[0] = sigmas[:, None, None]
+        found, split = carried(np.concatenate([shock, of_theta], axis=3)), len(pairs)
+        return _squares(found[..., :split]).cumsum(axis=0) + _squares(found[..., split:])
+    total = _squares(carried(of_theta))
     shocks = np.broadcast_to(shocks, (steps, origins))
     for some in parallel.slices(steps, CELLS // (steps * origins) + 1):
         pulses = np.eye(steps - some.start, some.stop - some.start)[:, None] * shocks[some].T
-        total[some.start :] += squares(
-            np.nan_to_num(pulses[:, None]) * sigmas[:, None, None], some.start
-        )
+        pulses = np.nan_to_num(pulses[:, None]) * sigmas[:, None, None]
+        total[some.start :] += _squares(carried(pulses, some.start))
     return np.where(np.isnan(shocks)[:, None], np.nan, total)
+
+
+def _squares(errors: Array) -> Array:
+    return np.einsum("hjoc,hjoc->hjo", errors, errors)
 
 
 def _root(matrix: Array) -> Array:
@@ -108,9 +113,8 @@ def _loadings(
     table, keep = paths.at(rows.ravel(), inputs)
     outputs = rank + (regression.absorber is not None)
     free = Estimate(estimate.design, regression.unrestricted(), estimate.sums)
-    return rowwise.on_table(free, output, table, outputs=outputs, keep=keep, extra=rank).T.reshape(
-        *rows.shape, outputs
-    )
+    found = rowwise.on_table(free, output, table, outputs=outputs, keep=keep, extra=rank)
+    return found.T.reshape(*rows.shape, outputs)
 
 
 def _raised(

@@ -69,10 +69,8 @@ class Original(NamedTuple):
         if len(found) == 1:
             return found
         centre, (lower, upper) = found[0], np.sort(found[1:], axis=0)
-        lower, upper = np.where(
-            lower > centre, [np.full_like(lower, -np.inf), lower], [lower, upper]
-        )
-        lower, upper = np.where(
-            upper < centre, [upper, np.full_like(upper, np.inf)], [lower, upper]
-        )
-        return np.array([centre, lower, upper])
+        # Past a pole, both bounds lie on one side. The nearer is then the only finite one.
+        sides = [lower > centre, upper < centre]
+        low = np.select(sides, [-np.inf, upper], lower)
+        high = np.select(sides, [lower, np.inf], upper)
+        return np.array([centre, low, high])

@@ -1,6 +1,5 @@
 """Series continued by iteration, from many origins at once: each prediction is the next lag."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -105,10 +104,8 @@ class Paths:
     def _line(self) -> tuple[Array, Array]:
         """A linear model's prediction from inputs of zero, and its slopes, at each step."""
         rows, where = np.unique(self.rows, return_inverse=True)
-        zeros, where = (
-            np.zeros((len(self.feedback.inputs), len(rows))),
-            where.reshape(self.rows.shape),
-        )
+        where = where.reshape(self.rows.shape)
+        zeros = np.zeros((len(self.feedback.inputs), len(rows)))
         base = self._predict(rows, zeros)
         if self.feedback.steady:
             one = [np.argmax(np.isfinite(base).all(axis=0))]
@@ -147,14 +144,13 @@ def carry(slopes: Array, cells: Array, state: Array) -> Array:
         return state
     flat = state.reshape(len(state) * count, -1)
     sources = (np.arange(depth, len(state))[:, None] - cells[:, 1]) * count + cells[:, 0]
-    times: Callable[[int, Array], Array] = lambda _, past: steady.dot(past)  # noqa: E731
-    steady = slopes[0, 0]
-    if slopes.shape[:2] != (1, 1):
-        shape = len(cells), *state.shape[2:]
-
-        def times(step: int, past: Array) -> Array:
-            return np.einsum("ojp,poc->joc", slopes[step], past.reshape(shape)).reshape(count, -1)
-
-    for step, (now, rows) in enumerate(zip(flat.reshape(len(state), count, -1)[depth:], sources)):
-        now += times(step, flat.take(rows, axis=0))
+    ahead = flat.reshape(len(state), count, -1)[depth:]
+    if slopes.shape[:2] == (1, 1):
+        steady = slopes[0, 0]
+        for now, rows in zip(ahead, sources):
+            now += steady.dot(flat.take(rows, 0))
+    else:
+        for now, rows, own in zip(ahead, sources, slopes):
+            past = flat.take(rows, 0).reshape(len(cells), *state.shape[2:])
+            now += np.einsum("ojp,poc->joc", own, past).reshape(count, -1)
     return state[depth:]
