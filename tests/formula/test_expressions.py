@@ -305,3 +305,8 @@ def test_where_keeps_the_order_of_a_category():
     sizes = pd.Categorical(SIZES * 2, SIZES, ordered=True)
     close(column("s.where(s != 'large', 'medium')", s=sizes), [1, 0, 0] * 2)
     close(column("I(q.str[:4])", q=["2020Q1", "2021Q1"]), [1, 0])
+
+
+def test_a_curve_without_starting_values_is_told_of_them(frame):
+    with pytest.raises(lsq.DataError, match=r"'mid', 'top' are parameters.*start="):
+        frame.lsq.fit("y ~ top / (1 + exp(mid - x))")

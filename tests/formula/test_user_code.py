@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import warnings
 
 import formulaic
@@ -93,6 +94,12 @@ def test_each_fit_of_a_formula_keeps_its_own_witness(frame, text, tmp_path):
     if text.startswith("y"):
         with pytest.raises(lsq.LsqError, match="no longer gives"):
             first.predict(frame)
+
+
+def test_a_pickle_holds_nothing_of_another_fit_of_its_formula(frame):
+    fit = frame.lsq.fit("y ~ C(k)")
+    frame.assign(k=np.where(frame["x"] > 0, "secret", "other")).lsq.fit("y ~ C(k)")
+    assert b"secret" not in pickle.dumps(fit)
 
 
 def test_a_function_that_writes_to_a_long_column_changes_only_its_copy():
