@@ -13,10 +13,18 @@ from lsqformula.formula.terms.dates import kind_of_numbers
 
 
 def _learn_medians(rows: Scan, nodes: Sequence[Call]) -> list[Node]:
-    """A column with no value at all is filled with 0, which its indicator makes immaterial."""
     values = [node.args[0] for node in nodes]
-    medians = np.nan_to_num(medians_of(rows, values)).tolist()
-    return [call("fillna", x, int(m) if m.is_integer() else m) for x, m in zip(values, medians)]
+    return list(map(_filled, values, medians_of(rows, values)))
+
+
+def _filled(x: Node, median: float) -> Node:
+    """A column with no value at all taught nothing, so it is a constant in new rows too.
+
+    Those may then hold anything, even text. The constant is 1, which has a log and a reciprocal.
+    """
+    if np.isnan(median):
+        return call("where", call("isna", x), 1, 1)
+    return call("fillna", x, int(median) if median.is_integer() else median)
 
 
 def _as_level(series: pd.Series) -> pd.Series:
