@@ -4,7 +4,6 @@ import fereg
 import formulaic
 import glum
 import numpy as np
-import patsy
 import polars as pl
 import polars_ds as pds
 import polars_ols  # noqa: F401  (adds a namespace to polars)
@@ -20,9 +19,7 @@ import lsqformula as lsq
 
 
 def statsmodels(formula, data, name, **options):
-    fit = smf.ols(formula, data, eval_env=patsy.EvalEnvironment([{"hinge": bend, "np": np}])).fit(
-        **options
-    )
+    fit = smf.ols(formula, data, eval_env={"hinge": bend, "np": np}).fit(**options)
     return (fit.params, fit.bse, fit.ssr)[0][name]
 
 

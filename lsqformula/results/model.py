@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.data.time.clock import Calendar
+from lsqformula.data.time.calendar import Calendar
 from lsqformula.errors import UnavailableError
 from lsqformula.formula.evaluate import Batch
 from lsqformula.linalg.precise import Array
