@@ -1,7 +1,7 @@
 """The result of choosing among models."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -67,6 +67,10 @@ class Comparison:
     def summary(self) -> Summary:
         """The report to print or export."""
         return summaries.of_choice(self._choice)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The table and the winner, without the search and its source."""
+        return {"_choice": replace(self._choice, search=None), "best": self.best}
 
     def __repr__(self) -> str:
         count = len(self._choice.table)

@@ -33,7 +33,7 @@ class Model:
     weights: str | None
     tally: Tally
     calendar: Calendar | None = None
-    validate: Validation | Callable[[], Validation] | None = None  # a function, if it is costly
+    validate: Validation | Callable[[], Validation | None] | None = None  # a function, if costly
     settings: str = ""  # the values that tuning gave to names in the formula
     problem: Problem | None = None  # the rows and their Gram, which a saved model lacks
     recipe: Any = None  # the bound Formula and the Options, to fit related models to those rows
