@@ -427,5 +427,5 @@ class Design:
 
 
 def _is_sparse(piece: Piece) -> bool:
-    few = (c.width for c in piece.codings if c.indicators or term_of(c.node).sparse)
-    return piece.penalised or math.prod(few) > SPARSE_WIDTH
+    few = [c.width for c in piece.codings if c.indicators or term_of(c.node).sparse]
+    return bool(few) and (piece.penalised or math.prod(few) > SPARSE_WIDTH)

@@ -37,6 +37,9 @@ def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
         noise = regression.slack[k] * np.sqrt(estimate.sums.weight)
         involved = np.flatnonzero(shares > max(1e-6 * shares.max(), noise))
         terms = [design.terms[i] for i in involved if i != own]
+        if not terms and estimate.details.get("aliased by rounding"):  # it drowns every share
+            involved = np.flatnonzero(shares > 1e-6 * shares.max())
+            terms = [design.terms[i] for i in involved if i != own]
         on_levels = levels is not None and np.abs(levels[:, k]).max() > regression.slack[k]
         if on_levels:
             terms.insert(0, " + ".join(coding.name for coding in design.absorbed_codings))
