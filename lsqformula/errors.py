@@ -77,7 +77,8 @@ def whole_number(value: Any, what: str, least: int = 1) -> int:
     """Check an argument that counts something."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and least <= value < float("inf") and value == int(value)):
-        raise OptionError(f"{what} must be a whole number of at least {least}, not {value!r}.")
+        shown = f"a {type(value).__name__}" if "\n" in repr(value) else repr(value)
+        raise OptionError(f"{what} must be a whole number of at least {least}, not {shown}.")
     return int(value)
 
 

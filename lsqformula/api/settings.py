@@ -104,7 +104,7 @@ def quantile(q: float) -> Quantile:
     >>> round(float((fit.resid < 0).mean()), 2)
     0.9
     """
-    if not 0 < non_negative(q, "A quantile") < 1:
+    if not 0 < non_negative(q, "A quantile", " For several, make a fit for each.") < 1:
         raise OptionError(f"A quantile lies between 0 and 1, such as 0.9, not {q!r}.")
     return Quantile(float(q))
 

@@ -47,8 +47,8 @@ class Model:
     def require_problem(self, what: str) -> Problem:
         if self.problem is None:
             raise UnavailableError(
-                f"{what} needs the training rows, which a saved model does not hold. Use predict "
-                "on them."
+                f"{what} needs the training rows, which a saved model does not hold. Fit it "
+                "again, or use predict for fitted values."
             )
         self.problem.rows.source.check_unchanged()
         return self.problem
