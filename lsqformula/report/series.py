@@ -56,10 +56,8 @@ def plot(model: Model, steps: int, future: Any, key: Any, ax: Any) -> Any:
     ax.margins(y=_MARGIN)
     tidy_dates(ax, x)
     ax.legend(loc="upper left", ncols=3)
-    title, name = (
-        "" if key is None else short_text(key),
-        describe(level.node) if level.earlier else name,
-    )
+    title = "" if key is None else short_text(key)
+    name = describe(level.node) if level.earlier else name
     return label_axes(ax, title, clock.times.name or "time", name)
 
 

@@ -458,3 +458,10 @@ def test_a_few_counts_that_match_by_chance_place_no_rows():
     close(fit.predict(pd.DataFrame({"y": counts[:20]})), fit.fittedvalues[:20])
     with pytest.raises(lsq.LsqError, match="time="):
         fit.predict(pd.DataFrame({"y": [1, 2, 3]}))
+
+
+def test_a_few_weekly_rows_do_not_pass_for_trading_days():
+    df = panel(a=pd.bdate_range("2020", periods=100).delete([20, 50]))
+    fit = df[:80].lsq.fit("y ~ trend()", time="t")
+    with pytest.raises(lsq.LsqError, match="skip trading days"):
+        fit.predict(df.iloc[[80, 85, 90]])

@@ -239,3 +239,19 @@ def test_windows_of_calendar_months(frame, frequency):
         rows = frame[frame["day"].between(bound, day, "right") & (frame["h"] == frame["h"][row])]
         assert fits.nobs[row] == len(rows)
         close(fits.theta.loc[row], rows.lsq.fit("y ~ x").theta, 1e-8)
+
+
+@pytest.mark.parametrize("options", [{}, {"cov_type": "HC3", "weights": "w"}])
+def test_raw_powers_of_a_rate_that_hardly_moves(options):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(200, 3)), columns=["x", "y", "q"])
+    rows = rows.assign(key=np.arange(200) // 40, w=random.uniform(1, 2, 200))
+    rows["q"] = 1.1 + rows["key"] + rows["q"] * np.where(rows["key"], 1e-4, 1)
+    formula = "y ~ I(x + 1000) + poly(q, 3, raw=True)"
+    fits = rows.lsq.fit_by("key", formula, **options)
+    for key, own in rows.groupby("key"):
+        alone = own.lsq.fit(formula, **options)
+        np.testing.assert_allclose(fits.theta.loc[key], alone.theta, rtol=1e-9)
+        np.testing.assert_allclose(fits.bse.loc[key], alone.bse, rtol=1e-9)
+        np.testing.assert_allclose(fits.resid[own.index], alone.resid, atol=1e-8)
+        np.testing.assert_allclose(fits.rsquared[key], alone.rsquared, rtol=1e-9)

@@ -95,8 +95,12 @@ class Calendar:
         """A sentence for the summary."""
         if not self.timed:
             return "No times were given, so time counts rows in their order."
-        grid = f"Time counts steps of {self.step.name!r} on a regular grid; "
-        return _DESCRIPTIONS.get(self.step.unit, grid + "a lag that falls in a hole is missing.")
+        step = self.step
+        name = (
+            f"{step.size} month{'s' * (step.size > 1)}" if step.unit == "month" else repr(step.name)
+        )
+        grid = f"Time counts steps of {name} on a regular grid, so no lag skips a hole."
+        return _DESCRIPTIONS.get(step.unit, grid)
 
 
 def rows_within(edges: Array) -> Array:

@@ -10,7 +10,7 @@ from lsqformula.data.dtypes import Array
 from lsqformula.data.time import stamps
 from lsqformula.data.time.calendar import Calendar, month_days, rows_within
 from lsqformula.data.time.clock import Clock
-from lsqformula.data.time.spacing import LONGEST_CLOSURE, closures, within
+from lsqformula.data.time.spacing import LONGEST_CLOSURE, closures, weekdays_between, within
 from lsqformula.data.time.stamps import DAY
 from lsqformula.data.time.step import LAST_DAY, Step
 
@@ -69,7 +69,7 @@ def _more_trading_days(step: Step, times: pd.Index, fitted: Calendar) -> tuple[S
     days = days[np.is_busday(days.astype("M8[D]"))]  # any other is refused as it is counted
     first, last = step.start // DAY, stamps.wall_clock(fitted.last).max() // DAY
     later = np.append(last, days[days > last])
-    missing = np.diff(np.busday_count(np.datetime64(int(last), "D"), later.astype("M8[D]"))) - 1
+    missing = weekdays_between(later)
     # Between two frames, weekdays without a row pass for holidays only if the fit had as many.
     closed = step.listed.astype("M8[D]")
     reopenings = np.busday_offset(closed, 0, "forward", holidays=closed)
@@ -77,7 +77,8 @@ def _more_trading_days(step: Step, times: pd.Index, fitted: Calendar) -> tuple[S
     leaps = len(days) and days[0] > last and missing[0] > longest
     alone = leaps or (days < first).any() or np.isin(days, step.listed).any()
     holidays = closures(days if alone else later)
-    if holidays is None:
+    skipped = weekdays_between(days if alone else later)
+    if holidays is None or (len(skipped) > 1 and np.mean(skipped > longest) > 1 / 2):
         return replace(step, listed=step.listed[:0]), False, _THINNED
     listed = holidays if alone else np.append(step.listed, holidays)
     return replace(step, listed=listed), not (alone or (missing > LONGEST_CLOSURE).any()), ""

@@ -78,10 +78,15 @@ def _on_weekdays(days: Array) -> bool:
     return bool(seen[-1] < 5 and crosses and (len(seen) == 5 or len(days) < 8))
 
 
+def weekdays_between(days: Array) -> Array:
+    """How many weekdays lie between each of some trading days and the next."""
+    dates = days.astype("M8[D]")
+    return np.busday_count(dates[:-1], dates[1:]) - 1
+
+
 def closures(days: Array) -> Array | None:
     """The holidays between some trading days, or None if there are too many to be holidays."""
-    dates = days.astype("M8[D]")
-    missing = np.busday_count(dates[:-1], dates[1:]) - 1
+    dates, missing = days.astype("M8[D]"), weekdays_between(days)
     lengths = np.where(missing <= LONGEST_CLOSURE, missing, 0)
     mostly_apart = len(missing) > 3 and np.median(missing) > 0
     if mostly_apart or lengths.sum() > LONGEST_CLOSURE + _HOLIDAY_SHARE * len(days):

@@ -54,7 +54,8 @@ def _curves(table: Foreign, groups: Array, x: Array) -> Array:
 register(Term("group_entry", compute=_entry), Term("group_curves", compute=_curves))
 
 
-def _looked_up(table: Array) -> Node:
+def looked_up(table: Array) -> Node:
+    """Each row's entry in a table with one for each group."""
     return call("group_entry", Const(Foreign(None, np.nan_to_num(table, nan=1.0))), GROUP)
 
 
@@ -121,11 +122,11 @@ def _scale(x: _Values, center: Any = True, scale: Any = True, ddof: Any = 1) -> 
     if not (isinstance(center, bool) and isinstance(scale, bool)):
         raise _NoTable
     origin = x.mean * center
-    node = call("subtract", x.node, _looked_up(origin))
+    node = call("subtract", x.node, looked_up(origin))
     if not scale:
         return node
     spread = np.sqrt(x.variance(ddof, origin))
-    return call("divide", node, _looked_up(np.where(x.apart, 1.0, spread)))
+    return call("divide", node, looked_up(np.where(x.apart, 1.0, spread)))
 
 
 def _poly(x: _Values, degree: Any = 1, raw: Any = False) -> Node:
@@ -144,7 +145,7 @@ def _poly(x: _Values, degree: Any = 1, raw: Any = False) -> Node:
             centres.append(x.total(following * current))
             before, current = current, following - centres[-1].repeat(x.sizes) * current
     tables = np.array(centres) + x.mean, np.array(norms)
-    return call("orthogonal", x.node, *(_looked_up(np.where(x.apart, 1.0, t)) for t in tables))
+    return call("orthogonal", x.node, *(looked_up(np.where(x.apart, 1.0, t)) for t in tables))
 
 
 def _bs(x: _Values, df: Any, knots: Any, degree: Any, first: Any, *others: Any) -> Node:
@@ -166,16 +167,16 @@ def _cr(x: _Values, df: Any, knots: Any, *others: Any) -> Node:
 def _quantile(x: _Values, level: Any) -> Node:
     if np.ndim(level):
         raise _NoTable
-    return _looked_up(x.quantiles(np.array([level], float))[0])
+    return looked_up(x.quantiles(np.array([level], float))[0])
 
 
 _LEARNERS: dict[Any, Callable[..., Node]] = {
     "center": lambda x: _scale(x, scale=False),
     "scale": _scale,
     "standardize": _scale,
-    "mean": lambda x: _looked_up(x.mean),
-    "var": lambda x, ddof: _looked_up(x.variance(ddof)),
-    "std": lambda x, ddof: _looked_up(np.sqrt(x.variance(ddof))),
+    "mean": lambda x: looked_up(x.mean),
+    "var": lambda x, ddof: looked_up(x.variance(ddof)),
+    "std": lambda x, ddof: looked_up(np.sqrt(x.variance(ddof))),
     "min": lambda x: _quantile(x, 0),
     "max": lambda x: _quantile(x, 1),
     "quantile": _quantile,

@@ -1,5 +1,6 @@
 """Groups that share one design, solved together: one pass gives all their Grams."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,10 +13,11 @@ from lsqformula.fitting.many.together import CANCELLATION, Together
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design, Piece
-from lsqformula.formula.expression import calls, term_of
-from lsqformula.linalg.batched import Receiver, Solved, Systems
+from lsqformula.formula.expression import call, calls, children, term_of
+from lsqformula.linalg.batched import Receiver, Solved, StandIns, Systems
 from lsqformula.linalg.grouped import Factors, solve_groups
 from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
 from lsqformula.rows.labels import Labels
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.problem import Problem, centred
@@ -58,13 +60,34 @@ class _ByGroup(Together):
         solve_groups(self.problem.by_key, self.problem.keyed, columns, systems, receive, factors)
 
 
+@dataclass(eq=False)
+class _Recentred(_ByGroup):
+    """The fits of powers of x less each group's mean, told as coefficients of x's own powers."""
+
+    means: dict[range, Array]  # for the block columns of each polynomial
+
+    @cached_property
+    def _origins(self) -> StandIns:
+        count, place = len(self.table.rms), self.predictors.tolist().index
+        found = StandIns({j: shift.repeat(count, 1) for j, shift in self.shifts.items()})
+        for columns, mean in self.means.items():
+            places = [0, *map(place, columns)]
+            for k, j in enumerate(places[1:], 1):  # (x - mean)ᵏ, by the binomial theorem
+                found[j] = np.zeros((j, count))
+                found[j][places[:k]] = [math.comb(k, i) * (-mean) ** (k - i) for i in range(k)]
+        return found
+
+    def origin(self, at: Array | slice) -> StandIns:
+        return self._origins.take(at)
+
+
 def solve(
     formula: Formula, options: Options, design: Design, rows: Rows, labels: Labels
 ) -> tuple[Together, Array] | None:
     """All the groups' fits, and a mask of those that must be made again by themselves."""
     design, apart = replace(design, storage="sparse"), np.zeros(labels.count, bool)
     if formula.stateful:
-        rows = replace(rows, table=learned.numbered(rows.head, labels.of(rows.head)))
+        rows = _numbered(rows, labels)
         mask = rows.selection.mask(rows.head)
         batch = rows.head.rows() if mask is None else rows.head.rows().where(mask)
         if (found := learned.by_group(formula, design, batch, labels.count)) is None:
@@ -72,7 +95,7 @@ def solve(
         design, apart = found
     problem = Problem(centred(design, rows), rows, labels)
     try:
-        counts = problem.keyed.count
+        _ = problem.keyed
     except DataError:
         if formula.stateful:  # the fault may lie in one group's constants alone
             return None
@@ -80,40 +103,87 @@ def solve(
     predictors, leading = np.append(0, design.order[design.order > 0]), _leading_category(design)
     if leading is not None:  # a group that lacks the baseline will then lose its first level
         predictors[1 : 1 + leading.width] = predictors[leading.width : 0 : -1]
-    ridge, asked = options.estimator.ridge_weight or 0.0, options.errors
+    ridge = options.estimator.ridge_weight or 0.0
     fits = _ByGroup(problem, predictors, ridge, FitTable.unset(len(design.names), labels.count))
-    fits.table.nobs[:] = counts
-    factors = None if asked.kind == "nonrobust" else Factors(len(predictors) + 1, labels.count)
-    coarse = np.zeros(labels.count, bool)
+    doubtful, coarse = _fill(fits, options, labels)
+    if coarse.any() and (again := _recentred(fits, labels)) is not None:
+        mended = coarse & ~_fill(again, options, labels)[0]
+        mended &= ~np.isnan(again.table.theta[np.isin(design.positions, _powers(design))]).any(0)
+        for own, better in zip(fits.table, again.table):
+            own[..., mended] = better[..., mended]
+        doubtful, coarse = doubtful & ~mended, coarse & ~mended
+    apart |= doubtful | coarse
+    if fits.has_relations:
+        apart |= _with_other_columns(fits, formula)
+    return fits, apart
+
+
+def _numbered(rows: Rows, labels: Labels) -> Rows:
+    return replace(rows, table=learned.numbered(rows.head, labels.of(rows.head)))
+
+
+def _fill(fits: _ByGroup, options: Options, labels: Labels) -> tuple[Array, Array]:
+    """Fill in the table. Returns masks of the groups whose robust errors are in doubt, and of
+    those whose raw powers are too coarse."""
+    fits.table.nobs[:] = fits.problem.keyed.count
+    asked, coarse = options.errors, np.zeros(labels.count, bool)
+    factors = None if asked.kind == "nonrobust" else Factors(len(fits.columns), labels.count)
 
     def receive(at: Array | slice, solved: Solved) -> None:
         fits.receive(at, solved)
         coarse[at] = _needs_centred_powers(fits, at, solved)
 
     fits.regress(fits.columns, fits.systems(), receive, factors)
-    apart |= coarse
-    if factors is not None:
-        apart |= robust.robust_errors(fits, factors, asked, labels)
-    if fits.has_relations:
-        apart |= _with_other_columns(fits, formula)
-    return fits, apart
+    if factors is None:
+        return np.zeros(labels.count, bool), coarse
+    return robust.robust_errors(fits, factors, asked, labels), coarse
+
+
+def _polynomials(design: Design) -> dict[range, Piece]:
+    """The pieces with raw powers, by their block columns."""
+    return {
+        range(start, start + piece.width): piece
+        for piece, start, _ in design.layout.placed
+        if piece.width > 1 and any(term_of(c.node).name == "powers" for c in piece.codings)
+    }
+
+
+def _powers(design: Design) -> list[int]:
+    return [column for columns in _polynomials(design) for column in columns]
 
 
 def _needs_centred_powers(fits: Together, at: Array | slice, solved: Solved) -> Any:
     """The groups that lose digits to the rounding in raw powers, which a separate fit centres."""
     design, cross, found = fits.problem.design, fits.problem.keyed.cross, False
-    powers = [
-        column
-        for piece, start, _ in design.layout.placed
-        if term_of(piece.codings[0].node).name == "powers" and piece.width > 1
-        for column in range(start, start + piece.width)
-    ]
-    for column in powers:
+    for column in _powers(design):
         j, shift = fits.predictors.tolist().index(column), (design.shift * design.scale)[column]
         squares = cross[at, column, column] + shift**2 * solved.weight
         found |= squares * (solved.root[:, j] ** 2).sum(axis=0) > CANCELLATION**2
         found |= ~solved.kept[j] & (fits.table.nobs[at] > j)
     return found
+
+
+@np.errstate(all="ignore")
+def _recentred(fits: _ByGroup, labels: Labels) -> _Recentred | None:
+    """The same fits from centred powers, still to be solved; or None if those span other models."""
+    design, rows, cross = fits.problem.design, fits.problem.rows, fits.problem.keyed.cross
+    pieces = _polynomials(design)
+    interacts = any(len(piece.codings) > 1 for piece in pieces.values())
+    if rows.lazy or fits.ridge or interacts or not design.intercept:
+        return None
+    means, nodes = {}, {}
+    for columns, piece in pieces.items():
+        node, first = piece.codings[0].node, columns.start
+        mean = cross[:, 0, first] / cross[:, 0, 0] / design.scale[first] + design.shift[first]
+        x, *settings = children(node)
+        means[columns] = np.nan_to_num(mean)
+        nodes[node] = call("powers", call("subtract", x, learned.looked_up(mean)), *settings)
+    shift, scale = design.shift.copy(), design.scale.copy()
+    shift[_powers(design)], scale[_powers(design)] = 0, 1
+    design = design.rewritten(lambda node: nodes.get(node, node), {}).about(shift, scale)
+    problem = Problem(design, _numbered(rows, labels), labels)
+    table = FitTable.unset(len(design.names), labels.count)
+    return _Recentred(problem, fits.predictors, fits.ridge, table, means)
 
 
 def _leading_category(design: Design) -> Piece | None:

@@ -72,11 +72,15 @@ class Together(ABC):
         )
 
     @cached_property
-    def origin(self) -> StandIns:
+    def shifts(self) -> StandIns:
         """The shifts that the design gave its columns."""
         design = self.problem.design
         shifts = (design.shift * design.scale)[self.columns]
         return StandIns({int(j): np.full((1, 1), -shifts[j]) for j in np.flatnonzero(shifts)})
+
+    def origin(self, at: Array | slice) -> StandIns:
+        """How the block's columns come from those that some fits' θ is wanted for."""
+        return self.shifts
 
     @cached_property
     def listed(self) -> list[tuple[int, int]]:
@@ -107,7 +111,7 @@ class Together(ABC):
             fits = systems + at.start if isinstance(at, slice) else at[systems]
             self.null[: column + 1, fits] += self.mixture[column] * weights
             self.has_relations = True
-        self.origin.lift(solved.combinations)
+        self.origin(at).lift(solved.combinations)
         theta = np.negative(solved.combinations[-1], out=solved.combinations[-1])
         if self.ridge:
             ssr = np.maximum(ssr - self.problem.ridge(self.ridge)[self.predictors] @ theta**2, 0)

@@ -59,6 +59,8 @@ def _distance(k: Node, what: str, least: int = 1) -> int | str:
 
 
 def _lag(_: Preview, x: Node, k: Node = ONE) -> Node:
+    if isinstance(k, Const) and isinstance(plain(k), SEQUENCES):
+        raise FormulaError("lag() takes one lag. For several, write x + lags(x, [1, 2]).")
     return call("lag", x, steps) if (steps := _distance(k, "A lag", least=0)) else x
 
 

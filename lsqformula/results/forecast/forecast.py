@@ -155,9 +155,14 @@ def _checked(paths: Paths, ahead: Future) -> Array:
 
 def _half_widths(models: Sequence[Model], paths: Paths, ahead: Future, alpha: float) -> Any:
     covariances = [model.covariance for model in models if model.covariance is not None]
-    name, lack = models[0].weights, f"has no valid formula under {models[0].method}"
-    if not covariances or (name is not None and name not in ahead.given):
-        lack = f"needs future values of the weights {name!r}" if covariances else lack
+    name, lack = models[0].weights, ""
+    if not covariances:
+        lack = f"has no valid formula under {models[0].method}"
+    elif models[0].estimate.design.effects and covariances[0].kind != "nonrobust":
+        lack = f"with errors {covariances[0].kind} needs the effects written as terms, with C()"
+    elif name is not None and name not in ahead.given:
+        lack = f"needs future values of the weights {name!r}"
+    if lack:
         warn(f"A forecast interval {lack}, so lower and upper are NaN.")
         return np.nan
     weights = None if name is None else known_values(paths.table, Column(name))[paths.rows]
