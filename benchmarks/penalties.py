@@ -1,25 +1,13 @@
 """The lasso's path beside scikit-learn and glmnet, and `select` beside one validated fit."""
 
-import atexit
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from harness import job
+from in_r import in_r
 
 import lsqformula as lsq
 
-# R stays open with the data loaded, so that only cv.glmnet is timed.
-GLMNET = """
-suppressMessages(library(glmnet))
-data <- matrix(readBin("{path}", "double", {rows} * {width}), {rows})
-x <- data[, -{width}]; y <- data[, {width}]; requests <- file("stdin", "r")
-cat("ready\\n")
-while (length(readLines(requests, 1))) cat(cv.glmnet(x, y, nfolds = 10)$lambda.min, "\\n")
-"""
+GLMNET = "cv.glmnet(x, y, nfolds = 10)$lambda.min"
 
 
 def sparse_truth(rows, columns):
@@ -28,24 +16,6 @@ def sparse_truth(rows, columns):
     x = random.normal(size=(rows, columns)) + 0.6 * random.normal(size=(rows, 1))
     y = x[:, :15] @ random.normal(size=15) + random.normal(0, 4, rows)
     return pd.DataFrame(x).add_prefix("v").assign(y=y)
-
-
-def glmnet(data):
-    with tempfile.TemporaryDirectory() as folder:
-        path, script = Path(folder, "data"), Path(folder, "serve.R")
-        data.to_numpy().T.tofile(path)
-        script.write_text(GLMNET.format(path=path.as_posix(), rows=len(data), width=data.shape[1]))
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process = subprocess.Popen(["Rscript", script], text=True, bufsize=1, **pipes)
-        if not process.stdout.readline():
-            return {}
-    atexit.register(process.stdin.close)
-
-    def fit():
-        process.stdin.write("\n")
-        return process.stdout.readline()
-
-    return {"glmnet": fit}
 
 
 def lasso(rows, columns, *peers):
@@ -57,7 +27,7 @@ def lasso(rows, columns, *peers):
     found = {"ours": lambda: lsq.fit("y ~ .", data, lasso="cv", cv=10).theta}
     if "LassoCV" in peers:
         found["LassoCV"] = lambda: LassoCV(cv=10).fit(X, y).coef_
-    return found | (glmnet(data) if "glmnet" in peers and shutil.which("Rscript") else {})
+    return found | (in_r("glmnet", "glmnet", GLMNET, data) if "glmnet" in peers else {})
 
 
 @job("penalties", 500_000)

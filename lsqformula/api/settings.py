@@ -5,7 +5,8 @@ from typing import Any
 
 from lsqformula.errors import OptionError, non_negative, whole_number
 from lsqformula.estimators.arima import Arima
-from lsqformula.estimators.losses import Quantile, SupportVectors
+from lsqformula.estimators.piecewise import SupportVectors
+from lsqformula.estimators.quantile import Quantile
 from lsqformula.rows.forward import Forward, horizons_of
 from lsqformula.rows.given import GroupFolds, Labelled
 from lsqformula.rows.splits import Holdout, KFold, LeaveOneOut, Scheme

@@ -3,19 +3,39 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lsqformula.errors import OptionError
+from lsqformula.errors import OptionError, one_of
 from lsqformula.estimators.arima import Arima
 from lsqformula.estimators.constrained import Constrained
+from lsqformula.estimators.huber import Huber
 from lsqformula.estimators.instruments import TwoStage
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
-from lsqformula.estimators.losses import Loss
 from lsqformula.estimators.nonlinear import Nonlinear
 from lsqformula.estimators.penalties import Penalised
+from lsqformula.estimators.piecewise import Minimax, SupportVectors
+from lsqformula.estimators.quantile import Absolute, Quantile
 from lsqformula.estimators.smoothness import Smoothness, penalised_term
 from lsqformula.formula.bind import Formula
 
+_NAMED = {"squared": LeastSquares(), "absolute": Absolute(), "max": Minimax(), "huber": Huber()}
+
+
+class _ByLoss(Estimator):
+    """Reads `loss=`. It is never an estimator itself."""
+
+    keywords = ("loss",)
+
+    @classmethod
+    def from_keywords(cls, **given: Any) -> Estimator:
+        loss = given["loss"]
+        if isinstance(loss, Quantile | SupportVectors):
+            return loss
+        if isinstance(loss, str) and loss.lower().startswith("quantile"):
+            raise OptionError("Say which quantile, as in loss=lsq.quantile(0.9).")
+        return _NAMED[one_of(loss, "loss", _NAMED)]
+
+
 # The first of these that takes all the caller's keywords makes the estimator.
-ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, Loss, Nonlinear, Arima)
+ESTIMATORS: tuple[type[Estimator], ...] = (Penalised, Constrained, _ByLoss, Nonlinear, Arima)
 ESTIMATOR_KEYWORDS = frozenset(name for kind in ESTIMATORS for name in kind.keywords)
 # Values that ask for nothing, as None does.
 _IDLE: dict[str, tuple[Any, ...]] = {"ridge": (0,), "loss": ("squared",), "constraints": ([], ())}
