@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.errors import UnavailableError
-from lsqformula.formula.expression import describe
+from lsqformula.formula.expression import Named, describe
 from lsqformula.formula.terms.lags import in_steps
 from lsqformula.linalg.precise import Array
 from lsqformula.report.curves import one_series
 from lsqformula.report.plots import DATA, MODEL, axis_values, label_axes, short_text, tidy_dates
 from lsqformula.results.forecast.forecast import forecast
+from lsqformula.results.forecast.original import Original
 from lsqformula.results.forecast.paths import known_values
 from lsqformula.results.forecast.responses import level_of
 from lsqformula.results.model import Model
@@ -24,23 +25,31 @@ _LOOK_BACK, _LEAST_SHOWN = 4, 120
 _MARGIN = 0.12  # of the values' range, which leaves room for the legend
 
 
-def plot(model: Model, steps: int, future: Any, key: Any, ax: Any) -> Any:
+def plot(model: Model, steps: int, future: Any, key: Any, ax: Any, original: bool = False) -> Any:
     """One series and its fit. With `steps` of forecast, the view is of the recent past."""
     rows, estimate = model.require_problem("This plot").rows, model.estimate
     table, (name, response) = rows.head, estimate.design.responses[0]
     if (clock := table.clock) is None:
         raise UnavailableError("This fit has no time order. Fit with time=, lag() or trend().")
     span, key = one_series(clock, key)
-    ahead = _ahead(model, steps, future, key) if steps else None
+    ahead = forecast([model], steps, future, original=original) if steps else None
+    if ahead is not None and ahead.index.nlevels > 1:
+        ahead = ahead.loc[key]
     level = level_of(in_steps(response, clock.calendar))
-    known = known_values(table, level.node)
+    name = describe(level.node) if level.earlier else name
+    known = known_values(table, level.node)[:-1]
+    errors = rowwise.on_training(estimate, rowwise.residuals(estimate), table, rows.selection, 1)
+    fitted = known - errors[0]
+    if original:
+        undo = Original.of(Named(name, level.node))
+        name, known = describe(undo.column), known_values(table, undo.column)[:-1]
+        fitted = undo.values(table, np.arange(table.size), fitted)
     shown = max(_LOOK_BACK * steps, _LEAST_SHOWN)
     if ahead is not None:
         last = span.start + np.flatnonzero(np.isfinite(known[span])).max(initial=0) + 1
         span = slice(max(span.start, last - max(shown, _MOST_POINTS)), last)
-    errors = rowwise.on_training(estimate, rowwise.residuals(estimate), table, rows.selection, 1)
     x = axis_values(clock.times[span])
-    _history(ax, x, known[span], known[span] - errors[0, span], clock.counted[span])
+    _history(ax, x, known[span], fitted[span], clock.counted[span])
     if ahead is not None:
         later = axis_values(ahead.index)
         if ahead.index.name == "step" or not clock.calendar.timed:  # go on at the mean spacing
@@ -57,13 +66,7 @@ def plot(model: Model, steps: int, future: Any, key: Any, ax: Any) -> Any:
     tidy_dates(ax, x)
     ax.legend(loc="upper left", ncols=3)
     title = "" if key is None else short_text(key)
-    name = describe(level.node) if level.earlier else name
     return label_axes(ax, title, clock.times.name or "time", name)
-
-
-def _ahead(model: Model, steps: int, future: Any, key: Any) -> pd.DataFrame:
-    found = forecast([model], steps, future)
-    return found.loc[key] if found.index.nlevels > 1 else found
 
 
 def _history(ax: Any, x: Array, actual: Array, fitted: Array, steps: Array) -> None:
