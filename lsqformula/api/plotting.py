@@ -82,9 +82,17 @@ class FitPlots:
         """Test error against λ, for a fit that chose its penalty."""
         return plots.path(self._model, plots.new_axes(ax))
 
-    def series(self, steps: int = 0, future: Any = None, *, key: Any = None, ax: Any = None) -> Any:
+    def series(
+        self,
+        steps: int = 0,
+        future: Any = None,
+        *,
+        original: bool = False,
+        key: Any = None,
+        ax: Any = None,
+    ) -> Any:
         """The series with its fit; or its recent past, with `steps` of forecast.
 
-        `key` picks a series of a panel.
+        `original` undoes the response's transform, and `key` picks a series of a panel.
         """
-        return series.plot(self._model, steps, future, key, plots.new_axes(ax))
+        return series.plot(self._model, steps, future, key, plots.new_axes(ax), original)
