@@ -210,3 +210,15 @@ def test_anova_knows_effects_however_they_are_written(frame):
 def test_an_unseen_combination_names_all_its_categories(frame):
     with pytest.raises(lsq.DataError, match=r"'g\^h\^k' has the level"):
         frame.lsq.fit("y ~ x | g^h^k").predict(frame.assign(k=9))
+
+
+def test_a_forecast_under_robust_errors_has_values_and_no_bounds(frame):
+    panel = frame.assign(unit=np.arange(400) // 40, t=np.arange(400) % 40)
+    plain, robust = (
+        panel.lsq.fit("y ~ lag(y) | unit", time="t", panel="unit", cluster=cluster)
+        for cluster in (None, "unit")
+    )
+    with pytest.warns(lsq.LsqWarning, match="lower and upper are NaN"):
+        found = robust.forecast(3)
+    close(found["prediction"], plain.forecast(3)["prediction"])
+    assert found[["lower", "upper"]].isna().all(axis=None)
