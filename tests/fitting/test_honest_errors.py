@@ -1,5 +1,6 @@
 """Test errors that hold on new data: unseen levels, and choices made again in each fold."""
 
+import pickle
 from itertools import product
 
 import numpy as np
@@ -123,6 +124,35 @@ def test_any_scheme_nests(frame, cv):
 def test_a_choice_by_leaving_one_row_out_is_tested_on_ten_folds(frame):
     best = frame.lsq.compare(["y ~ w", "y ~ x"], cv=lsq.leave_one_out()).best
     close(best.cv.table, frame.lsq.fit("y ~ x", cv=10).cv.table)
+
+
+def test_leaving_one_of_few_rows_out_nests_too(frame):
+    data = frame[:9].assign(y=[np.nan, *frame["y"][1:9]])
+    best = data.lsq.compare(["y ~ x"], cv=lsq.leave_one_out()).best
+    assert best.cv.table["n_test"].sum() == 8
+    data = data.dropna(subset="y")
+    best = data.lsq.compare(["y ~ x"], cv=lsq.leave_one_out()).best
+    close(best.cv.rms, data.lsq.fit("y ~ x", cv=lsq.leave_one_out()).cv.rms)
+
+
+def test_a_choice_that_cannot_be_nested_still_prints_and_saves(frame, tmp_path):
+    frame["half"] = frame.index % 2
+    best = frame.lsq.compare(["y ~ w", "y ~ x"], cv=lsq.kfold(2, group="half")).best
+    with pytest.warns(lsq.LsqWarning, match="no honest test error.*'half'"):
+        assert "test RMS" not in repr(best) + str(best.summary())
+        best.save(tmp_path / "best.json")
+    assert best.cv is None
+    close(lsq.load(tmp_path / "best.json").theta, frame.lsq.fit("y ~ x").theta)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_comparison_pickles(frame, lazy):
+    selected = lsq.select("y ~ x + z + g", (lambda: [frame]) if lazy else frame)
+    copied = pickle.loads(pickle.dumps(selected))
+    assert str(copied.summary()) == str(selected.summary())
+    close(copied.best.cv.rms, selected.best.cv.rms)
+    with pytest.raises(lsq.UnavailableError, match="pickled"):
+        copied["y ~ 1"]
 
 
 @pytest.mark.parametrize("signal", [0.0, 0.5])
