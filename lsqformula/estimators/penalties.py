@@ -12,6 +12,8 @@ from lsqformula.errors import DataError, OptionError, UnavailableError, non_nega
 from lsqformula.estimators.least_squares import Estimator, LeastSquares, estimate_of
 from lsqformula.formula.bind import Formula, Schema
 from lsqformula.formula.design import Design
+from lsqformula.formula.expression import calls
+from lsqformula.formula.terms import LOOKBACK
 from lsqformula.linalg.absorb import HEAVIEST, Absorber
 from lsqformula.linalg.penalised import Coefficients, Penalty, Scaled
 from lsqformula.linalg.precise import Array
@@ -182,6 +184,8 @@ class Penalised(Estimator):
         if self.chooses:
             chosen = Penalised(details["lasso"], details["ridge"]).method
             how = "least test error" if self.rule == "min" else "the one-standard-error rule"
+            if any(calls(node, LOOKBACK) for node in design.predictors):  # whatever horizon= says
+                how += ", one step ahead"
             yield f"Chose {chosen} among {len(details['path'])} values by {how}; see .path."
         if self.lasso:
             kept = estimate.regression.rank - design.intercept
