@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.data import dtypes
 from lsqformula.data.time import stamps
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.data.time.step import LAST_DAY, Step
@@ -25,7 +24,7 @@ def for_saving(model: Model) -> Model:
 def from_version_1(model: Model, calendar: dict[str, Any], past: dict[str, Any]) -> Model:
     """The model with the calendar and history that release 0.1.0 saved, given field by field."""
     whole = _calendar(calendar, past["month_ends"])
-    series = dtypes.positions(past["labels"], whole.labels) if whole.panel else np.zeros(1, int)
+    series = whole.find(past["labels"])
     # The first counter is trend(), at each series' last row with a response.
     ends = replace(whole.of(series), last=past["last"], counts=past["counters"][0].astype(int))
     facts = {

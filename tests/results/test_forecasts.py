@@ -309,3 +309,14 @@ def test_transforms_are_compared_on_the_original_scale(hourly, houses):
 def test_a_leading_response_stays_out_of_the_test_rows(hourly):
     table = hourly.lsq.fit("lead(y, 5) ~ y", time="t", cv=2).cv.table
     assert table["n_train"].tolist() == [35, 75]
+
+
+def test_a_series_is_drawn_in_its_original_units():
+    from matplotlib.figure import Figure
+
+    co2 = lsq.datasets.load("co2").query("year > 1964")  # after its one hole
+    fit = co2.lsq.fit("diff(log(co2)) ~ 1", time="year")
+    actual, fitted, ahead = fit.plot.series(3, original=True, ax=Figure().subplots()).lines
+    np.testing.assert_allclose(actual.get_ydata(), co2["co2"])
+    np.testing.assert_allclose(fitted.get_ydata(), fit.predict(original=True))
+    np.testing.assert_allclose(ahead.get_ydata(), fit.forecast(3, original=True)["prediction"])

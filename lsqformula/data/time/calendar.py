@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.data.dtypes import Array
+from lsqformula.data.dtypes import Array, positions
 from lsqformula.data.time import stamps
 from lsqformula.data.time.spacing import Reading, find_step, within
 from lsqformula.data.time.spans import Span
@@ -49,6 +49,10 @@ class Calendar:
     def of(self, series: Array) -> "Calendar":
         """The calendar of some of the series."""
         return replace(self, stamps=None, **{n: getattr(self, n)[series] for n in BY_SERIES})
+
+    def find(self, labels: pd.Index) -> Array:
+        """The position of each of some series among these, or -1."""
+        return positions(labels, self.labels) if self.panel else np.zeros(len(labels), int)
 
     def times_at(self, series: Array, steps: Array) -> pd.Index | None:
         """The times of some steps of some series, or None if nothing tells them."""

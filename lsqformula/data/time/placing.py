@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from lsqformula.data import dtypes
 from lsqformula.data.dtypes import Array
 from lsqformula.data.time import stamps
 from lsqformula.data.time.calendar import Calendar, month_days, rows_within
@@ -27,7 +26,7 @@ _THINNED = (
 
 def place(times: pd.Index, edges: Array, labels: pd.Index, fitted: Calendar) -> Clock:
     """The clock of new rows, whose steps go on from the fit's wherever that is certain."""
-    known = dtypes.positions(labels, fitted.labels) if fitted.panel else np.zeros(len(labels), int)
+    known = fitted.find(labels)
     new, lengths = known < 0, np.diff(edges)
     step, origins, doubt = fitted.step, fitted.origins[known], fitted.doubt
     phases, unplaced = fitted.phases[known], np.zeros(len(known), bool)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.data import dtypes
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.data.sources import open_source
 from lsqformula.data.sources.frames import Frame
@@ -72,9 +71,8 @@ class Future:
         frame = frame.select(names)
         check_kinds(table_of(frame), kinds, "the future rows")
         frame, _, clock, _ = in_time_order(frame, Timing(time, calendar.panel, step="rows"))
-        own = np.zeros(len(calendar.labels), int) - (not len(frame))
-        if calendar.panel:
-            own = dtypes.positions(calendar.labels, clock.calendar.labels)
+        own = clock.calendar.find(calendar.labels)
+        own = own if len(frame) else np.full_like(own, -1)
         starts, counts = clock.edges[own], np.append(np.diff(clock.edges), 0)[own]
         if counts.min() < self.steps:
             raise DataError(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from lsqformula.data import dtypes
 from lsqformula.data.dtypes import Array
 from lsqformula.data.sources import Source, open_source
 from lsqformula.data.sources.frames import Frame
@@ -184,7 +183,7 @@ def _after_fit(model: Model, table: Table) -> tuple[Table, Array | None]:
     assert clock is not None and clock.unplaced is not None
     if not (past.length and table.size):
         return table, None
-    known = _known(clock.calendar, past.calendar)
+    known = past.calendar.find(clock.calendar.labels)
     steps = past.calendar.counts[known, None] + np.arange(-past.length, 0)
     first = clock.steps[clock.edges[:-1], None]
     near = (steps < first) & (steps >= first - past.length) & (steps >= 0)
@@ -200,11 +199,6 @@ def _after_fit(model: Model, table: Table) -> tuple[Table, Array | None]:
             earlier = past.columns[name].iloc[known[series] * past.length + back]
         columns[name] = taken(pd.concat([own, earlier], ignore_index=True), order)
     return Table(columns, len(order), 0, clock), np.flatnonzero(order < table.size)
-
-
-def _known(new: Calendar, fitted: Calendar) -> Array:
-    """Each new series' position among the fit's, or -1."""
-    return dtypes.positions(new.labels, fitted.labels) if new.panel else np.zeros(1, int)
 
 
 def checksums(model: Model) -> dict[str, Array]:
@@ -256,7 +250,7 @@ def _repeats_the_fit(model: Model, table: Table) -> Array:
     """Whether each series of a table holds the fit's own responses at the steps that it claims."""
     clock, fitted = table.clock, model.calendar
     assert clock is not None and fitted is not None
-    known = _known(clock.calendar, fitted)
+    known = fitted.find(clock.calendar.labels)
     start = clock.counted[clock.edges[:-1]]
     stop = np.minimum(clock.calendar.counts, fitted.counts[known])
     proven = (start == 0) & (stop == fitted.counts[known])  # whole series, if their sums agree
