@@ -283,6 +283,8 @@ class Design:
             beside = ""
             if absorbed and absorbed.term != widest.term:
                 beside = f" Only {absorbed.term} can be absorbed."
+            elif widest.is_category:
+                beside = f" Or absorb it, as in y ~ x | {describe(widest.codings[0].node)}."
             what = f"With the term {widest.term}, the model's Gram would have {{}} columns"
             check_limit(total, limits.COLUMNS, what, f"Merge rare levels or drop terms.{beside}")
         wide = (p for p in pieces if p.width >= ABSORBED_LEVELS and (p.is_category or self.effects))
