@@ -20,7 +20,7 @@ from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import Column, calls, reach, term_of
 from lsqformula.formula.impute import impute
 from lsqformula.formula.terms import LOOKBACK
-from lsqformula.rows.columns import attach, with_index
+from lsqformula.rows.columns import attach
 from lsqformula.rows.forward import Forward
 from lsqformula.rows.given import given_scheme
 from lsqformula.rows.rows import Rows, Selection, schema_of
@@ -97,7 +97,7 @@ class Options:
         for name in given.keys() - allowed:
             raise TypeError(f"Unexpected keyword argument {name!r}. {nearest(name, allowed)}")
         source = data if isinstance(data, Source) else open_source(data)
-        source, levels = with_index(source)
+        source, levels = source.with_index() if isinstance(source, Frame) else (source, ())
         if not (given or levels) and cv is None and groups is None:
             return source, _DEFAULTS
         named: dict[str, Any] = {"step": given.get("step"), "index": levels}

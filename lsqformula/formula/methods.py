@@ -31,7 +31,7 @@ from lsqformula.formula.expression import (
 from lsqformula.formula.terms import TYPED, labels, stateful
 
 if TYPE_CHECKING:
-    from lsqformula.formula.binder import Binder
+    from lsqformula.formula.bind import Binder
 
 _FILLING = {"ffill", "bfill", "interpolate", "fillna", "combine_first", "replace"}
 # The methods of a pandas column that built-in functions stand in for.

@@ -21,6 +21,7 @@ table { border-collapse: collapse; margin: 1rem 0; font-variant-numeric: tabular
   display: block; overflow-x: auto; }
 th, td { padding: 0.15rem 0.8rem; }
 th { border-bottom: 1px solid #444; }
+th:first-child { text-align: left; }
 tbody tr:nth-child(even) { background: #f4f6f8; }
 img { display: block; max-width: 100%; margin: 1.5rem 0; }
 """

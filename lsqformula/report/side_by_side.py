@@ -45,7 +45,7 @@ _STATISTICS: dict[str, tuple[str, int, Callable[[Model], Any]]] = {
     "sigma": ("Sigma", 6, lambda m: np.sqrt(m.require_sigma("sigma").sigma2)),
     "df_resid": ("Residual df", 0, lambda m: m.df_resid()),
     "fvalue": ("F", 4, lambda m: inference.overall(m)[0]),
-    "first_stage_f": ("First-stage F", 4, _first_stage_f),
+    "first_stage_f": ("First-stage F, equal variances", 4, _first_stage_f),
     "llf": ("Log-likelihood", 6, lambda m: m.likelihood("llf")[0]),
     "aic": ("AIC", 6, lambda m: m.likelihood("aic")[1]),
     "bic": ("BIC", 6, lambda m: m.likelihood("bic")[2]),

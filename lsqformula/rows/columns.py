@@ -14,18 +14,6 @@ from lsqformula.errors import DataError, OptionError
 from lsqformula.formula.evaluate import Table
 
 
-def with_index(source: Source) -> tuple[Source, tuple[str, ...]]:
-    """A frame with the named levels of its index as further columns, and their names."""
-    if not isinstance(source, Frame):
-        return source, ()
-    names = source.index.names
-    levels = [n for n in names if isinstance(n, str) and names.count(n) == 1]
-    levels = [name for name in levels if name not in source.columns]
-    for name in levels:
-        source = attach(source, name, "index")[0]
-    return source, tuple(levels)
-
-
 def attach(source: Source, value: Any, role: str) -> tuple[Source, str]:
     """The column that an option names, or that its values for each row become."""
     if pd.api.types.is_scalar(value) or isinstance(value, tuple):

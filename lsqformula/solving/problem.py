@@ -16,7 +16,7 @@ from lsqformula.formula.expression import Column
 from lsqformula.formula.fill import Filler
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import refinement
-from lsqformula.linalg.absorb import Absorber
+from lsqformula.linalg.absorb import HEAVIEST, Absorber
 from lsqformula.linalg.block import Block, Combination, Matrix, Shape, Sparse
 from lsqformula.linalg.gram import Basis, Gram
 from lsqformula.linalg.precise import Array
@@ -31,8 +31,6 @@ T = TypeVar("T")
 Rewrite = Callable[[Block, Batch], Block]
 # Enough rows to see each column's size and offset.
 SAMPLE_ROWS = 128
-# A ridge weight that holds a coefficient at zero, and whose products stay within float64.
-HEAVIEST = 1e200
 # Ten times the nanoseconds that a number in a Gram costs to allocate and merge.
 _MERGE_COST = 20
 # Refinement is free up to this many values; raw powers, whose conversion cancels, get more.

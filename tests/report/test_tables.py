@@ -69,7 +69,7 @@ def test_absorbed_effects_and_instruments(frame):
     rows = rows_of(lsq.side_by_side(map(frame.lsq.fit, formulas), keep="x"))
     assert (rows["firm"], rows["k"]) == (["No", "Yes", "Yes"],) * 2
     assert rows["Within R-squared"][0] == f"{frame.lsq.fit(formulas[1]).rsquared_within:.4g}"
-    assert len(rows["First-stage F"]) == 1
+    assert len(rows["First-stage F, equal variances"]) == 1
 
 
 def test_decimal_points_line_up(fits):

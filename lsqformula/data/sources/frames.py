@@ -94,6 +94,15 @@ class Frame:
                     "copy of so large a frame. Fit on df.copy(), or edit a copy of the array."
                 )
 
+    def with_index(self) -> tuple["Frame", tuple[str, ...]]:
+        """The same with the named levels of its index as further columns, and their names."""
+        frame, names = self, self.index.names
+        levels = [n for n in names if isinstance(n, str) and names.count(n) == 1]
+        levels = [name for name in levels if name not in self.columns]
+        for name in levels:
+            frame = frame.with_column(name, pd.Series(self.index.get_level_values(name)))
+        return frame, tuple(levels)
+
     def with_column(self, name: str, values: pd.Series) -> "Frame":
         """One more column, which the formula's `.` must be told to leave out."""
         if self.read is None:
