@@ -1,25 +1,12 @@
 """Smooths beside mgcv, and shrinkage of many levels. accuracy.py times `auto`."""
 
-import atexit
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from harness import job, numbers, reported
+from in_r import in_r
 
-BAM = """
-suppressMessages(library(mgcv))
-d <- as.data.frame(matrix(readBin("{path}", "double", 5 * {rows}), {rows}))
-requests <- file("stdin", "r")
-cat("ready\\n")
-while (length(readLines(requests, 1))) {{
-  terms <- V5 ~ s(V1, k = 20) + s(V2, k = 20) + s(V3, k = 20) + s(V4, k = 20)
-  cat(bam(terms, data = d, discrete = TRUE, nthreads = 2)$sig2, "\\n")
-}}
-"""
+BAM = """bam(V5 ~ s(V1, k = 20) + s(V2, k = 20) + s(V3, k = 20) + s(V4, k = 20),
+    data = frame, discrete = TRUE, nthreads = 2)$sig2"""
 
 
 def curves(rows):
@@ -28,25 +15,6 @@ def curves(rows):
     d = pd.DataFrame(random.random((rows, 4))).add_prefix("v")
     truth = 2 * np.sin(np.pi * d.v0) + np.exp(2 * d.v1) + 3 * np.sin(9 * d.v2) * d.v2
     return d.assign(y=truth + random.normal(0, 2, rows))
-
-
-def bam(data):
-    """An R process that holds the rows, and fits them each time that it is asked."""
-    with tempfile.TemporaryDirectory() as folder:
-        path, script = Path(folder, "data"), Path(folder, "serve.R")
-        data.to_numpy().T.tofile(path)
-        script.write_text(BAM.format(path=path.as_posix(), rows=len(data)))
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process = subprocess.Popen(["Rscript", script], text=True, bufsize=1, **pipes)
-        if not process.stdout.readline():
-            return {}
-    atexit.register(process.stdin.close)
-
-    def fit():
-        process.stdin.write("\n")
-        return float(process.stdout.readline())
-
-    return {"mgcv bam": fit}
 
 
 @job("smooths", 1_000_000)
@@ -58,7 +26,7 @@ def four_smooths(rows):
         reported(fit, "Intercept")
         return fit.sigma**2
 
-    return {"ours": ours} | (bam(data) if shutil.which("Rscript") else {})
+    return {"ours": ours} | in_r("mgcv bam", "mgcv", BAM, data)
 
 
 @job("smooths", 4_000_000)
