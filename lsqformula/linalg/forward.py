@@ -48,10 +48,14 @@ class Forward:
     def _limit(self) -> float:
         return _HUBER * float(np.sqrt(np.mean(self.residuals**2)))
 
+    @property
+    def errors(self) -> Array:
+        """Each row's residual in the fit that leaves it out."""
+        return self.residuals / np.maximum(1 - self.leverage, _LEAST_ROOM)
+
     def _losses(self, limit: float) -> Array:
-        errors = self.residuals / np.maximum(1 - self.leverage, _LEAST_ROOM)
-        clipped = errors.clip(-limit, limit)
-        return clipped * (2 * errors - clipped)
+        clipped = self.errors.clip(-limit, limit)
+        return clipped * (2 * self.errors - clipped)
 
     def adding(self, columns: Array, patterns: Array, least_gain: float) -> Trial | None:
         """The fit with one more term, or None if it gains too little of the REML criterion."""

@@ -20,11 +20,10 @@ from lsqformula.formula.expression import (
     children,
     column_names,
     describe,
-    term_of,
 )
 from lsqformula.formula.fill import Filler
 from lsqformula.formula.terms import TEMPORAL
-from lsqformula.formula.terms.smooths import name_of
+from lsqformula.formula.terms.smooths import is_curve, name_of
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.report import plots
@@ -82,9 +81,8 @@ def _parts(model: Model, terms: str | Sequence[str] | None) -> Iterator[Part]:
         if design.absorbed is not None and term == design.absorbed.term:
             values = np.asarray(estimate.theta.levels)[block.levels]
             if covariance is not None:
-                variances = (
-                    np.asarray(covariance.standard_errors(estimate).levels)[block.levels] ** 2
-                )
+                errors = np.asarray(covariance.standard_errors(estimate).levels)
+                variances = errors[block.levels] ** 2
         else:
             own = columns.get(term, [])
             picker = np.zeros((design.layout.size, len(own)))
@@ -102,29 +100,30 @@ def _parts(model: Model, terms: str | Sequence[str] | None) -> Iterator[Part]:
                 variances += covariance.sigma2 / estimate.sums.weight
         half = np.sqrt(variances.clip(0)) * (t_quantile(covariance.df, 0.05) if covariance else 1)
         codings = (c for piece in design.pieces if piece.term == term for c in piece.codings)
-        inputs = {each.name: each for each in (_input(coding, batch) for coding in codings)}
-        yield Part(term, list(inputs.values()), values - values.mean(), half, residuals)
+        values = values - values.mean()
+        inputs = {each.name: each for each in (_input(c, batch, values) for c in codings)}
+        yield Part(term, list(inputs.values()), values, half, residuals)
 
 
-def _input(coding: Coding, batch: Batch) -> _Input:
-    """A coding's levels or the input of its curve; else its one column of data, or its value."""
+def _input(coding: Coding, batch: Batch, effect: Array) -> _Input:
+    """A coding's levels or the input of its curve; else its one column of data, or its value.
+    Several columns have only their term's `effect` in common."""
     node: Node = coding.node
     if coding.levels is not None:
         return _Input(describe(node), coding.codes(batch), coding.levels)
     names = column_names(node)
-    if term_of(node).penalty:
-        node = children(node)[0]
-    elif (
+    of_one_column = (
         len(names) == 1
         and not calls(node, TEMPORAL)
-        and (
-            batch.table.kind(Column(names[0])) in ("number", "date")
-            and coding.name != f"isna({names[0]})"
-        )
-    ):
+        and batch.table.kind(Column(names[0])) in ("number", "date")
+        and coding.name != f"isna({names[0]})"
+    )
+    if is_curve(coding):
+        node = children(node)[0]
+    elif of_one_column:
         node = Column(names[0])
     elif coding.picks is not None:
-        return _Input("row", batch.positions().astype(float))
+        return _Input("its columns together", effect)
     values = batch.evaluate(node)
     if batch.table.kind(node) == "date":
         values = pd.to_datetime(values * 86_400, unit="s").to_numpy()
@@ -190,9 +189,8 @@ def _levels(ax: Any, part: Part, x: _Input, groups: Sequence[_Input]) -> None:
     many = len(effects) > _NAMED_LEVELS
     order = (effects.sort_values() if many else effects).index
     places = order.get_indexer(x.values)
-    _data(
-        ax, places + np.random.default_rng(0).uniform(-0.25, 0.25, len(places)), part, bool(groups)
-    )
+    jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(places))
+    _data(ax, places + jitter, part, grey=bool(groups))
     subsets = list(_subsets(groups, len(places)))
     for name, rows, colour in subsets:
         rows = rows[np.unique(places[rows], return_index=True)[1]]
@@ -261,12 +259,6 @@ def example(model: Model, rises: pd.Series) -> TextTable:
     shares = explain.of_batch(model.estimate, batch).T
     shares.loc["prediction"] = shares.sum()
     order = [*rises.index, *shares.index.drop(rises.index)]
-    rows = [
-        [
-            term,
-            number(rises[term], 4) if term in rises else "",
-            *(number(v, 4) for v in shares.loc[term]),
-        ]
-        for term in order
-    ]
+    saved = {term: number(rise, 4) for term, rise in rises.items()}
+    rows = [[t, saved.get(t, ""), *(number(v, 4) for v in shares.loc[t])] for t in order]
     return TextTable(["term", "importance", *(f"example {i + 1}" for i in range(batch.size))], rows)

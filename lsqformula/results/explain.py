@@ -1,5 +1,6 @@
 """A fit by term: the degrees of freedom that each one spends, and its part of each prediction."""
 
+import textwrap
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from lsqformula.results.model import Model
 from lsqformula.rows.rows import entangled
 from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate
+
+_LONGEST_NAME = 100  # a term may list hundreds of columns
 
 
 def edf(model: Model) -> pd.Series:
@@ -47,7 +50,8 @@ def penalised_terms(model: Model) -> pd.DataFrame:
         spread = np.sqrt(sigma2 * prior.item()) if prior is not None and prior.size == 1 else np.nan
         earlier = rows.get(piece.term, (0,))[0]
         rows[piece.term] = earlier + piece.width, spent[piece.term], spread
-    return pd.DataFrame(rows.values(), rows, ["columns", "edf", "spread"])
+    names = [textwrap.shorten(term, _LONGEST_NAME, placeholder=" ...)") for term in rows]
+    return pd.DataFrame(rows.values(), names, ["columns", "edf", "spread"])
 
 
 def columns_by_term(estimate: Estimate) -> dict[str, list[int]]:

@@ -16,6 +16,7 @@ from scipy import linalg, sparse
 from lsqformula.errors import DataError
 from lsqformula.formula.design import Coding, Design, Piece
 from lsqformula.formula.expression import children, term_of
+from lsqformula.formula.terms.smooths import is_curve
 from lsqformula.linalg import reml, smoothing
 from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Combination
@@ -74,7 +75,7 @@ class MixedModel:
     def smooths(self) -> list[Array]:
         """The system's columns for each piece that has a curve."""
         pieces = self.problem.design.pieces
-        return [self.columns_of(piece) for piece in pieces if any(map(_is_curve, piece.codings))]
+        return [self.columns_of(piece) for piece in pieces if any(map(is_curve, piece.codings))]
 
     def columns_of(self, piece: Piece) -> Array:
         """The system's columns for a penalised piece."""
@@ -163,14 +164,10 @@ class _Part(NamedTuple):
     patterns: Array  # (penalties, combinations)
 
 
-def _is_curve(coding: Coding) -> bool:
-    return term_of(coding.node).penalty is not None
-
-
 def _inputs(codings: Iterable[Coding]) -> frozenset[Hashable]:
     """What some codings are functions of, whatever their knots."""
     return frozenset(
-        ("curve", children(c.node)[0]) if _is_curve(c) else (c.shrunk, c.node) for c in codings
+        ("curve", children(c.node)[0]) if is_curve(c) else (c.shrunk, c.node) for c in codings
     )
 
 
@@ -181,7 +178,7 @@ def _parts(design: Design, totals: Array) -> Iterator[_Part]:
     taken |= {_inputs([])} if design.intercept else set()
     for piece, start, _ in (placed for placed in design.layout.placed if placed.piece.penalised):
         shares = _shares(piece, totals[start : start + piece.width])
-        curves = {c: _curve(c, shares[c]) for c in piece.codings if _is_curve(c)}
+        curves = {c: _curve(c, shares[c]) for c in piece.codings if is_curve(c)}
         for bent in (some for n in range(len(curves) + 1) for some in combinations(curves, n)):
             inputs = _inputs(c for c in piece.codings if c in bent or c not in curves)
             if len(bent) < len(curves) and inputs in taken:
@@ -202,7 +199,7 @@ def _shares(piece: Piece, totals: Array) -> dict[Coding, Array]:
     """Each column's share of the rows, for each coding. A numeric factor hides that in the sums
     of the piece's columns, and the shares are then taken as equal."""
     totals = totals.reshape([coding.width for coding in piece.codings], order="F")
-    if not (totals.any() and all(c.indicators or _is_curve(c) for c in piece.codings)):
+    if not (totals.any() and all(c.indicators or is_curve(c) for c in piece.codings)):
         totals = np.ones_like(totals)
     return {
         coding: np.moveaxis(totals, axis, 0).reshape(coding.width, -1).sum(axis=1) / totals.sum()
@@ -219,7 +216,7 @@ def _curve(coding: Coding, shares: Array) -> Margin:
 
 def _flat(coding: Coding, shares: Array, departs: bool) -> Margin:
     """The constant of a curve, or the columns of another coding. Departures average to zero."""
-    if _is_curve(coding):
+    if is_curve(coding):
         return Margin.flat(np.ones((coding.width, 1)))
     return Margin.flat(np.eye(coding.width) - (shares if departs and coding.shrunk else 0))
 

@@ -217,3 +217,21 @@ def test_tests_that_count_columns_are_refused(frame):
             ask()
     with pytest.raises(lsq.OptionError, match="rolling"):
         frame.lsq.rolling("y ~ shrink(g)", 50)
+
+
+def test_shrunken_slopes_are_ridge_at_the_weight_that_reml_chooses():
+    random, n = np.random.default_rng(0), 60
+    x = random.normal(size=(n, 8)) * np.geomspace(1e-3, 1e3, 8) + 50
+    d = pd.DataFrame(x).add_prefix("v")
+    formula = f"y ~ shrink_slopes({', '.join(d.columns)})"
+    z = (x - x.mean(axis=0)) / x.std(axis=0, ddof=0)
+    y = z @ random.normal(0, 0.5, 8) + random.normal(size=n)
+    centred, ridges = y - y.mean(), np.geomspace(0.1, 100, 2_000)
+    matrices = z.T @ z + ridges[:, None, None] * np.eye(8)
+    slopes = np.linalg.solve(matrices, z.T @ centred)
+    criterion = (n - 1) * np.log(centred @ centred - slopes @ z.T @ centred)
+    criterion += np.linalg.slogdet(matrices)[1] - 8 * np.log(ridges)
+    fit = d.assign(y=y).lsq.fit(formula)
+    assert_allclose(fit.predict(d), y.mean() + z @ slopes[criterion.argmin()], atol=2e-3)
+    assert_allclose(fit.predict(d.assign(v0=1e9)), fit.predict(d.assign(v0=1e3)))
+    assert_allclose(fit.explain(d).sum(axis=1), fit.predict(d))

@@ -141,3 +141,46 @@ def test_it_matches_gradient_boosting(package, name, response, boosting):
 def test_refusals(raw, response, options, message):
     with pytest.raises(lsq.LsqError, match=message):
         raw.lsq.auto(response, **options)
+
+
+def test_one_of_two_twin_columns_stays_among_many_idle_ones():
+    for seed in range(6):
+        random = np.random.default_rng(seed)
+        d = pd.DataFrame(random.normal(size=(300, 30))).add_prefix("v")
+        d = d.assign(twin=d["v0"] + 1, y=np.sin(2 * d["v0"]) + random.normal(0, 0.3, 300))
+        assert d.lsq.auto("y").rms < 0.35
+
+
+def test_it_pools_the_slopes_of_many_weak_columns_but_not_of_a_few_strong_ones():
+    random = np.random.default_rng(0)
+    d = pd.DataFrame(random.normal(size=(1_150, 60))).add_prefix("v")
+    noise = random.normal(size=len(d))
+    weak = d.assign(y=d @ random.normal(0, 0.2, 60) + noise)
+    fit, ridge = weak[:150].lsq.auto("y"), weak[:150].lsq.fit("y ~ .", ridge="cv")
+    ours, theirs = (np.std(weak["y"][150:] - each.predict(weak[150:])) for each in (fit, ridge))
+    assert "shrink_slopes(v0, v1, " in fit.formula and ours < 1.03 * theirs
+    assert_allclose(weak[:150].lsq.fit(fit.formula, missing="impute").theta, fit.theta)
+    strong = d.assign(y=3 * d["v0"] - 2 * d["v1"] + noise)[:40]
+    assert terms(strong.lsq.auto("y")) == {"s(v0, k=2)", "s(v1, k=2)"}
+
+
+def test_year_first_text_is_read_as_dates(raw, tmp_path):
+    raw = raw[["x", "when", "y"]]
+    text = raw.assign(when=raw["when"].dt.strftime("%Y-%m-%d"))
+    text.lsq.auto("y").save(tmp_path / "model.json")
+    model = lsq.load(tmp_path / "model.json")
+    assert_allclose(model.predict(text), raw.lsq.auto("y").predict(raw))
+    assert np.isfinite(model.predict(text.assign(when=None))).all()
+    with pytest.raises(lsq.DataError, match="has '03/04/2021'"):
+        model.predict(text.assign(when="03/04/2021"))
+    days = pd.date_range("2020", periods=200)
+    noise = np.random.default_rng(0).normal(0, 0.1, len(days))
+    daily = pd.DataFrame({"day": days.strftime("%Y-%m-%d"), "y": (days.day_of_week == 6) + noise})
+    ahead = daily.lsq.auto("y", time="day").forecast(2)
+    assert_allclose(ahead["prediction"], [1, 0], atol=0.1)
+
+
+def test_odd_names_and_the_callers_functions_do_not_upset_its_formula(raw):
+    d = raw[["x", "lot size", "y"]].rename(columns={"x": "a`b", "lot size": ""})
+    fit = d.lsq.auto("y", context={"s": np.poly1d([1, 0])})
+    assert {"s(Q('a`b'))", "s(Q(''))"} <= terms(fit)

@@ -1,5 +1,6 @@
 """From a response to a fitted model, with the whole search repeated in each fold."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,7 @@ from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, Node, learns, term_of
 from lsqformula.formula.parse import as_text, parse
-from lsqformula.formula.terms import shrink
+from lsqformula.formula.terms import TYPED, shrink
 from lsqformula.linalg.precise import Array
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import Filter, Rows
@@ -45,6 +46,7 @@ def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) 
         text = f"{quoted(text) if text in source.columns else text} ~ ."
     if isinstance(options.cv, LeaveOneOut):
         raise OptionError("auto would repeat its search for every row left out. Use cv=10.")
+    scope = _with_built_ins(text, scope)
     task = _Task.read(text, source, options, scope)
     built = task.build(())
     model = fit(built.text, source, replace(options, cv=None), scope)
@@ -61,6 +63,13 @@ def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) 
     ]
     found = validate.validation_of(f"{scheme}, nested", outcomes, task.rows, model.estimate.design)
     return replace(model, validate=found)
+
+
+def _with_built_ins(text: str, scope: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The caller's names, less any function that would displace one that `auto` writes."""
+    called = set(re.findall(r"(\w+)\s*\(", text))
+    hidden = {name: None for name in TYPED.keys() - called if callable(scope.get(name))}
+    return {**scope, **hidden} if hidden else scope
 
 
 class _Built(NamedTuple):
@@ -120,14 +129,14 @@ class _Task:
                 f"auto needs at least {_FEWEST_ROWS} rows with a response, and has {count}. Write "
                 "a formula for fit."
             )
-        some: Sequence[Filter] = (
-            *filters,
-            _Share(float(np.clip(count / 10, *_SEARCH_ROWS)) / count),
-        )
+        share = _Share(float(np.clip(count / 10, *_SEARCH_ROWS)) / count)
+        some: Sequence[Filter] = (*filters, share)
+        # Lags would need the rows that a copy leaves out.
         task, some = (self, some) if self.rows.head.clock else (self._gathered(some), ())
         batch = _where(task.rows, some).first_rows(task.rows.head.size)
         sample = Sample(batch, batch.evaluate(self.offer.responses[0].node), count)
-        found, left_out = inputs.read(self.offered, sample, not parse(self.offer.text).has_dot)
+        named = not parse(self.offer.text).has_dot
+        found, left_out = inputs.read(self.offered, sample, named)
         timed: list[str] = []
         if self.options.time:
             found, timed = self._with_time(found, sample, filters, left_out)
@@ -156,11 +165,12 @@ class _Task:
         name, table = str(self.options.time), sample.batch.table
         keys = [key for key in self.options.panel if key in self.source.columns]
         own = [Input(quoted(key), key, curve=False) for key in keys]
-        time, *parts = [Input(quoted(name), name, curve=True, dated=True)]
+        time = Input(quoted(name), name, curve=True, dated=True)
+        parts: list[Input] = []
         batch, known = _where(self.rows, filters).first_rows(table.size), []
-        if table.kind(Column(name)) == "date":
-            time, *parts = inputs.calendar(time.text, name, Column(name), sample.batch)
-            known = series.calendar_seasons(batch.evaluate(Column(name)))
+        if dates := inputs.as_dates(time.text, Column(name), sample.batch):
+            time, *parts = inputs.calendar(name, dates, sample.batch)
+            known = series.calendar_seasons(batch.evaluate(dates.node))
         found = list({x.text: x for x in (*found, *own, *parts)}.values())
         assert table.clock is not None
         length = batch.size // (len(table.clock.edges) - 1)

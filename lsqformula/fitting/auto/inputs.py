@@ -14,8 +14,8 @@ from lsqformula.data import dtypes, misread
 from lsqformula.data.dtypes import LABELS, Array
 from lsqformula.errors import LsqError
 from lsqformula.formula.evaluate import Batch
-from lsqformula.formula.expression import Column, Node
-from lsqformula.formula.terms import shrink, smooths
+from lsqformula.formula.expression import Column, Named, Node, call, term_of
+from lsqformula.formula.terms import as_date, shrink, smooths
 
 # Text whose values have fewer rows each than this, on average, names rows and not groups.
 _IDENTIFIER_ROWS = 1.15
@@ -28,6 +28,7 @@ _MOST_LEVELS = 20_000, 1_000, 300
 _ROWS_A_LEVEL = 4  # levels with fewer, on average, cost more than they can tell
 # Text that reads as numbers or dates may still be codes, up to this many values.
 _MOST_CODES = 50
+_MOST_DATE_LEVELS = 10  # so few dates in text serve better as levels than as a calendar
 # Missing rows whose mean response differs by this many standard errors are worth an indicator.
 _TELLING = 3.0
 
@@ -83,6 +84,15 @@ class Effect(NamedTuple):
         return ":".join([f"s({', '.join(args)})", *(f"shrink({g.text})" for g in groups[1:])])
 
 
+class Slopes(NamedTuple):
+    """The term for straight lines in many numbers, under one penalty."""
+
+    inputs: tuple[Input, ...]
+
+    def __str__(self) -> str:
+        return f"shrink_slopes({', '.join(x.text for x in self.inputs)})"
+
+
 class Sample(NamedTuple):
     """Some rows, their response, and how many rows they stand for."""
 
@@ -110,13 +120,12 @@ def read(
             values = shrink.unmarked(node)
             counts, absent = _counts(values, sample)
             kind = sample.batch.table.kind(values)
-            if values is not node or kind in LABELS:
-                found = [
-                    _labels(text, name, counts, sample, bare=kind == "text" and values is node)
-                ]
+            if values is node and (dates := as_dates(text, node, sample.batch)):
+                found = list(calendar(name, dates, sample.batch))
+            elif values is not node or kind in LABELS:
+                bare = kind == "text" and values is node
+                found = [_labels(text, name, counts, sample, bare)]
                 sizes[text] = counts
-            elif kind == "date":
-                found = list(calendar(text, name, node, sample.batch))
             else:
                 found = [_numbers(text, name, node, counts, sample, named or len(offered) == 1)]
         except _LeftOut as reason:
@@ -198,14 +207,23 @@ def _numbers(
     return Input(text, name, curve=True, codes=whole and repeated)
 
 
-def calendar(text: str, name: str, node: Node, batch: Batch) -> Iterator[Input]:
+def as_dates(text: str, node: Node, batch: Batch) -> Named | None:
+    """The expression for some values as dates, if they are dates or year-first text."""
+    if (kind := batch.table.kind(node)) == "text":
+        values = batch.table.coded(node)[1]
+        if len(values) > _MOST_DATE_LEVELS and as_date.are_iso(values):
+            return Named(f"as_date({text})", call("as_date", node))
+    return Named(text, node) if kind == "date" else None
+
+
+def calendar(name: str, dated: Named, batch: Batch) -> Iterator[Input]:
     """A date as a number, then each part of the calendar that the dates go through often."""
-    part = partial(Input, column=name, dated=True)
+    (text, node), part = dated, partial(Input, column=name, dated=True)
     yield part(text, curve=True)
     days = batch.evaluate(node)
     span = np.nanmax(days) - np.nanmin(days)
     dates = dtypes.as_dates(batch.table.series(node).iloc[batch.positions()]).dropna().dt
-    text = text if isinstance(node, Column) else f"({text})"
+    text = text if isinstance(node, Column) or term_of(node).name == "as_date" else f"({text})"
     monthly = dates.day.nunique() <= 4 and span > 31
     if span > 500:
         season = part(f"{text}.dt.dayofyear", curve=True, period=366)

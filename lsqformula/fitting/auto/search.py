@@ -8,25 +8,22 @@ Gains are in the REML criterion, which is on the scale of a chi-squared statisti
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from lsqformula.data.sources.base import with_progress
+from lsqformula.fitting.auto.additive import Additive
 from lsqformula.fitting.auto.columns import Columns, products
-from lsqformula.fitting.auto.inputs import Effect, Input
+from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.fitting.fit import pose
 from lsqformula.fitting.options import Options
 from lsqformula.formula.bind import Formula
-from lsqformula.formula.design import ABSORBED_LEVELS, Piece
-from lsqformula.formula.evaluate import Batch
-from lsqformula.formula.fill import Filler
+from lsqformula.formula.design import ABSORBED_LEVELS
 from lsqformula.linalg import reml
-from lsqformula.linalg.forward import LIVE, Forward, Trial
+from lsqformula.linalg.forward import Forward, Trial
 from lsqformula.linalg.precise import Array
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.mixed import MixedModel
-from lsqformula.solving.problem import block_of
 
 # The least gain that gives a curve more columns, and that earns a candidate a trial.
 _FINER_GAIN, _SCREEN_GAIN = 1.0, 2.0
@@ -41,6 +38,8 @@ _STRONGEST, _HINTED = 16, 8  # how many inputs may interact
 # An input is in only a few of a round's trials, since one true interaction hints at many others.
 _ROUNDS, _TRIALS_A_ROUND, _TRIALS_AN_INPUT = 5, 10, 3
 _SCREENING_ROUNDS = 8
+_FEWEST_SLOPES = 8  # fewer numbers gain little from a shared penalty, and read better apart
+_MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no telling errors
 _WIDEST_BASE = 24  # a pair with a wider outline is not crossed with a third input
 
 
@@ -63,37 +62,37 @@ class Search:
     def __init__(
         self,
         inputs: Sequence[Input],
-        bind: Callable[[Sequence[Effect]], tuple[Formula, Rows]],
+        bind: Callable[[Sequence[Effect | Slopes]], tuple[Formula, Rows]],
         options: Options,
     ) -> None:
         self._inputs, self._bind, self._options = inputs, bind, options
         formula, rows = bind([Effect.of(x) for x in inputs])
         self._columns, self._needed = Columns(inputs, formula, rows), rows.selection.inputs
 
-    def run(self) -> tuple[list[Effect], list[Effect]]:
+    def run(self) -> tuple[list[Effect | Slopes], list[Effect]]:
         """The main effects, strongest first, and the interactions."""
         columns, mains = self._columns, [Effect.of(x) for x in self._inputs]
         if self._cost(mains) > _MOST_COLUMNS or len(mains) > columns.batch.size / 4:
             mains = self._screened()
-        additive = self._additive(mains)
-        fit = additive.forward(columns.batch)
-        if coded := list(self._coded(fit, mains)):
-            additive = self._additive(mains := [*mains, *coded])
-            fit = additive.forward(columns.batch)
-        gains = dict(zip((effect.inputs[0] for effect in mains), additive.gains(reml.LEAST_GAIN)))
+        additive = self._pooled_if_better(self._additive(mains))
+        if coded := list(self._coded(additive.fit, additive.mains)):
+            additive = self._additive([*additive.mains, *coded], additive.slopes)
+        mains, fit = additive.mains, additive.fit
+        # The effects are judged again at the final bar, so that one of two twins clears it.
+        least = _least_main_gain(additive.gains(reml.LEAST_GAIN))
+        gains = dict(zip((effect.inputs[0] for effect in mains), additive.gains(least)))
         own = {}
         for x, effect, edf in zip(gains, mains, additive.edf):
             own[x], fit = self._finer(fit, effect, edf)
         ranked = sorted(
             dict.fromkeys([*gains, *self._inputs]), key=lambda x: -gains.get(x, -np.inf)
         )
-        least = _least_main_gain(list(gains.values()))
         kept = {x for x in gains if gains[x] > least or x.needed}
-        room = _MOST_COLUMNS - self._cost([own[x] for x in kept])
+        room = _MOST_COLUMNS - additive.slope_count - self._cost([own[x] for x in kept])
         crossed = list(self._interactions(fit, ranked, room))
         # An interaction is read as a departure from its main effects, so those stay.
         kept.update(*(effect.inputs for effect in crossed))
-        return [own.get(x, Effect.of(x)) for x in ranked if x in kept], crossed
+        return [*additive.slopes, *(own.get(x, Effect.of(x)) for x in ranked if x in kept)], crossed
 
     def _cost(self, mains: Sequence[Effect]) -> int:
         """The columns of some main effects, where the largest category may need none."""
@@ -102,11 +101,10 @@ class Search:
 
     # Main effects
 
-    def _additive(self, mains: list[Effect]) -> "_Additive":
-        formula, rows = self._bind(mains)
+    def _additive(self, mains: list[Effect], slopes: Sequence[Slopes] = ()) -> Additive:
+        formula, rows = self._bind([*mains, *slopes])
         model = MixedModel(pose(formula, self._options.suited(formula), rows.needing(self._needed)))
-        pieces = [piece for piece in model.problem.design.pieces if piece.penalised]
-        return _Additive(model, reml.choose(model.system, rough=True), pieces[: len(mains)])
+        return Additive(mains, slopes, model, self._columns.batch)
 
     def _finer(self, fit: Forward, effect: Effect, edf: float) -> tuple[Effect, Forward]:
         """A curve with more columns, if they find detail that it missed, and the fit with them."""
@@ -127,24 +125,52 @@ class Search:
         columns, least = self._columns, _least_gain(len(self._inputs))
         plain = {x: Effect.of(x, k=2 if x.curve and not x.period else None) for x in self._inputs}
         narrow = [x for x in self._inputs if columns.width(plain[x]) < ABSORBED_LEVELS]
-        likely = self._likeliest(self._additive([]).forward(columns.batch), narrow)
+        likely = self._likeliest(self._additive([]).fit, narrow)
         fits = np.cumsum([columns.width(plain[x]) for x in likely]) <= _MOST_COLUMNS
-        likely = likely[: min(int(fits.sum()), columns.batch.size // 3)]
+        # The likeliest of p inputs that are only noise explains about 2·log(p) rows' worth.
+        most = columns.batch.size / max(2 * math.log(len(self._inputs)), 3)
+        likely = likely[: min(int(fits.sum()), math.ceil(most))]
         wide = [x for x in self._inputs if x not in narrow]
         gains = self._additive([plain[x] for x in (*likely, *wide)]).gains(least)
         found = {
             x: plain[x] for x, gain in zip([*likely, *wide], gains) if gain > least or x.needed
         }
-        fit = self._additive(list(found.values())).forward(columns.batch)
+        return self._extended(self._additive(list(found.values())), narrow)
+
+    def _extended(self, additive: Additive, inputs: list[Input]) -> list[Effect]:
+        """A fit's main effects, and those of some inputs that stand out in its residuals."""
+        fit, found = additive.fit, {effect.inputs[0]: effect for effect in additive.mains}
+        least = _least_gain(len(self._inputs))
+        room = _MOST_COLUMNS - additive.slope_count - _WIDEST
         for _ in with_progress(range(_SCREENING_ROUNDS), None, "Screening", " rounds"):
-            left, before = [x for x in narrow if found.get(x) != Effect.of(x)], fit
+            left, before = [x for x in inputs if found.get(x) != Effect.of(x)], fit
             for x in self._likeliest(fit, left)[:_TRIALS_A_ROUND]:
-                has_room = self._cost(list(found.values())) < _MOST_COLUMNS - _WIDEST
+                has_room = self._cost(list(found.values())) < room
                 if has_room and (trial := self._try(fit, Effect.of(x), least)):
                     fit, found[x] = trial.fit, Effect.of(x)
             if fit is before:
                 break
         return list(found.values())
+
+    def _pooled_if_better(self, apart: Additive) -> Additive:
+        """The fit in which the numbers' slopes share one penalty, if that beats one for each.
+
+        It does where many numbers each say little, or all say much the same, as in a spectrum.
+        """
+        numbers = [x for x in self._inputs if x.curve and not x.dated]
+        others = [effect for effect in apart.mains if effect.inputs[0] not in numbers]
+        room = _MOST_COLUMNS - _WIDEST - self._cost(others)
+        if len(numbers) < _FEWEST_SLOPES or room < _FEWEST_SLOPES:
+            return apart
+        slopes = Slopes(tuple(numbers[:: math.ceil(len(numbers) / room)]))
+        lines, price = self._additive(others, [slopes]), _least_gain(len(numbers))
+        if lines.slopes_gain < price or lines.fit.leverage.mean() > _MOST_LEVERAGE:
+            return apart
+        # The lines get the benefit of the doubt here, since they have no curves beside them yet.
+        if lines.deviance(2 * price) > apart.deviance(2 * price):
+            return apart
+        pooled = self._additive(self._extended(lines, numbers), [slopes])
+        return pooled if pooled.deviance(price) < apart.deviance(price) else apart
 
     def _likeliest(self, fit: Forward, inputs: list[Input]) -> list[Input]:
         """Some inputs, by how much the residuals hint at their main effects."""
@@ -246,34 +272,3 @@ class Search:
 
     def _try(self, fit: Forward, effect: Effect, least_gain: float) -> Trial | None:
         return fit.adding(*self._columns.of(effect), least_gain)
-
-
-class _Additive(NamedTuple):
-    """The fit of some main effects, with the piece of each."""
-
-    model: MixedModel
-    trial: reml.Trial
-    pieces: list[Piece]
-
-    @property
-    def edf(self) -> list[float]:
-        return [self.model.edf(self.trial, piece) for piece in self.pieces]
-
-    def gains(self, least: float) -> list[float]:
-        """What each effect gains. For absorbed levels, their edf stands in."""
-        groups = list(map(self.model.columns_of, self.pieces))
-        gains = reml.gains(self.trial, groups, least)
-        return [gain if len(group) else edf for gain, group, edf in zip(gains, groups, self.edf)]
-
-    def forward(self, batch: Batch) -> Forward:
-        """The fit on its rows, ready for further terms."""
-        problem, regression = self.model.problem, self.model.regression(self.trial)
-        block = block_of(Filler(problem.design), batch, problem.rows.selection.weights)
-        scale = 1.0 if block.weights is None else np.sqrt(block.weights)
-        basis = regression.root.pick(self.trial.live(LIVE)).of(block) * scale
-        leverage = np.einsum("ij,ij->j", basis, basis)
-        if regression.absorber is not None:
-            leverage += regression.absorber.leverage(block) * scale**2
-        # In units of their RMS, so that single precision holds any response.
-        residuals, unit = regression.residuals(block)[0] * scale, self.trial.squares / batch.size
-        return Forward(residuals / unit**0.5, basis.astype(np.float32), leverage, batch.size)

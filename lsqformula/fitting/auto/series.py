@@ -77,9 +77,8 @@ def choose(
         lacking = ({own[term] for term in terms if term not in each} for each in sets)
         formulas = (largest.with_terms(set(largest.terms) - out, "") for out in lacking)
         errors = scorer.score([Candidate(formula, estimator) for formula in formulas]).errors
-        return np.nan_to_num(errors, nan=np.inf) * (1 + _LEAST_SAVING) ** np.array(
-            list(map(len, sets))
-        )
+        sizes = np.array(list(map(len, sets)))
+        return np.nan_to_num(errors, nan=np.inf) * (1 + _LEAST_SAVING) ** sizes
 
     def descend(chosen: set[str]) -> tuple[float, list[str]]:
         """Add or remove the best term, for as long as that helps."""

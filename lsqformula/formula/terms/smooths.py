@@ -4,6 +4,7 @@ Each input gives B-splines with knots at its quantiles, and the term's columns a
 Past the range of the rows used, a curve stays at its last value.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from lsqformula.formula.expression import (
     frozen,
     is_number,
     plain,
+    term_of,
     with_children,
 )
 from lsqformula.formula.terms import Factor, Term, register, shrink
@@ -142,6 +144,10 @@ class Curve(NamedTuple):
         return steps / gaps**0.25, np.diff(steps / gaps, axis=0) / np.sqrt(gaps[1:] + gaps[:-1])
 
 
+def is_curve(coding: Coding) -> bool:
+    return term_of(coding.node).name == "curve"
+
+
 def curve_of(node: Node) -> Curve:
     """The B-splines of a learned input."""
     assert isinstance(node, Call)
@@ -214,16 +220,23 @@ def _inputs(node: Call) -> list[Node]:
     return [x for x in node.args[:3] if x != NONE]
 
 
-def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
-    inputs, (group, multiplier, k, period) = _inputs(node), node.args[3:]
-    shape = shape_of(len(inputs), group != NONE, plain(k))
-    if not (samples := learner.samples([])):  # one pass serves every smooth
-        samples = learner.samples([x for each in learner.calls_of("s") for x in _inputs(each)])
-    codings: list[Coding] = []
+def finite_samples(inputs: Sequence[Node], learner: "Learner[Any]") -> list[Array]:
+    """A sorted sample of each input, between its extremes. One pass serves every smooth too."""
+    if not all(x in learner.samples([]) for x in inputs):
+        learner.samples([*inputs, *(x for each in learner.calls_of("s") for x in _inputs(each))])
+    samples = learner.samples([])
     for x in inputs:
         if not np.isfinite(samples[x][[0, -1]]).all():
             _ = learner.statistics(x).moments  # which raises, with a count of the rows
-        curve = Curve.learn(samples[x], None if codings else plain(period), *shape)
+    return [samples[x] for x in inputs]
+
+
+def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
+    inputs, (group, multiplier, k, period) = _inputs(node), node.args[3:]
+    shape = shape_of(len(inputs), group != NONE, plain(k))
+    codings: list[Coding] = []
+    for x, values in zip(inputs, finite_samples(inputs, learner)):
+        curve = Curve.learn(values, None if codings else plain(period), *shape)
         picks, own = np.arange(curve.width), name_of(x) if codings else name
         learned = learner.shared(call("curve", x, *curve))
         codings.append(Coding(learned, own, picks, [str(pick + 1) for pick in picks]))

@@ -1,0 +1,79 @@
+"""The joint fit of some main effects, which the search judges and then adds terms to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lsqformula.fitting.auto.inputs import Effect, Slopes
+from lsqformula.formula.design import Piece
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.fill import Filler
+from lsqformula.linalg import reml
+from lsqformula.linalg.forward import LIVE, Forward
+from lsqformula.parallel import cached_property
+from lsqformula.solving.mixed import MixedModel
+from lsqformula.solving.problem import block_of
+
+_IN_USE = 0.3  # the edf below which a term is as good as shrunk away
+
+
+@dataclass(frozen=True)
+class Additive:
+    """The fit of some main effects, and of any pooled slopes, on the rows of the search."""
+
+    mains: list[Effect]
+    slopes: Sequence[Slopes]
+    model: MixedModel
+    batch: Batch
+
+    @cached_property
+    def _trial(self) -> reml.Trial:
+        return reml.choose(self.model.system, rough=True)
+
+    @property
+    def _pieces(self) -> list[Piece]:
+        """The penalised pieces: those of the main effects, and then the slopes'."""
+        return [piece for piece in self.model.problem.design.pieces if piece.penalised]
+
+    @property
+    def slope_count(self) -> int:
+        return sum(len(each.inputs) for each in self.slopes)
+
+    @property
+    def edf(self) -> list[float]:
+        return [self.model.edf(self._trial, piece) for piece in self._pieces[: len(self.mains)]]
+
+    def gains(self, least: float) -> list[float]:
+        """What each effect gains. For absorbed levels, their edf stands in."""
+        groups = list(map(self.model.columns_of, self._pieces[: len(self.mains)]))
+        gains = reml.gains(self._trial, groups, least)
+        return [gain if len(group) else edf for gain, group, edf in zip(gains, groups, self.edf)]
+
+    @property
+    def slopes_gain(self) -> float:
+        own = self.model.columns_of(self._pieces[len(self.mains)])
+        return reml.gains(self._trial, [own], reml.LEAST_GAIN).item()
+
+    def deviance(self, price: float) -> float:
+        """The leave-one-out error on the scale of a gain. Choosing each penalty on the same rows
+        has flattered that error, so each term that is in use pays a price."""
+        in_use = len(self.slopes) + sum(edf > _IN_USE for edf in self.edf)
+        squares = self._trial.squares * np.mean(self.fit.errors**2)
+        return self.batch.size * math.log(squares or np.finfo(float).tiny) + price * in_use
+
+    @cached_property
+    def fit(self) -> Forward:
+        """The fit on its rows, ready for further terms."""
+        batch, trial = self.batch, self._trial
+        problem, regression = self.model.problem, self.model.regression(trial)
+        block = block_of(Filler(problem.design), batch, problem.rows.selection.weights)
+        scale = 1.0 if block.weights is None else np.sqrt(block.weights)
+        basis = regression.root.pick(trial.live(LIVE)).of(block) * scale
+        leverage = np.einsum("ij,ij->j", basis, basis)
+        if regression.absorber is not None:
+            leverage += regression.absorber.leverage(block) * scale**2
+        # In units of their RMS, so that single precision holds any response.
+        residuals, unit = regression.residuals(block)[0] * scale, trial.squares / batch.size
+        return Forward(residuals / unit**0.5, basis.astype(np.float32), leverage, batch.size)

@@ -1,0 +1,71 @@
+"""`shrink_slopes`: a slope for each of some numbers, all shrunk by one weight from REML.
+
+It suits many columns that each say little, or that all say much the same.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lsqformula.data.dtypes import LABELS, Array
+from lsqformula.errors import FormulaError
+from lsqformula.formula.design import Coding
+from lsqformula.formula.evaluate import Preview
+from lsqformula.formula.expression import Call, Const, Node, call, describe, frozen
+from lsqformula.formula.terms import Factor, Term, register, shrink, smooths
+
+if TYPE_CHECKING:
+    from lsqformula.formula.learn import Learner
+
+
+def _typed(data: Preview, *inputs: Node) -> Node:
+    if not inputs or any(isinstance(x, Const) for x in inputs):
+        raise FormulaError(
+            "shrink_slopes() takes columns, as in shrink_slopes(a, b, c), and chooses its penalty."
+        )
+    for x in inputs:
+        if shrink.is_marked(x) or data.kind(x) in LABELS:
+            name = describe(shrink.unmarked(x))
+            raise FormulaError(
+                f"shrink_slopes() needs numbers, but {name} is a category. Write shrink({name}) "
+                "beside it."
+            )
+    return call("shrink_slopes", *dict.fromkeys(inputs))
+
+
+def _scale(sample: Array) -> tuple[float, ...]:
+    """The mean and spread of a sample, and the bounds past which a line turns level.
+
+    Those lie a whole range beyond each end. Nearer ones would upset slopes that cancel.
+    """
+    low, values, high = sample[0], sample[1:-1], sample[-1]
+    width = high - low
+    unit = width or 1.0  # keeps the squares of large values in range
+    spread = unit * (np.std((values - low) / unit) or 1.0)
+    return frozen(np.array([values.mean(), spread, low - width, high + width]))
+
+
+def _standardised(scales: tuple[tuple[float, ...], ...], *inputs: Array) -> Array:
+    mean, spread, low, high = np.transpose(scales)[:, :, None]
+    return (np.clip(inputs, low, high) - mean) / spread
+
+
+def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
+    scales = tuple(map(_scale, smooths.finite_samples(node.args, learner)))
+    learned = learner.shared(call("standardised", Const(scales), *node.args))
+    fields = list(map(smooths.name_of, node.args))
+    name = name if len(fields) < 3 else f"shrink_slopes({fields[0]}, ...)"  # in every label
+    return Factor((Coding(learned, name, np.arange(len(fields)), fields),))
+
+
+register(
+    Term(
+        "shrink_slopes",
+        typed={"shrink_slopes": _typed},
+        outermost=True,
+        factor=_factor,
+        factor_learns=True,
+        penalty=lambda _: (),  # only the size of its slopes
+    ),
+    Term("standardised", compute=_standardised, penalty=lambda _: ()),
+)
