@@ -417,7 +417,7 @@ def test_naming_the_time_makes_folds_go_forward():
     assert df.lsq.fit("y ~ t", time="t", cv=5).cv.table.n_train.tolist() == [10, 20, 30, 40, 50]
 
 
-@pytest.mark.parametrize("freq", ["SMS", "SME", "WOM-3FRI", "LWOM-TUE"])
+@pytest.mark.parametrize("freq", ["SMS", "SME", "WOM-3FRI", pd.offsets.LastWeekOfMonth(weekday=1)])
 def test_days_within_a_month_are_a_step(freq):
     times = pd.date_range("2020", periods=41, freq=freq)
     fit = panel(a=times[:-1]).drop([10, 11]).lsq.fit("y ~ trend()", time="t")

@@ -104,7 +104,8 @@ def test_constraints_meet_the_optimality_conditions(seed, equalities, inequaliti
     assert slack.min() > -1e-9
     assert (np.abs(slack[:equalities]) < 1e-9).all()
     normals = np.vstack([A[np.abs(slack) < 1e-9], -A[:equalities], np.zeros(4)])
-    assert optimize.nnls(normals.T, gradient)[1] < 1e-7
+    multipliers = optimize.lsq_linear(normals.T, gradient, (0, np.inf), "bvls", tol=1e-14)
+    assert np.linalg.norm(multipliers.fun) < 1e-7
 
 
 @pytest.mark.parametrize(
