@@ -13,7 +13,8 @@ import numpy as np
 import lsqformula as lsq
 
 # Each set is its package, its name, the response, and the columns to leave out. The search's
-# thresholds were chosen on the first two groups, and not on the third.
+# thresholds were chosen on the first two groups, and not on the third, except that the rule for
+# pooled slopes was also checked on meats, chem_proc_yield, bwght and mtcars.
 GROUPS = {
     "main": [
         ("modeldata", "ames", "log(Sale_Price)"),
