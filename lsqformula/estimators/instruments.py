@@ -136,14 +136,14 @@ class TwoStage(Estimator):
             full,
             residual=found.pick(slice(-1, None)),
             ssr=full.ssr + ((coordinates @ weights[:, -1]) ** 2).sum(),
-            root=_beside(exogenous, found.pick(slice(-1))),
+            root=exogenous.beside(found.pick(slice(-1))),
             kept=np.array([*full.kept[:before], *(d[j] for j in kept)], np.intp),
             aliased=np.array([*full.aliased[of_x], *lost], np.intp),
-            null=_beside(full.null.pick(of_x), remainders.mixed(relations)),
+            null=full.null.pick(of_x).beside(remainders.mixed(relations)),
             slack=np.append(full.slack[of_x], full.slack[of_d]),
         )
         fitted = full.root.pick(slice(before, before + count)).mixed(along)
-        return regression, _beside(exogenous, fitted), kept
+        return regression, exogenous.beside(fitted), kept
 
     def _notes(self, tests: dict[str, float], kept: list[str], idle: list[str]) -> tuple[str, ...]:
         """For the summary. `kept` names the endogenous columns that have coefficients."""
@@ -180,7 +180,7 @@ def _factor(problem: Problem, x: list[int], z: list[int], d: list[int]) -> _Stag
     # Each of D and y is its own remainder plus a combination of the kept columns. The remainder
     # of a kept column is nothing, and that of an aliased one is its relation.
     chosen = np.equal.outer(full.aliased, d).astype(float)
-    left = _beside(full.null.mixed(chosen), full.residual)
+    left = full.null.mixed(chosen).beside(full.residual)
     own = np.equal.outer(full.kept[before:], [*d, -1])
     beyond = full.root.pick(slice(before, None))
     coefficients = own - left.matrix[full.kept[before:]]
@@ -241,11 +241,6 @@ def _regress(columns: Array, target: Array) -> Array:
     """Least squares on independent columns, whatever their units."""
     norms = np.linalg.norm(columns, axis=0)
     return np.linalg.lstsq(columns / norms, target)[0] / norms
-
-
-def _beside(a: Combination, b: Combination) -> Combination:
-    offsets = None if a.offsets is None or b.offsets is None else np.hstack([a.offsets, b.offsets])
-    return Combination(np.hstack([a.matrix, b.matrix]), offsets)
 
 
 def _narrowed(regression: Regression, columns: Array) -> Regression:

@@ -27,7 +27,7 @@ from lsqformula.results.validation import Validation
 from lsqformula.rows import passes
 from lsqformula.rows.labels import count_by_key
 from lsqformula.rows.rows import Rows, entangled
-from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Scheme, Split
+from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Mapped, Scheme, Split
 from lsqformula.solving import rowwise, unseen
 from lsqformula.solving.covariance import StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums, misplaces_powers
@@ -271,22 +271,38 @@ class _Later:
 
     @cached_property
     def _passed(self) -> tuple[Array, list[Estimate]]:
-        def absolute(outcome: Outcome) -> float:
-            if not np.isnan(outcome.score.absolute):
-                return outcome.score.absolute
-            return rowwise.score(outcome.estimate, outcome.rows).absolute
+        absolutes = np.array([outcome.score.absolute for *_, outcome in self.folds])
+        estimates = [outcome.estimate for *_, outcome in self.folds]
 
-        def own(fold: Fold, outcome: Outcome) -> Estimate:
-            with in_fold(fold):
-                return outcome.refit() if outcome.refit else outcome.estimate
+        def sum_errors(some: list[int]) -> None:
+            keys = self.folds[some[0]][0].keys
+            tests = np.array([self.folds[i][1].test for i in some])
+            tested = np.logical_or.reduce(tests)
+            rows = self.rows if tested.all() else self.rows.where(Among(keys, tested))
+            owners = Mapped(tests.argmax(axis=0).astype(np.uint8), len(some), keys)
+            absolutes[some] = rowwise.absolute_errors([estimates[i] for i in some], rows, owners)
 
-        found: list[Any] = []
-        for start in range(0, len(self.folds), _AT_ONCE):
-            jobs: list[Callable[[], Any]] = []
-            for _, fold, outcome in self.folds[start : start + _AT_ONCE]:
-                jobs += [partial(absolute, outcome), partial(own, fold, outcome)]
-            found += passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
-        return np.array(found[::2]), found[1::2]
+        def own(i: int, refit: Callable[[], Estimate]) -> None:
+            with in_fold(self.folds[i][1]):
+                refitted[i] = refit()
+
+        refitted = list(estimates)
+        jobs = [partial(sum_errors, some) for some in self._sharing_a_pass(np.isnan(absolutes))]
+        jobs += [partial(own, i, o.refit) for i, (*_, o) in enumerate(self.folds) if o.refit]
+        for start in range(0, len(jobs), 2 * _AT_ONCE):
+            some = jobs[start : start + 2 * _AT_ONCE]
+            passes.together(some) if self.rows.lazy else [job() for job in some]
+        return absolutes, refitted
+
+    def _sharing_a_pass(self, wanted: Array) -> Iterator[list[int]]:
+        """The wanted folds, in sets whose test rows can be filled and multiplied together."""
+        alike: dict[Any, list[int]] = {}
+        for i in np.flatnonzero(wanted).tolist():
+            split, _, outcome = self.folds[i]
+            alone = i if outcome.estimate.regression.delicate else None
+            alike.setdefault((split.keys, id(outcome.estimate.design), alone), []).append(i)
+        for folds in alike.values():
+            yield from (folds[start : start + _AT_ONCE] for start in range(0, len(folds), _AT_ONCE))
 
     def absolutes(self) -> Array:
         return self._passed[0]

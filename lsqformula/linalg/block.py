@@ -92,6 +92,13 @@ class Combination:
         offsets = None if self.offsets is None else self.offsets[:, which]
         return Combination(self.matrix[:, which], offsets)
 
+    def beside(self, *others: "Combination") -> "Combination":
+        """These combinations, then those of the others."""
+        parts = self, *others
+        offsets = [part.offsets for part in parts if part.offsets is not None]
+        joined = np.hstack(offsets) if len(offsets) == len(parts) else None
+        return Combination(np.hstack([part.matrix for part in parts]), joined)
+
     def __sub__(self, other: "Combination") -> "Combination":
         offsets = self.offsets
         if other.offsets is not None:

@@ -16,8 +16,9 @@ from lsqformula.linalg.block import Block
 from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import Array
 from lsqformula.rows.rows import Rows, Selection
+from lsqformula.rows.splits import Keys
 from lsqformula.solving.estimate import Estimate, Sums
-from lsqformula.solving.problem import block_of
+from lsqformula.solving.problem import Problem, block_of
 
 # Gives a row of results for each output, from a block and its batch.
 Output = Callable[[Block, Batch], Array]
@@ -170,6 +171,26 @@ def score(
         return reduce(merge, map(partial(of, Filler(estimate.design)), batches))
 
     return rows.reduce(task, merge, block_rows(estimate.design.layout.held, rows.size_hint))
+
+
+def absolute_errors(estimates: Sequence[Estimate], rows: Rows, owners: Keys) -> Array:
+    """Σw|r| for each of some estimates of one design, on the rows that it owns, from one pass."""
+    regression, *others = (estimate.regression for estimate in estimates)
+    if others:
+        regression = regression.with_residual(
+            regression.residual.beside(*(other.residual for other in others))
+        )
+
+    def of(block: Block) -> Array:
+        assert block.keys is not None
+        keys, size = block.keys.astype(np.intp), len(block.keys)
+        errors = np.abs(regression.residuals(block).take(keys * size + np.arange(size)))
+        weighted = errors if block.weights is None else errors * block.weights
+        return np.bincount(keys, weighted, owners.count)
+
+    return Problem(estimates[0].design, rows).reduce_pairs(
+        lambda pairs: reduce(add, (of(block) for block, _ in pairs)), add, keys=owners
+    )
 
 
 def predicted(
