@@ -52,7 +52,7 @@ def import_and_first_fit(_):
 @job("calls", 1, 500_000, 5_000_000)
 def predict(rows):
     train, new = houses(1_000), houses(rows, seed=1)
-    fit, theirs = train.lsq.fit(HOUSE), smf.ols(HOUSE, train).fit()
+    fit, theirs = train.lsq.fit(HOUSE), smf.ols(HOUSE, train, eval_env={"hinge": bend}).fit()
     y, X = formulaic.model_matrix(HOUSE, train, context={"hinge": bend}, output="numpy")
     model = LinearRegression(fit_intercept=False).fit(X, np.ravel(y))
     return {
@@ -80,7 +80,7 @@ def fit_and_resid(rows):
 @job("calls", 1_000, 1_000_000)
 def summary(rows):
     data = houses(rows)
-    fit, theirs = data.lsq.fit(HOUSE), smf.ols(HOUSE, data).fit()
+    fit, theirs = data.lsq.fit(HOUSE), smf.ols(HOUSE, data, eval_env={"hinge": bend}).fit()
     return {"ours": lambda: str(fit.summary()), "statsmodels": lambda: str(theirs.summary())}
 
 

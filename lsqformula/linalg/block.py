@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from lsqformula.linalg.precise import Array, product
+from lsqformula.parallel import cached_property
 
 T = TypeVar("T")
 # From this many combinations, a sparse product pays for gathering the entries by row.
@@ -79,8 +80,13 @@ class Combination:
                 values += entries if scale is None else entries * scale
         if self.offsets is not None and block.levels is not None:
             for levels in np.atleast_2d(block.levels):
-                values -= self.offsets.take(levels, axis=0).T
+                values -= self._by_level.take(levels, axis=0).T
         return values if low is None else np.add(values, low, out=values)
+
+    @cached_property
+    def _by_level(self) -> Array:
+        """The offsets, row by row in memory. Otherwise `take` would copy them for every block."""
+        return np.ascontiguousarray(self.offsets)
 
     def mixed(self, weights: Array) -> "Combination":
         """Combinations of these combinations."""
