@@ -5,7 +5,8 @@ import numpy as np
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 
-# Up to this width, OpenBLAS's kernel for small products beats its symmetric one on short slices.
+# Up to this width, OpenBLAS's kernel for small products beats its symmetric one on short slices,
+# unless the width is a multiple of 4.
 _NARROW, _SLICE = 18, 1_024
 # A key with more rows than this in a block has its own BLAS call; the others are stacked.
 _LONG = 2_048
@@ -16,7 +17,7 @@ _SCATTER_COST, _CALL_ROWS = 25, 2_000
 def cross(columns: Array) -> Array:
     """`columns @ columns.T`."""
     width, rows = columns.shape
-    if width > _NARROW or rows < 2 * _SLICE:
+    if width > _NARROW or width % 4 == 0 or rows < 2 * _SLICE:
         return columns @ columns.T
     whole = rows - rows % _SLICE
     rest = columns[:, whole:]
@@ -27,10 +28,11 @@ def _stacked(slices: Array) -> Array:
     """The products of each slice in a (columns, slices, rows) array."""
     width, count, _ = slices.shape
     out = np.empty((count, width, width))
-    # Leaving out the first row and the last column keeps NumPy from choosing the symmetric kernel.
-    left, right = slices[1:].transpose(1, 0, 2), slices[:-1].transpose(1, 2, 0)
-    np.matmul(left, right, out=out[:, 1:, :-1])
-    for corner in (0, -1):
+    # Leaving out a row keeps NumPy from choosing the symmetric kernel. An odd column is slow too.
+    even = width - width % 2
+    left, right = slices[1:].transpose(1, 0, 2), slices[:even].transpose(1, 2, 0)
+    np.matmul(left, right, out=out[:, 1:, :even])
+    for corner in (0, -1) if even < width else (0,):
         out[:, corner, corner] = np.vecdot(slices[corner], slices[corner])
     out[:, 0, 1:], out[:, :-1, -1] = out[:, 1:, 0], out[:, -1, :-1]
     return out
