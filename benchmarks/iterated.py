@@ -1,5 +1,7 @@
 """Fits that repeat least squares: quantiles, curves and ARIMA errors."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pandas as pd
 from harness import job, reported
@@ -48,13 +50,16 @@ def curve(rows):
 def arima(rows):
     """statsmodels maximises the exact likelihood, so the results are not compared."""
     from scipy.signal import lfilter
-    from statsforecast.models import ARIMA
     from statsmodels.tsa.arima import model
 
     y = lfilter([1, 0.4], [1, -0.5, 0.3], np.random.default_rng(0).normal(size=rows)).cumsum()
     data = pd.DataFrame({"y": y})
-    return {
+    calls = {
         "ours": lambda: [reported(data.lsq.fit("y ~ 1", errors=lsq.arima(2, 1, 1)), "ma1")],
-        "statsforecast, CSS": lambda: ARIMA((2, 1, 1), method="CSS").fit(y).model_["coef"],
         "statsmodels": lambda: model.ARIMA(y, order=(2, 1, 1)).fit().params,
     }
+    if find_spec("statsforecast"):
+        from statsforecast.models import ARIMA
+
+        calls["statsforecast, CSS"] = lambda: ARIMA((2, 1, 1), method="CSS").fit(y).model_["coef"]
+    return calls
