@@ -255,7 +255,7 @@ class Binder:
             return call(term.name, *map(categories.unmarked, bound.arguments.values()))
         dated = any(isinstance(plain(a), _MAYBE_DATES) for a in args if isinstance(a, Const))
         if dated and not (term.outermost or term.categories):
-            args = tuple(dates.with_dates(self.data, args))
+            args = tuple(dates.with_dates(self.data, args, term.compares))
         return make(self.data, *args, **options)
 
     def factor(self, expression: syntax.Expression) -> Named:

@@ -310,3 +310,13 @@ def test_where_keeps_the_order_of_a_category():
 def test_a_curve_without_starting_values_is_told_of_them(frame):
     with pytest.raises(lsq.DataError, match=r"'mid', 'top' are parameters.*start="):
         frame.lsq.fit("y ~ top / (1 + exp(mid - x))")
+
+
+@pytest.mark.parametrize("test", ["p == {0}", "p >= {0}", "{0} > p"])
+def test_a_period_is_compared_only_with_the_start_of_one(test):
+    p = pd.Series(pd.period_range("2024-01", periods=5, freq="M"))
+    df, start = pd.DataFrame({"p": p, "y": [1.0, 2, 4, 8, 16]}), test.format("'2024-02'")
+    fit = df.lsq.fit(f"y ~ 0 + I(({start}) * 1)")
+    assert fit.theta.iloc[0] == pytest.approx(df["y"][eval(start)].mean())
+    with pytest.raises(lsq.FormulaError, match="inside the period 2024-02"):
+        df.lsq.fit(f"y ~ I({test.format(repr('2024-02-15'))})")

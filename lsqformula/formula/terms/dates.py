@@ -114,12 +114,13 @@ def as_times(data: Preview, node: Node) -> Node:
     return call("as_span", node) if kind == "span" and derived else node
 
 
-def with_dates(data: Preview, args: Sequence[Node]) -> Sequence[Node]:
+def with_dates(data: Preview, args: Sequence[Node], compared: bool) -> Sequence[Node]:
     """Beside a column of dates, text is a date, by default in the column's zone."""
     columns = (arg for arg in args if not isinstance(arg, Const))
     if (dates := next((arg for arg in columns if data.kind(arg) == "date"), None)) is None:
         return args
-    zone = _zone(data, dates)
+    zone, source = _zone(data, dates), _source_of_dates(data, dates)
+    dtype = getattr(source and data.example(source), "dtype", None)
 
     def dated(value: Any) -> Any:
         if isinstance(value, SEQUENCES):
@@ -127,6 +128,13 @@ def with_dates(data: Preview, args: Sequence[Node]) -> Sequence[Node]:
         if not isinstance(value, str | datetime.date):
             return value
         stamp = pd.Timestamp(value)
+        if compared and isinstance(dtype, pd.PeriodDtype):
+            period = stamp.to_period(dtype.freq)
+            if (start := period.start_time) != stamp:
+                raise FormulaError(
+                    f"{value} lies inside the period {period}, which could count as before it or "
+                    f"as equal to it. Compare with the start of a period, such as '{start}'."
+                )
         return stamp if stamp.tz else stamp.tz_localize(zone)
 
     return [Const(dated(plain(arg))) if isinstance(arg, Const) else arg for arg in args]
