@@ -69,22 +69,36 @@ def pose(
     """A formula's Problem on some rows: its design is learned, and its Gram is kept by fold."""
     estimator = options.estimator
 
-    def attempt(centre: bool, guess: bool = False) -> Problem:
+    def attempt(rows: Rows, centre: bool, guess: bool = False) -> Problem:
         learner = Learner([formula], rows, centre, guess)
         design = learner.sole_design(formula, estimator.storage)
         return _on_rows(design, learner.scan, formula, options, folds)
 
     problem = None
-    if rows.lazy and not (formula.stateful or formula.effects):
-        # Guess that the first partition has every level, which saves a pass. If it does not, the
-        # Gram's pass says so. Any other complaint will be made again.
-        with suppress(LsqError):
-            guessed = attempt(estimator.span_only, guess=True)
-            problem = guessed.knowing(guessed.keyed)
-    problem = problem or attempt(estimator.span_only)
+    if (hopeful := _without_a_first_pass(formula, rows)) is not None:
+        with suppress(LsqError):  # a complaint that is not due to the guess will be made again
+            guessed = attempt(hopeful, estimator.span_only, guess=True)
+            if (gram := guessed.finite_gram(keys=guessed.keys)) is not None:
+                problem = guessed.knowing(gram)
+    problem = problem or attempt(rows, estimator.span_only)
     if problem.design.centred_powers and misplaces_powers(problem.design, problem.regression):
-        return attempt(centre=False)
+        return attempt(rows, centre=False)
     return problem
+
+
+def _without_a_first_pass(formula: Formula, rows: Rows) -> Rows | None:
+    """The rows for a guess that saves a pass, and that the Gram's pass will confirm or refute.
+
+    A lazy source is guessed to show every level in its first partition. In memory, columns that
+    go straight into the Gram are guessed to have no missing value, which would make it NaN.
+    """
+    if formula.stateful or formula.effects:
+        return None
+    if rows.lazy:
+        return rows
+    if formula.temporal or len(formula.responses) > 1 or not formula.plain_columns:
+        return None
+    return rows.taking_as_complete(formula.plain_columns)
 
 
 def _on_rows(

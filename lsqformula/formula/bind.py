@@ -70,6 +70,9 @@ _INSTEAD = {
 ABSENT = object()
 _MAYBE_DATES = (str, datetime.date, *SEQUENCES)
 _REMEMBERED_FORMULAS = 128
+# What a formula has worked out that holds no call of the caller's code.
+_CODE_FREE = {"used", "columns", "plain_columns", "temporal", "span_is_fixed", "has_learners"}
+_CODE_FREE |= {"remembered"}
 # The same object is sure to bind in the same way next time.
 _STEADY = (int, float, str, ModuleType, FunctionType)
 
@@ -106,6 +109,13 @@ class Formula:
     @cached_property
     def columns(self) -> list[str]:
         return column_names(*self.nodes)
+
+    @cached_property
+    def plain_columns(self) -> list[Node]:
+        """The columns that are terms as they stand and, if there are any, such a response."""
+        alone = [self.factors[term.factors[0]] for term in self.terms if len(term.factors) == 1]
+        columns: list[Node] = [node for _, node in alone if isinstance(node, Column)]
+        return columns and columns + [y for _, y in self.responses if isinstance(y, Column)]
 
     @cached_property
     def known_inputs(self) -> list[Node]:
@@ -173,7 +183,15 @@ class Formula:
             offsets=anew(self.offsets),
             effects=tuple(map(anew, self.effects)),
         )
-        shared = "used", "columns", "temporal", "span_is_fixed", "has_learners", "remembered"
+        shared = (
+            "used",
+            "columns",
+            "plain_columns",
+            "temporal",
+            "span_is_fixed",
+            "has_learners",
+            "remembered",
+        )
         vars(formula).update({name: getattr(self, name) for name in shared})
         return formula
 

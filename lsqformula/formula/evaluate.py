@@ -285,6 +285,12 @@ class Table:
             cache.update(zip([("missing", node) for node in numeric], found))
         return [cache["missing", node] for node in nodes]
 
+    def taking_as_complete(self, nodes: Sequence[Node]) -> "Table":
+        """The same table, but one that never searches these inputs for missing values."""
+        table = Table(self.columns, self.size, self.start, self.clock)
+        table._cache = self._cache | {("missing", node): None for node in nodes}
+        return table
+
     def _holds_numbers(self, column: Column) -> bool:
         """Whether a column is an array of numbers, which settles its kind and its values too."""
         if (values := dtypes.stored_numbers(self.series(column))) is not None:

@@ -27,6 +27,8 @@ T = TypeVar("T")
 Filter = Callable[[Table], Array]  # a mask of the rows to keep
 _BATCHES_A_RUN = 4
 _MOST_COPIES_A_BATCH = 1 << 20
+# From so many rows, a search for missing values costs more than a sample of so many.
+_WORTH_A_GUESS, _GUESS_ROWS = 100_000, 1_000
 
 
 class Tally(NamedTuple):
@@ -222,6 +224,22 @@ class Rows:
     def keeping(self, keep: Filter) -> "Rows":
         """The same, less some rows that a fit cannot use. They are as yet no more `vetted`."""
         return self._with(filters=(*self.selection.filters, keep))
+
+    def taking_as_complete(self, columns: Sequence[Node]) -> "Rows | None":
+        """The same without a search of these columns for gaps, if every row seems to be in use.
+
+        The caller must find any gap in another way. None if a sample or another input shows one.
+        """
+        table, selection = self.table, self.selection
+        if table is None or table.size < _WORTH_A_GUESS or selection.filters:
+            return None
+        numbers = [node for node in columns if table.kind(node) == "number"]
+        if any(np.isnan(table.numbers(n)[:: table.size // _GUESS_ROWS]).any() for n in numbers):
+            return None
+        if table.missing(*(node for node in selection.inputs if node not in numbers)) is not None:
+            return None
+        rows = replace(self, table=table.taking_as_complete(numbers), found={})
+        return rows if selection.mask(rows.head) is None else None
 
     def _with(self, **changes: Any) -> "Rows":
         selection = replace(self.selection, **changes)

@@ -104,6 +104,12 @@ class Problem:
 
     def accumulate(self, basis: Basis | None = None, keys: Keys | None = None) -> Gram:
         """A new Gram, by key if there are any, from one pass."""
+        if (gram := self.finite_gram(basis, keys)) is None:
+            raise faults.blame(self.design, self.rows)
+        return gram
+
+    def finite_gram(self, basis: Basis | None = None, keys: Keys | None = None) -> Gram | None:
+        """The same, or None if some value is missing or infinite."""
         shape = self.shape._replace(keys=keys.count) if keys else self.shape
         if _cells(shape) > limits.GRAM_CELLS:
             widest = sorted(self.design.pieces, key=lambda piece: -piece.width)[:2]
@@ -114,9 +120,7 @@ class Problem:
             remedy = "Merge rare levels, or use fewer folds."
             check_limit(_cells(shape), limits.GRAM_CELLS, what, remedy)
         gram = grams.accumulate(self if keys is None else _ByKey(self, keys, shape), basis)
-        if not np.isfinite(gram.cross.diagonal(axis1=1, axis2=2)).all():
-            raise faults.blame(self.design, self.rows)
-        return gram
+        return gram if np.isfinite(gram.cross.diagonal(axis1=1, axis2=2)).all() else None
 
     @property
     def by_key(self) -> Matrix:

@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 from references import close, same_fit
 
@@ -72,3 +73,26 @@ def test_frequencies_are_whole_and_have_no_time(frame):
         frame.lsq.fit("y ~ lag(x)", freq_weights="k")
     with pytest.raises(lsq.LimitError, match="weights= gives the same"):
         frame.assign(n=10**9).lsq.fit("y ~ x", freq_weights="n")
+
+
+@pytest.mark.parametrize("column", [None, "y", "x", "z", "k", "w"])
+@pytest.mark.parametrize("options", [{}, {"cv": 3}, {"weights": "w"}, {"ridge": 9.0}])
+def test_a_lone_gap_in_a_large_frame_is_found(column, options):
+    """Row 1 is in no sample, and holds the only "rare" level."""
+    random = np.random.default_rng(0)
+    df = pd.DataFrame(random.random((100_000, 4)), columns=["y", "x", "z", "w"])
+    df = df.assign(k=random.integers(0, 3, len(df)).astype(float)).astype({"z": "Float64"})
+    df.loc[1, "k"] = 7
+    if column:
+        df.loc[1, column] = np.nan
+    fit = df.lsq.fit("y ~ x + z + C(k)", **options)
+    used = df.dropna(subset=["y", "x", "z", "k", options.get("weights", "y")])
+    X = np.column_stack([np.ones(len(used)), used[["x", "z"]], pd.get_dummies(used["k"])])
+    X, w = np.delete(X.astype(float), 3, axis=1), used["w"] if "weights" in options else 1.0
+    weighted = X.T * np.asarray(w)
+    penalty = options.get("ridge", 0) * np.diag(np.arange(X.shape[1]) > 0)
+    close(fit.theta, np.linalg.solve(weighted @ X + penalty, weighted @ used["y"]), 1e-7)
+    assert fit.nobs == len(used) == fit.resid.count()
+    if len(used) < len(df):
+        with pytest.raises(lsq.DataError, match=f"'{column}' has missing"):
+            df.lsq.fit("y ~ x + z + C(k)", missing="raise", **options)
