@@ -84,7 +84,8 @@ def prior_of(estimate: Estimate, piece: Piece) -> Array | None:
 def unseen_variance(estimate: Estimate, batch: Batch) -> Array:
     """Over σ², the variance of the effects of any unseen levels in each row, predicted as zero."""
     design, total = estimate.design, np.zeros(batch.size)
-    for piece in design.pieces if design.penalised else ():
+    # An absorbed category has a level for the unseen, whose variance is in the covariance already.
+    for piece in (piece for piece in design.pieces if piece is not design.absorbed):
         unseen = np.zeros(batch.size, bool)
         for coding in (coding for coding in piece.codings if coding.shrunk):
             unseen |= coding.codes(batch) == coding.width

@@ -134,6 +134,19 @@ def test_an_unseen_level_gets_zero_and_a_wider_interval(either_way):
     assert found["upper"] - found["prediction"] == pytest.approx(half, rel=1e-4)
 
 
+@pytest.mark.parametrize("options", [{}, {"cov_type": "HC1"}, {"cluster": "h"}, {"weights": "w"}])
+def test_absorbing_leaves_an_unseen_levels_error_alone(options, monkeypatch, tmp_path):
+    def errors():
+        fit = cases.groups().lsq.fit("y ~ x + shrink(g) + x:shrink(g)", **options)
+        fit.save(tmp_path / "model.json")
+        fits = fit, lsq.load(tmp_path / "model.json")
+        return [each.predict({"x": [2.0, 2.0], "g": [-1, 3]}, std_err=True) for each in fits]
+
+    expected = errors()
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 10)
+    assert_allclose(errors(), expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("formula", [EVERY_KIND, "y ~ x + shrink(rare) + C(few)"])
 def test_folds_equal_refits(frame, formula, either_way):
     frame = frame.assign(fold=np.arange(400) % 3, rare=np.arange(400) ** 2 % 397)
