@@ -84,8 +84,9 @@ def prior_of(estimate: Estimate, piece: Piece) -> Array | None:
 def unseen_variance(estimate: Estimate, batch: Batch) -> Array:
     """Over σ², the variance of the effects of any unseen levels in each row, predicted as zero."""
     design, total = estimate.design, np.zeros(batch.size)
-    # An absorbed category has a level for the unseen, whose variance is in the covariance already.
-    for piece in (piece for piece in design.pieces if piece is not design.absorbed):
+    for piece in design.pieces:
+        if piece is design.absorbed:  # its unseen level's variance is in the covariance already
+            continue
         unseen = np.zeros(batch.size, bool)
         for coding in (coding for coding in piece.codings if coding.shrunk):
             unseen |= coding.codes(batch) == coding.width

@@ -291,7 +291,11 @@ class _Later:
         jobs += [partial(own, i, o.refit) for i, (*_, o) in enumerate(self.folds) if o.refit]
         for start in range(0, len(jobs), 2 * _AT_ONCE):
             some = jobs[start : start + 2 * _AT_ONCE]
-            passes.together(some) if self.rows.lazy else [job() for job in some]
+            if self.rows.lazy:
+                passes.together(some)
+            else:
+                for job in some:
+                    job()
         return absolutes, refitted
 
     def _sharing_a_pass(self, wanted: Array) -> Iterator[list[int]]:

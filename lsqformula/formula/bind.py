@@ -71,8 +71,15 @@ ABSENT = object()
 _MAYBE_DATES = (str, datetime.date, *SEQUENCES)
 _REMEMBERED_FORMULAS = 128
 # What a formula has worked out that holds no call of the caller's code.
-_CODE_FREE = {"used", "columns", "plain_columns", "temporal", "span_is_fixed", "has_learners"}
-_CODE_FREE |= {"remembered"}
+_CODE_FREE = (
+    "used",
+    "columns",
+    "plain_columns",
+    "temporal",
+    "span_is_fixed",
+    "has_learners",
+    "remembered",
+)
 # The same object is sure to bind in the same way next time.
 _STEADY = (int, float, str, ModuleType, FunctionType)
 

@@ -55,7 +55,7 @@ class Coordinates(NamedTuple):
 
     def columns(self, theta: Array) -> Combination:
         """The axes, then the residual at a point."""
-        return Combination(np.hstack([self.axes.matrix, self.moved(theta).matrix]))
+        return self.axes.beside(self.moved(theta))
 
 
 def rows_held(columns: int) -> int:
