@@ -44,11 +44,15 @@ def test_a_split_plot_trial_of_oats(reopened):
     assert_allclose(pairs["p"], r["tukey"], atol=1e-9)  # ptukey has no digits below that
 
     mixed = oats.lsq.fit("Y ~ V + N + shrink(B) + shrink(interaction(B, V))")
-    assert_allclose(errors(mixed)[:6], r["mixed"], SEARCHED)
-    assert_allclose(reopened(mixed).predict(oats), r["mixed_fitted"], SEARCHED)
-    # Varieties were sown on whole plots, so their errors include the spread of those.
-    assert_allclose(mixed.means("V")[["estimate", "std_err"]], r["mixed_means"], SEARCHED)
-    assert_allclose(mixed.pairs("V")[["estimate", "std_err"]], r["mixed_pairs"], SEARCHED)
+    assert_allclose(mixed.table().iloc[:6, :4], r["mixed"], SEARCHED, atol=1e-9)
+    mixed = reopened(mixed)
+    assert_allclose(mixed.predict(oats), r["mixed_fitted"], SEARCHED)
+    # Varieties were sown on whole plots, so their errors and df rest on the spread of those.
+    assert_allclose(mixed.means("V")[["estimate", "std_err", "lower"]], r["mixed_means"], SEARCHED)
+    pairs = mixed.pairs("V")[["estimate", "std_err", "p", "lower"]]
+    assert_allclose(pairs, r["mixed_pairs"], SEARCHED)
+    tests = [(test.df_denom, test.pvalue) for test in map(mixed.test, "VN")]
+    assert_allclose(tests, r["mixed_f"], SEARCHED, atol=1e-9)
 
 
 def test_a_panel_of_crime_rates_with_two_instruments(reopened):

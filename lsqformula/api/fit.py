@@ -35,7 +35,6 @@ from lsqformula.results.cautions import cautions
 from lsqformula.results.forecast.baselines import baselines
 from lsqformula.results.forecast.forecast import forecast
 from lsqformula.results.model import Model
-from lsqformula.solving.covariance import t_quantile
 from lsqformula.storage import files
 
 
@@ -253,7 +252,7 @@ class Fit:
         [151.0, 172.0]
         """
         model = self._model
-        half = t_quantile(model.require_covariance("conf_int").df, alpha) * model.bse
+        half = model.half_widths(alpha)
         bounds = {"lower": model.theta - half, "upper": model.theta + half}
         return pd.DataFrame(bounds, self._names.view())
 

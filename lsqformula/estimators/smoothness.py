@@ -32,7 +32,7 @@ class Smoothness(Estimator):
     """Minimises Σwr² plus a penalty on each `s` and `shrink` term, weighed by REML.
 
     Its details are each penalised term's `edf`, all the `parameters` spent, the `penalties` as
-    log λ, and a `prior` for each piece with shrunken levels.
+    log λ, a `prior` for each piece with shrunken levels, and any variance `components`.
     """
 
     method = "REML"
@@ -53,6 +53,8 @@ class Smoothness(Estimator):
                 edf[piece.term] += model.edf(trial, piece)
             if any(coding.shrunk for coding in piece.codings):
                 details[f"prior {i}"] = model.prior(trial, piece)
+        if components := model.components(trial):
+            details["components"] = components
         details |= {"edf": dict(edf), "parameters": model.ordinary_rank + sum(edf.values())}
         return replace(estimate_of(problem, model.regression(trial)), details=details)
 
@@ -81,10 +83,10 @@ def prior_of(estimate: Estimate, piece: Piece) -> Array | None:
     return estimate.details.get(f"prior {estimate.design.pieces.index(piece)}")
 
 
-def unseen_variance(estimate: Estimate, batch: Batch) -> Array:
-    """Over σ², the variance of the effects of any unseen levels in each row, predicted as zero."""
-    design, total = estimate.design, np.zeros(batch.size)
-    for piece in design.pieces:
+def unseen_variances(estimate: Estimate, batch: Batch) -> dict[int | None, Array]:
+    """By piece, the variance over σ² of each row's unseen effects, which are predicted as zero."""
+    design, found = estimate.design, dict[int | None, Array]()
+    for i, piece in enumerate(design.pieces if design.penalised else ()):
         if piece is design.absorbed:  # its unseen level's variance is in the covariance already
             continue
         unseen = np.zeros(batch.size, bool)
@@ -95,5 +97,6 @@ def unseen_variance(estimate: Estimate, batch: Batch) -> Array:
             pieces = (replace(piece, codings=rest),) if rest else ()
             alone = replace(design, pieces=pieces, storage="dense", origin=None, absorbs=None)
             columns = Filler(alone, targets=False)(batch.where(unseen))[0][len(pieces) :]
-            total[unseen] += np.einsum("ij,ij->j", prior @ columns, columns)
-    return total
+            found[i] = np.zeros(batch.size)
+            found[i][unseen] = np.einsum("ij,ij->j", prior @ columns, columns)
+    return found

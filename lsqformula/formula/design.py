@@ -377,6 +377,12 @@ class Design:
         """The block column of each of `names`."""
         return self._columns(self.layout.placed)
 
+    def places_of(self, piece: Piece) -> slice:
+        """Where among `names` the coefficients of a piece with columns are."""
+        before = takewhile(lambda placed: placed.piece is not piece, self.layout.placed)
+        start = self.intercept + sum(placed.piece.width for placed in before)
+        return slice(start, start + piece.width)
+
     @cached_property
     def absorbed_at(self) -> int:
         """Where among `names` the absorbed category's coefficients belong."""

@@ -7,9 +7,10 @@ For several categories D is sparse, not diagonal, and `Crossed` solves with it.
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
 from lsqformula.errors import UnavailableError, check_limit
 from lsqformula.linalg.block import Block, Combination
@@ -116,3 +117,39 @@ class CrossedAbsorber(Absorber):
 
     def detached(self) -> Self:
         return replace(self, solver=None, kept_null=self.null)
+
+
+class LevelWeights(NamedTuple):
+    """Weights on the absorbed levels, as a product of two sparse matrices.
+
+    Most cells share one mixture of all the levels, which is then held once and cancels exactly.
+    """
+
+    shares: Any  # (cells, mixtures), by rows
+    mixtures: Any  # (mixtures, levels)
+
+    @classmethod
+    def of_matrix(cls, weights: Any) -> "LevelWeights":
+        """From a sparse matrix with a row for each cell."""
+        return cls(sparse.eye_array(weights.shape[0], format="csr"), weights)
+
+    @classmethod
+    def one_each(cls, levels: Array, count: int) -> "LevelWeights":
+        """For cells that each lie in one of so many levels."""
+        entries = np.ones(len(levels)), levels, np.arange(len(levels) + 1)
+        return cls.of_matrix(sparse.csr_array(entries, (len(levels), count)))
+
+    def of(self, values: Array) -> Array:
+        return self.shares @ (self.mixtures @ values)
+
+    def variances(self, variances: Array) -> Array:
+        """Of the weighted sums of independent values."""
+        if np.diff(self.shares.indptr).max(initial=0) <= 1:  # so mixtures never meet
+            return self.shares.power(2) @ (self.mixtures.power(2) @ variances)
+        inner = self.mixtures.multiply(variances) @ self.mixtures.T
+        return (self.shares @ inner).multiply(self.shares).sum(axis=1)
+
+    @property
+    def most(self) -> int:
+        """The largest number of levels that one cell involves."""
+        return int(((self.shares != 0) @ (self.mixtures != 0).sum(axis=1)).max())

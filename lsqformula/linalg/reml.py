@@ -32,7 +32,7 @@ _RANGE = 1e9
 # Each log λ may move this far in a step: less after it turns back, and more while it does not.
 _LONGEST, _TURNING, _CONTINUING = 3.0, 0.6, 1.7
 _DAMPING = 0.02  # of the information's diagonal, for penalties that can stand in for each other
-_NO_EFFECT = 0.01  # in degrees of freedom
+NO_EFFECT = 0.01  # in degrees of freedom
 _FIXED_POINT_STEPS, _MOST_STEPS, _MOST_RETRIES, _MOST_PIVOTS = 3, 100, 6, 20
 
 
@@ -152,7 +152,7 @@ def choose(system: Mixed, optional: Sequence[Array] = (), rough: bool = False) -
             return trial
         pairs = zip(optional, gains(trial, optional, LEAST_GAIN))
         weak = [i for group, gain in pairs if gain < LEAST_GAIN for i in group]
-        if trial.edf[weak].sum() < _NO_EFFECT:
+        if trial.edf[weak].sum() < NO_EFFECT:
             return trial
         held = np.flatnonzero(system.patterns[:, weak].any(axis=1))
         low[held] = high[held]
@@ -178,7 +178,7 @@ def gains(trial: Trial, groups: Sequence[Array], least: float) -> Array:
     found = np.array([gain(group) for group in groups])
     for i in np.argsort(found, kind="stable"):
         found[i], own = gain(groups[i]), root[groups[i]]
-        if found[i] < least and trial.edf[groups[i]].sum() > _NO_EFFECT:
+        if found[i] < least and trial.edf[groups[i]].sum() > NO_EFFECT:
             shares = np.linalg.solve(own @ own.T, own @ root.T).T
             theta -= shares @ theta[groups[i]]
             root -= shares @ own

@@ -21,7 +21,6 @@ from lsqformula.report.summaries import lines_of
 from lsqformula.results import diagnostics, prediction
 from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation
-from lsqformula.solving.covariance import t_quantile
 
 _MOST_POINTS = 20_000
 _MOST_LINES = 40
@@ -224,7 +223,7 @@ def coefficients(model: Model, ax: Any, keep: Any = None) -> Any:
     title, half = "Coefficients", np.full(len(at), np.nan)
     if model.covariance is not None:
         title += " with 95% intervals"
-        half = t_quantile(model.covariance.df, 0.05) * model.bse[at]
+        half = model.half_widths(0.05)[at]
     if keep is not None and (periods := _periods(design, names)) is not None:
         coding, x, references = periods
         ax.errorbar(axis_values(x), model.theta[at], half, fmt="o", color=DATA, capsize=3)

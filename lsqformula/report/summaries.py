@@ -18,7 +18,6 @@ from lsqformula.results.cautions import cautions
 from lsqformula.results.forecast.history import is_timed
 from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation, pooled_rms
-from lsqformula.solving.covariance import t_quantile
 
 _LONG_CATEGORY = 30
 _MOST_ROWS = 20
@@ -100,8 +99,10 @@ def _penalised(model: Model) -> list[TextTable]:
 def of_fit(model: Model) -> Summary:
     columns: dict[str, tuple[Array, int]] = {"theta": (model.theta, 6)}
     if model.covariance is not None:
-        half = t_quantile(model.covariance.df, 0.05) * model.bse
-        columns |= {"std err": (model.bse, 5), "t": (model.tvalues, 3), "p": (model.pvalues, 3)}
+        half = model.half_widths(0.05)
+        columns |= {"std err": (model.bse, 5), "t": (model.tvalues, 3)}
+        columns |= {"df": (model.df, 3)} if np.ndim(model.df) else {}
+        columns |= {"p": (model.pvalues, 3)}
         columns |= {"95% lower": (model.theta - half, 5), "95% upper": (model.theta + half, 5)}
 
     def cell(name: str, at: int) -> str:

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy  # loads scipy.special on first use
+from scipy import sparse
 
 from lsqformula.errors import FormulaError, UnavailableError, check_limit, warn
 from lsqformula.formula import hypotheses
 from lsqformula.formula.design import Design
+from lsqformula.linalg.absorb import LevelWeights
 from lsqformula.linalg.precise import Array
 from lsqformula.results.model import Model
+from lsqformula.solving import satterthwaite
 from lsqformula.solving.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.solving.estimate import Loadings
 
@@ -30,7 +33,7 @@ class Test:
     fvalue, pvalue : float
         The Wald F statistic, under the fit's covariance, and its p-value.
     df_num, df_denom : number
-        The number of independent statements, and the fit's degrees of freedom.
+        The number of independent statements, and the degrees of freedom of their variance.
     table : DataFrame
         For each statement alone: `estimate` (left side less right side), `std_err`, `t`, `p`,
         and the 95% interval `lower` to `upper`.
@@ -50,7 +53,7 @@ class Test:
         return f"{statistic}, p {p}\n{self.table}"
 
 
-def table(values: Array, errors: Array, df: float, index: Any, alpha: float) -> pd.DataFrame:
+def table(values: Array, errors: Array, df: Any, index: Any, alpha: float) -> pd.DataFrame:
     """Estimates with their standard errors, t tests against zero, and intervals."""
     with np.errstate(all="ignore"):
         t, half = values / errors, t_quantile(df, alpha) * errors
@@ -98,14 +101,19 @@ def test(model: Model, text: Any) -> Test:
     involved, weights = _weights(model, [statement.weights for statement in statements])
     gaps = weights @ model.theta[involved] - [statement.value for statement in statements]
     errors = _errors(model, involved, weights)
-    alone = table(gaps, errors, covariance.df, [statement.text for statement in statements], 0.05)
-    fvalue, count = _wald(*coordinates(model, involved, weights), gaps)
+    texts = [statement.text for statement in statements]
+    alone = table(gaps, errors, _df(model, involved, weights), texts, 0.05)
+    loadings, meat = coordinates(model, involved, weights)
+    (fvalue, count), df = _wald(loadings, meat, gaps), covariance.df
+    if np.ndim(model.df) and np.isfinite(fvalue):
+        uncorrelated = np.linalg.eigh(loadings @ meat @ loadings.T)[1][:, -count:].T @ weights
+        df = satterthwaite.of_joint_test(_df(model, involved, uncorrelated))
     if np.isnan(errors).any():
         fvalue = np.nan
     elif np.isnan(fvalue):
         warn(f"F is NaN: errors {covariance.kind} cannot support {count} statements at once.")
-    pvalue = float(scipy.special.fdtrc(count, covariance.df, fvalue))
-    return Test(fvalue, pvalue, count, covariance.df, alone)
+    pvalue = float(scipy.special.fdtrc(count, df, fvalue))
+    return Test(fvalue, pvalue, count, df, alone)
 
 
 def estimate(model: Model, text: Any, alpha: float) -> pd.DataFrame:
@@ -121,7 +129,8 @@ def estimate(model: Model, text: Any, alpha: float) -> pd.DataFrame:
     values, index = np.array([f.value for f in functions]), [f.text for f in functions]
     if model.covariance is None:
         return pd.DataFrame({"estimate": values}, index)
-    return table(values, _errors(model, involved, gradients), model.covariance.df, index, alpha)
+    errors, df = _errors(model, involved, gradients), _df(model, involved, gradients)
+    return table(values, errors, df, index, alpha)
 
 
 def _weights(model: Model, rows: list[dict[int, float]]) -> tuple[list[int], Array]:
@@ -158,6 +167,22 @@ def _errors(model: Model, involved: list[int], weights: Array) -> Array:
         variances = model.require_covariance("A test").variances(model.estimate, loadings)
     errors = np.sqrt(np.where(variances < 0, np.nan, variances))
     return np.where((weights != 0) @ np.isnan(model.bse[involved]), np.nan, errors)
+
+
+def _df(model: Model, involved: list[int], weights: Array) -> Any:
+    """Their degrees of freedom."""
+    estimate, covariance = model.estimate, model.require_covariance("A test")
+    if not np.ndim(model.df):
+        return model.df
+    loadings, own = coordinates(model, involved, weights)[0], None
+    if (piece := estimate.design.absorbed) is not None:
+        places = np.array(involved) - estimate.design.absorbed_at
+        levels = np.take(piece.codings[0].picked, places[(places >= 0) & (places < piece.width)])
+        chosen = LevelWeights.one_each(levels, estimate.design.absorbed_levels).mixtures
+        own = LevelWeights(sparse.csr_array(loadings[:, estimate.coordinates :]), chosen)
+    return satterthwaite.of_functions(
+        estimate, covariance, loadings[:, : estimate.coordinates], own
+    )
 
 
 def coordinates(model: Model, involved: list[int], weights: Array) -> tuple[Array, Array]:

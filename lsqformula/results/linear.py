@@ -15,11 +15,13 @@ from lsqformula.errors import UnavailableError, listing, warn
 from lsqformula.formula.design import Design, Piece
 from lsqformula.formula.expression import calls, column_names
 from lsqformula.formula.terms import TEMPORAL
+from lsqformula.linalg.absorb import LevelWeights
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.results import inference
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import entangled
+from lsqformula.solving import satterthwaite
 from lsqformula.solving.covariance import Meat
 
 # A function is undetermined if it misses an aliased column's relation by this share of its terms.
@@ -53,29 +55,6 @@ def stays_at_zero(piece: Piece, named: Collection[str]) -> bool:
     return any(name not in named for name in groups)
 
 
-class LevelWeights(NamedTuple):
-    """Weights on the absorbed levels, as a product of two sparse matrices.
-
-    Most cells share one mixture of all the levels, which is then held once and cancels exactly.
-    """
-
-    shares: Any  # (cells, mixtures)
-    mixtures: Any  # (mixtures, levels)
-
-    def of(self, values: Array) -> Array:
-        return self.shares @ (self.mixtures @ values)
-
-    def variances(self, variances: Array) -> Array:
-        """Of the weighted sums of independent values."""
-        inner = self.mixtures.multiply(variances) @ self.mixtures.T
-        return (self.shares @ inner).multiply(self.shares).sum(axis=1)
-
-    @property
-    def most(self) -> int:
-        """The largest number of levels that one cell involves."""
-        return int(((self.shares != 0) @ (self.mixtures != 0).sum(axis=1)).max())
-
-
 class MeanRows(NamedTuple):
     """For each of some cells, a sum or mean of rows."""
 
@@ -97,8 +76,8 @@ class MeanRows(NamedTuple):
         levels = None
         if design.absorbed is not None and block.levels is not None:
             entries = np.ones(len(cells)), (cells, block.levels)
-            mixtures = sparse.csr_array(entries, (count, design.absorbed_levels))
-            levels = LevelWeights(sparse.eye_array(count, format="csr"), mixtures)
+            shape = count, design.absorbed_levels
+            levels = LevelWeights.of_matrix(sparse.csr_array(entries, shape))
         return cls(columns, np.bincount(cells, np.broadcast_to(offset, len(cells)), count), levels)
 
 
@@ -168,7 +147,13 @@ def table(model: Model, linear: Linear, index: pd.Index, alpha: float) -> pd.Dat
     if has_effects:
         variances += covariance.sigma2 / model.estimate.sums.weight
     errors = np.where(lost, np.nan, np.sqrt(variances))
-    return inference.table(values, errors, covariance.df, index, alpha)
+    return inference.table(values, errors, df_of(model, linear), index, alpha)
+
+
+def df_of(model: Model, linear: Linear) -> Any:
+    """The degrees of freedom of the functions' t statistics."""
+    covariance = model.require_covariance("A test")
+    return satterthwaite.of_functions(model.estimate, covariance, linear.loadings, linear.levels)
 
 
 def _variances(model: Model, linear: Linear) -> Array:

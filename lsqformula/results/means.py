@@ -17,6 +17,8 @@ from lsqformula.solving.covariance import t_quantile
 
 _ADJUSTMENTS = ("tukey", "holm", "bonferroni", "none")
 _MOST_PAIRS = 100_000
+# Past so many distinct df, Tukey's quantile is interpolated: its logarithm is smooth in 1 / df.
+_SEARCHED_DF = 100
 
 
 def names_of(given: Any, what: str, least: int = 0) -> list[str]:
@@ -63,21 +65,22 @@ def pairs(model: Model, of: Any, by: Any, at: Any, adjust: Any, alpha: float) ->
     table = linear.table(model, differences, index, alpha)
     if model.covariance is None or adjust == "none":
         return table
-    families = (table.iloc[rows] for rows in np.split(np.arange(count), len(starts)))
-    return pd.concat([_adjusted(part, adjust, model.covariance.df, alpha) for part in families])
+    df = np.broadcast_to(linear.df_of(model, differences), count)
+    families = np.split(np.arange(count), len(starts))
+    return pd.concat([_adjusted(table.iloc[rows], adjust, df[rows], alpha) for rows in families])
 
 
-def _adjusted(family: pd.DataFrame, adjust: str, df: float, alpha: float) -> pd.DataFrame:
+def _adjusted(family: pd.DataFrame, adjust: str, df: Array, alpha: float) -> pd.DataFrame:
     """p-values and intervals that hold for a whole family. Holm's intervals are Bonferroni's."""
-    p = family["p"].to_numpy(copy=True)
+    p, t = family["p"].to_numpy(copy=True), family["t"].to_numpy()
     known = np.flatnonzero(~np.isnan(p))
     if (count := len(known)) < 2:
         return family
     critical = t_quantile(df, alpha / count)
     if adjust == "tukey":
         size = (1 + np.sqrt(1 + 8 * count)) / 2  # so many means make that many pairs
-        p[known] = [_largest_t_exceeds(abs(t), size, df) for t in family["t"].to_numpy()[known]]
-        critical = _largest_t_quantile(alpha, size, df, critical)
+        p[known] = [_largest_t_exceeds(abs(t[i]), size, df[i]) for i in known]
+        critical[known] = _largest_t_quantiles(alpha, size, df[known])
     elif adjust == "holm":
         known = known[p[known].argsort()]
         p[known] = np.maximum.accumulate(p[known] * np.arange(count, 0, -1))
@@ -111,8 +114,15 @@ def _largest_t_exceeds(t: float, size: float, df: float) -> float:
     return float(density @ (largest * some).sum(axis=1) * 0.2)
 
 
-def _largest_t_quantile(alpha: float, size: float, df: float, bound: float) -> float:
-    """The t that the largest exceeds with chance alpha. Bonferroni's is a `bound` on it."""
+def _largest_t_quantiles(alpha: float, size: float, df: Array) -> Array:
+    """For each df, the t that the largest exceeds with chance alpha."""
     from scipy.optimize import brentq  # slow to import
 
-    return float(brentq(lambda t: _largest_t_exceeds(t, size, df) - alpha, 0, 2 * bound))
+    def quantile(df: float) -> float:
+        bound = t_quantile(df, alpha / size**2)  # beyond Bonferroni's
+        return float(brentq(lambda t: _largest_t_exceeds(t, size, df) - alpha, 0, bound))
+
+    inverses = np.unique(1 / df)
+    if len(inverses) > _SEARCHED_DF:
+        inverses = np.linspace(inverses[0], inverses[-1], _SEARCHED_DF)
+    return np.exp(np.interp(1 / df, inverses, np.log([quantile(1 / x) for x in inverses])))

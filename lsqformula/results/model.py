@@ -13,7 +13,8 @@ from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.validation import Validation
 from lsqformula.rows.rows import Rows, Tally
-from lsqformula.solving.covariance import Covariance, root_loadings, two_sided
+from lsqformula.solving import satterthwaite
+from lsqformula.solving.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
@@ -203,8 +204,18 @@ class Model:
         return values
 
     @cached_property
+    def df(self) -> Any:
+        """The degrees of freedom of t: one number, or one for each coefficient."""
+        return satterthwaite.of_coefficients(self.estimate, self.require_covariance("A p-value"))
+
+    @cached_property
     def pvalues(self) -> Array:
-        return two_sided(self.require_covariance("A p-value").df, self.tvalues)
+        return two_sided(self.df, self.tvalues)
+
+    def half_widths(self, alpha: float) -> Array:
+        """Of the coefficients' intervals."""
+        self.require_covariance("conf_int")
+        return t_quantile(self.df, alpha) * self.bse
 
     def cov_params(self) -> Array:
         """The covariance of the listed coefficients."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from lsqformula.data.sources import Source, open_source
 from lsqformula.errors import DataError, OptionError, UnavailableError, listing, nearest, one_of
-from lsqformula.estimators.smoothness import unseen_variance
+from lsqformula.estimators.smoothness import unseen_variances
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import UNSEEN, Batch, Table
 from lsqformula.formula.expression import Column, Const, Node, column_names, describe
@@ -19,8 +19,8 @@ from lsqformula.results.forecast.original import Original
 from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach
 from lsqformula.rows.rows import entangled
-from lsqformula.solving import rowwise
-from lsqformula.solving.covariance import Covariance, t_quantile
+from lsqformula.solving import rowwise, satterthwaite
+from lsqformula.solving.covariance import Covariance, checked_alpha, t_quantile
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.faults import Culprit, explain, spoiled
 from lsqformula.solving.unseen import for_every_row, mean_levels
@@ -32,13 +32,13 @@ class _Uncertainty(NamedTuple):
     """What was asked for beside the prediction."""
 
     covariance: Covariance
-    quantile: float | None  # of t, for an interval
+    alpha: float | None  # for an interval
     weight: Node | None  # of a new row, for a prediction interval
     std_err: bool
 
     @property
     def columns(self) -> list[str]:
-        return [BAND[0], *["std_err"] * self.std_err, *BAND[1:] * (self.quantile is not None)]
+        return [BAND[0], *["std_err"] * self.std_err, *BAND[1:] * (self.alpha is not None)]
 
 
 def predict(
@@ -81,8 +81,8 @@ def predict(
         covariance = model.require_covariance("An interval" if kind else "A standard error")
         if kind == "prediction":
             model.require_sigma("A prediction interval")
-        quantile = t_quantile(covariance.df, alpha) if kind else None
-        asked = _Uncertainty(covariance, quantile, weight, bool(std_err))
+        checked = checked_alpha(alpha) if kind else None
+        asked = _Uncertainty(covariance, checked, weight, bool(std_err))
     fallback = _for_every_row(model) if unseen == "mean" else None
     task = partial(_predict, model.estimate, fallback, asked, unseen == "raise", new is not None)
     if undo is not None:
@@ -130,10 +130,10 @@ def _predict(
 
     def with_uncertainty(block: Block, batch: Batch) -> Array:
         assert asked is not None
-        covariance, quantile, weight, std_err = asked
+        covariance, alpha, weight, std_err = asked
         values, variance = centre(block, batch)[0], covariance.of_rows(estimate, block)
-        if design.penalised:
-            variance += covariance.sigma2 * unseen_variance(estimate, batch)
+        if added := unseen_variances(estimate, batch):
+            variance += covariance.sigma2 * sum(added.values())
         columns = [values, np.sqrt(variance)] if std_err else [values]
         if weight is not None:
             weights = batch.evaluate(weight)
@@ -141,9 +141,11 @@ def _predict(
                 raise DataError(
                     f"The weights {describe(weight)!r} include negative values. Make them positive."
                 )
-            variance += covariance.sigma2 / weights
-        if quantile is not None:
-            half = quantile * np.sqrt(variance)
+            added[None] = 1 / weights
+            variance += covariance.sigma2 * added[None]
+        if alpha is not None:
+            df = satterthwaite.of_rows(estimate, covariance, block, added)
+            half = t_quantile(df, alpha) * np.sqrt(variance)
             columns += [values - half, values + half]
         return np.stack(columns)
 

@@ -6,7 +6,7 @@ covariance with the others are held; the baseline's mean also joins the others, 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy  # loads scipy.special on first use
@@ -71,7 +71,7 @@ class Covariance:
     """The covariance of an estimate's coefficients, and of its predictions."""
 
     kind: str
-    df: float  # for t and F
+    df: float  # for t and F; satterthwaite.py refines it beside `shrink` terms
     sigma2: float  # NaN under a loss other than squares
     meat: Meat
     unknown: Meat | None = None  # nonzero for whatever rests on rows where the formula fails
@@ -108,7 +108,7 @@ class Covariance:
         coordinates, leverage = rowwise.leverages(estimate, block)
         if self.kind == "nonrobust":
             return self.sigma2 * leverage
-        return self.variances(estimate, _extended(estimate, coordinates.T, 0.0), block.levels)
+        return self.variances(estimate, extended(estimate, coordinates.T, 0.0), block.levels)
 
     def standard_errors(self, estimate: Estimate) -> Loadings:
         listed, levels = root_loadings(estimate)
@@ -131,7 +131,8 @@ def unit_meat(estimate: Estimate) -> Meat:
     return Meat(inner, None, levels)
 
 
-def _extended(estimate: Estimate, loadings: Array, on_baseline: float | Array) -> Array:
+def extended(estimate: Estimate, loadings: Array, on_baseline: float | Array) -> Array:
+    """Loadings on the root's coordinates, with one on the baseline's mean if there is that."""
     if estimate.baseline is None:
         return loadings
     return np.column_stack([loadings, np.broadcast_to(on_baseline, len(loadings))])
@@ -143,18 +144,23 @@ def root_loadings(estimate: Estimate) -> Loadings:
     listed, levels = estimate.loadings(
         Combination(root.matrix) if estimate.design.effects else root
     )
-    listed = _extended(estimate, listed, np.arange(len(listed)) == 0)
-    return Loadings(listed, None if levels is None else _extended(estimate, levels, -1.0))
+    listed = extended(estimate, listed, np.arange(len(listed)) == 0)
+    return Loadings(listed, None if levels is None else extended(estimate, levels, -1.0))
 
 
-def two_sided(df: float, t: Array) -> Array:
+def two_sided(df: float | Array, t: Array) -> Array:
     """The p-values of some t statistics."""
     return 2 * scipy.special.stdtr(df, -np.abs(t))
 
 
-def t_quantile(df: float, alpha: float) -> float:
+def t_quantile(df: float | Array, alpha: float) -> Any:
+    """The t that is exceeded in size with chance alpha; NaN without degrees of freedom."""
+    return -scipy.special.stdtrit(np.where(np.greater(df, 0), df, np.nan), checked_alpha(alpha) / 2)
+
+
+def checked_alpha(alpha: Any) -> float:
     if not (isinstance(alpha, float) and 0 < alpha < 1):
         raise OptionError(
             f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}."
         )
-    return float(-scipy.special.stdtrit(df, alpha / 2)) if df > 0 else np.nan
+    return alpha

@@ -24,6 +24,7 @@ from lsqformula.linalg.precise import Array
 from lsqformula.linalg.smoothing import Margin
 from lsqformula.linalg.solve import UNRESOLVED, Regression
 from lsqformula.solving.problem import Problem
+from lsqformula.solving.satterthwaite import Components
 
 # Separate curves for up to this many levels each get their own smoothness.
 _OWN_SMOOTHNESS = 20
@@ -101,6 +102,24 @@ class MixedModel:
         # A row for each of a level's coefficients, with all the levels side by side.
         roots = roots.tocsr()[start + places.T.ravel()].reshape(places.shape[1], -1).tocsr()
         return (roots @ roots.T).toarray() / levels
+
+    def components(self, trial: reml.Trial) -> Components | None:
+        """The pieces of plain `shrink` effects that have any spread. Smoothness counts as known."""
+        design, penalties, df = self.problem.design, {}, self.system.df
+        for i, piece in enumerate(design.pieces):
+            if not piece.penalised:
+                continue
+            if any(coding.penalised and not coding.shrunk for coding in piece.codings):
+                df -= self.edf(trial, piece)
+            elif self.edf(trial, piece) > reml.NO_EFFECT:
+                own = self.system.patterns[:, self.columns_of(piece)].any(axis=1)
+                penalties[i] = -1 if piece is design.absorbed else int(own.argmax())
+        if not penalties:
+            return None
+        at, slopes = list(penalties.values()), trial.slopes()
+        inverse = np.linalg.pinv(slopes.information[np.ix_(at, at)], hermitian=True)
+        drifts = slopes.sizes[at] / self.system.df
+        return Components(tuple(penalties), trial.weights[at], drifts, inverse, float(df))
 
     def regression(self, trial: reml.Trial) -> Regression:
         """The solution at some penalties, in a block's columns."""

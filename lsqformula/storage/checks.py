@@ -28,6 +28,7 @@ from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation
 from lsqformula.solving.covariance import Meat
 from lsqformula.solving.estimate import Sums
+from lsqformula.solving.satterthwaite import Components
 from lsqformula.storage.records import is_of
 from lsqformula.storage.values import check
 
@@ -129,6 +130,15 @@ def _meat(found: Meat, coordinates: int, levels: int) -> None:
         _shape(found.levels, levels)
 
 
+def _components(found: Any, design: Design) -> None:
+    check(isinstance(found, Components), "its variance components have a wrong type")
+    count = len(found.pieces)
+    check(count and all(design.pieces[i].penalised for i in found.pieces), "a term is not shrunk")
+    _shape(found.weights, count)
+    _shape(found.drifts, count)
+    _shape(found.inverse, count, count)
+
+
 def _validation(found: Validation, width: int) -> None:
     folds = len(found.labels)
     check(folds, "it has no folds")
@@ -148,6 +158,8 @@ def model(found: Model) -> None:
     for meat in filter(None, (covariance.meat, covariance.unknown) if covariance else ()):
         design = estimate.design  # whose effects after a bar have no standard errors
         _meat(meat, estimate.coordinates, 0 if design.effects else design.absorbed_levels)
+    if (components := estimate.details.get("components")) is not None:
+        _components(components, estimate.design)
     if found.validation is not None:
         _validation(found.validation, len(estimate.design.names))
     for name, hint in _FACTS.items():

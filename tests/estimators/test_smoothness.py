@@ -1,6 +1,7 @@
 """`s` and `shrink`, against mgcv, lme4 and dense algebra."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from reference.smooths import cases
+from scipy import stats
 
 import lsqformula as lsq
 from lsqformula.formula import design, sampling
@@ -53,6 +55,58 @@ def test_shrink_equals_lmer(name, either_way):
     assert_allclose(fit.theta.filter(regex=r"^shrink\(g"), expected["effects"], atol=1e-5)
     assert_allclose(fit.fittedvalues[:60], expected["fitted"], atol=1e-5)
     assert fit.sigma == pytest.approx(expected["sigma"], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", LMER)
+def test_degrees_of_freedom_are_near_those_of_lmertest(name, either_way):
+    """Its information is the observed one and ours the average, which agree only if balanced."""
+    formula, options = LMER[name]
+    fit = cases.groups().lsq.fit(formula, **options)
+    df = [fit.test(f"{term} = 0").df_denom for term in ("Intercept", "x")]
+    assert_allclose(df, R["lmer"][name]["df"], rtol=0.1)
+    table = fit.table().loc[["Intercept", "x"]]
+    assert_allclose(table["upper"], table["theta"] + stats.t.ppf(0.975, df) * table["std_err"])
+
+
+def treated_groups(seed, groups=6, size=8):
+    random, g = np.random.default_rng(seed), np.repeat(np.arange(groups), size)
+    y = 3 * random.normal(size=groups)[g] + random.normal(size=len(g))
+    return pd.DataFrame({"g": g, "treated": g % 2, "y": y})
+
+
+@pytest.mark.parametrize("groups", [6, 12])
+def test_a_treatment_of_whole_groups_gets_the_t_test_of_their_means(groups, either_way, tmp_path):
+    rows = treated_groups(0, groups)
+    means = rows.groupby("g").mean().lsq.fit("y ~ treated")
+    rows.lsq.fit("y ~ treated + shrink(g)").save(tmp_path / "model.json")
+    fit = lsq.load(tmp_path / "model.json")
+    assert_allclose(fit.table()[:2], means.table(), rtol=1e-5)
+    assert_allclose(fit.estimate("2 * treated"), means.estimate("2 * treated"), rtol=1e-5)
+    assert fit.test("Intercept = 0, treated = 0").df_denom == pytest.approx(groups - 2, rel=1e-5)
+    assert re.search(rf"treated .* {groups - 2} ", str(fit.summary()))
+    # A new group's mean of 8 rows is predicted as a new row is from the groups' means.
+    new = {"g": [99], "treated": [1]}
+    expected = means.predict(new, interval="prediction")
+    assert_allclose(fit.predict(new, interval="prediction", weights=8), expected, rtol=1e-5)
+
+    both = pd.concat([rows.assign(site=1), treated_groups(1, 4).assign(site=2)])
+    fits = both.lsq.fit_by("site", "y ~ treated + shrink(g)")
+    assert_allclose(fits.pvalues.loc[1], fit.pvalues)
+
+
+def test_absorbing_the_levels_changes_no_degrees_of_freedom(monkeypatch):
+    def results():
+        rows = cases.groups()[:300]
+        fit = rows.lsq.fit("y ~ x + shrink(g) + shrink(h)")
+        new = rows[:4].assign(g=[1, 2, 99, 99], h=[0, 99, 0, 99])
+        contrast = fit.test("shrink(g)[1] - shrink(g)[3] + x = 0, shrink(g)[2] = 0")
+        found = fit.table(), fit.predict(new, interval="confidence"), fit.pairs("g")[:30]
+        return *found, fit.means("g"), contrast.table, contrast.df_denom
+
+    expected = results()
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 10)
+    for found, wanted in zip(results(), expected):
+        assert_allclose(found, wanted, rtol=1e-5, atol=1e-8)
 
 
 def test_edf_and_standard_errors_equal_mgcv(either_way):
@@ -125,13 +179,12 @@ def test_an_absorbed_ordinary_category_changes_nothing(frame, monkeypatch):
 
 def test_an_unseen_level_gets_zero_and_a_wider_interval(either_way):
     fit = cases.groups().lsq.fit("y ~ x + shrink(g) + x:shrink(g)")
-    found = fit.predict({"x": [2.0], "g": [-1]}, interval="confidence").iloc[0]
+    found = fit.predict({"x": [2.0], "g": [-1]}, std_err=True).iloc[0]
     assert found["prediction"] == pytest.approx(fit.theta["Intercept"] + 2 * fit.theta["x"])
     lines = [line.split() for line in str(fit.summary()).splitlines()]
     level, slope = (float(w[-1]) for w in lines if w[:1] in (["shrink(g)"], ["x:shrink(g)"]))
     own = np.array([1, 2]) @ fit.cov_params().iloc[:2, :2] @ np.array([1, 2])
-    half = 1.9612 * np.sqrt(own + level**2 + 4 * slope**2)
-    assert found["upper"] - found["prediction"] == pytest.approx(half, rel=1e-4)
+    assert found["std_err"] == pytest.approx(np.sqrt(own + level**2 + 4 * slope**2), rel=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"cov_type": "HC1"}, {"cluster": "h"}, {"weights": "w"}])

@@ -20,6 +20,7 @@ from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach
 from lsqformula.rows.labels import Labels
 from lsqformula.rows.rows import table_of
+from lsqformula.solving import satterthwaite
 from lsqformula.solving.covariance import Covariance
 from lsqformula.solving.estimate import Estimate
 
@@ -34,7 +35,7 @@ class FitTable(NamedTuple):
     bse: Array
     rms: Array
     nobs: Array
-    df: Array  # for t
+    df: Array  # for t: one for each fit, or like `theta` if the fits were made one by one
 
     @classmethod
     def unset(cls, width: int, count: int) -> "FitTable":
@@ -44,7 +45,7 @@ class FitTable(NamedTuple):
 
     @classmethod
     def empty(cls, width: int, count: int) -> "FitTable":
-        table = cls.unset(width, count)
+        table = cls.unset(width, count)._replace(df=np.empty((width, count)))
         table.clear(slice(None))
         table.nobs[:] = 0
         return table
@@ -55,13 +56,14 @@ class FitTable(NamedTuple):
         theta, sums = estimate.joined(estimate.theta), estimate.sums
         bse, df = np.full(len(theta), np.nan), np.nan
         if covariance is not None:
-            bse, df = estimate.joined(covariance.standard_errors(estimate)), covariance.df
-        scalars = np.sqrt(sums.ssr / sums.weight), sums.rows, df
-        return cls(theta[:, None], bse[:, None], *(np.array([value]) for value in scalars))
+            bse = estimate.joined(covariance.standard_errors(estimate))
+            df = satterthwaite.of_coefficients(estimate, covariance)
+        parts = theta, bse, np.sqrt(sums.ssr / sums.weight), sums.rows, df
+        return cls(*(np.array(part)[..., None] for part in parts))
 
     def clear(self, at: Array | slice) -> None:
         """Mark some fits as having no results. They keep their count of rows."""
-        self.theta[:, at] = self.bse[:, at] = self.rms[at] = self.df[at] = np.nan
+        self.theta[:, at] = self.bse[:, at] = self.rms[at] = self.df[..., at] = np.nan
 
     def put(self, at: Array, names: list[str], other: "FitTable", its_names: list[str]) -> None:
         """Fill in some fits from another table, matching its coefficients by name."""
@@ -69,7 +71,8 @@ class FitTable(NamedTuple):
             np.arange(len(names)) if its_names == names else pd.Index(names).get_indexer(its_names)
         )
         self.theta[rows[:, None], at], self.bse[rows[:, None], at] = other.theta, other.bse
-        self.rms[at], self.nobs[at], self.df[at] = other.rms, other.nobs, other.df
+        self.rms[at], self.nobs[at] = other.rms, other.nobs
+        self.df[(rows[:, None], at) if self.df.ndim == 2 else at] = other.df
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -92,7 +95,7 @@ class Collection:
 
     def __post_init__(self) -> None:
         count, (theta, bse, *others) = len(self.index), self.table
-        shapes = {theta.shape, bse.shape, *((len(self.names), *part.shape) for part in others)}
+        shapes = {theta.shape, bse.shape, *((len(self.names), *part.shape)[-2:] for part in others)}
         if shapes != {(len(self.names), count)}:
             raise ValueError("its table does not match its names")
 

@@ -1,6 +1,6 @@
 # Called by cases.py, with the folder of its rows and the file to write.
 library(mgcv)
-library(lme4)
+library(lmerTest)
 paths <- commandArgs(TRUE)
 
 rows <- read.csv(file.path(paths[1], "curves.csv"), stringsAsFactors = TRUE)
@@ -21,7 +21,8 @@ mixed <- function(formula, weights = rep(1, nrow(d))) {
   d$w <- weights
   fit <- lmer(formula, d, weights = w, control = exact)
   list(theta = unname(fixef(fit)), bse = unname(sqrt(diag(as.matrix(vcov(fit))))),
-       sigma = sigma(fit), fitted = unname(fitted(fit))[1:60], effects = ranef(fit)$g[[1]])
+       df = unname(coef(summary(fit))[, "df"]), sigma = sigma(fit),
+       fitted = unname(fitted(fit))[1:60], effects = ranef(fit)$g[[1]])
 }
 lmers <- list(
   one = mixed(y ~ x + (1 | g)),
