@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 from lsqformula.api.calls import caller_scope
-from lsqformula.api.fit import Fit, warned
+from lsqformula.api.fit import Fit
 from lsqformula.fitting.auto import build
 from lsqformula.fitting.options import Options
 
@@ -49,4 +49,4 @@ def auto(response: str, data: Any, *, cv: Any = None, **options: Unpack[AutoKeyw
     """
     source, checked = Options.read(data, options, cv=cv, allowed=AutoKeywords.__annotations__)
     checked = replace(checked, missing="impute")
-    return warned(build.auto(response, source, checked, caller_scope(options)))
+    return Fit(build.auto(response, source, checked, caller_scope(options)))

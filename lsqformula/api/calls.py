@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Any, Unpack, cast
 
 from lsqformula.api.comparison import Comparison
-from lsqformula.api.fit import Fit, warned
+from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
 from lsqformula.errors import OptionError, warn
 from lsqformula.fitting import fit as fitting
@@ -83,7 +83,7 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
     source, checked = Options.read(data, options, cv=cv)
     scope = caller_scope(options)
     if len(parse(formula).responses) == 1:
-        return warned(fitting.fit(formula, source, checked, scope))
+        return Fit(fitting.fit(formula, source, checked, scope))
     bound = checked.bind(formula, source, scope)
     refuse_bars(bound, "A fit of several responses", effects=False)
     # Typed as the usual case, so that an editor completes `fit.theta`.

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from lsqformula.api.fit import Fit, warned
+from lsqformula.api.fit import Fit
 from lsqformula.api.fits import UnknownKey
 from lsqformula.errors import nearest
 from lsqformula.fitting.search.choice import Choice
@@ -48,14 +48,14 @@ class Comparison:
 
         Its `cv` is nested: each fold makes the choice again from its training rows.
         """
-        return warned(self._choice.best())
+        return Fit(self._choice.best())
 
     def __getitem__(self, key: Hashable) -> Fit:
         """Any candidate by its label in `table`, fitted alone and with its own plain `cv`."""
         labels = self._choice.table.index.tolist()
         if key not in labels:
             raise UnknownKey(f"No candidate {key!r}. {nearest(str(key), map(str, labels))}")
-        return warned(self._choice.fit(labels.index(key)))
+        return Fit(self._choice.fit(labels.index(key)))
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self._choice.table.index)

@@ -12,7 +12,7 @@ import pandas as pd
 from lsqformula.api.cross_validation import CrossValidation
 from lsqformula.api.plotting import FitPlots
 from lsqformula.data.sources.frames import snapshot
-from lsqformula.errors import OptionError, warn
+from lsqformula.errors import OptionError
 from lsqformula.estimators import penalties
 from lsqformula.fitting import first_stage
 from lsqformula.fitting.importance import importance
@@ -31,7 +31,6 @@ from lsqformula.results import (
     prediction,
     slopes,
 )
-from lsqformula.results.cautions import cautions
 from lsqformula.results.forecast.baselines import baselines
 from lsqformula.results.forecast.forecast import forecast
 from lsqformula.results.model import Model
@@ -602,14 +601,6 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return self.summary().to_html()
-
-
-def warned(model: Model) -> Fit:
-    """The public face of a new model, after warning of what its user should know."""
-    if len(model.estimate.regression.aliased) or (model.covariance and model.covariance.reason):
-        for caution in cautions(model):
-            warn(caution)
-    return Fit(model)
 
 
 def side_by_side(

@@ -20,10 +20,10 @@ from lsqformula.errors import (
 )
 from lsqformula.estimators import tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.derivatives import combination
 from lsqformula.formula.design import Design
 from lsqformula.formula.expression import Call, Named, Node, call, column_names, inputs, reach
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
 from lsqformula.linalg.arima import Orders, Process, from_reflections

@@ -14,9 +14,9 @@ import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import DataError, listing
 from lsqformula.estimators.least_squares import Estimator, LeastSquares, estimate_of
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
 from lsqformula.formula.expression import column_names
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression

@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from lsqformula.formula.bind import Formula, Schema, plan
+from lsqformula.formula.bind import Schema, plan
 from lsqformula.formula.design import Design, Storage
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import EPS
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving import bootstrap, sandwich

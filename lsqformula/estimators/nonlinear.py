@@ -15,10 +15,11 @@ from lsqformula.errors import DataError, FormulaError, LsqError, OptionError, li
 from lsqformula.estimators import constrained, tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.formula import derivatives, hypotheses
-from lsqformula.formula.bind import Formula, Schema, plan_curve
+from lsqformula.formula.bind import Schema, plan_curve
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Named, Node, column_names, term_of, walk
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
 from lsqformula.linalg.block import Combination

@@ -10,9 +10,10 @@ import pandas as pd
 from lsqformula import parallel
 from lsqformula.errors import DataError, OptionError, UnavailableError, non_negative, one_of
 from lsqformula.estimators.least_squares import Estimator, LeastSquares, estimate_of
-from lsqformula.formula.bind import Formula, Schema
+from lsqformula.formula.bind import Schema
 from lsqformula.formula.design import Design
 from lsqformula.formula.expression import calls
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.terms import LOOKBACK
 from lsqformula.linalg.absorb import HEAVIEST, Absorber
 from lsqformula.linalg.penalised import Coefficients, Penalty, Scaled

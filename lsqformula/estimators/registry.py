@@ -14,7 +14,7 @@ from lsqformula.estimators.penalties import Penalised
 from lsqformula.estimators.piecewise import Minimax, SupportVectors
 from lsqformula.estimators.quantile import Absolute, Quantile
 from lsqformula.estimators.smoothness import Smoothness, penalised_term
-from lsqformula.formula.bind import Formula
+from lsqformula.formula.formula import Formula
 
 _NAMED = {"squared": LeastSquares(), "absolute": Absolute(), "max": Minimax(), "huber": Huber()}
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from lsqformula.errors import DataError
 from lsqformula.estimators.least_squares import Estimator, LeastSquares, estimate_of
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Piece
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import term_of
 from lsqformula.formula.fill import Filler
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg import reml
 from lsqformula.linalg.precise import Array
 from lsqformula.solving.covariance import COV_TYPES, Covariance, Meat, StandardErrors

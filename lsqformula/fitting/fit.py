@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from lsqformula.data.sources import Source
-from lsqformula.errors import DataError, LsqError, OptionError
+from lsqformula.errors import DataError, LsqError, OptionError, warn
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.validate import cross_validate, shares_grams
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
 from lsqformula.formula.fill import needs_no_origin
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
+from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import LeaveOneOut, Scheme, Split
@@ -30,7 +31,7 @@ def fit(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -
     rows = options.rows(source, formula)  # the complete rows, in time order if that matters
     problem = pose(formula, options, rows, options.scheme([formula]))  # one pass: the Grams
     estimate = options.estimator.fit(problem)
-    return complete(formula, options, problem, estimate)  # the covariance and the folds
+    return warned(complete(formula, options, problem, estimate))  # the covariance and the folds
 
 
 def fit_rows(formula: Formula, rows: Rows, options: Options) -> Model:
@@ -61,6 +62,14 @@ def complete(formula: Formula, options: Options, problem: Problem, estimate: Est
         problem=solved,
         recipe=(formula, options),
     )
+
+
+def warned(model: Model) -> Model:
+    """A model that a user asked for, after warning of what they should know."""
+    if len(model.estimate.regression.aliased) or (model.covariance and model.covariance.reason):
+        for caution in cautions(model):
+            warn(caution)
+    return model
 
 
 def pose(

@@ -10,7 +10,7 @@ from lsqformula.fitting.fit import pose
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.scoring import Candidate, Scorer
 from lsqformula.fitting.validate import Folds, shares_grams
-from lsqformula.formula.bind import Formula
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.results.explain import columns_by_term
 from lsqformula.results.model import Model

@@ -11,8 +11,8 @@ import numpy as np
 from lsqformula import limits
 from lsqformula.errors import check_limit
 from lsqformula.estimators.least_squares import Estimator
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 from lsqformula.results.validation import Validation

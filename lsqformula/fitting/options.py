@@ -15,9 +15,9 @@ from lsqformula.estimators.arima import Arima
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS, for_formula, for_keywords
 from lsqformula.formula import learn
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import Column, calls, reach, term_of
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.impute import impute
 from lsqformula.formula.terms import LOOKBACK
 from lsqformula.rows.columns import attach

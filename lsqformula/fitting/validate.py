@@ -16,9 +16,9 @@ from lsqformula import limits
 from lsqformula.errors import LimitError, LsqError, OptionError
 from lsqformula.estimators.least_squares import Estimator
 from lsqformula.fitting import leave_one_out
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.forecast import backtest

@@ -1,9 +1,9 @@
 """A formula to columns of numbers. This is the only folder that calls formulaic.
 
 `parse` expands the text into products of factors, and `bind` turns each factor into an
-`expression` tree over the functions in `terms`. `learn` replaces whatever depends on the rows
-(means, knots, levels) with constants, which gives a `Design`. `fill` writes its columns for a
-block of rows, with values from `evaluate`.
+`expression` tree over the functions in `terms`, which gives a `Formula`. `learn` replaces whatever
+depends on the rows (means, knots, levels) with constants, which gives a `Design`. `fill` writes
+its columns for a block of rows, with values from `evaluate`.
 """
 
 import importlib

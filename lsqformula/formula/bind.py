@@ -6,7 +6,6 @@ import datetime
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from types import FunctionType, ModuleType
@@ -33,20 +32,15 @@ from lsqformula.formula.expression import (
     call,
     calls,
     check_inner,
-    children,
-    code_in,
     column_names,
     constant,
     describe,
-    inputs,
-    learns,
     plain,
     term_of,
-    unwitnessed,
 )
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import Product
-from lsqformula.formula.terms import LEARNERS, TEMPORAL, TYPED, categories, dates
-from lsqformula.parallel import cached_property
+from lsqformula.formula.terms import TYPED, categories, dates
 
 _DEFAULTS: dict[str, Any] = {"np": np, "numpy": np, "pd": pd, **syntax.CONSTANTS}
 _DEFAULTS |= {
@@ -70,153 +64,8 @@ _INSTEAD = {
 ABSENT = object()
 _MAYBE_DATES = (str, datetime.date, *SEQUENCES)
 _REMEMBERED_FORMULAS = 128
-# What a formula has worked out that holds no call of the caller's code.
-_CODE_FREE = (
-    "used",
-    "columns",
-    "plain_columns",
-    "temporal",
-    "span_is_fixed",
-    "has_learners",
-    "remembered",
-)
 # The same object is sure to bind in the same way next time.
 _STEADY = (int, float, str, ModuleType, FunctionType)
-
-
-@dataclass(frozen=True, eq=False)
-class Formula:
-    """A formula with its names resolved, before anything is learned from the rows."""
-
-    text: str
-    responses: tuple[Named, ...]
-    factors: tuple[Named, ...]  # some may be in no term
-    terms: tuple[Product, ...]
-    offsets: tuple[Named, ...] = ()
-    settings: str = ""  # the values that tuning gave to names in the formula
-    effects: tuple[tuple[Named, ...], ...] = ()  # absorbed: each is the categories that it crosses
-    endogenous: tuple[Product, ...] = ()  # these two are also the last of `terms`
-    instruments: tuple[Product, ...] = ()
-    in_full: bool = False  # whether every level gets a column, as a penalty allows
-
-    @cached_property
-    def used(self) -> list[int]:
-        """The factors that are in some term."""
-        return list(dict.fromkeys(i for term in self.terms for i in term.factors))
-
-    @cached_property
-    def parts(self) -> list[Named]:
-        """The responses, the factors in use and the offsets."""
-        return [*self.responses, *(self.factors[i] for i in self.used), *self.offsets]
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return [node for _, node in chain(self.parts, *self.effects)]
-
-    @cached_property
-    def columns(self) -> list[str]:
-        return column_names(*self.nodes)
-
-    @cached_property
-    def plain_columns(self) -> list[Node]:
-        """The columns that are terms as they stand and, if there are any, such a response."""
-        alone = [self.factors[term.factors[0]] for term in self.terms if len(term.factors) == 1]
-        columns: list[Node] = [node for _, node in alone if isinstance(node, Column)]
-        return columns and columns + [y for _, y in self.responses if isinstance(y, Column)]
-
-    @cached_property
-    def known_inputs(self) -> list[Node]:
-        """The inputs whose absence is known before anything is learned."""
-        return [node for node in inputs(*self.nodes) if not calls(node, LEARNERS)]
-
-    @cached_property
-    def temporal(self) -> bool:
-        return any(calls(node, TEMPORAL) for node in self.nodes)
-
-    @cached_property
-    def stateful(self) -> list[Named]:
-        """The parts whose columns depend on which rows are used, levels aside."""
-        return [part for part in self.parts if learns(part.node)] if self.has_learners else []
-
-    @cached_property
-    def span_is_fixed(self) -> bool:
-        """Whether relearning on other rows would change the columns but not their span.
-
-        A shifted or orthogonalised factor mixes in the rest of its term, which must be a term too.
-        """
-        present = {frozenset(term.factors) for term in self.terms}
-        moving = {i for i in self.used if self.factors[i] in self.stateful}
-        affine = all(_is_affine(self.factors[i].node) for i in moving)
-        if len(moving) < len(self.stateful) or not affine:
-            return False
-        return all(term - {i} in present for term in present for i in term & moving)
-
-    @cached_property
-    def has_learners(self) -> bool:
-        """Whether it calls a function that may learn from the rows."""
-        return any(calls(node, LEARNERS) for node in self.nodes)
-
-    @cached_property
-    def code(self) -> list[Call]:
-        """Every call of the caller's code."""
-        return [found for node in self.nodes for found in code_in(node)]
-
-    @cached_property
-    def _parts_with_code(self) -> list[Named]:
-        parts = chain(self.responses, self.factors, self.offsets, *self.effects)
-        return [part for part in parts if code_in(part.node)]
-
-    @cached_property
-    def remembered(self) -> dict[Any, Any]:
-        """Its last design, under a key of all that the design rests on."""
-        return {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """The remembered design may hold the levels and witnesses of another fit's data."""
-        return {name: value for name, value in vars(self).items() if name != "remembered"}
-
-    def for_new_fit(self) -> "Formula":
-        """The same, for a fit that will keep its own witnesses of the caller's functions."""
-        if not (own := self._parts_with_code):
-            return self
-
-        def anew(parts: tuple[Named, ...]) -> tuple[Named, ...]:
-            return tuple(Named(p.name, unwitnessed(p.node)) if p in own else p for p in parts)
-
-        formula = replace(
-            self,
-            responses=anew(self.responses),
-            factors=anew(self.factors),
-            offsets=anew(self.offsets),
-            effects=tuple(map(anew, self.effects)),
-        )
-        shared = (
-            "used",
-            "columns",
-            "plain_columns",
-            "temporal",
-            "span_is_fixed",
-            "has_learners",
-            "remembered",
-        )
-        vars(formula).update({name: getattr(self, name) for name in shared})
-        return formula
-
-    @property
-    def intercept(self) -> bool:
-        return bool(self.terms) and not self.terms[0].factors
-
-    def name_of(self, term: Product) -> str:
-        """A term as its coefficients and tables name it."""
-        return ":".join([self.factors[i].name for i in term.factors])
-
-    def with_terms(self, terms: Collection[Product], formula: str) -> "Formula":
-        """The same with only some of its terms, under a new text."""
-        return replace(self, text=formula, terms=tuple(t for t in self.terms if t in terms))
-
-
-def _is_affine(node: Node) -> bool:
-    return term_of(node).affine and not any(map(learns, children(node)))
 
 
 class Schema(NamedTuple):

@@ -419,19 +419,25 @@ class Design:
 
     @cached_property
     def centred_powers(self) -> list[tuple[slice, Array]]:
-        """For each raw polynomial fitted in a shifted basis: its block columns, and the matrix
-        whose column k holds the coefficients of 1, x, x², ... in basis function k + 1."""
+        """Each raw polynomial that is fitted in a shifted basis: its columns and `power_change`."""
         found = []
         for piece, start, _ in self.layout.placed:
             node = piece.codings[0].node
             if isinstance(node, Call) and node.function == "powers" and len(piece.codings) == 1:
                 centre, scale = (arg.value for arg in node.args[2:] if isinstance(arg, Const))
                 if (centre, scale) != (0, 1):
-                    j, k = np.arange(piece.width + 1)[:, None], np.arange(1, piece.width + 1)
-                    choices = np.vectorize(math.comb, [float])(k, j)
-                    matrix = choices * (-centre / scale) ** np.maximum(k - j, 0) / scale**j
-                    found.append((slice(start, start + piece.width), matrix))
+                    change = power_change(piece.width, centre, scale)
+                    found.append((slice(start, start + piece.width), change))
         return found
+
+
+def power_change(degree: int, centre: Any, scale: float = 1.0) -> Array:
+    """The matrix whose column k - 1 holds the coefficients of 1, x, x², ... in
+    ((x - centre) / scale)ᵏ. An array of centres gives it a last axis."""
+    j, k = np.arange(degree + 1)[:, None], np.arange(1, degree + 1)
+    choices, ratio = np.vectorize(math.comb, [float])(k, j), -np.divide(centre, scale)
+    change = choices * ratio[..., None, None] ** np.maximum(k - j, 0) / scale**j
+    return np.moveaxis(change, (-2, -1), (0, 1))
 
 
 def _is_sparse(piece: Piece) -> bool:

@@ -16,7 +16,6 @@ import numpy as np
 
 from lsqformula.data.dtypes import LABELS, Array
 from lsqformula.errors import OptionError
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Batch, Preview
 from lsqformula.formula.expression import (
     Call,
@@ -33,6 +32,7 @@ from lsqformula.formula.expression import (
     term_of,
     with_children,
 )
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import Product
 from lsqformula.formula.statistics import Scan
 

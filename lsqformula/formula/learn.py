@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
-from itertools import product
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -15,7 +13,6 @@ from lsqformula.data import misread
 from lsqformula.data.dtypes import LABELS, Array, Kind, is_numeric
 from lsqformula.errors import DataError, FormulaError, LsqError, check_limit
 from lsqformula.formula import effects
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Coding, Design, Piece, Placed, Storage
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import (
@@ -37,14 +34,13 @@ from lsqformula.formula.expression import (
     walk,
     with_children,
 )
-from lsqformula.formula.parse import Product
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.sampling import sorted_samples
 from lsqformula.formula.statistics import Moments, Scan, Statistics, moments_of, not_finite
 from lsqformula.formula.terms import LEARNERS, Factor, categories
 from lsqformula.parallel import cached_property
 
 S = TypeVar("S", bound=Scan)
-Scoped = tuple[tuple[int, bool], ...]  # factors, and whether each drops a column
 _REMEMBERED_LEVELS = 200  # comparing more costs as much as making the design again
 # What a design has worked out that holds no expression.
 _CODE_FREE = {"names", "all_names", "terms", "positions", "order", "counted", "penalised", "moved"}
@@ -211,7 +207,7 @@ class Learner(Generic[S]):
                 what = f"The term {name} crosses {{}} categories"
                 check_limit(count, limits.INTERACTION_CATEGORIES, what, "Join them in one column.")
         reducible = frozenset[int]() if formula.in_full else spanning
-        for term, name, scopes in zip(formula.terms, names, _scopes(formula.terms, reducible)):
+        for term, name, scopes in zip(formula.terms, names, formula.scopes(reducible)):
             for scope in filter(None, scopes):
                 codings = [c for i, reduced in scope for c in self._codings(parts[i], reduced)]
                 if (key := (name, tuple(codings), term.scale)) not in self._pieces:
@@ -384,44 +380,3 @@ def _numbers(name: str, node: Node, sample: Batch) -> Factor:
     if term.spans_constant and term.spans_constant(node):
         return Factor(full, lambda: (Coding(node, name, picks[1:], fields[1:]),))
     return Factor(full)
-
-
-@lru_cache(maxsize=256)
-def _scopes(terms: tuple[Product, ...], spanning: frozenset[int]) -> list[list[Scoped]]:
-    """For each term, its products that earlier terms do not span: formulaic's rank reduction.
-
-    A `spanning` factor is the constant plus its reduced columns, so a term is a sum of products
-    of reduced factors.
-    """
-    seen: set[frozenset[int]] = set()
-    scopes = []
-    for term in terms:
-        products = _products(term.factors, spanning)
-        fresh = [part for key, part in products.items() if key not in seen]
-        seen.update(products)
-        scopes.append(_rejoin(fresh) if len(fresh) > 1 else fresh)
-    return scopes
-
-
-@lru_cache(maxsize=1_024)
-def _products(factors: tuple[int, ...], spanning: frozenset[int]) -> dict[frozenset[int], Scoped]:
-    """A term as a sum of products: each spanning factor is the constant, or reduced."""
-    choices = product(*((i, None) if i in spanning else (i,) for i in factors))
-    parts = ([i for i in chosen if i is not None] for chosen in choices)
-    return {frozenset(part): tuple((i, i in spanning) for i in part) for part in parts}
-
-
-def _rejoin(parts: list[Scoped]) -> list[Scoped]:
-    """Where both a product and that product times a reduced factor are kept, code it in full."""
-    kept: list[Scoped] = []
-    for part in sorted(parts, key=len):
-        for other in kept:
-            if len(other) + 1 == len(part) and len(extra := set(part) - set(other)) == 1:
-                factor, reduced = extra.pop()
-                if reduced:
-                    joined = tuple((i, r and i != factor) for i, r in part)
-                    kept = _rejoin([*(k for k in kept if k is not other), joined])
-                    break
-        else:
-            kept.append(part)
-    return kept

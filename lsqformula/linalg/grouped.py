@@ -79,15 +79,15 @@ class Factors:
             total += np.einsum("is,is->s", row[:k].take(keys, axis=1), predictors[:k]) ** 2
         return total
 
-    def sandwich(self, meat: Array, origin: StandIns) -> Array:
+    def sandwich(self, meat: Array, unshift: Callable[[Array], None]) -> Array:
         """The variances of θ, from each key's sum of products of scores: (keys, columns, columns).
 
-        `origin` is how the matrix's columns were shifted from those that θ is wanted for.
+        `unshift` rewrites combinations of the matrix's columns as of those that θ is wanted for.
         """
         root = self.combinations[:-1].transpose(2, 0, 1).copy()
         lifted = self.combinations.copy()
         self.stand_ins.lift(lifted)
-        origin.lift(lifted)
+        unshift(lifted)
         loadings = root.transpose(0, 2, 1) @ lifted[:-1].transpose(2, 0, 1).copy()
         return np.einsum("sji,sji->is", meat @ loadings, loadings)
 

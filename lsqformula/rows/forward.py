@@ -10,9 +10,9 @@ import numpy as np
 
 from lsqformula import limits
 from lsqformula.errors import OptionError, check_limit, whole_number
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Call, calls, column_names, is_text, reach, term_of, walk
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.terms import LOOKBACK
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, Intervals, Scheme, Split, check_enough, check_folds

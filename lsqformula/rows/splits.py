@@ -16,8 +16,8 @@ from lsqformula import limits
 from lsqformula.data.dtypes import Array
 from lsqformula.data.sources import Source
 from lsqformula.errors import OptionError, check_limit
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Table
+from lsqformula.formula.formula import Formula
 from lsqformula.rows.rows import Rows
 
 # Random keys are dealt to this many rows at a time, so a partition can find its own.

@@ -1,6 +1,6 @@
 """A regression read back through its design, as the coefficients that users see."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -82,21 +82,16 @@ class Estimate:
         if not (design.moved or design.centred_powers or design.absorbed_levels):
             return Loadings(matrix.take(positions, axis=0), None)
 
-        def times(rows: Array, columns: Array | slice) -> Array:
+        def combine(columns: Array, weights: Array) -> Array:
             if low is None:
-                return rows @ matrix[columns]
-            head, tail = product(rows, matrix[columns])
-            return head + (tail + rows @ low[columns])
+                return weights @ matrix[columns]
+            head, tail = product(weights[None], matrix[columns])
+            return (head + (tail + weights @ low[columns]))[0]
 
-        listed = matrix[positions] * scale[positions, None]
-        to_constant = -design.shift * scale
-        to_constant[0] = 1.0
-        for columns, change in design.centred_powers:
-            to_constant[columns] += change[0] * scale[columns]
-            at = int(np.argmax(positions == columns.start))
-            listed[at : at + len(change) - 1] = times(change[1:] * scale[columns], columns)
-        involved = np.flatnonzero(to_constant)
-        constant = times(to_constant[None, involved], involved)[0]
+        own = matrix * scale[:, None]
+        for column, values in unshifted(design, design.centred_powers, combine).items():
+            own[column] = values
+        listed, constant = own[positions], own[0]
         levels = None if combination.offsets is None else -combination.offsets
         if levels is not None and self.baseline is not None:
             constant, levels = constant + levels[self.baseline], levels - levels[self.baseline]
@@ -145,6 +140,28 @@ class Estimate:
             return parts.listed
         levels = parts.levels[piece.codings[0].picks]
         return np.concatenate([parts.listed[:at], levels, parts.listed[at:]])
+
+
+def unshifted(
+    design: Design, powers: Sequence[tuple[slice, Array]], combine: Callable[[Array, Array], Array]
+) -> dict[int, Array]:
+    """By block column, the coefficients that change when shifts are undone.
+
+    Those are the constant's, and those of any centred `powers`. `combine(columns, weights)` sums
+    the block's coefficients with weights, which for many fits may have a further axis.
+    """
+    scale, found = design.scale, {}
+    to_constant = list(-design.shift * scale)
+    to_constant[0] = 1.0
+    for part, change in powers:
+        columns = np.arange(part.start, part.stop)
+        constant, *others = ((weights.T * scale[part]).T for weights in change)
+        for k, column in enumerate(columns.tolist()):
+            to_constant[column] = to_constant[column] + constant[k]
+            found[column] = combine(columns[k:], others[k][k:])
+    involved = sorted({0, *design.moved, *found})
+    weights = np.array(np.broadcast_arrays(*(to_constant[column] for column in involved)))
+    return found | {0: combine(np.array(involved), weights)}
 
 
 def misplaces_powers(design: Design, regression: Regression) -> bool:

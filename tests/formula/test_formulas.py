@@ -1,6 +1,7 @@
 import math
 import warnings
 
+import formulaic
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +9,7 @@ from references import CONTEXT, close, matrices, ols, same_fit
 from scipy.interpolate import BSpline, CubicSpline
 
 import lsqformula as lsq
+from lsqformula.formula import design
 
 FACTORS = [
     "x", "z", "g", "h", "C(k)", "C(many)", "log(z)", "I(x**2)", "{x * z}", "poly(x, 2)", "scale(z)",
@@ -364,3 +366,36 @@ def test_new_rows_keep_the_fit_s_order_of_categories_and_time_zone(frame):
     close(fit.predict(new), fit.fittedvalues)
     with pytest.raises(lsq.DataError, match="'d'"):
         fit.predict(new.assign(size="d"))
+
+
+@pytest.mark.parametrize("outside", ["extend", "clip", "zero"])
+@pytest.mark.parametrize(
+    "term",
+    ["cr(x, df=3", "cc(x, df=3", "cr(x, df=30", "cc(x, df=2", "cc(x, df=7, constraints='center'"],
+)
+def test_cubic_splines_predict_as_formulaic_within_and_beyond_their_knots(frame, term, outside):
+    right = f"0 + {term}, extrapolation='{outside}')"
+    matrix, new = (
+        formulaic.model_matrix(right, frame),
+        pd.DataFrame({"x": np.linspace(-15, 15, 99)}),
+    )
+    theta = np.linalg.lstsq(matrix, frame["y"])[0]
+    fit = frame.lsq.fit(f"y ~ {right}")
+    close(fit.theta, theta)
+    close(fit.predict(new), matrix.model_spec.get_model_matrix(new) @ theta)
+
+
+def test_a_cubic_spline_that_is_zero_on_every_row_is_aliased(frame):
+    with pytest.warns(lsq.LsqWarning, match="Aliased"):
+        fit = frame.assign(x=frame["k"] % 3 * 0.7).lsq.fit("y ~ 0 + cr(x, df=5)")
+    assert fit.aliased == ["cr(x, df=5)[2]", "cr(x, df=5)[4]"]
+
+
+@pytest.mark.parametrize("term", ["ns(x, 25)", "0 + ns(x, 25, intercept=True)", "ns(x, 9):g"])
+def test_natural_splines_held_as_entries_equal_their_columns(frame, term, monkeypatch):
+    new = frame.assign(x=2 * frame["x"])
+    fit = frame.lsq.fit(f"y ~ {term}")
+    monkeypatch.setattr(design, "SPARSE_WIDTH", 1_000)
+    dense = frame.lsq.fit(f"y ~ {term}")
+    close(fit.theta, dense.theta)
+    close(fit.predict(new, interval="confidence"), dense.predict(new, interval="confidence"))

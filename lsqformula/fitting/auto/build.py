@@ -22,9 +22,9 @@ from lsqformula.fitting.auto.search import Search
 from lsqformula.fitting.fit import fit, pose
 from lsqformula.fitting.options import Options
 from lsqformula.formula import sampling
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, Node, learns, term_of
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import as_text, parse
 from lsqformula.formula.terms import TYPED, shrink
 from lsqformula.linalg.precise import Array

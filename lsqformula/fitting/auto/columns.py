@@ -7,8 +7,8 @@ from functools import reduce
 import numpy as np
 
 from lsqformula.fitting.auto.inputs import Effect, Input
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.expression import children
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.formula.terms.smooths import Curve
 from lsqformula.linalg import smoothing

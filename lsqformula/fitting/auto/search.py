@@ -17,8 +17,8 @@ from lsqformula.fitting.auto.columns import Columns, products
 from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.fitting.fit import pose
 from lsqformula.fitting.options import Options
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import ABSORBED_LEVELS
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg import reml
 from lsqformula.linalg.forward import Forward, Trial
 from lsqformula.linalg.precise import Array

@@ -12,7 +12,7 @@ import numpy as np
 from lsqformula.fitting.auto.inputs import Input
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.scoring import Candidate, Scorer
-from lsqformula.formula.bind import Formula
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.rows.forward import Forward
 from lsqformula.rows.rows import Rows

@@ -12,8 +12,8 @@ import pandas as pd
 from lsqformula.data.sources import Source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.errors import DataError, LsqError, OptionError, UnavailableError, listing
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.expression import Column
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.model import Model

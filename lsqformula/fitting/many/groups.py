@@ -27,10 +27,10 @@ from lsqformula.fitting.many.collection import (
 from lsqformula.fitting.many.members import Members
 from lsqformula.fitting.many.together import Together
 from lsqformula.fitting.options import Options
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Column, column_names
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction

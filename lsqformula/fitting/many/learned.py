@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import (
@@ -29,6 +28,7 @@ from lsqformula.formula.expression import (
     walk,
     with_children,
 )
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.terms import LEARNERS, TERMS, Term, register
 from lsqformula.linalg import spline_tables
 from lsqformula.linalg.precise import Array

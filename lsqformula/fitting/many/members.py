@@ -21,7 +21,7 @@ from lsqformula.errors import DataError, OptionError
 from lsqformula.fitting.fit import fit_rows
 from lsqformula.fitting.many.collection import rows_by_key
 from lsqformula.fitting.options import Options
-from lsqformula.formula.bind import Formula
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.model import Model

@@ -11,8 +11,8 @@ from lsqformula.errors import OptionError, UnavailableError
 from lsqformula.fitting.fit import fit_rows, pose
 from lsqformula.fitting.many.collection import Collection, FitTable
 from lsqformula.fitting.options import Options
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.expression import column_names
+from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction
 from lsqformula.results.cautions import aliasing

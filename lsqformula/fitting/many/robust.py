@@ -41,7 +41,7 @@ def robust_errors(fits: Together, factors: Factors, asked: StandardErrors, group
     else:
         meat = accumulate(Rewritten(matrix, Shape(width, width, keys=len(rows)), scores)).cross
         meat = meat * (rows / df)[:, None, None] if asked.kind == "HC1" else meat
-    errors = np.sqrt(factors.sandwich(meat, fits.origin(slice(None))))
+    errors = np.sqrt(factors.sandwich(meat, partial(fits.unshift, slice(None))))
     errors *= fits.problem.design.scale[fits.predictors, None]
     # An exact fit's residuals are rounding, which no robust variance should be made from.
     gram, y = fits.problem.keyed, fits.columns[-1]

@@ -17,9 +17,9 @@ from lsqformula.estimators.smoothness import penalised_term
 from lsqformula.fitting.many.collection import Collection, FitTable, one_response
 from lsqformula.fitting.many.together import Together, pooled_fit
 from lsqformula.fitting.options import Options
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.expression import reach
 from lsqformula.formula.fill import Filler
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.formula.terms.lags import in_steps
 from lsqformula.linalg.batched import Receiver, Systems

@@ -1,6 +1,5 @@
 """Groups that share one design, solved together: one pass gives all their Grams."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +10,12 @@ from lsqformula.fitting.many import learned, robust
 from lsqformula.fitting.many.collection import FitTable
 from lsqformula.fitting.many.together import CANCELLATION, Together
 from lsqformula.fitting.options import Options
-from lsqformula.formula.bind import Formula
-from lsqformula.formula.design import Design, Piece
+from lsqformula.formula.design import Design, Piece, power_change
 from lsqformula.formula.expression import call, calls, children, term_of
-from lsqformula.linalg.batched import Receiver, Solved, StandIns, Systems
+from lsqformula.formula.formula import Formula
+from lsqformula.linalg.batched import Receiver, Solved, Systems
 from lsqformula.linalg.grouped import Factors, solve_groups
 from lsqformula.linalg.precise import Array
-from lsqformula.parallel import cached_property
 from lsqformula.rows.labels import Labels
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.problem import Problem, centred
@@ -66,19 +64,11 @@ class _Recentred(_ByGroup):
 
     means: dict[range, Array]  # for the block columns of each polynomial
 
-    @cached_property
-    def _origins(self) -> StandIns:
-        count, place = len(self.table.rms), self.predictors.tolist().index
-        found = StandIns({j: shift.repeat(count, 1) for j, shift in self.shifts.items()})
-        for columns, mean in self.means.items():
-            places = [0, *map(place, columns)]
-            for k, j in enumerate(places[1:], 1):  # (x - mean)ᵏ, by the binomial theorem
-                found[j] = np.zeros((j, count))
-                found[j][places[:k]] = [math.comb(k, i) * (-mean) ** (k - i) for i in range(k)]
-        return found
-
-    def origin(self, at: Array | slice) -> StandIns:
-        return self._origins.take(at)
+    def centred_powers(self, at: Array | slice) -> list[tuple[slice, Array]]:
+        return [
+            (slice(columns.start, columns.stop), power_change(len(columns), mean[at]))
+            for columns, mean in self.means.items()
+        ]
 
 
 def solve(

@@ -9,7 +9,7 @@ from lsqformula.estimators.least_squares import estimate_of
 from lsqformula.fitting.many.collection import FitTable
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.fill import Filler
-from lsqformula.linalg.batched import Receiver, Solved, StandIns, Systems, variances
+from lsqformula.linalg.batched import Receiver, Solved, Systems, variances
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.grouped import written_out
 from lsqformula.linalg.precise import Array
@@ -17,7 +17,7 @@ from lsqformula.linalg.solve import SLACK_OF_ROW, Rounding
 from lsqformula.parallel import cached_property
 from lsqformula.results.model import CONSTANT, SPANNED
 from lsqformula.solving import rowwise
-from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.estimate import Estimate, unshifted
 from lsqformula.solving.problem import SAMPLE_ROWS, Problem
 
 # A row may miss a relation by this share of its terms, which is the relation's own error.
@@ -71,16 +71,27 @@ class Together(ABC):
             design.intercept, self.rounding(columns), counted + 1 - design.intercept, penalty
         )
 
-    @cached_property
-    def shifts(self) -> StandIns:
-        """The shifts that the design gave its columns."""
-        design = self.problem.design
-        shifts = (design.shift * design.scale)[self.columns]
-        return StandIns({int(j): np.full((1, 1), -shifts[j]) for j in np.flatnonzero(shifts)})
+    def centred_powers(self, at: Array | slice) -> list[tuple[slice, Array]]:
+        """As a design's, for some fits that each centre their own."""
+        return []
 
-    def origin(self, at: Array | slice) -> StandIns:
-        """How the block's columns come from those that some fits' θ is wanted for."""
-        return self.shifts
+    def unshift(self, at: Array | slice, combinations: Array) -> None:
+        """Rewrite some fits' combinations of the block's columns, in place, as of their own."""
+        design, powers = self.problem.design, self.centred_powers(at)
+        places = {column: j for j, column in enumerate(self.predictors.tolist())}
+
+        def combine(columns: Array, weights: Array) -> Array:
+            total = np.zeros(combinations[:, 0].shape)
+            for column, weight in zip(columns.tolist(), weights):
+                if column in places:
+                    total += weight * combinations[:, places[column]]
+                elif column == design.layout.targets[0]:  # whose weight of one is not stored
+                    total[-1] += weight
+            return total
+
+        if powers or design.shift.any():
+            for column, values in unshifted(design, powers, combine).items():
+                combinations[:, places[column]] = values
 
     @cached_property
     def listed(self) -> list[tuple[int, int]]:
@@ -111,7 +122,7 @@ class Together(ABC):
             fits = systems + at.start if isinstance(at, slice) else at[systems]
             self.null[: column + 1, fits] += self.mixture[column] * weights
             self.has_relations = True
-        self.origin(at).lift(solved.combinations)
+        self.unshift(at, solved.combinations)
         theta = np.negative(solved.combinations[-1], out=solved.combinations[-1])
         if self.ridge:
             ssr = np.maximum(ssr - self.problem.ridge(self.ridge)[self.predictors] @ theta**2, 0)

@@ -22,12 +22,12 @@ from lsqformula.errors import (
     warn,
 )
 from lsqformula.fitting import validate
-from lsqformula.fitting.fit import fit_rows, pose
+from lsqformula.fitting.fit import fit_rows, pose, warned
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores, first_least
 from lsqformula.fitting.validate import Outcome
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner, known_inputs
 from lsqformula.linalg.precise import Array
 from lsqformula.results.forecast.original import Original
@@ -128,7 +128,7 @@ class Search:
         rows = options.rows(self.scorer.rows.source, formula)
         if not (validated or estimator.chooses):
             options = replace(options, cv=None)
-        return fit_rows(formula, rows, options)
+        return warned(fit_rows(formula, rows, options))
 
     def chosen(self, winner: int) -> Model:
         model = self.fit(winner, validated=False)

@@ -19,7 +19,7 @@ from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, Tried, choose, related
 from lsqformula.fitting.search.scoring import Candidate
 from lsqformula.formula import parse
-from lsqformula.formula.bind import Formula
+from lsqformula.formula.formula import Formula
 from lsqformula.rows.splits import LeaveOneOut
 
 

@@ -17,8 +17,8 @@ from lsqformula.fitting.options import Options, refuse_bars
 from lsqformula.fitting.search.batch import solve_together
 from lsqformula.fitting.search.union import Union
 from lsqformula.fitting.validate import Folds, Outcome, score_on_fold
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design, Storage
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property

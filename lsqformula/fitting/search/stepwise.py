@@ -17,8 +17,8 @@ from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, OneOut, Tried, choose, related
 from lsqformula.fitting.search.scoring import TIE, Candidate, Scorer, Scores, first_least
 from lsqformula.fitting.search.sweeps import TRUSTED, Move, Sweeps, can_sweep
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.expression import Node, column_names
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.impute import indicated
 from lsqformula.formula.parse import Product
 from lsqformula.formula.syntax import tokenize

@@ -6,8 +6,8 @@ import numpy as np
 
 from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores
 from lsqformula.fitting.search.union import Union
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import Design
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import Product
 from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Combination

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.formula.bind import Formula
 from lsqformula.formula.design import ABSORBED_LEVELS, Design, Piece, Storage
+from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array

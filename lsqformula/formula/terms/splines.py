@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from formulaic.transforms import natural_cubic_spline
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lsqformula import limits
 from lsqformula.data.dtypes import Array
@@ -29,6 +30,9 @@ from lsqformula.formula.terms.polynomials import checked_degree
 from lsqformula.formula.terms.smooths import b_splines, written_out
 
 _OUTSIDE = ("extend", "raise", "clip", "na", "zero")
+# A basis function is at most about 1. Below this it is the rounding of an exact zero, which would
+# otherwise pass for a column of its own.
+_ZERO = 1e-13
 
 
 def _knots(
@@ -138,6 +142,8 @@ def _cubic(cyclic: bool) -> Callable[..., Node]:
         found = _knots(x, df, 2 - rows - cyclic, knots, (lower_bound, upper_bound), distinct=True)
         if len(set(found)) < len(found):
             raise DataError("Its knots must differ from each other and from the bounds.")
+        if len(found) == 2 and not cyclic:
+            raise FormulaError("With no knot between its bounds it is a line. Raise df.")
         outside = _outside(extrapolation)
         if centred:
             inside = "clip" if outside == "clip" else "extend"
@@ -169,6 +175,11 @@ def _b_entries(
         )
     inside = x if outside == "extend" else x.clip(knots[0], knots[-1])
     columns, values = b_splines(inside, np.array(knots, float), degree)
+    if outside == "straight":  # along the tangent, where only the outermost two have a slope
+        for rows, end, near in (x < knots[0], 0, degree + 1), (x > knots[-1], -1, -degree - 2):
+            moved = degree * (x[rows] - knots[end]) / (knots[near] - knots[end])
+            values[end, rows] -= moved
+            values[-2 if end else 1, rows] += moved
     if outside in ("na", "zero"):
         values[:, beyond] = np.nan if outside == "na" else 0.0
     if not first:
@@ -182,9 +193,35 @@ def _b_spline(x: Array, knots: tuple[float, ...], degree: int, first: bool, outs
     return written_out(*_b_entries(x, knots, degree, first, outside), count)[: count - (not first)]
 
 
+def _mixed(x: Array, knots: tuple[float, ...], weights: Array, outside: str) -> Array:
+    """Combinations of the cubic B-splines on some knots: `weights` has a column for each."""
+    return weights.T @ _b_spline(x, _padded(knots), 3, True, outside)
+
+
+def _padded(knots: tuple[float, ...]) -> tuple[float, ...]:
+    return knots[:1] * 3 + knots + knots[-1:] * 3
+
+
 def _cubic_spline(
     x: Array, knots: tuple[float, ...], cyclic: bool, constraints: Any, outside: str
 ) -> Array:
+    """formulaic's cr() and cc(). They have no zeros, but come from each row's four B-splines."""
+    if cyclic and outside == "extend":
+        beyond = (x < knots[0]) | (x > knots[-1])
+        x = np.where(beyond, knots[0] + (x - knots[0]) % (knots[-1] - knots[0]), x)
+    weights = _cardinal_weights(knots, cyclic, constraints)
+    values = _mixed(x, _joints(knots), weights, "straight" if outside == "extend" else outside)
+    return np.multiply(values, np.abs(values) > _ZERO, out=values)
+
+
+def _joints(knots: tuple[float, ...]) -> tuple[float, ...]:
+    """formulaic's cycle of two pieces has a kink, which takes a triple knot."""
+    return (knots[0], *knots[1:2] * 3, knots[2]) if len(knots) == 3 else knots
+
+
+@lru_cache(maxsize=64)
+def _cardinal_weights(knots: tuple[float, ...], cyclic: bool, constraints: Any) -> Array:
+    """The combinations that meet formulaic's basis at the B-splines' centres, and so everywhere."""
     state = {
         "lower_bound": knots[0],
         "upper_bound": knots[-1],
@@ -192,31 +229,44 @@ def _cubic_spline(
         "cyclic": cyclic,
         "constraints": None if constraints is None else np.array(constraints),
     }
-    # NaN would index past the last knot.
-    columns = natural_cubic_spline(
-        np.nan_to_num(x, nan=knots[0]), extrapolation=outside, _state=state
-    )
-    return np.where(np.isfinite(x), list(columns.values()), np.nan)
+    padded = _padded(_joints(knots))
+    centres = np.convolve(padded[1:-1], np.ones(3) / 3, "valid").clip(knots[0], knots[-1])
+    wanted = np.array(list(natural_cubic_spline(centres, _state=state).values()))
+    return np.linalg.solve(_b_spline(centres, padded, 3, True, "extend").T, wanted.T)
 
 
 def _natural_spline(x: Array, knots: tuple[float, ...], first: bool) -> Array:
     """R's ns(): cubic B-splines with no curvature at the ends, and straight beyond them."""
-    spline = _natural(knots, first)
-    inside = np.clip(x, knots[0], knots[-1])
-    values = spline.c.T @ _b_spline(inside, tuple(spline.t), 3, True, "extend")
-    beyond = np.flatnonzero(x != inside)
-    values[:, beyond] += spline(inside[beyond], 1).T * (x - inside)[beyond]
-    return values
+    return _mixed(x, knots, _natural_weights(knots, first), "straight")
 
 
 @lru_cache(maxsize=64)
-def _natural(knots: tuple[float, ...], first: bool) -> Any:
-    from scipy.interpolate import BSpline  # slow to import, and only ns() needs it
+def _natural_weights(knots: tuple[float, ...], first: bool) -> Array:
+    padded, count = np.array(_padded(knots)), len(knots) + 2
+    splines, curvature = np.eye(count)[:, 0 if first else 1 :], np.zeros((2, count))
+    # At each end, up to a positive factor, the second derivatives of the outermost three.
+    for row, gaps in zip((curvature[0], curvature[1, ::-1]), (padded, -padded[::-1])):
+        near, far = 1 / (gaps[4:6] - gaps[0])
+        row[:3] = near, -near - far, far
+    return splines @ np.linalg.qr((curvature @ splines).T, mode="complete")[0][:, 2:]
 
-    padded = np.pad(knots, 3, mode="edge")
-    splines = np.eye(len(knots) + 2)[:, 0 if first else 1 :]
-    curvature = BSpline(padded, splines, 3)([knots[0], knots[-1]], 2)
-    return BSpline(padded, splines @ np.linalg.qr(curvature.T, mode="complete")[0][:, 2:], 3)
+
+def _natural_entries(x: Array, knots: tuple[float, ...], first: bool) -> tuple[Array, Array]:
+    """The natural splines that are not zero in each row: four, and near the ends up to six."""
+    columns, weights = _natural_by_interval(knots, first)
+    at, values = _b_entries(x, _padded(knots), 3, True, "straight")
+    mixed = np.einsum("ekn,kn->en", weights.take(at[0], axis=2), values)
+    return columns.take(at[0], axis=1), mixed
+
+
+@lru_cache(maxsize=64)
+def _natural_by_interval(knots: tuple[float, ...], first: bool) -> tuple[Array, Array]:
+    """Those splines' numbers between each two knots, and their weights on the B-splines there."""
+    weights = sliding_window_view(_natural_weights(knots, first), 4, axis=0)
+    used = weights.any(axis=2)
+    columns = np.argsort(~used, axis=1, kind="stable")[:, : used.sum(axis=1).max()]
+    weights = np.take_along_axis(weights, columns[:, :, None], axis=1)
+    return columns.T.copy(), weights.transpose(1, 2, 0).copy()
 
 
 def _has_first(node: Call) -> bool:
@@ -242,6 +292,7 @@ register(
         learned="natural_spline",
         is_fixed=_is_fixed,
         compute=_natural_spline,
+        sparse=_natural_entries,
         spans_constant=lambda node: bool(plain(node.args[2])),
     ),
     Term(
