@@ -11,7 +11,7 @@ from lsqformula.api.accessor import Accessor
 from lsqformula.errors import DataError, FormulaError, require
 from lsqformula.formula import parse as parser
 from lsqformula.formula import syntax
-from lsqformula.formula.expression import Column
+from lsqformula.formula.expression import Column, children, term_of
 
 _base = require("sklearn.base", "sklearn")
 _metrics = require("sklearn.metrics", "sklearn")
@@ -109,7 +109,9 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         others += [f"| {effect.name}" for effect in design.effects]
         for piece in design.pieces:
             coding, *further = piece.codings
-            column = coding.node.name if isinstance(coding.node, Column) else ""
+            filled = self.missing == "impute" and term_of(coding.node).name == "fillna"
+            node = children(coding.node)[0] if filled else coding.node
+            column = node.name if isinstance(node, Column) else ""
             if not further and coding.levels is None and design.kinds.get(column) == "number":
                 slopes[column] = np.nan_to_num(theta[coding.name]) * piece.scale
             else:

@@ -8,7 +8,7 @@ import pandas as pd
 from lsqformula.errors import UnavailableError
 from lsqformula.formula.design import Design
 from lsqformula.report import summaries
-from lsqformula.report.document import Summary, number
+from lsqformula.report.document import Summary
 from lsqformula.results.validation import Validation
 
 
@@ -65,10 +65,7 @@ class CrossValidation:
         return summaries.of_validation(self._validation, self._design)
 
     def _brief(self) -> str:
-        scored, unseen, unscored = self._validation.counts
-        counts = (f"{unseen:,} unseen", f"{unscored:,} unscored")
-        odd = ", ".join(text for text in counts if text[0] != "0")
-        return f"test RMS {number(self.rms, 4)} on {scored:,}" + (f" ({odd})" if odd else "")
+        return summaries.brief(self._validation)
 
     def __repr__(self) -> str:
         return f"<CrossValidation by {self._validation.scheme}: {self._brief()}>"

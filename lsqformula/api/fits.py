@@ -389,5 +389,5 @@ class PooledValidation:
         )
 
     def __repr__(self) -> str:
-        scored = f"on {self._totals.counts[0]:,} rows of {len(self._fits.index):,} groups"
-        return f"<PooledValidation: test RMS {number(self.rms)} {scored}>"
+        groups = f"{len(self._fits.index):,} groups"
+        return f"<PooledValidation of {groups}: {summaries.brief(self._totals)}>"

@@ -84,6 +84,11 @@ def _is_dictionary(dtype: Any) -> bool:
     return hasattr(getattr(dtype, "pyarrow_dtype", None), "index_type")
 
 
+def without_dictionary(series: pd.Series) -> pd.Series:
+    """The column, with pandas' `category` dtype in place of an Arrow dictionary."""
+    return series.array.__arrow_array__().to_pandas() if _is_dictionary(series.dtype) else series
+
+
 def stored_numbers(series: pd.Series) -> Array | None:
     """The column's own memory, if NumPy holds it as numbers."""
     dtype = series.dtype
@@ -159,7 +164,7 @@ def factorize(series: pd.Series, name: str) -> Coded:
     if isinstance(dtype, pd.CategoricalDtype):
         return Coded(series.array.codes, _as_printed(dtype.categories), True)
     if _is_dictionary(dtype):
-        return factorize(series.array.__arrow_array__().to_pandas(), name)
+        return factorize(without_dictionary(series), name)
     try:
         codes, values = series.array.factorize()
     except (TypeError, NotImplementedError) as error:

@@ -20,6 +20,9 @@ from lsqformula.solving.rowwise import Loss
 
 # A column counts in an aliased one's relation if it gives this share of the largest part.
 _INVOLVED = 1e-10
+# Where its parts are this many times its own spread, their rounding can hide a curve, as it does
+# for powers of a year.
+_CANCELLING = 500
 
 
 class Estimator(ABC):
@@ -146,10 +149,20 @@ def estimate_of(problem: Problem, regression: Regression, ssr: float | None = No
         regression = regression.with_residual(regression.absorber.normalised(regression.residual))
     ssr = problem.squares(regression.residual) if ssr is None else ssr
     estimate = Estimate(problem.design, regression, Sums.of(problem.design, problem.gram, ssr))
-    if len(regression.aliased):
-        norms = np.sqrt(problem.gram.cross[0].diagonal()[: problem.shape.columns])
-        parts = np.abs(regression.null.matrix) * norms[:, None]
-        involved = (parts > _INVOLVED * parts.max(axis=0)).any(axis=1)
-        if (problem.rounding.relative[involved] > EPS).any():  # stored in less than float64
-            return replace(estimate, details={"aliased by rounding": True})
+    if len(regression.aliased) and (cause := _inexact_aliasing(problem, regression)):
+        return replace(estimate, details={"aliased by rounding": cause})
     return estimate
+
+
+def _inexact_aliasing(problem: Problem, regression: Regression) -> str | None:
+    """Why an aliased column may have lost something real to rounding: "float32" or "size"."""
+    design, cross, aliased = problem.design, problem.gram.cross[0], regression.aliased
+    squares, relations = cross.diagonal()[: problem.shape.columns], np.abs(regression.null.matrix)
+    parts = relations * np.sqrt(squares)[:, None]
+    involved = (parts > _INVOLVED * parts.max(axis=0)).any(axis=1)
+    if (problem.rounding.relative[involved] > EPS).any():
+        return "float32"
+    varying = squares[aliased] - cross[0, aliased] ** 2 / cross[0, 0]
+    sizes = np.sqrt(squares) + np.abs(design.shift * design.scale) * np.sqrt(cross[0, 0])
+    cancels = (sizes @ relations) ** 2 > _CANCELLING**2 * varying
+    return "size" if (cancels & (varying > _INVOLVED * squares[aliased])).any() else None

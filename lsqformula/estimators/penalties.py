@@ -196,7 +196,7 @@ class Penalised(Estimator):
 
 def penalty_of(estimate: Estimate) -> dict[str, Any]:
     """The options that give a penalised estimate again, with no choice left to make."""
-    if "lasso" not in estimate.details:
+    if not estimate.details.keys() >= set(_SETTINGS):
         raise UnavailableError("This fit records no penalty. Fit with lasso= or ridge=.")
     return {name: estimate.details[name] for name in _SETTINGS}
 

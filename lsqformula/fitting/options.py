@@ -16,7 +16,7 @@ from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS, for_formula, for_keywords
 from lsqformula.formula import learn
 from lsqformula.formula.evaluate import Preview
-from lsqformula.formula.expression import Column, calls, reach, term_of
+from lsqformula.formula.expression import Column, Node, calls, column_names, reach, term_of
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.impute import impute
 from lsqformula.formula.terms import LOOKBACK
@@ -149,10 +149,11 @@ class Options:
     @property
     def columns(self) -> list[str]:
         """The columns that options name, which `.` leaves out."""
-        return [*self._row_inputs, *filter(None, [self.time]), *self.panel]
+        return [*column_names(*self.row_inputs), *filter(None, [self.time]), *self.panel]
 
     @property
-    def _row_inputs(self) -> list[str]:
+    def row_inputs(self) -> list[Node]:
+        """Those of them that a row must have."""
         names = (
             self.weights,
             self.freq_weights,
@@ -160,7 +161,7 @@ class Options:
             *self.groups,
             *self.cv_columns,
         )
-        return [name for name in names if name is not None]
+        return [Column(name) for name in names if name is not None]
 
     def bind(self, text: str, source: Source, scope: Mapping[str, Any]) -> Formula:
         """A formula's text, with its names resolved against the source and the caller's scope."""
@@ -195,7 +196,7 @@ class Options:
         self, source: Source, *formulas: Formula, windows: bool = False, vetted: bool = False
     ) -> Rows:
         """The rows that all the formulas can use. `vetted` ones are part of some that passed."""
-        inputs = *learn.known_inputs(formulas), *map(Column, self._row_inputs)
+        inputs = *learn.known_inputs(formulas), *self.row_inputs
         selection = Selection(
             inputs=tuple(dict.fromkeys(inputs)),
             weights=None if self.weights is None else Column(self.weights),

@@ -236,7 +236,7 @@ class _Plan(NamedTuple):
 
     formula: Formula
     names: dict[str, Any]
-    numeric: tuple[str, ...]
+    dtypes: dict[str, Any]  # of the columns that binding looked at, which all hold numbers
 
 
 _plans: dict[Any, _Plan] = {}
@@ -253,7 +253,7 @@ def plan(
     key = (text := parser.as_text(text)), tuple(schema.columns), frozenset(reserved)
     if known := _plans.get(key):
         same = all(scope.get(name, ABSENT) is value for name, value in known.names.items())
-        if same and all(is_numeric(schema.sample(name)) for name in known.numeric):
+        if same and all(schema.sample(name).dtype == own for name, own in known.dtypes.items()):
             return known.formula.for_new_fit()
     binder = Binder(schema, scope)
     try:
@@ -269,7 +269,7 @@ def plan(
         return formula
     if len(_plans) >= _REMEMBERED_FORMULAS:
         _plans.clear()
-    _plans[key] = _Plan(formula, binder.asked, tuple(seen))
+    _plans[key] = _Plan(formula, binder.asked, {name: s.dtype for name, s in seen.items()})
     return formula.for_new_fit()
 
 
@@ -307,7 +307,10 @@ def _bind_formula(text: str, binder: Binder, reserved: Collection[str]) -> Formu
         dot = [name for name in binder.schema.columns if name not in taken]
     expansion = parser.expand(text, tuple(dot))
     factors, beyond = tuple(map(binder.factor, expansion.factors)), expansion[3:]
-    terms, offsets = [], []
+    terms, offsets, used = [], [], {i for term in expansion.terms for i in term.factors}
+    for name, node in (part for i, part in enumerate(factors) if i not in used):
+        if calls(node, ("offset",)):
+            raise FormulaError(f"R keeps {name} after a '-'. Delete it, or write + offset(-x).")
     for term in expansion.terms:
         name, node = factors[term.factors[0]] if term.factors else ("", Const(1))
         if len(term.factors) == 1 and any(node == response for _, response in responses):

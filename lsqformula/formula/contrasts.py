@@ -1,5 +1,6 @@
 """Contrasts other than the default: how the levels of a category become one column fewer."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from lsqformula import limits
 from lsqformula.data import dtypes
 from lsqformula.errors import DataError, FormulaError, check_limit, listing
 from lsqformula.formula.design import Coding
-from lsqformula.formula.expression import Node
+from lsqformula.formula.expression import Node, is_number
 
 
 def as_contrast(contrast: Any) -> Any:
@@ -30,6 +31,16 @@ def as_contrast(contrast: Any) -> Any:
         "contrasts are contr.treatment, contr.sum, contr.helmert, contr.poly, contr.diff, "
         "contr.SAS or a matrix. For two columns, write C(a):C(b)."
     )
+
+
+def without_count(function: Any, args: Sequence[Node], options: Collection[str]) -> Sequence[Node]:
+    """A call's arguments, less the number of levels that R's contrasts take first."""
+    kinds = contr.SumContrasts, contr.PolyContrasts, contr.HelmertContrasts
+    if not (args and is_number(args[0])):
+        return args
+    if function is contr.TreatmentContrasts and "base" in options:
+        raise FormulaError("Give the baseline alone, as in C(g, base=2).")
+    return args[1:] if any(function is kind for kind in kinds) else args
 
 
 def is_matrix(contrast: Any) -> bool:

@@ -101,23 +101,31 @@ class Table:
             return self.series(node).dtype.kind in "iub"
         return term.test or (term.whole(self, node) if callable(term.whole) else term.whole)
 
-    def _dtypes(self, node: Node) -> set[np.dtype[Any]]:
-        """How the columns that an expression reads are stored."""
+    def _reads_integers(self, node: Node) -> bool:
+        def find() -> bool:
+            names = (name for name in column_names(node) if name in self.columns)
+            return any(self.columns[name].dtype.kind in "iu" for name in names)
 
-        def find() -> set[np.dtype[Any]]:
-            stored = (self.columns[n].dtype for n in column_names(node) if n in self.columns)
-            return {getattr(dtype, "numpy_dtype", dtype) for dtype in stored}
+        return self.cached(("integers", node), find)
 
-        return self.cached(("dtypes", node), find)
-
-    def precision(self, node: Node) -> Any:
-        """The type of float in which pandas would compute an expression."""
-        stored = self._dtypes(node)
+    def precision(self, *nodes: Node) -> Any:
+        """The type of float in which pandas would compute with these expressions."""
+        stored = {dtype for node in nodes for dtype in self._value_dtypes(node)}
         return np.result_type(*stored) if stored and stored <= _SHORT_FLOATS else float
+
+    def _value_dtypes(self, node: Node) -> list[Any]:
+        """Those of the columns whose values reach the result. A test only chooses among them."""
+        if isinstance(node, Column):
+            dtype = getattr(self.example(node), "dtype", None)
+            return [] if dtype == np.bool_ else [getattr(dtype, "numpy_dtype", dtype)]
+        if isinstance(node, Call) and node.function == "as_float":
+            return [np.dtype(plain(node.args[1]))]
+        parts = () if term_of(node).test else children(node)
+        return [dtype for part in parts for dtype in self._value_dtypes(part)]
 
     def is_large(self, node: Node, values: Any) -> bool:
         """Whether these values of an expression are integers that a float may have rounded."""
-        if not any(dtype.kind in "iu" for dtype in self._dtypes(node)) or not np.size(values):
+        if not self._reads_integers(node) or not np.size(values):
             return False
         low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
         return max(-float(low), float(high)) >= EXACT_INTEGERS and self.is_whole(node)
@@ -188,16 +196,20 @@ class Table:
                 for i, child in enumerate(children(node))
                 if not isinstance(child, Const) and isinstance(values[i], pd.Series | pd.DataFrame)
             ]
-            return user_code.evaluate(node, values, columns, self.size, self.clock)
+            own = [i for i, arg in enumerate(children(node)) if self._has_own_categories(arg)]
+            return user_code.evaluate(node, values, columns, self.size, self.clock, own)
 
         return self.cached(("foreign", node), run)
+
+    def _has_own_categories(self, node: Node) -> bool:
+        return is_foreign(node) and self._foreign(node).own_categories
 
     def entangled(self, node: Node) -> bool:
         """Whether a row's value depends on other rows in a way that cannot be learned."""
         if not isinstance(node, Call):
             return False
         if isinstance(function := node.function, Foreign):
-            _, rowwise, witness = self._foreign(node)
+            _, rowwise, witness, _ = self._foreign(node)
             function.witness = function.witness or witness  # every fit asks this of its first rows
             if not rowwise:
                 return True
@@ -373,7 +385,7 @@ class Batch(NamedTuple):
         if isinstance(node, Column) or not term.compute:
             return self.of(table.numbers(node))
         if term.compares:  # float32's 0.2 is not float64's, so a constant is rounded as the data is
-            dtype = table.precision(node)
+            dtype = table.cached(("precision", node), lambda: table.precision(*node.args))
         args = [self.evaluate(arg, dtype) for arg in node.args]
         if dtype is not float:
             args = [dtype.type(a) if isinstance(a, float) else a for a in args]
@@ -396,6 +408,8 @@ class Batch(NamedTuple):
         """The values as Python's numbers, in which integers neither round nor overflow."""
         term = term_of(node)
         if isinstance(node, Const):
+            if node.value is None or isinstance(node.value, tuple):
+                return node.value
             large = isinstance(node.value, float) and EXACT_INTEGERS <= abs(node.value) < np.inf
             return np.array(int(node.value) if large else node.value, object)
         if isinstance(node, Call) and term.exact and not term.test:

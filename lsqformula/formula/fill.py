@@ -234,6 +234,9 @@ class _Jittered(Table):
         eps = self._coarse.get(node.name, _EPS) if isinstance(node, Column) else _EPS
         return values * (1 + eps * self._random.choice([-1, 1], values.shape) * (values % 1 != 0))
 
+    def example(self, node: Node) -> pd.Series | None:
+        return self._batch.table.example(node)
+
     def codes(self, node: Node, levels: pd.Index) -> Array:
         return self._batch.codes(node, levels)
 

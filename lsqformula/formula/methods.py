@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data.dtypes import LABELS
-from lsqformula.formula import syntax
+from lsqformula.formula import contrasts, syntax
 from lsqformula.formula.expression import (
     Call,
     Const,
@@ -74,6 +74,7 @@ def foreign(
     """The node for a call of code that the package does not interpret."""
     data = binder.data
     check_inner([*args, *options.values()])
+    args = contrasts.without_count(function.value, args, options)
     if str(getattr(function.value, "__module__", "")).startswith("numpy"):
         # NumPy would read a span as a count of whatever unit pandas stored it in.
         spans = [not isinstance(arg, Const) and data.kind(arg) == "span" for arg in args]

@@ -27,7 +27,9 @@ _PROBE_ROWS = 300
 _PROBED_COLUMNS = 4
 _WITNESS_VALUES = 32  # of a column with many
 _WITNESS_LEVELS = 256  # a column with no more than these gives them all, as look-ups need
+_WITNESS_STEPS = 8  # the steepest steps of a function of one number, where a threshold would lie
 _SEARCHED_ROWS = 20_000  # for those values
+_WITNESS_ROWS = 2_000  # real rows, which only a fit in memory keeps
 # Results agree within so many roundings, since a vector unit may treat a row by its position.
 _ROUNDINGS = 4_096
 _ROUNDINGS_OF_LARGEST = 64
@@ -44,24 +46,32 @@ class Witness(NamedTuple):
 
     args: dict[int, Any]  # by position: columns and numbers. Other constants are used as they are.
     result: Any
+    rows: "Witness | None" = None  # the same for many real rows; it is never saved
 
 
 class Result(NamedTuple):
     values: Any  # a Series, or a frame for several columns
     rowwise: bool
     witness: Witness | None
+    own_categories: bool = False  # whether it gives a category whose levels depend on the rows
 
 
 @np.errstate(all="ignore")
 def evaluate(
-    node: Call, args: Sequence[Any], columns: Sequence[int], size: int, clock: Clock | None = None
+    node: Call,
+    args: Sequence[Any],
+    columns: Sequence[int],
+    size: int,
+    clock: Clock | None = None,
+    own_categories: Sequence[int] = (),
 ) -> Result:
     """Call the function. `columns` are the positions of the arguments that differ by row.
 
-    Code that depends on the order of the rows, such as `x.shift()`, reads the `clock`.
+    Code that depends on the order of the rows, such as `x.shift()`, reads the `clock`. The
+    arguments at `own_categories` have only the levels that their rows show.
     """
     assert isinstance(node.function, Foreign)
-    run, witness = _runner(node, columns, size), node.function.witness
+    run, witness = _runner(node, columns, size, own_categories), node.function.witness
     if witness:
         _check_unchanged(node, run, args, witness)
     try:
@@ -72,10 +82,13 @@ def evaluate(
         raise FormulaError(
             f"Cannot evaluate {describe(node)}: {type(error).__name__}: {error}"
         ) from error
-    rowwise = True
+    rowwise, shifting = True, False
     try:
         for rows in _probes([args[i] for i in columns], size):
-            rowwise = rowwise and _same(run(_taken(args, columns, rows), fresh=True), result, rows)
+            part = run(_taken(args, columns, rows), fresh=True)
+            shifting |= part.ndim == 1 and _other_levels(part, result)
+            if not (rowwise := _same(part, result, rows)):
+                break
     except Exception:  # it needs other rows, unless the fit showed otherwise
         rowwise = witness is not None
     if clock is not None and not (rowwise or witness):
@@ -84,17 +97,21 @@ def evaluate(
             result = clock.each_series(run, args, columns)
     if not witness:
         witness = _witness(run, args, columns, result) if rowwise and size else None
-        return Result(result, rowwise, witness)
+        return Result(result, rowwise, witness, shifting)
     if not (rowwise and _mixes(run, args, columns, result, witness)):
         raise DataError(
             f"The value of {describe(node)} in one row depends on the other rows, though the rows "
             "first seen did not show it. Compute it as a column first, or use a built-in such as "
             "center(), min() or lag()."
         )
-    return Result(result, True, witness)
+    return Result(result, True, witness, shifting)
 
 
-def _runner(node: Call, columns: Sequence[int], size: int) -> Run:
+def _other_levels(part: pd.Series, whole: pd.Series) -> bool:
+    return isinstance(part.dtype, pd.CategoricalDtype) and part.dtype != whole.dtype
+
+
+def _runner(node: Call, columns: Sequence[int], size: int, own_categories: Sequence[int]) -> Run:
     assert isinstance(node.function, Foreign)
     function, count, keys = node.function.value, len(node.args), [key for key, _ in node.options]
 
@@ -105,6 +122,8 @@ def _runner(node: Call, columns: Sequence[int], size: int) -> Run:
         views = {} if fresh else {i: _read_only(args[i]) for i in columns}
         for i, view in views.items():
             given[i] = args[i].copy() if view is None else snapshot(view)
+        for i in own_categories:
+            given[i] = given[i].cat.remove_unused_categories()
         result = function(*given[:count], **dict(zip(keys, given[count:])))
         return _as_pandas(result, len(args[columns[0]].index) if columns else size)
 
@@ -251,23 +270,32 @@ def _witness(run: Run, args: Sequence[Any], columns: Sequence[int], result: Any)
     """The function's results on values from all over each column."""
     if not columns:
         return None
-    rows = {i: _telling_rows(args[i]) for i in columns}
     numbers = {i: arg for i, arg in enumerate(args) if isinstance(arg, int | float)}
+    real = Witness(numbers | {i: args[i] for i in columns}, result)
+    if len(result) > _WITNESS_ROWS:
+        some = _scattered(len(result), _WITNESS_ROWS)
+        real = Witness(
+            numbers | {i: _rows_of(args[i], some) for i in columns}, _rows_of(result, some)
+        )
     if len(columns) == 1:  # there is nothing to mix, so the results are known
-        ((i, own),) = rows.items()
-        return Witness(numbers | {i: _rows_of(args[i], own)}, _rows_of(result, own))
+        own = _telling_rows(column := args[columns[0]], result)
+        return Witness(numbers | {columns[0]: _rows_of(column, own)}, _rows_of(result, own), real)
+    rows = {i: _telling_rows(args[i]) for i in columns}
     count = max(map(len, rows.values()))
     mixed = {i: np.resize(rows[i], count)[_scattered(count, count, i)] for i in columns}
     # A function may know only the combinations that occur, and then it gets those.
     for chosen in (mixed, dict.fromkeys(columns, rows[columns[0]])):
         given = numbers | {i: _rows_of(args[i], chosen[i]) for i in columns}
         with suppress(Exception):
-            return Witness(given, run([given.get(i, arg) for i, arg in enumerate(args)]))
+            return Witness(given, run([given.get(i, arg) for i, arg in enumerate(args)]), real)
     return None
 
 
-def _telling_rows(column: Any) -> Array:
-    """A row for each of a column's values, or for some from the least to the greatest."""
+def _telling_rows(column: Any, result: Any = None) -> Array:
+    """A row for each of a column's values, or for some from the least to the greatest.
+
+    Those include both sides of the steepest steps in a `result` that depends on it alone.
+    """
     size = len(column)
     if column.ndim == 2:
         return _scattered(size, _WITNESS_VALUES)
@@ -280,13 +308,25 @@ def _telling_rows(column: Any) -> Array:
     earlier, later = (ranked := values[order])[:-1], ranked[1:]
     is_new = (earlier != later) & (earlier == earlier)  # all NaNs are one value
     rows = np.concatenate([order[:1], order[1:][is_new]])
-    count = len(rows) if len(rows) <= _WITNESS_LEVELS else _WITNESS_VALUES
-    return step * rows[_scattered(len(rows), count)]
+    if len(rows) <= _WITNESS_LEVELS:
+        return step * rows[_scattered(len(rows), len(rows))]
+    chosen = _scattered(len(rows), _WITNESS_VALUES)
+    if result is not None and result.ndim == 1 and values.dtype.kind in "iuf":
+        heights = result.values[step * rows]
+        heights = heights if _is_numpy(result) else pd.factorize(heights)[0]
+        heights = heights.astype(float, copy=False)
+        slopes = np.abs(heights[1:] - heights[:-1]) / np.diff(values[rows])
+        steepest = np.argpartition(-slopes, _WITNESS_STEPS)[:_WITNESS_STEPS]
+        chosen = np.concatenate([chosen, steepest, steepest + 1])
+    return step * rows[chosen]
 
 
 def _check_unchanged(node: Call, run: Run, args: Sequence[Any], witness: Witness) -> None:
+    def holds(seen: Witness) -> bool:
+        return _same(run([seen.args.get(i, arg) for i, arg in enumerate(args)]), seen.result)
+
     with suppress(Exception):
-        if _same(run([witness.args.get(i, arg) for i, arg in enumerate(args)]), witness.result):
+        if holds(witness) and (witness.rows is None or holds(witness.rows)):
             return
     raise FormulaError(
         f"{describe(node)} no longer gives the values that it was fitted with. The function, or a "

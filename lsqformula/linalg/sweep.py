@@ -10,6 +10,10 @@ Any change of basis is one more sweep, which costs p² instead of the p³ of a n
 Column j of the tableau also gives the direction in which the residual moves when j enters or
 leaves. The products of those directions on the test rows are updated beside it, so that trying a
 column costs a few multiplications.
+
+A nearly exact fit would lose its residual to cancellation. Its Grams hold z = y − Xθ₀ in place of
+y, for a θ₀ near the largest model's. The tableau then starts from z plus the part of Xθ₀ that lies
+outside the basis, which leaves the same residual as y does, and is small where that is.
 """
 
 from collections.abc import Sequence
@@ -46,12 +50,13 @@ class Tableau:
     """
 
     def __init__(
-        self, train: Array, test: Array, ridge: Array, lengths: Array, model: Array
+        self, train: Array, test: Array, ridge: Array, lengths: Array, model: Array, taken: Array
     ) -> None:
-        """`lengths` are the columns' own, from before anything was taken out of the Grams."""
+        """`lengths` are the columns' own, from before anything was taken out of the Grams.
+        `taken` is θ₀, with a last entry of 0."""
         self._scale = scale = 1 / np.where(lengths > 0, lengths, 1.0)
         self._train, self._test = (cross * np.outer(scale, scale) for cross in (train, test))
-        self._ridge = ridge * scale**2
+        self._ridge, self._taken = ridge * scale**2, taken * scale[-1] / scale
         self._in_model = np.zeros(len(train), bool)
         self._in_model[model] = True
         self._growths: Array | None = None
@@ -64,7 +69,7 @@ class Tableau:
 
     def errors(self) -> Estimated:
         """The present model's sums of squared residuals: on the training rows, then the test's."""
-        residual = self._directions(np.array([-1]))[:, 0]
+        residual = self._residual()
         value = np.array([residual @ cross @ residual for cross in (self._train, self._test)])
         size = np.array([residual**2 @ cross.diagonal() for cross in (self._train, self._test)])
         error = _ROUNDINGS * EPS * (size + self._amplification * np.abs(value))
@@ -79,8 +84,7 @@ class Tableau:
             change[single], amplification[single] = self._try_columns(columns)
         for i in np.flatnonzero(sizes > 1).tolist():
             change[i], amplification[i] = self._try(moves[i])
-        residual = self._directions(np.array([-1]))[:, 0]
-        size = residual**2 @ self._test.diagonal() + self._test[-1, -1]
+        size = (self._residual() ** 2 + self._started**2) @ self._test.diagonal()
         size += (self._amplification + amplification) * (abs(tested[-1, -1]) + np.abs(change))
         units = self._scale[-1] ** -2
         return Estimated((tested[-1, -1] + change) * units, _ROUNDINGS * EPS * size * units)
@@ -90,8 +94,10 @@ class Tableau:
         swept = self._swept(move)
         self._in_model[move] ^= True
         self._sweep(swept)
-        if self._amplification > max(_STALE, 10 * self._present_amplification()):
-            self._restart(np.flatnonzero(self._in_basis))
+        basis = np.flatnonzero(self._in_basis)
+        shrunk = np.square(self._started).sum() > _STALE * np.square(self._target(basis)).sum()
+        if shrunk or self._amplification > max(_STALE, 10 * self._present_amplification()):
+            self._restart(basis)
 
     def _try_columns(self, columns: Array) -> tuple[Array, Array]:
         """`_try` for moves of one column, all at once.
@@ -185,11 +191,27 @@ class Tableau:
         directions[np.arange(len(columns)), columns] = 1.0
         return directions.T
 
+    def _residual(self) -> Array:
+        """The present model's residual, as a combination of the Grams' columns."""
+        return self._directions(np.array([-1]))[:, 0] + self._taken
+
+    def _target(self, basis: Array) -> Array:
+        """What to regress on a basis in place of y, as such a combination."""
+        target = self._taken.copy()
+        target[basis], target[-1] = 0.0, 1.0
+        return target
+
     def _restart(self, basis: Array) -> None:
         self._tableau, self._tested = self._train + np.diag(self._ridge), self._test.copy()
+        self._started = target = self._target(basis)
+        for cross in self._tableau, self._tested:
+            cross[-1] = target @ cross
+            cross[:, -1] = cross @ target
         self._in_basis = np.zeros(len(self._train), bool)
         self._amplification = 1.0  # the most since this start
         self._sweep(basis)
+        self._tableau[basis, -1] += self._taken[basis]
+        self._tableau[-1] = self._tableau[:, -1]
 
     def _sweep(self, swept: Array) -> None:
         tableau, tested, block = self._tableau, self._tested, np.ix_(swept, swept)

@@ -42,6 +42,8 @@ _STATISTICS: dict[str, tuple[str, int, Callable[[Model], Any]]] = {
     "rms": ("RMS", 6, lambda m: np.sqrt(m.mse)),
     "test_rms": ("Test RMS", 6, _tested(lambda validation: validation.rms)),
     "n_test": ("Test rows", 0, _tested(lambda validation: validation.counts[0])),
+    "n_unseen": ("with unseen levels", 0, _tested(lambda v: v.counts[1] or np.nan)),
+    "n_unscored": ("more with no prediction", 0, _tested(lambda v: v.counts[2] or np.nan)),
     "sigma": ("Sigma", 6, lambda m: np.sqrt(m.require_sigma("sigma").sigma2)),
     "df_resid": ("Residual df", 0, lambda m: m.df_resid()),
     "fvalue": ("F", 4, lambda m: inference.overall(m)[0]),
@@ -191,7 +193,7 @@ def _statistics(fits: Sequence[Model], names: list[str], shown: Any) -> list[lis
     """A row for each statistic that any of the fits has. A test error comes with its rows."""
     if "test_rms" in names and "n_test" not in names:
         after = names.index("test_rms") + 1
-        names = [*names[:after], "n_test", *names[after:]]
+        names = [*names[:after], "n_test", "n_unseen", "n_unscored", *names[after:]]
     rows = []
     for name in names:
         label, significant, get = _STATISTICS[one_of(name, "Each of stats", tuple(_STATISTICS))]

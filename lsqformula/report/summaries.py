@@ -126,6 +126,14 @@ def of_fit(model: Model) -> Summary:
     return Summary(_title(model), parts)
 
 
+def brief(validation: Validation) -> str:
+    """A test error and the rows that it rests on, for a repr."""
+    scored, unseen, unscored = validation.counts
+    counts = (f"{unseen:,} unseen", f"{unscored:,} unscored")
+    odd = ", ".join(text for text in counts if text[0] != "0")
+    return f"test RMS {number(validation.rms, 4)} on {scored:,}" + (f" ({odd})" if odd else "")
+
+
 def rests_on(scored: int, unseen: int, unscored: int = 0) -> str:
     """The sentence that goes with every test error."""
     return (

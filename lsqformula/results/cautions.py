@@ -6,6 +6,19 @@ from lsqformula.errors import listing
 from lsqformula.results.model import Model
 from lsqformula.solving.estimate import Estimate
 
+# By what limits the digits of the columns that were found to depend on each other.
+_REMEDIES = {
+    None: "The fitted values are unaffected; remove those terms to silence this.",
+    "float32": (
+        "That holds only within the rounding of float32, so the fit may lack what they would add. "
+        "Convert the columns with .astype(float), or remove those terms."
+    ),
+    "size": (
+        "That holds within the rounding of their large values. Unless it is exact, the fit lacks "
+        "what they would add: subtract a round number from the input first, or use poly()."
+    ),
+}
+
 
 def cautions(model: Model) -> list[str]:
     """What a user should be told about a right result."""
@@ -48,10 +61,5 @@ def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
     more = (
         f"; and {len(regression.aliased) - most:,} more" if len(regression.aliased) > most else ""
     )
-    remedy = "The fitted values are unaffected; remove those terms to silence this."
-    if estimate.details.get("aliased by rounding"):
-        remedy = (
-            "That holds only within the rounding of float32, so the fit may lack what they would "
-            "add. Convert the columns with .astype(float), or remove those terms."
-        )
+    remedy = _REMEDIES.get(estimate.details.get("aliased by rounding"), _REMEDIES["float32"])
     return [f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}{more}. {remedy}"]

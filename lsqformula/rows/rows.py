@@ -217,6 +217,10 @@ class Rows:
         inputs = tuple(dict.fromkeys((*self.selection.inputs, *nodes)))
         return self if inputs == self.selection.inputs else self._with(inputs=inputs)
 
+    def without_needing(self, nodes: Collection[Node]) -> "Rows":
+        """The same, with the rows that lack only these inputs."""
+        return self._with(inputs=tuple(node for node in self.selection.inputs if node not in nodes))
+
     def where(self, keep: Filter) -> "Rows":
         """Some of the rows, such as a fold."""
         return self._with(filters=(*self.selection.filters, keep), vetted=True)

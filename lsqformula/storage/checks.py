@@ -95,9 +95,10 @@ def _columns(coding: Coding, kinds: Mapping[str, Kind]) -> None:
     if not (plain and names and all(kinds[name] == "number" for name in names)):
         return
     try:
-        values = Table({name: pd.Series([1.0]) for name in names}, 1).rows().evaluate(coding.node)
+        values = Table({name: pd.Series([1.0]) for name in names}, 1).rows().stored(coding.node)
     except LsqError:  # such as for a row outside a spline's range
         return
+    check(values.dtype.kind in "biuf", "a term is no number")
     check(np.ndim(values) == 1 + (coding.picks is not None), "a term has the wrong columns")
     check(max(coding.picked, default=0) < len(values), "a term has too few columns")
 

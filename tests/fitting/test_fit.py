@@ -266,3 +266,14 @@ def test_the_aliasing_warning_claims_no_more_than_is_so(frame):
         coarse.lsq.fit("y ~ t + z + twice")
     with pytest.warns(lsq.LsqWarning, match="only within the rounding of float32"):
         coarse.assign(square=coarse["t"] ** 2).lsq.fit("y ~ t + square")
+
+
+@pytest.mark.parametrize(
+    ("t", "degree"), [(1.7e9 + np.arange(0, 86_400, 864), 3), (np.arange(1990.0, 2021), 6)]
+)
+def test_powers_lost_to_rounding_are_not_called_harmless(t, degree):
+    rows = pd.DataFrame({"t": t, "y": np.sin(9 * (t - t[0]) / np.ptp(t))})
+    with pytest.warns(lsq.LsqWarning, match="depends on .* rounding of their large values") as seen:
+        fit = rows.lsq.fit("y ~ " + " + ".join(f"I(t^{k + 1})" for k in range(degree)))
+    assert fit.rms > 1.01 * rows.lsq.fit(f"y ~ poly(t, {degree})").rms
+    assert "zero in every row" not in str(seen[0].message)

@@ -161,7 +161,7 @@ def test_the_test_error_is_pooled(frame):
     close(cv.predictions, predictions)
     close(cv.rms, np.sqrt(((frame["y"] - predictions) ** 2).mean()))
     close(cv.table["test_rms"], [*(one.rms for one in alone), np.nan])
-    assert "398 rows" in repr(cv)
+    assert "on 398 (2 unscored)" in repr(cv)
     assert cv.table["n_unscored"].tolist() == [0, 0, 0, 2]
 
 

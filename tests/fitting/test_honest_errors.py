@@ -216,3 +216,18 @@ def test_a_search_without_an_intercept_codes_each_fold_as_a_refit_would(rare):
     formulas = ["y ~ 0 + x + g", "y ~ 0 + h + g", "y ~ 0 + x + C(many) + g"]
     table = rare.lsq.compare(formulas, cv="k").table
     close(table["test_rms"], [rare.lsq.fit(formula, cv="k").cv.rms for formula in formulas])
+
+
+@pytest.mark.parametrize("cv", [5, "site", lsq.leave_one_out()], ids=str)
+def test_gaps_in_a_losing_candidate_hide_no_hard_rows_from_the_winners_test_error(cv):
+    random, site = np.random.default_rng(0), np.arange(300) % 5
+    d = pd.DataFrame(random.normal(size=(300, 2)), columns=["x", "junk"]).assign(site=site)
+    d["y"] = 2 * d["x"] + random.normal(size=300) * np.where(site < 2, 3, 1)
+    d.loc[site < 2, "junk"] = np.nan
+    plain = d.lsq.fit("y ~ x", cv=10 if "leaving" in str(cv) else cv).cv
+    best = d.lsq.compare(["y ~ junk", "y ~ x", "y ~ x + junk"], cv=cv, rule="1se").best
+    chosen = d.lsq.select("y ~ x + junk", cv=cv, rule="1se").best
+    for found in best, chosen:
+        assert found.formula == "y ~ x"
+        np.testing.assert_allclose(found.cv.table, plain.table)
+        np.testing.assert_allclose(found.cv.predictions, plain.predictions)

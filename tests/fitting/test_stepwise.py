@@ -141,3 +141,16 @@ def test_a_search_that_must_refit_each_candidate_has_a_lower_limit():
     data = pd.DataFrame(np.random.default_rng(2).normal(size=(30, 401))).add_prefix("v")
     with pytest.raises(lsq.LimitError, match="one by one"):
         data.lsq.select("v0 ~ .", loss="huber")
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("noise", [0, 1e-7, 1e-3])
+def test_an_almost_exact_fit_costs_no_pass_for_each_step(direction, noise):
+    random, opened = np.random.default_rng(0), []
+    d = pd.DataFrame(random.normal(size=(600, 12))).add_prefix("x")
+    d["y"] = 7 + 0.3 * d["x0"] + 2.1 * d["x1"] + noise * random.normal(size=600)
+    found = lsq.select("y ~ .", lambda: opened.append(1) or [d[:99], d[99:]], direction=direction)
+    assert len(opened) <= 3
+    refits = [d.lsq.fit(formula, cv=5).cv.rms for formula in found.table.index]
+    np.testing.assert_allclose(found.table["test_rms"], refits, rtol=1e-7, atol=1e-14)
+    assert noise or found.choice == "y ~ x0 + x1"

@@ -399,3 +399,32 @@ def test_natural_splines_held_as_entries_equal_their_columns(frame, term, monkey
     dense = frame.lsq.fit(f"y ~ {term}")
     close(fit.theta, dense.theta)
     close(fit.predict(new, interval="confidence"), dense.predict(new, interval="confidence"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("C(g, contr.sum(4))", "C(g, contr.sum)"),
+        ("C(g, contr.poly(4))", "C(g, contr.poly)"),
+        ("factor(ifelse(x > 0, g, NA), exclude=NULL)", "C(ifelse(x > 0, g, 'z'))"),
+        ("I(x > 0 | NA):z", "I(ifelse(x > 0, 1, NA)):z"),
+        ("pnorm(x, 1, sd=2)", "pnorm((x - 1) / 2)"),
+        ("qnorm(pnorm(x), 1, 2)", "I(1 + 2 * x)"),
+        ("dnorm(x, 1, 2)", "I(exp(-(x - 1)^2 / 8) / sqrt(8 * pi))"),
+    ],
+)
+def test_further_arguments_of_rs_functions(frame, typed, meant):
+    close(frame.lsq.fit(f"y ~ {typed}").theta.values, frame.lsq.fit(f"y ~ {meant}").theta.values)
+
+
+@pytest.mark.parametrize(
+    ("right", "words"),
+    [
+        ("x - offset(z)", "R keeps offset"),
+        ("C(g, contr.treatment(4, base=2))", "baseline alone"),
+        ("factor(g, exclude='a')", "takes NULL"),
+    ],
+)
+def test_what_r_would_read_otherwise_is_refused(frame, right, words):
+    with pytest.raises(lsq.FormulaError, match=words):
+        frame.lsq.fit(f"y ~ {right}")

@@ -95,3 +95,56 @@ def test_large_integers_with_gaps_and_as_levels():
     close(ids.lsq.fit("y ~ C(id + 1)").theta, [1, 1, 3])
     with pytest.raises(lsq.DataError, match="undefined"):
         ids.lsq.fit("y ~ I(id // (id % 3))")
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "I(dose <= 0.2)",
+        "I(dose * 2 == 0.4)",
+        "low(dose)",
+        "I(dose.between(0, 0.2))",
+        "cut(dose, c(0, 0.2, 1))",
+        "I(ifelse(k > 0, dose, 0) <= 0.2)",
+    ],
+)
+def test_a_fit_on_float32_compares_new_rows_as_float32(term):
+    rows = pd.DataFrame({"dose": np.float32([0.1, 0.2, 0.3] * 2), "k": 1})
+    rows["y"] = (rows["dose"] == 0.2 if "==" in term else rows["dose"] <= 0.2) * 1.0
+    context = {"low": lambda dose: dose <= 0.2}
+    rows.astype(float).lsq.fit(f"y ~ {term}" if "==" not in term else "y ~ dose", context=context)
+    fit = rows.lsq.fit(f"y ~ {term}", context=context)
+    for new in rows, rows.to_dict("records"), {"dose": [0.1, 0.2, 0.3] * 2, "k": [1] * 6}:
+        np.testing.assert_allclose(fit.predict(new), rows["y"], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        "as.integer(j) - i",
+        "round(j) - i",
+        "np.round(j) - i",
+        "floor(j) - i",
+        "j.clip(lower=0) - i",
+        "hinge(j, 1700000000000000000) / 2",
+        "i + trunc(y + 0.5) - i",
+        "j - i",
+    ],
+)
+def test_large_integers_keep_their_digits_through_rounding_and_beside_a_none(term):
+    start = 1_700_000_000_000_000_000
+    rows = [{"i": start + k, "j": start + 2 * k, "y": float(k)} for k in range(10)]
+    fit = lsq.fit(f"y ~ I({term})", rows)
+    np.testing.assert_allclose(fit.theta, [0, 1], atol=1e-12)
+    new = [*rows[3:5], {"i": None, "j": None, "y": None}]
+    for given in new, {name: [row[name] for row in new] for name in "ijy"}:
+        np.testing.assert_allclose(fit.predict(given), [3, 4, np.nan])
+
+
+def test_an_ordered_arrow_dictionary_compares_in_its_own_order():
+    import pyarrow as pa
+
+    size = pd.Categorical(["low", "mid", "high"] * 4, ["low", "mid", "high"], ordered=True)
+    rows = pa.table(pd.DataFrame({"size": size, "y": [0.0, 1, 1] * 4}))
+    fit = rows.to_pandas(types_mapper=pd.ArrowDtype).lsq.fit("y ~ I(size > 'low')")
+    np.testing.assert_allclose(fit.theta, [0, 1], atol=1e-12)

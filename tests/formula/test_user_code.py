@@ -189,3 +189,36 @@ def test_a_formula_of_formulaic(frame, text):
     close(fit.predict(frame[:3]), expected.fittedvalues[:3])
     with pytest.raises(lsq.FormulaError, match="of that form"):
         frame.lsq.fit(formulaic.Formula("x + z"))
+
+
+@pytest.mark.parametrize("term", ["I(g.astype('category').cat.codes)", "codes(marked(g))"])
+def test_codes_of_a_category_made_from_the_rows_depend_on_the_other_rows(term):
+    context = {"marked": lambda g: g.astype("category"), "codes": lambda g: g.cat.codes}
+    rows = pd.DataFrame({"g": list("abcd") * 5, "y": [0.0, 10, 20, 30] * 5})
+    fit = rows.lsq.fit(f"y ~ {term}", context=context)
+    with pytest.raises(lsq.DataError, match="depends on the other rows"):
+        fit.predict(rows[3:4])
+    context["marked"] = lambda g: g.astype(pd.CategoricalDtype(list("abcd")))
+    fixed = rows.lsq.fit("y ~ codes(marked(g))", context=context)
+    assert fixed.predict(rows[3:4]).item() == pytest.approx(30)
+
+
+@pytest.mark.parametrize("size", [1_000, 50_000])
+def test_a_threshold_that_moved_a_little_is_noticed(size, tmp_path):
+    rows, cut = pd.DataFrame({"x": np.random.default_rng(0).normal(size=size)}), [1.0]
+    context = {"high": lambda x: x + (x > cut[0])}
+    fit = rows.assign(y=rows["x"] ** 3).lsq.fit("y ~ high(x)", context=context)
+    fit.save(tmp_path / "model.json")
+    cut[0] = 1.02
+    for model in fit, lsq.load(tmp_path / "model.json", context=context):
+        with pytest.raises(lsq.FormulaError, match="high.* no longer gives"):
+            model.predict({"x": [1.01]})
+
+
+def test_one_edited_entry_of_a_long_table_is_noticed():
+    table, k = {key: float(key) for key in range(900)}, np.arange(900)
+    context = {"look_up": lambda k, z: k.map(table) + z}
+    fit = lsq.fit("y ~ look_up(k, z)", {"k": k, "z": k % 7, "y": k % 11}, context=context)
+    table[5] = 6.0
+    with pytest.raises(lsq.FormulaError, match="no longer gives"):
+        fit.predict({"k": [5], "z": [0]})

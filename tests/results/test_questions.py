@@ -322,3 +322,10 @@ def test_shrunken_effects_stay_at_zero_unless_named(frame, group):
     close(fit.slopes("z").iloc[0], fit.table().loc["z"], 1e-7)
     own = fit.theta["z"] + fit.theta.filter(like="z:shrink")
     close(fit.slopes("z", by=group)["estimate"].to_numpy(), own.to_numpy(), 1e-7)
+
+
+def test_the_slope_through_your_function_of_a_float32_column(frame):
+    rows = frame.astype({"x": "float32"})
+    fit = rows.lsq.fit("y ~ square(x)", context={"square": lambda x: x**2})
+    expected = 2 * rows["x"].astype(float).mean() * fit.theta["square(x)"]
+    assert fit.slopes("x")["estimate"].item() == pytest.approx(expected, rel=1e-8)

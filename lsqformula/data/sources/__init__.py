@@ -8,8 +8,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import singledispatch
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from lsqformula.data.dtypes import EXACT_INTEGERS
 from lsqformula.data.sources.base import LazySource
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.sources.streams import Stream
@@ -61,7 +63,7 @@ def _as_table(data: Any) -> pd.DataFrame:
     """A frame from a dict of columns, from a list of rows, or from one row."""
     if isinstance(data, Mapping) and not all(map(pd.api.types.is_scalar, data.values())):
         try:
-            return pd.DataFrame(dict(data))
+            return _frame_of(dict(data))
         except ValueError as error:
             raise DataError(f"The dict is not a table: {error}.") from error
     if isinstance(data, pd.Series):
@@ -76,7 +78,19 @@ def _as_table(data: Any) -> pd.DataFrame:
         raise DataError(
             "A list must hold rows that name their columns, such as [{'area': 1.2, 'beds': 2}]."
         )
-    return pd.DataFrame([row._asdict() if hasattr(row, "_asdict") else dict(row) for row in rows])
+    return _frame_of([row._asdict() if hasattr(row, "_asdict") else dict(row) for row in rows])
+
+
+def _frame_of(data: Any) -> pd.DataFrame:
+    """pandas' frame, except that a None among large integers does not round them to floats."""
+    frame = pd.DataFrame(data)
+    for name, column in frame.items():
+        if (
+            column.dtype == float
+            and np.fmax.reduce(abs(column.values), initial=0) >= EXACT_INTEGERS
+        ):
+            frame[name] = pd.array(pd.DataFrame(data, dtype=object)[name].tolist())
+    return frame
 
 
 def _is_row(value: Any) -> bool:

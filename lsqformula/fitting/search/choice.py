@@ -4,7 +4,7 @@ The winner's own folds flatter it, since it won on them. So each fold makes the 
 from its training rows, and its test rows score that choice.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -27,9 +27,11 @@ from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.scoring import Candidate, Scorer, Scores, first_least
 from lsqformula.fitting.validate import Outcome
 from lsqformula.formula.design import Design
+from lsqformula.formula.expression import Node, calls, describe
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner, known_inputs
-from lsqformula.linalg.precise import Array
+from lsqformula.formula.terms import TEMPORAL
+from lsqformula.linalg.precise import EPS, Array
 from lsqformula.results.forecast.original import Original
 from lsqformula.results.model import Model, likelihood, log_weights
 from lsqformula.results.validation import Validation
@@ -39,6 +41,8 @@ from lsqformula.solving.problem import HeldOut
 
 # Choosing again for each row left out would take N² fits, so that choice is tested on folds.
 _FOLDS_AROUND_ONE_OUT = 10
+# A test RMS below this share of the response's is rounding, so all such candidates are as good.
+_EXACT = 64 * EPS
 
 
 class Tried(NamedTuple):
@@ -57,7 +61,11 @@ class OneOut:
     def __init__(self, rows: Rows, options: Options) -> None:
         self.rows, self._options = rows, options
         self.used = self.tested = rows.count_used()
-        self.unseen = 0
+        self.unseen, self.response_rms = 0, 0.0
+
+    def on(self, rows: Rows) -> "OneOut":
+        """The scorer for some of these rows."""
+        return OneOut(rows, self._options)
 
     def score(self, candidates: Sequence[Candidate]) -> Scores:
         return Scores(*map(np.array, zip(*map(self._score, candidates))))
@@ -70,6 +78,7 @@ class OneOut:
             return 0, np.nan, np.full((self.tested, 2), np.nan), np.full((self.tested, 3), np.nan)
         estimate, folds = model.estimate, model.validation
         assert folds is not None
+        self.response_rms = np.sqrt(estimate.sums.response / estimate.sums.weight)
         self.unseen = max(self.unseen, folds.counts[1])
         losses = np.full(self.tested, np.nan) if folds.losses is None else folds.losses
         test = np.where(
@@ -141,7 +150,7 @@ class Search:
         def nested() -> Validation | None:
             self.scorer.rows.source.check_unchanged()
             try:
-                return self._nested(model.estimate.design)
+                return self._nested(self.tried.candidates[winner].formula, model.estimate.design)
             except (DataError, OptionError) as error:
                 # Printing and saving ask for this too, and the model itself is sound.
                 warn(
@@ -152,34 +161,53 @@ class Search:
 
         return replace(model, validate=nested, notes=(note,))
 
-    def _nested(self, design: Design) -> Validation:
-        scorer = self.scorer
-        if isinstance(scorer, OneOut):
-            formulas = [formula for formula, _ in self.tried.candidates]
-            scheme = self.options.folds(min(_FOLDS_AROUND_ONE_OUT, scorer.used), formulas)
-            outcomes = [
-                (split, fold, self._one_out_in(split, fold))
-                for split in scheme.splits(scorer.rows)
-                for fold in split.folds
-                if scorer.rows.where(Among(split.keys, fold.test)).count_used()
-            ]
-        else:
-            scheme, count = self.scheme, self.tried.scores.test.shape[1]
+    def _nested(self, winner: Formula, design: Design) -> Validation:
+        """Test the choice on all the rows that the winner was fitted on."""
+        scorer, scheme, formulas = self.scorer, self.scheme, list(dict(self.tried.candidates))
+        rows, unused = scorer.rows, _unused_gaps(scorer.rows, winner, formulas)
+        if isinstance(scorer, Scorer) and not unused:
+            count = self.tried.scores.test.shape[1]
             outcomes = scorer.outcomes([self._again(scorer.within(k)) for k in range(count)])
-        return validate.validation_of(f"{scheme}, nested", outcomes, scorer.rows, design)
+        else:
+            rows = rows.without_needing(unused).needing(self.options.row_inputs)
+            if isinstance(scorer, OneOut):
+                scheme = self.options.folds(min(_FOLDS_AROUND_ONE_OUT, scorer.used), formulas)
+            outcomes = [
+                (split, fold, self._afresh_in(rows, split, fold, unused))
+                for split in scheme.splits(rows)
+                for fold in split.folds
+                if rows.where(Among(split.keys, fold.test)).count_used()
+            ]
+        return validate.validation_of(f"{scheme}, nested", outcomes, rows, design)
 
-    def _again(self, scorer: Scorer | OneOut) -> Candidate:
+    def _again(self, scorer: Scorer | OneOut, unused: Collection[Node] = ()) -> Candidate:
+        """The choice by another scorer, among the candidates that need none of some inputs."""
         tried = self.strategy(scorer)
-        return tried.candidates[_winner(tried.scores, self.rule, isinstance(scorer, OneOut))]
+        able = [i for i, (f, _) in enumerate(tried.candidates) if not {*f.known_inputs} & {*unused}]
+        if not able:
+            raise DataError("every model on its path lacks a value in some test rows.")
+        scores = Scores(*(part[able] for part in tried.scores))
+        return tried.candidates[able[_winner(scores, self.rule, scorer)]]
 
-    def _one_out_in(self, split: Split, fold: Fold) -> Outcome:
-        train, test = (self.scorer.rows.where(Among(split.keys, keys)) for keys in fold[1:])
+    def _afresh_in(self, rows: Rows, split: Split, fold: Fold, unused: Collection[Node]) -> Outcome:
+        """Choose on a fold's shared rows, then fit and score on all of its `rows`."""
+        train, test = (Among(split.keys, keys) for keys in fold[1:])
         with validate.in_fold(fold):
-            formula, estimator = self._again(OneOut(train, self.options))
-            problem = pose(formula, replace(self.options, estimator=estimator), train)
+            formula, estimator = self._again(self.scorer.on(self.scorer.rows.where(train)), unused)
+            problem = pose(formula, replace(self.options, estimator=estimator), rows.where(train))
+            held_out = HeldOut(problem, rows.where(test))
             return validate.score_on_fold(
-                estimator.fit(problem), HeldOut(problem, test), estimator, 0, self.scheme
+                estimator.fit(problem), held_out, estimator, 0, self.scheme
             )
+
+
+def _unused_gaps(rows: Rows, winner: Formula, formulas: Sequence[Formula]) -> list[Node]:
+    """The inputs of other candidates that kept out rows which the winner can use.
+
+    The start of a series, which longer lags lack, is never a test row.
+    """
+    others = (node for node in known_inputs(formulas) if node not in winner.known_inputs)
+    return [n for n in others if describe(n) in rows.tally.missing and not calls(n, TEMPORAL)]
 
 
 def related(
@@ -234,7 +262,7 @@ def choose(
     tried = strategy(scorer)
     if not gaps_known:
         _check_shared_rows(scorer.rows, options, formulas, largest)
-    winner = _winner(tried.scores, rule, one_out)
+    winner = _winner(tried.scores, rule, scorer)
     table = _table(tried, scorer, scheme)
     search = Search(tried, strategy, rule, scorer, options, scheme)
     return Choice(table, winner, rule, str(scheme), scorer.tested, scorer.unseen, search)
@@ -250,12 +278,11 @@ def _check_shared_rows(
     shared = rows.count_used()
     if 2 * shared >= total:
         return
-    named = [node for node in rows.selection.inputs if node not in known_inputs(formulas)]
+    bare = rows.without_needing(known_inputs(formulas)).needing(options.row_inputs)
     if largest is not None:
         formulas = [largest.with_terms((), "The model without terms")]
     for formula in formulas:
-        selection = replace(rows.selection, inputs=(*named, *known_inputs([formula])))
-        if 2 * shared < (own := replace(rows, selection=selection).count_used()):
+        if 2 * shared < (own := bare.needing(formula.known_inputs).count_used()):
             worst = sorted(missing, key=missing.__getitem__, reverse=True)
             raise DataError(
                 f"{formula.text!r} could use {own:,} rows, but all the candidates share only "
@@ -264,7 +291,7 @@ def _check_shared_rows(
             )
 
 
-def _winner(scores: Scores, rule: str, by_row: bool) -> int:
+def _winner(scores: Scores, rule: str, scorer: Scorer | OneOut) -> int:
     """The least error, or the simplest within one standard error of that."""
     errors = scores.errors
     if np.isnan(scores.ssr).all():
@@ -274,7 +301,9 @@ def _winner(scores: Scores, rule: str, by_row: bool) -> int:
             "No candidate can predict all its test rows: a term is undefined on some of them. "
             "Change the transform, or leave those rows out."
         )
-    least = first_least(errors)
+    if not scores.by_loss and len(exact := np.flatnonzero(errors < _EXACT * scorer.response_rms)):
+        return int(exact[scores.rank[exact].argmin()])
+    least, by_row = first_least(errors), isinstance(scorer, OneOut)
     if rule == "min":
         return least
     if np.isnan(margin := _standard_errors(scores, by_row, scores.by_loss)[least]):

@@ -26,6 +26,7 @@ from lsqformula.results.forecast.backtest import Backtest
 from lsqformula.rows import passes
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, Split
+from lsqformula.solving.estimate import Sums
 from lsqformula.solving.problem import HeldOut, Problem
 
 T = TypeVar("T")
@@ -109,7 +110,7 @@ class Scorer:
         options: Options,
         largest: Formula | None = None,
     ) -> None:
-        self._formulas = list(dict.fromkeys(formula for formula, _ in candidates))
+        self._candidates, self._formulas = candidates, list(dict(candidates))
         for formula in self._formulas:
             refuse_bars(formula, "A choice by test error", effects=False)
         self._span_only = all(estimator.span_only for _, estimator in candidates)
@@ -127,6 +128,12 @@ class Scorer:
         nested = copy.copy(self)
         nested._shared, nested._outer = {}, (self, fold)
         return nested
+
+    def on(self, rows: Rows) -> "Scorer":
+        """A scorer for some of these rows, with folds and Grams of its own."""
+        inner = self._options.inner_scheme(self._formulas)
+        inner = replace(inner, horizons=self.scheme.horizons, original=self.scheme.original)
+        return Scorer(self._candidates, rows, replace(self._options, cv=inner), self._largest)
 
     def score(self, candidates: Sequence[Candidate]) -> Scores:
         families: dict[_Family, list[int]] = {}
@@ -288,3 +295,9 @@ class Scorer:
     def used(self) -> int:
         """How many rows the candidates share."""
         return int(next(iter(self._shared.values())).folds.problem.gram.count[0])
+
+    @property
+    def response_rms(self) -> float:
+        problem = next(iter(self._shared.values())).folds.problem
+        sums = Sums.of(problem.design, problem.gram, 0.0)
+        return float(np.sqrt(sums.response / sums.weight))

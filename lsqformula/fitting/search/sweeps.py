@@ -13,6 +13,7 @@ from lsqformula.linalg.absorb import Absorber
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.gram import Gram
 from lsqformula.linalg.precise import Array
+from lsqformula.linalg.solve import stand_ins
 from lsqformula.linalg.sweep import Estimated, Tableau
 from lsqformula.solving.problem import Problem
 from lsqformula.solving.unseen import MeanLevels
@@ -102,10 +103,12 @@ class _Fold:
         self._exact_rank = None if estimator.ridge_weight else train.count[0]
 
         index = union.index(design)[order]
+        ridge, taken = problem.ridge(estimator.ridge_weight or 0.0)[index], np.zeros(len(index))
+        if not (estimator.ridge_weight or design.absorbed):
+            index[-1], taken[:-1] = _response(problem, index)
         cross, tested = (gram.cross[0][np.ix_(index, index)] for gram in (train, test))
-        ridge = problem.ridge(estimator.ridge_weight or 0.0)[index]
         lengths, model = np.sqrt(cross.diagonal() + ridge), self._columns(tuple(terms))
-        self._tableaus = [Tableau(cross, tested, ridge, lengths, model)]
+        self._tableaus = [Tableau(cross, tested, ridge, lengths, model, taken)]
 
         name = design.absorbed and design.absorbed.term
         self._absorbed = next(((t,) for t in full.terms if full.name_of(t) == name), None)
@@ -118,7 +121,8 @@ class _Fold:
                 nothing = np.zeros((problem.shape.columns, len(index)))
                 effects = np.asarray(means.carry(Combination(nothing, effects)).offsets)
             half = effects.T @ (test.sums[0][:, index] - test.sums[0, :, :1] * effects / 2)
-            self._tableaus.append(Tableau(cross, tested - half - half.T, ridge, lengths, model))
+            tested = tested - half - half.T
+            self._tableaus.append(Tableau(cross, tested, ridge, lengths, model, taken))
 
     @property
     def tableau(self) -> Tableau:
@@ -152,6 +156,14 @@ class _Fold:
             columns = sorted(column for term in move for column in self._of_term[term])
             found = self._of_move[move] = np.array(columns, np.intp)
         return found
+
+
+def _response(problem: Problem, index: Array) -> tuple[int, Array | float]:
+    """The Gram's column for the last of some block columns, and θ₀ if that is a stand-in."""
+    replaced, columns, found = stand_ins(problem.system(index[:-1], index[-1:]), problem.gram)
+    if columns is None or found[-1] == index[-1]:
+        return index[-1], 0.0
+    return found[-1], -columns.matrix[index[:-1], replaced.argmax()]
 
 
 def _arranged(design: Design, formula: Formula) -> tuple[Array, dict[Product, list[int]]]:

@@ -39,6 +39,7 @@ _ALIASES |= {"arctan2": "atan2", "ceil": "ceiling"}
 # Those that give whole numbers from whole numbers.
 _INTEGRAL = {"add", "subtract", "multiply", "floor_divide", "remainder", "mod", "negative"}
 _INTEGRAL |= {"absolute", "abs", "minimum", "maximum", "sign", "power"}
+_ROUNDINGS = ("trunc", "floor", "ceil", "rint")
 _DIVISIONS = ("divide", "floor_divide", "remainder", "mod")
 _ON_TIMES = ("add", "subtract", "remainder", "divide", "floor_divide")
 # terms/logic.py has these, since they must keep track of missing values.
@@ -97,6 +98,18 @@ def _dividing(ufunc: np.ufunc, a: Array, b: Array) -> Any:
     return ufunc(a, np.where(b == 0, np.nan, b))
 
 
+def keeping_integers(rounding: Callable[..., Any]) -> Callable[..., Any]:
+    """`Term.exact` of a function that rounds, and so has nothing to do to an integer."""
+
+    def one(x: Any, *digits: Any) -> Any:
+        if isinstance(x, int):
+            return round(x, *map(int, digits))
+        rounded = float(rounding(np.float64(x), *digits))
+        return int(rounded) if rounded.is_integer() else rounded
+
+    return lambda *args: np.asarray(np.frompyfunc(one, len(args), 1)(*args), object)
+
+
 def _ufunc(name: str, ufunc: np.ufunc) -> Term:
     def unary(_: Preview, x: Node, /) -> Node:
         return numeric(name, x)
@@ -108,7 +121,8 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Term:
     makers: dict[int, Callable[..., Node]] = {1: unary, 2: binary}
     kinds = dict.fromkeys(("abs", "absolute", "negative", "multiply", "divide"), _kind_of_multiple)
     kinds |= dict.fromkeys(("minimum", "maximum"), dates.kind_of_numbers)
-    exact = ufunc if name in _INTEGRAL - {"power", "sign"} else None
+    exact: Any = ufunc if name in _INTEGRAL - {"power", "sign"} else None
+    exact = keeping_integers(ufunc) if name in _ROUNDINGS else exact
     return Term(
         name,
         typed=dict.fromkeys(names, makers[ufunc.nin]),
@@ -136,6 +150,14 @@ def _clip(
     a_max: Node = NONE,
 ) -> Node:
     return numeric("clip", x, a_min if lower == NONE else lower, a_max if upper == NONE else upper)
+
+
+def _clipped(x: Array, lower: Any = None, upper: Any = None) -> Array:
+    return np.clip(x, lower, upper)
+
+
+def _rounded(x: Array, decimals: Any) -> Array:
+    return np.round(x, int(np.asarray(decimals).item()))
 
 
 def _hinge(_: Preview, x: Node, knot: Node, *more: Node) -> Node:
@@ -175,19 +197,22 @@ register(
     Term(
         "clip",
         typed=dict.fromkeys(("clip", "np.clip"), _clip),
-        compute=lambda x, lower=None, upper=None: np.clip(x, lower, upper),
+        compute=_clipped,
+        exact=_clipped,
         kind=dates.kind_of_numbers,
         whole=all_whole,
     ),
     Term(
         "round",
         typed={"np.round": lambda _, x, decimals=ZERO: numeric("round", x, decimals)},
-        compute=lambda x, decimals: np.round(x, int(np.asarray(decimals).item())),
+        compute=_rounded,
+        exact=keeping_integers(_rounded),
     ),
     Term(
         "hinge",
         typed={"hinge": _hinge},
         compute=_excess,
+        exact=_excess,
         in_place=True,
         labels=lambda _, count: list(map(str, range(count))),
     ),

@@ -29,9 +29,10 @@ from lsqformula.formula.expression import (
 from lsqformula.formula.statistics import Statistics, moments_of
 from lsqformula.formula.terms import Term, register
 from lsqformula.formula.terms.categories import category, in_given_order, seen_levels, unmarked
+from lsqformula.formula.terms.short_floats import as_stored
 
 _NO, _YES, _DOT, _DIGITS = Const(False), Const(True), Const("."), Const(3)
-_POLYNOMIAL = constant(PolyContrasts)
+_NA, _POLYNOMIAL = Const(np.nan), constant(PolyContrasts)
 _MARGIN = 1e-3  # of the range, by which R's cut widens its outer intervals
 
 
@@ -40,11 +41,16 @@ def _factor(
     x: Node,
     levels: Node = NONE,
     labels: Node = NONE,
+    exclude: Node = _NA,
     *,
     ordered: Node = _NO,
     contrasts: Node = NONE,
     spans_intercept: Node = ONE,
 ) -> Node:
+    if exclude == NONE:
+        x = call("missing.level", unmarked(x))
+    elif pd.isna(plain(exclude)) is not True:
+        raise FormulaError("exclude= takes NULL, to make NA a level. Leave other rows out first.")
     listed = frozen(plain(levels))
     if levels != NONE and not (isinstance(listed, tuple) and np.ndim(listed) == 1):
         levels, contrasts = NONE, levels  # factor(g, contr.sum) is C(g, contr.sum)
@@ -151,6 +157,7 @@ def _cut(
 ) -> Node:
     if data.kind(x) in ("date", "span"):
         raise FormulaError("cut() takes numbers. Take a part first, such as .dt.year or .dt.days.")
+    x = x if data.precision(x) is float else as_stored(data, x)
     node = call("cut", x, breaks, labels, include_lowest, right, dig_lab)
     return category(data, node, _POLYNOMIAL) if plain(ordered_result) else node
 

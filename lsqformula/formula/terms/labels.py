@@ -30,6 +30,7 @@ from lsqformula.formula.expression import (
 )
 from lsqformula.formula.terms import Term, register
 from lsqformula.formula.terms.dates import as_times
+from lsqformula.formula.terms.short_floats import as_stored
 
 COMPARISONS = {
     "equal": ("==", operator.eq),
@@ -48,14 +49,15 @@ def categories_of(table: Table, node: Node) -> pd.CategoricalDtype | None:
     while isinstance(node, Call) and table.kind(node) == "category" and node.args:
         passed = node.args[1:] if node.function == "labels.where" else node.args
         node = next((arg for arg in passed if not isinstance(arg, Const)), passed[0])
-    dtype = getattr(table.example(node), "dtype", None) if isinstance(node, Column) else None
+    example = table.example(node) if isinstance(node, Column) else None
+    dtype = None if example is None else dtypes.without_dictionary(example).dtype
     return dtype if isinstance(dtype, pd.CategoricalDtype) else None
 
 
 def as_fitted(data: Preview, node: Node) -> Node:
-    """Values for pandas, which keep their order of categories or time zone on any new rows."""
+    """Values for pandas, which keep their order of categories, zone or float32 on new rows."""
     if (dtype := categories_of(data, node)) is None:
-        return as_times(data, node)
+        return as_times(data, as_stored(data, node) if isinstance(node, Column) else node)
     levels = dtype.categories.tolist()
     held = Const(Foreign(None, levels, identity=hash(tuple(levels))))
     return call("as_category", node, held, bool(dtype.ordered))

@@ -33,6 +33,7 @@ from lsqformula.formula.expression import (
 )
 from lsqformula.formula.terms import Term, dates, labels, register
 from lsqformula.formula.terms.arithmetic import all_whole, on_times
+from lsqformula.formula.terms.short_floats import as_stored
 
 
 def _keeping_nan(function: Callable[..., Any], checked: int = 2) -> Callable[..., Array]:
@@ -63,6 +64,8 @@ def _comparison(name: str, symbol: str) -> Term:
         if data.kind(a) in LABELS or data.kind(b) in LABELS:
             labels.check_comparable(data, a, b)
             return labels.comparison(name, data, (a, b))
+        if data.precision(a, b) is not float:
+            a, b = as_stored(data, a), as_stored(data, b)
         return on_times(name, data, a, b) or numeric(name, a, b)
 
     test = _keeping_nan(getattr(np, name))
@@ -82,7 +85,7 @@ def _junction(name: str, symbol: str, settling: bool) -> Term:
     unsettled = _keeping_nan(getattr(np, name))
 
     def make(_: Preview, a: Node, b: Node, /) -> Node:
-        if is_number(a) or is_number(b):
+        if any(is_number(side) and not pd.isna(plain(side)) for side in (a, b)):
             raise FormulaError("& and | join tests, not bits. For one bit, write x // 4 % 2.")
         return numeric(name, a, b)
 

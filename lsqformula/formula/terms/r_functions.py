@@ -25,8 +25,9 @@ from lsqformula.formula.expression import (
     plain,
 )
 from lsqformula.formula.terms import Term, register
+from lsqformula.formula.terms.arithmetic import keeping_integers
 
-_SIX = Const(6)
+_SIX, _ROOT_2_PI = Const(6), np.sqrt(2 * np.pi)
 _SEQ_SLACK = 1e-10  # of a step, as in R, so that rounding does not drop the last value
 
 
@@ -70,13 +71,30 @@ def _signif(x: Array, digits: Any) -> Array:
     return np.where(places >= 0, np.rint(x * scale) / scale, np.rint(x / scale) * scale)
 
 
-def _special(name: str, function: str, shift: float = 0.0) -> Term:
+def _special(name: str, function: str, shift: float = 0.0, **typed: Callable[..., Node]) -> Term:
     def compute(x: Array) -> Array:
         from scipy import special  # slow to import
 
         return getattr(special, function)(x + shift)
 
-    return Term(name, typed={name: lambda _, x: numeric(name, x)}, compute=compute)
+    return Term(name, typed=typed or {name: lambda _, x: numeric(name, x)}, compute=compute)
+
+
+def _standard(x: Node, mean: Node, sd: Node) -> Node:
+    return x if (mean, sd) == (ZERO, ONE) else numeric("divide", numeric("subtract", x, mean), sd)
+
+
+def _pnorm(_: Preview, x: Node, mean: Node = ZERO, sd: Node = ONE) -> Node:
+    return numeric("pnorm", _standard(x, mean, sd))
+
+
+def _qnorm(_: Preview, x: Node, mean: Node = ZERO, sd: Node = ONE) -> Node:
+    z = numeric("qnorm", x)
+    return z if (mean, sd) == (ZERO, ONE) else numeric("add", mean, numeric("multiply", sd, z))
+
+
+def _dnorm(_: Preview, x: Node, mean: Node = ZERO, sd: Node = ONE) -> Node:
+    return numeric("divide", numeric("dnorm", _standard(x, mean, sd)), sd)
 
 
 def _range(_: Preview, *args: Node) -> Node:
@@ -121,7 +139,13 @@ register(
             "as.logical": _conversion("not_equal", ZERO),
         },
     ),
-    Term("nearest", typed={"round": _round}, shown="round({0}, {1})", compute=_nearest),
+    Term(
+        "nearest",
+        typed={"round": _round},
+        shown="round({0}, {1})",
+        compute=_nearest,
+        exact=keeping_integers(_nearest),
+    ),
     Term(
         "signif",
         typed={"signif": lambda _, x, digits=_SIX: numeric("signif", x, digits)},
@@ -129,8 +153,9 @@ register(
     ),
     _special("plogis", "expit"),
     _special("qlogis", "logit"),
-    _special("pnorm", "ndtr"),
-    _special("qnorm", "ndtri"),
+    _special("pnorm", "ndtr", pnorm=_pnorm),
+    _special("qnorm", "ndtri", qnorm=_qnorm),
+    Term("dnorm", typed={"dnorm": _dnorm}, compute=lambda z: np.exp(-z * z / 2) / _ROOT_2_PI),
     _special("gamma", "gamma"),
     _special("lgamma", "gammaln"),
     _special("factorial", "gamma", 1.0),
