@@ -106,6 +106,7 @@ def validate(
         thetas=thetas,
         predict=partial(rows.restore, predictions, "prediction"),
         by_row=True,
+        check_rows=rows.source.check_unchanged,
     )
 
 

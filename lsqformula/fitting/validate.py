@@ -258,6 +258,7 @@ def validation_of(
         predict=partial(backtest.predictions, backtests, rows) if backtests else later.predictions,
         horizons=partial(backtest.by_horizon, backtests) if ahead else None,
         by_row=isinstance(scheme, LeaveOneOut),
+        check_rows=rows.source.check_unchanged,
     )
 
 

@@ -43,6 +43,8 @@ class Model:
 
     @cached_property
     def validation(self) -> Validation | None:
+        if callable(self.validate) and self.problem is not None:
+            self.problem.rows.source.check_unchanged()
         return self.validate() if callable(self.validate) else self.validate
 
     def require_problem(self, what: str) -> Problem:

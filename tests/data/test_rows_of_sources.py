@@ -142,17 +142,28 @@ SHARING = {
 }
 
 
-@pytest.mark.parametrize("kind", ["polars", "arrow"])
-def test_refilling_the_array_behind_a_large_frame_is_noticed(kind):
+EDITS = {
+    "one cell": lambda x: x.put(123_457, 0.5),
+    "last cell": lambda x: x.put(-1, 0.5),
+    "two swapped": lambda x: x.put([7, 9], x[[9, 7]]),
+    "signs": lambda x: np.negative(x, out=x),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("kind", [*SHARING, "nullable"])
+def test_any_edit_to_the_array_behind_a_large_frame_is_noticed(kind, edit):
     x, y = np.random.default_rng(0).normal(size=(2, 600_000))
-    fit = lsq.fit("y ~ x", SHARING[kind](x, y))
-    x *= 2
-    try:
-        resid = fit.resid
-    except lsq.DataError as error:
-        assert "array behind column 'x'" in str(error)
-    else:  # without copy-on-write, pandas 2 needs a copy anyway
-        close(np.sqrt(np.mean(resid**2)), fit.rms)
+    masked = pd.arrays.FloatingArray(x, np.zeros(len(x), bool))
+    rows = SHARING["pandas"](masked, y) if kind == "nullable" else SHARING[kind](x, y)
+    fit, expected = (lsq.fit("y ~ x", r, cv=2) for r in (rows, {"x": x.copy(), "y": y}))
+    EDITS[edit](x)
+    for read in lambda f: f.resid, lambda f: f.cv.mae, lambda f: f.cv.predictions:
+        if int(pd.__version__[0]) < 3:  # without copy-on-write, the fit has a copy anyway
+            close(read(fit), read(expected))
+            continue
+        with pytest.raises(lsq.DataError, match="array behind column 'x'"):
+            read(fit)
 
 
 @pytest.mark.parametrize("kind", SHARING)

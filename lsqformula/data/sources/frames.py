@@ -1,5 +1,6 @@
 """Data in memory. A partition of a lazy source is one of these too."""
 
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lsqformula import parallel
 from lsqformula.errors import DataError
 
 _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 # Copy-on-write does not see edits to a NumPy array that a frame was made from. Copying this many
-# cells takes under a millisecond; a larger frame stays shared, and some of its rows are watched.
+# cells takes under a millisecond; a larger frame stays shared, and gets checksums.
 _COPIED_CELLS = 1 << 20
-_WATCHED_ROWS = 256
+# A checksum adds each value's bits into one of so many lanes. They are a prime number, so that
+# moved rows land in other lanes. The spans are as long as stay in cache for a row-major array.
+_LANES, _SPAN_ROWS = 1_021, 1 << 17
 
 
 def _copies_on_write() -> bool:
@@ -37,7 +41,7 @@ class Frame:
     read: Callable[[str], pd.Series] | None = None
     label: str = "the data"
     start: int = 0  # the position of the first row among all partitions
-    watched: Mapping[str, bytes] = field(default_factory=dict)  # some rows of shared columns
+    checksums: Mapping[str, int] = field(default_factory=dict)  # of the columns that are shared
 
     @classmethod
     def of_pandas(cls, frame: pd.DataFrame, label: str = "the data") -> "Frame":
@@ -72,13 +76,13 @@ class Frame:
     def select(self, names: Collection[str]) -> "Frame":
         """A snapshot of some columns. A large one shares the caller's memory."""
         columns = {name: self.series(name) for name in names}
-        watched = {name: rows for name, rows in self.watched.items() if name in columns}
-        if self.read is not None:
-            if len(self) * len(columns) <= _COPIED_CELLS or not _copies_on_write():
-                columns = {name: series.copy() for name, series in columns.items()}
-            else:
-                watched = {name: _some_rows(series) for name, series in columns.items()}
-        return Frame(columns, self.index, None, self.label, self.start, watched)
+        if self.read is None:
+            checksums = {name: own for name, own in self.checksums.items() if name in columns}
+        else:
+            shared = len(self) * len(columns) > _COPIED_CELLS and _copies_on_write()
+            checksums = _checksums(columns, len(self)) if shared else {}
+            columns = {name: s if name in checksums else s.copy() for name, s in columns.items()}
+        return Frame(columns, self.index, None, self.label, self.start, checksums)
 
     def partition(self, names: Collection[str], start: int, copy: bool = False) -> "Frame":
         """Some columns for one pass, as the rows of a lazy source from position `start`."""
@@ -87,8 +91,9 @@ class Frame:
 
     def check_unchanged(self) -> None:
         """Refuse to go on if the memory behind a large snapshot was written to."""
-        for name, rows in self.watched.items():
-            if _some_rows(self.columns[name]) != rows:
+        shared = {name: self.columns[name] for name in self.checksums}
+        for name, checksum in _checksums(shared, len(self)).items():
+            if checksum != self.checksums[name]:
                 raise DataError(
                     f"The array behind column {name!r} was edited after the fit, which keeps no "
                     "copy of so large a frame. Fit on df.copy(), or edit a copy of the array."
@@ -134,12 +139,35 @@ class Frame:
         return [cell for cell in cells if isinstance(cell, str)]
 
 
-def _some_rows(series: pd.Series) -> bytes:
-    """The bytes of evenly spaced rows and of the last, if a NumPy array of numbers holds them."""
-    if not isinstance(series.dtype, np.dtype) or series.dtype.hasobject:
-        return b""
-    values = series.values
-    return bytes(values[:: len(values) // _WATCHED_ROWS + 1].tobytes() + values[-1:].tobytes())
+def _checksums(columns: Mapping[str, pd.Series], rows: int) -> dict[str, int]:
+    """A checksum of each column that an array of numbers holds, as quick as reading it."""
+    arrays = {name: bits for name, s in columns.items() if (bits := _bits(s)) is not None}
+
+    def of(values: Any) -> int:
+        # An odd count of values in a lane, or changing all their signs would cancel.
+        count = len(values) // _LANES
+        whole = (count - 1 | 1) * _LANES if count else 0
+        lanes = np.add.reduce(values[:whole].reshape(-1, _LANES), dtype=values.dtype)
+        return zlib.crc32(values[whole:].tobytes(), zlib.crc32(lanes))
+
+    spans = parallel.slices(rows, _SPAN_ROWS) if arrays else []
+    found = parallel.each(lambda span: [of(values[span]) for values in arrays.values()], spans)
+    return dict(zip(arrays, map(hash, zip(*found))))
+
+
+def _bits(series: pd.Series) -> Any:
+    """A column's numbers, dates or codes as unsigned integers, or None if it has other values."""
+    dtype = series.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        values = series.array.codes
+    elif isinstance(dtype, np.dtype):
+        values = series.to_numpy()
+    elif dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
+        values = series.to_numpy(dtype.numpy_dtype, na_value=0)
+    else:
+        return None
+    plain = values.dtype.kind in "biufMm" and values.itemsize <= 8
+    return values.view(f"u{values.itemsize}") if plain else None
 
 
 def concatenate(frames: list[Frame]) -> Frame:

@@ -140,7 +140,9 @@ def open_rows(model: Model, source: Source, extra: list[str], more: Sequence[Nod
     if model.calendar is None or not any(calls(node, TEMPORAL) for node in nodes):
         for name in names:
             source = attach(source, name, "")[0]
-        if not (names or isinstance(source, Frame)):
+        if isinstance(source, Frame):  # which is read at once, and so needs no snapshot
+            source = source.partition(names, 0)
+        elif not names:
             names = list(source.columns)[:1]  # or a lazy source would have no rows to count
         return Rows.open(source, names)
     rows = _in_time(model, source, names, nodes)
