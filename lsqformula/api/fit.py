@@ -545,7 +545,7 @@ class Fit:
         >>> bool(fit.diagnostics()["breusch_pagan_pvalue"] < 0.001)
         True
         """
-        if "instruments" in self._model.estimate.details:
+        if self._model.estimate.instrumented:
             return first_stage.tests(self._model, self._first_stage if self._model.problem else {})
         return diagnostics.diagnostics(self._model)
 

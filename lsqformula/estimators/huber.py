@@ -53,7 +53,7 @@ class Huber(Estimator):
 
     @property
     def loss(self) -> Loss:
-        return Loss("huber", _total_loss)
+        return Loss("huber", _total_loss, relative=True)
 
     def fit(self, problem: Problem) -> Estimate:
         """Newton's method while its steps shrink fast, and otherwise reweighted least squares."""

@@ -83,6 +83,11 @@ class Estimator(ABC):
         """The values of `cov_type=` that it accepts."""
         return ("nonrobust",)
 
+    @property
+    def terms(self) -> set[str]:
+        """The terms that its options name, which a stepwise search should take in first."""
+        return set()
+
     def reads_matrix(self, problem: Problem) -> bool:
         """Whether `fit` works from this problem's rows, so that no Gram need be made for it."""
         return False

@@ -41,7 +41,7 @@ class Quantile(Estimator):
 
     @property
     def loss(self) -> Loss:
-        return Loss(str(self), lambda _, r, w: float(w @ (r * (self.q - (r < 0)))))
+        return Loss(str(self), lambda _, r, w: float(w @ (r * (self.q - (r < 0)))), quantile=self.q)
 
     def fit(self, problem: Problem) -> Estimate:
         regression = problem.solve().target(0)
@@ -87,7 +87,7 @@ class Absolute(Quantile):
 
     @property
     def loss(self) -> Loss:
-        return Loss(str(self), lambda _, r, w: float(w @ np.abs(r)))
+        return Loss(str(self), lambda _, r, w: float(w @ np.abs(r)), quantile=0.5)
 
 
 def _kinks(q: float) -> list[Kink]:

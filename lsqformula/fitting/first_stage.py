@@ -36,7 +36,7 @@ class _FirstStage(LeastSquares):
 
 def models(model: Model) -> dict[str, Model]:
     """A model for each endogenous column, on the fit's rows and under its kind of covariance."""
-    if "instruments" not in model.estimate.details:
+    if not model.estimate.instrumented:
         raise UnavailableError("first_stage needs instruments, as in y ~ x | d ~ z.")
     rows, (formula, options) = model.require_problem("first_stage").rows, model.recipe
     roles: TwoStage = options.estimator

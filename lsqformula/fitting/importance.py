@@ -24,8 +24,7 @@ _SHRUNK_AWAY = 1e-8
 
 def importance(model: Model) -> pd.Series:
     """By term, largest first. It uses the fit's own folds, or else five."""
-    if "linearised" in model.estimate.details:
-        model.require_terms("importance")
+    model.require_linear("importance")
     rows, (formula, options) = model.require_problem("importance").rows, model.recipe
     if options.cv is None or isinstance(options.cv, LeaveOneOut):
         options = replace(options, cv=5)

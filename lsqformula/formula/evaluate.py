@@ -118,8 +118,8 @@ class Table:
         if isinstance(node, Column):
             dtype = getattr(self.example(node), "dtype", None)
             return [] if dtype == np.bool_ else [getattr(dtype, "numpy_dtype", dtype)]
-        if isinstance(node, Call) and node.function == "as_float":
-            return [np.dtype(plain(node.args[1]))]
+        if isinstance(node, Call) and (stored_as := term_of(node).stored_as):
+            return [np.dtype(stored_as(node))]
         parts = () if term_of(node).test else children(node)
         return [dtype for part in parts for dtype in self._value_dtypes(part)]
 

@@ -58,8 +58,7 @@ class Part(NamedTuple):
 
 def parts(model: Model, terms: str | Sequence[str] | None) -> list[Part]:
     """Some terms; by default the dozen that move the predictions most."""
-    if "linearised" in model.estimate.details:
-        model.require_terms("plot.terms")
+    model.require_linear("plot.terms")
     found = {part.term: part for part in _parts(model, terms)}
     if terms is None:
         if not found:

@@ -65,8 +65,7 @@ def columns_by_term(estimate: Estimate) -> dict[str, list[int]]:
 def parts(model: Model, new: Any) -> Any:
     """Each term's columns times their coefficients, for `new` or for the fit's own rows."""
     estimate, design = model.estimate, model.estimate.design
-    if "linearised" in estimate.details:
-        model.require_terms("explain")
+    model.require_linear("explain")
     if new is None:
         rows = model.require_problem("Explaining the fit's own rows").rows
     elif design.entangled:

@@ -34,9 +34,7 @@ def require_predictors(model: Model, what: str) -> None:
     design = model.estimate.design
     if design.entangled:
         raise entangled(design.entangled[0], what)
-    if "linearised" in model.estimate.details and any(
-        calls(n, TEMPORAL) for n in design.predictors
-    ):
+    if model.estimate.linearised and any(calls(n, TEMPORAL) for n in design.predictors):
         raise UnavailableError(
             f"{what} has no formula under {model.method}, where a prediction rests on earlier "
             "rows. Use estimate on the coefficients."

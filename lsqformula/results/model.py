@@ -82,7 +82,12 @@ class Model:
 
     def require_terms(self, what: str) -> None:
         """For what leaves terms out of the fit, which a curve or a constraint does not allow."""
-        if self.estimate.details.keys() & {"linearised", "restricted"}:
+        if self.estimate.restricted:
+            raise self._no_formula(what)
+
+    def require_linear(self, what: str) -> None:
+        """For what splits a prediction among its terms."""
+        if self.estimate.linearised:
             raise self._no_formula(what)
 
     def _no_formula(self, what: str) -> UnavailableError:
@@ -116,14 +121,14 @@ class Model:
             ).ssr[0]
             return bool(unexplained <= SPANNED * self.estimate.sums.weight)
 
-        known = design.intercept or design.absorbs_constant or "linearised" in self.estimate.details
+        known = design.intercept or design.absorbs_constant or self.estimate.linearised
         return known or bool(self.fact("has_constant", spans))
 
     @property
     def total_squares(self) -> float:
         """The target's sum of squares: about its mean, if a constant lies in the span."""
         constant, target = np.zeros(int(self.has_constant)), self.estimate.design.layout.targets[:1]
-        if "linearised" in self.estimate.details:  # whose offset is part of the fit
+        if self.estimate.linearised:  # whose offset is part of the fit
             target = self.estimate.design.layout.targets[-1:]
 
         def total(problem: Problem) -> float:
@@ -178,7 +183,7 @@ class Model:
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
         self.require_sigma(what)
-        if "instruments" in self.estimate.details:  # whose θ maximises no likelihood
+        if self.estimate.instrumented:
             raise self._no_formula(what)
         sums, rank = self.estimate.sums, self.estimate.parameters
         llf, aic, bic = likelihood(sums.ssr, sums.rows, rank, self.log_weights)

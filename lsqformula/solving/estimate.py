@@ -71,6 +71,21 @@ class Estimate:
         return self.details.get("parameters", self.regression.rank)
 
     @property
+    def linearised(self) -> bool:
+        """Whether its columns are the derivatives of a curve at θ, and so are not its terms."""
+        return "linearised" in self.details
+
+    @property
+    def restricted(self) -> bool:
+        """Whether θ is tied by more than the data, so that terms cannot just be left out."""
+        return self.linearised or "restricted" in self.details
+
+    @property
+    def instrumented(self) -> bool:
+        """Whether θ comes from two stages, and so maximises no likelihood."""
+        return "instruments" in self.details
+
+    @property
     def coordinates(self) -> int:
         """How many orthonormal coordinates a covariance has; the baseline's mean is one."""
         return len(self.regression.root) + (self.baseline is not None)

@@ -142,6 +142,8 @@ class Loss(NamedTuple):
     name: str  # a search chooses by the loss if its candidates agree on this
     total: Callable[[Estimate, Array, Array], float]  # from some residuals and their weights
     merge: Callable[[Score, Score], Score] = Score.merge
+    relative: bool = False  # whether it bends on the scale of its own response
+    quantile: float | None = None  # the one that it aims at, where others aim at the middle
 
 
 def score(

@@ -3,6 +3,7 @@
 Numbers, text, booleans and None are written as they are. Any other value is `{tag: content}`.
 """
 
+import base64
 import datetime
 import decimal
 import math
@@ -17,6 +18,9 @@ from lsqformula.data.dtypes import Array
 from lsqformula.errors import ModelFileError
 
 Convert = Callable[[Any], Any]
+# A matrix with more rows and columns than this, such as a covariance, is written in base64: a bit
+# for each entry that is not zero, then their bytes. That is exact, and half the size of digits.
+_SPELLED_OUT = 50
 _ARRAY_DTYPES = re.compile(r"bool|u?int\d+|float(16|32|64)|(datetime|timedelta)64\[\w+\]")
 
 
@@ -118,16 +122,26 @@ def _read_items(items: list[Any], read_item: Convert) -> list[Any]:
 
 def write_array(array: Array) -> dict[str, Any]:
     """An array of numbers, booleans, dates or time spans."""
-    flat = array.ravel()
+    flat, saved = array.ravel(), {"dtype": str(array.dtype), "shape": list(array.shape)}
+    if array.dtype == np.float64 and array.ndim == 2 and min(array.shape) > _SPELLED_OUT:
+        nonzero = flat != 0
+        parts = np.packbits(nonzero), flat[nonzero].astype("<f8")
+        return saved | {"packed": [base64.b64encode(part.tobytes()).decode() for part in parts]}
     values: list[Any] = (flat.view(np.int64) if flat.dtype.kind in "mM" else flat).tolist()
     for at in np.flatnonzero(~np.isfinite(flat)) if flat.dtype.kind == "f" else ():
         values[at] = None if math.isnan(values[at]) else str(values[at])
-    return {"dtype": str(array.dtype), "shape": list(array.shape), "values": values}
+    return saved | {"values": values}
 
 
 def read_array(saved: Any) -> Array:
     """The inverse of `write_array`."""
     check(_ARRAY_DTYPES.fullmatch(saved["dtype"]), "an array has an unknown type")
+    if "packed" in saved:
+        marks, numbers = (base64.b64decode(part, validate=True) for part in saved["packed"])
+        nonzero = np.unpackbits(np.frombuffer(marks, np.uint8))[: math.prod(saved["shape"])]
+        flat = np.zeros(len(nonzero))
+        flat[nonzero.view(bool)] = np.frombuffer(numbers, "<f8")
+        return flat.reshape(saved["shape"])
     dtype = np.dtype(saved["dtype"])
     stored = np.int64 if dtype.kind in "mM" else dtype
     return np.fromiter(saved["values"], stored).view(dtype).reshape(saved["shape"])

@@ -171,3 +171,10 @@ def test_a_failed_save_keeps_the_old_file(frame, path, monkeypatch):
     with pytest.raises(OSError, match="model.json"):
         frame.lsq.fit("y ~ x").save(path)
     assert [file.read_text() for file in path.parent.iterdir()] == ["old"]
+
+
+def test_a_wide_model_takes_under_eight_bytes_for_each_entry_of_its_covariance(frame, path):
+    fit = frame.lsq.fit("y ~ s(x) + s(z) + s(x, z) + shrink(many)")
+    fit.save(path)
+    assert path.stat().st_size < 8 * len(fit.theta) ** 2 + 20_000
+    pd.testing.assert_frame_equal(lsq.load(path).cov_params(), fit.cov_params(), check_exact=True)

@@ -13,7 +13,6 @@ from lsqformula import limits
 from lsqformula.data.sources import Source
 from lsqformula.errors import FormulaError, OptionError, check_limit, listing, warn
 from lsqformula.estimators.penalties import Penalised
-from lsqformula.estimators.quantile import Quantile
 from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, Tried, choose, related
@@ -26,19 +25,21 @@ from lsqformula.rows.splits import LeaveOneOut
 def _among(
     source: Source, options: Options, given: Sequence[Candidate], labels: pd.Index, rule: str
 ) -> Choice:
-    if len({own.q for _, own in given if isinstance(own, Quantile)}) > 1:
+    losses = [own.loss for _, own in given]
+    if len({loss.quantile for loss in losses if loss and loss.quantile}) > 1:
         raise OptionError(
             "Different quantiles answer different questions, so no test error can choose among "
             "them. Fit each one, and use lsq.side_by_side."
         )
     rows, candidates = related(source, options, given)
-    losses = {own.loss and own.loss.name for _, own in given}
-    # Huber's loss bends on the scale of its own response.
-    responses = {formula.nodes[0] for formula, _ in given if "huber" in losses}
+    kinds = {
+        loss and (loss.name, loss.relative and formula.nodes[0])
+        for (formula, _), loss in zip(given, losses)
+    }
 
     def strategy(scorer: Any) -> Tried:
         scores = scorer.score(candidates)
-        if len(losses) > 1 or len(responses) > 1:  # which have only the RMS in common
+        if len(kinds) > 1:  # which have only the RMS in common
             scores.test[:, :, 2] = np.nan
         return Tried(candidates, scores, labels, len(candidates))
 

@@ -12,7 +12,6 @@ from lsqformula.data.misread import quoted
 from lsqformula.data.sources import Source
 from lsqformula.data.sources.base import with_progress
 from lsqformula.errors import OptionError, check_limit, one_of
-from lsqformula.estimators.constrained import Constrained
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, OneOut, Tried, choose, related
 from lsqformula.fitting.search.scoring import TIE, Candidate, Scorer, Scores, first_least
@@ -126,7 +125,7 @@ class _Search:
 
     def steps(self) -> Iterator[_Step]:
         subsets, forward, (full, estimator) = self._subsets, self._forward, self._largest
-        constrained = estimator.terms if isinstance(estimator, Constrained) else set()
+        constrained = estimator.terms
         if full.intercept or not forward:
             start = self._candidate(self._chosen) if forward else self._largest
             yield _Step(start, self._scores(start), "", 1)

@@ -75,6 +75,8 @@ class Term:
     """What `compute` does, on arrays of Python's integers, for those too large for a float."""
     compares: bool = False
     """Whether `compute` sets values against constants, and so takes float32 as it is stored."""
+    stored_as: Callable[["Call"], str] | None = None
+    """The dtype of a call's values, if that is not the one of the columns that it reads."""
     in_place: bool = False
     """Whether `compute` can write to `out=`."""
     back: Callable[["Call"], int] | None = None

@@ -10,6 +10,7 @@ from lsqformula.formula.expression import (
     Node,
     call,
     children,
+    plain,
     term_of,
     with_children,
 )
@@ -41,6 +42,7 @@ register(
         "as_float",
         shown="{0}",
         on_series=_as_float,
+        stored_as=lambda node: plain(node.args[1]),
         check=lambda node: node.args[1] in (Const("float32"), Const("float16")),
     )
 )
