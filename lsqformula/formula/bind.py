@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import TRANSFORMS
 
 from lsqformula.data.dtypes import is_numeric
 from lsqformula.data.misread import unknown_column
 from lsqformula.errors import DataError, FormulaError, LsqError, listing, nearest
-from lsqformula.formula import methods, syntax
+from lsqformula.formula import contrasts, methods, syntax
 from lsqformula.formula import parse as parser
 from lsqformula.formula.evaluate import Preview
 from lsqformula.formula.expression import (
@@ -43,9 +42,6 @@ from lsqformula.formula.parse import Product
 from lsqformula.formula.terms import TYPED, categories, dates
 
 _DEFAULTS: dict[str, Any] = {"np": np, "numpy": np, "pd": pd, **syntax.CONSTANTS}
-_DEFAULTS |= {
-    key: TRANSFORMS[key] for key in ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")
-}
 # Ordinary names that a caller's scope would not be expected to override in a formula.
 _BUILTINS = {"range", "list", "tuple", "dict", "len", "sorted", "sum", "zip"}
 _BUILTINS |= {"int", "float", "str", "bool"}
@@ -100,7 +96,9 @@ class Binder:
     def _scoped(self, name: str) -> Any:
         """The caller's value of a name, or else the default one, or ABSENT."""
         value = self.asked[name] = self.scope.get(name, ABSENT)
-        return _DEFAULTS.get(name, ABSENT) if value is ABSENT else value
+        if value is not ABSENT:
+            return value
+        return contrasts.named(name) if name in contrasts.NAMES else _DEFAULTS.get(name, ABSENT)
 
     def knows(self, name: str) -> bool:
         """Whether a name is, or begins, that of a column, a value or a function."""

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import contrasts as contr
 
 from lsqformula import limits
 from lsqformula.data import dtypes
@@ -13,16 +12,31 @@ from lsqformula.errors import DataError, FormulaError, check_limit, listing
 from lsqformula.formula.design import Coding
 from lsqformula.formula.expression import Node, is_number
 
+NAMES = ("contr", "Treatment", "Poly", "Sum", "Helmert", "Diff")
+
+
+def _contr() -> Any:
+    from formulaic.transforms import contrasts  # slow to import, and most fits need none of it
+
+    return contrasts
+
+
+def named(name: str) -> Any:
+    """What one of `NAMES` stands for in a formula."""
+    from formulaic.transforms import TRANSFORMS
+
+    return TRANSFORMS[name]
+
 
 def as_contrast(contrast: Any) -> Any:
     """formulaic's object for whatever was given as contrasts."""
     if isinstance(contrast, str):
-        contrast = getattr(contr.ContrastsRegistry, contrast.removeprefix("contr."), None)
+        contrast = getattr(_contr().ContrastsRegistry, contrast.removeprefix("contr."), None)
     try:
         contrast = contrast() if isinstance(contrast, type) else contrast
-        if isinstance(contrast, contr.Contrasts):
+        if isinstance(contrast, _contr().Contrasts):
             return contrast
-        custom = contr.CustomContrasts(contrast)
+        custom = _contr().CustomContrasts(contrast)
         if custom.contrasts.ndim == 2:
             return custom
     except (TypeError, ValueError):
@@ -35,16 +49,16 @@ def as_contrast(contrast: Any) -> Any:
 
 def without_count(function: Any, args: Sequence[Node], options: Collection[str]) -> Sequence[Node]:
     """A call's arguments, less the number of levels that R's contrasts take first."""
-    kinds = contr.SumContrasts, contr.PolyContrasts, contr.HelmertContrasts
     if not (args and is_number(args[0])):
         return args
-    if function is contr.TreatmentContrasts and "base" in options:
+    if function is _contr().TreatmentContrasts and "base" in options:
         raise FormulaError("Give the baseline alone, as in C(g, base=2).")
+    kinds = _contr().SumContrasts, _contr().PolyContrasts, _contr().HelmertContrasts
     return args[1:] if any(function is kind for kind in kinds) else args
 
 
 def is_matrix(contrast: Any) -> bool:
-    return isinstance(contrast, contr.CustomContrasts)
+    return isinstance(contrast, _contr().CustomContrasts)
 
 
 def fixes_levels(contrast: Any) -> bool:
@@ -54,10 +68,10 @@ def fixes_levels(contrast: Any) -> bool:
 
 def baseline(contrast: Any, levels: pd.Index, name: str) -> int | None:
     """The position of the level that treatment contrasts drop, or None for other contrasts."""
-    if not isinstance(contrast, contr.TreatmentContrasts):
+    if not isinstance(contrast, _contr().TreatmentContrasts):
         return None
-    if contrast.base is contr.TreatmentContrasts().base:
-        return len(levels) - 1 if isinstance(contrast, contr.SASContrasts) else 0
+    if contrast.base is _contr().TreatmentContrasts().base:
+        return len(levels) - 1 if isinstance(contrast, _contr().SASContrasts) else 0
     if (at := dtypes.position(contrast.base, levels)) < 0:
         raise DataError(
             f"The baseline {contrast.base!r} of {name} is not in the rows used. Choose from "
@@ -68,40 +82,40 @@ def baseline(contrast: Any, levels: pd.Index, name: str) -> int | None:
 
 def named_baseline(contrast: Any, levels: pd.Index) -> int | None:
     """The position of the baseline, if the user named one and it is among the levels."""
-    unnamed = contr.TreatmentContrasts().base
+    unnamed = _contr().TreatmentContrasts().base
     base = getattr(contrast, "base", unnamed)
     return None if base is unnamed or (at := dtypes.position(base, levels)) < 0 else at
 
 
 def treatment(contrast: Any, level: Any) -> Any:
     """Treatment contrasts with the baseline that `base=` gave."""
-    if contrast is not None and not isinstance(contrast, contr.TreatmentContrasts):
+    if contrast is not None and not isinstance(contrast, _contr().TreatmentContrasts):
         raise FormulaError("base= goes with contr.treatment only.")
-    return contr.TreatmentContrasts(level)
+    return _contr().TreatmentContrasts(level)
 
 
 def reference(given: Any, levels: pd.Index) -> int:
     """The position that R's `ref=` or `base=` means: text names a level, and a number counts."""
-    named = dtypes.position(given, levels)
+    by_name = dtypes.position(given, levels)
     counts = type(given) in (int, float) and given in range(1, len(levels) + 1)
-    if counts and named not in (-1, given - 1):
+    if counts and by_name not in (-1, given - 1):
         counted = levels.tolist()[int(given) - 1]
         raise FormulaError(
             f"{given} may be a level, or as in R the position of the level {counted}. Put the one "
             f"that you mean in quotes: '{given}' or '{counted}'."
         )
-    if named < 0 and not counts:
+    if by_name < 0 and not counts:
         raise DataError(
             f"The level {given!r} is not in the rows used. Choose from {listing(levels.tolist())}."
         )
-    return int(given) - 1 if counts else named
+    return int(given) - 1 if counts else by_name
 
 
 def coding(contrast: Any, node: Node, name: str, levels: pd.Index) -> Coding:
     """The columns of contrasts that are not indicators."""
     if len(levels) == 1:
         return Coding(node, name, np.arange(0), None, levels)
-    most = limits.DEGREE if isinstance(contrast, contr.PolyContrasts) else limits.BASIS_COLUMNS
+    most = limits.DEGREE if isinstance(contrast, _contr().PolyContrasts) else limits.BASIS_COLUMNS
     what = f"The term {name} has contrasts over {{}} levels"
     check_limit(len(levels), most, what, "Use the default treatment contrasts.")
     listed = levels.tolist()

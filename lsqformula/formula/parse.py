@@ -13,8 +13,6 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from formulaic import SimpleFormula
-
 from lsqformula import limits
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula import syntax
@@ -60,6 +58,8 @@ def as_text(formula: Any) -> str:
     """A formula's text, or text that means the same as a `formulaic.Formula`."""
     if isinstance(formula, str):
         return formula
+    from formulaic import SimpleFormula  # slow to import
+
     sides: list[Any] = [getattr(formula, side, None) for side in ("lhs", "rhs")]
     if not all(isinstance(side, SimpleFormula) for side in sides):
         raise FormulaError(

@@ -9,7 +9,8 @@ from lsqformula.linalg.precise import Array
 # unless the width is a multiple of 4.
 _NARROW, _SLICE = 18, 1_024
 # A key with more rows than this in a block has its own BLAS call; the others are stacked.
-_LONG = 2_048
+# Stacks forgo the symmetric kernel, which wide columns miss sooner.
+_LONG, _LONG_IF_WIDE = 2_048, 256
 # Scattering a product takes this many times as long as one in BLAS, and a call as so many rows.
 _SCATTER_COST, _CALL_ROWS = 25, 2_000
 
@@ -45,7 +46,8 @@ def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None
     order = keys.astype(np.min_scalar_type(len(count))).argsort(kind="stable")  # by radix
     starts = sizes.cumsum() - sizes
     grain = 2 ** np.maximum(np.frexp(sizes)[1] - 3, 2)
-    padded = np.where(sizes > _LONG, 0, -(-sizes // grain) * grain)
+    is_long = sizes > (_LONG if len(columns) <= _NARROW else _LONG_IF_WIDE)
+    padded = np.where(is_long, 0, -(-sizes // grain) * grain)
     stacks = [np.flatnonzero(padded == length) for length in np.unique(padded[padded > 0])]
     if stacks:
         places = [np.arange(padded[stack[0]]) for stack in stacks]
@@ -58,7 +60,7 @@ def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None
             at, full = stop, sizes[stack].min()
             slices[:, :, full:] *= place[full:] < sizes[stack, None]
             totals[stack] += _stacked(slices)
-    long = np.flatnonzero(sizes > _LONG)
+    long = np.flatnonzero(is_long)
     if len(long):
         rows = [order[starts[key] : starts[key] + sizes[key]] for key in long]
         ordered = columns.take(np.concatenate(rows), axis=1, mode="clip")

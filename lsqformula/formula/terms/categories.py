@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms.hashed import md5_to_int
 
 from lsqformula import limits
 from lsqformula.data import dtypes, misread
@@ -235,6 +234,8 @@ def _hashed(preview: Preview, data: Node, levels: Node, contrasts: Node = NONE) 
 
 
 def _buckets(series: pd.Series, levels: int) -> pd.Series:
+    from formulaic.transforms.hashed import md5_to_int  # slow to import
+
     codes, values, _ = dtypes.factorize(series, "hashed")
     return pd.Series(np.array([md5_to_int(str(v)) % levels for v in values] + [0])[codes])
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms.contrasts import PolyContrasts
 
 from lsqformula import limits
 from lsqformula.data import dtypes
@@ -32,7 +31,7 @@ from lsqformula.formula.terms.categories import category, in_given_order, seen_l
 from lsqformula.formula.terms.short_floats import as_stored
 
 _NO, _YES, _DOT, _DIGITS = Const(False), Const(True), Const("."), Const(3)
-_NA, _POLYNOMIAL = Const(np.nan), constant(PolyContrasts)
+_NA, _POLYNOMIAL = Const(np.nan), Const("contr.poly")
 _MARGIN = 1e-3  # of the range, by which R's cut widens its outer intervals
 
 

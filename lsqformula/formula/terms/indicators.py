@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from formulaic.transforms.contrasts import TreatmentContrasts
 
 from lsqformula.data.dtypes import LABELS
 from lsqformula.errors import FormulaError
@@ -41,7 +40,9 @@ def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
         return replace(every, picks=np.delete(np.arange(len(levels)), places))
 
     named = [] if ref is None else ref if isinstance(ref, SEQUENCES) else [ref]
-    kept = without([contrasts.baseline(TreatmentContrasts(level), levels, name) for level in named])
+    kept = without(
+        [contrasts.baseline(contrasts.treatment(None, level), levels, name) for level in named]
+    )
     if times == NONE:
         return Factor((kept,), None if named else lambda: (without([0]),))
     sample = learner.scan.first_rows(1)

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from formulaic.transforms import natural_cubic_spline
 from numpy.lib.stride_tricks import sliding_window_view
 
 from lsqformula import limits
@@ -222,6 +221,8 @@ def _joints(knots: tuple[float, ...]) -> tuple[float, ...]:
 @lru_cache(maxsize=64)
 def _cardinal_weights(knots: tuple[float, ...], cyclic: bool, constraints: Any) -> Array:
     """The combinations that meet formulaic's basis at the B-splines' centres, and so everywhere."""
+    from formulaic.transforms import natural_cubic_spline  # slow to import
+
     state = {
         "lower_bound": knots[0],
         "upper_bound": knots[-1],
