@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from lsqformula import parallel
+from lsqformula.data.quantiles import in_two_passes
 from lsqformula.errors import DataError
 from lsqformula.estimators.least_squares import Estimator, estimate_of
 from lsqformula.formula.evaluate import Batch
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.quantiles import quantiles
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving import bootstrap
 from lsqformula.solving.covariance import Covariance, StandardErrors, unit_meat
@@ -119,8 +119,10 @@ def _median(problem: Problem, values: Callable[[Block], Array]) -> float:
     def gather(function: Callable[[Array], Any]) -> list[Any]:
         return problem.reduce(lambda blocks: [function(values(b)) for b in blocks], parallel.extend)
 
-    streamed = problem.rows.lazy and problem.gram.count[0] > _HELD
-    return float(quantiles(gather, np.array([0.5]), streamed)[0])
+    if problem.rows.lazy and problem.gram.count[0] > _HELD:
+        return in_two_passes(lambda one: [gather(*one)], 1, np.array([0.5]))[0].item()
+    found = np.concatenate(gather(np.asarray))
+    return float(np.median(found, overwrite_input=True)) if len(found) else np.nan
 
 
 def _sizes(block: Block, values: Array) -> Array:

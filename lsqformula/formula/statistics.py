@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula import limits, parallel
+from lsqformula.data import quantiles
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import DataError, FormulaError, check_limit
 from lsqformula.formula.evaluate import Batch, Table
@@ -16,7 +17,6 @@ from lsqformula.formula.expression import Node
 
 T = TypeVar("T")
 _BLOCK_ROWS = 32_768
-_THINNING = 256  # a first pass for quantiles keeps one in so many sorted values
 
 
 class Scan(Protocol):
@@ -211,39 +211,13 @@ def _gather(
 def _streamed_quantiles(
     scan: Scan, nodes: Sequence[Node], levels: Array, within: Callable[[Array], Array]
 ) -> list[Array]:
-    """Bracket each quantile from thinned, sorted blocks, then fetch what the brackets hold."""
+    def gather(functions: Sequence[Callable[[Array], T]]) -> list[list[T]]:
+        return _gather(scan, nodes, [partial(after, function) for function in functions])
 
-    def thin(x: Array) -> tuple[int, Array]:
-        x = within(x)
-        return len(x), np.sort(x)[_THINNING - 1 :: _THINNING].copy()
+    def after(function: Callable[[Array], T], x: Array) -> T:
+        return function(within(x))
 
-    def bracket(x: Array, low: float, high: float) -> tuple[int, Array, Array]:
-        values, counts = np.unique(x[(low <= x) & (x <= high)], return_counts=True)
-        return int(np.count_nonzero(x < low)), values, counts
-
-    def fetch(lows: Array, highs: Array, x: Array) -> list[tuple[int, Array, Array]]:
-        return list(map(partial(bracket, within(x)), lows, highs))
-
-    def at_rank(rank: float, parts: Sequence[tuple[int, Array, Array]]) -> float:
-        below, values, counts = zip(*parts)
-        pooled = np.concatenate(values)
-        if not len(pooled):
-            return np.nan
-        order = pooled.argsort()
-        reached = sum(below) + np.concatenate(counts)[order].cumsum()
-        a, b = pooled[order[reached.searchsorted([np.floor(rank), np.ceil(rank)], "right")]]
-        return a + (b - a) * (rank % 1)
-
-    ranks, fetches = [], []
-    for thinned in _gather(scan, nodes, [thin] * len(nodes)):
-        marks = np.sort(np.concatenate([[-np.inf, np.inf], *(marks for _, marks in thinned)]))
-        ranks.append(levels * (sum(size for size, _ in thinned) - 1))
-        # A mark's rank is uncertain by less than one thinning step in each block.
-        place = (ranks[-1] // _THINNING).astype(int)
-        lows = marks[np.clip(place - len(thinned) - 1, 0, len(marks) - 2)]
-        fetches.append(partial(fetch, lows, marks[np.minimum(place + 3, len(marks) - 1)]))
-    fetched = _gather(scan, nodes, fetches)
-    return [np.array(list(map(at_rank, own, zip(*blocks)))) for own, blocks in zip(ranks, fetched)]
+    return quantiles.in_two_passes(gather, len(nodes), levels)
 
 
 def _no_values() -> DataError:

@@ -18,8 +18,8 @@ from references import close, same_fit
 from threadpoolctl import threadpool_info
 
 import lsqformula as lsq
+from lsqformula.data import quantiles
 from lsqformula.data.sources import base
-from lsqformula.formula import statistics as summaries
 
 CUTS = [0, 0, 90, 90, 91, 260, 400]
 KINDS = ["polars", "arrow", "scan", "dataset", "file", "folder", "glob", "function", "dask"]
@@ -83,7 +83,7 @@ def computed(rows):
     ids=["plain", "learned", "ill-conditioned"],
 )
 def test_every_source_gives_the_same_fit(data, kind, formula, options, tmp_path, monkeypatch):
-    monkeypatch.setattr(summaries, "_THINNING", 4)
+    monkeypatch.setattr(quantiles, "_THINNING", 4)
     source = source_of(kind, data, tmp_path)
     fit, expected = lsq.fit(formula, source, **options), data.lsq.fit(formula, **options)
     same_fit(fit, expected)

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from references import close
 
+from lsqformula.data.quantiles import in_two_passes
 from lsqformula.linalg import gram
 from lsqformula.linalg.block import Block, Shape, Sparse
 from lsqformula.linalg.precise import EPS, product
-from lsqformula.linalg.quantiles import quantiles
 from lsqformula.linalg.solve import Rounding, System, solve
 
 SEEDS, QUICK = st.integers(0, 10**6), settings(max_examples=30)
@@ -105,5 +105,5 @@ def test_streamed_quantiles_are_exact(seed, ties):
     random = np.random.default_rng(seed)
     values = random.standard_cauchy(random.integers(1, 5_000)).round(0 if ties else 12)
     blocks, levels = np.array_split(values, random.integers(1, 6)), np.array([0, 0.1, 0.5, 0.77, 1])
-    found = quantiles(lambda function: list(map(function, blocks)), levels, streamed=True)
+    (found,) = in_two_passes(lambda one: [list(map(*one, blocks))], 1, levels)
     close(found, np.quantile(values, levels), 1e-12)
