@@ -146,6 +146,11 @@ def days(series: pd.Series) -> Array:
     return np.where(np.isnat(values), np.nan, whole + rest / per_day)
 
 
+def dates_at(days: Array) -> Array:
+    """The inverse of `days`, in microseconds, which reach any year."""
+    return np.rint(np.multiply(days, 86_400e6)).astype("M8[us]")
+
+
 def _span_days(span: Any) -> Any:
     day = np.timedelta64(1, "D") if isinstance(span, np.timedelta64) else datetime.timedelta(1)
     return np.nan if span is None else span / day

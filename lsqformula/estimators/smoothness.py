@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lsqformula.errors import DataError
+from lsqformula import limits
+from lsqformula.errors import DataError, check_limit
 from lsqformula.estimators.least_squares import Estimator, LeastSquares, estimate_of
 from lsqformula.formula.design import Piece
 from lsqformula.formula.evaluate import Batch
@@ -42,6 +43,12 @@ class Smoothness(Estimator):
     def fit(self, problem: Problem) -> Estimate:
         if not problem.design.penalised:  # as a step of a search may be
             return LeastSquares().fit(problem)
+        cells, what = (
+            problem.shape.levels * problem.shape.columns,
+            "{} pairs of a level and a column",
+        )
+        remedy = "Merge rare levels with lump(), or give the other terms fewer columns."
+        check_limit(cells, limits.MIXED_CELLS, f"REML would need {what}", remedy)
         model = MixedModel(problem)
         trial = reml.choose(model.system, model.smooths)
         if not np.isfinite(trial.criterion):
@@ -53,7 +60,9 @@ class Smoothness(Estimator):
                 edf[piece.term] += model.edf(trial, piece)
             if any(coding.shrunk for coding in piece.codings):
                 details[f"prior {i}"] = model.prior(trial, piece)
-        if components := model.components(trial):
+        if unbounded := model.unbounded(trial):
+            details["unbounded"] = unbounded[0]
+        elif components := model.components(trial):
             details["components"] = components
         details |= {"edf": dict(edf), "parameters": model.ordinary_rank + sum(edf.values())}
         return replace(estimate_of(problem, model.regression(trial)), details=details)
@@ -61,6 +70,9 @@ class Smoothness(Estimator):
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         """The Bayesian covariance. A robust one keeps the part that allows for smoothing's bias."""
         found = LeastSquares().covariance(problem, estimate, asked)
+        if term := estimate.details.get("unbounded"):
+            reason = f"the response hardly varies within {term}. Fit the groups' means instead"
+            return replace(found, df=0, meat=found.meat.times(np.nan), reason=reason)
         if found.kind == "nonrobust" or not estimate.design.penalised:
             return found
         bias = _penalty_meat(problem, estimate).times(found.sigma2)

@@ -292,7 +292,7 @@ class Design:
             what = f"The term {piece.term} and the absorbed levels have {{}} pairs of levels"
             names = " + ".join(describe(c.node) for c in (*self.absorbed_codings, *piece.codings))
             remedy = f"Absorb them all, as in y ~ x | {names}."
-            remedy = remedy if piece.is_category else "Merge its rare levels."
+            remedy = remedy if piece.is_category and not self.penalised else "Merge rare levels."
             check_limit(piece.width * self.absorbed_levels, limits.LEVEL_PAIRS, what, remedy)
         sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]
         first_target = 1 + sum(p.width for p, coded in zip(pieces, sparse) if not coded)

@@ -159,6 +159,11 @@ def choose(system: Mixed, optional: Sequence[Array] = (), rough: bool = False) -
         return _minimise(Trial(system, np.maximum(trial.logs, low)), low, high, tolerance, 0)
 
 
+def at_lightest(trial: Trial) -> Array:
+    """Whether each penalty is as light as it may be."""
+    return trial.logs <= _range(trial.system)[0] + _FINE
+
+
 def gains(trial: Trial, groups: Sequence[Array], least: float) -> Array:
     """What each group of penalised columns gains of the criterion, with the penalties held.
 

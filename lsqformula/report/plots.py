@@ -28,6 +28,8 @@ _LETTERS_AN_INCH = 12
 # Paul Tol's colours, which colour-blind readers can tell apart.
 DATA, MODEL = "#4477aa", "#cc3311"
 SEVERAL = "#0077bb", "#ee7733", "#009988", "#cc3311", "#33bbee", "#ee3377", "#332288", "#999933"
+# matplotlib fails past these, where margins around a placeholder such as 9999-12-31 would reach.
+_DRAWN_DATES = np.array(["0001-01-02", "9999-12-30"], "M8[D]")
 
 
 def new_axes(ax: Any, rows: int = 1, columns: int = 1) -> Any:
@@ -86,6 +88,7 @@ def axis_values(index: pd.Index) -> Any:
 def tidy_dates(ax: Any, values: Array) -> None:
     if values.dtype.kind == "M":
         dates = require("matplotlib.dates", "plot")
+        ax.set_xlim(np.clip(ax.get_xlim(), *dates.date2num(_DRAWN_DATES)))
         ax.xaxis.set_major_formatter(dates.ConciseDateFormatter(ax.xaxis.get_major_locator()))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from lsqformula.data import dtypes
 from lsqformula.errors import OptionError, UnavailableError, nearest
 from lsqformula.formula.design import Coding
 from lsqformula.formula.evaluate import Batch
@@ -125,7 +126,7 @@ def _input(coding: Coding, batch: Batch, effect: Array) -> _Input:
         return _Input("its columns together", effect)
     values = batch.evaluate(node)
     if batch.table.kind(node) == "date":
-        values = pd.to_datetime(values * 86_400, unit="s").to_numpy()
+        values = dtypes.dates_at(values)
     return _Input(name_of(node), values)
 
 

@@ -263,5 +263,5 @@ def as_stored(numbers: Array, table: Table, name: str) -> pd.Index:
     kind = table.kind(Column(name))
     if kind == "date":
         zone = dtypes.as_dates(table.columns[name].iloc[:1]).dt.tz
-        return pd.to_datetime(numbers, unit="D", utc=True).tz_convert(zone)
+        return pd.to_datetime(dtypes.dates_at(numbers), utc=True).tz_convert(zone)
     return pd.to_timedelta(numbers, "D") if kind == "span" else pd.Index(numbers)

@@ -48,6 +48,8 @@ def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
         # A category's values are checked as they are used: against its levels, or as numbers.
         if found == expected or {"category", "empty"} & {found, expected}:
             continue
+        if expected == "text" and table.columns[name].dtype == object:  # part of a mixed column
+            continue
         for sample in table.columns[name].dropna().iloc[:1].tolist():
             raise DataError(
                 f"Column {name!r} holds {NOUNS[found]} in {where}, such as {sample!r}, but "

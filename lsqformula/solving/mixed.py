@@ -50,10 +50,14 @@ class MixedModel:
             means = plain.absorber.project(own, level_sums)
         # A column that ordinary terms span, as x spans the straight line of s(x), is left to them.
         remainders = own.diagonal() - (beside[:, :rank] ** 2).sum(axis=1)
-        kept = np.flatnonzero(remainders >= UNRESOLVED * squares)
+        owners = np.array([id(part.piece) for part in parts for _ in range(part.basis.shape[1])])
+        free = remainders >= UNRESOLVED * squares
+        # But a spanned level's effect is as uncertain as the others, and passes that on to them.
+        for piece in filter(_is_component, design.pieces):
+            free[owners == id(piece)] = free[owners == id(piece)].any()
+        kept = np.flatnonzero(free)
         self._basis, self._means = basis[:, kept], None if means is None else means[:, kept]
-        owners = [part.piece for part in parts for _ in range(part.basis.shape[1])]
-        self._owners = np.array([id(owners[i]) for i in kept])
+        self._owners = owners[kept]
 
         cross = linalg.block_diag(np.eye(rank), own[np.ix_(kept, kept)], plain.ssr)
         at, others = rank + np.arange(len(kept)), np.append(np.arange(rank), rank + len(kept))
@@ -109,17 +113,28 @@ class MixedModel:
         for i, piece in enumerate(design.pieces):
             if not piece.penalised:
                 continue
-            if any(coding.penalised and not coding.shrunk for coding in piece.codings):
+            if not _is_component(piece):
                 df -= self.edf(trial, piece)
             elif self.edf(trial, piece) > reml.NO_EFFECT:
-                own = self.system.patterns[:, self.columns_of(piece)].any(axis=1)
-                penalties[i] = -1 if piece is design.absorbed else int(own.argmax())
+                penalties[i] = self._penalty_of(piece)
         if not penalties:
             return None
         at, slopes = list(penalties.values()), trial.slopes()
         inverse = np.linalg.pinv(slopes.information[np.ix_(at, at)], hermitian=True)
         drifts = slopes.sizes[at] / self.system.df
         return Components(tuple(penalties), trial.weights[at], drifts, inverse, float(df))
+
+    def unbounded(self, trial: reml.Trial) -> list[str]:
+        """The `shrink` terms whose effects dwarf the noise by more than REML can measure."""
+        lightest = reml.at_lightest(trial)
+        pieces = filter(_is_component, self.problem.design.pieces)
+        in_use = (piece for piece in pieces if self.edf(trial, piece) > reml.NO_EFFECT)
+        return [piece.term for piece in in_use if lightest[self._penalty_of(piece)]]
+
+    def _penalty_of(self, piece: Piece) -> int:
+        if piece is self.problem.design.absorbed:
+            return -1
+        return int(self.system.patterns[:, self.columns_of(piece)].any(axis=1).argmax())
 
     def regression(self, trial: reml.Trial) -> Regression:
         """The solution at some penalties, in a block's columns."""
@@ -141,6 +156,11 @@ class MixedModel:
         ordinary, penalised = np.split(weights, [len(self._plain.root)])
         offsets = None if self._means is None else self._means @ penalised
         return Combination(self._basis @ penalised, offsets) - self._plain.root.mixed(-ordinary)
+
+
+def _is_component(piece: Piece) -> bool:
+    """Whether a piece is plain `shrink` effects, with one variance and no curve."""
+    return piece.penalised and all(c.shrunk or not c.penalised for c in piece.codings)
 
 
 def _columns(design: Design, penalised: bool) -> Array:

@@ -172,3 +172,19 @@ def test_editing_the_array_behind_a_frame_does_not_change_a_fit(frame, kind):
     fit = lsq.fit("y ~ x", SHARING[kind](x, y))
     x[7] = 100
     close(fit.resid, frame.lsq.fit("y ~ x").resid)
+
+
+@pytest.mark.skipif(int(pd.__version__[0]) < 3, reason="the fit has a copy")
+def test_groups_and_responses_are_not_fitted_again_on_an_edited_array():
+    values = np.random.default_rng(0).normal(size=(400_000, 3)).round() % 2
+    rows = pd.DataFrame(values, columns=["y", "x", "b"], copy=False)
+    groups, responses = rows.lsq.fit_by("b", "y ~ x"), rows.lsq.fit("y + b ~ x")
+    values[5, 1] = 9
+    for read in (
+        lambda: groups[0.0],
+        lambda: groups.predict({"x": [1], "b": [0]}, interval="confidence"),
+        lambda: responses["y"],
+        lambda: responses.predict({"x": [1]}),
+    ):
+        with pytest.raises(lsq.DataError, match="array behind column 'x'"):
+            read()

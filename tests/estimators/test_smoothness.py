@@ -12,6 +12,7 @@ from reference.smooths import cases
 from scipy import stats
 
 import lsqformula as lsq
+from lsqformula import limits
 from lsqformula.formula import design, sampling
 
 R = json.loads((Path(cases.__file__).parent / "r.json").read_text())
@@ -301,3 +302,27 @@ def test_shrunken_slopes_are_ridge_at_the_weight_that_reml_chooses():
     assert_allclose(fit.predict(d), y.mean() + z @ slopes[criterion.argmin()], atol=2e-3)
     assert_allclose(fit.predict(d.assign(v0=1e9)), fit.predict(d.assign(v0=1e3)))
     assert_allclose(fit.explain(d).sum(axis=1), fit.predict(d))
+
+
+@pytest.mark.parametrize("groups", [3, 12])
+def test_a_treatment_of_one_group_rests_on_the_spread_of_the_others(groups, either_way):
+    rows = treated_groups(0, groups).eval("treated = 1.0 * (g == 1)")
+    means = rows.groupby("g").mean().lsq.fit("y ~ treated")
+    assert_allclose(rows.lsq.fit("y ~ treated + shrink(g)").table()[:2], means.table(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-7])
+def test_a_response_that_is_constant_within_groups_gets_no_small_errors(noise, either_way):
+    rows = treated_groups(0, 12)
+    rows["y"] = rows.groupby("g")["y"].transform("mean") + noise * rows["y"]
+    with pytest.warns(lsq.LsqWarning, match=r"hardly varies within shrink\(g\)"):
+        fit = rows.lsq.fit("y ~ treated + shrink(g)")
+    assert fit.table().iloc[:, 1:].isna().all(axis=None)
+    assert_allclose(fit.fittedvalues, rows["y"], atol=1e-5)
+
+
+def test_too_many_levels_beside_wide_terms_are_refused(frame, monkeypatch):
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 10)
+    monkeypatch.setattr(limits, "MIXED_CELLS", 500)
+    with pytest.raises(lsq.LimitError, match="pairs of a level and a column"):
+        frame.lsq.fit("y ~ s(x) + shrink(many)")

@@ -218,7 +218,9 @@ def test_a_search_without_an_intercept_codes_each_fold_as_a_refit_would(rare):
     close(table["test_rms"], [rare.lsq.fit(formula, cv="k").cv.rms for formula in formulas])
 
 
-@pytest.mark.parametrize("cv", [5, "site", lsq.leave_one_out()], ids=str)
+@pytest.mark.parametrize(
+    "cv", [5, "site", lsq.kfold(4, shuffle=False), lsq.leave_one_out()], ids=str
+)
 def test_gaps_in_a_losing_candidate_hide_no_hard_rows_from_the_winners_test_error(cv):
     random, site = np.random.default_rng(0), np.arange(300) % 5
     d = pd.DataFrame(random.normal(size=(300, 2)), columns=["x", "junk"]).assign(site=site)
@@ -231,3 +233,26 @@ def test_gaps_in_a_losing_candidate_hide_no_hard_rows_from_the_winners_test_erro
         assert found.formula == "y ~ x"
         np.testing.assert_allclose(found.cv.table, plain.table)
         np.testing.assert_allclose(found.cv.predictions, plain.predictions)
+
+
+def test_a_folds_search_goes_on_without_a_twin_that_has_a_gap():
+    random = np.random.default_rng(2)
+    d = pd.DataFrame({"x": random.normal(size=300), "u": random.normal(size=300)})
+    d["z"] = d["x"] + 0.02 * random.normal(size=300)
+    d["y"] = 5 * (d["x"] + d["z"]) + 2 * d["u"] + random.normal(size=300)
+    d.loc[0, "z"] = np.nan
+    best = d.lsq.select("y ~ x + z + u").best
+    assert best.formula == "y ~ x + u"
+    assert best.cv.rms == pytest.approx(d.lsq.fit("y ~ x + u", cv=5).cv.rms)
+
+
+@pytest.mark.parametrize("loser", ["lag(u)", "moving_average(u, 2)"])
+def test_gaps_in_a_losers_lags_hide_no_rows_either(loser):
+    d = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 3)), columns=["x", "u", "y"])
+    d["y"] += 3 * d["x"]
+    d.loc[::5, "u"] = np.nan
+    found, plain = (
+        d.lsq.compare(["y ~ x", f"y ~ {loser}"]).best,
+        d.lsq.fit("y ~ x", cv=lsq.forward(5)),
+    )
+    np.testing.assert_allclose(found.cv.table, plain.cv.table)

@@ -26,6 +26,7 @@ def column(data, term, **options):
         "dose.between(0.2, 0.3)",
         "dose.fillna(0) > 0.2",
         "low(dose)",
+        "low(abs(dose.fillna(0)) * 1)",
     ],
 )
 def test_float32_compares_as_in_pandas(test, dtype):
@@ -103,6 +104,7 @@ def test_large_integers_with_gaps_and_as_levels():
         "I(dose <= 0.2)",
         "I(dose * 2 == 0.4)",
         "low(dose)",
+        "low(abs(dose.fillna(0)) * 1)",
         "I(dose.between(0, 0.2))",
         "cut(dose, c(0, 0.2, 1))",
         "I(ifelse(k > 0, dose, 0) <= 0.2)",
@@ -148,3 +150,14 @@ def test_an_ordered_arrow_dictionary_compares_in_its_own_order():
     rows = pa.table(pd.DataFrame({"size": size, "y": [0.0, 1, 1] * 4}))
     fit = rows.to_pandas(types_mapper=pd.ArrowDtype).lsq.fit("y ~ I(size > 'low')")
     np.testing.assert_allclose(fit.theta, [0, 1], atol=1e-12)
+
+
+def test_float32_that_is_converted_compares_as_float64():
+    rows = pd.DataFrame({"dose": np.float32([0.1, 0.2, 0.3]), "y": 1.0})
+    found = rows.lsq.design("y ~ 0 + I(dose.astype(float) <= 0.2)")[1]
+    assert found.iloc[:, 0].tolist() == (rows["dose"].astype(float) <= 0.2).tolist()
+
+
+def test_part_of_a_column_of_numbers_and_text_is_still_its_labels():
+    rows = pd.DataFrame({"v": [1, 2, "A"] * 3, "y": [1.0, 2, 7] * 3})
+    np.testing.assert_allclose(rows.lsq.fit("y ~ C(v)").predict(rows[:2]), [1, 2])

@@ -175,3 +175,16 @@ def test_scikit_learn(houses):
     close(logged.fit(houses, np.log(y)).fit_.theta, houses.lsq.fit("log(price) ~ area").theta)
     with pytest.raises(lsq.DataError, match="left side"):
         logged.fit(houses, y)
+
+
+@pytest.mark.parametrize("placeholder", ["9999-12-31", "0001-01-01"])
+def test_placeholder_dates_can_be_averaged_and_drawn(frame, placeholder, tmp_path):
+    days = np.datetime64("2020-01-01", "s") + np.arange(len(frame)) * 86_400
+    days[::10] = np.datetime64(placeholder)
+    rows = frame.assign(day=days, y=frame["y"] + np.arange(len(frame)) / 30)
+    numbered = rows.assign(day=days.astype(float)).lsq.fit("y ~ day + g")
+    close(rows.lsq.fit("y ~ day + g").means("g"), numbered.means("g"), 1e-6)
+    fit = rows.lsq.fit("y ~ s(day)")
+    fit.plot.effect("day").figure.savefig(tmp_path / "effect.png")
+    fit.report(tmp_path / "report.html")
+    assert "Terms" in (tmp_path / "report.html").read_text("utf-8")

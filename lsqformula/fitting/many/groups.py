@@ -160,6 +160,7 @@ class Groups(Collection):
         return np.where(self.apart, super().rsquared(), self.together.rsquared())
 
     def model(self, at: int) -> Model:
+        self.members.source.check_unchanged()
         return self.members.fit(at)
 
     def models(self, chosen: Iterable[int], validated: bool = False) -> Iterator[tuple[int, Model]]:

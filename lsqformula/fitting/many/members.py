@@ -82,6 +82,8 @@ class Members:
         """Some groups in sets, each with a source that is in memory or holds a single group."""
         chosen = np.unique(np.fromiter(keys, np.intp))
         if isinstance(self.source, Frame):
+            if len(chosen):
+                self.source.check_unchanged()
             yield self, chosen.tolist()
             return
         if not len(chosen):

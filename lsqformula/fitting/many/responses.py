@@ -80,6 +80,7 @@ class Responses(Collection):
 
     def model(self, at: int) -> Model:
         if at not in self.known:
+            self.rows.source.check_unchanged()
             self.known[at] = _alone(self.bound, self.rows, self.options, at)
         return super().model(at)
 

@@ -4,8 +4,9 @@ The winner's own folds flatter it, since it won on them. So each fold makes the 
 from its training rows, and its test rows score that choice.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ from lsqformula.results.forecast.original import Original
 from lsqformula.results.model import Model, likelihood, log_weights
 from lsqformula.results.validation import Validation
 from lsqformula.rows.rows import Rows
-from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Scheme, Split
+from lsqformula.rows.splits import Among, Fold, KFold, LeaveOneOut, Scheme, Split
 from lsqformula.solving.problem import HeldOut
 
 # Choosing again for each row left out would take N² fits, so that choice is tested on folds.
@@ -87,8 +88,8 @@ class OneOut:
         return estimate.parameters, estimate.sums.ssr, folds.train[:, 1:3], test
 
 
-# Tries candidates with a scorer. It is run again inside each fold.
-Strategy = Callable[[Scorer | OneOut], Tried]
+# Tries, with a scorer, the candidates that need none of some inputs. It is run again in each fold.
+Strategy = Callable[[Scorer | OneOut, Set[Node]], Tried]
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,14 +165,17 @@ class Search:
     def _nested(self, winner: Formula, design: Design) -> Validation:
         """Test the choice on all the rows that the winner was fitted on."""
         scorer, scheme, formulas = self.scorer, self.scheme, list(dict(self.tried.candidates))
-        rows, unused = scorer.rows, _unused_gaps(scorer.rows, winner, formulas)
+        if isinstance(scorer, OneOut):
+            scheme = KFold(min(_FOLDS_AROUND_ONE_OUT, scorer.used))
+        others = set(known_inputs(formulas)).difference(
+            winner.known_inputs, self.options.row_inputs
+        )
+        rows, unused = scorer.rows, _lacked_in_tests(scorer.rows, others, scheme)
         if isinstance(scorer, Scorer) and not unused:
             count = self.tried.scores.test.shape[1]
             outcomes = scorer.outcomes([self._again(scorer.within(k)) for k in range(count)])
         else:
-            rows = rows.without_needing(unused).needing(self.options.row_inputs)
-            if isinstance(scorer, OneOut):
-                scheme = self.options.folds(min(_FOLDS_AROUND_ONE_OUT, scorer.used), formulas)
+            rows = rows.without_needing(unused)
             outcomes = [
                 (split, fold, self._afresh_in(rows, split, fold, unused))
                 for split in scheme.splits(rows)
@@ -180,16 +184,12 @@ class Search:
             ]
         return validate.validation_of(f"{scheme}, nested", outcomes, rows, design)
 
-    def _again(self, scorer: Scorer | OneOut, unused: Collection[Node] = ()) -> Candidate:
+    def _again(self, scorer: Scorer | OneOut, unused: Set[Node] = frozenset()) -> Candidate:
         """The choice by another scorer, among the candidates that need none of some inputs."""
-        tried = self.strategy(scorer)
-        able = [i for i, (f, _) in enumerate(tried.candidates) if not {*f.known_inputs} & {*unused}]
-        if not able:
-            raise DataError("every model on its path lacks a value in some test rows.")
-        scores = Scores(*(part[able] for part in tried.scores))
-        return tried.candidates[able[_winner(scores, self.rule, scorer)]]
+        tried = self.strategy(scorer, unused)
+        return tried.candidates[_winner(tried.scores, self.rule, scorer)]
 
-    def _afresh_in(self, rows: Rows, split: Split, fold: Fold, unused: Collection[Node]) -> Outcome:
+    def _afresh_in(self, rows: Rows, split: Split, fold: Fold, unused: Set[Node]) -> Outcome:
         """Choose on a fold's shared rows, then fit and score on all of its `rows`."""
         train, test = (Among(split.keys, keys) for keys in fold[1:])
         with validate.in_fold(fold):
@@ -201,13 +201,18 @@ class Search:
             )
 
 
-def _unused_gaps(rows: Rows, winner: Formula, formulas: Sequence[Formula]) -> list[Node]:
-    """The inputs of other candidates that kept out rows which the winner can use.
+def _lacked_in_tests(rows: Rows, inputs: Set[Node], scheme: Scheme) -> set[Node]:
+    """Those of some inputs that keep out rows which would otherwise be tested.
 
-    The start of a series, which longer lags lack, is never a test row.
+    The start of a series, which long lags lack, is not tested by forward folds.
     """
-    others = (node for node in known_inputs(formulas) if node not in winner.known_inputs)
-    return [n for n in others if describe(n) in rows.tally.missing and not calls(n, TEMPORAL)]
+    gaps = {node for node in inputs if describe(node) in rows.tally.missing}
+    if lagged := {node for node in gaps if calls(node, TEMPORAL)}:
+        table, usable = rows.head, rows.without_needing(inputs).selection.mask(rows.head)
+        tests = (Among(s.keys, fold.test)(table) for s in scheme.splits(rows) for fold in s.folds)
+        tested = reduce(np.logical_or, tests) & (True if usable is None else usable)
+        gaps -= {node for node in lagged if not table.lacking(node)[tested].any()}
+    return gaps
 
 
 def related(
@@ -259,7 +264,7 @@ def choose(
     gaps_known = not rows.lazy or scorer.rows.selection.key in scorer.rows.found
     if gaps_known:
         _check_shared_rows(scorer.rows, options, formulas, largest)
-    tried = strategy(scorer)
+    tried = strategy(scorer, frozenset())
     if not gaps_known:
         _check_shared_rows(scorer.rows, options, formulas, largest)
     winner = _winner(tried.scores, rule, scorer)

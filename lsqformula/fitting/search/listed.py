@@ -1,7 +1,7 @@
 """Choosing among listed formulas, or among the points of a grid."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -18,6 +18,7 @@ from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.choice import Choice, Tried, choose, related
 from lsqformula.fitting.search.scoring import Candidate
 from lsqformula.formula import parse
+from lsqformula.formula.expression import Node
 from lsqformula.formula.formula import Formula
 from lsqformula.rows.splits import LeaveOneOut
 
@@ -37,11 +38,13 @@ def _among(
         for (formula, _), loss in zip(given, losses)
     }
 
-    def strategy(scorer: Any) -> Tried:
-        scores = scorer.score(candidates)
+    def strategy(scorer: Any, unused: Set[Node]) -> Tried:
+        able = [i for i, (own, _) in enumerate(candidates) if unused.isdisjoint(own.known_inputs)]
+        tried = [candidates[i] for i in able]
+        scores = scorer.score(tried)
         if len(kinds) > 1:  # which have only the RMS in common
             scores.test[:, :, 2] = np.nan
-        return Tried(candidates, scores, labels, len(candidates))
+        return Tried(tried, scores, labels[able], len(able))
 
     choice = choose(rows, options, candidates, strategy, rule)
     infeasible = choice.table["train_rms"].isna()

@@ -122,6 +122,7 @@ class Scorer:
         self.scheme, self._splits = scheme, scheme.splits(self.rows)
         self._shared: dict[_Family, SharedFolds] = {}
         self._outer: tuple[Scorer, int] | None = None
+        self._nested = False  # whether the rows are a fold's, so that some folds may be empty
 
     def within(self, fold: int) -> "Scorer":
         """The scorer for the folds inside one fold's training rows, from the same Grams."""
@@ -133,7 +134,9 @@ class Scorer:
         """A scorer for some of these rows, with folds and Grams of its own."""
         inner = self._options.inner_scheme(self._formulas)
         inner = replace(inner, horizons=self.scheme.horizons, original=self.scheme.original)
-        return Scorer(self._candidates, rows, replace(self._options, cv=inner), self._largest)
+        scorer = Scorer(self._candidates, rows, replace(self._options, cv=inner), self._largest)
+        scorer._nested = True
+        return scorer
 
     def score(self, candidates: Sequence[Candidate]) -> Scores:
         families: dict[_Family, list[int]] = {}
@@ -164,7 +167,15 @@ class Scorer:
         def accepts(train: Problem) -> bool:
             return train.has_every_level or unions[train.design].keeps_codings(wanted, train)
 
-        folds = Folds(problem, self._splits, again, family.shares_grams, self._span_only, accepts)
+        folds = Folds(
+            problem,
+            self._splits,
+            again,
+            family.shares_grams,
+            self._span_only,
+            accepts,
+            self._nested,
+        )
         self._shared[family] = SharedFolds(folds, unions)
         return self._shared[family]
 

@@ -1,7 +1,7 @@
 """Choosing among a formula's terms, one step at a time."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,11 +31,12 @@ def select(
     if options.keywords.get("start") is not None:
         raise OptionError("select does not combine with start=: a curve has no terms. Use compare.")
     full = options.bind(text, source, scope)
-    subsets = _Subsets(full)
+    every = _Subsets(full)
     rows, [largest] = related(source, options, [Candidate(full, options.estimator)])
 
-    def strategy(scorer: Scorer | OneOut) -> Tried:
-        steps = _Search(subsets, largest, scorer, forward).steps()
+    def strategy(scorer: Scorer | OneOut, unused: Set[Node]) -> Tried:
+        subsets = every.without(unused) if unused else every
+        steps = _Search(subsets, largest._replace(formula=subsets.full), scorer, forward).steps()
         path = with_progress(steps, len(subsets.terms) + 1, "Selecting", " steps")
         candidates, scores, changes, counts = map(list, zip(*path))
         labels = pd.Index([formula.text for formula, _ in candidates], name="model")
@@ -79,6 +80,11 @@ class _Subsets:
             text += f" | {' + '.join(crossed)}"
         indicators = (i for term in chosen for i in self._indicators.get(term, ()))
         return full.with_terms({*full.terms[: full.intercept], *chosen, *indicators}, text)
+
+    def without(self, inputs: Set[Node]) -> "_Subsets":
+        """Those that need none of some inputs."""
+        able = {term for term in self.terms if inputs.isdisjoint(self.formula({term}).known_inputs)}
+        return _Subsets(self.formula(able))
 
     def smallest(self) -> Iterator[Formula]:
         """The least model with each term whose coding could depend on the other terms."""

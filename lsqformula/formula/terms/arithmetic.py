@@ -130,6 +130,7 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Term:
         compute=ufunc,
         exact=partial(_dividing, ufunc) if name in _DIVISIONS else exact,
         in_place=True,
+        stored_as=(lambda _: "float64") if name == "positive" else None,  # which is astype(float)
         kind=kinds.get(name, "number"),
         whole=all_whole if name in _INTEGRAL else name == "trunc",
     )

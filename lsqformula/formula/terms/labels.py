@@ -30,7 +30,7 @@ from lsqformula.formula.expression import (
 )
 from lsqformula.formula.terms import Term, register
 from lsqformula.formula.terms.dates import as_times
-from lsqformula.formula.terms.short_floats import as_stored
+from lsqformula.formula.terms.short_floats import as_argument
 
 COMPARISONS = {
     "equal": ("==", operator.eq),
@@ -57,7 +57,7 @@ def categories_of(table: Table, node: Node) -> pd.CategoricalDtype | None:
 def as_fitted(data: Preview, node: Node) -> Node:
     """Values for pandas, which keep their order of categories, zone or float32 on new rows."""
     if (dtype := categories_of(data, node)) is None:
-        return as_times(data, as_stored(data, node) if isinstance(node, Column) else node)
+        return as_times(data, as_argument(data, node))
     levels = dtype.categories.tolist()
     held = Const(Foreign(None, levels, identity=hash(tuple(levels))))
     return call("as_category", node, held, bool(dtype.ordered))
