@@ -45,6 +45,10 @@ class Additive:
     def edf(self) -> list[float]:
         return [self.model.edf(self._trial, piece) for piece in self._pieces[: len(self.mains)]]
 
+    @property
+    def in_use(self) -> list[Effect]:
+        return [effect for effect, edf in zip(self.mains, self.edf) if edf > _IN_USE]
+
     def gains(self, least: float) -> list[float]:
         """What each effect gains. For absorbed levels, their edf stands in."""
         groups = list(map(self.model.columns_of, self._pieces[: len(self.mains)]))
@@ -58,8 +62,8 @@ class Additive:
 
     def deviance(self, price: float) -> float:
         """The leave-one-out error on the scale of a gain. Choosing each penalty on the same rows
-        has flattered that error, so each term that is in use pays a price."""
-        in_use = len(self.slopes) + sum(edf > _IN_USE for edf in self.edf)
+        has flattered that error, so each curve that is in use pays a price."""
+        in_use = sum(effect.curves for effect in self.in_use)
         squares = self._trial.squares * np.mean(self.fit.errors**2)
         return self.batch.size * math.log(squares or np.finfo(float).tiny) + price * in_use
 

@@ -32,13 +32,17 @@ _FINER_GAIN, _SCREEN_GAIN = 1.0, 2.0
 _LEAST_Z, _SAVING_A_COLUMN = 1.5, 4e-5
 # A smooth whose edf is over this share of its columns is offered more.
 _BUSY = 0.3
+# A saved model grows as the square of its columns. So among this many, a curve that barely bends
+# gets only a few.
+_LARGE, _PLAIN = 300, 5
 # The most columns of a model, and of one interaction. Time grows as the cube of the first.
 _MOST_COLUMNS, _WIDEST = 1_400, 300
 _STRONGEST, _HINTED = 16, 8  # how many inputs may interact
 # An input is in only a few of a round's trials, since one true interaction hints at many others.
 _ROUNDS, _TRIALS_A_ROUND, _TRIALS_AN_INPUT = 5, 10, 3
 _SCREENING_ROUNDS = 8
-_FEWEST_SLOPES = 8  # fewer numbers gain little from a shared penalty, and read better apart
+_FEW_ROWS = 150  # below this, a bend or an interaction needs more evidence
+_POOLED_SAVING = 0.005  # the share of the loss that one penalty must save: terms read better apart
 _MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no telling errors
 _WIDEST_BASE = 24  # a pair with a wider outline is not crossed with a third input
 
@@ -75,19 +79,23 @@ class Search:
         if self._cost(mains) > _MOST_COLUMNS or len(mains) > columns.batch.size / 4:
             mains = self._screened()
         additive = self._pooled_if_better(self._additive(mains))
-        if coded := list(self._coded(additive.fit, additive.mains)):
+        if coded := list(self._coded(additive.fit, [*additive.mains, *additive.slopes])):
             additive = self._additive([*additive.mains, *coded], additive.slopes)
         mains, fit = additive.mains, additive.fit
         # The effects are judged again at the final bar, so that one of two twins clears it.
         least = _least_main_gain(additive.gains(reml.LEAST_GAIN))
         gains = dict(zip((effect.inputs[0] for effect in mains), additive.gains(least)))
-        own = {}
+        own, large = {}, self._cost(mains) > _LARGE
         for x, effect, edf in zip(gains, mains, additive.edf):
             own[x], fit = self._finer(fit, effect, edf)
+            if large and x.curve and not x.period and 2 * edf < _PLAIN < columns.width(effect):
+                own[x] = Effect.of(x, k=_PLAIN)
         ranked = sorted(
             dict.fromkeys([*gains, *self._inputs]), key=lambda x: -gains.get(x, -np.inf)
         )
         kept = {x for x in gains if gains[x] > least or x.needed}
+        if additive.slopes:  # where weak numbers are worth keeping, so are weak categories
+            kept.update(*(effect.inputs for effect in additive.in_use))
         room = _MOST_COLUMNS - additive.slope_count - self._cost([own[x] for x in kept])
         crossed = list(self._interactions(fit, ranked, room))
         # An interaction is read as a departure from its main effects, so those stay.
@@ -98,6 +106,10 @@ class Search:
         """The columns of some main effects, where the largest category may need none."""
         widths = list(map(self._columns.width, mains))
         return sum(widths) - max((w for w in widths if w >= ABSORBED_LEVELS), default=0)
+
+    def _price(self, candidates: int) -> float:
+        """What a bend or an interaction must gain. On few rows, noise often gains much."""
+        return _least_gain(candidates) * max(_FEW_ROWS / self._columns.batch.size, 1) ** 0.5
 
     # Main effects
 
@@ -140,13 +152,16 @@ class Search:
     def _extended(self, additive: Additive, inputs: list[Input]) -> list[Effect]:
         """A fit's main effects, and those of some inputs that stand out in its residuals."""
         fit, found = additive.fit, {effect.inputs[0]: effect for effect in additive.mains}
-        least = _least_gain(len(self._inputs))
+        least = (self._price if additive.slopes else _least_gain)(len(self._inputs))
+        # Lines leave outliers that a curve can reach, so there it must help many rows.
+        least_z = _LEAST_Z if additive.slopes else -np.inf
         room = _MOST_COLUMNS - additive.slope_count - _WIDEST
         for _ in with_progress(range(_SCREENING_ROUNDS), None, "Screening", " rounds"):
             left, before = [x for x in inputs if found.get(x) != Effect.of(x)], fit
             for x in self._likeliest(fit, left)[:_TRIALS_A_ROUND]:
                 has_room = self._cost(list(found.values())) < room
-                if has_room and (trial := self._try(fit, Effect.of(x), least)):
+                trial = self._try(fit, Effect.of(x), least) if has_room else None
+                if trial and trial.z > least_z:
                     fit, found[x] = trial.fit, Effect.of(x)
             if fit is before:
                 break
@@ -155,22 +170,26 @@ class Search:
     def _pooled_if_better(self, apart: Additive) -> Additive:
         """The fit in which the numbers' slopes share one penalty, if that beats one for each.
 
-        It does where many numbers each say little, or all say much the same, as in a spectrum.
+        It does where the rows are too few to show bends, where many numbers each say little, and
+        where all say much the same, as in a spectrum.
         """
         numbers = [x for x in self._inputs if x.curve and not x.dated]
-        others = [effect for effect in apart.mains if effect.inputs[0] not in numbers]
+        others = [Effect.of(x) for x in self._inputs if x not in numbers]
+        if self._cost(others) > _MOST_COLUMNS / 2:
+            others = [effect for effect in apart.mains if effect.inputs[0] not in numbers]
         room = _MOST_COLUMNS - _WIDEST - self._cost(others)
-        if len(numbers) < _FEWEST_SLOPES or room < _FEWEST_SLOPES:
+        if not numbers or room < 1:
             return apart
         slopes = Slopes(tuple(numbers[:: math.ceil(len(numbers) / room)]))
-        lines, price = self._additive(others, [slopes]), _least_gain(len(numbers))
-        if lines.slopes_gain < price or lines.fit.leverage.mean() > _MOST_LEVERAGE:
+        lines, price = self._additive(others, [slopes]), self._price(len(numbers))
+        if lines.slopes_gain <= 0 or lines.fit.leverage.mean() > _MOST_LEVERAGE:
             return apart
+        margin = _POOLED_SAVING * self._columns.batch.size
         # The lines get the benefit of the doubt here, since they have no curves beside them yet.
-        if lines.deviance(2 * price) > apart.deviance(2 * price):
+        if lines.deviance(2 * price) + margin > apart.deviance(2 * price):
             return apart
         pooled = self._additive(self._extended(lines, numbers), [slopes])
-        return pooled if pooled.deviance(price) < apart.deviance(price) else apart
+        return pooled if pooled.deviance(price) + margin < apart.deviance(price) else apart
 
     def _likeliest(self, fit: Forward, inputs: list[Input]) -> list[Input]:
         """Some inputs, by how much the residuals hint at their main effects."""
@@ -178,9 +197,9 @@ class Search:
         scores = [fit.screen(constant, [self._columns.outline(x)]).item() for x in inputs]
         return [inputs[i] for i in np.argsort(np.negative(scores), kind="stable")]
 
-    def _coded(self, fit: Forward, mains: list[Effect]) -> Iterator[Effect]:
+    def _coded(self, fit: Forward, mains: list[Effect | Slopes]) -> Iterator[Effect]:
         """An effect for each value of the numbers that act as codes, beyond any curve."""
-        codes = [x.as_levels for effect in mains for x in effect.inputs if x.codes]
+        codes = dict.fromkeys(x.as_levels for effect in mains for x in effect.inputs if x.codes)
         scores = {x: fit.screen_levels(self._columns.values[x]) for x in codes}
         for x in sorted(codes, key=lambda x: -scores[x])[:_TRIALS_A_ROUND]:
             if scores[x] > _SCREEN_GAIN and (
@@ -256,7 +275,7 @@ class Search:
 
     def _best_form(self, fit: Forward, effect: Effect, among: int) -> tuple[Effect, Forward] | None:
         """The effect, with more columns if that pays, and the fit with it; or None."""
-        trial, width = self._try(fit, effect, _least_gain(among)), self._columns.width(effect)
+        trial, width = self._try(fit, effect, self._price(among)), self._columns.width(effect)
         if not trial or trial.z < _LEAST_Z or trial.saving < _SAVING_A_COLUMN * width:
             return None
         if effect.curves and not effect.k and trial.edf > _BUSY * width:
