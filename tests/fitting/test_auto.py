@@ -184,3 +184,48 @@ def test_odd_names_and_the_callers_functions_do_not_upset_its_formula(raw):
     d = raw[["x", "lot size", "y"]].rename(columns={"x": "a`b", "lot size": ""})
     fit = d.lsq.auto("y", context={"s": np.poly1d([1, 0])})
     assert {"s(Q('a`b'))", "s(Q(''))"} <= terms(fit)
+
+
+def test_on_few_rows_a_line_goes_on_past_their_range_but_stays_tame():
+    random = np.random.default_rng(0)
+    x = random.random(30)
+    fit = pd.DataFrame({"x": x, "y": 10 * x + random.normal(0, 0.3, 30)}).lsq.auto("y")
+    found = fit.predict(pd.DataFrame({"x": [-0.5, 1.5, 1e300]}))
+    assert_allclose(found, [-5, 15, 20], atol=1)
+
+
+def test_on_few_rows_of_correlated_columns_it_matches_ridge():
+    ratios = []
+    for seed in range(8):
+        random = np.random.default_rng(seed)
+        d = pd.DataFrame(random.normal(size=(530, 6)) + random.normal(size=(530, 1)))
+        d = d.add_prefix("v").assign(y=d.sum(axis=1) / 3 + random.normal(size=530))
+        fits = d[:30].lsq.auto("y"), d[:30].lsq.fit("y ~ .", ridge="cv")
+        ours, theirs = (np.mean((d["y"][30:] - each.predict(d[30:])) ** 2) for each in fits)
+        ratios.append(np.sqrt(ours / theirs))
+    assert np.mean(ratios) < 1.03
+
+
+def test_on_few_rows_it_still_finds_a_clear_wave():
+    random = np.random.default_rng(0)
+    d = pd.DataFrame(random.normal(size=(60, 3)), columns=["x", "a", "b"])
+    truth = np.sin(5 * d["x"])
+    fit = d.assign(y=truth + random.normal(0, 0.2, 60)).lsq.auto("y")
+    assert (fit.fittedvalues - truth).std() < 0.2
+
+
+def test_codes_among_pooled_slopes_get_their_own_effects():
+    random = np.random.default_rng(0)
+    d = pd.DataFrame(random.normal(size=(300, 30))).add_prefix("v")
+    store = random.integers(0, 60, 300)
+    y = d @ random.normal(0, 0.2, 30) + random.normal(size=60)[store] + random.normal(size=300)
+    fit = d.assign(store=store, y=y).lsq.auto("y")
+    assert "shrink_slopes(" in fit.formula and "shrink(store)" in terms(fit)
+
+
+def test_in_a_large_model_curves_that_barely_bend_get_few_columns():
+    random = np.random.default_rng(0)
+    d = pd.DataFrame(random.normal(size=(1_000, 16))).add_prefix("v")
+    bends = np.sin(3 * d.iloc[:, :8]).sum(axis=1)
+    fit = d.assign(y=bends + d["v8"] + d["v9"] + random.normal(size=1_000)).lsq.auto("y")
+    assert {"s(v0)", "s(v8, k=5)", "s(v9, k=5)"} <= terms(fit)
