@@ -229,3 +229,9 @@ def test_in_a_large_model_curves_that_barely_bend_get_few_columns():
     bends = np.sin(3 * d.iloc[:, :8]).sum(axis=1)
     fit = d.assign(y=bends + d["v8"] + d["v9"] + random.normal(size=1_000)).lsq.auto("y")
     assert {"s(v0)", "s(v8, k=5)", "s(v9, k=5)"} <= terms(fit)
+
+
+def test_with_enough_rows_idle_numbers_are_left_out_and_not_pooled():
+    d = pd.DataFrame(np.random.default_rng(0).normal(size=(500, 7))).add_prefix("x")
+    fit = d.drop(columns="x6").assign(y=2 * d["x0"] + d["x1"] + d["x6"] / 2).lsq.auto("y")
+    assert fit.formula == "y ~ s(x0) + s(x1)"

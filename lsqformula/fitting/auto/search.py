@@ -42,6 +42,7 @@ _STRONGEST, _HINTED = 16, 8  # how many inputs may interact
 _ROUNDS, _TRIALS_A_ROUND, _TRIALS_AN_INPUT = 5, 10, 3
 _SCREENING_ROUNDS = 8
 _FEW_ROWS = 150  # below this, a bend or an interaction needs more evidence
+_ROWS_A_NUMBER, _MANY_NUMBERS = 15, 8  # with fewer rows or more numbers, pooling may always pay
 _POOLED_SAVING = 0.005  # the share of the loss that one penalty must save: terms read better apart
 _MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no telling errors
 _WIDEST_BASE = 24  # a pair with a wider outline is not crossed with a third input
@@ -178,7 +179,7 @@ class Search:
         if self._cost(others) > _MOST_COLUMNS / 2:
             others = [effect for effect in apart.mains if effect.inputs[0] not in numbers]
         room = _MOST_COLUMNS - _WIDEST - self._cost(others)
-        if not numbers or room < 1:
+        if not numbers or room < 1 or self._stand_alone(apart, numbers):
             return apart
         slopes = Slopes(tuple(numbers[:: math.ceil(len(numbers) / room)]))
         lines, price = self._additive(others, [slopes]), self._price(len(numbers))
@@ -190,6 +191,18 @@ class Search:
             return apart
         pooled = self._additive(self._extended(lines, numbers), [slopes])
         return pooled if pooled.deviance(price) + margin < apart.deviance(price) else apart
+
+    def _stand_alone(self, apart: Additive, numbers: list[Input]) -> bool:
+        """Whether the rows are enough to judge each number, and those in doubt add nothing."""
+        rows, least = self._columns.batch.size, _least_gain(len(numbers))
+        if rows < _ROWS_A_NUMBER * len(numbers):
+            return False
+        clear = [effect for effect, gain in zip(apart.mains, apart.gains(least)) if gain > least]
+        doubtful = tuple(x for x in numbers if all(x not in effect.inputs for effect in clear))
+        if not doubtful:
+            return rows > _FEW_ROWS and len(numbers) < _MANY_NUMBERS
+        others = [e for e in apart.mains if e in clear or e.inputs[0] not in numbers]
+        return self._additive(others, [Slopes(doubtful)]).slopes_gain < reml.LEAST_GAIN
 
     def _likeliest(self, fit: Forward, inputs: list[Input]) -> list[Input]:
         """Some inputs, by how much the residuals hint at their main effects."""
