@@ -230,7 +230,7 @@ def missing(columns: Sequence[Any], rows: int) -> list[Array | None]:
                 mask = masks[i] if i in masks else masks.setdefault(i, np.zeros(rows, bool))
                 np.isnan(columns[i][span], out=mask[span])
 
-    parallel.each(scan, parallel.slices(rows, SCAN_ROWS // 2))
+    parallel.each(scan, parallel.slices(rows, SCAN_ROWS // 2) if floats else [])
     return [masks.get(i) for i in range(len(columns))]
 
 

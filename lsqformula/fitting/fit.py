@@ -30,14 +30,16 @@ def fit(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -
     options = options.suited(formula)  # some terms bring their own estimator
     rows = options.rows(source, formula)  # the complete rows, in time order if that matters
     problem = pose(formula, options, rows, options.scheme([formula]))  # one pass: the Grams
-    estimate = options.estimator.fit(problem)
-    return warned(complete(formula, options, problem, estimate))  # the covariance and the folds
+    with problem.keeping_the_cores():
+        estimate = options.estimator.fit(problem)
+        return warned(complete(formula, options, problem, estimate))  # the covariance and the folds
 
 
 def fit_rows(formula: Formula, rows: Rows, options: Options) -> Model:
     """The same for a group, a response or a candidate, whose formula and rows are known."""
     problem = pose(formula, options, rows, options.scheme([formula]))
-    return complete(formula, options, problem, options.estimator.fit(problem))
+    with problem.keeping_the_cores():
+        return complete(formula, options, problem, options.estimator.fit(problem))
 
 
 def complete(formula: Formula, options: Options, problem: Problem, estimate: Estimate) -> Model:

@@ -106,7 +106,6 @@ def validate(
         thetas=thetas,
         predict=partial(rows.restore, predictions, "prediction"),
         by_row=True,
-        check_rows=rows.source.check_unchanged,
     )
 
 
@@ -120,7 +119,8 @@ def _on_rows(rows: Rows, full: Estimate, output: rowwise.Output, outputs: int) -
     return rowwise.on_training(full, output, rows.head, rows.selection, outputs)
 
 
-def _check_size(positions: Array, full: Estimate) -> None:
+def _check(rows: Rows, positions: Array, full: Estimate) -> None:
+    rows.source.check_unchanged()
     what = "A theta for each row left out takes {} numbers"
     check_limit(len(positions) * len(full.design.names), limits.GRAM_CELLS, what, "Use cv=10.")
 
@@ -133,7 +133,7 @@ def _refitted(
     pose: Callable[[Rows, Sequence[Split]], Problem],
 ) -> Array:
     """Each fold's θ by a refit, or NaN if the rows are too many."""
-    _check_size(positions, full)
+    _check(rows, positions, full)
     if len(positions) > limits.REFIT_FOLDS:
         return np.full((len(positions), len(full.design.names)), np.nan)
     problems = (pose(rows.where(partial(_all_but, row)), ()) for row in positions)
@@ -144,7 +144,7 @@ def _updated(
     rows: Rows, full: Estimate, positions: Array, steps: Array, known: dict[int, Array]
 ) -> Array:
     """Each fold's θ, as θ - (XᵀWX)⁻¹x·w·e for the row x that is left out and missed by e."""
-    _check_size(positions, full)
+    _check(rows, positions, full)
     loadings, absorber = root_loadings(full).listed, full.regression.absorber
 
     def output(block: Block, _: Batch) -> Array:

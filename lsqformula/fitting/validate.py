@@ -258,7 +258,6 @@ def validation_of(
         predict=partial(backtest.predictions, backtests, rows) if backtests else later.predictions,
         horizons=partial(backtest.by_horizon, backtests) if ahead else None,
         by_row=isinstance(scheme, LeaveOneOut),
-        check_rows=rows.source.check_unchanged,
     )
 
 
@@ -272,6 +271,7 @@ class _Later:
 
     @cached_property
     def _passed(self) -> tuple[Array, list[Estimate]]:
+        self.rows.source.check_unchanged()
         absolutes = np.array([outcome.score.absolute for *_, outcome in self.folds])
         estimates = [outcome.estimate for *_, outcome in self.folds]
 
@@ -320,6 +320,7 @@ class _Later:
 
     def predictions(self) -> Any:
         """Each row's out-of-fold prediction, with a column for each split that tests it."""
+        self.rows.source.check_unchanged()
         keys = list(dict.fromkeys(split.keys for split, *_ in self.folds))
         parts = [
             (keys.index(split.keys), outcome.rows.selection, outcome.estimate, outcome.fallback)

@@ -32,24 +32,18 @@ class Validation:
     by_row: bool = False  # whether each fold is one row
     known_spread: Array | None = None
     horizons: pd.DataFrame | Callable[[], pd.DataFrame] | None = None  # the errors of a backtest
-    check_rows: Callable[[], None] | None = None  # raises if the functions' rows were edited
-
-    def _now(self, value: Any) -> Any:
-        if callable(value) and self.check_rows is not None:
-            self.check_rows()
-        return value() if callable(value) else value
 
     @cached_property
     def by_horizon(self) -> pd.DataFrame | None:
-        return self._now(self.horizons)
+        return self.horizons() if callable(self.horizons) else self.horizons
 
     @cached_property
     def absolute(self) -> Array:
-        return self._now(self.absolutes)
+        return self.absolutes() if callable(self.absolutes) else self.absolutes
 
     @cached_property
     def theta(self) -> Array:
-        return self._now(self.thetas)
+        return self.thetas() if callable(self.thetas) else self.thetas
 
     @property
     def rms(self) -> float:
@@ -60,7 +54,7 @@ class Validation:
             raise UnavailableError(
                 "Out-of-fold predictions need the training rows, which a saved model does not hold."
             )
-        return self._now(self.predict)
+        return self.predict()
 
     @property
     def spread(self) -> Array:
@@ -87,7 +81,6 @@ class Validation:
             losses=None if self.losses is None else total(self.losses),
             thetas=pd.DataFrame(self.theta).mean().to_numpy()[None],
             predict=None,
-            check_rows=None,
             by_row=True,
             known_spread=self.spread,
         )
@@ -95,7 +88,7 @@ class Validation:
     def detached(self) -> "Validation":
         """The same without the rows."""
         known = replace(self, absolutes=self.absolute, thetas=self.theta, horizons=self.by_horizon)
-        return replace(known, predict=None, check_rows=None)
+        return replace(known, predict=None)
 
     @property
     def counts(self) -> tuple[int, int, int]:

@@ -1,13 +1,14 @@
 """A design on some rows: the matrix that the solver sees, which is never built."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lsqformula import limits
+from lsqformula import limits, parallel
 from lsqformula.errors import check_limit
 from lsqformula.formula import fill
 from lsqformula.formula.design import Design
@@ -33,6 +34,8 @@ Rewrite = Callable[[Block, Batch], Block]
 SAMPLE_ROWS = 128
 # Ten times the nanoseconds that a number in a Gram costs to allocate and merge.
 _MERGE_COST = 20
+# With so many rows and under so many columns, the passes take far longer than the solves.
+_TALL, _MANY_COLUMNS = 100_000, 500
 # Refinement is free up to this many values; raw powers, whose conversion cancels, get more.
 _POLISHED_CELLS, _POLISHED_POWER_CELLS = 2_000, 500_000
 # A baseline's weight is the total less that of the other levels, so it is known to about this.
@@ -70,6 +73,12 @@ class Problem:
         return Shape(layout.size, layout.dense, self.design.absorbed_levels)
 
     # Passes over the rows
+
+    def keeping_the_cores(self) -> AbstractContextManager[None]:
+        """Hold BLAS to one thread if the passes are the work. After each call of it, its idle
+        threads would spin on the cores that the next pass needs."""
+        tall = self.rows.size_hint >= _TALL and self.shape.columns < _MANY_COLUMNS
+        return parallel.single_threaded_blas() if tall else nullcontext()
 
     def reduce(
         self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0

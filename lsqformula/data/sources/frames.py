@@ -16,8 +16,8 @@ _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 # cells takes under a millisecond; a larger frame stays shared, and gets checksums.
 _COPIED_CELLS = 1 << 20
 # A checksum adds each value's bits into one of so many lanes. They are a prime number, so that
-# moved rows land in other lanes. The spans are as long as stay in cache for a row-major array.
-_LANES, _SPAN_ROWS = 1_021, 1 << 17
+# moved rows land in other lanes. Threads take a span of rows each.
+_LANES, _SPAN_ROWS = 1_021, 1 << 19
 
 
 def _copies_on_write() -> bool:

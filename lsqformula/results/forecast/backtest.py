@@ -213,6 +213,7 @@ def _with_holes(table: Table, longest: int) -> tuple[Table, Array]:
 @np.errstate(all="ignore")
 def by_horizon(folds: Sequence[Backtest]) -> pd.DataFrame:
     """Each horizon's errors, pooled over the folds."""
+    folds[0].rows.source.check_unchanged()
     totals = sum(fold.totals() for fold in folds)
     assert isinstance(totals, np.ndarray)
     squares, mae, mase, coverage = totals[:4, 0] / totals[:4, 1]
@@ -223,6 +224,7 @@ def by_horizon(folds: Sequence[Backtest]) -> pd.DataFrame:
 
 def predictions(folds: Sequence[Backtest], rows: Rows) -> Any:
     """Each row's forecasts: a column for each horizon, or else for each time that it is tested."""
+    rows.source.check_unchanged()
     horizons = list(folds[0].scheme.horizons)
     tested = np.zeros(rows.head.size, int)
     found = np.full((len(horizons) or len(folds), rows.head.size), np.nan)
