@@ -39,14 +39,21 @@ Run = Callable[..., Any]
 
 
 class Witness(NamedTuple):
-    """Some arguments, and what the function gave for them when it was fitted.
-
-    Each column's values are shuffled on their own, so that a saved model gives no rows away.
-    """
+    """Some arguments, and what the function gave for them when it was fitted."""
 
     args: dict[int, Any]  # by position: columns and numbers. Other constants are used as they are.
     result: Any
-    rows: "Witness | None" = None  # the same for many real rows; it is never saved
+    # For a function of several columns: the same with each column's values shuffled on their own.
+    shuffled: "Witness | None" = None
+
+    def for_saving(self) -> "Witness":
+        """A few values from all over each column, which give no rows away."""
+        columns = [i for i, arg in self.args.items() if not isinstance(arg, int | float)]
+        if self.shuffled is not None or len(columns) > 1:
+            return self.shuffled or self
+        rows = _telling_rows(self.args[columns[0]], self.result)
+        taken = {columns[0]: _rows_of(self.args[columns[0]], rows)}
+        return Witness(self.args | taken, _rows_of(self.result, rows))
 
 
 class Result(NamedTuple):
@@ -267,19 +274,19 @@ def _unusual_rows(column: pd.Series, some: Array) -> list[Any]:
 
 
 def _witness(run: Run, args: Sequence[Any], columns: Sequence[int], result: Any) -> Witness | None:
-    """The function's results on values from all over each column."""
+    """The function's results on many rows, and on values from all over each column."""
     if not columns:
         return None
     numbers = {i: arg for i, arg in enumerate(args) if isinstance(arg, int | float)}
     real = Witness(numbers | {i: args[i] for i in columns}, result)
     if len(result) > _WITNESS_ROWS:
         some = _scattered(len(result), _WITNESS_ROWS)
-        real = Witness(
-            numbers | {i: _rows_of(args[i], some) for i in columns}, _rows_of(result, some)
-        )
-    if len(columns) == 1:  # there is nothing to mix, so the results are known
-        own = _telling_rows(column := args[columns[0]], result)
-        return Witness(numbers | {columns[0]: _rows_of(column, own)}, _rows_of(result, own), real)
+        if len(columns) == 1:
+            some = np.union1d(some, _telling_rows(args[columns[0]], result))
+        given = numbers | {i: _rows_of(args[i], some) for i in columns}
+        real = Witness(given, _rows_of(result, some))
+    if len(columns) == 1:  # there is nothing to shuffle
+        return real
     rows = {i: _telling_rows(args[i]) for i in columns}
     count = max(map(len, rows.values()))
     mixed = {i: np.resize(rows[i], count)[_scattered(count, count, i)] for i in columns}
@@ -287,7 +294,8 @@ def _witness(run: Run, args: Sequence[Any], columns: Sequence[int], result: Any)
     for chosen in (mixed, dict.fromkeys(columns, rows[columns[0]])):
         given = numbers | {i: _rows_of(args[i], chosen[i]) for i in columns}
         with suppress(Exception):
-            return Witness(given, run([given.get(i, arg) for i, arg in enumerate(args)]), real)
+            found = run([given.get(i, arg) for i, arg in enumerate(args)])
+            return real._replace(shuffled=Witness(given, found))
     return None
 
 
@@ -326,7 +334,7 @@ def _check_unchanged(node: Call, run: Run, args: Sequence[Any], witness: Witness
         return _same(run([seen.args.get(i, arg) for i, arg in enumerate(args)]), seen.result)
 
     with suppress(Exception):
-        if holds(witness) and (witness.rows is None or holds(witness.rows)):
+        if holds(witness) and (witness.shuffled is None or holds(witness.shuffled)):
             return
     raise FormulaError(
         f"{describe(node)} no longer gives the values that it was fitted with. The function, or a "

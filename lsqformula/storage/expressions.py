@@ -44,6 +44,7 @@ def _write_witness(witness: Witness | None) -> dict[str, Any]:
     """What the caller's function gave in the fit, to check the one that is supplied later."""
     if witness is None:
         return {}
+    witness = witness.for_saving()
     given = [[i, _write_held(value)] for i, value in witness.args.items()]
     return {"witness": [given, _write_held(witness.result)]}
 
