@@ -35,7 +35,7 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
         returns an iterator of frames.
     cv : int, str or scheme, optional
         A number of folds, a column of fold labels, `kfold`, `holdout`, `leave_one_out`, `forward`
-        or a scikit-learn splitter. With `time=`, lags or trends, a number means `forward`.
+        or a scikit-learn splitter. For a time series, a number means `forward`.
     weights : str or array, optional
         A row of weight zero is not an observation.
     freq_weights : str or array, optional

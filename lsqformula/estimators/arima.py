@@ -22,7 +22,16 @@ from lsqformula.estimators import tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.formula.derivatives import combination
 from lsqformula.formula.design import Design
-from lsqformula.formula.expression import Call, Named, Node, call, column_names, inputs, reach
+from lsqformula.formula.expression import (
+    Call,
+    Const,
+    Named,
+    Node,
+    call,
+    column_names,
+    inputs,
+    reach,
+)
 from lsqformula.formula.formula import Formula
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
@@ -117,7 +126,10 @@ class Arima(Estimator):
                 )
         # This offset of zero puts the rows in time order, and leaves out the first of each series.
         needed = call("lag", response, 0), *inputs(*formula.nodes)
-        given = Named("", call("unbroken", self.orders.given, *needed))
+        orders = self.orders  # two of the longest lags, and two rows for each coefficient
+        least = 2 * (orders.depth - orders.given + len(orders.names) + len(formula.terms))
+        start = call("unbroken", orders.given, *needed)._replace(options=(("needs", Const(least)),))
+        given = Named("", start)
         return replace(formula, offsets=(*formula.offsets, given))
 
     def names(self, design: Design) -> list[str]:
@@ -161,7 +173,8 @@ class _Series:
 
     The filter starts with each series, and the squares are summed over the problem's own rows.
     The search moves β from where least squares on the differences puts it, the autoregression
-    from zero, and the moving average by its reflection coefficients.
+    from zero, and the moving average by its reflection coefficients. It moves the intercept by its
+    product with φ(1), which stays finite where the autoregression passes a unit root.
     """
 
     def __init__(self, orders: Orders, columns: dict[str, Node], problem: Problem) -> None:
@@ -185,6 +198,7 @@ class _Series:
         self.parts = [orders.difference(values[:, run]) for run in self.runs]
         self.used = np.concatenate([used[run][orders.given :] for run in self.runs])
         self.response = rows.evaluate(design.responses[0].node)[used]
+        self.has_level = design.intercept and not orders.d + orders.D
         self._start(np.abs(values[:-1, present]).max(axis=1), list(columns))
 
     def _start(self, sizes: Array, names: list[str]) -> None:
@@ -224,6 +238,13 @@ class _Series:
         moved, slopes = free.copy(), np.eye(len(free))
         for places in self._reflected:
             moved[places], slopes[np.ix_(places, places)] = from_reflections(free[places])
+        if self.has_level:
+            lags = self.orders.split(np.arange(len(self.kept), len(free)))[::2]
+            factors = [1 - free[places].sum() for places in lags]
+            slopes[0, 0] = 1 / np.prod(factors)
+            moved[0] *= slopes[0, 0]
+            for places, factor in zip(lags, factors):
+                slopes[0, places] = moved[0] / factor
         theta = np.append(self.beta, np.zeros(len(self.orders.names)))
         theta[self.searched] += moved
         return theta, slopes

@@ -79,7 +79,7 @@ class Huber(Estimator):
         else:
             raise DataError("The Huber fit did not converge. Try loss='absolute'.")
         estimate = estimate_of(problem, regression)
-        return replace(estimate, details={**estimate.details, "bend": bend})
+        return replace(estimate, details={**estimate.details, "bend": bend, "typical": typical})
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         """Huber's own formula, with his correction for small samples, as in R's `MASS::rlm`."""
@@ -97,7 +97,8 @@ class Huber(Estimator):
         if df > 0:
             correction = 1 + regression.rank * (1 - share) / share / (rows - 1)
             variance = squares / df * (correction / share) ** 2
-        return Covariance("Huber", df, np.nan, unit_meat(estimate).times(variance))
+        reason = "most rows are fitted exactly, which leaves no spread to measure"
+        return Covariance("Huber", df, np.nan, unit_meat(estimate).times(variance), reason=reason)
 
 
 def _bend(problem: Problem, regression: Regression) -> float:

@@ -47,7 +47,12 @@ class Quantile(Estimator):
         regression = problem.solve().target(0)
         space = coordinates_of(problem, regression)
         theta = least_kinked(problem, space, _kinks(self.q))
-        return estimate_of(problem, regression.with_residual(space.moved(theta)))
+        estimate = estimate_of(problem, regression.with_residual(space.moved(theta)))
+        # The size of the fitted values, which no outlier in the response sways.
+        design, gram, at = problem.design, problem.gram.cross[0], problem.design.positions
+        parts = estimate.regression.residual.matrix[at, 0] * np.sqrt(gram[at, at] / gram[0, 0])
+        typical = np.abs(parts).sum() + abs(design.shift[design.layout.targets[0]])
+        return replace(estimate, details={**estimate.details, "typical": float(typical)})
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         """Hendricks and Koenker's sandwich, which is `se="nid"` in R's quantreg.
@@ -68,12 +73,9 @@ class Quantile(Estimator):
         inverse = vectors[:, known] / values[known] @ vectors[:, known].T
         meat = Meat(q * (1 - q) * estimate.sums.weight * inverse @ filling @ inverse)
         found = replace(Covariance.classical(estimate), kind="nid", sigma2=np.nan, meat=meat)
-        if known.all():
-            return found
         reason = "the neighbouring quantiles coincide, from ties or too few rows"
-        return replace(
-            found, unknown=Meat(vectors[:, ~known] @ vectors[:, ~known].T), reason=reason
-        )
+        unknown = None if known.all() else Meat(vectors[:, ~known] @ vectors[:, ~known].T)
+        return replace(found, unknown=unknown, reason=reason)
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,13 @@ from lsqformula.formula.expression import term_of
 from lsqformula.formula.fill import Filler
 from lsqformula.formula.formula import Formula
 from lsqformula.linalg import reml
+from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
+from lsqformula.rows.labels import Labels
 from lsqformula.solving.covariance import COV_TYPES, Covariance, Meat, StandardErrors
+from lsqformula.solving.effects import nested_in
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.mixed import MixedModel
+from lsqformula.solving.mixed import MixedModel, is_component
 from lsqformula.solving.problem import Problem
 
 
@@ -32,8 +35,9 @@ def penalised_term(formula: Formula) -> str | None:
 class Smoothness(Estimator):
     """Minimises Σwr² plus a penalty on each `s` and `shrink` term, weighed by REML.
 
-    Its details are each penalised term's `edf`, all the `parameters` spent, the `penalties` as
-    log λ, a `prior` for each piece with shrunken levels, and any variance `components`.
+    Its details are each penalised term's `edf`, all the `parameters` spent, the covariance's
+    `penalties` as log λ, a `prior` for each piece with shrunken levels, and any variance
+    `components`.
     """
 
     method = "REML"
@@ -54,7 +58,8 @@ class Smoothness(Estimator):
         if not np.isfinite(trial.criterion):
             raise DataError("The penalised terms overflow float64. Rescale their largest columns.")
         edf: dict[str, float] = defaultdict(float)
-        details: dict[str, Any] = {"penalties": trial.logs}
+        doubting = model.doubting(trial)
+        details: dict[str, Any] = {"penalties": doubting.logs}
         for i, piece in enumerate(problem.design.pieces):
             if piece.penalised:
                 edf[piece.term] += model.edf(trial, piece)
@@ -65,27 +70,64 @@ class Smoothness(Estimator):
         elif components := model.components(trial):
             details["components"] = components
         details |= {"edf": dict(edf), "parameters": model.ordinary_rank + sum(edf.values())}
-        return replace(estimate_of(problem, model.regression(trial)), details=details)
+        return replace(estimate_of(problem, model.regression(trial, doubting)), details=details)
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         """The Bayesian covariance. A robust one keeps the part that allows for smoothing's bias."""
-        found = LeastSquares().covariance(problem, estimate, asked)
+        inside = _within_clusters(problem, estimate, asked)
+        found = LeastSquares().covariance(problem, _without_pull(estimate, inside), asked)
         if term := estimate.details.get("unbounded"):
             reason = f"the response hardly varies within {term}. Fit the groups' means instead"
             return replace(found, df=0, meat=found.meat.times(np.nan), reason=reason)
         if found.kind == "nonrobust" or not estimate.design.penalised:
             return found
-        bias = _penalty_meat(problem, estimate).times(found.sigma2)
-        return replace(found, meat=bias.plus(found.meat))
+        meat = Meat(found.meat.inner) if estimate.design.absorbed in inside else found.meat
+        bias = _penalty_meat(problem, estimate, inside).times(found.sigma2)
+        return replace(found, meat=bias.plus(meat))
 
 
-def _penalty_meat(problem: Problem, estimate: Estimate) -> Meat:
-    """The penalty's share of the covariance. It acts as further rows, of unit variance."""
-    trial = reml.Trial(MixedModel(problem).system, estimate.details["penalties"])
-    inner, offsets = trial.root.T * trial.ridge @ trial.root, estimate.regression.root.offsets
+def _within_clusters(problem: Problem, estimate: Estimate, asked: StandardErrors) -> list[Piece]:
+    """The pieces of `shrink` effects whose every level lies within one cluster."""
+    pieces = list(filter(is_component, estimate.design.pieces)) if asked.kind == "cluster" else []
+    ways = [Labels.learn(problem.rows, columns) for columns in asked.ways] if pieces else []
+    nested = nested_in([c for p in pieces for c in p.codings if c.shrunk], ways, problem.rows)
+    return [piece for piece in pieces if any(coding in nested for coding in piece.codings)]
+
+
+def _without_pull(estimate: Estimate, inside: list[Piece]) -> Estimate:
+    """The estimate whose scores leave out effects that lie within clusters. The penalty on such
+    an effect belongs to its cluster, and cancels the pull of the cluster's rows on it."""
+    if not inside:
+        return estimate
+    design, root = estimate.design, estimate.regression.root
+    matrix, offsets = root.matrix.copy(), root.offsets
+    for piece, start, _ in design.layout.placed:
+        if piece in inside:
+            matrix[start : start + piece.width] = 0.0
+    if offsets is not None and design.absorbed in inside:
+        offsets = np.zeros_like(offsets)
+    regression = replace(estimate.regression, root=Combination(matrix, offsets))
+    return replace(estimate, regression=regression)
+
+
+def _penalty_meat(problem: Problem, estimate: Estimate, inside: list[Piece]) -> Meat:
+    """The penalty's share of the covariance. It acts as further rows, of unit variance. Effects
+    `inside` clusters have instead the variance that is left once all else is known."""
+    model = MixedModel(problem)
+    trial = reml.Trial(model.system, estimate.details["penalties"])
+    others = np.ones(len(trial.ridge), bool)
+    for piece in inside:
+        others[model.columns_of(piece)] = False
+    root, offsets = trial.root[others], estimate.regression.root.offsets
+    inner = root.T * trial.ridge[others] @ root
+    if not others.all():
+        known = np.linalg.qr(root.T)[0]
+        inner += np.eye(len(inner)) - known @ known.T
     if trial.system.levels is None or offsets is None:
         return Meat(np.pad(inner, (0, estimate.coordinates - len(inner))))
     weight, variances = trial.weights[-1], trial.level_variances
+    if estimate.design.absorbed in inside:
+        return Meat(inner, np.zeros_like(offsets), variances)
     across = -weight * variances[:, None] * offsets
     return Meat(inner + weight * offsets.T @ offsets, across, weight * variances**2)
 

@@ -123,7 +123,7 @@ def _on_rows(
     estimator, inner = options.estimator, options.inner_scheme([formula])
     if isinstance(folds, LeaveOneOut):  # which leverages serve better than Grams
         folds = None
-    splits = folds.splits(rows) if isinstance(folds, Scheme) else folds or ()
+    splits = folds.splits(rows.testable) if isinstance(folds, Scheme) else folds or ()
     problem = Problem(design, rows, None, splits, scheme=inner)
     if not splits and estimator.chooses:
         try:

@@ -20,6 +20,7 @@ from lsqformula.solving.problem import HeldOut
 
 # Directions that a penalty has shrunk to below this share of the term's largest are left alone.
 _SHRUNK_AWAY = 1e-8
+_SLIGHT = 0.005  # of the test RMS
 
 
 def importance(model: Model) -> pd.Series:
@@ -27,11 +28,14 @@ def importance(model: Model) -> pd.Series:
     model.require_linear("importance")
     rows, (formula, options) = model.require_problem("importance").rows, model.recipe
     if options.cv is None or isinstance(options.cv, LeaveOneOut):
-        options = replace(options, cv=5)
+        options = replace(options, cv=5).for_index(rows.source)
+        if options.dated:  # forward folds need the rows in time order
+            rows = options.rows(rows.source, formula, vetted=True).needing(rows.selection.inputs)
     design = model.estimate.design
     terms = list(dict.fromkeys(piece.term for piece in design.pieces))
     held = [t for t in terms if design.penalised and t != getattr(design.absorbed, "term", None)]
     rises = _with_penalties_held(formula, options, rows, held) if held else {}
+    options = replace(options, estimator=options.estimator.among(lambda: [design]))
     if refitted := [term for term in terms if term not in rises]:
         rises |= _by_refits(formula, options, rows, refitted)
     found = pd.Series({term: rises[term] for term in terms}, dtype=float, name="importance")
@@ -54,7 +58,10 @@ def _with_penalties_held(
     formula: Formula, options: Options, rows: Rows, terms: list[str]
 ) -> dict[str, float]:
     """From one fit in each fold. With the penalties fixed, the best fit whose term is zero is
-    the shortest move in the orthonormal coordinates that makes it so."""
+    the shortest move in the orthonormal coordinates that makes it so.
+
+    Only slight rises are given: with new penalties, other terms may make up for a larger one.
+    """
     estimator, again = options.estimator, partial(pose, formula, options)
 
     def job(held_out: HeldOut) -> Array:
@@ -70,4 +77,5 @@ def _with_penalties_held(
     folds = Folds(problem, problem.splits, again, shares_grams(formula, estimator), False)
     weight, *squares = np.sum([result for *_, result in folds.run(job)], axis=0)
     whole, *others = np.sqrt(np.divide(squares, weight))
-    return dict(zip(terms, np.subtract(others, whole)))
+    rises = zip(terms, np.subtract(others, whole))
+    return {term: rise for term, rise in rises if rise <= _SLIGHT * whole}

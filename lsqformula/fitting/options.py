@@ -10,6 +10,7 @@ import pandas as pd
 from lsqformula.data.sources import Source, open_source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time.order import Timing
+from lsqformula.data.time.stamps import date_index
 from lsqformula.errors import OptionError, nearest, one_of, whole_number
 from lsqformula.estimators.arima import Arima
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
@@ -82,6 +83,7 @@ class Options:
     groups: tuple[str, ...] = ()  # the keys of `fit_by`
     cv_columns: tuple[str, ...] = ()
     index: tuple[str, ...] = ()  # its named levels, which stand as columns but are no part of `.`
+    dated: bool = False  # whether an index of dates makes the default folds go forward
 
     @classmethod
     def read(
@@ -120,7 +122,17 @@ class Options:
             raise OptionError("cov_type='DK' sums the rows of each period. Give time=.")
         missing = one_of(given.get("missing", "drop"), "missing", ("drop", "raise", "impute"))
         keywords = {name: given[name] for name in given if name in ESTIMATOR_KEYWORDS}
-        return source, cls(errors=errors, missing=missing, **named).estimating(keywords)
+        options = cls(errors=errors, missing=missing, **named).estimating(keywords)
+        return source, options.for_index(source)
+
+    def for_index(self, source: Source) -> "Options":
+        """The same, with `dated` set if the kind of folds is left to us."""
+        if not (isinstance(self.cv, int) or self.estimator.chooses):
+            return self
+        narrow = source if isinstance(source, Frame) else source.select(list(source.columns)[:1])
+        if isinstance(index := narrow.first().index, pd.RangeIndex) or date_index(index) is None:
+            return self
+        return replace(self, dated=True)
 
     def estimating(self, keywords: Mapping[str, Any]) -> "Options":
         """The same options, with the estimator that these further keywords ask for."""
@@ -180,11 +192,13 @@ class Options:
     def inner_scheme(self, formulas: Sequence[Formula]) -> Scheme:
         """How to split rows for a choice that a fit makes for itself, if `cv=` does not serve."""
         own = self.cv.inner() if isinstance(self.cv, Scheme) else None
-        return own.suited(formulas) if own else self.folds(5, formulas)
+        own = own or self.folds(5, formulas)
+        return (replace(own, or_fewer=True) if isinstance(own, Forward) else own).suited(formulas)
 
     def folds(self, count: int, formulas: Sequence[Formula]) -> Scheme:
         """So many folds: forward ones if time matters, else random ones."""
-        timed = self.time is not None or any(formula.temporal for formula in formulas)
+        said = self.time is not None or self.step is not None or self.errors.kind == "HAC"
+        timed = said or self.dated or any(formula.temporal for formula in formulas)
         return Forward(count).suited(formulas) if timed else KFold(count)
 
     def needed(self, formulas: Sequence[Formula]) -> list[str]:
@@ -219,11 +233,12 @@ class Options:
                 "row would share its time. Use weights=."
             )
         asked = self.time or self.panel or self.step is not None or self.errors.kind == "HAC"
-        if not (nodes or windows or asked or isinstance(self.cv, Forward)):
+        if not (nodes or windows or asked or self.dated or isinstance(self.cv, Forward)):
             return None
         distinct = windows or any(calls(node, _COUNTING) for node in nodes)
         farthest = max(map(reach, nodes), default=0)
-        return Timing(self.time, self.panel, farthest, distinct, step=self.step, by=self.groups)
+        timing = Timing(self.time, self.panel, farthest, distinct, step=self.step, by=self.groups)
+        return timing._replace(serial=self.errors.kind == "HAC")
 
 
 _DEFAULTS = Options()

@@ -90,7 +90,7 @@ class Folds:
     def _filled(self, whole: Problem, split: Split) -> list[Fold]:
         """The split's folds, which must have rows on both sides."""
         if whole.keys is not split.keys:
-            counts = count_by_key(whole.rows, split.keys)
+            counts = count_by_key(whole.rows.testable, split.keys)
         else:
             counts = whole.keyed.count
         for fold in () if self.nested else split.folds:
@@ -126,10 +126,11 @@ class Folds:
 
     def refitted(self, split: Split, fold: Fold) -> HeldOut:
         """The fold with a design of its own, learned from its training rows."""
-        rows = self.problem.rows
+        rows, design = self.problem.rows.testable, self.problem.design
         inner = [split.within(fold)] if len(split.folds) <= _AT_ONCE**2 else []
         train = self.pose(rows.where(Among(split.keys, fold.train)), [s for s in inner if s.folds])
-        return HeldOut(train, rows.where(Among(split.keys, fold.test)), self.problem.design)
+        full = None if design.singletons else design  # which may have levels of their own
+        return HeldOut(train, rows.where(Among(split.keys, fold.test)), full)
 
 
 @contextmanager
@@ -206,9 +207,8 @@ def cross_validate(
     if isinstance(scheme, LeaveOneOut):
         if leave_one_out.is_exact(formula, estimator, full):
             return leave_one_out.validate(formula, estimator, problem, full, pose)
-        problem = Problem(
-            problem.design, problem.rows, None, scheme.splits(problem.rows), scheme=problem.scheme
-        )
+        splits = scheme.splits(problem.rows.testable)
+        problem = Problem(problem.design, problem.rows, None, splits, scheme=problem.scheme)
     shared = shares_grams(formula, estimator) and not estimator.reads_matrix(problem)
     rebased = bool(formula.stateful)
 
@@ -230,7 +230,7 @@ def cross_validate(
             return outcome._replace(refit=partial(refit, estimator, pose, train.rows))
         return outcome
 
-    return validation_of(scheme, folds.run(job), problem.rows, full.design)
+    return validation_of(scheme, folds.run(job), problem.rows.testable, full.design)
 
 
 def refit(estimator: Estimator, pose: Pose, rows: Rows) -> Estimate:

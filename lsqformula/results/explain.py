@@ -99,7 +99,8 @@ def _of_table(estimate: Estimate, new: bool, table: Table) -> Array:
     )
     failed = ~np.isfinite(out).all(axis=0) & (True if keep is None else keep)
     if new and failed.any():
-        prediction.explain_failure(estimate, table.rows(np.flatnonzero(failed)), strict=True)
+        rows = table.rows(np.flatnonzero(failed))
+        prediction.explain_failure(estimate, rows, strict=True, remedy="Leave those rows out.")
     return out
 
 

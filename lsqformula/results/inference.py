@@ -22,6 +22,7 @@ _MOST_TESTED = 3_000  # a joint test decomposes a matrix of this size
 # Statements count as repeating each other, as contradicting each other, and as more than the
 # covariance can support, beyond these shares. Each is a little above the rounding in its step.
 _REPEATED, _CONTRADICTED, _UNSUPPORTED = 1e-14, 1e-7, 1e-13
+_CANCELLED = 1e-11
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Test:
 def table(values: Array, errors: Array, df: Any, index: Any, alpha: float) -> pd.DataFrame:
     """Estimates with their standard errors, t tests against zero, and intervals."""
     with np.errstate(all="ignore"):
-        t, half = values / errors, t_quantile(df, alpha) * errors
+        t, half = np.where(errors == 0, np.nan, values / errors), t_quantile(df, alpha) * errors
     columns = {"estimate": values, "std_err": errors, "t": t, "p": two_sided(df, t)}
     return pd.DataFrame(columns | {"lower": values - half, "upper": values + half}, index)
 
@@ -99,9 +100,16 @@ def test(model: Model, text: Any) -> Test:
                 f"A test takes equalities, not {statement.text!r}. Write it with '='."
             )
     involved, weights = _weights(model, [statement.weights for statement in statements])
+    zeroed = {i for each in statements if len(each.weights) == 1 for i in each.weights}
+    for piece in design.pieces:
+        if piece.penalised and zeroed.issuperset(terms[piece.term]):
+            model.require_unpenalised(f"A test of the whole of {piece.term}")
     gaps = weights @ model.theta[involved] - [statement.value for statement in statements]
     errors = _errors(model, involved, weights)
     texts = [statement.text for statement in statements]
+    if model.estimate.restricted and (errors == 0).any():
+        fixed = texts[(errors == 0).argmax()]
+        raise UnavailableError(f"The constraints decide {fixed!r}. To test it, fit without them.")
     alone = table(gaps, errors, _df(model, involved, weights), texts, 0.05)
     loadings, meat = coordinates(model, involved, weights)
     (fvalue, count), df = _wald(loadings, meat, gaps), covariance.df
@@ -188,7 +196,15 @@ def _df(model: Model, involved: list[int], weights: Array) -> Any:
 def coordinates(model: Model, involved: list[int], weights: Array) -> tuple[Array, Array]:
     """The loadings of linear functions of some coefficients, and the covariance that they weigh."""
     loadings, meat = _coordinates(model, involved)
-    return weights @ loadings, meat
+    if not model.estimate.restricted:
+        return weights @ loadings, meat
+    return unless_cancelled(weights @ loadings, np.abs(weights) @ np.abs(loadings)), meat
+
+
+def unless_cancelled(loadings: Array, terms: Array) -> Array:
+    """Zero for functions that constraints fix: those whose loadings are the rounding in a sum."""
+    left = np.abs(loadings).max(axis=1, initial=0) > _CANCELLED * terms.max(axis=1, initial=0)
+    return loadings * left[:, None]
 
 
 def _coordinates(model: Model, involved: list[int]) -> tuple[Array, Array]:

@@ -106,6 +106,9 @@ class Linear(NamedTuple):
         values = design.shift[design.layout.targets[0]] * constant - on(regression.residual)[:, 0]
         loadings = np.zeros((len(values), model.estimate.coordinates))
         loadings[:, : len(regression.root)] = on(regression.root)
+        if model.estimate.restricted:
+            terms = np.abs(rows.columns) @ np.abs(regression.root.matrix)
+            loadings = inference.unless_cancelled(loadings, terms)
         sizes = _MISS * np.abs(rows.columns) @ np.abs(regression.null.matrix)
         sizes += np.outer(constant, regression.slack)
         return cls(
@@ -114,6 +117,7 @@ class Linear(NamedTuple):
 
     def differences(self, first: Array, second: Array) -> "Linear":
         values, loadings, misses = (part[first] - part[second] for part in self[:3])
+        loadings = inference.unless_cancelled(loadings, np.abs(self.loadings[first]))
         if (levels := self.levels) is not None:
             levels = levels._replace(shares=levels.shares[first] - levels.shares[second])
         sizes = self.sizes[first] + self.sizes[second]

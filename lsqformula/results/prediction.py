@@ -165,31 +165,34 @@ def _predict(
     return out
 
 
-def explain_failure(estimate: Estimate, batch: Batch, strict: bool) -> None:
-    """Raise the reason that complete rows have no prediction, unless NaN is what was asked for."""
+def explain_failure(estimate: Estimate, batch: Batch, strict: bool, remedy: str = "") -> None:
+    """Raise the reason that complete rows have no prediction, unless NaN is what was asked for.
+
+    A caller that has no `unseen=` gives its own `remedy`.
+    """
     design = estimate.design
     if counts := spoiled(design, batch, targets=False):
         raise explain(counts)
     if not strict:
         return
-    _refuse_unseen(design, batch)
+    _refuse_unseen(design, batch, remedy)
     if len(design.effects) > 1 and not len(estimate.regression.aliased):
         raise DataError(
             f"The fit cannot determine {batch.size:,} of the new rows: none of its rows connect "
-            f"their levels of {listing(coding.name for coding in design.effects)}. Pass "
-            "unseen='nan' to get NaN for them."
+            f"their levels of {listing(coding.name for coding in design.effects)}. "
+            + (remedy or "Pass unseen='nan' to get NaN for them.")
         )
     if not len(estimate.regression.aliased):
         raise explain(Counter())
     aliased = [name for name, lost in zip(design.names, estimate.aliased) if lost]
     raise DataError(
         f"The fit cannot determine {batch.size:,} of the new rows: they break the relation that "
-        f"made {listing(aliased)} aliased. Pass unseen='mean' to take those as zero, or "
-        "unseen='nan' to get NaN for the rows."
+        f"made {listing(aliased)} aliased. "
+        + (remedy or "Pass unseen='mean' to take those as zero, or unseen='nan' to get NaN.")
     )
 
 
-def _refuse_unseen(design: Design, batch: Batch) -> None:
+def _refuse_unseen(design: Design, batch: Batch, remedy: str = "") -> None:
     for coding in design.categories:
         codes, name = coding.codes(batch), describe(coding.node)
         if (codes == UNSEEN).any():
@@ -199,10 +202,12 @@ def _refuse_unseen(design: Design, batch: Batch) -> None:
             assert coding.levels is not None
             hint = nearest(str(values[0]), map(str, coding.levels[:5_000]))
             dropped = ", or dropped with singletons" if design.singletons else ""
+            remedy = remedy or (
+                "Pass unseen='mean' to average over the fit's levels, or unseen='nan' to get NaN."
+            )
             raise DataError(
                 f"{name!r} has the level {listing(values)}, which the fit did not see{dropped}. "
-                f"{hint} "
-                "Pass unseen='mean' to average over the fit's levels, or unseen='nan' to get NaN."
+                f"{hint} {remedy}"
             )
         if (codes < 0).any():
             raise explain(Counter({Culprit(True, coding.name): int((codes < 0).sum())}))

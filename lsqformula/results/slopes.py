@@ -17,7 +17,7 @@ from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, column_names, term_of, walk
 from lsqformula.formula.fill import Filler
-from lsqformula.formula.terms import short_floats
+from lsqformula.formula.terms import short_floats, smooths
 from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import EPS, Array
@@ -135,7 +135,7 @@ def _difference(design: Design, name: str, batch: Batch, step: float) -> _Differ
         np.random.default_rng(0).uniform(1, 2, design.layout.size),
     )
 
-    design = design.rewritten(partial(short_floats.unrounded, name=name), {})
+    design = design.rewritten(lambda node: smooths.extended(short_floats.unrounded(node, name)), {})
 
     def moved(by: float) -> tuple[tuple[Sparse, ...], Array]:
         rows = _Moved(batch, name, x + by).rows()

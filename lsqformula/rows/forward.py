@@ -26,6 +26,7 @@ class Forward(Scheme):
     gap: int = 0
     lagged: bool = False  # whether the model reads earlier values of its response
     lead: int = 0  # how many steps after its row the response lies
+    or_fewer: bool = False  # whether `k` was our choice, and so gives way to few rows
 
     def suited(self, formulas: Sequence[Formula]) -> Scheme:
         own = {name for f in formulas for _, node in f.responses for name in column_names(node)}
@@ -43,18 +44,24 @@ class Forward(Scheme):
         clock, size = rows.head.clock, _moments(rows)
         # A training row whose response leads must not see into the test rows.
         gap = self.gap + self.lead
-        check_enough(size - 1, self.k, "later times")
-        check_folds(self.k)
-        length = size // (self.k + 1)
-        if clock is not None and clock.reach:
+        back, series = (0, 1) if clock is None else (clock.reach, len(clock.edges) - 1)
+        parts = [part for node in rows.selection.inputs for part in walk(node)]
+        warming = [steps(p) for p in parts if isinstance(p, Call) and (steps := term_of(p).warm_up)]
+        given, seen = max(warming, default=(0, 0))
+        usable, k = size - max(back, given) - gap, self.k
+        if self.or_fewer:
+            k = max(min(k, usable - 1), 1)
+        check_enough(size - 1, k, "later times")
+        check_folds(k)
+        length = size // (k + 1)
+        if back or warming or (self.or_fewer and gap):
             # Lags use up the start. Tests shrink, by half at most, to leave the first fold two
             # rows for each lag, and half of its share.
             lags = sum(calls(node, LOOKBACK) for node in rows.selection.inputs)
-            usable = size - clock.reach - gap
-            half = max(usable // (2 * self.k + 2), 1)
-            needed = max(math.ceil(2 * lags / (len(clock.edges) - 1)), half)
-            length = min(length, max((usable - needed) // self.k, half))
-        tests = size - length * np.arange(self.k, -1, -1)
+            half = max(usable // (2 * k + 2), 1)
+            needed = max(math.ceil(2 * lags / series), half, seen)
+            length = min(length, max((usable - needed) // k, half))
+        tests = size - length * np.arange(k, -1, -1)
         if tests[0] <= gap:
             raise OptionError(
                 f"gap={gap} leaves the first fold no training rows. Use less than {tests[0]}."

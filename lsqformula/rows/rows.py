@@ -117,6 +117,16 @@ class Selection:
         return table.rows(chosen if mask is None else chosen[mask[chosen]])
 
 
+@dataclass(frozen=True, eq=False)
+class _ForFitting:
+    """A filter that applies to fitting, and not to testing."""
+
+    keep: Filter
+
+    def __call__(self, table: Table) -> Array:
+        return self.keep(table)
+
+
 def _weightless(table: Table, weights: Column) -> Array | None:
     """The rows of weight zero, if there are any. Impossible weights are refused."""
     values = table.numbers(weights)
@@ -169,7 +179,7 @@ class Rows:
         """Some columns of a source. By default every row is in use."""
         selection = selection or Selection()
         if timing is not None and not isinstance(source, Frame):
-            check_time_order(source, list(names)[:1])
+            check_time_order(source, list(names)[:1], timing.serial)
         source = source.select(names)
         if not isinstance(source, Frame):
             return cls(source, selection)
@@ -227,7 +237,13 @@ class Rows:
 
     def keeping(self, keep: Filter) -> "Rows":
         """The same, less some rows that a fit cannot use. They are as yet no more `vetted`."""
-        return self._with(filters=(*self.selection.filters, keep))
+        return self._with(filters=(*self.selection.filters, _ForFitting(keep)))
+
+    @property
+    def testable(self) -> "Rows":
+        """The same with the rows that `keeping` left out, which a fold can still be tested on."""
+        filters = tuple(f for f in self.selection.filters if not isinstance(f, _ForFitting))
+        return self if len(filters) == len(self.selection.filters) else self._with(filters=filters)
 
     def taking_as_complete(self, columns: Sequence[Node]) -> "Rows | None":
         """The same without a search of these columns for gaps, if every row seems to be in use.

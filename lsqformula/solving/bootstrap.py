@@ -214,7 +214,7 @@ def _spread(
     if len(scarce):
         meat = Meat(meat.inner, levels.T @ inner, (levels**2).sum(axis=0))
         lacking = Meat(unknown, None, scarce)
-    found = replace(plain, kind=kind, df=df, meat=meat)
+    found = replace(plain, kind=kind, df=df, meat=meat, reason="the resamples all give one fit")
     if not (often.size or scarce.any()):
         return found
     reason = "they rest on so few rows or clusters that many resamples lack them"

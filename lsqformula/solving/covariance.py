@@ -21,6 +21,7 @@ COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "HAC", "DK", "cluster")
 # A robust variance is only rounding if it is below these shares: of the terms that cancel in it,
 # of the classical variance, or of what errors as large as the response would give.
 _OF_TERMS, _OF_CLASSICAL, OF_RESPONSE = 1e-13, 1e-18, 1e-30
+_OF_TYPICAL = 1e-26  # of a typical response's square, where a fit iterates to its solution
 
 
 class StandardErrors(NamedTuple):
@@ -93,6 +94,8 @@ class Covariance:
         sums, inner = estimate.sums, self.meat.inner
         terms = np.abs(loadings) @ np.sqrt(np.abs(inner if inner.ndim == 1 else inner.diagonal()))
         rounding = _OF_CLASSICAL * sums.ssr + OF_RESPONSE * sums.response
+        if np.isnan(self.sigma2):  # under another loss, one outlier may be all of those squares
+            rounding = _OF_TYPICAL * sums.rows * estimate.details.get("typical", 0.0) ** 2
         undefined = (total <= _OF_TERMS * terms**2 + plain * rounding / sums.rows) & (plain > 0)
         if self.unknown is not None:
             undefined |= self.unknown.variances(loadings, levels) > 1e-12 * plain

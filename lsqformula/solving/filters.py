@@ -68,6 +68,10 @@ def _unbroken(table: Table, node: Call) -> Array:
     return values
 
 
+def _warm_up(node: Call) -> tuple[int, int]:
+    return plain(node.args[0]), plain(dict(node.options).get("needs", ZERO))
+
+
 def expected(series: Node, process: Process, by: int = -1, memory: int = 1) -> Node:
     """The one-step prediction of a series, or its derivative `by` one of the coefficients.
 
@@ -146,7 +150,7 @@ def _level_value(
 
 
 register(
-    Term("unbroken", shown="earlier steps", on_clock=_unbroken),
+    Term("unbroken", shown="earlier steps", on_clock=_unbroken, warm_up=_warm_up),
     Term("expected", shown="the ARIMA errors", on_clock=_expected, check=_is_within_limits),
     Term("column_of", shown="{0}", compute=lambda basis, k: basis[k]),
     Term("level_value", shown="{0}", on_series=_level_value),

@@ -28,6 +28,8 @@ from lsqformula.solving.satterthwaite import Components
 
 # Separate curves for up to this many levels each get their own smoothness.
 _OWN_SMOOTHNESS = 20
+# In the covariance, a straight line's penalty is at most this share of its column's squares.
+_HEAVIEST_LINE = 0.1
 
 
 class MixedModel:
@@ -53,7 +55,7 @@ class MixedModel:
         owners = np.array([id(part.piece) for part in parts for _ in range(part.basis.shape[1])])
         free = remainders >= UNRESOLVED * squares
         # But a spanned level's effect is as uncertain as the others, and passes that on to them.
-        for piece in filter(_is_component, design.pieces):
+        for piece in filter(is_component, design.pieces):
             free[owners == id(piece)] = free[owners == id(piece)].any()
         kept = np.flatnonzero(free)
         self._basis, self._means = basis[:, kept], None if means is None else means[:, kept]
@@ -113,7 +115,7 @@ class MixedModel:
         for i, piece in enumerate(design.pieces):
             if not piece.penalised:
                 continue
-            if not _is_component(piece):
+            if not is_component(piece):
                 df -= self.edf(trial, piece)
             elif self.edf(trial, piece) > reml.NO_EFFECT:
                 penalties[i] = self._penalty_of(piece)
@@ -127,7 +129,7 @@ class MixedModel:
     def unbounded(self, trial: reml.Trial) -> list[str]:
         """The `shrink` terms whose effects dwarf the noise by more than REML can measure."""
         lightest = reml.at_lightest(trial)
-        pieces = filter(_is_component, self.problem.design.pieces)
+        pieces = filter(is_component, self.problem.design.pieces)
         in_use = (piece for piece in pieces if self.edf(trial, piece) > reml.NO_EFFECT)
         return [piece.term for piece in in_use if lightest[self._penalty_of(piece)]]
 
@@ -136,16 +138,28 @@ class MixedModel:
             return -1
         return int(self.system.patterns[:, self.columns_of(piece)].any(axis=1).argmax())
 
-    def regression(self, trial: reml.Trial) -> Regression:
-        """The solution at some penalties, in a block's columns."""
-        plain, root = self._plain, self._lifted(trial.root)
+    def doubting(self, trial: reml.Trial) -> reml.Trial:
+        """The trial for the covariance. A curve that is shrunk to nothing is not known to be flat,
+        so its straight line keeps about the variance that it would have as an ordinary term."""
+        patterns, logs = self.system.patterns, trial.logs.copy()
+        curved = np.concatenate([np.zeros(0, int), *self.smooths])
+        alone = np.count_nonzero(patterns, axis=0) == 1
+        for i in np.flatnonzero(np.count_nonzero(patterns, axis=1) == 1):
+            if (line := patterns[i].argmax()) in curved and alone[line]:
+                most = _HEAVIEST_LINE * self.system.cross[line, line] / patterns[i, line]
+                logs[i] = min(logs[i], np.log(most))
+        return trial if np.array_equal(logs, trial.logs) else reml.Trial(self.system, logs)
+
+    def regression(self, trial: reml.Trial, doubting: reml.Trial) -> Regression:
+        """The solution at some penalties, in a block's columns, with the root of `doubting`."""
+        plain, root = self._plain, self._lifted(doubting.root)
         residual, kept = plain.residual - self._lifted(trial.theta[:, None]), plain.kept
         found = replace(plain, residual=residual, root=root, ssr=np.array([trial.squares]))
         if self.system.levels is not None:
             found = replace(
                 found,
                 residual=Combination(residual.matrix, trial.effects[:, None]),
-                root=Combination(root.matrix, trial.means[:, :-1] @ trial.root),
+                root=Combination(root.matrix, trial.means[:, :-1] @ doubting.root),
                 null=Combination(plain.null.matrix, np.zeros((len(trial.means), len(plain.null)))),
                 absorber=Absorber(1 / trial.level_variances),
             )
@@ -158,7 +172,7 @@ class MixedModel:
         return Combination(self._basis @ penalised, offsets) - self._plain.root.mixed(-ordinary)
 
 
-def _is_component(piece: Piece) -> bool:
+def is_component(piece: Piece) -> bool:
     """Whether a piece is plain `shrink` effects, with one variance and no curve."""
     return piece.penalised and all(c.shrunk or not c.penalised for c in piece.codings)
 

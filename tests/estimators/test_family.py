@@ -225,15 +225,19 @@ def test_robust_losses_do_not_depend_on_how_far_an_outlier_lies(frame, loss, out
         expected = QuantileRegressor(alpha=0, fit_intercept=False).fit(X, y).coef_
     else:
         expected = sm.RLM(y, pd.DataFrame(X)).fit(conv="coefs", tol=1e-13, maxiter=500).params
+    near = frame.copy().lsq.fit("y ~ x + z", loss=loss)
     frame.loc[7, "y"] = outlier
-    close(frame.lsq.fit("y ~ x + z", loss=loss).theta, expected, 1e-6)
+    far = frame.lsq.fit("y ~ x + z", loss=loss)
+    close(far.theta, expected, 1e-6)
+    close(far.bse, near.bse, 1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:The standard errors of")
 @pytest.mark.parametrize("loss", ["absolute", "huber"])
 def test_robust_losses_when_most_responses_are_zero(frame, loss):
     frame["y"] = frame["k"].where(frame.index % 5 == 0, 0)
-    np.testing.assert_allclose(frame.lsq.fit("y ~ x + z", loss=loss).theta, 0, atol=1e-12)
+    with pytest.warns(lsq.LsqWarning, match="standard errors .* are NaN"):
+        fit = frame.lsq.fit("y ~ x + z", loss=loss)
+    np.testing.assert_allclose(fit.theta, 0, atol=1e-12)
 
 
 def test_a_constraint_on_a_level_that_a_fold_lacks_does_not_bind_the_others(frame):
@@ -242,3 +246,13 @@ def test_a_constraint_on_a_level_that_a_fold_lacks_does_not_bind_the_others(fram
     options = {"cv": lsq.kfold(5, shuffle=False)}
     fit = frame.lsq.fit("y ~ x + g", constraints="g[T.c] >= g[T.b]", **options)
     close(fit.cv.table, frame.lsq.fit("y ~ x + g", **options).cv.table, 1e-8)
+
+
+@pytest.mark.parametrize("cov_type", [None, "bootstrap"])
+@pytest.mark.parametrize("loss", ["absolute", "huber"])
+def test_robust_losses_make_no_test_of_rounding(frame, loss, cov_type):
+    frame["y"] = 0.7 + 0.3 * frame["x"] + frame["y"].where(frame.index % 11 == 0, 0)
+    with pytest.warns(lsq.LsqWarning, match="standard errors .* are NaN"):
+        fit = frame.lsq.fit("y ~ x + z", loss=loss, cov_type=cov_type)
+    np.testing.assert_allclose(fit.theta, [0.7, 0.3, 0], atol=1e-10)
+    assert fit.pvalues.isna().all()

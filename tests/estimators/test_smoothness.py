@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from reference.smooths import cases
+from references import close
 from scipy import stats
 
 import lsqformula as lsq
@@ -326,3 +327,45 @@ def test_too_many_levels_beside_wide_terms_are_refused(frame, monkeypatch):
     monkeypatch.setattr(limits, "MIXED_CELLS", 500)
     with pytest.raises(lsq.LimitError, match="pairs of a level and a column"):
         frame.lsq.fit("y ~ s(x) + shrink(many)")
+
+
+@pytest.mark.parametrize("rooms", [3, 20])
+def test_clusters_that_hold_shrunken_effects_get_the_sandwich_of_their_mixed_model(rooms):
+    rng = np.random.default_rng(rooms)
+    room = rng.integers(0, 25 * rooms, 120 * rooms)
+    frame = pd.DataFrame({"room": room, "school": room // rooms, "x": rng.normal(size=len(room))})
+    frame["t"], school, own = rng.normal(size=25)[room // rooms], *rng.normal(size=(2, 25 * rooms))
+    frame["y"] = school[room // rooms] + own[room] + rng.normal(size=len(room))
+    fit = frame.lsq.fit("y ~ t + x + shrink(room)", cluster="school")
+    # At the mixed model's solution, a level's residuals sum to λ times its effect.
+    ratio = fit.theta[f"shrink(room)[{room[0]}]"] / fit.resid[room == room[0]].sum()
+    X = np.column_stack([np.ones(len(room)), frame["t"], frame["x"]])
+    weighted = np.linalg.solve(np.eye(len(room)) + ratio * (room[:, None] == room), X)
+    scores = pd.DataFrame(weighted * (frame[["y"]].to_numpy() - X @ fit.theta.to_numpy()[:3, None]))
+    pulls = scores.groupby(room // rooms).sum().to_numpy() @ np.linalg.inv(X.T @ weighted)
+    correction = 25 / 24 * (len(room) - 1) / (len(room) - fit.edf.sum())
+    close(fit.bse[:3], np.sqrt(correction * (pulls**2).sum(axis=0)), 1e-6)
+
+
+def test_a_curve_that_is_shrunk_away_keeps_the_uncertainty_of_a_line():
+    frame = pd.DataFrame(np.random.default_rng(3).normal(size=(300, 2)), columns=["x", "y"])
+    fit = frame.lsq.fit("y ~ s(x)")
+    assert fit.edf["s(x)"] < 0.01
+    line = frame.lsq.fit("y ~ x").bse["x"]
+    assert fit.slopes("x")["std_err"].item() == pytest.approx(line, rel=0.15)
+    with pytest.raises(lsq.UnavailableError, match=r"whole of s\(x\)"):
+        fit.test("s(x)")
+
+
+def test_importance_lets_one_curve_stand_in_for_another():
+    x, blur, noise = np.random.default_rng(0).normal(size=(3, 300))
+    frame = pd.DataFrame({"x": x, "w": x + blur / 5, "y": 2 * np.sin(x) + noise / 2})
+    fit, without = (frame.lsq.fit(formula, cv=5) for formula in ("y ~ s(x) + s(w)", "y ~ s(w)"))
+    close(fit.importance()["s(x)"], without.cv.rms - fit.cv.rms, 1e-6)
+
+
+@pytest.mark.parametrize("operator", "^/*+")
+def test_shrink_does_not_take_crossed_codes_for_arithmetic(operator):
+    frame = pd.DataFrame({"a": [1, 2, 3] * 4, "b": [1, 2] * 6, "y": range(12)})
+    with pytest.raises(lsq.FormulaError, match=r"shrink\(interaction\(a, b\)\)"):
+        frame.lsq.fit(f"y ~ shrink(a {operator} b)")

@@ -150,7 +150,7 @@ def test_one_step_ahead(frame):
     "term", ["scale(x)", "poly(x, 2)", "bs(x, df=4)", "I(x - x.mean())", "x.rank()"]
 )
 def test_terms_that_see_later_rows_are_refused(frame, term):
-    with pytest.raises(lsq.OptionError, match="learns from later rows"):
+    with pytest.raises(lsq.OptionError, match="depends on other rows"):
         frame.lsq.rolling(f"y ~ {term}", 20)
 
 

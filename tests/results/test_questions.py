@@ -211,8 +211,22 @@ def test_slopes_of_smooths_and_imputed_columns(frame):
     frame.loc[::7, "z"] = np.nan
     fit, rows = frame.lsq.fit("y ~ s(x) + s(z, by=h)", missing="impute"), frame.dropna()
     for name, used in (("x", frame), ("z", rows)):
-        high, low = (fit.predict(used.assign(**{name: used[name] + h})) for h in (1e-7, -1e-7))
-        close(fit.slopes(name)["estimate"], [(high - low).mean() / 2e-7], 1e-6)
+        x = used[name]  # a curve levels off past its ends, so the slope there is from within
+        ends = [(x + h).clip(x.min(), x.max()) for h in (1e-7, -1e-7)]
+        high, low = (fit.predict(used.assign(**{name: end})) for end in ends)
+        close(fit.slopes(name)["estimate"], [((high - low) / np.subtract(*ends)).mean()], 1e-6)
+
+
+def test_a_contrast_that_constraints_fix_has_no_p_value(frame):
+    fit = frame.lsq.fit("y ~ x + z + g", constraints=["g[T.b] = g[T.c]", "x + z = 1"])
+    pairs, total = fit.pairs("g"), fit.estimate("x + z").iloc[0]
+    assert pairs["p"].isna().tolist() == [False, False, True] and pairs["std_err"].iloc[2] == 0
+    assert total["estimate"] == pytest.approx(1) and total["std_err"] == 0 and np.isnan(total["p"])
+    with pytest.raises(lsq.UnavailableError, match="The constraints decide"):
+        fit.test("x + z = 1")
+    without = frame.lsq.fit("y ~ x + z", constraints="x + z = 1", cv=5).cv.rms
+    whole = frame.lsq.fit("y ~ x + z + g", constraints="x + z = 1", cv=5)
+    close(whole.importance()["g"], without - whole.cv.rms)
 
 
 def test_estimate():

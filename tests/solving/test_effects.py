@@ -222,3 +222,15 @@ def test_a_forecast_under_robust_errors_has_values_and_no_bounds(frame):
         found = robust.forecast(3)
     close(found["prediction"], plain.forecast(3)["prediction"])
     assert found[["lower", "upper"]].isna().all(axis=None)
+
+
+def test_folds_test_the_singletons_too():
+    rng = np.random.default_rng(0)
+    g, x, fold = rng.integers(0, 150, 300), rng.normal(size=300), np.arange(300) % 3
+    frame = pd.DataFrame({"g": g, "x": x, "y": x + rng.normal(size=150)[g], "fold": fold})
+    fit = frame.lsq.fit("y ~ x | g", cv="fold")
+    refits = (frame[fold != k].lsq.fit("y ~ x | g") for k in range(3))
+    parts = [each.predict(frame[fold == k], unseen="mean") for k, each in enumerate(refits)]
+    assert fit.nobs < 300 == fit.cv.table["n_test"].sum()
+    close(fit.cv.predictions, pd.concat(parts).sort_index())
+    close(fit.cv.rms, np.sqrt(((frame["y"] - pd.concat(parts)) ** 2).mean()))

@@ -29,6 +29,7 @@ class Timing(NamedTuple):
     learned: Calendar | None = None  # the calendar of the fit that these rows are new to
     step: Any = None
     by: tuple[str, ...] = ()  # the keys of groups that each have a clock of their own
+    serial: bool = False  # whether standard errors count the steps between rows
 
 
 def in_time_order(
@@ -146,23 +147,31 @@ def _times(frame: Frame, timing: Timing) -> pd.Index | None:
     return times if zone is None or times is None else times.tz_convert(zone)
 
 
-def check_time_order(source: LazySource, any_column: list[str]) -> None:
-    """Lazy rows cannot be sorted, so an index of dates must show that they need not be."""
+def check_time_order(source: LazySource, any_column: list[str], serial: bool) -> None:
+    """Lazy rows cannot be sorted, so an index of dates must show that they need not be. For
+    `serial` errors, which will count rows, it must also show that each row is one step."""
     source = source.select(any_column)
+    if date_index(source.first().index) is None:
+        return
 
-    def rising(times: pd.Index) -> bool:
-        return bool(times.is_monotonic_increasing and times.is_unique)
+    def times_of(frame: Frame) -> list[pd.Index]:
+        times = _times(frame, Timing(None)) if len(frame) else None
+        if times is not None and not serial and times.is_unique and times.is_monotonic_increasing:
+            times = times[[0, -1]].unique()
+        return [] if times is None else [times]
 
-    def ends(frame: Frame) -> list[Any]:
-        times = date_index(frame.index)
-        if times is None or not len(times):
-            return []
-        return times[[0, -1]].unique().tolist() if rising(times) else [None]
-
-    if date_index(source.first().index) is not None:
-        found = source.reduce(ends, parallel.extend)
-        if None in found or not rising(pd.Index(found)):
+    first, *others = source.reduce(times_of, parallel.extend)
+    times = first.append(others)
+    if not (times.is_monotonic_increasing and times.is_unique):
+        raise DataError(
+            "HAC errors and forward folds follow the index of dates, but its times do not rise "
+            "from row to row. Sort the source, load it into memory, or give cv=lsq.kfold(5)."
+        )
+    if serial:
+        names = {"time": None, "panel": (), "labels": series_labels([], 1)}
+        steps = learn(times, np.array([0, len(times)]), None, True, **names)[1]
+        if (skips := np.diff(steps) != 1).any():
             raise DataError(
-                "HAC errors and forward folds follow the index of dates, but its times do not rise "
-                "from row to row. Sort the source, or load it into memory."
+                f"HAC errors count steps, and the index of dates skips some after "
+                f"{times[skips.argmax()]}. Load the source into memory."
             )

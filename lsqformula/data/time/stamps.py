@@ -59,9 +59,18 @@ def _check_numbers(values: Array, name: str, measured: bool) -> None:
 def date_index(index: pd.Index) -> pd.Index | None:
     """The index, or its one level of dates, if it tells the time."""
     levels = map(index.get_level_values, range(index.nlevels)) if index.nlevels > 1 else [index]
-    kinds = "date", "datetime", "period"
-    dated = [level for level in levels if level.dtype.kind == "M" or level.inferred_type in kinds]
+    dated = list(filter(_tells_time, levels))
     return dated[0] if len(dated) == 1 else None
+
+
+def _tells_time(level: pd.Index) -> bool:
+    first = next(iter(level[:100].dropna()), None)
+    if not isinstance(first, str):
+        return level.dtype.kind in "Mm" or level.inferred_type in ("date", "datetime", "period")
+    # Four digits alone might be a code, so text needs a month too.
+    if not re.match(r"\d{4}-\d\d($|-\d\d)", first):
+        return False
+    return not pd.to_datetime(level.dropna(), format="ISO8601", errors="coerce", utc=True).hasnans
 
 
 def alike(a: pd.Index, b: pd.Index) -> bool:

@@ -71,7 +71,7 @@ class Additive:
     def fit(self) -> Forward:
         """The fit on its rows, ready for further terms."""
         batch, trial = self.batch, self._trial
-        problem, regression = self.model.problem, self.model.regression(trial)
+        problem, regression = self.model.problem, self.model.regression(trial, trial)
         block = block_of(Filler(problem.design), batch, problem.rows.selection.weights)
         scale = 1.0 if block.weights is None else np.sqrt(block.weights)
         basis = regression.root.pick(trial.live(LIVE)).of(block) * scale

@@ -55,7 +55,7 @@ def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) 
     model = replace(model, notes=_notes(options, built.left_out), recipe=recipe)
     if (scheme := options.scheme([formula])) is None:
         return model
-    splits = scheme.splits(model.require_problem("cv=").rows)
+    splits = scheme.splits(options.rows(source, formula))
     folds = [(split, fold) for split in splits for fold in split.folds]
     outcomes = [
         (*each, task.in_fold(*each))

@@ -170,6 +170,10 @@ class Groups(Collection):
         for at, model in self.members.each([at for at in new if self.table.nobs[at]], validated):
             new[at] = model.detached() if lazy else model
         held.update(new)
+        refusals = self.members.refusals
+        if held is self.checked and 0 < len(refusals) == np.count_nonzero(self.table.nobs):
+            at, error = next(iter(refusals.items()))
+            raise type(error)(f"No group can be validated. In {self.key(at)!r}: {error}")
         return ((at, found) for at in chosen if (found := held[at]) is not None)
 
     def each(self) -> Iterator[tuple[int, Model]]:

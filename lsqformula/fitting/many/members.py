@@ -5,7 +5,6 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from lsqformula.data.sources import Source
 from lsqformula.data.sources.base import LazySource
 from lsqformula.data.sources.frames import Frame, concatenate
 from lsqformula.data.sources.streams import Stream
-from lsqformula.errors import DataError, OptionError
+from lsqformula.errors import DataError, LsqError, OptionError
 from lsqformula.fitting.fit import fit_rows
 from lsqformula.fitting.many.collection import rows_by_key
 from lsqformula.fitting.options import Options
@@ -43,6 +42,7 @@ class Members:
     labels: Labels
     sizes: Array  # about how many rows each group has
     failures: dict[int, str] = field(default_factory=dict)  # why some groups have no fit
+    refusals: dict[int, LsqError] = field(default_factory=dict)  # and why some have no folds
 
     @cached_property
     def positions(self) -> dict[int, Array]:
@@ -69,8 +69,11 @@ class Members:
         for key in keys:
             model = None
             if validated and self.options.cv is not None:
-                with suppress(DataError, OptionError):
-                    model = self.fit(key)
+                try:
+                    whole = self.fit(key)
+                    model = replace(whole, validate=whole.validation)
+                except (DataError, OptionError) as error:
+                    self.refusals[key] = error.with_traceback(None)
             try:
                 model = model or self.fit(key, validated=False)
             except DataError as error:  # such as too few distinct values for a polynomial

@@ -51,8 +51,8 @@ def rolling(
     design, rows = learner.design(formula, "dense"), learner.scan
     for name in (*(part.name for part in formula.stateful), *design.entangled):
         raise OptionError(
-            f"rolling cannot use the term {name}, which learns from later rows. Use the plain "
-            "column, poly(x, d, raw=True), or a spline with its knots and bounds given."
+            f"rolling cannot use the term {name}, which depends on other rows. Use lag(), the "
+            "plain column, poly(x, d, raw=True), or a spline with its knots and bounds given."
         )
     size, clock = rows.head.size, rows.head.clock
     what = "The windows' coefficients take {} numbers"

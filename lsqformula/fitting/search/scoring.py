@@ -119,7 +119,7 @@ class Scorer:
         self.rows, self._options, self._largest = self._learner.scan, options, largest
         scheme = options.scheme(self._formulas)
         assert scheme is not None
-        self.scheme, self._splits = scheme, scheme.splits(self.rows)
+        self.scheme, self._splits = scheme, scheme.splits(self.rows.testable)
         self._shared: dict[_Family, SharedFolds] = {}
         self._outer: tuple[Scorer, int] | None = None
         self._nested = False  # whether the rows are a fold's, so that some folds may be empty

@@ -83,6 +83,8 @@ class Term:
     """How many steps earlier in time it reads its first argument."""
     ahead: Callable[["Call"], int] | None = None
     """How many steps later in time it reads its first argument."""
+    warm_up: Callable[["Call"], tuple[int, int]] | None = None
+    """How many steps it takes as given at the start of a series, and how many more a fit needs."""
 
     # What it gives.
     kind: Kind | Callable[["Table", "Call"], Kind] = "number"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from lsqformula.errors import FormulaError
 from lsqformula.formula.design import Coding
 from lsqformula.formula.evaluate import Preview
-from lsqformula.formula.expression import NONE, Call, Node, call
+from lsqformula.formula.expression import NONE, Call, Node, call, children, column_names, describe
 from lsqformula.formula.terms import Factor, Term, categories, register
 
 if TYPE_CHECKING:
@@ -34,7 +34,14 @@ def coding(node: Node, name: str, learner: "Learner[Any]") -> Coding:
 
 
 def _typed(_: Preview, g: Node) -> Node:
-    return call("shrink", unmarked(g))
+    node = unmarked(g)
+    arithmetic = isinstance(node, Call) and node.function in ("power", "divide", "multiply", "add")
+    if arithmetic and len(parts := [p for p in children(node) if column_names(p)]) > 1:
+        raise FormulaError(
+            "That is arithmetic here. For an effect of each combination, write "
+            f"shrink(interaction({', '.join(map(describe, parts))})); or compute the column first."
+        )
+    return call("shrink", node)
 
 
 def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:

@@ -81,6 +81,7 @@ class Curve(NamedTuple):
     knots: tuple[float, ...]
     degree: int
     cyclic: bool = False
+    levels_off: bool = True  # past its ends
 
     @classmethod
     def learn(cls, values: Array, period: float | None, columns: int, degree: int) -> "Curve":
@@ -117,7 +118,10 @@ class Curve(NamedTuple):
 
     def entries(self, x: Array) -> tuple[Array, Array]:
         """The columns that are not zero in each row, and their values."""
-        x = x % self.knots[-1] if self.cyclic else x.clip(self.knots[0], self.knots[-1])
+        if self.cyclic:
+            x = x % self.knots[-1]
+        elif self.levels_off:
+            x = x.clip(self.knots[0], self.knots[-1])
         columns, values = b_splines(x, self.padded, self.degree)
         return (columns % self.width if self.cyclic else columns), values
 
@@ -152,6 +156,13 @@ def curve_of(node: Node) -> Curve:
     """The B-splines of a learned input."""
     assert isinstance(node, Call)
     return Curve(*map(plain, node.args[1:]))
+
+
+def extended(node: Node) -> Node:
+    """A curve that goes on past its ends, so that it has one slope there. Other nodes stay."""
+    if term_of(node).name != "curve":
+        return node
+    return call("curve", children(node)[0], *curve_of(node)._replace(levels_off=False))
 
 
 def name_of(node: Node) -> str:
@@ -238,7 +249,7 @@ def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
     for x, values in zip(inputs, finite_samples(inputs, learner)):
         curve = Curve.learn(values, None if codings else plain(period), *shape)
         picks, own = np.arange(curve.width), name_of(x) if codings else name
-        learned = learner.shared(call("curve", x, *curve))
+        learned = learner.shared(call("curve", x, curve.knots, curve.degree, curve.cyclic))
         codings.append(Coding(learned, own, picks, [str(pick + 1) for pick in picks]))
     if group != NONE:
         codings.append(shrink.coding(group, describe(group), learner))
@@ -248,7 +259,7 @@ def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
 
 
 def _is_small(node: Call) -> bool:
-    knots, degree, _ = curve_of(node)
+    knots, degree, *_ = curve_of(node)
     return degree in (1, 2, 3) and 1 < len(knots) <= limits.BASIS_COLUMNS + 1
 
 

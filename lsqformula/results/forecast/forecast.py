@@ -131,7 +131,8 @@ def _checked(paths: Paths, ahead: Future) -> Array:
     for estimate in feedback.estimates:
         found = rowwise.on_table(estimate, rowwise.predictions(estimate), table, keep=complete)[0]
         if (failed := complete & ~np.isfinite(found)).any():
-            prediction.explain_failure(estimate, table.rows(np.flatnonzero(failed)), strict=True)
+            rows, remedy = table.rows(np.flatnonzero(failed)), "Change those future values."
+            prediction.explain_failure(estimate, rows, strict=True, remedy=remedy)
     needed = [n for estimate in feedback.estimates for n in estimate.design.predictor_inputs]
     lacking = [node for node, mask in zip(needed, table.masks(needed)) if mask is not None]
     outside = [node for node in lacking if node not in feedback.inputs]
@@ -143,6 +144,8 @@ def _checked(paths: Paths, ahead: Future) -> Array:
     stuck = np.isnan(levels).any(axis=(0, 1))
     if stuck.all():
         what = describe((outside or lacking or [feedback.levels[0].node])[0])
+        if "process" in feedback.estimates[0].details:  # whose past errors need every column
+            what = " and ".join(column_names(*needed))
         raise MissingLag(
             f"The forecast needs {what}, which is missing at the end of the series or among its "
             "future values. Fill that value, or use fewer lags."
