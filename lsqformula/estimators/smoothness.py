@@ -74,24 +74,42 @@ class Smoothness(Estimator):
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         """The Bayesian covariance. A robust one keeps the part that allows for smoothing's bias."""
-        inside = _within_clusters(problem, estimate, asked)
-        found = LeastSquares().covariance(problem, _without_pull(estimate, inside), asked)
+        found = LeastSquares().covariance(problem, estimate, asked)
         if term := estimate.details.get("unbounded"):
             reason = f"the response hardly varies within {term}. Fit the groups' means instead"
             return replace(found, df=0, meat=found.meat.times(np.nan), reason=reason)
         if found.kind == "nonrobust" or not estimate.design.penalised:
             return found
-        meat = Meat(found.meat.inner) if estimate.design.absorbed in inside else found.meat
+        meat, inside = found.meat, list[Piece]()
+        if asked.kind == "cluster" and any(map(is_component, estimate.design.pieces)):
+            meat, inside = _clustered_meat(problem, estimate, asked, meat)
         bias = _penalty_meat(problem, estimate, inside).times(found.sigma2)
         return replace(found, meat=bias.plus(meat))
 
 
-def _within_clusters(problem: Problem, estimate: Estimate, asked: StandardErrors) -> list[Piece]:
-    """The pieces of `shrink` effects whose every level lies within one cluster."""
-    pieces = list(filter(is_component, estimate.design.pieces)) if asked.kind == "cluster" else []
-    ways = [Labels.learn(problem.rows, columns) for columns in asked.ways] if pieces else []
-    nested = nested_in([c for p in pieces for c in p.codings if c.shrunk], ways, problem.rows)
-    return [piece for piece in pieces if any(coding in nested for coding in piece.codings)]
+def _clustered_meat(
+    problem: Problem, estimate: Estimate, asked: StandardErrors, plain: Meat
+) -> tuple[Meat, list[Piece]]:
+    """The meat, and the pieces of `shrink` effects whose every level lies within one cluster.
+
+    Each way of clustering, and their intersection, holds pieces of its own.
+    """
+    ways, pieces = list(asked.ways), list(filter(is_component, estimate.design.pieces))
+    if len(ways) == 2:
+        ways.append(tuple(dict.fromkeys(ways[0] + ways[1])))
+    shrunk, held = [c for piece in pieces for c in piece.codings if c.shrunk], []
+    for way in ways:
+        nested = nested_in(shrunk, [Labels.learn(problem.rows, way)], problem.rows)
+        held.append([piece for piece in pieces if any(c in nested for c in piece.codings)])
+    if not (inside := [piece for piece in pieces if any(piece in own for own in held)]):
+        return plain, inside
+    meat = plain.times(0.0)
+    for way, own, sign in zip(ways, held, (1, 1, -1)):
+        alone = StandardErrors("cluster", (way,))
+        meat = meat.plus(
+            LeastSquares().covariance(problem, _without_pull(estimate, own), alone).meat, sign
+        )
+    return Meat(meat.inner) if estimate.design.absorbed in inside else meat, inside
 
 
 def _without_pull(estimate: Estimate, inside: list[Piece]) -> Estimate:

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from lsqformula.data.time.order import Timing
 from lsqformula.fitting.fit import pose
 from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.scoring import Candidate, Scorer
@@ -29,8 +30,10 @@ def importance(model: Model) -> pd.Series:
     rows, (formula, options) = model.require_problem("importance").rows, model.recipe
     if options.cv is None or isinstance(options.cv, LeaveOneOut):
         options = replace(options, cv=5).for_index(rows.source)
-        if options.dated:  # forward folds need the rows in time order
-            rows = options.rows(rows.source, formula, vetted=True).needing(rows.selection.inputs)
+        options = replace(options, cv=options.inner_scheme([formula]))  # five, if they fit
+        if options.dated and rows.head.clock is None:  # forward folds need the rows in time order
+            timing = Timing(None, keeps_rows=True)
+            rows = Rows.open(rows.source, rows.source.columns, rows.selection, timing)
     design = model.estimate.design
     terms = list(dict.fromkeys(piece.term for piece in design.pieces))
     held = [t for t in terms if design.penalised and t != getattr(design.absorbed, "term", None)]

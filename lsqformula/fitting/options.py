@@ -127,7 +127,7 @@ class Options:
 
     def for_index(self, source: Source) -> "Options":
         """The same, with `dated` set if the kind of folds is left to us."""
-        if not (isinstance(self.cv, int) or self.estimator.chooses):
+        if not (isinstance(self.cv, int) or (self.cv is None and self.estimator.chooses)):
             return self
         narrow = source if isinstance(source, Frame) else source.select(list(source.columns)[:1])
         if isinstance(index := narrow.first().index, pd.RangeIndex) or date_index(index) is None:
@@ -233,8 +233,8 @@ class Options:
                 "row would share its time. Use weights=."
             )
         asked = self.time or self.panel or self.step is not None or self.errors.kind == "HAC"
-        if not (nodes or windows or asked or self.dated or isinstance(self.cv, Forward)):
-            return None
+        if not (nodes or windows or asked or isinstance(self.cv, Forward)):
+            return Timing(None, by=self.groups, keeps_rows=True) if self.dated else None
         distinct = windows or any(calls(node, _COUNTING) for node in nodes)
         farthest = max(map(reach, nodes), default=0)
         timing = Timing(self.time, self.panel, farthest, distinct, step=self.step, by=self.groups)

@@ -129,7 +129,7 @@ class Folds:
         rows, design = self.problem.rows.testable, self.problem.design
         inner = [split.within(fold)] if len(split.folds) <= _AT_ONCE**2 else []
         train = self.pose(rows.where(Among(split.keys, fold.train)), [s for s in inner if s.folds])
-        full = None if design.singletons else design  # which may have levels of their own
+        full = design if rows is self.problem.rows else None  # singletons have further levels
         return HeldOut(train, rows.where(Among(split.keys, fold.test)), full)
 
 

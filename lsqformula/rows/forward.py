@@ -51,7 +51,7 @@ class Forward(Scheme):
         usable, k = size - max(back, given) - gap, self.k
         if self.or_fewer:
             k = max(min(k, usable - 1), 1)
-        check_enough(size - 1, k, "later times")
+        check_enough(size - 1, k, "later times", "Use fewer folds, or lsq.kfold(5) to shuffle.")
         check_folds(k)
         length = size // (k + 1)
         if back or warming or (self.or_fewer and gap):

@@ -161,9 +161,9 @@ def one_fold(keys: Keys, label: Hashable = 1) -> Split:
     return Split(keys, [Fold(label, every == 0, every == 1)])
 
 
-def check_enough(have: int, folds: int, what: str) -> None:
+def check_enough(have: int, folds: int, what: str, remedy: str = "Use fewer folds.") -> None:
     if have < folds:
-        raise OptionError(f"cv= asks for {folds:,} folds of only {have:,} {what}. Use fewer folds.")
+        raise OptionError(f"cv= asks for {folds:,} folds of only {have:,} {what}. {remedy}")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -369,3 +369,14 @@ def test_shrink_does_not_take_crossed_codes_for_arithmetic(operator):
     frame = pd.DataFrame({"a": [1, 2, 3] * 4, "b": [1, 2] * 6, "y": range(12)})
     with pytest.raises(lsq.FormulaError, match=r"shrink\(interaction\(a, b\)\)"):
         frame.lsq.fit(f"y ~ shrink(a {operator} b)")
+
+
+@pytest.mark.parametrize("effects", ["shrink(firm)", "shrink(firm) + shrink(year)"])
+def test_two_way_clusters_beside_shrunken_effects(effects):
+    rng, (firm, year) = np.random.default_rng(0), np.divmod(np.arange(900), 30)
+    frame = pd.DataFrame({"firm": firm, "year": year, "t": rng.normal(size=30)[firm]})
+    frame["y"] = rng.normal(size=30)[firm] + rng.normal(size=30)[year] / 3 + rng.normal(size=900)
+    # On a balanced panel, the mixed model's estimates of these two are the ordinary ones.
+    mixed, plain = (frame.lsq.fit(f"y ~ t + {e}", cluster=["firm", "year"]) for e in (effects, 1))
+    close(mixed.theta[:2], plain.theta)
+    close(mixed.bse[:2], plain.bse, 0.06)

@@ -118,3 +118,18 @@ def test_a_forecast_names_the_column_that_its_last_error_lacks(months):
     months.loc[months.index[-1], "z"] = np.nan
     with pytest.raises(lsq.DataError, match="needs z"):
         months.lsq.fit("y ~ z", errors=lsq.arima(1, 0, 0)).forecast(1, {"z": [1.0]})
+
+
+def test_folds_that_go_forward_by_default_lose_no_rows(months):
+    gaps = months.set_axis(months.index.where(np.arange(144) % 3 > 0))
+    with pytest.raises(lsq.DataError, match=r"48 rows have no date.*kfold"):
+        gaps.lsq.fit("y ~ x", cv=5)
+    named = {"cv": lsq.kfold(5), "lasso": "cv"}
+    expected = months.reset_index(drop=True).lsq.fit("y ~ x + z", **named)
+    close(gaps.lsq.fit("y ~ x + z", **named).cv.table, expected.cv.table)
+
+
+def test_importance_on_few_dates_and_for_one_of_two_responses(months):
+    close(months.lsq.fit("y + z ~ x")["y"].importance(), months.lsq.fit("y ~ x").importance())
+    few = months.set_axis(months.index[np.arange(144) % 3])
+    close(few.lsq.fit("y ~ x").importance(), few.lsq.fit("y ~ x", cv=2).importance())

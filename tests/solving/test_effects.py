@@ -234,3 +234,11 @@ def test_folds_test_the_singletons_too():
     assert fit.nobs < 300 == fit.cv.table["n_test"].sum()
     close(fit.cv.predictions, pd.concat(parts).sort_index())
     close(fit.cv.rms, np.sqrt(((frame["y"] - pd.concat(parts)) ** 2).mean()))
+
+
+def test_responses_and_importance_test_the_singletons_too():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 4)), columns=list("xzyw"))
+    frame["g"] = [*(np.arange(100) % 12), *range(100, 120)]
+    fit, without = (frame.lsq.fit(formula, cv=3) for formula in ("y ~ x + z | g", "y ~ x | g"))
+    close(frame.lsq.fit("y + w ~ x + z | g", cv=3)["y"].cv.predictions, fit.cv.predictions)
+    close(fit.importance()["z"], without.cv.rms - fit.cv.rms)

@@ -30,6 +30,7 @@ class Timing(NamedTuple):
     step: Any = None
     by: tuple[str, ...] = ()  # the keys of groups that each have a clock of their own
     serial: bool = False  # whether standard errors count the steps between rows
+    keeps_rows: bool = False  # whether only the folds need times, so that no row may be left out
 
 
 def in_time_order(
@@ -37,6 +38,11 @@ def in_time_order(
 ) -> tuple[Frame, Array | None, Clock, dict[str, int]]:
     """The sorted rows, where each came from, their clock, and how many lack a time or a series."""
     times, names = _times(source, timing), tuple(dict.fromkeys((*timing.by, *timing.panel)))
+    if timing.keeps_rows and times is not None and times.hasnans:
+        raise DataError(
+            f"Folds go forward along the index of dates, but {times.isna().sum():,} rows have no "
+            "date. Leave them out, or give cv=lsq.kfold(5) to shuffle."
+        )
     keys = [dtypes.factorize(source.columns[name], name) for name in names]
     order, edges = _sorted(times, [key.codes for key in keys], len(source))
     ordered, untimed = source if order is None else source.take(order), {}

@@ -31,7 +31,12 @@ def as_times(series: pd.Series, name: str, measured: bool = True) -> pd.Index:
     text = series.astype(object).where(series.notna(), None)
     sample = str(text.dropna().iloc[0]) if text.notna().any() else ""
     zoned = re.search(r":\d\d(\.\d+)?\s?(Z|[-+]\d\d:?\d\d)$", sample) is not None
-    times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=zoned)
+    try:
+        times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=zoned)
+    except ValueError as error:
+        raise DataError(
+            f"Some times in {name!r} have a zone and others none. Convert them with pd.to_datetime."
+        ) from error
     if (unread := times.isna() & text.notna()).any():
         raise DataError(
             f"The time column {name!r} holds text that is not an ISO 8601 date, such as "

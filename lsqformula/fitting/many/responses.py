@@ -34,7 +34,7 @@ def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses"
                 "known. For responses that read each other, use cv=5, which is one step ahead."
             )
     problem, method = pose(formula, options, rows), options.estimator.method
-    rows, count = problem.rows, len(formula.responses)
+    rows, count = problem.rows.testable, len(formula.responses)
     fits: list[tuple[Estimate, Covariance | None]] = []
     for i in range(count):
         if method or options.errors.kind != "nonrobust" or formula.effects or formula.instruments:
