@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,19 +47,17 @@ class Smoothness(Estimator):
     def fit(self, problem: Problem) -> Estimate:
         if not problem.design.penalised:  # as a step of a search may be
             return LeastSquares().fit(problem)
-        cells, what = (
-            problem.shape.levels * problem.shape.columns,
-            "{} pairs of a level and a column",
-        )
+        cells = problem.shape.levels * problem.shape.columns
+        what = "REML would need {} pairs of a level and a column"
         remedy = "Merge rare levels with lump(), or give the other terms fewer columns."
-        check_limit(cells, limits.MIXED_CELLS, f"REML would need {what}", remedy)
+        check_limit(cells, limits.MIXED_CELLS, what, remedy)
         model = MixedModel(problem)
         trial = reml.choose(model.system, model.smooths)
         if not np.isfinite(trial.criterion):
             raise DataError("The penalised terms overflow float64. Rescale their largest columns.")
         edf: dict[str, float] = defaultdict(float)
-        doubting = model.doubting(trial)
-        details: dict[str, Any] = {"penalties": doubting.logs}
+        for_covariance = model.for_covariance(trial)
+        details: dict[str, Any] = {"penalties": for_covariance.logs}
         for i, piece in enumerate(problem.design.pieces):
             if piece.penalised:
                 edf[piece.term] += model.edf(trial, piece)
@@ -70,46 +68,55 @@ class Smoothness(Estimator):
         elif components := model.components(trial):
             details["components"] = components
         details |= {"edf": dict(edf), "parameters": model.ordinary_rank + sum(edf.values())}
-        return replace(estimate_of(problem, model.regression(trial, doubting)), details=details)
+        return replace(
+            estimate_of(problem, model.regression(trial, for_covariance)), details=details
+        )
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
         """The Bayesian covariance. A robust one keeps the part that allows for smoothing's bias."""
-        found = LeastSquares().covariance(problem, estimate, asked)
+        ways = _ways(problem, estimate, asked)
+        inside = list(dict.fromkeys(piece for way in ways for piece in way.pieces))
+        found = LeastSquares().covariance(problem, _without_pull(estimate, inside), asked)
         if term := estimate.details.get("unbounded"):
             reason = f"the response hardly varies within {term}. Fit the groups' means instead"
             return replace(found, df=0, meat=found.meat.times(np.nan), reason=reason)
         if found.kind == "nonrobust" or not estimate.design.penalised:
             return found
-        meat, inside = found.meat, list[Piece]()
-        if asked.kind == "cluster" and any(map(is_component, estimate.design.pieces)):
-            meat, inside = _clustered_meat(problem, estimate, asked, meat)
+        meat = _two_way_meat(problem, estimate, ways) if inside and len(ways) > 1 else found.meat
+        if estimate.design.absorbed in inside:
+            meat = Meat(meat.inner)
         bias = _penalty_meat(problem, estimate, inside).times(found.sigma2)
         return replace(found, meat=bias.plus(meat))
 
 
-def _clustered_meat(
-    problem: Problem, estimate: Estimate, asked: StandardErrors, plain: Meat
-) -> tuple[Meat, list[Piece]]:
-    """The meat, and the pieces of `shrink` effects whose every level lies within one cluster.
+class _Way(NamedTuple):
+    """A way of clustering, with the pieces of `shrink` whose levels each lie in one cluster."""
 
-    Each way of clustering, and their intersection, holds pieces of its own.
-    """
-    ways, pieces = list(asked.ways), list(filter(is_component, estimate.design.pieces))
-    if len(ways) == 2:
-        ways.append(tuple(dict.fromkeys(ways[0] + ways[1])))
-    shrunk, held = [c for piece in pieces for c in piece.codings if c.shrunk], []
-    for way in ways:
-        nested = nested_in(shrunk, [Labels.learn(problem.rows, way)], problem.rows)
-        held.append([piece for piece in pieces if any(c in nested for c in piece.codings)])
-    if not (inside := [piece for piece in pieces if any(piece in own for own in held)]):
-        return plain, inside
-    meat = plain.times(0.0)
-    for way, own, sign in zip(ways, held, (1, 1, -1)):
-        alone = StandardErrors("cluster", (way,))
-        meat = meat.plus(
-            LeastSquares().covariance(problem, _without_pull(estimate, own), alone).meat, sign
-        )
-    return Meat(meat.inner) if estimate.design.absorbed in inside else meat, inside
+    columns: tuple[str, ...]
+    pieces: list[Piece]
+
+
+def _ways(problem: Problem, estimate: Estimate, asked: StandardErrors) -> list[_Way]:
+    """The ways of clustering that were asked for, and then the intersection of any two."""
+    pieces = list(filter(is_component, estimate.design.pieces))
+    if asked.kind != "cluster" or not pieces:
+        return []
+    shrunk, ways = [c for piece in pieces for c in piece.codings if c.shrunk], []
+    for columns in (*asked.ways, asked.cluster) if len(asked.ways) == 2 else asked.ways:
+        nested = nested_in(shrunk, [Labels.learn(problem.rows, columns)], problem.rows)
+        ways.append(_Way(columns, [p for p in pieces if any(c in nested for c in p.codings)]))
+    return ways
+
+
+def _two_way_meat(problem: Problem, estimate: Estimate, ways: list[_Way]) -> Meat:
+    """The meats of two ways less that of their intersection, each without its own pieces' pull."""
+
+    def alone(way: _Way) -> Meat:
+        asked = StandardErrors("cluster", (way.columns,))
+        return LeastSquares().covariance(problem, _without_pull(estimate, way.pieces), asked).meat
+
+    first, second, both = map(alone, ways)
+    return first.plus(second).plus(both, -1)
 
 
 def _without_pull(estimate: Estimate, inside: list[Piece]) -> Estimate:

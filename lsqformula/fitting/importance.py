@@ -49,7 +49,7 @@ def _by_refits(
     formula: Formula, options: Options, rows: Rows, terms: list[str]
 ) -> dict[str, float]:
     """From the formulas that lack each term, on Grams that they share."""
-    names = {t: ":".join(formula.factors[i].name for i in t.factors) for t in formula.terms}
+    names = {t: formula.name_of(t) for t in formula.terms}
     lacking = [formula.with_terms([t for t in names if names[t] != term], term) for term in terms]
     candidates = [Candidate(each, options.estimator) for each in (formula, *lacking)]
     weight, squares, _ = Scorer(candidates, rows, options).score(candidates).test.sum(axis=1).T

@@ -237,8 +237,10 @@ class Options:
             return Timing(None, by=self.groups, keeps_rows=True) if self.dated else None
         distinct = windows or any(calls(node, _COUNTING) for node in nodes)
         farthest = max(map(reach, nodes), default=0)
-        timing = Timing(self.time, self.panel, farthest, distinct, step=self.step, by=self.groups)
-        return timing._replace(serial=self.errors.kind == "HAC")
+        serial = self.errors.kind == "HAC"
+        return Timing(
+            self.time, self.panel, farthest, distinct, step=self.step, by=self.groups, serial=serial
+        )
 
 
 _DEFAULTS = Options()

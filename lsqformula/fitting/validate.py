@@ -291,12 +291,7 @@ class _Later:
         jobs = [partial(sum_errors, some) for some in self._sharing_a_pass(np.isnan(absolutes))]
         jobs += [partial(own, i, o.refit) for i, (*_, o) in enumerate(self.folds) if o.refit]
         for start in range(0, len(jobs), 2 * _AT_ONCE):
-            some = jobs[start : start + 2 * _AT_ONCE]
-            if self.rows.lazy:
-                passes.together(some)
-            else:
-                for job in some:
-                    job()
+            passes.together(jobs[start : start + 2 * _AT_ONCE], self.rows.lazy)
         return absolutes, refitted
 
     def _sharing_a_pass(self, wanted: Array) -> Iterator[list[int]]:

@@ -87,7 +87,7 @@ def effect(model: Model, name: Any, by: Any, at: Any) -> Effect:
     if not is_curve:
         x = np.where((own := places(grid.asked[-1])) < 0, np.nan, own)
     elif isinstance(axis, pd.DatetimeIndex):
-        x = np.rint(x * 86_400_000).astype("M8[ms]")  # pandas 2 would overflow in nanoseconds
+        x = dtypes.dates_at(x)
     elif isinstance(axis, pd.TimedeltaIndex):
         axis = axis / pd.Timedelta(1, "D")
     lines = dict(zip(labels, np.split(bands, len(labels), axis=1)))

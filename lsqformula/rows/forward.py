@@ -47,7 +47,7 @@ class Forward(Scheme):
         back, series = (0, 1) if clock is None else (clock.reach, len(clock.edges) - 1)
         parts = [part for node in rows.selection.inputs for part in walk(node)]
         warming = [steps(p) for p in parts if isinstance(p, Call) and (steps := term_of(p).warm_up)]
-        given, seen = max(warming, default=(0, 0))
+        given, least = max(warming, default=(0, 0))
         usable, k = size - max(back, given) - gap, self.k
         if self.or_fewer:
             k = max(min(k, usable - 1), 1)
@@ -59,7 +59,7 @@ class Forward(Scheme):
             # rows for each lag, and half of its share.
             lags = sum(calls(node, LOOKBACK) for node in rows.selection.inputs)
             half = max(usable // (2 * k + 2), 1)
-            needed = max(math.ceil(2 * lags / series), half, seen)
+            needed = max(math.ceil(2 * lags / series), half, least)
             length = min(length, max((usable - needed) // k, half))
         tests = size - length * np.arange(k, -1, -1)
         if tests[0] <= gap:

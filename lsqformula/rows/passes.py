@@ -65,9 +65,12 @@ def reduce(source: LazySource, task: Callable[[Frame], T], merge: Callable[[T, T
     return result
 
 
-def together(computations: Sequence[Callable[[], T]]) -> list[T]:
-    """The result of each computation, from as many passes as the longest one needs."""
-    if len(computations) < 2:
+def together(computations: Sequence[Callable[[], T]], lazy: bool = True) -> list[T]:
+    """The result of each computation, from as many passes as the longest one needs.
+
+    Rows that are not `lazy` have no passes to share, so the computations then run in turn.
+    """
+    if not lazy or len(computations) < 2:
         return [compute() for compute in computations]
     threads = [_Computation(compute) for compute in computations]
     try:

@@ -138,7 +138,7 @@ class MixedModel:
             return -1
         return int(self.system.patterns[:, self.columns_of(piece)].any(axis=1).argmax())
 
-    def doubting(self, trial: reml.Trial) -> reml.Trial:
+    def for_covariance(self, trial: reml.Trial) -> reml.Trial:
         """The trial for the covariance. A curve that is shrunk to nothing is not known to be flat,
         so its straight line keeps about the variance that it would have as an ordinary term."""
         patterns, logs = self.system.patterns, trial.logs.copy()
@@ -150,16 +150,16 @@ class MixedModel:
                 logs[i] = min(logs[i], np.log(most))
         return trial if np.array_equal(logs, trial.logs) else reml.Trial(self.system, logs)
 
-    def regression(self, trial: reml.Trial, doubting: reml.Trial) -> Regression:
-        """The solution at some penalties, in a block's columns, with the root of `doubting`."""
-        plain, root = self._plain, self._lifted(doubting.root)
+    def regression(self, trial: reml.Trial, for_covariance: reml.Trial) -> Regression:
+        """A trial's solution, in a block's columns. Its root is `for_covariance`'s."""
+        plain, root = self._plain, self._lifted(for_covariance.root)
         residual, kept = plain.residual - self._lifted(trial.theta[:, None]), plain.kept
         found = replace(plain, residual=residual, root=root, ssr=np.array([trial.squares]))
         if self.system.levels is not None:
             found = replace(
                 found,
                 residual=Combination(residual.matrix, trial.effects[:, None]),
-                root=Combination(root.matrix, trial.means[:, :-1] @ doubting.root),
+                root=Combination(root.matrix, trial.means[:, :-1] @ for_covariance.root),
                 null=Combination(plain.null.matrix, np.zeros((len(trial.means), len(plain.null)))),
                 absorber=Absorber(1 / trial.level_variances),
             )

@@ -95,7 +95,7 @@ class GramView(View):
             return GramView(held_out.train), GramView(held_out.test, held_out.mean_levels)
 
         jobs = [partial(views, held_out) for held_out in self.problem.folds()]
-        return passes.together(jobs) if self.problem.rows.lazy else [job() for job in jobs]
+        return passes.together(jobs, self.problem.rows.lazy)
 
 
 class MatrixView(View):

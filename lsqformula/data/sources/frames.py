@@ -1,24 +1,18 @@
 """Data in memory. A partition of a lazy source is one of these too."""
 
-import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from numpy.lib.stride_tricks import as_strided
 
-from lsqformula import parallel
+from lsqformula.data.sources.checksums import checksums_of
 from lsqformula.errors import DataError
 
 _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 # Copy-on-write does not see edits to a NumPy array that a frame was made from. Copying this many
 # cells takes under a millisecond; a larger frame stays shared, and gets checksums.
 _COPIED_CELLS = 1 << 20
-# A checksum adds each value's bits into one of so many lanes. They are a prime number, so that
-# moved rows land in other lanes. Threads take a span of rows each.
-_LANES, _SPAN_ROWS = 1_021, 1 << 19
 
 
 def _copies_on_write() -> bool:
@@ -81,7 +75,7 @@ class Frame:
             checksums = {name: own for name, own in self.checksums.items() if name in columns}
         else:
             shared = len(self) * len(columns) > _COPIED_CELLS and _copies_on_write()
-            checksums = _checksums(columns, len(self)) if shared else {}
+            checksums = checksums_of(columns, len(self)) if shared else {}
             columns = {name: s if name in checksums else s.copy() for name, s in columns.items()}
         return Frame(columns, self.index, None, self.label, self.start, checksums)
 
@@ -92,8 +86,10 @@ class Frame:
 
     def check_unchanged(self) -> None:
         """Refuse to go on if the memory behind a large snapshot was written to."""
+        if not self.checksums:
+            return
         shared = {name: self.columns[name] for name in self.checksums}
-        for name, checksum in _checksums(shared, len(self)).items():
+        for name, checksum in checksums_of(shared, len(self)).items():
             if checksum != self.checksums[name]:
                 raise DataError(
                     f"The array behind column {name!r} was edited after the fit, which keeps no "
@@ -138,56 +134,6 @@ class Frame:
             except DataError:
                 continue
         return [cell for cell in cells if isinstance(cell, str)]
-
-
-def _checksums(columns: Mapping[str, pd.Series], rows: int) -> dict[str, int]:
-    """A checksum of each column that an array of numbers holds, as quick as reading it."""
-    arrays = {name: bits for name, s in columns.items() if (bits := _bits(s)) is not None}
-
-    blocks = _side_by_side(arrays)
-
-    def of(block: Any) -> list[int]:
-        # An odd count of values in a lane, or changing all their signs would cancel.
-        count, width = len(block) // _LANES, block.shape[1]
-        whole = (count - 1 | 1) * _LANES if count else 0
-        lanes = np.add.reduce(block[:whole].reshape(-1, _LANES, width), dtype=block.dtype)
-        return [zlib.crc32(column.tobytes()) for column in np.vstack([lanes, block[whole:]]).T]
-
-    spans = parallel.slices(rows, _SPAN_ROWS) if arrays else []
-    found = parallel.each(lambda span: [c for _, block in blocks for c in of(block[span])], spans)
-    return dict(zip((name for names, _ in blocks for name in names), map(hash, zip(*found))))
-
-
-def _side_by_side(arrays: Mapping[str, Any]) -> list[tuple[list[str], Any]]:
-    """Columns as matrices, so that neighbours in a row-major array are read together."""
-    runs: list[list[str]] = []
-    expected = None
-    for name in sorted(arrays, key=lambda name: arrays[name].ctypes.data):
-        values = arrays[name]
-        if (values.ctypes.data, values.strides, values.dtype) != expected:
-            runs.append([])
-        runs[-1].append(name)
-        expected = values.ctypes.data + values.itemsize, values.strides, values.dtype
-    firsts = (arrays[names[0]] for names in runs)
-    return [
-        (names, as_strided(first, (len(first), len(names)), (*first.strides, first.itemsize)))
-        for names, first in zip(runs, firsts)
-    ]
-
-
-def _bits(series: pd.Series) -> Any:
-    """A column's numbers, dates or codes as unsigned integers, or None if it has other values."""
-    dtype = series.dtype
-    if isinstance(dtype, pd.CategoricalDtype):
-        values = series.array.codes
-    elif isinstance(dtype, np.dtype):
-        values = series.to_numpy()
-    elif dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
-        values = series.to_numpy(dtype.numpy_dtype, na_value=0)
-    else:
-        return None
-    plain = values.dtype.kind in "biufMm" and values.itemsize <= 8
-    return values.view(f"u{values.itemsize}") if plain else None
 
 
 def concatenate(frames: list[Frame]) -> Frame:

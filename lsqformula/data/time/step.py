@@ -128,9 +128,8 @@ class Step:
             return ticks
         if self.unit == "offset":
             low, high = ticks.min(initial=0), ticks.max(initial=0)
-            earlier = self._run(end=self._start, periods=2 - low)[
-                1:-1
-            ]  # pandas 2 needs two or more
+            # One more than is wanted, since pandas 2 needs at least two.
+            earlier = self._run(end=self._start, periods=2 - low)[1:-1]
             return np.append(earlier, self._run(start=self._start, periods=high + 1))[ticks - low]
         if self.unit == "month":
             dates = day_in_month(ticks, days)

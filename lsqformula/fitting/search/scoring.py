@@ -184,7 +184,7 @@ class Scorer:
 
     def _run(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
         """The result of each job. On a lazy source, they share their passes."""
-        return passes.together(jobs) if self.rows.lazy else [job() for job in jobs]
+        return passes.together(jobs, self.rows.lazy)
 
     def _family(self, formula: Formula) -> _Family:
         storage: Storage = "absorbed" if self._absorbs else "sparse"
