@@ -9,6 +9,7 @@ from typing import Any, Unpack, cast
 from lsqformula.api.comparison import Comparison
 from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
+from lsqformula.data.sources.frames import checks_in_passing
 from lsqformula.errors import OptionError, warn
 from lsqformula.fitting import fit as fitting
 from lsqformula.fitting.many import groups, responses
@@ -21,6 +22,7 @@ _GO_BETWEENS = ("lsqformula.", "sklearn.", "joblib.")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
+@checks_in_passing
 def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeywords]) -> Fit:
     """Fit a formula by least squares.
 
@@ -92,6 +94,7 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
     )
 
 
+@checks_in_passing
 def compare(
     formulas: Iterable[str] | Mapping[Any, str],
     data: Any,
@@ -125,6 +128,7 @@ def compare(
     )
 
 
+@checks_in_passing
 def tune(
     formula: str,
     grid: Mapping[str, Iterable[Any]],
@@ -155,6 +159,7 @@ def tune(
     return Comparison(listed.tune(formula, grid, source, checked, caller_scope(options), rule))
 
 
+@checks_in_passing
 def select(
     formula: str,
     data: Any,
@@ -190,6 +195,7 @@ def select(
     )
 
 
+@checks_in_passing
 def fit_by(
     keys: Any, formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords]
 ) -> Fits:

@@ -166,6 +166,10 @@ class Layout(NamedTuple):
     targets: Array
     dense: int
     size: int
+    copied: Sequence[
+        tuple[int, tuple[Node, ...]]
+    ]  # runs of the data's own columns, and where each starts
+    computed: Sequence[Placed]  # the other pieces
 
     @property
     def held(self) -> int:
@@ -301,7 +305,8 @@ class Design:
         for piece, coded in zip(pieces, sparse):
             placed.append(Placed(piece, free[coded], coded))
             free[coded] += piece.width
-        return Layout(tuple(placed), np.arange(first_target, dense), dense, free[1] + any(sparse))
+        targets, size = np.arange(first_target, dense), free[1] + any(sparse)
+        return Layout(tuple(placed), targets, dense, size, *_copied_and_computed(placed))
 
     @cached_property
     def absorbed(self) -> Piece | None:
@@ -438,6 +443,21 @@ def power_change(degree: int, centre: Any, scale: float = 1.0) -> Array:
     choices, ratio = np.vectorize(math.comb, [float])(k, j), -np.divide(centre, scale)
     change = choices * ratio[..., None, None] ** np.maximum(k - j, 0) / scale**j
     return np.moveaxis(change, (-2, -1), (0, 1))
+
+
+def _copied_and_computed(placed: list[Placed]) -> tuple[list[Any], list[Placed]]:
+    """The pieces that are a column of the data, in runs of neighbours, and the others."""
+    runs: dict[int, list[Node]] = {}
+    computed, start = [], 0
+    for one in placed:
+        first, *others = one.piece.codings
+        plain = isinstance(first.node, Column) and first.picks is None and one.piece.scale == 1
+        if others or not plain:
+            computed.append(one)
+            continue
+        start = start if runs and one.start == start + len(runs[start]) else one.start
+        runs.setdefault(start, []).append(first.node)
+    return [(start, tuple(run)) for start, run in runs.items()], computed
 
 
 def _is_sparse(piece: Piece) -> bool:

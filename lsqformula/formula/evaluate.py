@@ -10,6 +10,8 @@ import pandas as pd
 
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import EXACT_INTEGERS, LABELS, Array, Coded, Kind
+from lsqformula.data.matrices import side_by_side
+from lsqformula.data.sources.checksums import Checksums
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import FormulaError, LsqError
 from lsqformula.formula import user_code
@@ -34,6 +36,7 @@ from lsqformula.formula.terms import LEARNERS, TEMPORAL
 T = TypeVar("T")
 MISSING, UNSEEN = -1, -2
 _EXAMPLE_ROWS = 1_000
+_SEVERAL_BLOCKS = 10_000  # from so many rows, it pays to find which columns are neighbours
 _UNKNOWN: Any = object()
 _SHORT_FLOATS = {np.dtype(np.float32), np.dtype(np.float16)}
 _CONSTANTS: dict[type, Kind] = {str: "text", datetime.date: "date", datetime.timedelta: "span"}
@@ -52,8 +55,10 @@ class Table:
         size: int,
         start: int = 0,
         clock: Clock | None = None,
+        checksums: Checksums | None = None,
     ) -> None:
         self.columns, self.size, self.start, self.clock = columns, size, start, clock
+        self.checksums = checksums
         self._cache: dict[Any, Any] = {}
         self._lock = threading.RLock()
 
@@ -219,6 +224,14 @@ class Table:
         """The whole column of an expression that does not run by block, in any numeric dtype."""
         return self.cached(("numbers", node), lambda: self._numbers(node))
 
+    def matrices(self, columns: tuple[Node, ...]) -> list[Array]:
+        """The numbers of some columns, as the rows of a few matrices."""
+        if self.size < _SEVERAL_BLOCKS:
+            return [self.numbers(column)[None] for column in columns]
+        return self.cached(
+            ("matrices", columns), lambda: side_by_side([*map(self.numbers, columns)])
+        )
+
     def unconverted(self, node: Node) -> Any:
         """What an expression that does not run by block gives: pandas' values, or an array."""
         return self._on_clock(node) if term_of(node).on_clock else self.series(node)
@@ -299,7 +312,7 @@ class Table:
 
     def taking_as_complete(self, nodes: Sequence[Node]) -> "Table":
         """The same table, but one that never searches these inputs for missing values."""
-        table = Table(self.columns, self.size, self.start, self.clock)
+        table = Table(self.columns, self.size, self.start, self.clock, self.checksums)
         table._cache = self._cache | {("missing", node): None for node in nodes}
         return table
 
@@ -363,17 +376,36 @@ class Batch(NamedTuple):
             return self.table.rows(chosen)
         return self.table.rows(self.at[chosen])
 
+    def add_to_checksums(self) -> None:
+        """Let a check for edits read these rows now, just before they are needed anyway."""
+        if (checksums := self.table.checksums) is not None and self.size:
+            at = self.at
+            start, stop = (at.start, at.stop) if isinstance(at, slice) else (at[0], at[-1] + 1)
+            if 0 < stop - start <= 2 * self.size:  # not a sample from all over
+                checksums.add(start, stop)
+
     def of(self, values: Any) -> Array:
         """These rows of an array that has one entry for each row of the table."""
         return values[self.at] if values.ndim == 1 else values[:, self.at]
 
+    def copy(self, columns: tuple[Node, ...], out: Array) -> None:
+        """Put each of some columns of the data in its row of `out`."""
+        at, table = self.at, self.table
+        if isinstance(at, slice):
+            np.concatenate([matrix[:, at] for matrix in table.matrices(columns)], out=out)
+            return
+        for values, row in zip(map(table.numbers, columns), out):
+            if _is_plain(values):
+                values.take(at, out=row, mode="wrap")
+            else:
+                row[:] = values[at]
+
     def write(self, node: Node, out: Array) -> None:
         """Put a single column's values in `out`, without a temporary where that is possible."""
-        gathered = isinstance(node, Column) and not isinstance(self.at, slice)
-        if term_of(node).in_place:
+        if isinstance(node, Column):
+            self.copy((node,), out[None])
+        elif term_of(node).in_place:
             self.stored(node, out=out)
-        elif gathered and _is_plain(values := self.table.numbers(node)):
-            values.take(self.at, out=out, mode="clip")
         else:
             out[:] = self.stored(node)
 

@@ -40,7 +40,9 @@ class Filler:
         values, entries = _Values(batch), []
         for coding in design.categories:
             values.codes(coding)
-        for piece, start, sparse in layout.placed:
+        for start, columns in layout.copied:
+            batch.copy(columns, out[start : start + len(columns)])
+        for piece, start, sparse in layout.computed:
             if sparse:
                 entries += _entries(piece, values, start, layout.size - 1)
             else:

@@ -5,9 +5,9 @@ import numpy as np
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 
-# Up to this width, OpenBLAS's kernel for small products beats its symmetric one on short slices,
-# unless the width is a multiple of 4.
-_NARROW, _SLICE = 18, 1_024
+# NumPy keeps the interpreter lock during a product of under 500 numbers, so threads would take
+# turns. Up to this width a block is therefore cut into slices, which are multiplied in one call.
+_NARROW, _SLICE = 22, 1_024
 # A key with more rows than this in a block has its own BLAS call; the others are stacked.
 # Stacks forgo the symmetric kernel, which wide columns miss sooner.
 _LONG, _LONG_IF_WIDE = 2_048, 256
@@ -18,7 +18,7 @@ _SCATTER_COST, _CALL_ROWS = 25, 2_000
 def cross(columns: Array) -> Array:
     """`columns @ columns.T`."""
     width, rows = columns.shape
-    if width > _NARROW or width % 4 == 0 or rows < 2 * _SLICE:
+    if width > _NARROW or rows < 2 * _SLICE:
         return columns @ columns.T
     whole = rows - rows % _SLICE
     rest = columns[:, whole:]
@@ -29,13 +29,18 @@ def _stacked(slices: Array) -> Array:
     """The products of each slice in a (columns, slices, rows) array."""
     width, count, _ = slices.shape
     out = np.empty((count, width, width))
-    # Leaving out a row keeps NumPy from choosing the symmetric kernel. An odd column is slow too.
-    even = width - width % 2
-    left, right = slices[1:].transpose(1, 0, 2), slices[:even].transpose(1, 2, 0)
-    np.matmul(left, right, out=out[:, 1:, :even])
-    for corner in (0, -1) if even < width else (0,):
-        out[:, corner, corner] = np.vecdot(slices[corner], slices[corner])
-    out[:, 0, 1:], out[:, :-1, -1] = out[:, 1:, 0], out[:, -1, :-1]
+    # BLAS is quick on columns in fours. Leaving the odd ones out, the first on one side and the
+    # last on the other, misses only two corners of the lower triangle.
+    odd = min(width % 4, width - 1)
+    fours, slices = width - odd, slices.transpose(1, 0, 2)
+    np.matmul(slices[:, odd:], slices[:, :fours].mT, out=out[:, odd:, :fours])
+    if odd:
+        for corner in slice(odd), slice(fours, width):
+            np.vecdot(slices[:, corner, None], slices[:, None, corner], out=out[:, corner, corner])
+        out[:, :odd, odd:], out[:, :fours, fours:] = (
+            out[:, odd:, :odd].mT,
+            out[:, fours:, :fours].mT,
+        )
     return out
 
 
@@ -63,7 +68,7 @@ def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None
     long = np.flatnonzero(is_long)
     if len(long):
         rows = [order[starts[key] : starts[key] + sizes[key]] for key in long]
-        ordered = columns.take(np.concatenate(rows), axis=1, mode="clip")
+        ordered = columns.take(np.concatenate(rows), axis=1, mode="wrap")
         for key, stop in zip(long, sizes[long].cumsum()):
             totals[key] += cross(ordered[:, stop - sizes[key] : stop])
 

@@ -188,9 +188,8 @@ class Rows:
         ordered, order, clock, untimed = in_time_order(source, timing)
         if selection.refuse_missing and untimed:
             raise missing_refused(max(untimed, key=untimed.__getitem__))
-        return cls(
-            source, selection, Table(ordered.columns, len(ordered), 0, clock), order, untimed
-        )
+        table = Table(ordered.columns, len(ordered), 0, clock, ordered.checksums)
+        return cls(source, selection, table, order, untimed)
 
     @property
     def lazy(self) -> bool:
@@ -409,7 +408,7 @@ def schema_of(source: Source) -> Schema:
 
 
 def table_of(frame: Frame) -> Table:
-    return Table(frame.columns, len(frame), frame.start)
+    return Table(frame.columns, len(frame), frame.start, None, frame.checksums)
 
 
 def _labelled(values: Array, index: pd.Index, names: Any) -> Any:

@@ -1,65 +1,118 @@
-"""Checksums of columns in memory, which show an edit to the arrays behind a frame."""
+"""Checksums of columns in memory, which show an edit to the arrays behind a frame.
 
-import zlib
-from collections.abc import Mapping
+A column is cut into stripes of equal length, and its checksum is the sum of the stripes, with the
+values' bits as integers. So stripes can be added in any order, and a pass can add those that it is
+about to use: they then come from memory once, and not twice.
+"""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.lib.stride_tricks import as_strided
 
 from lsqformula import parallel
+from lsqformula.data.matrices import side_by_side
+from lsqformula.errors import DataError
 
-# A checksum adds each value's bits into one of so many lanes. They are a prime number, so that
-# moved rows land in other lanes. Threads take a span of rows each.
-_LANES, _SPAN_ROWS = 1_021, 1 << 19
-
-
-def checksums_of(columns: Mapping[str, pd.Series], rows: int) -> dict[str, int]:
-    """A checksum of each column that an array of numbers holds, as quick as reading it."""
-    arrays = {name: bits for name, s in columns.items() if (bits := _bits(s)) is not None}
-
-    blocks = _side_by_side(arrays)
-
-    def of(block: Any) -> list[int]:
-        # An odd count of values in a lane, or changing all their signs would cancel.
-        count, width = len(block) // _LANES, block.shape[1]
-        whole = (count - 1 | 1) * _LANES if count else 0
-        lanes = np.add.reduce(block[:whole].reshape(-1, _LANES, width), dtype=block.dtype)
-        return [zlib.crc32(column.tobytes()) for column in np.vstack([lanes, block[whole:]]).T]
-
-    spans = parallel.slices(rows, _SPAN_ROWS) if arrays else []
-    found = parallel.each(lambda span: [c for _, block in blocks for c in of(block[span])], spans)
-    return dict(zip((name for names, _ in blocks for name in names), map(hash, zip(*found))))
+_STRIPE_ROWS = 1_021  # a prime, so that moved rows land in other places of the sum
+_SPAN_ROWS = 1 << 19  # for each thread at a time
+_NOT_ADDED = re.compile(b"\0+")
 
 
-def _side_by_side(arrays: Mapping[str, Any]) -> list[tuple[list[str], Any]]:
-    """Columns as matrices, so that neighbours in a row-major array are read together."""
-    runs: list[list[str]] = []
-    expected = None
-    for name in sorted(arrays, key=lambda name: arrays[name].ctypes.data):
-        values = arrays[name]
-        if (values.ctypes.data, values.strides, values.dtype) != expected:
-            runs.append([])
-        runs[-1].append(name)
-        expected = values.ctypes.data + values.itemsize, values.strides, values.dtype
-    firsts = (arrays[names[0]] for names in runs)
-    return [
-        (names, as_strided(first, (len(first), len(names)), (*first.strides, first.itemsize)))
-        for names, first in zip(runs, firsts)
-    ]
+class Checksums:
+    """Those of the columns that arrays of numbers hold. The first check takes them."""
+
+    def __init__(self, columns: Mapping[str, pd.Series], rows: int) -> None:
+        self.columns = {name: series for name, series in columns.items() if _has_bits(series)}
+        self._rows = rows
+        self._known: dict[str, bytes] = {}
+        self._under_way: _Sums | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_under_way": None}
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Raise at the end of a block if a column has changed. Passes in the block can `add`."""
+        sums = self._under_way = _Sums(self.columns, self._rows)
+        try:
+            yield
+        finally:  # any other error may be due to the edit
+            self._under_way = None
+            for name, checksum in sums.finish():
+                if self._known.setdefault(name, checksum) != checksum:
+                    raise DataError(
+                        f"The array behind column {name!r} was edited after the fit, which keeps "
+                        "no copy of so large a frame. Fit on df.copy(), or edit a copy of the "
+                        "array."
+                    )
+
+    def add(self, start: int, stop: int) -> None:
+        """Take in some rows now, if a check is under way."""
+        if (sums := self._under_way) is not None:
+            sums.add(start, stop)
+
+
+class _Sums:
+    """The sums of the stripes that were added so far."""
+
+    def __init__(self, columns: Mapping[str, pd.Series], rows: int) -> None:
+        bits = {name: _bits(series) for name, series in columns.items()}
+        self._names = sorted(bits, key=lambda name: bits[name].ctypes.data)
+        self._matrices = side_by_side([bits[name] for name in self._names])
+        self._sums = [np.zeros_like(m, shape=(len(m), _STRIPE_ROWS)) for m in self._matrices]
+        # An odd count, or changing all the signs would cancel. The last rows are kept as they are.
+        self._added = bytearray(max(rows // _STRIPE_ROWS - 1 | 1, 0))
+        self._lock = threading.Lock()
+
+    def add(self, start: int, stop: int) -> None:
+        """Add the stripes that begin in a range of rows, unless they are in already."""
+        first, last = -(-start // _STRIPE_ROWS), -(-stop // _STRIPE_ROWS)
+        for run in _NOT_ADDED.finditer(self._added[first:last]):
+            low, high = first + run.start(), first + run.end()
+            rows = slice(low * _STRIPE_ROWS, high * _STRIPE_ROWS)
+            parts = [
+                np.add.reduce(m[:, rows].reshape(len(m), -1, _STRIPE_ROWS), 1, m.dtype)
+                for m in self._matrices
+            ]
+            with self._lock:
+                if not any(self._added[low:high]):
+                    self._added[low:high] = b"\1" * (high - low)
+                    for total, part in zip(self._sums, parts):
+                        total += part
+
+    def finish(self) -> Iterator[tuple[str, bytes]]:
+        """Each column's checksum, after adding the stripes that no pass did."""
+        whole = len(self._added) * _STRIPE_ROWS
+        while missed := self._added.count(0):
+            spans, few = parallel.slices(whole, _SPAN_ROWS), missed * _STRIPE_ROWS < _SPAN_ROWS // 8
+            parallel.each(lambda span: self.add(span.start, span.stop), spans, serial=few)
+        rests = chain.from_iterable(matrix[:, whole:] for matrix in self._matrices)
+        for name, total, rest in zip(self._names, chain(*self._sums), rests):
+            yield name, total.tobytes() + rest.tobytes()
+
+
+def _has_bits(series: pd.Series) -> bool:
+    """Whether a column is an array of numbers, dates or codes."""
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype):
+        return dtype.kind in "biufMm" and dtype.itemsize <= 8
+    nullable = dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype")
+    return nullable or isinstance(dtype, pd.CategoricalDtype)
 
 
 def _bits(series: pd.Series) -> Any:
-    """A column's numbers, dates or codes as unsigned integers, or None if it has other values."""
+    """Such a column as unsigned integers."""
     dtype = series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         values = series.array.codes
     elif isinstance(dtype, np.dtype):
         values = series.to_numpy()
-    elif dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype"):
-        values = series.to_numpy(dtype.numpy_dtype, na_value=0)
     else:
-        return None
-    plain = values.dtype.kind in "biufMm" and values.itemsize <= 8
-    return values.view(f"u{values.itemsize}") if plain else None
+        values = series.to_numpy(dtype.numpy_dtype, na_value=0)
+    return values.view(f"u{values.itemsize}")

@@ -1,18 +1,26 @@
 """Data in memory. A partition of a lazy source is one of these too."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import pandas as pd
 
-from lsqformula.data.sources.checksums import checksums_of
+from lsqformula.data.sources.checksums import Checksums
 from lsqformula.errors import DataError
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 # Copy-on-write does not see edits to a NumPy array that a frame was made from. Copying this many
 # cells takes under a millisecond; a larger frame stays shared, and gets checksums.
 _COPIED_CELLS = 1 << 20
+_waiting: ContextVar[ExitStack | None] = ContextVar(
+    "checks that wait for a call's end", default=None
+)
 
 
 def _copies_on_write() -> bool:
@@ -22,6 +30,18 @@ def _copies_on_write() -> bool:
 def snapshot(values: Any) -> Any:
     """A Series or frame that shares no edits with the original; free under copy-on-write."""
     return values.copy(deep=not _copies_on_write())
+
+
+def checks_in_passing(call: Callable[P, R]) -> Callable[P, R]:
+    """Let the checks for edits in a call wait for its end, so that its passes do their reading."""
+
+    @wraps(call)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        with ExitStack() as checks:
+            checks.callback(_waiting.reset, _waiting.set(checks))
+            return call(*args, **kwargs)
+
+    return checked
 
 
 @dataclass(frozen=True)
@@ -36,7 +56,7 @@ class Frame:
     read: Callable[[str], pd.Series] | None = None
     label: str = "the data"
     start: int = 0  # the position of the first row among all partitions
-    checksums: Mapping[str, int] = field(default_factory=dict)  # of the columns that are shared
+    checksums: Checksums | None = None  # of the columns that share the caller's memory
 
     @classmethod
     def of_pandas(cls, frame: pd.DataFrame, label: str = "the data") -> "Frame":
@@ -72,12 +92,14 @@ class Frame:
         """A snapshot of some columns. A large one shares the caller's memory."""
         columns = {name: self.series(name) for name in names}
         if self.read is None:
-            checksums = {name: own for name, own in self.checksums.items() if name in columns}
-        else:
-            shared = len(self) * len(columns) > _COPIED_CELLS and _copies_on_write()
-            checksums = checksums_of(columns, len(self)) if shared else {}
-            columns = {name: s if name in checksums else s.copy() for name, s in columns.items()}
-        return Frame(columns, self.index, None, self.label, self.start, checksums)
+            return Frame(columns, self.index, None, self.label, self.start, self.checksums)
+        large = len(self) * len(columns) > _COPIED_CELLS and _copies_on_write()
+        checksums = Checksums(columns, len(self)) if large else None
+        shared = checksums.columns if checksums else {}
+        columns = {name: s if name in shared else s.copy() for name, s in columns.items()}
+        frame = Frame(columns, self.index, None, self.label, self.start, checksums)
+        frame.check_unchanged()  # the first check takes the checksums
+        return frame
 
     def partition(self, names: Collection[str], start: int, copy: bool = False) -> "Frame":
         """Some columns for one pass, as the rows of a lazy source from position `start`."""
@@ -86,15 +108,9 @@ class Frame:
 
     def check_unchanged(self) -> None:
         """Refuse to go on if the memory behind a large snapshot was written to."""
-        if not self.checksums:
-            return
-        shared = {name: self.columns[name] for name in self.checksums}
-        for name, checksum in checksums_of(shared, len(self)).items():
-            if checksum != self.checksums[name]:
-                raise DataError(
-                    f"The array behind column {name!r} was edited after the fit, which keeps no "
-                    "copy of so large a frame. Fit on df.copy(), or edit a copy of the array."
-                )
+        if self.checksums is not None:
+            with ExitStack() as now:
+                (_waiting.get() or now).enter_context(self.checksums.checking())
 
     def with_index(self) -> tuple["Frame", tuple[str, ...]]:
         """The same with the named levels of its index as further columns, and their names."""

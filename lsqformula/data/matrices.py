@@ -1,0 +1,33 @@
+"""Neighbouring columns in memory as one matrix, which NumPy can read in one call.
+
+Threads hand the interpreter lock over at each call, which costs more than copying a short column.
+"""
+
+from collections.abc import Sequence
+
+from numpy.lib.stride_tricks import as_strided
+
+from lsqformula.data.dtypes import Array
+
+
+def side_by_side(columns: Sequence[Array]) -> list[Array]:
+    """Read-only views with a row for each column, in order. Columns share a view if they are
+    evenly spaced in one array, as those of one dtype in a pandas frame usually are."""
+    starts = [values.ctypes.data for values in columns]
+    layouts = [(id(values.base), values.strides, values.dtype) for values in columns]
+    matrices, first = [], 0
+    while first < len(columns):
+        stop = first + 1
+        gap = starts[stop] - starts[first] if stop < len(columns) else 0
+        while (
+            stop < len(columns)
+            and columns[stop].base is not None
+            and layouts[stop] == layouts[first]
+            and starts[stop] - starts[stop - 1] == gap
+        ):
+            stop += 1
+        values = columns[first]
+        shape, strides = (stop - first, len(values)), (gap * (stop > first + 1), *values.strides)
+        matrices.append(as_strided(values, shape, strides, writeable=False))
+        first = stop
+    return matrices
