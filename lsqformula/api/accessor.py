@@ -13,7 +13,7 @@ from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
 from lsqformula.data.misread import quoted
 from lsqformula.data.sources import open_source
-from lsqformula.data.sources.frames import checks_in_passing
+from lsqformula.data.sources.frames import Frame, checks_in_passing
 from lsqformula.errors import OptionError, whole_number
 from lsqformula.fitting.many import capm, rolling
 from lsqformula.fitting.options import FitKeywords, Keywords, Options, RowKeywords, refuse_bars
@@ -104,9 +104,9 @@ class Accessor:
         source, checked = Options.read(self._frame, options, allowed=_ROW_OPTIONS)
         bound = checked.bind(formula, source, calls.caller_scope(options))
         refuse_bars(bound, "design")
-        rows = checked.rows(source, bound)
-        if rows.lazy:
+        if not isinstance(source, Frame):
             raise OptionError("design builds the whole matrix, so it needs the rows in memory.")
+        rows = checked.rows(source.partition(checked.needed([bound]), 0), bound)  # no snapshot
         learner = Learner([bound], rows, centre=False)
         return matrix.frames(learner.design(bound, "dense"), learner.scan)
 

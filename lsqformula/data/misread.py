@@ -152,7 +152,7 @@ def _letters(value: object) -> str:
     text = str(value)
     if not text.isalnum() or not text.isascii():
         text = unicodedata.normalize("NFKD", text).strip()
-        text = _STRAY.sub(r"\1", text) or text
+        text = _STRAY.sub(lambda found: found[1] or "", text) or text
     return "".join(text.casefold().split())
 
 

@@ -49,7 +49,12 @@ def p_value(value: float, digits: int = 3) -> str:
 
 
 def _visible(text: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    text = str(text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    )
 
 
 def _markdown(text: str) -> str:

@@ -50,7 +50,7 @@ def clustered(
     for way, sign, (inner, own) in zip(ways, (1, 1, -1), cluster_sums(problem, estimate, ways)):
         count = fewest if barred else way.count
         correction = count / (count - 1) * (rows - 1) / df
-        meats.append(meat_of(inner, own, sparse.eye_array(way.count)).times(sign * correction))
+        meats.append(meat_of(inner, own).times(sign * correction))
     found = replace(found, df=fewest - 1, meat=reduce(Meat.plus, meats))
     return _semidefinite(found, barred) if barred and len(sets) == 2 else found
 
@@ -75,12 +75,13 @@ def _semidefinite(found: Covariance, estimate: Estimate) -> Covariance:
     return replace(found, kind=kind, meat=Meat(inner + lacking @ lacking.T))
 
 
-def meat_of(inner: Array, own: Any, kernel: Any) -> Meat:
-    """The products of the clusters' sums, where `kernel` weighs each pair of clusters."""
-    weighted = kernel @ inner.T
+def meat_of(inner: Array, own: Any, kernel: Any = None) -> Meat:
+    """The products of the clusters' sums. A `kernel` weighs each pair of clusters."""
+    weighted = inner.T if kernel is None else kernel @ inner.T
     if not sparse.issparse(own):
         return Meat(inner @ weighted)
-    return Meat(inner @ weighted, own @ weighted, ((own @ kernel) * own).sum(axis=1))
+    squares = (own if kernel is None else own @ kernel) * own
+    return Meat(inner @ weighted, own @ weighted, squares.sum(axis=1))
 
 
 def cluster_sums(

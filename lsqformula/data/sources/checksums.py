@@ -8,7 +8,6 @@ about to use: they then come from memory once, and not twice.
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -19,7 +18,8 @@ from lsqformula import parallel
 from lsqformula.data.matrices import side_by_side
 from lsqformula.errors import DataError
 
-_STRIPE_ROWS = 1_021  # a prime, so that moved rows land in other places of the sum
+# Primes, so that moved rows land in other places of the sum. A short frame has short stripes.
+_LONG_STRIPE, _SHORT_STRIPE = 1_021, 127
 _SPAN_ROWS = 1 << 19  # for each thread at a time
 _NOT_ADDED = re.compile(b"\0+")
 
@@ -36,21 +36,21 @@ class Checksums:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_under_way": None}
 
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        """Raise at the end of a block if a column has changed. Passes in the block can `add`."""
-        sums = self._under_way = _Sums(self.columns, self._rows)
-        try:
-            yield
-        finally:  # any other error may be due to the edit
-            self._under_way = None
-            for name, checksum in sums.finish():
-                if self._known.setdefault(name, checksum) != checksum:
-                    raise DataError(
-                        f"The array behind column {name!r} was edited after the fit, which keeps "
-                        "no copy of so large a frame. Fit on df.copy(), or edit a copy of the "
-                        "array."
-                    )
+    def begin(self) -> None:
+        """Start a check, to which passes can `add` until it is finished."""
+        self._under_way = _Sums(self.columns, self._rows)
+
+    def finish(self) -> None:
+        """Read what no pass has, and raise if a column differs from the first check."""
+        sums, self._under_way = self._under_way, None
+        if sums is None:  # a check in another thread took them
+            sums = _Sums(self.columns, self._rows)
+        for name, checksum in sums.finish():
+            if self._known.setdefault(name, checksum) != checksum:
+                raise DataError(
+                    f"The array behind column {name!r} was edited after the fit, which keeps no "
+                    "copy of so large a frame. Fit on df.copy(), or edit a copy of the array."
+                )
 
     def add(self, start: int, stop: int) -> None:
         """Take in some rows now, if a check is under way."""
@@ -65,19 +65,20 @@ class _Sums:
         bits = {name: _bits(series) for name, series in columns.items()}
         self._names = sorted(bits, key=lambda name: bits[name].ctypes.data)
         self._matrices = side_by_side([bits[name] for name in self._names])
-        self._sums = [np.zeros_like(m, shape=(len(m), _STRIPE_ROWS)) for m in self._matrices]
+        self._stripe = stripe = _LONG_STRIPE if rows > 32 * _LONG_STRIPE else _SHORT_STRIPE
+        self._sums = [np.zeros_like(m, shape=(len(m), stripe)) for m in self._matrices]
         # An odd count, or changing all the signs would cancel. The last rows are kept as they are.
-        self._added = bytearray(max(rows // _STRIPE_ROWS - 1 | 1, 0))
+        self._added = bytearray(max(rows // stripe - 1 | 1, 0))
         self._lock = threading.Lock()
 
     def add(self, start: int, stop: int) -> None:
         """Add the stripes that begin in a range of rows, unless they are in already."""
-        first, last = -(-start // _STRIPE_ROWS), -(-stop // _STRIPE_ROWS)
+        first, last = -(-start // self._stripe), -(-stop // self._stripe)
         for run in _NOT_ADDED.finditer(self._added[first:last]):
             low, high = first + run.start(), first + run.end()
-            rows = slice(low * _STRIPE_ROWS, high * _STRIPE_ROWS)
+            rows = slice(low * self._stripe, high * self._stripe)
             parts = [
-                np.add.reduce(m[:, rows].reshape(len(m), -1, _STRIPE_ROWS), 1, m.dtype)
+                np.add.reduce(m[:, rows].reshape(len(m), -1, self._stripe), 1, m.dtype)
                 for m in self._matrices
             ]
             with self._lock:
@@ -88,9 +89,9 @@ class _Sums:
 
     def finish(self) -> Iterator[tuple[str, bytes]]:
         """Each column's checksum, after adding the stripes that no pass did."""
-        whole = len(self._added) * _STRIPE_ROWS
+        whole = len(self._added) * self._stripe
         while missed := self._added.count(0):
-            spans, few = parallel.slices(whole, _SPAN_ROWS), missed * _STRIPE_ROWS < _SPAN_ROWS // 8
+            spans, few = parallel.slices(whole, _SPAN_ROWS), missed * self._stripe < _SPAN_ROWS // 8
             parallel.each(lambda span: self.add(span.start, span.stop), spans, serial=few)
         rests = chain.from_iterable(matrix[:, whole:] for matrix in self._matrices)
         for name, total, rest in zip(self._names, chain(*self._sums), rests):

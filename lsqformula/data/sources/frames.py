@@ -1,7 +1,6 @@
 """Data in memory. A partition of a lazy source is one of these too."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -18,9 +17,8 @@ _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 # Copy-on-write does not see edits to a NumPy array that a frame was made from. Copying this many
 # cells takes under a millisecond; a larger frame stays shared, and gets checksums.
 _COPIED_CELLS = 1 << 20
-_waiting: ContextVar[ExitStack | None] = ContextVar(
-    "checks that wait for a call's end", default=None
-)
+# The checks that wait for the end of a call, if one allows that.
+_waiting: ContextVar[list[Checksums] | None] = ContextVar("waiting", default=None)
 
 
 def _copies_on_write() -> bool:
@@ -37,9 +35,14 @@ def checks_in_passing(call: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(call)
     def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        with ExitStack() as checks:
-            checks.callback(_waiting.reset, _waiting.set(checks))
+        waiting: list[Checksums] = []
+        token = _waiting.set(waiting)
+        try:
             return call(*args, **kwargs)
+        finally:  # an edit may be the cause of any other error
+            _waiting.reset(token)
+            for checksums in waiting:
+                checksums.finish()
 
     return checked
 
@@ -108,9 +111,14 @@ class Frame:
 
     def check_unchanged(self) -> None:
         """Refuse to go on if the memory behind a large snapshot was written to."""
-        if self.checksums is not None:
-            with ExitStack() as now:
-                (_waiting.get() or now).enter_context(self.checksums.checking())
+        checksums, waiting = self.checksums, _waiting.get()
+        if checksums is None or checksums in (waiting or ()):
+            return
+        checksums.begin()
+        if waiting is None:
+            checksums.finish()
+        else:
+            waiting.append(checksums)
 
     def with_index(self) -> tuple["Frame", tuple[str, ...]]:
         """The same with the named levels of its index as further columns, and their names."""

@@ -59,7 +59,8 @@ class Seen(NamedTuple):
 
     def levels(self) -> pd.Index:
         """The values in the user's order, or else sorted."""
-        if self.values.dtype.kind in "OU" and (added := self.values.isin(ADDED_LEVELS)).any():
+        if self.values.dtype.kind in "OU" and set(ADDED_LEVELS).intersection(self.values.tolist()):
+            added = self.values.isin(ADDED_LEVELS)
             own = self._replace(values=self.values[~added]).levels()
             return own.append(self.values[added].sort_values(ascending=False))
         if self.values is self.order:
