@@ -123,6 +123,7 @@ def _write(piece: Piece, values: _Values, out: Array) -> None:
     for coding in others:
         # Backwards, so that the columns being multiplied are overwritten last.
         for k, column in reversed(list(enumerate(values.numbers(coding)))):
+            column = column.astype(float, copy=False)  # once, and not for each row of the product
             np.multiply(out[:done], column, out=out[k * done : (k + 1) * done])
         done *= coding.width
     if piece.scale != 1:
@@ -143,6 +144,9 @@ def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entr
             count = coding.level_count or int(coding.picks[-1]) + 2
             offsets = np.full(count, spare, np.intp)
             offsets[coding.picks] = np.arange(coding.width) * stride
+            if len(piece.codings) == 1:  # so add and cap for each level, not for each row
+                columns = np.minimum(start + offsets, spare)
+                return [(columns.take(at, mode="clip"), _times(first, row)) for at, row in own]
             own, capped = [(offsets.take(at, mode="clip"), row) for at, row in own], True
         elif stride > 1:
             own = [(at * stride, row) for at, row in own]

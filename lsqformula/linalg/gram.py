@@ -18,7 +18,7 @@ from lsqformula.linalg.precise import Array
 # How much a result may amplify the Gram's rounding before the rows are consulted again.
 AMPLIFICATION = 1e5
 # A block is as large as this allows, since each NumPy call hands the interpreter lock over.
-_FEWEST_CELLS, _MOST_CELLS = 150_000, 800_000
+_FEWEST_CELLS, _MOST_CELLS = 150_000, 1_200_000
 # Rows are sorted by key within a block, which is quick while a column stays in cache.
 _SORTED_ROWS = 60_000
 # From this width one threaded BLAS call beats a thread for each block.
@@ -105,7 +105,7 @@ def block_rows(width: int, rows: int, keys: int = 1) -> int:
         return 8_192
     cells = min(max(rows * width // 16, _FEWEST_CELLS), _MOST_CELLS)
     size = cells // width if keys == 1 else min(cells // width, _SORTED_ROWS)
-    return max(size, 2_048, min(32 * keys, 9 * _MOST_CELLS // width))
+    return max(size, 2_048, min(32 * keys, 6 * _MOST_CELLS // width))
 
 
 @np.errstate(all="ignore")  # the caller finds and explains what is not finite

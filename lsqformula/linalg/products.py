@@ -8,8 +8,10 @@ from lsqformula.linalg.precise import Array
 # NumPy keeps the interpreter lock during a product of under 500 numbers, so threads would take
 # turns. Up to this width a block is therefore cut into slices, which are multiplied in one call.
 _NARROW, _SLICE = 22, 1_024
+# On fewer rows, the calls for the corners of a product cost more than their arithmetic.
+_SHORT_SLICE = 128
 # A key with more rows than this in a block has its own BLAS call; the others are stacked.
-# Stacks forgo the symmetric kernel, which wide columns miss sooner.
+# Stacks are padded, which costs wide columns more than the calls do.
 _LONG, _LONG_IF_WIDE = 2_048, 256
 # Scattering a product takes this many times as long as one in BLAS, and a call as so many rows.
 _SCATTER_COST, _CALL_ROWS = 25, 2_000
@@ -26,22 +28,31 @@ def cross(columns: Array) -> Array:
 
 
 def _stacked(slices: Array) -> Array:
-    """The products of each slice in a (columns, slices, rows) array."""
-    width, count, _ = slices.shape
-    out = np.empty((count, width, width))
-    # BLAS is quick on columns in fours. Leaving the odd ones out, the first on one side and the
-    # last on the other, misses only two corners of the lower triangle.
-    odd = min(width % 4, width - 1)
-    fours, slices = width - odd, slices.transpose(1, 0, 2)
-    np.matmul(slices[:, odd:], slices[:, :fours].mT, out=out[:, odd:, :fours])
-    if odd:
-        for corner in slice(odd), slice(fours, width):
+    """The products of each slice in a (columns, slices, rows) array.
+
+    Leaving out a few columns, the first on one side and the last on the other, misses only two
+    corners of the lower triangle. Those are dot products.
+    """
+    width, count, rows = slices.shape
+    out, slices = np.empty((count, width, width)), slices.transpose(1, 0, 2)
+    first, last = _left_out(width, rows)
+    stop = width - last
+    np.matmul(slices[:, first:], slices[:, :stop].mT, out=out[:, first:, :stop])
+    for corner in slice(0, first), slice(stop, width):
+        if corner.start < corner.stop:
             np.vecdot(slices[:, corner, None], slices[:, None, corner], out=out[:, corner, corner])
-        out[:, :odd, odd:], out[:, :fours, fours:] = (
-            out[:, odd:, :odd].mT,
-            out[:, fours:, :fours].mT,
-        )
+    out[:, :first, first:] = out[:, first:, :first].mT
+    out[:, :stop, stop:] = out[:, stop:, :stop].mT
     return out
+
+
+def _left_out(width: int, rows: int) -> tuple[int, int]:
+    """How many of the first and last columns to leave out. BLAS is quickest on a multiple of four.
+    With none left out, NumPy picks the symmetric kernel, which is slow on few columns or rows."""
+    if rows < _SHORT_SLICE:
+        return 1, width % 2
+    few = min(width % 4 or 2 * (width <= 8), width - 1)
+    return few, few
 
 
 def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None:
@@ -57,7 +68,7 @@ def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None
     if stacks:
         places = [np.arange(padded[stack[0]]) for stack in stacks]
         rows = [(starts[stack, None] + place).ravel() for stack, place in zip(stacks, places)]
-        ordered = columns.take(order.take(np.concatenate(rows), mode="clip"), axis=1, mode="clip")
+        ordered = columns.take(order.take(np.concatenate(rows), mode="clip"), axis=1, mode="wrap")
         at = 0
         for stack, place in zip(stacks, places):
             stop = at + len(stack) * len(place)
