@@ -19,8 +19,9 @@ from lsqformula.linalg.precise import Array
 AMPLIFICATION = 1e5
 # A block is as large as this allows, since each NumPy call hands the interpreter lock over.
 _FEWEST_CELLS, _MOST_CELLS = 150_000, 1_200_000
-# Rows are sorted by key within a block, which is quick while a column stays in cache.
-_SORTED_ROWS = 60_000
+# Rows are sorted by key into a second block, which is quick while a column and both blocks stay
+# in cache.
+_SORTED_ROWS, _SORTED_CELLS = 60_000, 700_000
 # From this width one threaded BLAS call beats a thread for each block.
 WIDE = 1_500
 
@@ -104,7 +105,7 @@ def block_rows(width: int, rows: int, keys: int = 1) -> int:
     if width >= WIDE:
         return 8_192
     cells = min(max(rows * width // 16, _FEWEST_CELLS), _MOST_CELLS)
-    size = cells // width if keys == 1 else min(cells // width, _SORTED_ROWS)
+    size = cells // width if keys == 1 else min(min(cells, _SORTED_CELLS) // width, _SORTED_ROWS)
     return max(size, 2_048, min(32 * keys, 6 * _MOST_CELLS // width))
 
 
