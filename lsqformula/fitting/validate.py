@@ -28,7 +28,7 @@ from lsqformula.results.validation import Validation
 from lsqformula.rows import passes
 from lsqformula.rows.labels import count_by_key
 from lsqformula.rows.rows import Rows, entangled
-from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Mapped, Scheme, Split
+from lsqformula.rows.splits import Among, Fold, LeaveOneOut, Scheme, Split
 from lsqformula.solving import rowwise, unseen
 from lsqformula.solving.covariance import StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums, misplaces_powers
@@ -282,8 +282,8 @@ class _Later:
             tests = np.array([self.folds[i][1].test for i in some])
             tested = np.logical_or.reduce(tests)
             rows = self.rows if tested.all() else self.rows.where(Among(keys, tested))
-            owners = Mapped(tests.argmax(axis=0).astype(np.uint8), len(some), keys)
-            absolutes[some] = rowwise.absolute_errors([estimates[i] for i in some], rows, owners)
+            chosen = [estimates[i] for i in some]
+            absolutes[some] = rowwise.absolute_errors(chosen, rows, keys, tests.argmax(axis=0))
 
         def own(i: int, refit: Callable[[], Estimate]) -> None:
             with in_fold(self.folds[i][1]):

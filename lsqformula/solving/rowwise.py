@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
+from itertools import starmap
 from operator import add
 from typing import NamedTuple
 
@@ -175,24 +176,30 @@ def score(
     return rows.reduce(task, merge, block_rows(estimate.design.layout.held, rows.size_hint))
 
 
-def absolute_errors(estimates: Sequence[Estimate], rows: Rows, owners: Keys) -> Array:
-    """Σw|r| for each of some estimates of one design, on the rows that it owns, from one pass."""
+def absolute_errors(estimates: Sequence[Estimate], rows: Rows, keys: Keys, owners: Array) -> Array:
+    """Σw|r| for each of some estimates of one design, on its own rows, from one pass.
+
+    `owners` says which estimate the rows of each key belong to.
+    """
     regression, *others = (estimate.regression for estimate in estimates)
     if others:
         regression = regression.with_residual(
             regression.residual.beside(*(other.residual for other in others))
         )
+    count = len(estimates)
 
-    def of(block: Block) -> Array:
-        assert block.keys is not None
-        keys, size = block.keys.astype(np.intp), len(block.keys)
-        errors = np.abs(regression.residuals(block).take(keys * size + np.arange(size)))
-        weighted = errors if block.weights is None else errors * block.weights
-        return np.bincount(keys, weighted, owners.count)
+    def of(block: Block, batch: Batch) -> Array:
+        owner = owners.take(batch.of(keys.of(batch.table)), mode="wrap")
+        places = owner * batch.size
+        places += np.arange(batch.size)
+        errors = regression.residuals(block).take(places, mode="wrap")
+        np.abs(errors, out=errors)
+        if block.weights is not None:
+            errors *= block.weights
+        return np.bincount(owner, errors, count)
 
-    return Problem(estimates[0].design, rows).reduce_pairs(
-        lambda pairs: reduce(add, (of(block) for block, _ in pairs)), add, keys=owners
-    )
+    problem = Problem(estimates[0].design, rows)
+    return problem.reduce_pairs(lambda pairs: reduce(add, starmap(of, pairs)), add, extra=count)
 
 
 def predicted(
