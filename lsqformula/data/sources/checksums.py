@@ -7,7 +7,7 @@ about to use: they then come from memory once, and not twice.
 
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,7 @@ from lsqformula.errors import DataError
 # Primes, so that moved rows land in other places of the sum. A short frame has short stripes.
 _LONG_STRIPE, _SHORT_STRIPE = 1_021, 127
 _SPAN_ROWS = 1 << 19  # for each thread at a time
-_NOT_ADDED = re.compile(b"\0+")
+_NOT_ADDED = re.compile(b"\0+")  # a run of stripes, where each has a byte that is 1 once added
 
 
 class Checksums:
@@ -45,7 +45,7 @@ class Checksums:
         sums, self._under_way = self._under_way, None
         if sums is None:  # a check in another thread took them
             sums = _Sums(self.columns, self._rows)
-        for name, checksum in sums.finish():
+        for name, checksum in sums.finish().items():
             if self._known.setdefault(name, checksum) != checksum:
                 raise DataError(
                     f"The array behind column {name!r} was edited after the fit, which keeps no "
@@ -87,15 +87,17 @@ class _Sums:
                     for total, part in zip(self._sums, parts):
                         total += part
 
-    def finish(self) -> Iterator[tuple[str, bytes]]:
+    def finish(self) -> dict[str, bytes]:
         """Each column's checksum, after adding the stripes that no pass did."""
         whole = len(self._added) * self._stripe
         while missed := self._added.count(0):
-            spans, few = parallel.slices(whole, _SPAN_ROWS), missed * self._stripe < _SPAN_ROWS // 8
+            spans = parallel.slices(whole, _SPAN_ROWS)
+            few = missed * self._stripe < _SPAN_ROWS // 8  # too few to start threads for
             parallel.each(lambda span: self.add(span.start, span.stop), spans, serial=few)
         rests = chain.from_iterable(matrix[:, whole:] for matrix in self._matrices)
-        for name, total, rest in zip(self._names, chain(*self._sums), rests):
-            yield name, total.tobytes() + rest.tobytes()
+        with self._lock:  # a pass in another thread may still be adding the last stripes
+            found = zip(self._names, chain(*self._sums), rests)
+            return {name: total.tobytes() + rest.tobytes() for name, total, rest in found}
 
 
 def _has_bits(series: pd.Series) -> bool:
@@ -115,5 +117,5 @@ def _bits(series: pd.Series) -> Any:
     elif isinstance(dtype, np.dtype):
         values = series.to_numpy()
     else:
-        values = series.to_numpy(dtype.numpy_dtype, na_value=0)
+        values = series.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
     return values.view(f"u{values.itemsize}")
