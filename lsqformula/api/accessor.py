@@ -13,7 +13,7 @@ from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
 from lsqformula.data.misread import quoted
 from lsqformula.data.sources import open_source
-from lsqformula.data.sources.frames import Frame, checks_in_passing
+from lsqformula.data.sources.frames import Frame, finishes_checksums
 from lsqformula.errors import OptionError, whole_number
 from lsqformula.fitting.many import capm, rolling
 from lsqformula.fitting.options import FitKeywords, Keywords, Options, RowKeywords, refuse_bars
@@ -110,7 +110,7 @@ class Accessor:
         learner = Learner([bound], rows, centre=False)
         return matrix.frames(learner.design(bound, "dense"), learner.scan)
 
-    @checks_in_passing
+    @finishes_checksums
     def rolling(
         self,
         formula: str,

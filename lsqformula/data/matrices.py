@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from lsqformula.data.dtypes import Array
 
 
-def side_by_side(columns: Sequence[Array]) -> list[Array]:
+def as_matrices(columns: Sequence[Array]) -> list[Array]:
     """Read-only views with a row for each column, in order. Columns share a view if they are
     evenly spaced in one array, as those of one dtype in a pandas frame usually are."""
     starts = [values.ctypes.data for values in columns]

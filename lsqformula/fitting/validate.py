@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 
 from lsqformula import limits
-from lsqformula.data.sources.frames import checks_in_passing
 from lsqformula.errors import LimitError, LsqError, OptionError
 from lsqformula.estimators.least_squares import Estimator
 from lsqformula.fitting import leave_one_out
@@ -271,7 +270,6 @@ class _Later:
     design: Design
 
     @cached_property
-    @checks_in_passing
     def _passed(self) -> tuple[Array, list[Estimate]]:
         self.rows.source.check_unchanged()
         absolutes = np.array([outcome.score.absolute for *_, outcome in self.folds])

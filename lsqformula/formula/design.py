@@ -156,6 +156,13 @@ class Placed(NamedTuple):
     sparse: bool
 
 
+class Copied(NamedTuple):
+    """Columns of the data that go into a block as they are, one after another from `start`."""
+
+    start: int
+    columns: tuple[Node, ...]
+
+
 class Layout(NamedTuple):
     """A block's columns: the constant, dense pieces, targets, sparse pieces, and a spare one.
 
@@ -166,10 +173,8 @@ class Layout(NamedTuple):
     targets: Array
     dense: int
     size: int
-    copied: Sequence[
-        tuple[int, tuple[Node, ...]]
-    ]  # runs of the data's own columns, and where each starts
-    computed: Sequence[Placed]  # the other pieces
+    copied: Sequence[Copied]
+    computed: Sequence[Placed]  # the pieces that are not copied
 
     @property
     def held(self) -> int:
@@ -445,7 +450,7 @@ def power_change(degree: int, centre: Any, scale: float = 1.0) -> Array:
     return np.moveaxis(change, (-2, -1), (0, 1))
 
 
-def _copied_and_computed(placed: list[Placed]) -> tuple[list[Any], list[Placed]]:
+def _copied_and_computed(placed: list[Placed]) -> tuple[list[Copied], list[Placed]]:
     """The pieces that are a column of the data, in runs of neighbours, and the others."""
     runs: dict[int, list[Node]] = {}
     computed, start = [], 0
@@ -457,7 +462,7 @@ def _copied_and_computed(placed: list[Placed]) -> tuple[list[Any], list[Placed]]
             continue
         start = start if runs and one.start == start + len(runs[start]) else one.start
         runs.setdefault(start, []).append(first.node)
-    return [(start, tuple(run)) for start, run in runs.items()], computed
+    return [Copied(start, tuple(run)) for start, run in runs.items()], computed
 
 
 def _is_sparse(piece: Piece) -> bool:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import EXACT_INTEGERS, LABELS, Array, Coded, Kind
-from lsqformula.data.matrices import side_by_side
+from lsqformula.data.matrices import as_matrices
 from lsqformula.data.sources.checksums import Checksums
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import FormulaError, LsqError
@@ -229,7 +229,7 @@ class Table:
         if self.size < _SEVERAL_BLOCKS:
             return [self.numbers(column)[None] for column in columns]
         return self.cached(
-            ("matrices", columns), lambda: side_by_side([*map(self.numbers, columns)])
+            ("matrices", columns), lambda: as_matrices([*map(self.numbers, columns)])
         )
 
     def unconverted(self, node: Node) -> Any:
@@ -377,7 +377,7 @@ class Batch(NamedTuple):
         return self.table.rows(self.at[chosen])
 
     def add_to_checksums(self) -> None:
-        """Let a check for edits read these rows now, just before they are needed anyway."""
+        """Let unfinished checksums take in these rows, just before they are read anyway."""
         if (checksums := self.table.checksums) is not None and self.size:
             at = self.at
             start, stop = (at.start, at.stop) if isinstance(at, slice) else (at[0], at[-1] + 1)
@@ -396,7 +396,7 @@ class Batch(NamedTuple):
             return
         for values, row in zip(map(table.numbers, columns), out):
             if _is_plain(values):
-                values.take(at, out=row, mode="wrap")
+                values.take(at, out=row, mode="wrap")  # the quickest mode; all are in range
             else:
                 row[:] = values[at]
 

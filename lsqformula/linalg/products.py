@@ -15,6 +15,8 @@ _SHORT_SLICE = 128
 _LONG, _LONG_IF_WIDE = 2_048, 256
 # Scattering a product takes this many times as long as one in BLAS, and a call as so many rows.
 _SCATTER_COST, _CALL_ROWS = 25, 2_000
+# Up to so many sparse entries in a row are always scattered.
+_FEW_ENTRIES = 18
 
 
 def cross(columns: Array) -> Array:
@@ -68,7 +70,7 @@ def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None
     if stacks:
         places = [np.arange(padded[stack[0]]) for stack in stacks]
         rows = [(starts[stack, None] + place).ravel() for stack, place in zip(stacks, places)]
-        ordered = columns.take(order.take(np.concatenate(rows), mode="clip"), axis=1, mode="wrap")
+        ordered = _gathered(columns, order.take(np.concatenate(rows), mode="clip"))
         at = 0
         for stack, place in zip(stacks, places):
             stop = at + len(stack) * len(place)
@@ -79,9 +81,13 @@ def add_by_key(count: Array, totals: Array, columns: Array, keys: Array) -> None
     long = np.flatnonzero(is_long)
     if len(long):
         rows = [order[starts[key] : starts[key] + sizes[key]] for key in long]
-        ordered = columns.take(np.concatenate(rows), axis=1, mode="wrap")
+        ordered = _gathered(columns, np.concatenate(rows))
         for key, stop in zip(long, sizes[long].cumsum()):
             totals[key] += cross(ordered[:, stop - sizes[key] : stop])
+
+
+def _gathered(columns: Array, rows: Array) -> Array:
+    return columns.take(rows, axis=1, mode="wrap")  # the quickest mode; all are in range
 
 
 def scatter(count: Array, totals: Array, columns: Array, keys: Array) -> None:
@@ -107,7 +113,7 @@ def add_sparse(half: Array, dense_at: Array, block: Block) -> None:
     scattered = len(block.sparse) ** 2 * (block.dense.shape[1] + _CALL_ROWS) * _SCATTER_COST
     if (
         block.keys is None
-        and len(block.sparse) > _NARROW
+        and len(block.sparse) > _FEW_ENTRIES
         and scattered > size**2 * block.dense.shape[1]
     ):
         half[0] += cross(_written_out(block, dense_at, size)) / 2

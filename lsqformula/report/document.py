@@ -49,12 +49,9 @@ def p_value(value: float, digits: int = 3) -> str:
 
 
 def _visible(text: object) -> str:
-    text = str(text)
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-    )
+    if (shown := str(text)).isprintable():
+        return shown
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in shown)
 
 
 def _markdown(text: str) -> str:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lsqformula.data.sources import Source, open_source
-from lsqformula.data.sources.frames import checks_in_passing
 from lsqformula.errors import DataError, OptionError, UnavailableError, listing, nearest, one_of
 from lsqformula.estimators.smoothness import unseen_variances
 from lsqformula.formula.design import Design
@@ -214,7 +213,6 @@ def _refuse_unseen(design: Design, batch: Batch, remedy: str = "") -> None:
             raise explain(Counter({Culprit(True, coding.name): int((codes < 0).sum())}))
 
 
-@checks_in_passing
 def fitted(model: Model, residual: bool) -> Any:
     """Fitted values or residuals for every input row, with NaN for those that lack an input."""
     rows = model.require_problem("resid" if residual else "fittedvalues").rows

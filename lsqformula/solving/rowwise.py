@@ -189,7 +189,7 @@ def absolute_errors(estimates: Sequence[Estimate], rows: Rows, keys: Keys, owner
     count = len(estimates)
 
     def of(block: Block, batch: Batch) -> Array:
-        owner = owners.take(batch.of(keys.of(batch.table)), mode="wrap")
+        owner = owners.take(batch.of(keys.of(batch.table)), mode="wrap")  # the quickest mode
         places = owner * batch.size
         places += np.arange(batch.size)
         errors = regression.residuals(block).take(places, mode="wrap")

@@ -1,6 +1,7 @@
 """An edit to the memory behind a frame never changes the results of an earlier fit."""
 
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,4 +164,29 @@ def test_a_large_frame_may_hold_any_dtype(dtype):
     used = rows["x1"].notna().to_numpy()
     matrix = np.column_stack([np.ones(len(rows)), flag, values[:, 2]])[used]
     expected = values[used, 0] - matrix @ np.linalg.lstsq(matrix, values[used, 0])[0]
-    np.testing.assert_allclose(rows.lsq.fit("y ~ x1 + x2").resid[used], expected, 0, 1e-11)
+    fit = pickle.loads(pickle.dumps(rows.lsq.fit("y ~ x1 + x2")))
+    np.testing.assert_allclose(fit.resid[used], expected, 0, 1e-11)
+
+
+@SHARES_MEMORY
+def test_a_refused_read_leaves_nothing_of_the_edit_behind():
+    values, rows = shared(600_000, 2)
+    fit, expected = (r.lsq.fit("y ~ x1", errors=lsq.arima(1, 0, 0)) for r in (rows, rows.copy()))
+    before, values[5, 0] = values[5, 0], 1_000
+    with pytest.raises(lsq.DataError, match="array behind column 'y'"):
+        _ = fit.resid
+    with pytest.raises(lsq.DataError, match="array behind column 'y'"):  # inside another call
+        rows.lsq.compare(f"y ~ I(x1 - {earlier.resid.mean()})" for earlier in [fit])
+    values[5, 0] = before
+    close(fit.resid, expected.resid)
+
+
+@SHARES_MEMORY
+def test_nullable_columns_with_gaps_are_not_held_twice():
+    rows = shared(500_000, 12)[1].astype("Float64")
+    rows.iloc[::100] = pd.NA
+    tracemalloc.start()
+    rows.lsq.fit("y ~ .")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.9 * 8 * rows.size

@@ -1,84 +1,78 @@
 """Checksums of columns in memory, which show an edit to the arrays behind a frame.
 
 A column is cut into stripes of equal length, and its checksum is the sum of the stripes, with the
-values' bits as integers. So stripes can be added in any order, and a pass can add those that it is
-about to use: they then come from memory once, and not twice.
+values' bits as integers. So stripes can be added in any order, and a fit's pass can add those that
+it is about to use: they then come from memory once, and not twice.
 """
 
 import re
 import threading
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lsqformula import parallel
-from lsqformula.data.matrices import side_by_side
+from lsqformula.data.dtypes import Array
+from lsqformula.data.matrices import as_matrices
 from lsqformula.errors import DataError
 
-# Primes, so that moved rows land in other places of the sum. A short frame has short stripes.
-_LONG_STRIPE, _SHORT_STRIPE = 1_021, 127
+_STRIPE = 1_021  # rows; a prime, so that moved rows land in other places of the sum
 _SPAN_ROWS = 1 << 19  # for each thread at a time
 _NOT_ADDED = re.compile(b"\0+")  # a run of stripes, where each has a byte that is 1 once added
 
 
 class Checksums:
-    """Those of the columns that arrays of numbers hold. The first check takes them."""
+    """The checksums of some columns. They are taken by `add`, and at the latest by `finish`."""
 
-    def __init__(self, columns: Mapping[str, pd.Series], rows: int) -> None:
-        self.columns = {name: series for name, series in columns.items() if _has_bits(series)}
-        self._rows = rows
-        self._known: dict[str, bytes] = {}
-        self._under_way: _Sums | None = None
+    def __init__(self, columns: Mapping[str, pd.Series]) -> None:
+        self._columns, self._known = columns, dict[str, Array]()
+        bits = {name: _bits(series) for name, series in columns.items()}
+        self._under_way: _Sums | None = _Sums(bits)
+        if any(_is_copy(bits[name], series) for name, series in columns.items()):
+            self.finish()  # rather than hold the copies during the fit
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_under_way": None}
-
-    def begin(self) -> None:
-        """Start a check, to which passes can `add` until it is finished."""
-        self._under_way = _Sums(self.columns, self._rows)
+    def add(self, start: int, stop: int) -> None:
+        """Take in some rows now, unless the checksums are finished."""
+        if self._under_way is not None:
+            self._under_way.add(start, stop)
 
     def finish(self) -> None:
-        """Read what no pass has, and raise if a column differs from the first check."""
-        sums, self._under_way = self._under_way, None
-        if sums is None:  # a check in another thread took them
-            sums = _Sums(self.columns, self._rows)
-        for name, checksum in sums.finish().items():
-            if self._known.setdefault(name, checksum) != checksum:
+        """Take in the remaining rows. From now on, an edit is noticed."""
+        if self._under_way is not None:
+            self._known, self._under_way = self._under_way.finish(), None
+
+    def check(self) -> None:
+        """Raise if a column has changed since the checksums were finished."""
+        bits = {name: _bits(self._columns[name]) for name in self._known}
+        for name, checksum in _Sums(bits).finish().items() if bits else ():
+            if not np.array_equal(checksum, self._known[name]):
                 raise DataError(
                     f"The array behind column {name!r} was edited after the fit, which keeps no "
                     "copy of so large a frame. Fit on df.copy(), or edit a copy of the array."
                 )
 
-    def add(self, start: int, stop: int) -> None:
-        """Take in some rows now, if a check is under way."""
-        if (sums := self._under_way) is not None:
-            sums.add(start, stop)
-
 
 class _Sums:
-    """The sums of the stripes that were added so far."""
+    """For each of some columns, the sum of the stripes that were added so far."""
 
-    def __init__(self, columns: Mapping[str, pd.Series], rows: int) -> None:
-        bits = {name: _bits(series) for name, series in columns.items()}
-        self._names = sorted(bits, key=lambda name: bits[name].ctypes.data)
-        self._matrices = side_by_side([bits[name] for name in self._names])
-        self._stripe = stripe = _LONG_STRIPE if rows > 32 * _LONG_STRIPE else _SHORT_STRIPE
-        self._sums = [np.zeros_like(m, shape=(len(m), stripe)) for m in self._matrices]
+    def __init__(self, columns: Mapping[str, Array]) -> None:
+        self._names = sorted(columns, key=lambda name: columns[name].ctypes.data)
+        self._matrices = as_matrices([columns[name] for name in self._names])
+        self._sums = [np.zeros_like(m, shape=(len(m), _STRIPE)) for m in self._matrices]
         # An odd count, or changing all the signs would cancel. The last rows are kept as they are.
-        self._added = bytearray(max(rows // stripe - 1 | 1, 0))
+        self._added = bytearray(max(self._matrices[0].shape[1] // _STRIPE - 1 | 1, 0))
         self._lock = threading.Lock()
 
     def add(self, start: int, stop: int) -> None:
         """Add the stripes that begin in a range of rows, unless they are in already."""
-        first, last = -(-start // self._stripe), -(-stop // self._stripe)
+        first, last = -(-start // _STRIPE), -(-stop // _STRIPE)
         for run in _NOT_ADDED.finditer(self._added[first:last]):
             low, high = first + run.start(), first + run.end()
-            rows = slice(low * self._stripe, high * self._stripe)
+            rows = slice(low * _STRIPE, high * _STRIPE)
             parts = [
-                np.add.reduce(m[:, rows].reshape(len(m), -1, self._stripe), 1, m.dtype)
+                np.add.reduce(m[:, rows].reshape(len(m), -1, _STRIPE), 1, m.dtype)
                 for m in self._matrices
             ]
             with self._lock:
@@ -87,30 +81,27 @@ class _Sums:
                     for total, part in zip(self._sums, parts):
                         total += part
 
-    def finish(self) -> dict[str, bytes]:
-        """Each column's checksum, after adding the stripes that no pass did."""
-        whole = len(self._added) * self._stripe
-        while missed := self._added.count(0):
-            spans = parallel.slices(whole, _SPAN_ROWS)
-            few = missed * self._stripe < _SPAN_ROWS // 8  # too few to start threads for
-            parallel.each(lambda span: self.add(span.start, span.stop), spans, serial=few)
-        rests = chain.from_iterable(matrix[:, whole:] for matrix in self._matrices)
-        with self._lock:  # a pass in another thread may still be adding the last stripes
-            found = zip(self._names, chain(*self._sums), rests)
-            return {name: total.tobytes() + rest.tobytes() for name, total, rest in found}
+    def finish(self) -> dict[str, Array]:
+        """Each column's checksum, after adding the stripes that are not in yet."""
+        whole, missed = len(self._added) * _STRIPE, self._added.count(0) * _STRIPE
+        spans = parallel.slices(whole, _SPAN_ROWS) if missed else []
+        few = missed < _SPAN_ROWS // 8  # too few to start threads for
+        parallel.each(lambda span: self.add(span.start, span.stop), spans, serial=few)
+        joined = (np.hstack([total, m[:, whole:]]) for total, m in zip(self._sums, self._matrices))
+        return dict(zip(self._names, chain(*joined)))
 
 
-def _has_bits(series: pd.Series) -> bool:
-    """Whether a column is an array of numbers, dates or codes."""
+def has_checksum(series: pd.Series) -> bool:
+    """Whether a column is an array of numbers, dates or codes, whose bits a pickle would keep."""
     dtype = series.dtype
     if isinstance(dtype, np.dtype):
-        return dtype.kind in "biufMm" and dtype.itemsize <= 8
+        return dtype.kind in "biufMm" and dtype.itemsize <= 8 and dtype.isnative
     nullable = dtype.kind in "biuf" and hasattr(dtype, "numpy_dtype")
     return nullable or isinstance(dtype, pd.CategoricalDtype)
 
 
-def _bits(series: pd.Series) -> Any:
-    """Such a column as unsigned integers."""
+def _bits(series: pd.Series) -> Array:
+    """A column's numbers, dates or codes as unsigned integers."""
     dtype = series.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         values = series.array.codes
@@ -119,3 +110,10 @@ def _bits(series: pd.Series) -> Any:
     else:
         values = series.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
     return values.view(f"u{values.itemsize}")
+
+
+def _is_copy(bits: Array, series: pd.Series) -> bool:
+    """Whether a column's bits had to be copied, as those of a nullable one with gaps are."""
+    if isinstance(series.dtype, np.dtype):
+        return False
+    return not np.may_share_memory(bits, _bits(series.iloc[:1]))

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import pandas as pd
 
-from lsqformula.data.sources.checksums import Checksums
+from lsqformula.data.sources.checksums import Checksums, has_checksum
 from lsqformula.errors import DataError
 
 P = ParamSpec("P")
@@ -17,8 +17,8 @@ _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 # Copy-on-write does not see edits to a NumPy array that a frame was made from. Copying this many
 # cells takes under a millisecond; a larger frame stays shared, and gets checksums.
 _COPIED_CELLS = 1 << 20
-# The checks that wait for the end of a call, if one allows that.
-_waiting: ContextVar[list[Checksums] | None] = ContextVar("waiting", default=None)
+# The checksums that the call in progress will finish, if it is one that does.
+_unfinished: ContextVar[list[Checksums] | None] = ContextVar("unfinished", default=None)
 
 
 def _copies_on_write() -> bool:
@@ -30,21 +30,30 @@ def snapshot(values: Any) -> Any:
     return values.copy(deep=not _copies_on_write())
 
 
-def checks_in_passing(call: Callable[P, R]) -> Callable[P, R]:
-    """Let the checks for edits in a call wait for its end, so that its passes do their reading."""
+def finishes_checksums(call: Callable[P, R]) -> Callable[P, R]:
+    """Let a call's snapshots have their checksums by its end, so that its passes can take them."""
 
     @wraps(call)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        waiting: list[Checksums] = []
-        token = _waiting.set(waiting)
+    def finishing(*args: P.args, **kwargs: P.kwargs) -> R:
+        unfinished: list[Checksums] = []
+        token = _unfinished.set(unfinished)
         try:
             return call(*args, **kwargs)
-        finally:  # an edit may be the cause of any other error
-            _waiting.reset(token)
-            for checksums in waiting:
+        finally:
+            _unfinished.reset(token)
+            for checksums in unfinished:
                 checksums.finish()
 
-    return checked
+    return finishing
+
+
+def _checksums_of(columns: Mapping[str, pd.Series]) -> Checksums:
+    checksums, unfinished = Checksums(columns), _unfinished.get()
+    if unfinished is None:
+        checksums.finish()
+    else:
+        unfinished.append(checksums)
+    return checksums
 
 
 @dataclass(frozen=True)
@@ -97,12 +106,10 @@ class Frame:
         if self.read is None:
             return Frame(columns, self.index, None, self.label, self.start, self.checksums)
         large = len(self) * len(columns) > _COPIED_CELLS and _copies_on_write()
-        checksums = Checksums(columns, len(self)) if large else None
-        shared = checksums.columns if checksums else {}
+        shared = {name: s for name, s in columns.items() if large and has_checksum(s)}
+        checksums = _checksums_of(shared) if shared else None
         columns = {name: s if name in shared else s.copy() for name, s in columns.items()}
-        frame = Frame(columns, self.index, None, self.label, self.start, checksums)
-        frame.check_unchanged()  # the first check takes the checksums
-        return frame
+        return Frame(columns, self.index, None, self.label, self.start, checksums)
 
     def partition(self, names: Collection[str], start: int, copy: bool = False) -> "Frame":
         """Some columns for one pass, as the rows of a lazy source from position `start`."""
@@ -111,14 +118,8 @@ class Frame:
 
     def check_unchanged(self) -> None:
         """Refuse to go on if the memory behind a large snapshot was written to."""
-        checksums, waiting = self.checksums, _waiting.get()
-        if checksums is None or checksums in (waiting or ()):
-            return
-        checksums.begin()
-        if waiting is None:
-            checksums.finish()
-        else:
-            waiting.append(checksums)
+        if self.checksums is not None:
+            self.checksums.check()
 
     def with_index(self) -> tuple["Frame", tuple[str, ...]]:
         """The same with the named levels of its index as further columns, and their names."""
