@@ -17,6 +17,7 @@ _PANDAS_3 = int(pd.__version__.partition(".")[0]) >= 3
 # Copy-on-write does not see edits to a NumPy array that a frame was made from. Copying this many
 # cells takes under a millisecond; a larger frame stays shared, and gets checksums.
 _COPIED_CELLS = 1 << 20
+_COPIED_ROWS = 4_096  # however wide it is, since checksums would be about as large
 # The checksums that the call in progress will finish, if it is one that does.
 _unfinished: ContextVar[list[Checksums] | None] = ContextVar("unfinished", default=None)
 
@@ -105,7 +106,8 @@ class Frame:
         columns = {name: self.series(name) for name in names}
         if self.read is None:
             return Frame(columns, self.index, None, self.label, self.start, self.checksums)
-        large = len(self) * len(columns) > _COPIED_CELLS and _copies_on_write()
+        large = len(self) > _COPIED_ROWS and len(self) * len(columns) > _COPIED_CELLS
+        large = large and _copies_on_write()
         shared = {name: s for name, s in columns.items() if large and has_checksum(s)}
         checksums = _checksums_of(shared) if shared else None
         columns = {name: s if name in shared else s.copy() for name, s in columns.items()}
