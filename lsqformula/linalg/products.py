@@ -7,7 +7,7 @@ from lsqformula.linalg.precise import Array
 
 # NumPy keeps the interpreter lock during a product of under 500 numbers, so threads would take
 # turns. Up to this width a block is therefore cut into slices, which are multiplied in one call.
-_NARROW, _SLICE = 22, 1_024
+_NARROW, _SLICE = 22, 512
 # On fewer rows, the calls for the corners of a product cost more than their arithmetic.
 _SHORT_SLICE = 128
 # A key with more rows than this in a block has its own BLAS call; the others are stacked.
@@ -22,7 +22,7 @@ _FEW_ENTRIES = 18
 def cross(columns: Array) -> Array:
     """`columns @ columns.T`."""
     width, rows = columns.shape
-    if width > _NARROW or rows < 2 * _SLICE:
+    if width > _NARROW or rows < 4 * _SLICE:
         return columns @ columns.T
     whole = rows - rows % _SLICE
     rest = columns[:, whole:]
