@@ -139,6 +139,13 @@ class Piece:
         return [column for column, marked in enumerate(marks) if any(marked)]
 
     @property
+    def is_column(self) -> bool:
+        """Whether it is one column of the data, as it is."""
+        first, *others = self.codings
+        as_it_is = not others and first.picks is None and self.scale == 1
+        return as_it_is and isinstance(first.node, Column)
+
+    @property
     def is_category(self) -> bool:
         return len(self.codings) == 1 and self.codings[0].levels is not None
 
@@ -173,8 +180,6 @@ class Layout(NamedTuple):
     targets: Array
     dense: int
     size: int
-    copied: Sequence[Copied]
-    computed: Sequence[Placed]  # the pieces that are not copied
 
     @property
     def held(self) -> int:
@@ -310,8 +315,21 @@ class Design:
         for piece, coded in zip(pieces, sparse):
             placed.append(Placed(piece, free[coded], coded))
             free[coded] += piece.width
-        targets, size = np.arange(first_target, dense), free[1] + any(sparse)
-        return Layout(tuple(placed), targets, dense, size, *_copied_and_computed(placed))
+        return Layout(tuple(placed), np.arange(first_target, dense), dense, free[1] + any(sparse))
+
+    @cached_property
+    def copied_and_computed(self) -> tuple[list[Copied], list[Placed]]:
+        """The placed pieces that are a column of the data, in runs of neighbours; and the rest."""
+        runs: dict[int, list[Node]] = {}
+        computed, start = [], 0
+        for placed in self.layout.placed:
+            if not placed.piece.is_column:
+                computed.append(placed)
+                continue
+            if not runs or placed.start != start + len(runs[start]):
+                start = placed.start
+            runs.setdefault(start, []).append(placed.piece.codings[0].node)
+        return [Copied(start, tuple(run)) for start, run in runs.items()], computed
 
     @cached_property
     def absorbed(self) -> Piece | None:
@@ -448,21 +466,6 @@ def power_change(degree: int, centre: Any, scale: float = 1.0) -> Array:
     choices, ratio = np.vectorize(math.comb, [float])(k, j), -np.divide(centre, scale)
     change = choices * ratio[..., None, None] ** np.maximum(k - j, 0) / scale**j
     return np.moveaxis(change, (-2, -1), (0, 1))
-
-
-def _copied_and_computed(placed: list[Placed]) -> tuple[list[Copied], list[Placed]]:
-    """The pieces that are a column of the data, in runs of neighbours, and the others."""
-    runs: dict[int, list[Node]] = {}
-    computed, start = [], 0
-    for one in placed:
-        first, *others = one.piece.codings
-        plain = isinstance(first.node, Column) and first.picks is None and one.piece.scale == 1
-        if others or not plain:
-            computed.append(one)
-            continue
-        start = start if runs and one.start == start + len(runs[start]) else one.start
-        runs.setdefault(start, []).append(first.node)
-    return [Copied(start, tuple(run)) for start, run in runs.items()], computed
 
 
 def _is_sparse(piece: Piece) -> bool:

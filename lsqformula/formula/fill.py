@@ -1,5 +1,6 @@
 """A design's columns on a block of rows."""
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,10 @@ class Filler:
         values, entries = _Values(batch), []
         for coding in design.categories:
             values.codes(coding)
-        for start, columns in layout.copied:
+        copied, computed = design.copied_and_computed
+        for start, columns in copied:
             batch.copy(columns, out[start : start + len(columns)])
-        for piece, start, sparse in layout.computed:
+        for piece, start, sparse in computed:
             if sparse:
                 entries += _entries(piece, values, start, layout.size - 1)
             else:
@@ -131,28 +133,30 @@ def _write(piece: Piece, values: _Values, out: Array) -> None:
 
 
 def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entry]:
-    """A piece that is mostly zeros as entries: each row's column, and its value there."""
-    first = None if piece.scale == 1 else np.full(values.batch.size, piece.scale)
-    found: list[tuple[Any, Array | None]] = [(start, first)]
-    stride, capped = 1, False
-    for coding in piece.codings:
+    """A piece that is mostly zeros as entries: each row's column, and its value there.
+
+    A column that is not picked, such as a baseline, is the spare one, and so is its product with
+    any other.
+    """
+
+    def of(coding: Coding, origin: int, stride: int) -> list[Entry]:
+        """One coding's entries, with its column k at `origin + k * stride`."""
         own = values.entries(coding)
-        if coding.indicators or (term_of(coding.node).sparse and not coding.penalised):
-            # A column that is not picked, such as a baseline, lands far beyond the piece, and is
-            # then capped at the spare column.
-            assert coding.picks is not None
-            count = coding.level_count or int(coding.picks[-1]) + 2
-            offsets = np.full(count, spare, np.intp)
-            offsets[coding.picks] = np.arange(coding.width) * stride
-            if len(piece.codings) == 1:  # so add and cap for each level, not for each row
-                columns = np.minimum(start + offsets, spare)
-                return [(columns.take(at, mode="clip"), _times(first, row)) for at, row in own]
-            own, capped = [(offsets.take(at, mode="clip"), row) for at, row in own], True
-        elif stride > 1:
-            own = [(at * stride, row) for at, row in own]
-        found = [(where + at, _times(scale, row)) for where, scale in found for at, row in own]
+        if not (coding.indicators or (term_of(coding.node).sparse and not coding.penalised)):
+            return [(origin + at * stride, row) for at, row in own]
+        assert coding.picks is not None
+        columns = np.full(coding.level_count or int(coding.picks[-1]) + 2, spare, np.intp)
+        columns[coding.picks] = origin + np.arange(coding.width) * stride
+        return [(columns.take(at, mode="clip"), row) for at, row in own]
+
+    first, *others = piece.codings
+    scale = None if piece.scale == 1 else np.full(values.batch.size, piece.scale)
+    found, stride = [(at, _times(scale, row)) for at, row in of(first, start, 1)], first.width
+    for coding in others:
+        pairs = product(found, of(coding, 0, stride))
+        found = [(np.minimum(i + j, spare), _times(a, b)) for (i, a), (j, b) in pairs]
         stride *= coding.width
-    return [(np.minimum(where, spare) if capped else where, scale) for where, scale in found]
+    return found
 
 
 def _times(a: Array | None, b: Array | None) -> Array | None:

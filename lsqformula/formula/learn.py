@@ -359,13 +359,9 @@ def _with_code_of(formula: Formula, design: Design) -> Design:
     new = replace(
         design, responses=formula.responses, offsets=formula.offsets, pieces=tuple(pieces.values())
     )
-    layout = design.layout
-    placed, computed = (
-        tuple(Placed(pieces[piece], start, sparse) for piece, start, sparse in some)
-        for some in (layout.placed, layout.computed)
-    )
+    placed = tuple(Placed(pieces[p], start, sparse) for p, start, sparse in design.layout.placed)
     vars(new).update({name: value for name, value in vars(design).items() if name in _CODE_FREE})
-    vars(new).update(layout=layout._replace(placed=placed, computed=computed))
+    vars(new).update(layout=design.layout._replace(placed=placed))
     return new
 
 

@@ -5,10 +5,9 @@ values' bits as integers. So stripes can be added in any order, and a fit's pass
 it is about to use: they then come from memory once, and not twice.
 """
 
-import re
 import threading
 from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,6 @@ from lsqformula.errors import DataError
 
 _STRIPE = 1_021  # rows; a prime, so that moved rows land in other places of the sum
 _SPAN_ROWS = 1 << 19  # for each thread at a time
-_NOT_ADDED = re.compile(b"\0+")  # a run of stripes, where each has a byte that is 1 once added
 
 
 class Checksums:
@@ -45,8 +43,10 @@ class Checksums:
 
     def check(self) -> None:
         """Raise if a column has changed since the checksums were finished."""
-        bits = {name: _bits(self._columns[name]) for name in self._known}
-        for name, checksum in _Sums(bits).finish().items() if bits else ():
+        if self._under_way is not None:
+            return
+        bits = {name: _bits(series) for name, series in self._columns.items()}
+        for name, checksum in _Sums(bits).finish().items():
             if not np.array_equal(checksum, self._known[name]):
                 raise DataError(
                     f"The array behind column {name!r} was edited after the fit, which keeps no "
@@ -62,28 +62,34 @@ class _Sums:
         self._matrices = as_matrices([columns[name] for name in self._names])
         self._sums = [np.zeros_like(m, shape=(len(m), _STRIPE)) for m in self._matrices]
         # An odd count, or changing all the signs would cancel. The last rows are kept as they are.
-        self._added = bytearray(max(self._matrices[0].shape[1] // _STRIPE - 1 | 1, 0))
+        stripes = max(self._matrices[0].shape[1] // _STRIPE - 1 | 1, 0)
+        self._added = [False] * stripes
         self._lock = threading.Lock()
 
     def add(self, start: int, stop: int) -> None:
         """Add the stripes that begin in a range of rows, unless they are in already."""
         first, last = -(-start // _STRIPE), -(-stop // _STRIPE)
-        for run in _NOT_ADDED.finditer(self._added[first:last]):
-            low, high = first + run.start(), first + run.end()
-            rows = slice(low * _STRIPE, high * _STRIPE)
-            parts = [
-                np.add.reduce(m[:, rows].reshape(len(m), -1, _STRIPE), 1, m.dtype)
-                for m in self._matrices
-            ]
-            with self._lock:
-                if not any(self._added[low:high]):
-                    self._added[low:high] = b"\1" * (high - low)
-                    for total, part in zip(self._sums, parts):
-                        total += part
+        for added, run in groupby(self._added[first:last]):
+            count = len(list(run))
+            if not added:
+                self._add_stripes(first, count)
+            first += count
+
+    def _add_stripes(self, first: int, count: int) -> None:
+        rows = slice(first * _STRIPE, (first + count) * _STRIPE)
+        parts = [
+            np.add.reduce(m[:, rows].reshape(len(m), count, _STRIPE), 1, m.dtype)
+            for m in self._matrices
+        ]
+        with self._lock:
+            if not any(self._added[first : first + count]):  # by another thread, meanwhile
+                self._added[first : first + count] = [True] * count
+                for total, part in zip(self._sums, parts):
+                    total += part
 
     def finish(self) -> dict[str, Array]:
         """Each column's checksum, after adding the stripes that are not in yet."""
-        whole, missed = len(self._added) * _STRIPE, self._added.count(0) * _STRIPE
+        whole, missed = len(self._added) * _STRIPE, self._added.count(False) * _STRIPE
         spans = parallel.slices(whole, _SPAN_ROWS) if missed else []
         few = missed < _SPAN_ROWS // 8  # too few to start threads for
         parallel.each(lambda span: self.add(span.start, span.stop), spans, serial=few)
