@@ -1,8 +1,10 @@
-"""Saves each case that has no file yet, with its results, and lists what files may hold.
+"""Saves each case that has no file yet, records its results, and lists what files may hold.
 
-    PYTHONPATH=tests python -m reference.version_2.make
+Run it with release 0.2.0 (commit 847365b) installed:
 
-Once its release is out, a file stands for models that users hold, and is never made again.
+    PYTHONPATH=tests python -P -m reference.version_2.make
+
+The files stand for models that users hold, so neither they nor their results are ever made again.
 """
 
 import json
@@ -10,8 +12,9 @@ import warnings
 
 import numpy as np
 from reference.released.make import as_record
-from reference.version_2.cases import CASES, FOLDER, fitted, results
+from reference.version_2.cases import CASES, CONTEXT, FOLDER, fitted, results
 
+import lsqformula as lsq
 from lsqformula.formula.terms import LEARNERS, TERMS
 from lsqformula.storage import records
 
@@ -47,8 +50,8 @@ if __name__ == "__main__":
     known = json.loads(path.read_text()) if path.exists() else {}
     for name, case in CASES.items():
         if not (file := FOLDER / "models" / f"{name}.json").exists():
-            fit = fitted(case)
-            fit.save(file)
-            known[name] = {key: as_record(frame) for key, frame in results(fit, case).items()}
+            fitted(case).save(file)
+        found = results(lsq.load(file, context=CONTEXT), case)
+        known[name] = {key: as_record(frame) for key, frame in found.items()} | known.get(name, {})
     write_lines(path, known)
     write_lines(FOLDER / "names.json", names())
