@@ -26,6 +26,7 @@ NOUNS = {
     "span": "time spans",
     "text": "text",
     "category": "categories",
+    "empty": "no values",
 }
 SCAN_ROWS = 1 << 18
 EXACT_INTEGERS = 2**53  # from here on, float64 skips some integers
@@ -55,6 +56,8 @@ class Coded(NamedTuple):
 
 def kind_of(series: pd.Series, name: str) -> Kind:
     dtype = series.dtype
+    if dtype.kind == "M" and (dates := as_dates(series)).dt.unit != "ns":
+        check_finite_dates(dates.to_numpy(dates.dtype.base), name)
     if dtype.kind in _BY_CODE:
         return _BY_CODE[dtype.kind]
     if isinstance(dtype, pd.CategoricalDtype) or _is_dictionary(dtype):
@@ -74,6 +77,25 @@ def kind_of(series: pd.Series, name: str) -> Kind:
     inferred = _INFERRED.get(pd.api.types.infer_dtype(present))
     mixtures = (k for k, types in _SCALARS.items() if all(isinstance(v, types) for v in present))
     return inferred or next(mixtures, "text")
+
+
+def check_finite_dates(dates: Array, name: str) -> None:
+    """Refuse SQL's 'infinity', which arrives as the last date that its type can hold.
+
+    That is the largest 64-bit count of ticks, or the largest 32-bit count of days. In nanoseconds
+    it is also pandas' `Timestamp.max`, so only a caller that knows their origin checks those.
+    """
+    ticks = np.abs(dates.view(np.int64))  # NaT, the least integer, stays negative
+    last_day = (2**31 - 1) * _ticks_a_day(dates)
+    if count := np.count_nonzero(ticks >= min(last_day, 2**63 - 1)):
+        raise DataError(
+            f"Column {name!r} holds an infinite date in {count:,} row(s). Leave those rows out, as "
+            "SQL's isfinite() does, or give them a real date."
+        )
+
+
+def _ticks_a_day(times: Array) -> int:
+    return int(np.timedelta64(1, "D") // np.timedelta64(1, np.datetime_data(times.dtype)[0]))
 
 
 def is_numeric(series: pd.Series) -> bool:
@@ -140,8 +162,7 @@ def days(series: pd.Series) -> Array:
     if isinstance(series.dtype, pd.ArrowDtype):
         series = series.array.__arrow_array__().to_pandas()
     values = series.to_numpy(series.dtype.base if series.dtype.kind == "M" else None)
-    unit = np.datetime_data(values.dtype)[0]
-    per_day = np.timedelta64(1, "D").astype(f"m8[{unit}]").view(np.int64)
+    per_day = _ticks_a_day(values)
     whole, rest = np.divmod(values.view(np.int64), per_day)
     return np.where(np.isnat(values), np.nan, whole + rest / per_day)
 

@@ -106,7 +106,8 @@ def _without_a_first_pass(formula: Formula, rows: Rows) -> Rows | None:
     if formula.stateful or formula.effects:
         return None
     if rows.lazy:
-        return rows
+        # A level that `shrink` has not seen gets no effect, so the pass would not refute the guess.
+        return None if formula.penalised else rows
     if formula.temporal or len(formula.responses) > 1 or not formula.plain_columns:
         return None
     return rows.taking_as_complete(formula.plain_columns)

@@ -17,7 +17,7 @@ from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS, for_formula, for_keywords
 from lsqformula.formula import learn
 from lsqformula.formula.evaluate import Preview
-from lsqformula.formula.expression import Column, Node, calls, column_names, reach, term_of
+from lsqformula.formula.expression import Column, Node, calls, column_names, reach
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.impute import impute
 from lsqformula.formula.terms import LOOKBACK
@@ -129,8 +129,8 @@ class Options:
         """The same, with `dated` set if the kind of folds is left to us."""
         if not (isinstance(self.cv, int) or (self.cv is None and self.estimator.chooses)):
             return self
-        narrow = source if isinstance(source, Frame) else source.select(list(source.columns)[:1])
-        if isinstance(index := narrow.first().index, pd.RangeIndex) or date_index(index) is None:
+        index = source.index if isinstance(source, Frame) else source.first_index()
+        if isinstance(index, pd.RangeIndex) or date_index(index) is None:
             return self
         return replace(self, dated=True)
 
@@ -153,8 +153,7 @@ class Options:
 
     def suited(self, formula: Formula) -> "Options":
         """The same options, with the estimator that the formula's own terms ask for, if any."""
-        barred = formula.effects or formula.instruments
-        if not (barred or any(term_of(node).penalty for node in formula.nodes)):
+        if not (formula.effects or formula.instruments or formula.penalised):
             return self
         return replace(self, estimator=for_formula(formula, self.estimator))
 

@@ -80,6 +80,11 @@ class Formula:
         return any(calls(node, TEMPORAL) for node in self.nodes)
 
     @cached_property
+    def penalised(self) -> bool:
+        """Whether a term such as `s` or `shrink` brings a penalty of its own."""
+        return any(term_of(node).penalty for node in self.nodes)
+
+    @cached_property
     def stateful(self) -> list[Named]:
         """The parts whose columns depend on which rows are used, levels aside."""
         return [part for part in self.parts if learns(part.node)] if self.has_learners else []

@@ -63,7 +63,8 @@ class Forward:
         own = columns @ columns.T
         cross = np.empty((len(columns) + 1,) * 2)
         cross[:-1, :-1] = own - known @ known.T + np.diag(_JITTER * own.diagonal())
-        cross[-1] = cross[:, -1] = np.append(along, self.squares)
+        cross[-1, :-1] = cross[:-1, -1] = along
+        cross[-1, -1] = self.squares
         df = len(self.residuals) - 1
         chosen = reml.choose(reml.Mixed(cross, patterns, df), rough=True)
         if not df * np.log(self.squares) - chosen.criterion > least_gain:

@@ -176,7 +176,7 @@ class _Sampler:
         tied = np.flatnonzero(sides[0] == sides[1])
         strata = (residuals.view(np.uint64) >> _MANTISSA).view(np.int64)
         strata[tied] = 0
-        leverage = np.bincount(strata, shares, _STRATA)
+        leverage = np.bincount(strata, shares, _STRATA).astype(float)  # integers, if it is empty
         leverage[0] = np.inf  # ties are summed instead
         at = np.flatnonzero(lots * leverage.take(strata) < self.kept * shares)
         sides = sides.astype(float) * weights

@@ -12,7 +12,7 @@ import pandas as pd
 from lsqformula import limits, parallel
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.data.sources import Source
-from lsqformula.data.sources.base import PARTITION_ROWS
+from lsqformula.data.sources.base import PARTITION_ROWS, LazySource
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time.order import Timing, check_time_order, in_time_order
 from lsqformula.errors import DataError, check_limit
@@ -179,7 +179,7 @@ class Rows:
         """Some columns of a source. By default every row is in use."""
         selection = selection or Selection()
         if timing is not None and not isinstance(source, Frame):
-            check_time_order(source, list(names)[:1], timing.serial)
+            check_time_order(source, timing.serial)
         source = source.select(names)
         if not isinstance(source, Frame):
             return cls(source, selection)
@@ -293,9 +293,14 @@ class Rows:
         return Rows(self.source.first(), self.selection, self.head)
 
     def kind(self, name: str) -> Kind:
-        if self.lazy and self._example.columns[name].isna().all():  # as imputing allows
-            return "empty"
-        return self._example.column_kind(name)
+        """What a column holds. The first rows may all lack it, as imputing allows."""
+        if isinstance(self.source, Frame) or self._example.columns[name].notna().any():
+            return self._example.column_kind(name)
+        if ("kind", name) not in self.found:
+            values = _some_values(self.source, name)
+            kind = Table({name: values}, len(values)).column_kind(name) if len(values) else "empty"
+            self.found["kind", name] = kind
+        return self.found["kind", name]
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
@@ -398,13 +403,17 @@ def schema_of(source: Source) -> Schema:
     def sample(name: str) -> pd.Series:
         if isinstance(source, Frame):
             return source.series(name)
-        column = source.select([name])
-        if (first := column.first().columns[name]).notna().any():
+        if (first := source.preview([name]).columns[name]).notna().any():
             return first
-        # Gaps alone do not show what a column holds, so look for a partition with values.
-        return column.reduce(lambda f: f.columns[name].dropna(), lambda a, b: a if len(a) else b)
+        return _some_values(source, name)  # since gaps alone do not show what a column holds
 
     return Schema(source.columns, sample, source.first_cells)
+
+
+def _some_values(source: LazySource, name: str) -> pd.Series:
+    """A column's values in the first partition that has any, from a pass."""
+    column = source.select([name])
+    return column.reduce(lambda f: f.columns[name].dropna(), lambda a, b: a if len(a) else b)
 
 
 def table_of(frame: Frame) -> Table:

@@ -179,7 +179,7 @@ def test_scikit_learn(houses):
 
 @pytest.mark.parametrize("placeholder", ["9999-12-31", "0001-01-01"])
 def test_placeholder_dates_can_be_averaged_and_drawn(frame, placeholder, tmp_path):
-    days = np.datetime64("2020-01-01", "s") + np.arange(len(frame)) * 86_400
+    days = np.datetime64("2020-01-01", "s") + np.arange(len(frame)) * np.timedelta64(1, "D")
     days[::10] = np.datetime64(placeholder)
     rows = frame.assign(day=days, y=frame["y"] + np.arange(len(frame)) / 30)
     numbered = rows.assign(day=days.astype(float)).lsq.fit("y ~ day + g")

@@ -34,8 +34,12 @@ def open_source(data: Any) -> Source:
     if isinstance(data, Mapping | list | tuple | pd.Series):
         return Frame.of_pandas(_as_table(data))
     if _is_arrow(data):
-        from lsqformula.data.sources import arrow
+        from lsqformula.data.sources import arrow, queries
 
+        if hasattr(type(data), "collect_batches"):
+            return queries.of_polars(data)
+        if type(data).__module__.lstrip("_").startswith("duckdb"):
+            return queries.of_duckdb(data)
         return arrow.open_source(data)
     if isinstance(data, Iterator):
         raise DataError(

@@ -1,11 +1,11 @@
-"""Data that arrives as Arrow: tables, polars frames and queries, datasets and streams.
+"""Data that arrives as Arrow: tables, polars frames, datasets and streams.
 
 A column is converted to pandas only if a formula reads it.
 """
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import pandas as pd
 from lsqformula.data.sources.base import PARTITION_ROWS, LazySource
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.sources.streams import Stream
-from lsqformula.errors import DataError, require
+from lsqformula.errors import DataError, listing, require
 
 pa = require("pyarrow", "arrow")
 # This makes pandas register its Arrow types. Until then, stored periods are read as integers.
@@ -68,6 +68,7 @@ class PandasNotes:
 
 
 def _series(column: Any, field: Any) -> pd.Series:
+    column = _plainly(column)
     kind = column.type
     if (pa.types.is_integer(kind) and not column.null_count) or pa.types.is_floating(kind):
         return pd.Series(column.to_numpy(zero_copy_only=False), copy=False)
@@ -83,12 +84,23 @@ def _series(column: Any, field: Any) -> pd.Series:
     return pd.Series(pd.arrays.ArrowExtensionArray(column.cast(_for_pandas(kind))))
 
 
+def _plainly(column: Any) -> Any:
+    """A column without run-end encoding, and with whole decimals as integers if they fit."""
+    if pa.types.is_run_end_encoded(column.type):
+        column = require("pyarrow.compute", "arrow").run_end_decode(column)
+    if pa.types.is_decimal(column.type) and not column.type.scale:
+        with suppress(pa.ArrowInvalid):
+            return column.cast(pa.int64())
+    return column
+
+
 def _spans(column: Any, name: str) -> pd.Series:
     """Intervals, as DuckDB gives for a difference of times. pandas would make objects of them."""
     array = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     stored = np.frombuffer(array.buffers()[1] or b"", _INTERVAL, array.offset + len(array))
-    parts, present = stored[array.offset :], array.is_valid().to_numpy(zero_copy_only=False)
-    if parts["months"][present].any():
+    present = array.is_valid().to_numpy(zero_copy_only=False)
+    parts = np.where(present, stored[array.offset :], np.zeros((), _INTERVAL))
+    if parts["months"].any():
         raise DataError(
             f"Column {name!r} holds intervals in months, which have no fixed length. Convert it to "
             "a number, or subtract one time from the other."
@@ -115,17 +127,13 @@ def _sorted(series: pd.Series) -> pd.Series:
 
 
 def open_source(data: Any) -> Frame | LazySource:
-    """Queries and datasets are run for each pass. Any other stream is read once, into memory."""
-    if hasattr(type(data), "collect_batches"):
-        return _polars_query(data)
+    """A dataset is read for each pass. Any other stream is read once, into memory."""
     if hasattr(type(data), "get_fragments"):
         return _dataset(data)
-    if type(data).__module__.lstrip("_").startswith("duckdb"):
-        return _duckdb_query(data)
     if _is_polars_frame(data):
         return _polars_frame(data, "the data", 0)
-    with _running("the Arrow stream"):
-        return _table_frame(_reader(data).read_all(), "the data", 0)
+    with reading("the Arrow stream"):
+        return table_frame(batches_of(data).read_all(), "the data", 0)
 
 
 def frames_of(data: Any, label: str, start: int = 0) -> Iterator[Frame]:
@@ -133,13 +141,14 @@ def frames_of(data: Any, label: str, start: int = 0) -> Iterator[Frame]:
     if _is_polars_frame(data):
         yield _polars_frame(data, label, start)
         return
-    with _running(label), _reader(data) as batches:
-        for table in _joined(batches):
-            yield _table_frame(table, label, start)
+    with reading(label), batches_of(data) as batches:
+        for table in joined(batches):
+            yield table_frame(table, label, start)
             start += len(table)
 
 
-def _reader(data: Any) -> Any:
+def batches_of(data: Any) -> Any:
+    """A reader of the record batches of anything with the stream interface."""
     if isinstance(data, pa.RecordBatch):
         data = pa.Table.from_batches([data])
     if isinstance(data, pa.Table):
@@ -150,7 +159,7 @@ def _reader(data: Any) -> Any:
         raise DataError(f"The {type(data).__name__} is not a table: {error}.") from error
 
 
-def _joined(batches: Iterable[Any]) -> Iterator[Any]:
+def joined(batches: Iterable[Any]) -> Iterator[Any]:
     """Tables of about a partition's size, since each partition has a fixed cost."""
     held, rows = [], 0
     for batch in batches:
@@ -163,7 +172,8 @@ def _joined(batches: Iterable[Any]) -> Iterator[Any]:
         yield pa.Table.from_batches(held)
 
 
-def _table_frame(table: Any, label: str, start: int) -> Frame:
+def table_frame(table: Any, label: str, start: int) -> Frame:
+    """A table with the index that pandas stored, or else with rows numbered from `start`."""
     notes = PandasNotes(table.schema)
     numbering = notes.stored_range(len(table))
     if numbering is None:
@@ -172,7 +182,8 @@ def _table_frame(table: Any, label: str, start: int) -> Frame:
 
 
 @contextmanager
-def _running(what: str, *errors: type[Exception], remedy: str = "") -> Iterator[None]:
+def reading(what: str, *errors: type[Exception], remedy: str = "") -> Iterator[None]:
+    """Turn the errors of Arrow, of the file system and of these other classes into ours."""
     try:
         yield
     except (pa.ArrowException, OSError, *errors) as error:
@@ -187,51 +198,25 @@ def _polars_frame(data: Any, label: str, start: int) -> Frame:
     data = data.clone()
 
     def read(name: str) -> pd.Series:
-        column = data[name].to_arrow()
-        series = _series(column, pa.field(name, column.type))
-        return _sorted(series) if str(data[name].dtype).startswith("Categorical") else series
+        table = from_polars(data[name].to_frame())
+        return _series(table.column(0), table.field(0))
 
     return Frame(dict.fromkeys(data.columns), pd.RangeIndex(start, start + len(data)), read, label)
 
 
-def _polars_query(query: Any) -> Stream:
-    polars, label = require("polars", "polars"), "the polars query"
-    remedy = " If a Parquet file is damaged, pass the path to lsq.fit to have it named."
-    with _running(label, polars.exceptions.PolarsError, remedy=remedy):
-        order = query.collect_schema().names()
-
-    def read(names: Collection[str]) -> Iterator[Frame]:
-        # By position, as a name like "^a$" would be a pattern.
-        chosen, start = query.select([polars.nth(order.index(name)) for name in names]), 0
-        with _running(label, polars.exceptions.PolarsError, remedy=remedy):
-            for batch in chosen.collect_batches(chunk_size=PARTITION_ROWS):
-                yield _polars_frame(batch, label, start)
-                start += len(batch)
-
-    return Stream(read, dict.fromkeys(order))
-
-
-def _duckdb_query(query: Any) -> Stream:
-    duckdb, label, order = require("duckdb", "arrow"), "the DuckDB query", query.columns
-
-    def read(names: Collection[str]) -> Iterator[Frame]:
-        for name in names:
-            if order.count(name) > 1:
-                raise DataError(f"There are several columns named {name!r}. Rename them.")
-        # By position, as DuckDB's names ignore case.
-        chosen = ", ".join(f"#{order.index(name) + 1} AS c{i}" for i, name in enumerate(names))
-        with _running(label, duckdb.Error), _reader(query.project(chosen)) as batches:
-            start = 0
-            for table in _joined(batches):
-                yield _table_frame(table.rename_columns(list(names)), label, start)
-                start += len(table)
-
-    return Stream(read, dict.fromkeys(order))
+def from_polars(frame: Any) -> Any:
+    """A polars frame as an Arrow table. Arrow has integers of 128 bits only as decimals."""
+    polars = require("polars", "polars")
+    wide = [name for name, kind in frame.schema.items() if str(kind).endswith("Int128")]
+    remedy = " Cast it to Float64."
+    with reading(f"column {listing(wide)}", polars.exceptions.PolarsError, remedy=remedy):
+        decimals = [frame[name].cast(polars.Decimal(38, 0)) for name in wide]
+    return (frame.with_columns(decimals) if wide else frame).to_arrow()
 
 
 def _dataset(dataset: Any) -> Stream:
     notes, label = PandasNotes(dataset.schema), "the dataset"
-    with _running(label):
+    with reading(label):
         # Counting can cost a pass, and only a stored range needs it.
         numbering = None if notes.range is None else notes.stored_range(dataset.count_rows())
 
@@ -239,9 +224,9 @@ def _dataset(dataset: Any) -> Stream:
         wanted, start = [*names, *notes.index_columns], 0
         if hasattr(dataset, "files"):
             _check_dataset(dataset, names)
-        with _running(label):
+        with reading(label):
             batches = dataset.to_batches(wanted, batch_readahead=2, fragment_readahead=1)
-            for table in _joined(batches):
+            for table in joined(batches):
                 rows = pd.RangeIndex(start, start + len(table))
                 rows = rows if numbering is None else numbering[rows.start : rows.stop]
                 yield notes.frame(table, rows, label, stored=hasattr(dataset, "files"))
@@ -255,7 +240,7 @@ def _check_dataset(dataset: Any, names: Collection[str]) -> None:
     schemas = []
     for path in dataset.files:
         fragment = dataset.format.make_fragment(path, dataset.filesystem)
-        with _running(repr(path), remedy=" Replace or remove the file."):
+        with reading(repr(path), remedy=" Replace or remove the file."):
             schemas.append((path, fragment.physical_schema))
             _check_int96(fragment, names)
     check_types(schemas, names)

@@ -49,6 +49,14 @@ class LazySource(ABC):
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
         """A lazy column or frame, from a function that gives a pandas object for a partition."""
 
+    def preview(self, names: Collection[str]) -> Frame:
+        """The first rows of some columns, to see what kind of values they hold."""
+        return self.select(names).first()
+
+    def first_index(self) -> pd.Index:
+        """The labels of the first rows, to see whether they tell the time."""
+        return self.preview(list(self.columns)[:1]).index
+
     def first_cells(self) -> list[str]:
         """The text in the first rows, where a header that was not recognised would be."""
         return self.first().first_cells()

@@ -19,6 +19,7 @@ from lsqformula.errors import DataError, LsqError, require
 T = TypeVar("T")
 dask = require("dask", "dask")
 _Blockwise = require("dask.dataframe.dask_expr._expr", "dask").Blockwise
+_Callback = require("dask.callbacks", "dask").Callback
 _HEAD_ROWS = 10_000
 _FAN_IN = 4
 
@@ -110,7 +111,9 @@ class Partitioned(LazySource):
                 closing(with_progress(iter(int, 1), None)) as ticks,
                 parallel.single_threaded_blas(),
             ):
-                return result.compute(callbacks=[(None, None, None, lambda *_: next(ticks), None)])
+                # Callbacks that are passed replace the registered ones, so those are passed too.
+                tick = None, None, None, lambda *_: next(ticks), None
+                return result.compute(callbacks=[*_Callback.active, tick])
         except (ValueError, OSError, KeyError):
             self._check_files()
             raise

@@ -3,7 +3,8 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -16,6 +17,13 @@ _WILDCARD = re.compile(r"[*?[]")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]\d+)?")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+# For each format: the folder of its log, the pattern of a file that must be in a folder of so
+# common a name, and a reader.
+_TABLE_FORMATS = {
+    "Delta Lake": ("_delta_log", None, "polars.scan_delta(path)"),
+    "Iceberg": ("metadata", "*.metadata.json*", "polars.scan_iceberg(table)"),
+    "Hudi": (".hoodie", None, "a read of the hudi package's HudiTable"),
+}
 
 
 def locate(location: str) -> tuple[Any, str]:
@@ -46,7 +54,32 @@ def find_files(filesystem: Any, path: str) -> list[str]:
     files = {entry.path for entry in entries if entry.is_file}
     if not files:
         raise DataError(f"No file at {path!r}. Give a Parquet file, a folder of them, or a glob.")
+    if not found.is_file:
+        _refuse_tables(filesystem, files)
     return sorted(files, key=_natural)
+
+
+def _refuse_tables(filesystem: Any, files: Collection[str]) -> None:
+    """Refuse the files of a table whose log says which of them, and which of their rows, count."""
+    above = {folder for file in files for folder in PurePosixPath(file).parents}
+    # A folder such as year=2024 is a part of a table, and never its root.
+    for root in sorted(str(folder) for folder in above if folder.name and "=" not in folder.name):
+        for name, (log, pattern, reader) in _TABLE_FORMATS.items():
+            if _has_log(filesystem, f"{root}/{log}", pattern):
+                raise DataError(
+                    f"{root!r} is a table in the {name} format, whose files may hold rows that "
+                    f"were deleted or replaced. Pass what its own reader gives: {reader}."
+                )
+
+
+def _has_log(filesystem: Any, path: str, pattern: str | None) -> bool:
+    try:
+        folder = filesystem.get_file_info(path)
+        if pattern is None:
+            return bool(folder.type == fs.FileType.Directory)
+        return any(fnmatch.fnmatchcase(e.base_name, pattern) for e in _entries(filesystem, folder))
+    except OSError:  # a folder above the caller's path may be closed to them
+        return False
 
 
 def _entries(filesystem: Any, folder: Any, prefix: str = "") -> list[Any]:
@@ -84,7 +117,8 @@ def _matches(filesystem: Any, top: Any, pattern: list[str]) -> Iterator[Any]:
         entries = list(_walk(filesystem, top, {}))
     else:
         entries = _entries(filesystem, top, part[:1])
-        entries = [entry for entry in entries if fnmatch.fnmatchcase(entry.base_name, part)]
+        named = [entry for entry in entries if entry.base_name == part]  # such as run[1]
+        entries = named or [e for e in entries if fnmatch.fnmatchcase(e.base_name, part)]
     for entry in entries:
         yield from _matches(filesystem, entry, rest)
 

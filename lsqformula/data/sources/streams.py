@@ -1,8 +1,10 @@
-"""Sources that are read from start to end: functions that give chunks, queries and datasets."""
+"""Sources that are read from start to end: functions that give chunks, and datasets."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
+
+import pandas as pd
 
 from lsqformula import parallel
 from lsqformula.data.sources.base import Fingerprint, LazyRows, LazySource, no_rows, with_progress
@@ -110,10 +112,12 @@ class Stream(LazySource):
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
         def parts() -> Iterator[Any]:
             seen = Fingerprint(0, dict.fromkeys(self.columns, (0, 0)))
+            unlabelled = True  # and so known by their position alone
             for frame in self.partitions():
                 seen = seen.merge(Fingerprint.of(frame))
+                unlabelled &= isinstance(frame.index, pd.RangeIndex)
                 yield function(frame)
-            seen.check(self._whole, self._counted)
+            seen.check(self._whole, ordered=self._counted or unlabelled)
 
         if isinstance(self._read, _Function):
             self._read.close()  # the result may be read much later, when an open cursor is stale

@@ -153,12 +153,12 @@ def _times(frame: Frame, timing: Timing) -> pd.Index | None:
     return times if zone is None or times is None else times.tz_convert(zone)
 
 
-def check_time_order(source: LazySource, any_column: list[str], serial: bool) -> None:
+def check_time_order(source: LazySource, serial: bool) -> None:
     """Lazy rows cannot be sorted, so an index of dates must show that they need not be. For
     `serial` errors, which will count rows, it must also show that each row is one step."""
-    source = source.select(any_column)
-    if date_index(source.first().index) is None:
+    if date_index(source.first_index()) is None:
         return
+    source = source.select(list(source.columns)[:1])
 
     def times_of(frame: Frame) -> list[pd.Index]:
         times = _times(frame, Timing(None)) if len(frame) else None

@@ -195,11 +195,10 @@ def _positions(values: Array, listed: Array) -> Array:
 
 def day_in_month(months: Array, days: Any) -> Array:
     """The dates of some days of the month, in months counted from 1970."""
-    first, last = (
-        months.astype("M8[M]").astype("M8[D]"),
-        (months + 1).astype("M8[M]").astype("M8[D]") - 1,
-    )
-    dates = np.minimum(first + np.maximum(days - 1, 0), last)
+    one_day = np.timedelta64(1, "D")
+    first = months.astype("M8[M]").astype("M8[D]")
+    last = (months + 1).astype("M8[M]").astype("M8[D]") - one_day
+    dates = np.minimum(first + np.maximum(days - 1, 0) * one_day, last)
     dates = np.where(days == FIRST_WEEKDAY, np.busday_offset(first, 0, "forward"), dates)
     return np.where(days == LAST_WEEKDAY, np.busday_offset(last, 0, "backward"), dates)
 

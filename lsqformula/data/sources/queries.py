@@ -1,0 +1,263 @@
+"""A polars or DuckDB query. It runs once, and every pass reads a temporary copy of its result.
+
+Running it for each pass would not do. A join or a GROUP BY gives its rows in another order each
+time, and sums that threads add up differ in their last bits.
+"""
+
+import os
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from lsqformula import parallel
+from lsqformula.data import dtypes
+from lsqformula.data.sources import arrow
+from lsqformula.data.sources.arrow import pa
+from lsqformula.data.sources.base import PARTITION_ROWS, LazyRows, LazySource, no_rows, with_progress
+from lsqformula.data.sources.frames import Frame
+from lsqformula.errors import DataError, require
+
+T = TypeVar("T")
+# Runs a query for some of its columns, and gives the result as Arrow tables.
+Run = Callable[[Collection[str]], Generator[Any, None, None]]
+_LABEL = "the query"
+# Two runs gave the same number if they agree to this many roundings of its column's largest.
+_ROUNDINGS = 1_024
+
+
+class Spool:
+    """Some columns of a query's result, written to a temporary file when they are first read."""
+
+    def __init__(self, run: Run, names: Collection[str]) -> None:
+        self._run, self.names = run, list(names)
+        self._path: str | None = None
+        self._lock = threading.Lock()
+        self._rows = 0
+        self._order_repeats = False
+
+    def _written(self) -> str:
+        """The file's path, after running the query if that is still to do."""
+        with self._lock:
+            self._path = self._path or self._write()
+        return self._path
+
+    def count(self) -> int:
+        self._written()
+        return self._rows
+
+    def tables(self) -> Generator[Any, None, None]:
+        with pa.OSFile(self._written()) as file:
+            while file.tell() < file.size():
+                yield pa.ipc.open_stream(file).read_all()
+
+    def _write(self) -> str:
+        """Write each table as a stream of its own, since each may have its own dictionaries."""
+        handle, path = tempfile.mkstemp(".arrows", "lsqformula-")
+        os.close(handle)
+        remove = weakref.finalize(self, Path(path).unlink, missing_ok=True)
+        remedy = " Free some space, or set TMPDIR to another folder."
+        rows = 0
+        try:
+            with (
+                arrow.reading(f"the query's copy in {path!r}", remedy=remedy),
+                pa.OSFile(path, "wb") as file,
+                closing(self._run(self.names)) as tables,
+            ):
+                for table in with_progress(tables, None):
+                    with pa.ipc.new_stream(file, table.schema) as writer:
+                        writer.write_table(table)
+                    rows += len(table)
+        except BaseException:
+            remove()
+            raise
+        self._rows = rows
+        return path
+
+    def check_order(self) -> None:
+        """Refuse a query that gives its rows in another order when it is run again."""
+        if self._order_repeats:
+            return
+        with closing(self.tables()) as kept, closing(self._run(self.names)) as again:
+            # The copy is written before the second run starts, as they may share a connection.
+            self._order_repeats = _same_rows(kept, again)
+        if not self._order_repeats:
+            raise DataError(
+                "The query gave other rows, or another order, when it was run again, as a join or "
+                "a GROUP BY may. Results by row would land on the wrong rows. End it with .sort() "
+                "or ORDER BY on a unique key, or pass the frame that .collect() or .df() gives."
+            )
+
+
+def _same_rows(first: Iterator[Any], second: Iterator[Any]) -> bool:
+    """Whether two runs have the same rows in the same order, however they are cut into tables."""
+    a, b = next(first, None), next(second, None)
+    while a is not None and b is not None:
+        rows = min(len(a), len(b))
+        if not all(map(_same_values, a[:rows].columns, b[:rows].columns)):
+            return False
+        a = a[rows:] if len(a) > rows else next(first, None)
+        b = b[rows:] if len(b) > rows else next(second, None)
+    return a is None and b is None
+
+
+def _same_values(a: Any, b: Any) -> bool:
+    if pa.types.is_floating(a.type):
+        x, y = a.to_numpy(), b.to_numpy()
+        if np.array_equal(x, y):
+            return True
+        rounding = np.finfo(x.dtype).eps * np.abs(x[np.isfinite(x)]).max(initial=0)
+        return bool(np.allclose(x, y, 0, _ROUNDINGS * rounding, equal_nan=True))
+    if pa.types.is_dictionary(a.type):
+        a, b = a.cast(a.type.value_type), b.cast(b.type.value_type)
+    return bool(a.equals(b))
+
+
+@dataclass(frozen=True)
+class Query(LazySource):
+    """Some columns of a query's result, and perhaps only some of its rows."""
+
+    run: Run
+    columns: Mapping[str, Any]
+    spools: list[Spool] = field(default_factory=list)  # shared by all selections from one query
+    filters: tuple[Callable[[Frame], Any], ...] = ()
+
+    def select(self, names: Collection[str]) -> "Query":
+        return replace(self, columns=dict.fromkeys(names))
+
+    def where(self, keep: Callable[[Frame], Any]) -> "Query":
+        return replace(self, filters=(*self.filters, keep))
+
+    @property
+    def _spool(self) -> Spool:
+        """The first copy that has these columns, so that all selections agree on the rows."""
+        for spool in self.spools:
+            if self.columns.keys() <= set(spool.names):
+                return spool
+        self.spools.append(Spool(self.run, self.columns))
+        return self.spools[-1]
+
+    def _partitions(self) -> Generator[Frame, None, None]:
+        read = kept = 0
+        for table in self._spool.tables():
+            frame = arrow.table_frame(table, _LABEL, read)
+            read += len(frame)
+            for keep in self.filters:
+                frame = frame.partition(frame.columns, 0)
+                frame = frame.take(keep(frame))
+            if len(frame):
+                yield frame.partition(self.columns, kept)
+                kept += len(frame)
+        if not kept:
+            yield no_rows(self.columns)
+
+    def first(self) -> Frame:
+        with closing(self._partitions()) as frames:
+            return next(frames)
+
+    def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
+        with closing(self._partitions()) as frames:
+            return parallel.fold(task, with_progress(frames, None), merge)
+
+    def count(self) -> int:
+        return self.reduce(len, int.__add__) if self.filters else self._spool.count()
+
+    def preview(self, names: Collection[str]) -> Frame:
+        """The first rows of a run of its own, since the columns to copy are not yet known."""
+        with closing(self.run(names)) as tables:
+            table = next(tables, None)
+        if table is None:
+            return no_rows(names)
+        return arrow.table_frame(table, _LABEL, 0).partition(names, 0)
+
+    def first_index(self) -> pd.Index:
+        return pd.RangeIndex(0)  # a query's rows have no labels, so it need not run
+
+    def first_cells(self) -> list[str]:
+        return self.preview(self.columns).first_cells()
+
+    def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
+        def parts() -> Iterator[Any]:
+            self._spool.check_order()  # a row is known by its position alone
+            return map(function, self._partitions())
+
+        return LazyRows(parts)
+
+
+def of_polars(query: Any) -> Query:
+    """The source of a polars LazyFrame."""
+    polars = require("polars", "polars")
+    remedy = " If a Parquet file is damaged, pass the path to lsq.fit to have it named."
+    running = partial(
+        arrow.reading, "the polars query", polars.exceptions.PolarsError, remedy=remedy
+    )
+    with running():
+        order = query.collect_schema().names()
+        _check_no_empty_file(query)
+
+    def run(names: Collection[str]) -> Generator[Any, None, None]:
+        # By position, as a name like "^a$" would be a pattern.
+        chosen = query.select([polars.nth(order.index(name)) for name in names])
+        with running():
+            for batch in chosen.collect_batches(chunk_size=PARTITION_ROWS):
+                if len(batch):
+                    yield arrow.from_polars(batch)
+
+    return Query(run, dict.fromkeys(order))
+
+
+def _check_no_empty_file(query: Any) -> None:
+    """Refuse a scan of a folder or glob beside a Parquet file of zero bytes, which polars skips.
+
+    The plan's text names the first file of each scan. Its serialised form holds the path that the
+    caller gave, which is that file itself or begins with one of its folders.
+    """
+    scans = re.findall(r"Parquet SCAN \[(.+?)(?:, .*)?\]$", query.explain(optimized=False), re.M)
+    local = [Path(first) for first in scans if os.path.isfile(first)]
+    plan = query.serialize() if local else b""
+    for first in local:
+        given = next((p for p in (first, *first.parents) if bytes(p) in plan), first.parent)
+        pattern = "*/" * (len(first.parts) - len(given.parts) - 1) + f"[!._]*{first.suffix}"
+        for file in () if given == first else given.glob(pattern):
+            if file.is_file() and not file.stat().st_size:
+                raise DataError(
+                    f"{str(file)!r} is empty, as after a failed write, and polars would skip it "
+                    "without a word. Replace or remove it, or give scan_parquet a list of files."
+                )
+
+
+def of_duckdb(query: Any) -> Query:
+    """The source of a DuckDB relation."""
+    duckdb, order = require("duckdb", "arrow"), query.columns
+
+    def run(names: Collection[str]) -> Generator[Any, None, None]:
+        for name in names:
+            if order.count(name) > 1:
+                raise DataError(f"There are several columns named {name!r}. Rename them.")
+        # By position, as DuckDB's names ignore case.
+        chosen = ", ".join(f"#{order.index(name) + 1} AS c{i}" for i, name in enumerate(names))
+        with (
+            arrow.reading("the DuckDB query", duckdb.Error),
+            arrow.batches_of(query.project(chosen)) as batches,
+        ):
+            for table in filter(len, arrow.joined(batches)):
+                yield _without_infinite_nanoseconds(table.rename_columns(list(names)))
+
+    return Query(run, dict.fromkeys(order))
+
+
+def _without_infinite_nanoseconds(table: Any) -> Any:
+    """Refuse DuckDB's infinite TIMESTAMP_NS, which pandas would take for a day in 2262."""
+    for name, column in zip(table.column_names, table.columns):
+        if column.type == pa.timestamp("ns"):
+            dtypes.check_finite_dates(column.drop_null().to_numpy(), name)
+    return table
