@@ -8,10 +8,12 @@ import pandas as pd
 
 from lsqformula.api import calls
 from lsqformula.api.accessor import Accessor
+from lsqformula.api.fit import Fit
 from lsqformula.errors import DataError, FormulaError, require
 from lsqformula.formula import parse as parser
 from lsqformula.formula import syntax
 from lsqformula.formula.expression import Column, children, term_of
+from lsqformula.storage.models import without_rows
 
 _base = require("sklearn.base", "sklearn")
 _metrics = require("sklearn.metrics", "sklearn")
@@ -35,7 +37,7 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
     Attributes
     ----------
     fit_ : Fit
-        Its `theta` has every coefficient, by name.
+        Its `theta` has every coefficient, by name. In a pickle or a deep copy it has no rows.
     coef_ : array
         A coefficient for each column of X, so that `X @ coef_ + intercept_` is the prediction. It
         exists only if each term is a column of numbers.
@@ -99,6 +101,13 @@ class FormulaRegressor(_base.RegressorMixin, _base.BaseEstimator):  # type: igno
         self.fit_ = calls.fit(formula, frame, **options)
         self.intercept_ = float(self.fit_.theta.get("Intercept", 0.0))
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """scikit-learn's models are shipped as pickles, so one holds only what a file would."""
+        state = dict(super().__getstate__())
+        if "fit_" in state:
+            state["fit_"] = Fit(without_rows(self.fit_._model))
+        return state
 
     @property
     def coef_(self) -> Any:

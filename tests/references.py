@@ -1,5 +1,8 @@
 """Slow, plain references that share no code with the package."""
 
+import tracemalloc
+from contextlib import contextmanager
+
 import formulaic
 import mpmath
 import numpy as np
@@ -84,6 +87,18 @@ def folds_equal_refits(data, formula, cv, splits, response="y", tolerance=1e-8, 
         close(row["test_mae"], np.average(errors.abs(), weights=w), tolerance)
     close(fit.cv.rms, np.sqrt(squares / weight), tolerance)
     return fit
+
+
+@contextmanager
+def peak_memory():
+    """Gives a function that tells, afterwards, the most bytes that the block held at once."""
+    peak = []
+    tracemalloc.start()
+    try:
+        yield lambda: peak[0]
+    finally:
+        peak.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
 
 
 def label_splits(labels):

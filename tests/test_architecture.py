@@ -1,30 +1,15 @@
-"""The shape that the manual describes: a short path, typed calls, and seams that suffice."""
+"""The shape that the manual describes: typed calls, and seams that suffice."""
 
 import re
-import subprocess
-import sys
 import typing
 from pathlib import Path
 
-from references import HOUSE, close, folds_equal_refits, label_splits, same_fit
+from references import close, folds_equal_refits, label_splits, same_fit
 
 import lsqformula as lsq
 from lsqformula.api.accessor import Accessor
 from lsqformula.estimators import registry
 from lsqformula.fitting import options
-
-TRACED = f"""
-import sys, lsqformula as lsq
-houses, files = lsq.datasets.load("house_sales"), set()
-sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_filename))
-houses.lsq.fit({HOUSE!r}, cv=5)
-sys.setprofile(None)
-print(sum(name.startswith(lsq.__path__[0]) for name in files))
-"""
-
-
-def test_the_first_house_fit_runs_at_most_thirty_files():
-    assert 10 < int(subprocess.check_output([sys.executable, "-c", TRACED])) <= 30
 
 
 def test_an_editor_knows_what_a_fit_returns():

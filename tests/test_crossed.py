@@ -49,7 +49,7 @@ MODELS = {
     "`poly`, `bs`, `cut`": Model(
         "y ~ poly(x, 2) + bs(z, df=4) + cut(w, 2) + {}", linear=True, learns=True
     ),
-    "`lump`, `i`": Model("y ~ lump(g, min_count=3) + i(firm, x, ref=0) + {}", linear=True),
+    "`lump`, `i`": Model("y ~ lump(g, min_count=3) + i(firm, x, ref=2) + {}", linear=True),
     "`ridge=`": Model(PLAIN, {"ridge": 3}),
     "`lasso=`": Model(PLAIN, {"lasso": 4}),
     "`constraints=` with `=`": Model(PLAIN, {"constraints": "x + Intercept = 3"}),
@@ -197,16 +197,39 @@ def forecasts(model, data, _):
     close(ahead, fit.predict(data)[-1:], model.tolerance)
 
 
+def awkward(data):
+    """The rows in partitions that are unlike each other, with all of them as one frame.
+
+    Levels, gaps and extremes come late. No row of the first or the fourth partition is usable, and
+    the first has no value of x at all.
+    """
+    data = data.sort_values(["g", "firm"], ignore_index=True)
+    part = data.index // 12
+    data["y"] = data["y"].mask(part == 3)
+    data["x"] = data["x"].mask(part == 0)
+    data.loc[88:89, "u"] = np.nan
+    data.loc[93, ["u", "z", "w"]] = 30.0, 9.0, 7
+    return data, [rows for _, rows in data.groupby(part)]
+
+
 def lazy(model, data, folder):
     import dask.dataframe as dd
     import polars as pl
 
-    data.to_parquet(folder / "rows.parquet", row_group_size=40)
-    sources = [lambda: [data[:30], data[30:]], folder / "rows.parquet", pl.from_pandas(data).lazy()]
-    for source in [*sources, dd.from_pandas(data, 2)][: 1 if model.options.get("loss") else None]:
-        fit = model.fit(source)
-        same(fit, model.fit(data), model)
-    close(fit.resid.compute(), model.fit(data).resid, 100 * model.tolerance)
+    data, parts = awkward(data)
+    for number, part in enumerate(parts):
+        part.to_parquet(folder / f"{number}.parquet")
+    sources = [lambda: parts, lambda: parts[1:] + parts[:1], folder, pl.from_pandas(data).lazy()]
+    fits = [model.fit(source) for source in (*sources, dd.from_pandas(data, len(parts)))]
+    expected = model.fit(data)
+    for fit in fits:
+        same(fit, expected, model)
+    close(fit.resid.compute(), expected.resid, 100 * model.tolerance)
+    for options in {"cv": lsq.forward(2)}, {"missing": "impute"}:
+        if "start" not in model.options or "missing" not in options:
+            fit, expected = (model.fit(source, **options) for source in (folder, data))
+            same(fit, expected, model)
+            close(fit.cv.rms if fit.cv else 0, expected.cv.rms if fit.cv else 0, model.tolerance)
 
 
 def saved(model, data, folder):
@@ -257,6 +280,53 @@ def test_each_combination_is_right_or_refused_by_name(name, option, data, tmp_pa
     else:
         with pytest.raises(lsq.LsqError, match=named):
             check(MODELS[name], data, tmp_path)
+
+
+TERMS = """
+    C(firm); x:g; i(firm, ref=0); i(g, x); lump(firm, 14); interaction(g, k); relevel(g, 'c')
+    C(g, contr.sum); ordered(firm); C(g, levels=['b', 'c', 'a']); hashed(firm, 4); toupper(g)
+    shrink(g); x:shrink(g); shrink(firm) + shrink(g); shrink(interaction(g, k)); shrink(t > 70)
+    s(z); s(x, by=g); s(x, z, k=9); s(z, by=u); s(z, period=2, k=5); shrink_slopes(u, z)
+    poly(u, 3); poly(z, 3, raw=TRUE); poly(z, u, degree=2); bs(z, df=5); ns(u, df=3); cr(z, df=4)
+    cc(z, df=4); scale(u); cut(z, 3); I(z > median(z)); I(u / max(u)); I(g == 'c'); hinge(z, 6)
+    is.na(u); u.fillna(0); ifelse(z > 3, g, 'none'); C(round(z)); offset(z); C(day.dt.month); s(day)
+"""
+
+
+@pytest.mark.parametrize("missing", ["drop", "impute"])
+@pytest.mark.parametrize("term", re.split(r"[;\n] +", TERMS.strip()))
+def test_each_term_learns_from_all_of_an_awkward_source(term, missing, data):
+    data, parts = awkward(data)
+    for rows in data, *parts:
+        rows["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(rows.index, "D")
+    options = {"missing": missing, "cv": 3}
+    fit, expected = (lsq.fit(f"y ~ x + {term}", d, **options) for d in (lambda: parts, data))
+    assert list(fit.theta.index) == list(expected.theta.index)
+    close(fit.fittedvalues.compute(), expected.fittedvalues, 1e-4)
+    close([fit.rms, fit.cv.rms], [expected.rms, expected.cv.rms], 1e-4)
+
+
+def test_searches_groups_and_questions_on_an_awkward_source(data):
+    data, parts = awkward(data)
+    formula = "y ~ x + u + shrink(g) + shrink(firm)"
+    for ask in [
+        lambda source: lsq.auto("y ~ x + u + z + g + firm", source).theta,
+        lambda source: lsq.select(formula, source).table["test_rms"],
+        lambda source: lsq.fit_by("k", formula, source).rms,
+        lambda source: lsq.fit("y + v ~ x + shrink(g)", source).theta,
+        lambda source: lsq.fit("y ~ x * g", source, missing="impute").slopes("x"),
+    ]:
+        close(ask(lambda: parts), ask(data), 1e-4)
+
+
+def test_the_folds_of_auto_are_the_same_rows_on_dask(data):
+    import dask.dataframe as dd
+
+    data, parts = awkward(data)
+    sources = dd.from_pandas(data, len(parts)), data
+    found, expected = (lsq.auto("y ~ x + g", source, cv=2).cv for source in sources)
+    close(found.table, expected.table, 1e-4)
+    close(found.predictions.compute(), expected.predictions, 1e-4)
 
 
 def test_the_table_has_no_other_cells():

@@ -35,6 +35,7 @@ from lsqformula.results.forecast.baselines import baselines
 from lsqformula.results.forecast.forecast import forecast
 from lsqformula.results.model import Model
 from lsqformula.storage import files
+from lsqformula.storage.models import without_rows
 
 
 @lru_cache(maxsize=64)
@@ -286,7 +287,7 @@ class Fit:
         *,
         interval: str | None = None,
         alpha: float = 0.05,
-        unseen: str = "raise",
+        unseen: str | None = None,
         weights: Any = None,
         std_err: bool = False,
         original: bool = False,
@@ -301,10 +302,11 @@ class Fit:
             An interval for the mean, or for a new observation.
         alpha : float
             0.05 gives 95% intervals.
-        unseen : {"raise", "nan", "mean"}
+        unseen : {"raise", "nan", "mean"}, optional
             What to do with a level that the fit did not see, or a row it cannot determine.
             "mean" averages over the fit's levels by their rows, and takes an aliased θ as zero.
-            Such a row has no interval.
+            Such a row has no interval. By default it is an error, except that a new level of
+            `shrink` gets the mean effect, 0, unless it only respells a known one.
         weights : str, float or array, optional
             The new rows' weights, for a prediction interval. By default the fit's column.
         std_err : bool
@@ -592,7 +594,7 @@ class Fit:
     def __reduce__(self) -> tuple[Any, ...]:
         model = self._model
         lazy = model.problem is not None and model.problem.rows.lazy
-        return Fit, (model.detached() if lazy else replace(model, validate=model.validation),)
+        return Fit, (without_rows(model) if lazy else replace(model, validate=model.validation),)
 
     def __repr__(self) -> str:
         formula = self.formula if len(self.formula) <= 44 else self.formula[:41] + "..."

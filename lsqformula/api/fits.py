@@ -28,6 +28,7 @@ from lsqformula.report import plots, summaries
 from lsqformula.report.document import Summary, number
 from lsqformula.results.forecast.forecast import MissingLag, forecast
 from lsqformula.results.model import Model
+from lsqformula.results.prediction import UNSEEN_RULES
 from lsqformula.results.validation import Validation, pooled_rms
 from lsqformula.rows.columns import attach
 from lsqformula.solving.covariance import two_sided
@@ -201,7 +202,7 @@ class Fits:
             return pd.concat(parts, axis=1)
         if data is None:
             return fits.on_own_rows(lambda model: Fit(model).predict(**options))
-        unseen = one_of(options.get("unseen", "raise"), "unseen", ("raise", "nan", "mean"))
+        unseen = one_of(options.get("unseen") or "raise", "unseen", UNSEEN_RULES)
         source, weights, extra = open_source(data), options.get("weights"), []
         if weights is not None and not isinstance(weights, int | float):
             source, options["weights"] = attach(source, weights, "weights")

@@ -95,7 +95,17 @@ def check_finite_dates(dates: Array, name: str) -> None:
 
 
 def _ticks_a_day(times: Array) -> int:
-    return int(np.timedelta64(1, "D") // np.timedelta64(1, np.datetime_data(times.dtype)[0]))
+    unit = np.datetime_data(times.dtype)[0]
+    return int(np.timedelta64(1, "D").astype(f"m8[{unit}]").view(np.int64))
+
+
+def agree_to_nine_digits(lower: Any, upper: Any) -> Any:
+    """Whether numbers differ, but only past nine significant digits and nine decimal places.
+
+    Rounding makes such differences, and measurement does not. Times such as epoch seconds are large
+    enough that theirs show in the decimal places.
+    """
+    return (lower < upper) & (upper - lower <= 1e-9 * np.minimum(np.abs(upper), 1.0))
 
 
 def is_numeric(series: pd.Series) -> bool:

@@ -137,7 +137,7 @@ def check_names(levels: pd.Index, name: str) -> None:
 
 def check_spellings(levels: pd.Index, name: str, term: str) -> None:
     """Refuse bare text with levels that look like one level."""
-    if twins := _twins(levels, _letters):
+    if twins := _twins(levels, letters):
         shown = map(ascii if _folded(twins[0]) != _folded(twins[1]) else repr, twins)
         raise DataError(
             f"Levels of {name!r} differ only by case, spaces, stray marks or Unicode form: "
@@ -147,7 +147,7 @@ def check_spellings(levels: pd.Index, name: str, term: str) -> None:
         )
 
 
-def _letters(value: object) -> str:
+def letters(value: object) -> str:
     """Text without its case, spaces, stray marks, or choice among equal Unicode characters."""
     text = str(value)
     if not text.isalnum() or not text.isascii():

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.errors import DataError, FormulaError, LsqError, OptionError, listing
-from lsqformula.estimators import constrained, tangent
+from lsqformula.estimators import constrained, differences, tangent
 from lsqformula.estimators.least_squares import Estimator, LeastSquares
 from lsqformula.formula import derivatives, hypotheses
 from lsqformula.formula.bind import Schema, plan_curve
@@ -24,8 +24,8 @@ from lsqformula.linalg import gram as grams
 from lsqformula.linalg import marquardt
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.bounds import Bounds
-from lsqformula.linalg.marquardt import Tangent
-from lsqformula.linalg.precise import EPS, Array
+from lsqformula.linalg.marquardt import Search, Tangent
+from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.rows.rows import Rows
 from lsqformula.solving import bootstrap
@@ -33,10 +33,8 @@ from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate, Sums
 from lsqformula.solving.problem import Problem
 
-# A central difference is most accurate over this share of a parameter's size.
-_DIFFERENCE = EPS ** (1 / 3)
-# A parameter that comes near zero keeps this share of its starting size, for that purpose.
-_LEAST_SIZE = 1e-3
+# How often a search starts again because its end needs other steps for its differences.
+_RESTARTS = 3
 # Enough rows to bring a curve within about 1% of its optimum.
 _SAMPLE_ROWS = 10_000
 
@@ -131,13 +129,17 @@ class Nonlinear(Estimator):
         theta = bounds.nearest(start, np.diag(np.where(start == 0, 1.0, np.abs(start))))
         if theta is None:
             raise constrained.infeasible(statements)
-        if (first := curve.tangent(theta)) is None:
+        if (search := curve.search(theta, bounds)) is None:
             raise _not_finite(problem, tangent.shown(names, theta))
-        kinked = sorted(map(names.index, derivatives.kinked(node)))
-        search = marquardt.least_squares(curve.tangent, theta, first, bounds, kinked)
-        search = search._replace(tangent=_with_equalities(search.tangent, bounds))
+        search, exact = _past_a_saddle(curve, search, bounds), not curve.steps.names
         remedy = "Give other values in start=, bound them with constraints=, or use fewer."
-        tangent.check(search, names, remedy, exact=not curve.differenced)
+        tangent.check(search, names, remedy, exact)
+        if curve.steps.rough:
+            raise DataError(
+                f"The curve has no derivative in {listing(curve.steps.rough)} at "
+                f"{tangent.shown(names, search.theta)}: it jumps there, or is computed too "
+                "roughly. Make the function smooth, and let it work in float64."
+            )
         held = bounds.binding(search.theta)
         free = curve.estimate(search.theta, search.tangent.factor)
         estimate = constrained.restricted(free, bounds.rows[held])
@@ -150,6 +152,27 @@ class Nonlinear(Estimator):
             return LeastSquares().covariance(problem, estimate, asked)
         again = partial(self._from(estimate)._search, estimate.design.offsets[0].node)
         return bootstrap.refitted(again, problem, estimate, asked)
+
+
+def _past_a_saddle(curve: "_Curve", search: Search, bounds: Bounds) -> Search:
+    """The search, or a better one from a little way along its undetermined directions.
+
+    Parts of a curve that start alike, such as two exponentials, stay alike at every step. They end
+    at a saddle point, where the Jacobian is singular though the minimum's is not.
+    """
+    exact = not curve.steps.names
+    if not len(flat := tangent.undetermined(search.tangent, exact)):
+        return search
+    sizes = np.where(search.theta == 0, 1.0, np.abs(search.theta))
+    norms = np.where(search.tangent.norms > 0, search.tangent.norms, 1.0)
+    away = np.random.default_rng(0).normal(size=len(flat)) @ flat / norms
+    start = bounds.nearest(search.theta + 0.1 * away / np.abs(away / sizes).max(), np.diag(sizes))
+    other = None
+    with suppress(LsqError):  # the caller's function may refuse a point that they never asked for
+        other = None if start is None else curve.search(start, bounds)
+    if other is None or not other.converged or len(tangent.undetermined(other.tangent, exact)):
+        return search
+    return other if other.tangent.ssr < search.tangent.ssr else search
 
 
 def _not_finite(problem: Problem, start: str) -> DataError:
@@ -189,27 +212,39 @@ class _Curve:
 
     def __init__(self, node: Node, problem: Problem, start: dict[str, float]) -> None:
         self.node, self.problem, self.start = node, problem, start
-        self.differenced = derivatives.differenced(node)
+        self.steps = differences.Steps(node, start)
         self.exact = {name: derivatives.derivative(node, name, 0.0) for name in start}
         self._solved: dict[bytes, tuple[Regression, Sums]] = {}
 
     def _trees(self, theta: Array) -> tuple[Named, dict[str, Node]]:
         """The curve and its derivatives at a point."""
         values, slopes = dict(zip(self.start, theta.tolist())), dict(self.exact)
-        for name in self.differenced:
-            size = max(abs(values[name]), _LEAST_SIZE * (abs(self.start[name]) or 1.0))
-            slopes[name] = derivatives.derivative(self.node, name, _DIFFERENCE * size)
+        for name, step in self.steps.at(values).items():
+            slopes[name] = derivatives.derivative(self.node, name, step)
         curve = Named("the curve", derivatives.at(self.node, values))
         return curve, {name: derivatives.at(slope, values) for name, slope in slopes.items()}
+
+    def search(self, theta: Array, bounds: Bounds) -> Search | None:
+        """Descend to a minimum, with differences that are accurate at both ends of the way.
+
+        None if the curve or its slope is not finite at the start.
+        """
+        names, search = list(self.start), None
+        kinked = sorted(map(names.index, derivatives.kinked(self.node)))
+        for _ in range(1 + _RESTARTS):
+            improved = self.steps.improve(dict(zip(names, theta.tolist())), self.problem.rows)
+            if (search and not improved) or (first := self.tangent(theta)) is None:
+                break
+            search = marquardt.least_squares(self.tangent, theta, first, bounds, kinked)
+            theta = search.theta
+        return search and search._replace(tangent=_with_equalities(search.tangent, bounds))
 
     def tangent(self, theta: Array) -> Tangent | None:
         """The regression of the residual on the Jacobian, from a pass over the rows."""
         curve, slopes = self._trees(theta)
         problem = tangent.problem_of(self.problem, slopes, [curve])
-        if self.differenced and (table := problem.rows.table):
-            # A table keeps what the caller's code gives, so each point gets one to throw away.
-            scratch = Table(table.columns, table.size, table.start, table.clock)
-            problem.rows = replace(problem.rows, table=scratch)
+        if self.steps.names and (table := problem.rows.table):
+            problem.rows = replace(problem.rows, table=differences.without_cache(table))
         design, gram = problem.design, grams.accumulate(problem)
         if not np.isfinite(gram.cross).all():
             return None

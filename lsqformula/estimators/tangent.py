@@ -14,7 +14,7 @@ from lsqformula.errors import DataError, listing
 from lsqformula.formula.design import Coding, Piece
 from lsqformula.formula.expression import Named, Node
 from lsqformula.linalg.block import Combination
-from lsqformula.linalg.marquardt import Search
+from lsqformula.linalg.marquardt import Search, Tangent
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving.estimate import Estimate, Sums
@@ -47,20 +47,25 @@ def shown(names: Sequence[str], theta: Array) -> str:
     return ", ".join(f"{name} = {value:.6g}" for name, value in zip(names, theta))
 
 
+def undetermined(tangent: Tangent, exact: bool) -> Array:
+    """The Jacobian's null space, as orthonormal rows, with each of its columns scaled to norm 1."""
+    norms = tangent.norms
+    _, values, directions = np.linalg.svd(tangent.factor / np.where(norms > 0, norms, 1.0))
+    rank = np.count_nonzero(values > (_DEPENDENT if exact else _DEPENDENT_DIFFERENCES))
+    return directions[rank:]
+
+
 def check(search: Search, names: Sequence[str], remedy: str, exact: bool = True) -> None:
     """Refuse a search whose parameters are not determined, or that did not converge."""
-    factor, norms = search.tangent.factor, search.tangent.norms
-    _, values, directions = np.linalg.svd(factor / np.where(norms > 0, norms, 1.0))
-    rank = np.count_nonzero(values > (_DEPENDENT if exact else _DEPENDENT_DIFFERENCES))
 
     def involved(parts: Array) -> list[str]:
         return [name for name, part in zip(names, parts) if part >= _INVOLVED * parts.max()]
 
     where = f"at {shown(names, search.theta)}"
-    if rank < len(names):
-        tied = involved(np.linalg.norm(directions[rank:], axis=0))
+    if len(flat := undetermined(search.tangent, exact)):
+        tied = involved(np.linalg.norm(flat, axis=0))
         trouble = "determine {}" if len(tied) == 1 else "tell {} apart"
         raise DataError(f"The data cannot {trouble.format(listing(tied, 12))}, {where}. {remedy}")
     if not search.converged:
-        moving = listing(involved(np.abs(search.remaining) * norms), 12)
+        moving = listing(involved(np.abs(search.remaining) * search.tangent.norms), 12)
         raise DataError(f"The fit did not converge: {moving} had not settled {where}. {remedy}")

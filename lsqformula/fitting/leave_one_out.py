@@ -147,15 +147,18 @@ def _updated(
     _check(rows, positions, full)
     loadings, absorber = root_loadings(full).listed, full.regression.absorber
 
-    def output(block: Block, _: Batch) -> Array:
+    by_row = np.zeros(rows.head.size)
+    by_row[positions] = steps
+
+    def output(block: Block, batch: Batch) -> Array:
         coordinates = full.regression.coordinates(block)
         if absorber is not None and full.baseline is not None:
             on_baseline = (block.levels == full.baseline) / absorber.weights[full.baseline]
             coordinates = np.vstack([coordinates, on_baseline])
-        return loadings @ coordinates
+        return full.theta.listed[:, None] - loadings @ coordinates * batch.of(by_row)
 
-    moves = _on_rows(rows, full, output, len(loadings))[:, positions] * steps
-    thetas = full.theta.listed - moves.T
+    thetas = _on_rows(rows, full, output, len(loadings)).T
+    thetas = thetas if len(positions) == len(thetas) else thetas[positions]
     for i, theta in known.items():
         thetas[i] = theta
     return thetas

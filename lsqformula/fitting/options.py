@@ -157,6 +157,13 @@ class Options:
             return self
         return replace(self, estimator=for_formula(formula, self.estimator))
 
+    def without_validation(self) -> "Options":
+        """The options of the same fit, to be spared its folds unless it chooses λ on them.
+
+        Such a fit validates itself only when asked.
+        """
+        return self if self.estimator.chooses else replace(self, cv=None)
+
     @property
     def columns(self) -> list[str]:
         """The columns that options name, which `.` leaves out."""

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula import limits
+from lsqformula.data import misread
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula.evaluate import UNSEEN, Batch
@@ -93,6 +94,12 @@ class Coding:
             assert self.levels is not None
             fields = self.levels.take(self.picks).tolist()
         return [f"{self.name}[{self.prefix}{field}]" for field in fields]
+
+    @cached_property
+    def by_letters(self) -> dict[str, str]:
+        """Each level that is text, under its spelling without case, spaces or stray marks."""
+        levels = [] if self.levels is None else self.levels.tolist()
+        return {misread.letters(level): level for level in levels if isinstance(level, str)}
 
     @cached_property
     def identities(self) -> list[Any]:

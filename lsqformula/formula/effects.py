@@ -61,8 +61,8 @@ def learn(parts: Mapping[Named, Node], scan: S) -> tuple[Effects, S]:
     scan.first_rows(1)  # which explains it if there are none
     seen, codings = seen_levels(scan, list(parts.values())), []
     for (name, _), node in parts.items():
-        if seen[node].undefined:
-            raise DataError(f"In the effect {name}: {not_finite(seen[node].undefined)}")
+        if spoiled := seen[node].undefined + seen[node].infinite:
+            raise DataError(f"In the effect {name}: {not_finite(spoiled)}")
         codings.append(indicators(node, name, seen[node].levels()))
     counts = _count(codings, scan)
     if all(found.min() > 1 for found in counts):

@@ -106,6 +106,14 @@ class Table:
             return self.series(node).dtype.kind in "iub"
         return term.test or (term.whole(self, node) if callable(term.whole) else term.whole)
 
+    def is_boolean(self, node: Node) -> bool:
+        """Whether an expression's numbers stand for true and false."""
+        if isinstance(node, Call) and node.function in ("fillna", "lag", "lead"):
+            return self.is_boolean(node.args[0])
+        if (values := self.example(node)) is None:
+            return term_of(node).test
+        return values.dtype.kind == "b" or pd.api.types.infer_dtype(values) == "boolean"
+
     def _reads_integers(self, node: Node) -> bool:
         def find() -> bool:
             names = (name for name in column_names(node) if name in self.columns)

@@ -4,16 +4,14 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from lsqformula.data.dtypes import Array
-from lsqformula.errors import DataError, FormulaError
+from lsqformula.errors import DataError
 from lsqformula.formula.design import Coding, Design, Piece
-from lsqformula.formula.evaluate import Batch, Table
-from lsqformula.formula.expression import Column, Node, children, column_names, term_of
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.expression import children, term_of
 
 Entry = tuple[Array, Array | None]
-_EPS = float(np.finfo(float).eps)
 # Columns beyond this size, or its reciprocal, are rescaled so that their squares stay in range.
 _EXTREME = 1e60
 
@@ -182,7 +180,8 @@ def with_origin(design: Design, sample: Batch) -> Design:
             extreme[layout.targets - 1] = False
             scale[1 : layout.dense][extreme] = 2.0 ** -np.frexp(size[extreme])[1].clip(-1000, 1000)
             columns *= scale[1 : layout.dense, None]
-        if design.intercept or design.absorbs_constant:
+        # One row shows no spread, and its own values would be saved as the shifts.
+        if sample.size > 1 and (design.intercept or design.absorbs_constant):
             shift[1 : layout.dense] = _centres(columns) / scale[1 : layout.dense]
     return design.about(shift, scale)
 
@@ -205,64 +204,3 @@ def _centres(columns: Array) -> Array:
     grid = np.ldexp(0.5, np.frexp(spread)[1])
     centre = np.where(spread > 0, np.round((first + drift) / grid) * grid, first)
     return np.where((np.abs(centre) > 4 * spread) & np.isfinite(centre), centre, 0.0)
-
-
-def _precisions(design: Design, table: Table) -> dict[str, float]:
-    """The epsilon of each column stored in less than float64.
-
-    Rounding in a column that feeds several others moves them all together, so it is left out.
-    """
-    found = {}
-    for name, kind in design.kinds.items():
-        dtype = table.columns[name].dtype
-        if kind == "number" and dtype.kind == "f" and getattr(dtype, "itemsize", 8) < 8:
-            found[name] = float(np.finfo(f"f{dtype.itemsize}").eps)
-    if found:
-        uses = [name for c in design.codings for name in column_names(c.node) * min(c.width, 2)]
-        found = {name: eps for name, eps in found.items() if uses.count(name) == 1}
-    return found
-
-
-def relative_rounding(design: Design, table: Table) -> Array:
-    """The share of each block column's stored values that may be rounding."""
-    rounding, coarse = np.full(design.layout.size, _EPS), _precisions(design, table)
-    for piece, start, _ in design.layout.placed if coarse else ():
-        names = column_names(*(c.node for c in piece.codings if c.levels is None))
-        rounding[start : start + piece.width] = max([_EPS, *(coarse.get(n, 0) for n in names)])
-    return rounding
-
-
-class _Jittered(Table):
-    """Some rows, with every number that is not whole moved by its own rounding."""
-
-    def __init__(self, batch: Batch, coarse: dict[str, float]) -> None:
-        super().__init__({}, batch.size)
-        self._batch, self._coarse, self._random = batch, coarse, np.random.default_rng(0)
-
-    def _numbers(self, node: Node) -> Array:
-        values = self._batch.evaluate(node)
-        eps = self._coarse.get(node.name, _EPS) if isinstance(node, Column) else _EPS
-        return values * (1 + eps * self._random.choice([-1, 1], values.shape) * (values % 1 != 0))
-
-    def example(self, node: Node) -> pd.Series | None:
-        return self._batch.table.example(node)
-
-    def codes(self, node: Node, levels: pd.Index) -> Array:
-        return self._batch.codes(node, levels)
-
-
-@np.errstate(all="ignore")
-def inherited_rounding(design: Design, sample: Batch) -> Array:
-    """The rounding that each column inherits a row, as `center(t)` does from a large `t`."""
-    rounding = np.zeros(design.layout.size)
-    if sample.size:
-        exact = Filler(design)(sample)[0]
-        jittered = _Jittered(sample, _precisions(design, sample.table)).rows()
-        try:
-            moves = np.abs(Filler(design)(jittered)[0] - exact)
-        except FormulaError:  # a spline that refuses values past its bounds
-            return rounding
-        # A larger move is a step function crossing its step.
-        moves[~(moves < 1e-3 * np.ptp(exact, axis=1, keepdims=True))] = 0
-        rounding[: len(moves)] = np.sqrt((moves**2).mean(axis=1)) / 2
-    return rounding

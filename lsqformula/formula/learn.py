@@ -1,6 +1,6 @@
 """A `Formula` and the rows in use to a `Design`: means, knots and levels become constants."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -10,7 +10,7 @@ import pandas as pd
 
 from lsqformula import limits
 from lsqformula.data import misread
-from lsqformula.data.dtypes import LABELS, Array, Kind, is_numeric
+from lsqformula.data.dtypes import LABELS, Array, Kind, agree_to_nine_digits, is_numeric
 from lsqformula.errors import DataError, FormulaError, LsqError, check_limit
 from lsqformula.formula import effects
 from lsqformula.formula.design import Coding, Design, Piece, Placed, Storage
@@ -124,11 +124,13 @@ class Learner(Generic[S]):
         """One object for all equal learned nodes, so that a block computes their values once."""
         return self._learned.setdefault(node, node)
 
-    def levels(self, node: Node) -> pd.Index:
-        """The levels, in the rows used, of an argument that its Term lists as a category."""
+    def levels(self, node: Node, named: Collection[Any] = ()) -> pd.Index:
+        """The levels, in the rows used, of an argument that its Term lists as a category.
+
+        A computed level may be infinite only if it is among those that the call has `named`.
+        """
         levels = self._levels[node]
-        if self.seen[node].undefined:
-            raise not_finite(self.seen[node].undefined)
+        self.seen[node].check_finite(named)
         if levels.dtype.kind in "OU" and not self.scan.vetted:
             misread.check_names(levels, describe(node))
         return levels
@@ -141,6 +143,8 @@ class Learner(Generic[S]):
         """Sorted values of some expressions in the rows used. New ones share one pass."""
         if wanted := [node for node in dict.fromkeys(nodes) if node not in self._samples]:
             self._samples |= zip(wanted, sorted_samples(self.scan, wanted))
+            for node in wanted:
+                self._check_varies(node, *self._samples[node][[0, -1]])
         return self._samples
 
     def calls_of(self, function: str) -> list[Call]:
@@ -327,7 +331,18 @@ class Learner(Generic[S]):
         moments, spoiled = self._moments[node]
         if spoiled:
             raise not_finite(spoiled)
+        self._check_varies(node, moments.low, moments.high)
         return moments
+
+    def _check_varies(self, node: Node, low: float, high: float) -> None:
+        """Refuse to learn from numbers that differ only by rounding, which scaling magnifies."""
+        if (
+            agree_to_nine_digits(low, high)
+            and self._scan.first_rows(1).table.kind(node) == "number"
+        ):
+            raise DataError(
+                f"{describe(node)} is {high:.9g} in every row, but for rounding. Leave it out."
+            )
 
 
 def _check_single_values(typed: Node, learned: Node) -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from lsqformula import limits, parallel
 from lsqformula.data import quantiles
-from lsqformula.data.dtypes import Array, Kind
+from lsqformula.data.dtypes import Array, Kind, agree_to_nine_digits
 from lsqformula.errors import DataError, FormulaError, check_limit
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Node
@@ -120,7 +120,10 @@ class Statistics:
     def first_values(self) -> Array:
         """Some values from all over the first partition, without a pass."""
         values = _column(self.scan.first_rows(1_024), self.node)
-        return values[np.isfinite(values)]
+        values = values[np.isfinite(values)]
+        if len(values) and agree_to_nine_digits(values.min(), values.max()):
+            _ = self.moments  # which raises if all the rows differ only by rounding
+        return values
 
     def counts(self) -> pd.Series:
         """How many rows have each distinct value, in the order of first sight."""

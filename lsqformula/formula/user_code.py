@@ -1,14 +1,15 @@
 """The caller's own code: run on whole columns, and checked in two ways.
 
 It is run again on subsets of the rows, to see whether a row's value depends on the others. And a
-`Witness` of its first results goes with it to all later rows, to see whether it has changed.
+`Witness` of its first results goes with it to all later rows, to see whether it has changed. A
+witness holds rows, so a model that is saved takes a `Probe` in its place.
 """
 
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,16 +20,25 @@ from lsqformula.data.dtypes import EXACT_INTEGERS, SCAN_ROWS, Array
 from lsqformula.data.sources.frames import snapshot
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import DataError, FormulaError, LsqError
-from lsqformula.formula.expression import SEQUENCES, Call, Foreign, describe
+from lsqformula.formula.expression import (
+    SEQUENCES,
+    Call,
+    Const,
+    Foreign,
+    Node,
+    call,
+    children,
+    describe,
+    plain,
+    with_children,
+)
+from lsqformula.formula.probes import Probe
 
 _MUTABLE = (*SEQUENCES, dict, set)
+_NUMBERS = int, float, np.generic  # which a nonlinear fit passes as its parameters
 _FULL_WIDTH = set(map(np.dtype, (np.float64, np.int64, np.float32, np.bool_)))
-_PROBE_ROWS = 300
-_PROBED_COLUMNS = 4
-_WITNESS_VALUES = 32  # of a column with many
-_WITNESS_LEVELS = 256  # a column with no more than these gives them all, as look-ups need
-_WITNESS_STEPS = 8  # the steepest steps of a function of one number, where a threshold would lie
-_SEARCHED_ROWS = 20_000  # for those values
+_SUBSET_ROWS = 300
+_SEARCHED_COLUMNS = 4
 _WITNESS_ROWS = 2_000  # real rows, which only a fit in memory keeps
 # Results agree within so many roundings, since a vector unit may treat a row by its position.
 _ROUNDINGS = 4_096
@@ -43,23 +53,12 @@ class Witness(NamedTuple):
 
     args: dict[int, Any]  # by position: columns and numbers. Other constants are used as they are.
     result: Any
-    # For a function of several columns: the same with each column's values shuffled on their own.
-    shuffled: "Witness | None" = None
-
-    def for_saving(self) -> "Witness":
-        """A few values from all over each column, which give no rows away."""
-        columns = [i for i, arg in self.args.items() if not isinstance(arg, int | float)]
-        if self.shuffled is not None or len(columns) > 1:
-            return self.shuffled or self
-        rows = _telling_rows(self.args[columns[0]], self.result)
-        taken = {columns[0]: _rows_of(self.args[columns[0]], rows)}
-        return Witness(self.args | taken, _rows_of(self.result, rows))
 
 
 class Result(NamedTuple):
     values: Any  # a Series, or a frame for several columns
     rowwise: bool
-    witness: Witness | None
+    witness: Witness | Probe | None
     own_categories: bool = False  # whether it gives a category whose levels depend on the rows
 
 
@@ -80,7 +79,7 @@ def evaluate(
     assert isinstance(node.function, Foreign)
     run, witness = _runner(node, columns, size, own_categories), node.function.witness
     if witness:
-        _check_unchanged(node, run, args, witness)
+        _check_unchanged(node, witness, own_categories)
     try:
         args, result = _at_full_width(run, args, columns, bool(node.function.name))
     except LsqError:
@@ -91,7 +90,7 @@ def evaluate(
         ) from error
     rowwise, shifting = True, False
     try:
-        for rows in _probes([args[i] for i in columns], size):
+        for rows in _subsets([args[i] for i in columns], size):
             part = run(_taken(args, columns, rows), fresh=True)
             shifting |= part.ndim == 1 and _other_levels(part, result)
             if not (rowwise := _same(part, result, rows)):
@@ -103,7 +102,7 @@ def evaluate(
         if not all(_same(run(_taken(args, columns, rows)), result, rows) for rows in orders):
             result = clock.each_series(run, args, columns)
     if not witness:
-        witness = _witness(run, args, columns, result) if rowwise and size else None
+        witness = _witness(args, columns, result) if rowwise and size and columns else None
         return Result(result, rowwise, witness, shifting)
     if not (rowwise and _mixes(run, args, columns, result, witness)):
         raise DataError(
@@ -160,16 +159,16 @@ def _at_full_width(
     run: Run, args: Sequence[Any], columns: Sequence[int], named: bool
 ) -> tuple[list[Any], Any]:
     """The arguments and the result, with integers of a type in which they do not overflow."""
-    plain = [widened(arg) if i in columns else arg for i, arg in enumerate(args)]
-    whole = [i for i in columns if plain[i].ndim == 1 and plain[i].dtype.kind in "iu"]
+    wide = [widened(arg) if i in columns else arg for i, arg in enumerate(args)]
+    whole = [i for i in columns if wide[i].ndim == 1 and wide[i].dtype.kind in "iu"]
     if not whole:
-        return plain, run(plain)
+        return wide, run(wide)
 
     def run_as(dtype: type) -> tuple[list[Any], Any]:
-        cast = [arg.astype(dtype) if i in whole else arg for i, arg in enumerate(plain)]
+        cast = [arg.astype(dtype) if i in whole else arg for i, arg in enumerate(wide)]
         return cast, run(cast)
 
-    integers = (plain[i].to_numpy() for i in whole)
+    integers = (wide[i].to_numpy() for i in whole)
     if any(max(int(v.max(initial=0)), -int(v.min(initial=0))) >= EXACT_INTEGERS for v in integers):
         with suppress(Exception):  # Python's integers are exact, but NumPy's functions refuse them
             return run_as(object)
@@ -178,8 +177,8 @@ def _at_full_width(
         floats = run_as(float)
     # Labels and look-ups need the integers, and a pandas method keeps them unless they overflow.
     if floats is None or not (floats[1].ndim == 2 or floats[1].dtype.kind in "fb"):
-        return plain, run(plain)
-    return floats if named or not _same(result := run(plain), floats[1]) else (plain, result)
+        return wide, run(wide)
+    return floats if named or not _same(result := run(wide), floats[1]) else (wide, result)
 
 
 def widened(values: Any) -> Any:
@@ -242,20 +241,20 @@ def _taken(args: Sequence[Any], columns: Sequence[int], rows: Array) -> list[Any
 
 
 @lru_cache(maxsize=64)
-def _scattered(size: int, count: int, seed: int = 0) -> Array:
+def _scattered(size: int, count: int) -> Array:
     """Up to `count` of so many rows, from all over them and out of order."""
     rows = np.linspace(0, size - 1, min(size, count)).astype(np.intp)
-    return rows[np.argsort(np.sin(np.arange(1, len(rows) + 1) ** 2 * (seed + 1.0)))]
+    return rows[np.argsort(np.sin(np.arange(1, len(rows) + 1) ** 2))]
 
 
-def _probes(columns: Sequence[Any], size: int) -> Iterator[Array]:
+def _subsets(columns: Sequence[Any], size: int) -> Iterator[Array]:
     """Subsets on which means, ranks, shifts, fills and clipped tails come out differently."""
     if size < 2 or not columns:
         return
-    some = _scattered(size, 2 * _PROBE_ROWS)
+    some = _scattered(size, 2 * _SUBSET_ROWS)
     yield some[: len(some) // 2]
     alone: set[int] = set()
-    for column in (column for column in columns[:_PROBED_COLUMNS] if column.ndim == 1):
+    for column in (column for column in columns[:_SEARCHED_COLUMNS] if column.ndim == 1):
         alone.update(_unusual_rows(column, some))
     yield from (np.array([row]) for row in sorted(alone))
 
@@ -273,68 +272,32 @@ def _unusual_rows(column: pd.Series, some: Array) -> list[Any]:
     return [*rows, column.argmin(), column.argmax()] if len(gaps) < len(column) else rows
 
 
-def _witness(run: Run, args: Sequence[Any], columns: Sequence[int], result: Any) -> Witness | None:
-    """The function's results on many rows, and on values from all over each column."""
-    if not columns:
-        return None
-    numbers = {i: arg for i, arg in enumerate(args) if isinstance(arg, int | float)}
-    real = Witness(numbers | {i: args[i] for i in columns}, result)
+def _witness(args: Sequence[Any], columns: Sequence[int], result: Any) -> Witness:
+    """The function's results on many rows from all over."""
     if len(result) > _WITNESS_ROWS:
         some = _scattered(len(result), _WITNESS_ROWS)
-        if len(columns) == 1:
-            some = np.union1d(some, _telling_rows(args[columns[0]], result))
-        given = numbers | {i: _rows_of(args[i], some) for i in columns}
-        real = Witness(given, _rows_of(result, some))
-    if len(columns) == 1:  # there is nothing to shuffle
-        return real
-    rows = {i: _telling_rows(args[i]) for i in columns}
-    count = max(map(len, rows.values()))
-    mixed = {i: np.resize(rows[i], count)[_scattered(count, count, i)] for i in columns}
-    # A function may know only the combinations that occur, and then it gets those.
-    for chosen in (mixed, dict.fromkeys(columns, rows[columns[0]])):
-        given = numbers | {i: _rows_of(args[i], chosen[i]) for i in columns}
-        with suppress(Exception):
-            found = run([given.get(i, arg) for i, arg in enumerate(args)])
-            return real._replace(shuffled=Witness(given, found))
-    return None
+        args, result = _taken(args, columns, some), _rows_of(result, some)
+    held = (i for i, arg in enumerate(args) if i in columns or isinstance(arg, _NUMBERS))
+    return Witness({i: args[i] for i in held}, result)
 
 
-def _telling_rows(column: Any, result: Any = None) -> Array:
-    """A row for each of a column's values, or for some from the least to the greatest.
-
-    Those include both sides of the steepest steps in a `result` that depends on it alone.
-    """
-    size = len(column)
-    if column.ndim == 2:
-        return _scattered(size, _WITNESS_VALUES)
-    step = -(-size // _SEARCHED_ROWS)
-    if _is_numpy(column):
-        values = column.values[::step]
-    else:
-        values = column.iloc[::step].astype(str).factorize()[0]
-    order = values.argsort()
-    earlier, later = (ranked := values[order])[:-1], ranked[1:]
-    is_new = (earlier != later) & (earlier == earlier)  # all NaNs are one value
-    rows = np.concatenate([order[:1], order[1:][is_new]])
-    if len(rows) <= _WITNESS_LEVELS:
-        return step * rows[_scattered(len(rows), len(rows))]
-    chosen = _scattered(len(rows), _WITNESS_VALUES)
-    if result is not None and result.ndim == 1 and values.dtype.kind in "iuf":
-        heights = result.values[step * rows]
-        heights = heights if _is_numpy(result) else pd.factorize(heights)[0]
-        heights = heights.astype(float, copy=False)
-        slopes = np.abs(heights[1:] - heights[:-1]) / np.diff(values[rows])
-        steepest = np.argpartition(-slopes, _WITNESS_STEPS)[:_WITNESS_STEPS]
-        chosen = np.concatenate([chosen, steepest, steepest + 1])
-    return step * rows[chosen]
+def _run_with(node: Call, own_categories: Sequence[int], given: Mapping[int, Any]) -> Any:
+    """The result for some arguments, by position. The rest are the call's own constants."""
+    args = [plain(child) if isinstance(child, Const) else None for child in children(node)]
+    columns = [i for i, arg in given.items() if isinstance(arg, pd.Series | pd.DataFrame)]
+    run = _runner(node, columns, 0, own_categories)
+    return run([given.get(i, arg) for i, arg in enumerate(args)])
 
 
-def _check_unchanged(node: Call, run: Run, args: Sequence[Any], witness: Witness) -> None:
-    def holds(seen: Witness) -> bool:
-        return _same(run([seen.args.get(i, arg) for i, arg in enumerate(args)]), seen.result)
-
+def _check_unchanged(
+    node: Call, witness: Witness | Probe, own_categories: Sequence[int] = ()
+) -> None:
     with suppress(Exception):
-        if holds(witness) and (witness.shuffled is None or holds(witness.shuffled)):
+        if isinstance(witness, Probe):
+            holds = witness.holds(partial(_run_with, node, ()))
+        else:
+            holds = _same(_run_with(node, own_categories, witness.args), witness.result)
+        if holds:
             return
     raise FormulaError(
         f"{describe(node)} no longer gives the values that it was fitted with. The function, or a "
@@ -343,13 +306,60 @@ def _check_unchanged(node: Call, run: Run, args: Sequence[Any], witness: Witness
     )
 
 
+@np.errstate(all="ignore")
+def probe_of(node: Call) -> Probe | None:
+    """What stands for a call's witness where no row may go. The function must be as it was."""
+    assert isinstance(node.function, Foreign)
+    witness: Witness | Probe | None = node.function.witness
+    if not isinstance(witness, Witness):
+        return witness
+    _check_unchanged(node, witness)
+    return Probe.of(partial(_run_with, node, ()), witness.args)
+
+
+def without_values(node: Node) -> Node:
+    """An expression that gives the same, but whose calls hold none of the caller's values.
+
+    A probe stands for each witness. A `category` argument loses its list of levels, unless the
+    function reads that, as `.cat.codes` does.
+    """
+    inner = with_children(node, without_values)
+    if not (isinstance(inner, Call) and isinstance(inner.function, Foreign)):
+        return inner
+    function = copy.copy(inner.function)
+    unlisted: dict[Node, Node] = {}
+    function.witness = probe_of(inner)
+    for position, child in enumerate(children(inner)):
+        if not (isinstance(child, Call) and child.function == "as_category"):
+            continue
+        column, _, ordered = child.args
+        if not (plain(ordered) or _reads_levels(inner, position)):
+            unlisted[child] = call("as_category", column, (), False)
+    return with_children(inner._replace(function=function), lambda arg: unlisted.get(arg, arg))
+
+
+def _reads_levels(node: Call, position: int) -> bool:
+    """Whether the function's results may change with the list of an argument's levels."""
+    assert isinstance(node.function, Foreign)
+    if isinstance(witness := node.function.witness, Witness):
+        with suppress(Exception), np.errstate(all="ignore"):
+            column = witness.args[position]
+            levels = column.cat.categories
+            further = levels.max() + 1 if levels.dtype.kind in "iuf" else f"{levels[0]} (other)"
+            others = column.cat.set_categories(levels[::-1].insert(0, further))
+            return not _same(_run_with(node, (), witness.args | {position: others}), witness.result)
+    return True
+
+
 def _mixes(
-    run: Run, args: Sequence[Any], columns: Sequence[int], result: Any, witness: Witness
+    run: Run, args: Sequence[Any], columns: Sequence[int], result: Any, witness: Witness | Probe
 ) -> bool:
     """Whether these rows and the witness's keep their values when they are run together."""
+    if isinstance(witness, Probe):  # made-up text could mislead a function that infers a format
+        return True
     if any(i not in columns and args[i] != value for i, value in witness.args.items()):
         return True
-    rows, count = _scattered(len(result), _PROBE_ROWS), len(witness.result)
+    rows, count = _scattered(len(result), _SUBSET_ROWS), len(witness.result)
     both = _taken(args, columns, rows)
     try:
         for i in columns:

@@ -251,6 +251,7 @@ def _periods(design: Design, names: list[str]) -> tuple[Coding, pd.Index, pd.Ind
             assert coding.levels is not None and coding.picks is not None
             if coding.levels.dtype.kind in "iufM" or isinstance(coding.levels, pd.PeriodIndex):
                 references = coding.levels.delete(coding.picked)
+                references = references[~references.isin([-np.inf, np.inf])]  # the never treated
                 return coding, coding.levels[coding.picks[places]], references
     return None
 

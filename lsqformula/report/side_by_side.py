@@ -10,7 +10,9 @@ import numpy as np
 from lsqformula.errors import OptionError, UnavailableError, nearest, one_of, whole_number
 from lsqformula.estimators.instruments import first_stage_fs
 from lsqformula.formula.design import Design
+from lsqformula.formula.expression import describe
 from lsqformula.formula.hypotheses import spellings, tight
+from lsqformula.report.coefficients import rows_of
 from lsqformula.report.document import Summary, TextTable, number
 from lsqformula.report.summaries import lines_of
 from lsqformula.results import inference
@@ -110,17 +112,21 @@ def side_by_side(
 
     designs = [model.estimate.design for model in fits]
     kept, dropped = _coefficients(designs, keep), set(matching(drop, designs, "drop"))
-    names = [name for name in kept if name not in dropped]
-    columns = [_cells(model, names, shown, levels) for model in fits]
-    coefficients = []
-    for name, *cells in zip(names, *columns):
-        values, errors = zip(*cells)
-        coefficients += [[name, *values]] * any(values) + [["", *errors]] * any(errors)
+    listed = rows_of(designs, kept, dropped)
     present = _effect_rows(designs, set(kept), dropped)
     usual = [name for name in _USUAL if name != "method" or any(model.method for model in fits)]
     statistics = _statistics(fits, usual if stats is None else names_of(stats, "stats="), shown)
+    renamed = _renamed(labels, [row[0] for row in (*present, *statistics)], designs)
+    coefficients = []
+    for row in listed:
+        values, errors = zip(*(_cell(*pair, shown, levels) for pair in zip(fits, row.positions)))
+        coefficients += [[row.heading(renamed), *values]] * any(values)
+        coefficients += [["", *errors]] * any(errors)
+    for line in (*present, *statistics):
+        named = len(line) if line[0] == _STATISTICS["response"][0] else 1
+        line[:named] = [renamed.get(cell, cell) for cell in line[:named]]
     blocks = [block for block in (coefficients, present, statistics) if block]
-    rows = _relabelled([row for block in blocks for row in block], labels, designs)
+    rows = [line for block in blocks for line in block]
     rules = np.cumsum([len(block) for block in blocks])[:-1].tolist()
     parts: list[str | TextTable] = [TextTable(["", *models], rows, True, rules)]
     if any(model.covariance for model in fits):
@@ -172,21 +178,16 @@ def _identity(design: Design, term: str) -> Hashable:
     return term if any(coding.levels is None for coding in codings) else crossing(*codings)
 
 
-def _cells(
-    model: Model, names: Sequence[str], shown: Callable[[float], str], levels: Sequence[float]
-) -> list[tuple[str, str]]:
-    """Each coefficient and its standard error; empty if the model lacks it, or it is aliased."""
-    positions = {name: at for at, name in enumerate(model.estimate.design.all_names)}
-
-    def cell(at: int | None) -> tuple[str, str]:
-        if at is None or np.isnan(model.theta[at]):
-            return "", ""
-        if model.covariance is None:
-            return shown(model.theta[at]), ""
-        stars = "*" * sum(model.pvalues[at] < level for level in levels)
-        return shown(model.theta[at]) + stars, f"({shown(model.bse[at])})"
-
-    return [cell(positions.get(name)) for name in names]
+def _cell(
+    model: Model, at: int | None, shown: Callable[[float], str], levels: Sequence[float]
+) -> tuple[str, str]:
+    """A coefficient and its standard error; empty if the model lacks it, or it is aliased."""
+    if at is None or np.isnan(model.theta[at]):
+        return "", ""
+    if model.covariance is None:
+        return shown(model.theta[at]), ""
+    stars = "*" * sum(model.pvalues[at] < level for level in levels)
+    return shown(model.theta[at]) + stars, f"({shown(model.bse[at])})"
 
 
 def _statistics(fits: Sequence[Model], names: list[str], shown: Any) -> list[list[str]]:
@@ -207,23 +208,28 @@ def _statistics(fits: Sequence[Model], names: list[str], shown: Any) -> list[lis
     return rows
 
 
-def _relabelled(rows: list[list[str]], labels: Any, designs: Sequence[Design]) -> list[list[str]]:
-    """The rows under the caller's labels for coefficients, effects, statistics and responses."""
+def _renamed(labels: Any, headings: list[str], designs: Sequence[Design]) -> dict[str, str]:
+    """The caller's labels, under each name that they stand for, however that was spelt.
+
+    Those are the names of coefficients, factors, responses, statistics and other `headings`.
+    """
     if labels is None:
-        return rows
+        return {}
     if not isinstance(labels, Mapping):
         raise OptionError("labels= takes a dict from names to the labels to show.")
-    known = [row[0] for row in rows] + [design.responses[0].name for design in designs]
-    known += [*_STATISTICS, *(name for design in designs for name in design.all_names)]
-    spelt = {spelling: name for name in known for spelling in spellings(name)}
-    new = {}
-    for name, text in labels.items():
-        if tight(str(name)) not in spelt:
-            hint = nearest(str(name), known[:2_000])
+    known = [*headings, *(design.responses[0].name for design in designs)]
+    known += [coding.name for design in designs for coding in design.codings]
+    known += [name for design in designs for name in design.all_names]
+    # A category goes by its column's name too, and a statistic by its name in `stats=`.
+    aliases = [(describe(c.node), c.name) for design in designs for c in design.categories]
+    aliases += [(name, label) for name, (label, _, _) in _STATISTICS.items()]
+    meanings: dict[str, list[str]] = {}
+    for typed, name in (*aliases, *zip(known, known)):
+        for spelling in spellings(typed):
+            meanings.setdefault(spelling, []).append(name)
+    for name in labels:
+        if tight(str(name)) not in meanings:
+            hint = nearest(str(name), dict.fromkeys([*known[:2_000], *_STATISTICS]))
             raise OptionError(f"labels= names {name!r}, which none of the fits has. {hint}")
-        new[spelt[tight(str(name))]] = str(text)
-    new = {_STATISTICS[name][0]: text for name, text in new.items() if name in _STATISTICS} | new
-    for row in rows:
-        named = len(row) if row[0] == _STATISTICS["response"][0] else 1
-        row[:named] = [new.get(cell, cell) for cell in row[:named]]
-    return rows
+    found = {own: str(text) for name, text in labels.items() for own in meanings[tight(str(name))]}
+    return found | {str(name): str(text) for name, text in labels.items()}

@@ -4,7 +4,8 @@ A classical least squares fit is refitted from its Gram, for sums of squares. An
 covariance gets Wald tests of the same hypotheses, as in R's car.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -16,6 +17,7 @@ import scipy  # loads scipy.special on first use
 from lsqformula.errors import OptionError, UnavailableError, listing, warn
 from lsqformula.formula.design import Coding, Piece
 from lsqformula.formula.expression import Node
+from lsqformula.formula.terms.categories import indicators
 from lsqformula.linalg.precise import Array
 from lsqformula.results import inference, prediction
 from lsqformula.results.effects import crossing
@@ -117,7 +119,8 @@ def _type_three(model: Model) -> Iterator[Row]:
     These are the term's coefficients under sum-to-zero contrasts, whichever the fit has.
     """
     design = model.estimate.design
-    pieces = [Piece("Intercept", ())] * design.intercept + list(design.pieces)
+    pieces = [Piece("Intercept", ())] * design.intercept
+    pieces += [_booleans_as_categories(piece, model.booleans) for piece in design.pieces]
     starts = np.cumsum([0] + [piece.width for piece in pieces]).tolist()
     for term in dict.fromkeys((bool(piece.codings), piece.term) for piece in pieces):
         own = [piece for piece in pieces if (bool(piece.codings), piece.term) == term]
@@ -135,6 +138,16 @@ def _type_three(model: Model) -> Iterator[Row]:
         if not known.all():
             weights = np.eye(int(known.sum()))
         yield inference.tested(model, np.compress(known, involved).tolist(), weights)
+
+
+def _booleans_as_categories(piece: Piece, booleans: Collection[str]) -> Piece:
+    """The same columns, with each boolean as a category whose baseline is False, as in R."""
+    levels = pd.Index([False, True])
+    codings = (
+        indicators(c.node, c.name, levels, baseline=0) if c.name in booleans else c
+        for c in piece.codings
+    )
+    return replace(piece, codings=tuple(codings))
 
 
 def _is_contrast(coding: Coding) -> bool:

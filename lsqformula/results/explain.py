@@ -101,6 +101,8 @@ def _of_table(estimate: Estimate, new: bool, table: Table) -> Array:
     if new and failed.any():
         rows = table.rows(np.flatnonzero(failed))
         prediction.explain_failure(estimate, rows, strict=True, remedy="Leave those rows out.")
+    if new:
+        prediction.check_shrunken_levels(estimate.design, table, keep)
     return out
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lsqformula import limits
 from lsqformula.data import dtypes
 from lsqformula.errors import (
     DataError,
@@ -32,10 +33,10 @@ from lsqformula.formula.terms.categories import seen_levels
 from lsqformula.linalg.precise import Array
 from lsqformula.results.linear import MeanRows, require_predictors, stays_at_zero
 from lsqformula.results.model import Model
+from lsqformula.results.nesting import Nest
 from lsqformula.solving.problem import block_of
 
 _BATCH_ROWS = 65_536
-_MOST_CELLS = 100_000_000  # values in one part of the grid
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Grid:
     asked: Sequence[str]  # the predictors that make the cells, the last varying fastest
     derived: Mapping[str, Node]  # predictors that are categories computed from columns
     named: Collection[str]  # the predictors that are asked for, or set by `at=`
+    nests: Sequence[Nest]
 
     @classmethod
     def of(
@@ -84,7 +86,8 @@ class Grid:
                     "or use slopes."
                 )
         values = {name: (values | typical)[name] for name in columns}
-        return cls(design, values, asked, derived, {*asked, *(aliases[name] for name in at)})
+        named = {*asked, *(aliases[name] for name in at)}
+        return cls(design, values, asked, derived, named, model.nests)
 
     @property
     def index(self) -> pd.Index:
@@ -95,16 +98,16 @@ class Grid:
 
     def mean_rows(self) -> MeanRows:
         """Each cell's row: the mean of the design's columns over the other predictors."""
-        design, cells = self.design, self._places(self.asked)
+        design, cells = self.design, self._places(self.asked, self.design.layout.size)
         count, parts = len(cells[self.asked[0]]), {}
 
         def mean(*nodes: Node) -> tuple[MeanRows, Array]:
             """The mean rows for the cells that these expressions tell apart, and each cell's."""
-            used = column_names(*nodes)
+            used, nests = self._with_nests(column_names(*nodes))
             own = [name for name in self.asked if name in used]
             others = [n for n in used if n not in own and len(self.values[n]) > 1]
-            if (key := (*own, *others)) not in parts:
-                parts[key] = self._means(own, others)
+            if (key := (*own, *others, *(nest.factors for nest in nests))) not in parts:
+                parts[key] = self._means(own, others, nests)
             places = np.zeros(count, np.intp)
             for name in own:
                 places = places * len(self.values[name]) + cells[name]
@@ -128,17 +131,30 @@ class Grid:
             raise DataError("A term is undefined at these values. Choose others with at=.")
         return MeanRows(columns, offset, levels)
 
-    def _places(self, names: Sequence[str]) -> dict[str, Array]:
-        """Every combination of some predictors, as places among their values."""
+    def _with_nests(self, used: list[str]) -> tuple[list[str], list[Nest]]:
+        """Some predictors with all that share a nest with them, and those nests."""
+        nests: dict[int, Nest] = {}
+        for _ in self.nests:  # once for each, since one nest can lead to another
+            for i, nest in enumerate(self.nests):
+                reads = column_names(*(coding.node for coding in nest.codings(self.design)))
+                if not set(reads).isdisjoint(used):
+                    used, nests[i] = list(dict.fromkeys([*used, *reads])), nest
+        return used, list(nests.values())
+
+    def _places(self, names: Sequence[str], width: int) -> dict[str, Array]:
+        """Every combination of some predictors, as places among their values.
+
+        Each will need `width` numbers.
+        """
         sizes = [len(self.values[name]) for name in names]
         what = f"The grid over {listing(names)} has {{}} values"
-        cells = math.prod(sizes) * self.design.layout.dense
-        check_limit(cells, _MOST_CELLS, what, "Choose fewer with at=.")
+        cells = math.prod(sizes) * width
+        check_limit(cells, limits.MEAN_CELLS, what, "Choose fewer with at=.")
         return dict(zip(names, np.indices(sizes).reshape(len(sizes), math.prod(sizes))))
 
-    def _means(self, own: Sequence[str], others: Sequence[str]) -> MeanRows:
+    def _means(self, own: Sequence[str], others: Sequence[str], nests: Sequence[Nest]) -> MeanRows:
         """For each combination of `own`, the mean over `others`. The rest take any value."""
-        design, places = self.design, self._places([*own, *others])
+        design, places = self.design, self._places([*own, *others], self.design.layout.dense)
         count, each = (math.prod(len(self.values[n]) for n in names) for names in (own, others))
         first = np.zeros(count * each, np.intp)
         columns = {n: pd.Series(v.take(places.get(n, first))) for n, v in self.values.items()}
@@ -151,9 +167,16 @@ class Grid:
                 )
         block = block_of(Filler(design, targets=False), batch)
         offset = 0.0 if design.offset is None else batch.evaluate(design.offset)
-        sums = MeanRows.summed(design, block, offset, np.arange(batch.size) // each, count)
-        levels = sums.levels and sums.levels._replace(mixtures=sums.levels.mixtures / each)
-        return MeanRows(sums.columns / each, sums.offset / each, levels)
+        weights = np.ones((count, each))
+        for nest in nests:
+            averaged = set(column_names(nest.codings(design)[-1].node)).isdisjoint(own)
+            weights *= nest.weights(design, batch, averaged).reshape(count, each)
+        weights[~weights.any(axis=1)] = 1.0  # a cell that does not exist, and so is undetermined
+        weights /= weights.sum(axis=1, keepdims=True)
+        cells = np.arange(batch.size) // each
+        return MeanRows.summed(
+            design, block._replace(weights=weights.ravel()), offset, cells, count
+        )
 
 
 def _check_settable(model: Model, names: Sequence[str], what: str) -> None:

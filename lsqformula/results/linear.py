@@ -4,7 +4,7 @@ A prediction is linear in its row's columns, so a mean of predictions is the pre
 of the columns. Those are kept as the block has them, shifted, so the fit's accuracy carries over.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,19 +64,20 @@ class MeanRows(NamedTuple):
     def summed(
         cls, design: Design, block: Block, offset: Any, cells: Array, count: int
     ) -> "MeanRows":
-        """The sums by cell of a block's rows, and of their offsets."""
+        """The weighted sums by cell of a block's rows, and of their offsets."""
         size, cells = design.layout.size, cells.astype(np.intp)
         columns = np.zeros((count, size))
+        weights = np.ones(len(cells)) if block.weights is None else block.weights
         for position, values in enumerate(block.dense):
-            columns[:, position] = np.bincount(cells, values, count)
+            columns[:, position] = np.bincount(cells, weights * values, count)
         for at, values in block.sparse:
-            np.add.at(columns, (cells, at), 1.0 if values is None else values)
+            np.add.at(columns, (cells, at), weights if values is None else weights * values)
         levels = None
         if design.absorbed is not None and block.levels is not None:
-            entries = np.ones(len(cells)), (cells, block.levels)
+            entries = weights, (cells, block.levels)
             shape = count, design.absorbed_levels
             levels = LevelWeights.of_matrix(sparse.csr_array(entries, shape))
-        return cls(columns, np.bincount(cells, np.broadcast_to(offset, len(cells)), count), levels)
+        return cls(columns, np.bincount(cells, weights * offset, count), levels)
 
 
 class Linear(NamedTuple):
@@ -123,39 +124,55 @@ class Linear(NamedTuple):
         sizes = self.sizes[first] + self.sizes[second]
         return Linear(values, loadings, misses, sizes, np.zeros(len(values)), levels)
 
-    @property
-    def undetermined(self) -> Any:
-        return (np.abs(self.misses) > self.sizes).any(axis=1)
+
+class Estimates(NamedTuple):
+    """Linear functions at the fitted θ, without the loadings that their errors came from."""
+
+    values: Array
+    errors: Array  # NaN too where the fit has no covariance
+    df: Array
+    undetermined: Array  # a mask of the functions that the data cannot determine
+    broken: Array  # and of the aliased columns whose relations those break
+    has_errors: bool
+
+    @classmethod
+    def of(cls, model: Model, linear: Linear) -> "Estimates":
+        covariance, count = model.covariance, len(linear.values)
+        misses: Any = np.abs(linear.misses) > linear.sizes
+        lost, variances, df = misses.any(axis=1), np.full(count, np.nan), np.nan
+        # Absorbed effects have no robust covariance, and a mean includes theirs.
+        has_effects = bool(model.estimate.design.effects) and linear.constant.any()
+        has_errors = False
+        if covariance is not None and not (has_effects and covariance.kind != "nonrobust"):
+            has_errors, variances = True, _variances(model, linear)
+            if has_effects:
+                variances += covariance.sigma2 / model.estimate.sums.weight
+            df = satterthwaite.of_functions(
+                model.estimate, covariance, linear.loadings, linear.levels
+            )
+        values, errors = (np.where(lost, np.nan, v) for v in (linear.values, np.sqrt(variances)))
+        return cls(values, errors, np.broadcast_to(df, count), lost, misses.any(axis=0), has_errors)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Estimates"]) -> "Estimates":
+        values, errors, df, lost, broken, has_errors = zip(*parts)
+        by_function = map(np.concatenate, (values, errors, df, lost))
+        return cls._make((*by_function, np.any(broken, axis=0), all(has_errors)))
 
 
-def table(model: Model, linear: Linear, index: pd.Index, alpha: float) -> pd.DataFrame:
+def table(model: Model, found: Estimates, index: pd.Index, alpha: float) -> pd.DataFrame:
     """The functions with their errors; NaN, with a warning, where the data cannot tell."""
-    lost, covariance = linear.undetermined, model.covariance
-    if lost.any():
-        design, regression = model.estimate.design, model.estimate.regression
-        broken = regression.aliased[(np.abs(linear.misses) > linear.sizes).any(axis=0)]
+    if found.undetermined.any():
+        design, broken = model.estimate.design, model.estimate.regression.aliased[found.broken]
         names = [design.names[i] for i in np.flatnonzero(np.isin(design.positions, broken))]
         warn(
-            f"The data cannot determine {listing(index[lost].tolist())}, so the result is NaN "
-            f"there. It depends on {listing(names)}, which is aliased, as when a cell has no rows. "
-            "Ask about other cells with by= or at=, or drop that term."
+            f"The data cannot determine {listing(index[found.undetermined].tolist())}, so the "
+            f"result is NaN there. It depends on {listing(names)}, which is aliased, as when a "
+            "cell has no rows. Ask about other cells with by= or at=, or drop that term."
         )
-    values = np.where(lost, np.nan, linear.values)
-    # Absorbed effects have no robust covariance, and a mean includes theirs.
-    has_effects = bool(model.estimate.design.effects) and linear.constant.any()
-    if covariance is None or (has_effects and covariance.kind != "nonrobust"):
-        return pd.DataFrame({"estimate": values}, index)
-    variances = _variances(model, linear)
-    if has_effects:
-        variances += covariance.sigma2 / model.estimate.sums.weight
-    errors = np.where(lost, np.nan, np.sqrt(variances))
-    return inference.table(values, errors, df_of(model, linear), index, alpha)
-
-
-def df_of(model: Model, linear: Linear) -> Any:
-    """The degrees of freedom of the functions' t statistics."""
-    covariance = model.require_covariance("A test")
-    return satterthwaite.of_functions(model.estimate, covariance, linear.loadings, linear.levels)
+    if not found.has_errors:
+        return pd.DataFrame({"estimate": found.values}, index)
+    return inference.table(found.values, found.errors, found.df, index, alpha)
 
 
 def _variances(model: Model, linear: Linear) -> Array:

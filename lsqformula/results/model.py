@@ -11,6 +11,7 @@ from lsqformula.errors import UnavailableError
 from lsqformula.formula.evaluate import Batch
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
+from lsqformula.results.nesting import Nest, find_nests
 from lsqformula.results.validation import Validation
 from lsqformula.rows.rows import Rows, Tally
 from lsqformula.solving import satterthwaite
@@ -105,6 +106,7 @@ class Model:
     def detached(self) -> "Model":
         """The model without its rows, keeping the statistics that came from them."""
         _ = self.total_squares, self.log_weights, self.level_counts, self.within_squares
+        _ = self.booleans, self.nests
         validation = self.validation and self.validation.detached()
         return replace(
             self, estimate=self.estimate.detached(), problem=None, recipe=None, validate=validation
@@ -150,6 +152,27 @@ class Model:
             return []
         counts: list[Array] = self.fact("level_counts", lambda problem: problem.level_counts)
         return counts
+
+    @property
+    def booleans(self) -> list[str]:
+        """The names of the factors that are true or false."""
+
+        def find(problem: Problem) -> list[str]:
+            table = problem.rows.first_rows(1).table
+            single = (coding for coding in self.estimate.design.codings if coding.picks is None)
+            return [coding.name for coding in single if table.is_boolean(coding.node)]
+
+        return self._fact_if_known("booleans", find)
+
+    @property
+    def nests(self) -> list[Nest]:
+        """The categories that are nested in others."""
+        design = self.estimate.design
+        return self._fact_if_known("nests", lambda problem: find_nests(design, problem.rows))
+
+    def _fact_if_known(self, name: str, compute: Callable[[Problem], list[Any]]) -> list[Any]:
+        """A list that is empty for a file from a release that did not record it."""
+        return [] if self.problem is None and name not in self.facts else self.fact(name, compute)
 
     @property
     def log_weights(self) -> float:

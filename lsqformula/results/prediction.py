@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lsqformula.data import misread
 from lsqformula.data.sources import Source, open_source
 from lsqformula.errors import DataError, OptionError, UnavailableError, listing, nearest, one_of
 from lsqformula.estimators.smoothness import unseen_variances
-from lsqformula.formula.design import Design
+from lsqformula.formula.design import Coding, Design
 from lsqformula.formula.evaluate import UNSEEN, Batch, Table
 from lsqformula.formula.expression import Column, Const, Node, column_names, describe
 from lsqformula.linalg.block import Block
@@ -26,6 +27,8 @@ from lsqformula.solving.faults import Culprit, explain, spoiled
 from lsqformula.solving.unseen import for_every_row, mean_levels
 
 BAND = ["prediction", "lower", "upper"]
+UNSEEN_RULES = "raise", "nan", "mean"
+_UNSEEN_REMEDY = "Pass unseen='mean' to average over the fit's levels, or unseen='nan' to get NaN."
 
 
 class _Uncertainty(NamedTuple):
@@ -56,7 +59,7 @@ def predict(
     undo = Original.of(design.responses[0]) if original else None
     if original and std_err:
         raise OptionError("std_err is on the response's own scale. With original, use interval=.")
-    unseen = one_of(unseen, "unseen", ("raise", "nan", "mean"))
+    unseen = None if unseen is None else one_of(unseen, "unseen", UNSEEN_RULES)
     kind = None if interval is None else one_of(interval, "interval", ("confidence", "prediction"))
     if weights is not None and kind != "prediction":
         raise OptionError(
@@ -84,7 +87,7 @@ def predict(
         checked = checked_alpha(alpha) if kind else None
         asked = _Uncertainty(covariance, checked, weight, bool(std_err))
     fallback = _for_every_row(model) if unseen == "mean" else None
-    task = partial(_predict, model.estimate, fallback, asked, unseen == "raise", new is not None)
+    task = partial(_predict, model.estimate, fallback, asked, unseen, new is not None)
     if undo is not None:
         task = partial(undo.applied, task)
     return rows.by_row(task, asked.columns if asked else "prediction", design.kinds)
@@ -122,7 +125,7 @@ def _predict(
     estimate: Estimate,
     fallback: Estimate | None,
     asked: _Uncertainty | None,
-    strict: bool,
+    unseen: str | None,
     new: bool,
     table: Table,
 ) -> Array:
@@ -158,11 +161,44 @@ def _predict(
         failed &= keep
     if failed.any():
         if new:
-            explain_failure(estimate, table.rows(np.flatnonzero(failed)), strict)
+            explain_failure(estimate, table.rows(np.flatnonzero(failed)), unseen in (None, "raise"))
         out[:, failed] = np.nan
         if fallback is not None:  # with no interval, which could not allow for the unseen effect
             out[0, failed] = rowwise.predicted(fallback, None, table, failed)[failed]
+    if new and unseen != "mean":  # the mean of shrunken effects is the 0 that new levels have got
+        out[:, check_shrunken_levels(design, table, keep, unseen)] = np.nan
     return out
+
+
+def check_shrunken_levels(
+    design: Design, table: Table, keep: Array | None, unseen: str | None = None
+) -> Array:
+    """Apply `unseen=` to the new levels of `shrink` terms, and give the rows that must be NaN.
+
+    By default such a level has no effect, but one that only respells a known level is refused.
+    """
+    blank = np.zeros(table.size, bool)
+    for coding in (coding for coding in design.categories if coding.shrunk):
+        is_new = coding.codes(table.rows()) == coding.width
+        is_new &= True if keep is None else keep
+        if unseen == "nan":
+            blank |= is_new
+        elif is_new.any():
+            levels = _levels_in(coding, table.rows().where(is_new))
+            if unseen == "raise":
+                raise _unseen_error(design, coding, levels, _UNSEEN_REMEDY)
+            _refuse_respelt(coding, levels)
+    return blank
+
+
+def _refuse_respelt(coding: Coding, levels: list[Any]) -> None:
+    for level in levels:
+        if isinstance(level, str) and (known := coding.by_letters.get(misread.letters(level))):
+            raise DataError(
+                f"{describe(coding.node)!r} has the level {level!r}, which the fit did not see, "
+                f"though it saw {known!r}. Spell it that way. If it is a new level, use "
+                "predict with unseen='mean'."
+            )
 
 
 def explain_failure(estimate: Estimate, batch: Batch, strict: bool, remedy: str = "") -> None:
@@ -194,23 +230,28 @@ def explain_failure(estimate: Estimate, batch: Batch, strict: bool, remedy: str 
 
 def _refuse_unseen(design: Design, batch: Batch, remedy: str = "") -> None:
     for coding in design.categories:
-        codes, name = coding.codes(batch), describe(coding.node)
+        codes = coding.codes(batch)
         if (codes == UNSEEN).any():
-            coded = batch.table.coded(coding.node)
-            unseen = np.unique(batch.of(coded.codes)[codes == UNSEEN])
-            values = sorted(coded.values[unseen].tolist(), key=str)
-            assert coding.levels is not None
-            hint = nearest(str(values[0]), map(str, coding.levels[:5_000]))
-            dropped = ", or dropped with singletons" if design.singletons else ""
-            remedy = remedy or (
-                "Pass unseen='mean' to average over the fit's levels, or unseen='nan' to get NaN."
-            )
-            raise DataError(
-                f"{name!r} has the level {listing(values)}, which the fit did not see{dropped}. "
-                f"{hint} {remedy}"
-            )
+            levels = _levels_in(coding, batch.where(codes == UNSEEN))
+            raise _unseen_error(design, coding, levels, remedy or _UNSEEN_REMEDY)
         if (codes < 0).any():
             raise explain(Counter({Culprit(True, coding.name): int((codes < 0).sum())}))
+
+
+def _levels_in(coding: Coding, batch: Batch) -> list[Any]:
+    """The distinct values that some rows have for a category."""
+    coded = batch.table.coded(coding.node)
+    return sorted(coded.values[np.unique(batch.of(coded.codes))].tolist(), key=str)
+
+
+def _unseen_error(design: Design, coding: Coding, levels: list[Any], remedy: str) -> DataError:
+    assert coding.levels is not None
+    hint = nearest(str(levels[0]), map(str, coding.levels[:5_000]))
+    dropped = ", or dropped with singletons" if design.singletons else ""
+    return DataError(
+        f"{describe(coding.node)!r} has the level {listing(levels)}, which the fit did not "
+        f"see{dropped}. {hint} {remedy}"
+    )
 
 
 def fitted(model: Model, residual: bool) -> Any:

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from lsqformula import limits
 from lsqformula.data import dtypes
-from lsqformula.errors import OptionError, UnavailableError, nearest
+from lsqformula.errors import OptionError, UnavailableError, check_limit, nearest
+from lsqformula.estimators import differences
+from lsqformula.formula import derivatives
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, column_names, term_of, walk
@@ -22,7 +25,7 @@ from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.results import linear
-from lsqformula.results.linear import Linear, MeanRows, require_predictors, stays_at_zero
+from lsqformula.results.linear import Estimates, Linear, MeanRows, require_predictors, stays_at_zero
 from lsqformula.results.means import names_of
 from lsqformula.results.model import Model
 from lsqformula.rows.labels import Labels
@@ -50,6 +53,8 @@ def slopes(model: Model, of: Any, by: Any, alpha: float) -> pd.DataFrame:
     for name in names:
         having = rows.needing(list(map(Column, [name, *keys])))  # where none was imputed
         labels = Labels.learn(having, keys) if keys else None
+        cells, what = design.layout.size * (labels.count if labels else 1), "by= makes {} values"
+        check_limit(cells, limits.MEAN_CELLS, what, "Split the rows into fewer groups.")
         sample = having.first_rows(SAMPLE_ROWS).evaluate(Column(name))
         spread = sample.std() or np.abs(sample).max() or 1.0
         task = partial(_sums, design, name, 2.0 ** np.frexp(spread)[1], labels)
@@ -60,7 +65,8 @@ def slopes(model: Model, of: Any, by: Any, alpha: float) -> pd.DataFrame:
                 columns[:, start : start + piece.width] = 0.0
         mean = MeanRows(columns / count[:, None], offset / count)
         index = pd.Index([name], name="column") if labels is None else labels.index
-        tables.append(linear.table(model, Linear.of(model, mean), index, alpha))
+        found = Estimates.of(model, Linear.of(model, mean))
+        tables.append(linear.table(model, found, index, alpha))
     return (
         pd.concat(tables, keys=names, names=["column"]) if keys and names[1:] else pd.concat(tables)
     )
@@ -155,9 +161,11 @@ def _difference(design: Design, name: str, batch: Batch, step: float) -> _Differ
             ]
     size, values = np.abs(high) + np.abs(low), (high - low) / width
     size[:-2] += np.abs(design.shift * design.scale)[: len(size) - 2, None]
-    return _Difference(
-        Block(values[:-2], tuple(entries)), values, 8 * EPS * size * (high != low) / width
-    )
+    rounding = 8 * EPS * size
+    if design.offset is not None and derivatives.differenced(design.offset):
+        # The columns of such a curve are differences themselves, and so have fewer digits.
+        rounding += 8 * differences.ACCURATE * np.nan_to_num(size, posinf=0).mean(1, keepdims=True)
+    return _Difference(Block(values[:-2], tuple(entries)), values, rounding * (high != low) / width)
 
 
 def _agree(wide: _Difference, narrow: _Difference) -> Array:

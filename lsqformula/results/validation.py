@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lsqformula import parallel
 from lsqformula.errors import UnavailableError
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
+
+_BLOCK_CELLS = 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +64,14 @@ class Validation:
         """Each coefficient's least and greatest value across folds, and its standard deviation."""
         if self.known_spread is not None:
             return self.known_spread
-        frame = pd.DataFrame(self.theta)
-        return np.array([frame.min(), frame.max(), frame.std()])
+        return np.array([self._across_folds(name) for name in ("min", "max", "std")])
+
+    def _across_folds(self, statistic: str) -> Array:
+        """A statistic of each coefficient, a few at a time, as there may be a fold for each row."""
+        folds, width = self.theta.shape
+        blocks = parallel.slices(width, _BLOCK_CELLS // folds + 1)
+        frames = (pd.DataFrame(self.theta[:, some]) for some in blocks)
+        return np.concatenate([getattr(frame, statistic)().to_numpy(float) for frame in frames])
 
     def pooled(self) -> "Validation":
         """The folds as one row, which holds nothing of any single row of data."""
@@ -79,7 +88,7 @@ class Validation:
             unseen=total(self.unseen),
             absolutes=total(self.absolute),
             losses=None if self.losses is None else total(self.losses),
-            thetas=pd.DataFrame(self.theta).mean().to_numpy()[None],
+            thetas=self._across_folds("mean")[None],
             predict=None,
             by_row=True,
             known_spread=self.spread,

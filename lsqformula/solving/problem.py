@@ -15,6 +15,11 @@ from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Column
 from lsqformula.formula.fill import Filler
+from lsqformula.formula.rounding import (
+    has_nearly_constant_column,
+    inherited_rounding,
+    relative_rounding,
+)
 from lsqformula.linalg import gram as grams
 from lsqformula.linalg import refinement
 from lsqformula.linalg.absorb import HEAVIEST, Absorber
@@ -173,9 +178,12 @@ class Problem:
         if self.whole is not None:
             return self.whole.rounding
         design = self.design
-        relative = fill.relative_rounding(design, self.rows.head)
-        shifted = relative * np.abs(design.shift * design.scale)
-        return Rounding(relative, shifted, partial(_inherited_rounding, design, self.rows))
+        relative = relative_rounding(design, self.rows.head)
+        absolute = relative * np.abs(design.shift * design.scale)
+        measure = partial(_inherited_rounding, design, self.rows)
+        if design.moved and has_nearly_constant_column(design, self.rows.first_rows(SAMPLE_ROWS)):
+            return Rounding(relative, np.maximum(absolute, measure()))
+        return Rounding(relative, absolute, measure)
 
     @cached_property
     def absorber(self) -> Absorber | None:
@@ -401,7 +409,7 @@ def centred(design: Design, rows: Rows) -> Design:
 
 
 def _inherited_rounding(design: Design, rows: Rows) -> Array:
-    return fill.inherited_rounding(design, rows.first_rows(SAMPLE_ROWS))
+    return inherited_rounding(design, rows.first_rows(SAMPLE_ROWS))
 
 
 def _cells(shape: Shape) -> int:

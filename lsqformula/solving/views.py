@@ -68,7 +68,7 @@ class View(ABC):
     @property
     def _rounding(self) -> Array:
         """A column that varies by no more than this is a constant, stored inexactly."""
-        return ROUNDINGS * EPS * np.abs(self.design.shift * self.design.scale)[slopes(self.design)]
+        return ROUNDINGS * self.problem.rounding.absolute[slopes(self.design)]
 
 
 class GramView(View):

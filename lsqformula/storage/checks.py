@@ -25,6 +25,7 @@ from lsqformula.linalg.absorb import CrossedAbsorber
 from lsqformula.linalg.solve import Regression
 from lsqformula.results.forecast.history import History
 from lsqformula.results.model import Model
+from lsqformula.results.nesting import Nest
 from lsqformula.results.validation import Validation
 from lsqformula.solving.covariance import Meat
 from lsqformula.solving.estimate import Sums
@@ -39,6 +40,8 @@ _FACTS = {
     "log_weights": float,
     "level_counts": list[Array],
     "importance": pd.Series | pd.DataFrame,
+    "booleans": list[str],
+    "nests": list[Nest],
     "history": History,
     "checksums": dict[str, Array],
 }

@@ -12,8 +12,9 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.errors import ModelFileError
 from lsqformula.formula.expression import Call, Column, Const, Foreign, Node, term_of
+from lsqformula.formula.probes import MadeUp, Probe
 from lsqformula.formula.terms import LEARNERS
-from lsqformula.formula.user_code import Witness
+from lsqformula.formula.user_code import Witness, probe_of
 from lsqformula.storage.values import check, read_value, write_value
 
 # The types that matter to a function and that every pandas can make. Others are inferred.
@@ -36,32 +37,38 @@ def write_node(node: Node) -> Any:
     if node.options:
         saved["options"] = [[key, write_node(value)] for key, value in node.options]
     if isinstance(node.function, Foreign):
-        return {"own": _name(node.function), **saved, **_write_witness(node.function.witness)}
+        return {"own": _name(node.function), **saved, **_write_probe(probe_of(node))}
     return {"function": node.function, **saved}
 
 
-def _write_witness(witness: Witness | None) -> dict[str, Any]:
-    """What the caller's function gave in the fit, to check the one that is supplied later."""
-    if witness is None:
+def _write_probe(probe: Probe | None) -> dict[str, Any]:
+    """What the caller's function gives for made-up values, to check the one supplied later."""
+
+    def recipe(value: Any) -> dict[str, Any]:
+        if isinstance(value, MadeUp):
+            return {"column": list(value)}
+        if isinstance(value, list):
+            return {"frame": list(map(list, value))}
+        return {"number": write_value(value)}
+
+    if probe is None:
         return {}
-    witness = witness.for_saving()
-    given = [[i, _write_held(value)] for i, value in witness.args.items()]
-    return {"witness": [given, _write_held(witness.result)]}
+    return {"probe": [[[i, recipe(value)] for i, value in probe.args.items()], list(probe.digest)]}
 
 
-def _write_held(values: Any) -> dict[str, Any]:
-    """A witness's number, column or frame, with its type."""
-    if isinstance(values, pd.DataFrame):
-        return {"frame": write_value(values.to_numpy())}
-    if not isinstance(values, pd.Series):
-        return {"number": write_value(values)}
-    saved = {"column": write_value(values.tolist()), "dtype": str(values.dtype)}
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        saved["dtype"] = [write_value(values.dtype.categories.tolist()), bool(values.dtype.ordered)]
-    return saved
+def _read_probe(args: Any, digest: Any) -> Probe:
+    def recipe(saved: Any) -> Any:
+        if "column" in saved:
+            return MadeUp(*saved["column"])
+        if "frame" in saved:
+            return [MadeUp(*column) for column in saved["frame"]]
+        return read_value(saved["number"])
+
+    return Probe({int(i): recipe(saved) for i, saved in args}, tuple(map(float, digest)))
 
 
 def _read_held(saved: Any) -> Any:
+    """A number, column or frame of a witness, which files from release 0.2.0 hold."""
     if "frame" in saved:
         return pd.DataFrame(read_value(saved["frame"]), dtype=float)
     if "number" in saved:
@@ -101,7 +108,9 @@ def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
         given = dict(saved.get("options", ()))
         options = tuple((key, read_node(given[key], context, depth + 1)) for key in given)
         function = _supplied(saved["own"], context)
-        if "witness" in saved:
+        if "probe" in saved:
+            function.witness = _read_probe(*saved["probe"])
+        elif "witness" in saved:
             given, result = saved["witness"]
             function.witness = Witness(
                 {int(i): _read_held(v) for i, v in given}, _read_held(result)

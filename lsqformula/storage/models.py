@@ -14,6 +14,8 @@ import pandas as pd
 
 from lsqformula.errors import ModelFileError
 from lsqformula.formula.design import Coding, Design, Piece
+from lsqformula.formula.expression import Named, code_in
+from lsqformula.formula.user_code import without_values
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
@@ -26,14 +28,19 @@ from lsqformula.storage.values import check, read_index, write_index
 T = TypeVar("T")
 
 
-def _without_rows(model: Model) -> Model:
+def without_rows(model: Model) -> Model:
     """The model as it is saved: with what it will need of its rows, and nothing of any one row."""
     model = time.for_saving(model)
     model = model.detached() if model.problem else model
     validation = model.validation
-    if validation is not None and validation.by_row:
-        validation = validation.pooled()  # its folds would give the rows away
-    return replace(model, validate=validation)
+    if validation is not None and (validation.by_row or (validation.test[:, 0] == 1).any()):
+        validation = validation.pooled()  # a fold's sums over one row would give that row away
+    estimate, design = model.estimate, model.estimate.design
+    if any(code_in(node) for node in (*design.predictors, *(y for _, y in design.responses))):
+        responses = tuple(Named(name, without_values(node)) for name, node in design.responses)
+        design = replace(design.rewritten(without_values, {}), responses=responses)
+        estimate = replace(estimate, design=design)
+    return replace(model, estimate=estimate, validate=validation)
 
 
 def _coefficient_order(design: Design) -> Array:
@@ -70,7 +77,7 @@ class ModelWriter(Writer):
         if isinstance(record, Design):
             return self._design(record)
         if isinstance(record, Model):
-            record = _without_rows(record)
+            record = without_rows(record)
         elif isinstance(record, Estimate):
             order = _coefficient_order(record.design)
             numbers = np.zeros(record.design.layout.size, np.intp)

@@ -13,12 +13,17 @@ from lsqformula.results.model import Model
 
 
 def for_saving(model: Model) -> Model:
-    """The model with the facts that forecasts need, and a calendar that holds no row's time."""
+    """The model with the facts that forecasts need, and no times but the ends of its series."""
     if model.calendar is None or not is_timed(model):
         return replace(model, calendar=None)
-    history(model)
+    past, step = history(model), model.calendar.step
     checksums(model)
-    return replace(model, calendar=replace(model.calendar, stamps=None))
+    if step.unit == "observed":
+        ends = past.calendar.origins + past.calendar.counts
+        step = step.withholding(int(ends.min()) - max(past.length, 1))
+    past = replace(past, calendar=replace(past.calendar, step=step))
+    calendar = replace(model.calendar, step=step, stamps=None)
+    return replace(model, calendar=calendar, facts=model.facts | {"history": past})
 
 
 def from_version_1(model: Model, calendar: dict[str, Any], past: dict[str, Any]) -> Model:

@@ -465,3 +465,15 @@ def test_a_few_weekly_rows_do_not_pass_for_trading_days():
     fit = df[:80].lsq.fit("y ~ trend()", time="t")
     with pytest.raises(lsq.LsqError, match="skip trading days"):
         fit.predict(df.iloc[[80, 85, 90]])
+
+
+@pytest.mark.parametrize("times", [np.arange(20), np.arange(20) ** 1.5], ids=["grid", "irregular"])
+def test_the_trend_of_a_new_series_in_a_panel_that_began_together(times):
+    fit = panel(a=times, b=times).lsq.fit("y ~ trend()", time="t", panel="id")
+    close(fit.predict(panel(c=times)), 1 + 3 * np.arange(20))
+    late = panel(c=times[5:])
+    for ask in fit.predict, lambda rows: fit.forecast(1, history=rows):
+        with pytest.raises(lsq.DataError, match=r"trend\(\).*'c'.*elapsed\(\).*its age"):
+            ask(late)
+    by_age = panel(a=times, b=times[3:]).lsq.fit("y ~ trend()", time="t", panel="id")
+    close(by_age.predict(late), late["y"])

@@ -201,3 +201,40 @@ def test_files_on_s3(frame, s3_options):
     close(fit.resid.compute().sort_index(), expected.resid)
     with pytest.raises(lsq.DataError, match="No file at 'sales/other'"):
         lsq.fit("y ~ x", uri("other"))
+
+
+@pytest.mark.parametrize(
+    ("log", "words"),
+    [
+        ("_delta_log/00000.json", "Delta Lake.*scan_delta"),
+        ("metadata/v1.metadata.json", "Iceberg.*scan_iceberg"),
+        (".hoodie/hoodie.properties", "Hudi.*HudiTable"),
+    ],
+)
+def test_a_table_with_a_log_is_not_read_as_all_of_its_files(frame, log, words, tmp_path):
+    part = tmp_path / "data" / "year=2024"
+    part.mkdir(parents=True)
+    frame.to_parquet(part / "old.parquet")
+    (tmp_path / log).parent.mkdir()
+    (tmp_path / log).write_text("{}")
+    for path in tmp_path, part, tmp_path / "**" / "*.parquet", part.parent.as_uri():
+        with pytest.raises(lsq.DataError, match=words):
+            lsq.fit("y ~ x", path)
+    assert lsq.fit("y ~ x", part / "old.parquet").nobs == 400
+
+
+def test_a_folder_of_other_metadata_is_no_table(frame, tmp_path):
+    for name in "metadata", "data":
+        (tmp_path / name).mkdir()
+        frame.to_parquet(tmp_path / name / "rows.parquet")
+    assert lsq.fit("y ~ x", tmp_path / "data").nobs == 400
+
+
+def test_a_glob_inside_a_folder_named_like_a_pattern(frame, tmp_path, monkeypatch):
+    for name, rows in ("run[1]", 400), ("run1", 50), ("run2", 70):
+        (tmp_path / name).mkdir()
+        frame[:rows].to_parquet(tmp_path / name / "rows.parquet")
+    assert lsq.fit("y ~ x", tmp_path / "run[1]" / "*.parquet").nobs == 400
+    assert lsq.fit("y ~ x", tmp_path / "run[12]" / "*.parquet").nobs == 120
+    monkeypatch.chdir(tmp_path / "run[1]")
+    assert lsq.fit("y ~ x", "*.parquet").nobs == 400

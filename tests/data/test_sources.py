@@ -345,3 +345,12 @@ def test_intervals_of_duckdb_are_time_spans(frame):
     close(lsq.fit("y ~ I(as.numeric(wait) - 1)", days).theta, data.lsq.fit("y ~ wait").theta)
     with pytest.raises(lsq.DataError, match="'term' holds intervals in months"):
         lsq.fit("y ~ term", days)
+
+
+def test_the_callers_dask_callbacks_are_kept(frame):
+    from dask.callbacks import Callback
+
+    tasks = []
+    with Callback(posttask=lambda key, *_: tasks.append(key)):
+        lsq.fit("y ~ x", dd.from_pandas(frame, 4))
+    assert len(tasks) >= 4

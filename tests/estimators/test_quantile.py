@@ -211,3 +211,11 @@ def test_ties_that_hide_the_density_give_no_standard_error():
 def test_a_quantile_lies_between_0_and_1(q):
     with pytest.raises(lsq.OptionError, match="A quantile"):
         lsq.quantile(q)
+
+
+@pytest.mark.parametrize("loss", [lsq.quantile(0.3), lsq.svr()], ids=str)
+def test_forward_folds_of_a_long_series_have_blocks_without_rows(loss):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(50_000, 2)), columns=["x", "y"])
+    fit = rows.assign(t=rows.index).lsq.fit("y ~ x", loss=loss, time="t", cv=5)
+    first = rows[: fit.cv.table["n_train"].iloc[0]].lsq.fit("y ~ x", loss=loss)
+    close(fit.cv.theta.iloc[0], first.theta, 1e-6)

@@ -380,3 +380,26 @@ def test_two_way_clusters_beside_shrunken_effects(effects):
     mixed, plain = (frame.lsq.fit(f"y ~ t + {e}", cluster=["firm", "year"]) for e in (effects, 1))
     close(mixed.theta[:2], plain.theta)
     close(mixed.bse[:2], plain.bse, 0.06)
+
+
+@pytest.mark.parametrize("term", ["shrink(h)", "x:shrink(h)", "s(x, by=h)"])
+def test_unseen_is_obeyed_for_a_shrunken_category(frame, term, either_way):
+    fit = frame.assign(y=frame["y"] + 9 * (frame["h"] == "north")).lsq.fit(f"y ~ {term}")
+    new, respelt = ({"x": [1.0, 1.0], "h": ["south", level]} for level in ("east", "North "))
+    usual = fit.predict(new, interval="prediction")
+    assert_allclose(fit.predict(new, interval="prediction", unseen="mean"), usual)
+    assert_allclose(fit.predict(respelt, unseen="mean"), usual["prediction"])
+    for rows in new, respelt:
+        found = fit.predict(rows, interval="prediction", unseen="nan")
+        assert_allclose(found, [usual.iloc[0], [np.nan] * 3])
+        with pytest.raises(lsq.DataError, match="'h' has the level.*did not see"):
+            fit.predict(rows, unseen="raise")
+    for ask in fit.predict, fit.explain:
+        with pytest.raises(lsq.DataError, match="'North '.*though it saw 'north'"):
+            ask(respelt)
+
+
+def test_a_forecast_refuses_a_respelt_level_of_shrink(frame):
+    fit = frame.lsq.fit("y ~ lag(y) + shrink(h)")
+    with pytest.raises(lsq.DataError, match="'NORTH'.*though it saw 'north'"):
+        fit.forecast(2, {"h": ["south", "NORTH"]})

@@ -144,3 +144,54 @@ def test_a_well_conditioned_fit_takes_one_pass(frame, monkeypatch):
     fit = data.assign(t=1.7e9 + data.index).lsq.fit("y ~ x + t + g", cv=5)
     assert fit.cv.table["test_rms"].notna().all()
     assert len(passes) == 1
+
+
+@pytest.fixture(params=[500, 500_000])
+def fees(frame, request):
+    """A fee of 2.99, and one for each value of k, both computed as a total less a price."""
+    price = np.random.default_rng(0).uniform(5, request.param, 400).round(2)
+    total, with_extras = (price + 2.99).round(2), (price + 2.99 + frame["k"]).round(2)
+    return frame.assign(price=price, total=total, fee=total - price, fees=with_extras - price)
+
+
+@pytest.mark.parametrize(
+    ("right", "without"),
+    [
+        ("x + fee", "x"),
+        ("x * fee", "x"),
+        ("x + log(fee)", "x"),
+        ("x + I(total - price)", "x"),
+        ("0 + x + g + fee", "x + g"),
+        ("x + C(k) + fees", "x + C(k)"),
+        ("x + fees | k", "x + C(k)"),
+    ],
+)
+def test_a_column_that_varies_only_by_rounding_is_aliased(fees, right, without):
+    for source in fees, lambda: [fees[:99], fees[99:]]:
+        with pytest.warns(lsq.LsqWarning, match="Aliased"):
+            fit = lsq.fit(f"y ~ {right}", source)
+        close(fit.predict(fees), fees.lsq.fit(f"y ~ {without}").fittedvalues)
+
+
+def test_rounding_gets_no_slope_in_groups_penalties_or_learned_terms(fees):
+    assert fees.lsq.fit_by("k", "y ~ x + fees").theta["fees"].isna().all()
+    assert fees.lsq.fit("y ~ x + fee", lasso=1e-3).theta["fee"] == 0
+    assert "Left out, constant: 'fee'" in str(fees.lsq.auto("y ~ x + fee").summary())
+    for term in "scale(fee)", "s(fee)", "poly(fee, 2)", "poly(fee, 2, raw=True)", "bs(fee, df=4)":
+        with pytest.raises(lsq.DataError, match=r"fee is 2\.99 in every row, but for rounding"):
+            fees.lsq.fit(f"y ~ {term}")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        1_700_000_000_000_000_000 + 1_024 * np.arange(400),
+        1.7e9 + np.arange(400) / 2**17,
+        np.datetime64("2024", "us") + np.arange(400) * np.timedelta64(10, "us"),
+    ],
+    ids=["nanoseconds", "seconds", "dates"],
+)
+def test_times_that_differ_by_microseconds_keep_their_slope(frame, times):
+    expected = frame.assign(t=frame.index).lsq.fit("x ~ t").tvalues["t"]
+    for term in "t", "scale(t)":
+        close(frame.assign(t=times).lsq.fit(f"x ~ {term}").tvalues[term], expected, 1e-2)

@@ -255,3 +255,30 @@ def test_raw_powers_of_a_rate_that_hardly_moves(options):
         np.testing.assert_allclose(fits.bse.loc[key], alone.bse, rtol=1e-9)
         np.testing.assert_allclose(fits.resid[own.index], alone.resid, atol=1e-8)
         np.testing.assert_allclose(fits.rsquared[key], alone.rsquared, rtol=1e-9)
+
+
+@pytest.mark.parametrize("penalty", ["lasso", "ridge"])
+@pytest.mark.parametrize("cv", [4, "k", lsq.kfold(3, seed=5)], ids=str)
+def test_a_penalty_is_chosen_on_the_folds_given(frame, penalty, cv, tmp_path):
+    options, right = {penalty: "cv", "cv": cv}, "x + z + many + firm"
+    groups = {key: rows.lsq.fit(f"y ~ {right}", **options) for key, rows in frame.groupby("h")}
+    responses = {name: frame.lsq.fit(f"{name} ~ {right}", **options) for name in "yw"}
+    for fits, expected in [
+        (frame.lsq.fit_by("h", f"y ~ {right}", **options), groups),
+        (lsq.fit_by("h", f"y ~ {right}", lambda: [frame[:99], frame[99:]], **options), groups),
+        (frame.lsq.fit(f"y + w ~ {right}", **options), responses),
+    ]:
+        fits.save(tmp_path / "fits.json")
+        loaded = lsq.load(tmp_path / "fits.json")
+        for key, alone in expected.items():
+            for theta in fits.theta.loc[key], fits[key].theta, loaded[key].theta:
+                close(theta, alone.theta, 1e-7)
+        close(loaded.predict(frame), fits.predict(frame))
+
+
+def test_a_group_too_small_for_the_folds_that_choose_its_penalty_has_no_fit(frame):
+    fits = frame.assign(few=frame.index < 7).lsq.fit_by("few", "y ~ x + z", lasso="cv", cv=10)
+    assert fits.theta.loc[True].isna().all() and fits.theta.loc[False].notna().all()
+    assert fits.cv.table["n_unscored"].tolist() == [0, 7]
+    with pytest.raises(lsq.OptionError, match="10 folds of only 7"):
+        fits[True]

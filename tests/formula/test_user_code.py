@@ -1,6 +1,5 @@
 """The caller's own functions, and formulaic's objects."""
 
-import json
 import math
 import pickle
 import warnings
@@ -111,17 +110,6 @@ def test_a_function_that_writes_to_a_long_column_changes_only_its_copy():
     data = pd.DataFrame({"x": x, "y": np.abs(x)})
     close(data.lsq.fit("y ~ 0 + floored(x) + x").theta, [2, -1])
     assert data["x"].min() == -1
-
-
-def test_a_saved_witness_holds_no_rows(frame, tmp_path):
-    frame.lsq.fit("y ~ f(x, z)", context={"f": lambda x, z: x * z}).save(tmp_path / "model.json")
-    witnesses = []
-    json.loads(
-        (tmp_path / "model.json").read_text(),
-        object_hook=lambda saved: witnesses.extend(saved.get("witness", [])[:1]) or saved,
-    )
-    x, z = (column["column"]["list"] for _, column in witnesses[0])
-    assert len(set(zip(x, z)) & set(zip(frame["x"], frame["z"]))) <= 2
 
 
 @pytest.mark.parametrize(

@@ -143,3 +143,36 @@ def test_least_squares_is_named_beside_another_method(frame):
     assert "Method" not in str(lsq.side_by_side([plain, plain]))
     rows = [line.split() for line in str(lsq.side_by_side([plain, instrumented])).splitlines()]
     assert ["Method", "least", "squares", "two-stage", "least", "squares"] in rows
+
+
+def body(table):
+    """Each coefficient's heading, with which of the fits have a value under it."""
+    lines = [line.split("|")[1:-1] for line in table.to_markdown().splitlines() if "|" in line][2:]
+    cells = [[cell.strip().replace("\\", "") for cell in line] for line in lines]
+    return {name: [bool(value) for value in values] for name, *values in cells if name}
+
+
+def test_coefficients_against_other_baselines_get_rows_of_their_own(frame):
+    fits = [rows.lsq.fit("y ~ g * x") for rows in (frame, frame[frame["g"] != "a"])]
+    rows = body(lsq.side_by_side(fits, stats=[]))
+    assert rows["x"] == [True, True] and "g[T.c]" not in rows
+    for name in "g[T.c]", "g[T.c]:x":
+        assert rows[f"{name} (baseline a)"] == [True, False]
+        assert rows[f"{name} (baseline b)"] == [False, True]
+    events = [frame.lsq.fit(f"y ~ i(k, x, ref={ref})") for ref in (0, 1)]
+    assert body(lsq.side_by_side(events))["k[3]:x (baseline 1)"] == [False, True]
+
+
+def test_an_interaction_has_one_row_in_either_order(frame):
+    fits = [frame.lsq.fit("y ~ x * z + x * h"), frame.lsq.fit("y ~ h + z * x + h:x")]
+    rows = body(lsq.side_by_side(fits, stats=[], labels={"z:x": "Both"}))
+    assert list(rows) == ["Intercept", "x", "z", "h[T.south]", "Both", "x:h[T.south]"]
+    assert all(map(all, rows.values()))
+    assert body(lsq.side_by_side(fits, stats=[], keep="x:z")) == {"x:z": [True, True]}
+    assert "x:z" not in body(lsq.side_by_side(fits, drop="z:x"))
+
+
+def test_a_label_for_a_whole_category(frame):
+    labels = {"g": "Group", "k": "Kind", "g[T.c]": "Last"}
+    rows = body(lsq.side_by_side([frame.lsq.fit("y ~ g * x + C(k)")], labels=labels))
+    assert {"Group[T.b]", "Last", "Group[T.b]:x", "Kind[T.3]"} <= rows.keys()

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from references import close
+from references import close, peak_memory
 from scipy import stats
 from statsmodels.tsa.api import VAR
 from statsmodels.tsa.ar_model import AutoReg
@@ -320,3 +320,40 @@ def test_a_series_is_drawn_in_its_original_units():
     np.testing.assert_allclose(actual.get_ydata(), co2["co2"])
     np.testing.assert_allclose(fitted.get_ydata(), fit.predict(original=True))
     np.testing.assert_allclose(ahead.get_ydata(), fit.forecast(3, original=True)["prediction"])
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "w"}, {"loss": "max"}], ids=str)
+def test_blocks_do_not_change_a_backtest_or_a_forecast(frame, options, monkeypatch):
+    from lsqformula.results.forecast import backtest, forecast
+
+    rows = frame.assign(t=frame.index % 100, id=frame.index // 100).drop([60, 61, 170])
+    future = pd.DataFrame({"id": np.arange(4).repeat(5), "w": 1.0})
+
+    def results():
+        cv = lsq.forward(2, horizon=[1, 3, 7])
+        fit = rows.lsq.fit("log(z) ~ lags(log(z), 2)", time="t", panel="id", cv=cv, **options)
+        ahead = [] if "loss" in options else [fit.forecast(5, future, original=True)]
+        return fit.cv.table, fit.cv.by_horizon, fit.cv.predictions, *ahead
+
+    expected = results()
+    monkeypatch.setattr(backtest, "CELLS", 400)
+    monkeypatch.setattr(forecast, "_BUNDLE_CELLS", 1)
+    for found, wanted in zip(results(), expected):
+        close(found, wanted)
+
+
+def test_a_backtest_keeps_no_forecast_for_each_row_and_horizon(monkeypatch):
+    from lsqformula.results.forecast import backtest
+
+    monkeypatch.setattr(backtest, "CELLS", 100_000)
+    rows = pd.DataFrame({"y": np.random.default_rng(0).normal(size=20_000)})
+    with peak_memory() as peak:
+        fit = rows.lsq.fit("y ~ lags(y, 3)", cv=lsq.forward(3, horizon=168))
+        assert (fit.cv.by_horizon["n"] == 15_000).all()
+    assert peak() < 15_000 * 168 * 8 / 2
+
+
+def test_one_forecast_too_large_for_memory_is_refused():
+    rows = pd.DataFrame({"y": np.random.default_rng(0).normal(size=2_000)})
+    with pytest.raises(lsq.LimitError, match="one series.*fewer steps or lags"):
+        rows.lsq.fit("y ~ lags(y, 600)").forecast(100_000)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from references import close, ols
+from references import close, ols, peak_memory
 
 import lsqformula as lsq
 from lsqformula.formula import design
@@ -343,3 +343,82 @@ def test_the_slope_through_your_function_of_a_float32_column(frame):
     fit = rows.lsq.fit("y ~ square(x)", context={"square": lambda x: x**2})
     expected = 2 * rows["x"].astype(float).mean() * fit.theta["square(x)"]
     assert fit.slopes("x")["estimate"].item() == pytest.approx(expected, rel=1e-8)
+
+
+@pytest.mark.parametrize(
+    "right", ["rank * male", "male * applied * yrs.service", "rank * I(yrs.service > 3) + male"]
+)
+@pytest.mark.parametrize("dtype", [bool, "boolean", object])
+def test_type_three_averages_over_booleans(right, dtype, tmp_path):
+    pay = data("carData", "Salaries")
+    pay = pay.assign(male=pay["sex"] == "Male", applied=pay["discipline"] == "B")
+    pay = pay.astype({"male": dtype, "applied": dtype})
+    fit = pay.lsq.fit(f"salary ~ {right}")
+    fit.save(tmp_path / "model.json")
+    streamed = lsq.fit(fit.formula, lambda: [pay[:99], pay[99:]])
+    for model in fit, streamed, lsq.load(tmp_path / "model.json"):
+        as_in_r(model.anova(typ=3)[["df", "F", "PR(>F)"]][:-1], f"boolean {right}")
+    robust = pay.lsq.fit("salary ~ rank * male", cov_type="HC3")
+    as_in_r(robust.anova(typ=3)[:-1], "boolean robust")
+
+
+def test_type_three_holds_a_number_at_zero_even_if_it_has_two_values(frame):
+    table = frame.assign(d=(frame["x"] > 0) * 1).lsq.fit("y ~ g * d").anova(typ=3)
+    at_zero = ols("y ~ g * d", frame.assign(d=(frame["x"] > 0) * 1)).f_test(np.eye(6)[1:3])
+    close(table.loc["g", "F"], at_zero.fvalue)
+
+
+def test_means_of_nested_categories(tmp_path):
+    cars = data("datasets", "mtcars").astype(dict.fromkeys(["cyl", "gear", "am"], "category"))
+    cars["engine"] = pd.Categorical(cars["cyl"].astype(str) + " " + cars["carb"].astype(str))
+    fit, at = cars.lsq.fit("mpg ~ cyl / engine + am + wt"), {"wt": cars["wt"].mean()}
+    fit.save(tmp_path / "model.json")
+    streamed = lsq.fit(fit.formula, lambda: [cars[:9], cars[9:]])
+    for model in fit, streamed, lsq.load(tmp_path / "model.json"):
+        as_in_r(model.means("cyl", at=at), "nested means")
+        as_in_r(model.pairs("cyl", at=at), "nested pairs", 1e-6)
+        as_in_r(model.means("am", at=at), "nested other")
+        as_in_r(model.means("engine", at=at), "nested inner")
+    as_in_r(cars.lsq.fit("mpg ~ am / cyl / gear").means("am"), "nested twice")
+    with pytest.warns(lsq.LsqWarning, match="cannot determine"):
+        assert fit.means("engine", by="cyl")["estimate"].count() == cars["engine"].nunique()
+
+
+def test_many_pairs_need_memory_for_their_table_alone():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"g": np.arange(3_000) % 300, "y": random.normal(size=3_000)})
+    fit, means = rows.lsq.fit("y ~ C(g)"), rows.groupby("g")["y"].mean().to_numpy()
+    fit.pairs("g", at={"g": [0, 1, 2]})  # so that imports are not counted
+    with peak_memory() as peak:
+        table = fit.pairs("g")
+    first, second = np.triu_indices(300, 1)
+    close(table["estimate"], means[first] - means[second])
+    close(table["std_err"], np.full(len(first), fit.sigma * np.sqrt(2 / 10)))
+    assert peak() < len(first) * 300 * 8 / 2  # half of one matrix of the pairs' loadings
+
+
+def test_a_grid_too_large_for_memory_is_refused():
+    rows = pd.DataFrame({"a": np.arange(4_000) % 499, "b": np.arange(4_000) % 491})
+    fit = rows.assign(y=np.sin(rows.index)).lsq.fit("y ~ C(a) + C(b)")
+    with pytest.raises(lsq.LimitError, match="'a', 'b'.*at="):
+        fit.means(["a", "b"])
+
+
+@pytest.mark.parametrize("name", ["plogis", "own", "pnorm"])
+def test_the_slope_of_a_curve_whose_derivatives_are_differences(name):
+    from scipy import stats
+
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.uniform(0, 3, (3_000, 2)), columns=["x", "z"])
+    rows["y"] = (random.random(3_000) < 1 / (1 + np.exp(rows["x"] - rows["z"]))) * 1
+    context = {"own": lambda u: 1 / (1 + np.exp(-u))}
+    fit = rows.lsq.fit(f"y ~ {name}(a + b*x + k*z)", start=dict.fromkeys("abk", 0), context=context)
+    density = (stats.norm if name == "pnorm" else stats.logistic).pdf
+
+    def slope(theta):
+        return theta[1] * density(theta[0] + theta[1] * rows["x"] + theta[2] * rows["z"]).mean()
+
+    theta = fit.theta.to_numpy()
+    gradient = np.array([slope(theta + h) - slope(theta - h) for h in 1e-5 * np.eye(3)]) / 2e-5
+    error = np.sqrt(gradient @ fit.cov_params() @ gradient)
+    close(fit.slopes("x").iloc[0, :2], [slope(theta), error], 1e-5)

@@ -242,3 +242,18 @@ def test_responses_and_importance_test_the_singletons_too():
     fit, without = (frame.lsq.fit(formula, cv=3) for formula in ("y ~ x + z | g", "y ~ x | g"))
     close(frame.lsq.fit("y + w ~ x + z | g", cv=3)["y"].cv.predictions, fit.cv.predictions)
     close(fit.importance()["z"], without.cv.rms - fit.cv.rms)
+
+
+@pytest.mark.parametrize("since", ["since", "t - cohort"])
+def test_an_event_study_with_infinity_for_the_never_treated(since):
+    unit, t = np.indices((12, 6)).reshape(2, -1)
+    rows = pd.DataFrame({"unit": unit, "t": t, "cohort": np.array([2, 4, np.inf])[unit % 3]})
+    rows["since"] = t - rows["cohort"]
+    rows["y"] = 2.0 * (rows["since"] >= 0) + unit % 3 + 0.3 * t
+    for effects in "unit + t", "cohort + t":
+        fit = rows.lsq.fit(f"y ~ i({since}, ref=c(-1, -Inf)) | {effects}")
+        np.testing.assert_allclose(fit.theta, [0, 0, 0, 2, 2, 2, 2], atol=1e-9)
+    close(fit.predict(rows), rows["y"])
+    assert fit.plot.coefficients(keep=since.split()[-1]).lines[-1].get_xdata().tolist() == [-1]
+    with pytest.raises(lsq.DataError, match="infinite or undefined in 24 rows"):
+        rows.lsq.fit("y ~ i(t - cohort, ref=-1) | unit + t")

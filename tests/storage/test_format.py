@@ -51,6 +51,7 @@ def with_details(frame, details):
 
 def test_an_estimators_details_are_saved_as_they_are(frame, tmp_path):
     days = pd.date_range("2024-03-30", periods=3, tz="Europe/Paris", name="day")
+    days = pd.DatetimeIndex(days, freq=None)  # which a file does not hold
     table = pd.DataFrame(
         {
             "number": [1.5, np.nan, -np.inf],

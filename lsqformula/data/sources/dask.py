@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Collection
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -24,17 +24,26 @@ _HEAD_ROWS = 10_000
 _FAN_IN = 4
 
 
+@dataclass
+class _Shared:
+    """What all selections of columns from one frame have in common."""
+
+    # Once one is counted, folds by position may be applied to any, so each needs its positions.
+    counted: bool = False
+
+
 class Partitioned(LazySource):
     """A Dask DataFrame. Checksums of its partitions show that its passes agree."""
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: Any, shared: _Shared | None = None) -> None:
+        self._shared = shared or _Shared()
         self._frame, self.columns = frame, {str(key): key for key in frame.columns}
         self._sizes: list[int] | None = None
         self._seen: list[Fingerprint] | None = None  # of each partition
         self._head: Frame | None = None
 
     def select(self, names: Collection[str]) -> "Partitioned":
-        return Partitioned(self._frame[[self.columns[name] for name in names]])
+        return Partitioned(self._frame[[self.columns[name] for name in names]], self._shared)
 
     def _keeps_partitions(self) -> bool:
         """Whether each step of the plan works partition by partition, unlike a sort or a merge."""
@@ -66,6 +75,7 @@ class Partitioned(LazySource):
         return self._head
 
     def count(self) -> int:
+        self._shared.counted = True
         if self._sizes is None:
             sizes = list(map(dask.delayed(len), self._parts()))
             self._sizes = self._compute(dask.delayed(sizes))
@@ -86,6 +96,8 @@ class Partitioned(LazySource):
             values, prints = zip(*results)
             return reduce(merge, values), reduce(parallel.extend, prints)
 
+        if self._shared.counted:
+            self.count()
         parts = self._parts()
         starts = accumulate(self._sizes or [0] * len(parts), initial=0)
         level = list(map(dask.delayed(both, pure=False), parts, range(1, len(parts) + 1), starts))
@@ -136,7 +148,7 @@ class Partitioned(LazySource):
         return Partitioned(self._frame.map_partitions(filtered, meta=self._frame))
 
     def by_row(self, function: Callable[[Frame], Any]) -> Any:
-        if self._sizes is not None and self._seen is None:
+        if self._shared.counted and self._seen is None:
             self.reduce(len, int.__add__)
         ledger = self._seen and _Ledger(self._seen, self._keeps_partitions())
         numbered = self._sizes is None or not self._is_joined()  # uncounted rows have no position

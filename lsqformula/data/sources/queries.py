@@ -23,7 +23,13 @@ from lsqformula import parallel
 from lsqformula.data import dtypes
 from lsqformula.data.sources import arrow
 from lsqformula.data.sources.arrow import pa
-from lsqformula.data.sources.base import PARTITION_ROWS, LazyRows, LazySource, no_rows, with_progress
+from lsqformula.data.sources.base import (
+    PARTITION_ROWS,
+    LazyRows,
+    LazySource,
+    no_rows,
+    with_progress,
+)
 from lsqformula.data.sources.frames import Frame
 from lsqformula.errors import DataError, require
 

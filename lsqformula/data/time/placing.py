@@ -89,6 +89,12 @@ def _more_times(step: Step, times: pd.Index, _: Calendar) -> tuple[Step, bool, s
     They do if they overlap them, or follow after a gap that the fit also had.
     """
     own, seen = np.unique(stamps.instants(times)), step.listed
+    if step.withheld and len(earlier := own[own < seen[step.withheld]]):
+        # A saved model can place rows before its last ones only if they have all of those times.
+        if len(earlier) != step.withheld or earlier[0] != seen[0]:
+            return replace(step, listed=own, withheld=None), False, ""
+        seen = np.append(earlier, seen[step.withheld :])
+        step = replace(step, withheld=None)
     later = own[own > seen[-1]]
     joined = bool(np.isin(own[own <= seen[-1]], seen).all())
     if len(later) and seen[-1] not in own:

@@ -2,7 +2,7 @@
 
 import datetime
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,7 @@ class Step:
     listed: Array = field(default_factory=lambda: np.empty(0, np.int64))
     weekmask: str = ""  # if not Monday to Friday
     offset: tuple[Any, ...] = ()  # the name of its class in pandas, its count and its options
+    withheld: int | None = None  # how many of the first observed times a saved model made up
 
     def __post_init__(self) -> None:
         known = not self.offset or self.offset[0] in pd.offsets.__all__
@@ -67,6 +68,17 @@ class Step:
         if self.unit in ("instant", "wall"):
             return Span(0, int(self.size))
         return Span(int(self.size), 0) if self.unit == "month" else None
+
+    def withholding(self, count: int) -> "Step":
+        """The step without so many of its first observed times, which belong to a fit's rows.
+
+        Their gaps are kept, in order of size, as those tell whether new rows follow on.
+        """
+        if self.unit != "observed" or self.withheld or count < 2:
+            return self
+        listed = self.listed.copy()
+        listed[1:count] = listed[0] + np.sort(np.diff(listed[: count + 1]))[:-1].cumsum()
+        return replace(self, listed=listed, withheld=count)
 
     @property
     def _workdays(self) -> np.busdaycalendar:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data import dtypes, misread
-from lsqformula.data.dtypes import LABELS, Array
+from lsqformula.data.dtypes import LABELS, Array, agree_to_nine_digits
 from lsqformula.errors import LsqError
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Column, Named, Node, call, term_of
@@ -148,7 +148,10 @@ def _counts(node: Node, sample: Sample) -> tuple[pd.Series, Array]:
     codes = sample.batch.of(codes)
     counts = pd.Series(np.bincount(codes[codes >= 0], minlength=len(values)), values)
     counts, absent = counts[counts.to_numpy() > 0], codes < 0
-    if len(counts) + absent.any() < 2:
+    noise = values.dtype.kind == "f" and agree_to_nine_digits(
+        counts.index.min(), counts.index.max()
+    )
+    if (1 if noise else len(counts)) + absent.any() < 2:
         raise _LeftOut("constant" if len(counts) else "empty")
     return counts, absent
 

@@ -41,6 +41,8 @@ from lsqformula.rows.rows import Rows, Selection, table_of
 from lsqformula.solving import rowwise
 from lsqformula.solving.problem import Problem, centred
 
+_SUCH_AS = ", such as "
+
 
 def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = False) -> "Groups":
     """Solve together what can be, then fill in the other groups one at a time."""
@@ -81,7 +83,7 @@ def fit_by(formula: Formula, source: Source, options: Options, vetted: bool = Fa
         has_errors=not options.estimator.method or any(part.has_errors for part in parts),
         validated=options.cv is not None,
         notes=tuple(
-            f"{len(members.failures):,} could not be fitted, such as {labels.index[at]}: {reason}"
+            f"{len(members.failures):,} could not be fitted{_SUCH_AS}{labels.index[at]}: {reason}"
             for at, reason in list(members.failures.items())[:1]
         ),
         columns=tuple(source.columns),
@@ -178,6 +180,11 @@ class Groups(Collection):
 
     def each(self) -> Iterator[tuple[int, Model]]:
         return self.members.each(np.flatnonzero(self.table.nobs).tolist(), validated=True)
+
+    def saved(self) -> Collection:
+        # The reason why a group has no fit may quote its values.
+        notes = tuple(note.partition(_SUCH_AS)[0] + "." for note in self.notes)
+        return replace(super().saved(), notes=notes)
 
     def prepare(self, quick: bool) -> None:
         needed = self.apart | np.isnan(self.table.theta).any(axis=0) | (not quick)

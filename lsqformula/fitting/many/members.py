@@ -56,8 +56,10 @@ class Members:
             source = source.take(self.positions[key])
         else:
             source = source.where(partial(_in_group, self.labels, key))
-        options = replace(self.options, groups=(), cv=self.options.cv if validated else None)
-        return fit_rows(self.formula, options.rows(source, self.formula, vetted=True), options)
+        options = replace(self.options, groups=())
+        options = options if validated else options.without_validation()
+        model = fit_rows(self.formula, options.rows(source, self.formula, vetted=True), options)
+        return model if validated else replace(model, validate=None)
 
     def each(self, keys: Iterable[int], validated: bool) -> Iterator[tuple[int, Model]]:
         """Those of some groups that can be fitted."""
@@ -77,6 +79,10 @@ class Members:
             try:
                 model = model or self.fit(key, validated=False)
             except DataError as error:  # such as too few distinct values for a polynomial
+                self.failures[key] = str(error)
+            except OptionError as error:  # too few rows for the folds on which it chooses λ
+                if not self.options.estimator.chooses:
+                    raise
                 self.failures[key] = str(error)
             else:
                 yield key, model

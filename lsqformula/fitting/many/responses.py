@@ -38,7 +38,7 @@ def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses"
     fits: list[tuple[Estimate, Covariance | None]] = []
     for i in range(count):
         if method or options.errors.kind != "nonrobust" or formula.effects or formula.instruments:
-            model = _alone(formula, rows, replace(options, cv=None), i)
+            model = _alone(formula, rows, options.without_validation(), i)
             fits.append((model.estimate, model.covariance))
         else:
             sums = Sums.of(problem.design, problem.gram, problem.regression.ssr[i], i)

@@ -136,8 +136,7 @@ class Search:
         formula, estimator = self.tried.candidates[which]
         options = replace(self.options, estimator=estimator)
         rows = options.rows(self.scorer.rows.source, formula)
-        if not (validated or estimator.chooses):
-            options = replace(options, cv=None)
+        options = options if validated else options.without_validation()
         return warned(fit_rows(formula, rows, options))
 
     def chosen(self, winner: int) -> Model:

@@ -1,7 +1,7 @@
 """`C` and bare labels: their levels, learned from the rows in use, and a column for each."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -31,7 +31,7 @@ from lsqformula.formula.expression import (
     plain,
     term_of,
 )
-from lsqformula.formula.statistics import Scan
+from lsqformula.formula.statistics import Scan, not_finite
 from lsqformula.formula.terms import Factor, Term, register
 
 if TYPE_CHECKING:
@@ -49,13 +49,22 @@ class Seen(NamedTuple):
     values: pd.Index
     order: pd.Index | None  # the user's order, if every partition gives one
     rows: int
-    undefined: int
+    undefined: int  # the rows in which a transform gave NaN
+    infinite: int = 0  # and those in which it gave an infinity; a column's own is a level
 
     def merge(self, other: "Seen") -> "Seen":
         if not (self.rows and other.rows):
             return self if self.rows else other
         values, order = self.values.append(other.values).unique(), _joined(self.order, other.order)
-        return Seen(values, order, self.rows + other.rows, self.undefined + other.undefined)
+        return Seen(values, order, *(a + b for a, b in zip(self[2:], other[2:])))
+
+    def check_finite(self, named: Collection[Any] = ()) -> None:
+        """Refuse values that a transform spoiled, unless they are infinities that were `named`."""
+        count = self.undefined
+        if self.infinite and any(v not in named for v in self.values[np.isinf(self.values)]):
+            count += self.infinite
+        if count:
+            raise not_finite(count)
 
     def levels(self) -> pd.Index:
         """The values in the user's order, or else sorted."""
@@ -98,11 +107,13 @@ def _seen(batch: Batch, node: Node) -> Seen:
     codes, values, ordered = batch.table.coded(node)
     codes = batch.of(codes)
     found = present(codes, len(values))[:-1]
-    undefined = 0 if isinstance(node, Column) else int(np.count_nonzero(codes < 0))
-    if values.dtype.kind == "f":
-        undefined += int(np.isin(codes, np.flatnonzero(np.isinf(values))).sum())
+    undefined = infinite = 0
+    if not isinstance(node, Column):
+        undefined = int(np.count_nonzero(codes < 0))
+        if values.dtype.kind == "f":
+            infinite = int(np.isin(codes, np.flatnonzero(np.isinf(values))).sum())
     used = values if found.all() else values[found]
-    return Seen(used, values if ordered else None, batch.size, undefined)
+    return Seen(used, values if ordered else None, batch.size, undefined, infinite)
 
 
 def seen_levels(scan: Scan, nodes: list[Node]) -> dict[Node, Seen]:

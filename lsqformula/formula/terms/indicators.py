@@ -33,13 +33,13 @@ def _factor(name: str, node: Call, learner: "Learner[Any]") -> Factor:
     would sum to the intercept: then the first does."""
     category, times = node.args[:2]
     ref, label, multiplier = map(plain, node.args[2:])
-    levels = learner.levels(category)
+    named = [] if ref is None else list(ref) if isinstance(ref, SEQUENCES) else [ref]
+    levels = learner.levels(category, named)
     every = indicators(category, label, levels)
 
     def without(places: list[Any]) -> Coding:
         return replace(every, picks=np.delete(np.arange(len(levels)), places))
 
-    named = [] if ref is None else ref if isinstance(ref, SEQUENCES) else [ref]
     kept = without(
         [contrasts.baseline(contrasts.treatment(None, level), levels, name) for level in named]
     )

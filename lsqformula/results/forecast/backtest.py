@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from lsqformula import parallel
-from lsqformula.errors import OptionError
+from lsqformula import limits, parallel
+from lsqformula.errors import OptionError, check_limit
 from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, call, column_names
 from lsqformula.linalg.precise import Array
@@ -28,11 +29,21 @@ from lsqformula.solving.estimate import Estimate, Sums
 _ALPHA = 0.05  # of the intervals whose coverage is counted
 
 
+class _Forecasts(NamedTuple):
+    """A block of forecasts. Arrays have a row for each horizon, and a column for each origin."""
+
+    rows: Array  # of the table
+    tested: Array  # whether that is one of the rows to test
+    levels: Array
+    values: Array  # the levels on the scale that is scored, with NaN for rows that are not tested
+    variances: Array | float = np.nan  # of the levels' errors
+
+
 @dataclass(frozen=True, eq=False)
 class Backtest:
     """An estimate on some rows, as a scheme with `horizons` or `original` asks.
 
-    Arrays have a row for each horizon and a column for each of the rows.
+    There is a forecast for each row and horizon, so they are made block by block, and not kept.
     """
 
     scheme: Scheme
@@ -73,97 +84,113 @@ class Backtest:
         """The expression that is forecast."""
         return self._original.column if self._original else self._feedback.levels[0].node
 
-    @cached_property
-    def _levels(self) -> Array:
-        batch, estimate = self.batch, self.fallback or self.estimate
-        if self.scheme.horizons:
-            return self._ahead(self._feedback, lambda paths: paths.levels)
-        keep = self.rows.selection.mask(batch.table)
-        return batch.of(rowwise.predicted(estimate, None, batch.table, keep))[None]
+    def forecasts(self, covariance: Covariance | None = None) -> Iterator[_Forecasts]:
+        """All the forecasts, and given a covariance their variances."""
+        table = self.batch.table
+        blocks = self._ahead(covariance) if self.scheme.horizons else self._predicted()
+        for rows, tested, levels, variances in blocks:
+            values = levels
+            if self._original is not None:
+                values = self._original.values(table, rows.ravel(), levels.ravel())
+            values = np.where(tested, values.reshape(rows.shape), np.nan)
+            yield _Forecasts(rows, tested, levels, values, variances)
 
-    @cached_property
-    def forecasts(self) -> Array:
-        if self._original is None:
-            return self._levels
-        table, rows = self.batch.table, self.batch.positions()
-        return np.array([self._original.values(table, rows, own) for own in self._levels])
+    def _predicted(self) -> Iterator[tuple[Array, Array, Array, Any]]:
+        batch, keep = self.batch, self.rows.selection.mask(self.batch.table)
+        levels = batch.of(
+            rowwise.predicted(self.fallback or self.estimate, None, batch.table, keep)
+        )
+        yield batch.positions()[None], np.ones((1, batch.size), bool), levels[None], np.nan
 
-    def _ahead(self, feedback: Feedback, result: Callable[[Paths], Array]) -> Array:
-        """A result of the paths that start each horizon before each row. They run in bundles."""
-        horizons = np.array(self.scheme.horizons)[:, None]
+    def _ahead(self, covariance: Covariance | None) -> Iterator[tuple[Array, Array, Array, Any]]:
+        """The paths from every origin that lies some horizon before a row to test, in bundles."""
+        feedback, horizons = self._feedback, np.array(self.scheme.horizons)
         steps, depth = int(horizons.max()), feedback.depth
         table, own = _with_holes(self.batch.table, steps if depth else 0)
         assert table.clock is not None
         line = table.clock.timeline(np.arange(table.size), depth + steps, -1)
-        starts = line.places(own[self.batch.positions()]) - horizons
-        origins, which = np.unique(starts, return_inverse=True)
-        which, found = which.reshape(starts.shape), np.empty(starts.shape)
+        places = line.places(own[self.batch.positions()])
+        to_test, is_origin = np.full(len(line.line), -1), np.zeros(len(line.line), bool)
+        to_test[places] = self.batch.positions()
+        for horizon in horizons:
+            is_origin[:-horizon] |= to_test[horizon:] >= 0
+        origins = np.flatnonzero(is_origin)
         width = (depth + steps) * max(feedback.estimates[0].design.layout.size, len(feedback.cells))
         for some in parallel.slices(len(origins), CELLS // width + 1):
             window = line.line[origins[some, None] + np.arange(1 - depth, steps + 1)]
-            values = result(paths_of(feedback, table, window))
-            for i, horizon in enumerate(self.scheme.horizons):
-                inside = slice(*which[i].searchsorted([some.start, some.stop]))
-                found[i, inside] = values[horizon - 1, 0, which[i, inside] - some.start]
-        return found
+            paths, variances = paths_of(feedback, table, window), np.nan
+            if covariance is not None:
+                variances = self._variances(paths, window, covariance)[horizons - 1, 0]
+            rows = to_test[origins[some] + horizons[:, None]]
+            yield rows.clip(0), rows >= 0, paths.levels[horizons - 1, 0], variances
 
-    @cached_property
-    def _errors(self) -> tuple[Array, Array]:
-        """The errors, and their weights. Both are zero where there is no forecast."""
-        errors = self.batch.evaluate(self._target) - self.forecasts
+    def _variances(self, paths: Paths, window: Array, covariance: Covariance) -> Any:
+        """Along some paths. A row that only the fallback predicts has none."""
+        table, column = paths.table, self.rows.selection.weights
+        if self.fallback is not None:
+            assert table.clock is not None
+            paths = paths_of(Feedback([self.estimate], table.clock.calendar), table, window)
+        weights = column and known_values(table, Column(column.name))[paths.rows]
+        return intervals.variances(paths, [covariance], weights, np.ones((1, 1)))
+
+    def _errors(self, block: _Forecasts) -> tuple[Array, Array, Array]:
+        """The true values, the errors and their weights. All are zero without a forecast."""
+        table, column = self.batch.table, self.rows.selection.weights
+        actual = known_values(table, self._target)[block.rows]
+        errors = actual - block.values
         made = ~np.isnan(errors)
-        return np.where(made, errors, 0.0), made * self.rows.selection.weights_of(self.batch)
+        weights = 1.0 if column is None else known_values(table, column)[block.rows]
+        return (
+            np.where(made, actual, 0.0),
+            np.where(made, errors, 0.0),
+            np.where(made, weights, 0.0),
+        )
 
     def score(self, loss: rowwise.Loss | None = None) -> rowwise.Score:
         """The errors over all horizons, of which each has an equal share of a row's weight."""
-        (errors, weights), own = self._errors, np.nan
+        totals, scored = np.zeros(4), np.zeros(self.batch.table.size, bool)
+        losses: list[list[rowwise.Score]] = []  # for each block, at each horizon
+        for block in self.forecasts():
+            actual, errors, weights = self._errors(block)
+            parts = errors**2, actual**2, np.abs(errors)
+            totals += [weights.sum(), *(np.einsum("ij,ij", weights, part) for part in parts)]
+            scored[block.rows[weights > 0]] = True
+            if loss is not None:
+                losses.append([self._loss(loss, *pair) for pair in zip(errors, weights)])
+        own, unseen = np.nan, 0
         if loss is not None:
-            totals = (
-                loss.total(self.estimate, e[w > 0], w[w > 0]) for e, w in zip(errors, weights)
-            )
-            own = sum(totals) / len(weights)
-        weights, actual = weights / len(weights), self.batch.evaluate(self._target)
-        sums = (float((weights * part).sum()) for part in (1, errors**2, actual**2))
-        unseen = 0
+            own = float(np.mean([reduce(loss.merge, scores).loss for scores in zip(*losses)]))
         if self.fallback is not None:
             unseen = rowwise.score(self.estimate, self.rows, self.fallback).unseen
-        return rowwise.Score(
-            Sums(int(weights.any(axis=0).sum()), *sums),
-            self.batch.size,
-            unseen,
-            float((weights * np.abs(errors)).sum()),
-            own,
-        )
+        *sums, absolute = (totals / max(len(self.scheme.horizons), 1)).tolist()
+        return rowwise.Score(Sums(int(scored.sum()), *sums), self.batch.size, unseen, absolute, own)
+
+    def _loss(self, loss: rowwise.Loss, errors: Array, weights: Array) -> rowwise.Score:
+        """A score with just the loss of some errors, and the weight by which losses merge."""
+        errors, weights = errors[weights > 0], weights[weights > 0]
+        total = loss.total(self.estimate, errors, weights)
+        return rowwise.Score(Sums(0, float(weights.sum()), 0.0, 0.0), 0, loss=total)
 
     @np.errstate(all="ignore")
     def totals(self) -> Array:
         """The sums that `by_horizon` divides: (measure, numerator or denominator, horizon)."""
-        errors, weights = self._errors
-        half = self._half_widths()
-        missed = np.abs(self.batch.evaluate(self._feedback.levels[0].node) - self._levels)
-        inside = np.where(np.isnan(half + missed), np.nan, missed <= half)
-        measures = np.array([errors**2, np.abs(errors), np.abs(errors) / self._scales(), inside])
-        weights = weights * ~np.isnan(measures)
-        totals = np.stack([(np.nan_to_num(measures) * weights).sum(axis=2), weights.sum(axis=2)], 1)
-        counts = (weights[0] > 0).sum(axis=1)
-        return np.concatenate([totals, [[counts, counts]]])
-
-    def _half_widths(self) -> Any:
         covariance = self.covariance and self.covariance()
-        if covariance is None:
-            return np.nan
-        assert self.batch.table.clock is not None
-        column = self.rows.selection.weights
-
-        def variances(paths: Paths) -> Array:
-            weights = column and known_values(paths.table, Column(column.name))[paths.rows]
-            return intervals.variances(paths, [covariance], weights, np.ones((1, 1)))
-
-        feedback = Feedback([self.estimate], self.batch.table.clock.calendar)
-        return t_quantile(covariance.df, _ALPHA) * np.sqrt(self._ahead(feedback, variances))
+        critical = np.nan if covariance is None else t_quantile(covariance.df, _ALPHA)
+        levels = known_values(self.batch.table, self._feedback.levels[0].node)
+        scales, totals = self._scales(), np.zeros((5, 2, len(self.scheme.horizons)))
+        for block in self.forecasts(covariance):
+            _, errors, weights = self._errors(block)
+            slack = critical * np.sqrt(block.variances) - np.abs(levels[block.rows] - block.levels)
+            inside = np.where(np.isnan(slack), np.nan, slack >= 0)
+            measures = errors**2, np.abs(errors), np.abs(errors) / scales[block.rows], inside
+            for total, measure in zip(totals, measures):
+                known = ~np.isnan(measure)
+                total += (measure * weights).sum(axis=1, where=known), weights.sum(1, where=known)
+            totals[4] += (weights > 0).sum(axis=1)
+        return totals
 
     def _scales(self) -> Array:
-        """For each row, the mean size of its series' changes from step to step in training."""
+        """For each row of the table, the mean size of its series' one-step changes in training."""
         assert self.training is not None
         table, train = self.batch.table, _whole(self.training)
         assert table.clock is not None
@@ -172,9 +199,8 @@ class Backtest:
         series = train.of(table.clock.series)[np.isfinite(changes)]
         count = len(table.clock.edges) - 1
         sums = np.bincount(series, changes[np.isfinite(changes)], count)
-        return (np.where(sums > 0, sums, np.nan) / np.bincount(series, minlength=count))[
-            self.batch.of(table.clock.series)
-        ]
+        means = np.where(sums > 0, sums, np.nan) / np.bincount(series, minlength=count)
+        return means[table.clock.series]
 
 
 def _whole(rows: Rows) -> Batch:
@@ -226,12 +252,17 @@ def predictions(folds: Sequence[Backtest], rows: Rows) -> Any:
     """Each row's forecasts: a column for each horizon, or else for each time that it is tested."""
     rows.source.check_unchanged()
     horizons = list(folds[0].scheme.horizons)
-    tested = np.zeros(rows.head.size, int)
-    found = np.full((len(horizons) or len(folds), rows.head.size), np.nan)
+    tested, shape = np.zeros(rows.head.size, int), (len(horizons) or len(folds), rows.head.size)
+    what, remedy = "cv.predictions would hold {} values", "List fewer horizons."
+    check_limit(shape[0] * shape[1], limits.MATRIX_CELLS, what, remedy)
+    found = np.full(shape, np.nan)
     for fold in folds:
-        at = fold.batch.positions()
-        found[slice(None) if horizons else tested[at], at] = fold.forecasts
-        tested[at] += 1
+        for block in fold.forecasts():
+            at = block.rows[block.tested]
+            found[block.tested.nonzero()[0] if horizons else tested[at], at] = block.values[
+                block.tested
+            ]
+        tested[fold.batch.positions()] += 1
     if horizons:
         return rows.restore(found, horizons).rename_axis(columns="horizon")
     repeats = int(tested.max())

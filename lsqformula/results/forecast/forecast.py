@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lsqformula import limits
+from lsqformula import limits, parallel
 from lsqformula.errors import DataError, UnavailableError, check_limit, listing, warn, whole_number
+from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Column, column_names, describe, reach, walk
 from lsqformula.formula.terms.lags import in_steps, reads_times
 from lsqformula.linalg.precise import Array
@@ -23,6 +24,9 @@ from lsqformula.results.model import Model
 from lsqformula.rows.rows import entangled
 from lsqformula.solving import rowwise
 from lsqformula.solving.covariance import t_quantile
+
+# Series are forecast in bundles, whose working arrays hold about this many numbers each.
+_BUNDLE_CELLS = 16_000_000
 
 
 class MissingLag(DataError):
@@ -49,13 +53,26 @@ def forecast(
     check_limit(cells, limits.GRAM_CELLS, "The forecast takes {} numbers", "Use fewer steps.")
     feedback = Feedback([model.estimate for model in models], past.calendar)
     undo = Original.of_levels(feedback) if original else []
-    ahead, paths = _paths(models, feedback, past, steps, future, undo)
-    levels = _checked(paths, ahead)
-    half = _half_widths(models, paths, ahead, alpha)
-    band = np.stack([levels, levels - half, levels + half], axis=2)  # step, response, band, series
+    width = steps * max(len(feedback.cells), *(m.estimate.design.layout.dense for m in models))
+    what = "Over all its steps, the forecast of one series takes {} numbers"
+    check_limit(width, limits.SERIES_CELLS, what, "Use fewer steps or lags.")
+    ahead, table = _ahead(models, feedback, past, steps, future, undo)
+    window = ahead.grid[:, past.length - feedback.depth : past.length + steps]
+    band = np.full((steps, len(models), 3, len(window)), np.nan)  # step, response, band, series
+    lack, missing = _why_no_interval(models, ahead), ""
+    for some in parallel.slices(len(window), _BUNDLE_CELLS // width + 1):
+        paths = paths_of(feedback, table, window[some])
+        missing = _missing_input(paths, ahead) or missing
+        half = (
+            np.nan if lack or np.isnan(paths.levels).all() else _half_widths(models, paths, alpha)
+        )
+        band[..., some] = np.stack([paths.levels, paths.levels - half, paths.levels + half], axis=2)
+    _check_stuck(np.isnan(band[:, :, 0]).any(axis=(0, 1)), ahead, missing)
+    if lack:
+        warn(f"A forecast interval {lack}, so lower and upper are NaN.")
     for j, own in enumerate(undo):
         flat = band[:, j].transpose(1, 0, 2).reshape(3, -1)
-        undone = own.band(paths.table, paths.rows.ravel(), flat)
+        undone = own.band(table, window[:, feedback.depth :].T.ravel(), flat)
         band[:, j] = undone.reshape(3, steps, -1).swapaxes(0, 1)
     columns: Any = prediction.BAND
     if len(models) > 1:
@@ -91,14 +108,15 @@ def _needs_future(names: Sequence[str]) -> DataError:
     )
 
 
-def _paths(
+def _ahead(
     models: Sequence[Model],
     feedback: Feedback,
     past: History,
     steps: int,
     data: Any,
     undo: Sequence[Original],
-) -> tuple[Future, Paths]:
+) -> tuple[Future, Table]:
+    """The steps to forecast, and a table of them after the end of each series."""
     calendar, weights = past.calendar, models[0].weights
     nodes = [node for estimate in feedback.estimates for node in estimate.design.predictors]
     nodes += [own.node for own in undo]
@@ -116,19 +134,19 @@ def _paths(
             )
     if absent := [name for name in feedback.read_now(nodes) if name not in ahead.given]:
         raise _needs_future(absent)
-    table = ahead.table(list(kinds))
-    window = ahead.grid[:, past.length - feedback.depth : past.length + steps]
-    return ahead, paths_of(feedback, table, window)
+    return ahead, ahead.table(list(kinds))
 
 
-def _checked(paths: Paths, ahead: Future) -> Array:
-    """The levels. A series that lacks a lagged value has NaN; any other failure is an error."""
-    levels, feedback = paths.levels, paths.feedback
+def _missing_input(paths: Paths, ahead: Future) -> str:
+    """The lagged value for want of which some paths are NaN. Any other failure is an error."""
+    feedback = paths.feedback
     aliased = any(len(estimate.regression.aliased) for estimate in feedback.estimates)
-    if not aliased and np.isfinite(levels).all():
-        return levels
+    shrunk = any(c.shrunk for estimate in feedback.estimates for c in estimate.design.categories)
+    if not (aliased or shrunk) and np.isfinite(paths.levels).all():
+        return ""
     table, complete = paths.at(paths.rows.ravel(), paths.inputs)
     for estimate in feedback.estimates:
+        prediction.check_shrunken_levels(estimate.design, table, complete)
         found = rowwise.on_table(estimate, rowwise.predictions(estimate), table, keep=complete)[0]
         if (failed := complete & ~np.isfinite(found)).any():
             rows, remedy = table.rows(np.flatnonzero(failed)), "Change those future values."
@@ -141,33 +159,38 @@ def _checked(paths: Paths, ahead: Future) -> Array:
         last = table.rows(slice(table.size - paths.rows.shape[1], None))
         if any(last.of(table.lacking(node)).all() or isinstance(node, Column) for node in outside):
             raise _needs_future(list(dict.fromkeys(names)))
-    stuck = np.isnan(levels).any(axis=(0, 1))
+    if "process" in feedback.estimates[0].details:  # whose past errors need every column
+        return " and ".join(column_names(*needed))
+    return describe((outside or lacking or [feedback.levels[0].node])[0])
+
+
+def _check_stuck(stuck: Any, ahead: Future, missing: str) -> None:
+    """Warn of the series that lack a lagged value, or refuse if all do."""
     if stuck.all():
-        what = describe((outside or lacking or [feedback.levels[0].node])[0])
-        if "process" in feedback.estimates[0].details:  # whose past errors need every column
-            what = " and ".join(column_names(*needed))
         raise MissingLag(
-            f"The forecast needs {what}, which is missing at the end of the series or among its "
+            f"The forecast needs {missing}, which is missing at the end of the series or among its "
             "future values. Fill that value, or use fewer lags."
         )
     if stuck.any():
         short = ahead.past.calendar.labels[stuck].tolist()
         warn(f"The forecasts of {listing(short)} are NaN, as a lagged value is missing.")
-    return levels
 
 
-def _half_widths(models: Sequence[Model], paths: Paths, ahead: Future, alpha: float) -> Any:
-    covariances = [model.covariance for model in models if model.covariance is not None]
-    name, lack = models[0].weights, ""
-    if not covariances:
-        lack = f"has no valid formula under {models[0].method}"
-    elif models[0].estimate.design.effects and covariances[0].kind != "nonrobust":
-        lack = f"with errors {covariances[0].kind} needs the effects written as terms, with C()"
-    elif name is not None and name not in ahead.given:
-        lack = f"needs future values of the weights {name!r}"
-    if lack:
-        warn(f"A forecast interval {lack}, so lower and upper are NaN.")
-        return np.nan
+def _why_no_interval(models: Sequence[Model], ahead: Future) -> str:
+    """The end of a sentence about the interval, or nothing if there is one."""
+    first = models[0]
+    if first.covariance is None:
+        return f"has no valid formula under {first.method}"
+    if first.estimate.design.effects and first.covariance.kind != "nonrobust":
+        return f"with errors {first.covariance.kind} needs the effects written as terms, with C()"
+    if first.weights is not None and first.weights not in ahead.given:
+        return f"needs future values of the weights {first.weights!r}"
+    return ""
+
+
+def _half_widths(models: Sequence[Model], paths: Paths, alpha: float) -> Any:
+    covariances = [model.require_covariance("A forecast interval") for model in models]
+    name = models[0].weights
     weights = None if name is None else known_values(paths.table, Column(name))[paths.rows]
     variances = intervals.variances(paths, covariances, weights, correlation(models))
     quantiles = np.array([t_quantile(covariance.df, alpha) for covariance in covariances])

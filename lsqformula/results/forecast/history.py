@@ -11,7 +11,7 @@ from lsqformula.data.sources import Source, open_source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.data.time.order import Timing
-from lsqformula.errors import DataError, OptionError
+from lsqformula.errors import DataError, OptionError, listing
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import (
@@ -175,8 +175,30 @@ def _in_time(model: Model, source: Source, names: list[str], nodes: Sequence[Nod
             proven = _repeats_the_fit(model, Table(frame.columns, table.size, 0, clock))
             clock = replace(clock, unplaced=clock.unplaced & ~proven)
             rows = replace(rows, table=Table(table.columns, table.size, 0, clock))
+    if any(calls(node, ("trend",)) for node in nodes):
+        _check_new_series(clock.calendar, calendar)
     check_kinds(table, design.kinds, "the data")
     return rows
+
+
+def _check_new_series(new: Calendar, fitted: Calendar) -> None:
+    """Refuse `trend()` for a new series, if it could count from that series' start or the panel's.
+
+    The fit does not show which is meant if all of its own series began together.
+    """
+    if not (fitted.timed and fitted.panel):
+        return
+    if fitted.step.unit == "rows":
+        together, apart = fitted.first.nunique() == 1, new.first != fitted.first[0]
+    else:
+        together, apart = (fitted.phases < 1).all(), (new.phases < 0) | (new.phases >= 1)
+    if together and (late := apart & (fitted.find(new.labels) < 0)).any():
+        raise DataError(
+            f"trend() is unclear for the new series {listing(new.labels[late].tolist())}, which "
+            f"starts at {new.first[late][0]}: every series in the fit began at {fitted.first[0]}. "
+            "To count from the panel's start, fit with elapsed(). To count from each series' own, "
+            "fit with a column of its age."
+        )
 
 
 def _after_fit(model: Model, table: Table) -> tuple[Table, Array | None]:

@@ -48,4 +48,21 @@ keep("pay 2 robust", terms(Anova(pay, type = 2, white.adjust = "hc3")))
 nested <- lapply(c("rank", "rank + discipline", "rank * discipline + sex"), function(right) lm(as.formula(paste("salary ~", right)), Salaries))
 keep("pay nested", do.call(anova, nested))
 keep("pay nested robust", waldtest(nested[[2]], nested[[3]], vcov = vcovHC(nested[[3]], "HC1"))[2, 3:4])
+
+# Booleans are factors, so type III averages over them.
+options(contrasts = c("contr.sum", "contr.poly"))
+paid <- transform(Salaries, male = sex == "Male", applied = discipline == "B")
+for (right in c("rank * male", "male * applied * yrs.service", "rank * I(yrs.service > 3) + male"))
+  keep(paste("boolean", right), terms(Anova(lm(as.formula(paste("salary ~", right)), paid), type = 3)))
+keep("boolean robust", terms(Anova(lm(salary ~ rank * male, paid), type = 3, white.adjust = "hc3")))
+options(contrasts = c("contr.treatment", "contr.poly"))
+
+# Each number of cylinders has engines of its own, and only some numbers of gears.
+autos <- transform(mtcars, cyl = factor(cyl), gear = factor(gear), am = factor(am), engine = paste(cyl, carb))
+within <- lm(mpg ~ cyl / engine + am + wt, autos)
+keep("nested means", six(emmeans(within, "cyl")))
+keep("nested pairs", six(pairs(emmeans(within, "cyl"))))
+keep("nested other", six(emmeans(within, "am")))
+keep("nested inner", six(emmeans(within, "engine")))
+keep("nested twice", six(emmeans(lm(mpg ~ am / cyl / gear, autos), "am")))
 writeLines(toJSON(answers, digits = 13, na = "null"), "questions.json")

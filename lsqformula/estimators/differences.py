@@ -1,0 +1,108 @@
+"""The steps of the central differences that stand for a curve's derivatives where no rule does.
+
+A parameter's size says little of its scale: a peak at 6563 may be 0.05 wide. So a step is judged by
+whether a quarter of it gives the same derivative. Too long a step fails by truncation error, and
+too short a one by rounding.
+"""
+
+import math
+import operator
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from lsqformula.errors import FormulaError
+from lsqformula.formula import derivatives
+from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.expression import Node
+from lsqformula.linalg.precise import EPS, Array
+from lsqformula.rows.rows import Rows
+
+# The usual step, as a share of the parameter's size.
+_USUAL = EPS ** (1 / 3)
+# A parameter that comes near zero keeps this share of its starting size, for that purpose.
+_LEAST_SIZE = 1e-3
+# The steps to try if the usual one fails, as multiples of it.
+_LADDER = 4.0 ** np.arange(-24, 13)
+# The relative error at which a derivative is accurate, and past which it is of no use.
+ACCURATE, USELESS = 1e-7, 1e-2
+
+
+class Steps:
+    """A step for each parameter of a curve that is differenced."""
+
+    def __init__(self, curve: Node, start: Mapping[str, float]) -> None:
+        self._curve, self._start = curve, start
+        self.names = sorted(derivatives.differenced(curve))
+        self._found: dict[str, float] = {}  # where the usual step failed
+        self.rough: list[str] = []  # the parameters for which every step failed, when last tried
+
+    def at(self, values: Mapping[str, float]) -> dict[str, float]:
+        """The steps at a point. Each is a power of two, so that adding it is exact."""
+
+        def usual(name: str) -> float:
+            size = max(abs(values[name]), _LEAST_SIZE * (abs(self._start[name]) or 1.0))
+            return 2.0 ** round(math.log2(_USUAL * size))
+
+        return {name: self._found.get(name) or usual(name) for name in self.names}
+
+    def improve(self, values: Mapping[str, float], rows: Rows) -> bool:
+        """Replace the steps that are inaccurate at a point, and say whether any was replaced."""
+        steps = self.at(values)
+        errors = self._errors({name: [h / 4, h] for name, h in steps.items()}, values, rows)
+        ladders = {name: steps[name] * _LADDER for name in steps if errors[name][0] > ACCURATE}
+        replaced, self.rough = False, []
+        for name, tried in self._errors(ladders, values, rows).items():
+            # The shortest step that a longer one does not better, since a curve can look straight
+            # again from far away.
+            settled = (tried <= ACCURATE) | (tried <= np.append(tried[1:], np.inf))
+            best = int(np.argmax(settled & (tried <= USELESS)))
+            if tried[best] > USELESS:
+                self.rough += [name] * bool(np.isfinite(errors[name][0]))
+            elif tried[best] < errors[name][0] / 4:
+                self._found[name], replaced = float(ladders[name][best + 1]), True
+        return replaced
+
+    def _errors(
+        self,
+        ladders: Mapping[str, Sequence[float] | Array],
+        values: Mapping[str, float],
+        rows: Rows,
+    ) -> dict[str, Array]:
+        """For each step but the first, how far its derivative is from that of the step before.
+
+        The distance is relative, and infinite if the derivative is zero or undefined.
+        """
+        if not ladders:
+            return {}
+        trees = [
+            [derivatives.at(derivatives.derivative(self._curve, name, h), values) for h in ladder]
+            for name, ladder in ladders.items()
+        ]
+
+        def task(batches: Iterator[Batch]) -> Array:
+            return np.sum([[_squares(own, batch) for own in trees] for batch in batches], axis=0)
+
+        with np.errstate(all="ignore"):
+            sums = rows.reduce(task, operator.add, sys.maxsize)
+            errors = np.sqrt(sums[..., 0] / sums[..., 1])
+        return dict(zip(ladders, np.where(np.isfinite(errors), errors, np.inf)))
+
+
+@np.errstate(all="ignore")
+def _squares(trees: Sequence[Node], batch: Batch) -> Array:
+    """For each expression but the first, the squared norms of its change and of its values."""
+    sums, before = np.empty((len(trees), 2)), 0.0
+    for own, tree in zip(sums, trees):
+        try:
+            values = without_cache(batch.table).rows(batch.at).evaluate(tree)
+        except FormulaError:  # a long step may leave the domain of the caller's function
+            values = np.nan
+        own[:], before = (np.sum((values - before) ** 2), np.sum(values**2)), values
+    return sums[1:]
+
+
+def without_cache(table: Table) -> Table:
+    """A table keeps what the caller's code gives, so each point needs one to throw away."""
+    return Table(table.columns, table.size, table.start, table.clock)

@@ -1,0 +1,104 @@
+"""How much of each column of a design may be rounding error, which decides what is aliased."""
+
+import numpy as np
+import pandas as pd
+
+from lsqformula.data.dtypes import Array, agree_to_nine_digits
+from lsqformula.errors import FormulaError
+from lsqformula.formula.design import Design
+from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.expression import Column, Node, column_names
+from lsqformula.formula.fill import Filler
+
+_EPS = float(np.finfo(float).eps)
+# A column is nearly constant if it varies by less than this share of its size.
+_NEARLY_CONSTANT = 1e-7
+# The errors in a column can be several times the widest gap between two neighbouring ones.
+_GAPS = 4
+
+
+def _precisions(design: Design, table: Table) -> dict[str, float]:
+    """The epsilon of each column stored in less than float64.
+
+    Rounding in a column that feeds several others moves them all together, so it is left out.
+    """
+    found = {}
+    for name, kind in design.kinds.items():
+        dtype = table.columns[name].dtype
+        if kind == "number" and dtype.kind == "f" and getattr(dtype, "itemsize", 8) < 8:
+            found[name] = float(np.finfo(f"f{dtype.itemsize}").eps)
+    if found:
+        uses = [name for c in design.codings for name in column_names(c.node) * min(c.width, 2)]
+        found = {name: eps for name, eps in found.items() if uses.count(name) == 1}
+    return found
+
+
+def _computed_precisions(design: Design, sample: Batch) -> dict[str, float]:
+    """The relative error of each column whose values show that earlier arithmetic rounded them.
+
+    The sign of that is distinct values that agree to nine digits, as a fee's do if it was computed
+    as total - price.
+    """
+    found = {}
+    for name in (name for name, kind in design.kinds.items() if kind == "number"):
+        values = np.unique(sample.evaluate(Column(name)))
+        lower, upper = values[:-1], values[1:]
+        if (tied := agree_to_nine_digits(lower, upper)).any():
+            found[name] = _GAPS * float(np.abs(lower[tied] / upper[tied] - 1).max())
+    return found
+
+
+@np.errstate(all="ignore")
+def has_nearly_constant_column(design: Design, sample: Batch) -> bool:
+    """Whether a shifted column hardly varies. Its Gram then looks sound even if that is noise."""
+    spread = np.ptp(Filler(design)(sample)[0], axis=1)
+    size = np.abs(design.shift * design.scale)[: len(spread)]
+    return bool(((spread > 0) & (spread < _NEARLY_CONSTANT * size)).any())
+
+
+def relative_rounding(design: Design, table: Table) -> Array:
+    """The share of each block column's stored values that may be rounding."""
+    rounding, coarse = np.full(design.layout.size, _EPS), _precisions(design, table)
+    for piece, start, _ in design.layout.placed if coarse else ():
+        names = column_names(*(c.node for c in piece.codings if c.levels is None))
+        rounding[start : start + piece.width] = max([_EPS, *(coarse.get(n, 0) for n in names)])
+    return rounding
+
+
+class _Jittered(Table):
+    """Some rows, with every number that is not whole moved by its own rounding."""
+
+    def __init__(self, batch: Batch, coarse: dict[str, float]) -> None:
+        super().__init__({}, batch.size)
+        self._batch, self._coarse, self._random = batch, coarse, np.random.default_rng(0)
+
+    def _numbers(self, node: Node) -> Array:
+        values = self._batch.evaluate(node)
+        eps = self._coarse.get(node.name, _EPS) if isinstance(node, Column) else _EPS
+        return values * (1 + eps * self._random.choice([-1, 1], values.shape) * (values % 1 != 0))
+
+    def example(self, node: Node) -> pd.Series | None:
+        return self._batch.table.example(node)
+
+    def codes(self, node: Node, levels: pd.Index) -> Array:
+        return self._batch.codes(node, levels)
+
+
+@np.errstate(all="ignore")
+def inherited_rounding(design: Design, sample: Batch) -> Array:
+    """The rounding that each column inherits a row, as `center(t)` does from a large `t`."""
+    rounding = np.zeros(design.layout.size)
+    if sample.size:
+        exact = Filler(design)(sample)[0]
+        coarse = _computed_precisions(design, sample) | _precisions(design, sample.table)
+        jittered = _Jittered(sample, coarse).rows()
+        try:
+            moves = np.abs(Filler(design)(jittered)[0] - exact)
+        except FormulaError:  # a spline that refuses values past its bounds
+            return rounding
+        # A larger move is a step function crossing its step.
+        sizes = np.abs(design.shift * design.scale)[: len(moves)] + np.abs(exact).max(axis=1)
+        largest = np.maximum(1e-3 * np.ptp(exact, axis=1), _NEARLY_CONSTANT * sizes)
+        moves[~(moves < largest[:, None])] = 0
+        rounding[: len(moves)] = np.sqrt((moves**2).mean(axis=1)) / 2
+    return rounding

@@ -1,0 +1,171 @@
+"""A saved model holds no value of any row, apart from level names and the end of a series."""
+
+import hashlib
+import json
+import pickle
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from reference.version_2 import cases
+from references import close
+
+import lsqformula as lsq
+from lsqformula.sklearn import FormulaRegressor
+
+
+def at_work(email):
+    return email.str.endswith("work.example").astype(float)
+
+
+def last_digit(account):
+    return account % 10
+
+
+def ratio(top, bottom):
+    return top / bottom
+
+
+def hour_of(seen):
+    return seen.dt.hour
+
+
+CONTEXT = {f.__name__: f for f in (at_work, last_digit, ratio, hour_of)}
+OWN = "y ~ at_work(email) + at_work(marked):x + last_digit(account) + ratio(x, z) + hour_of(seen)"
+
+
+@pytest.fixture
+def people():
+    random, count = np.random.default_rng(0), 200
+    emails = [f"user{i}@{'work' if i % 2 else 'home'}.example" for i in range(count)]
+    seconds = 1_700_000_000 + random.integers(1, 9_999, count).cumsum()
+    rows = pd.DataFrame(random.uniform(1, 9, (count, 3)), columns=["x", "z", "y"])
+    return rows.assign(
+        email=emails,
+        marked=pd.Categorical(emails),
+        account=7_310_001 + random.permutation(count),
+        seen=seconds.astype("M8[s]").astype("M8[us]"),
+    )
+
+
+def values_in(content, rows):
+    """The rows of which some bytes hold a value: as text, or as a number in either byte order."""
+    found = {int(number) for number in re.findall(rb"user(\d+)@", content)}
+    for name in "x", "z", "y", "account", "seen":
+        for row, value in enumerate(rows[name].to_numpy()):
+            number = value.view(np.int64) if name == "seen" else value
+            spellings = str(number).encode(), number.tobytes(), number.byteswap().tobytes()
+            spellings += (str(value)[:19].encode(),) * (name == "seen")
+            found |= {row} if any(spelling in content for spelling in spellings) else set()
+    return found
+
+
+def saved(fit, folder):
+    fit.save(folder / "model.json")
+    return (folder / "model.json").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore::lsqformula.LsqWarning")
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        (OWN, {"cv": 3}),
+        ("ratio(y, z) ~ x + offset(ratio(x, z)) | at_work(email)", {}),
+        ("y ~ last_digit(account) | ratio(x, z) ~ x", {}),
+        ("y ~ ratio(a + x, z)", {"start": {"a": 1}}),
+        ("y ~ x", {"cv": lsq.leave_one_out()}),
+        ("y ~ x", {"cv": lsq.kfold(200)}),
+    ],
+)
+def test_no_file_or_shipped_pickle_holds_a_row(people, formula, options, tmp_path):
+    fit = people.lsq.fit(formula, context=CONTEXT, **options)
+    assert len(values_in(pickle.dumps(fit), people)) == 200  # so the search does find them
+    regressor = FormulaRegressor(formula, context=CONTEXT, **options).fit(people)
+    for content in saved(fit, tmp_path), pickle.dumps(regressor):
+        assert not values_in(content, people)
+        assert not any(str(y * y).encode()[:14] in content for y in people["y"])
+    close(lsq.load(tmp_path / "model.json", context=CONTEXT).predict(people), fit.fittedvalues)
+    close(pickle.loads(pickle.dumps(regressor)).predict(people), fit.fittedvalues)
+    close(regressor.fit_.resid, fit.resid)  # the original keeps its rows
+
+
+def test_nor_do_groups_or_a_pickled_fit_on_a_stream(people, tmp_path):
+    streamed = lsq.fit(OWN, lambda: [people[:1], people[1:]], context=CONTEXT)
+    assert not values_in(pickle.dumps(streamed), people)
+    groups = people.assign(k=people.index % 2).lsq.fit_by("k", "y ~ ratio(x, z)", context=CONTEXT)
+    assert not values_in(saved(groups, tmp_path), people)
+    alone = people.assign(k=people.index > 0).lsq.fit_by("k", "y ~ scale(x)")
+    assert f"{people['x'][0]:g}" in str(alone.summary())
+    assert f"{people['x'][0]:g}".encode() not in saved(alone, tmp_path)
+
+
+def test_observed_times_are_saved_only_at_the_ends(people, tmp_path):
+    fit = people[:190].lsq.fit("y ~ lags(y, 2) + trend()", time="seen", step="observed")
+    assert values_in(saved(fit, tmp_path), people) == {0, 188, 189}
+    loaded = lsq.load(tmp_path / "model.json")
+    for rows in people, people[188:]:
+        close(loaded.predict(rows), fit.predict(rows))
+    close(loaded.forecast(3), fit.forecast(3))
+    close(loaded.forecast(3, history=people), fit.forecast(3, history=people))
+    with pytest.raises(lsq.DataError, match="cannot be placed"):
+        loaded.predict(people[50:60])
+
+
+def test_a_function_that_reads_a_categorys_levels_keeps_them(people, tmp_path):
+    rows = people.assign(size=pd.Categorical(np.resize(["S", "M", "L"], 200), ["S", "M", "L"]))
+    context = {"code": lambda size: size.cat.codes}
+    fit = rows.lsq.fit("y ~ code(size)", context=context)
+    fit.save(tmp_path / "model.json")
+    loaded = lsq.load(tmp_path / "model.json", context=context)
+    close(loaded.predict({"size": ["L"]}), fit.fittedvalues[2:3])
+
+
+def test_a_pickled_regressor_notices_a_changed_function(people, monkeypatch):
+    content = pickle.dumps(FormulaRegressor("y ~ ratio(x, z)", context=CONTEXT).fit(people))
+    monkeypatch.setattr(ratio, "__code__", (lambda top, bottom: top * bottom).__code__)
+    with pytest.raises(lsq.FormulaError, match="no longer gives"):
+        pickle.loads(content).predict(people)
+
+
+def test_a_function_that_changed_since_the_fit_is_not_saved(people, tmp_path):
+    power = [2]
+    fit = people.lsq.fit("y ~ f(x)", context={"f": lambda x: x ** power[0]})
+    power[0] = 3
+    with pytest.raises(lsq.FormulaError, match="no longer gives"):
+        fit.save(tmp_path / "model.json")
+
+
+def test_a_function_that_refuses_made_up_values_is_saved_all_the_same(people, tmp_path):
+    context = {"f": lambda email: email.map(lambda text: float(len(text.split("@")[1][1:])))}
+    fit = people.lsq.fit("y ~ 0 + f(email)", context=context)
+    assert not values_in(saved(fit, tmp_path), people)
+    close(lsq.load(tmp_path / "model.json", context=context).predict(people), fit.fittedvalues)
+
+
+def test_an_older_file_keeps_its_check_and_loses_its_rows_when_saved_again(tmp_path):
+    old, rows = cases.FOLDER / "models" / "own_functions.json", cases.released.plain()
+    model = lsq.load(old, context=cases.CONTEXT)
+    assert b"south" in old.read_bytes() and b"south" not in saved(model, tmp_path)
+    for path in old, tmp_path / "model.json":
+        close(lsq.load(path, context=cases.CONTEXT).predict(rows), model.predict(rows))
+        with pytest.raises(lsq.FormulaError, match="no longer gives"):
+            lsq.load(path, context=cases.CONTEXT | {"ratio": np.multiply}).predict(rows)
+
+
+def test_the_made_up_values_never_change(people, tmp_path):
+    """Files hold a digest of a function's results on them, and would no longer pass their check."""
+    given = []
+
+    def f(*columns):
+        given.append(pd.concat(columns, axis=1))
+        return columns[0]
+
+    formula = "y ~ f(x, account, email, marked, seen, x > 5, seen - min(seen))"
+    content = saved(people.lsq.fit(formula, context={"f": f}), tmp_path)
+    made_up = next(frame for frame in given if len(frame) == 512)
+    text = json.dumps([list(map(str, column.tolist())) for _, column in made_up.items()])
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "7411fa874eed7844"
+    digest = json.loads(re.search(rb'"probe":.*?\]\],(\[[-\d.,e]+\])\]', content)[1])
+    weights = 1 + np.arange(512) * 0.6180339887 % 1
+    close(digest, [weights @ made_up.iloc[:, 0] / 1_024] * 2 + [0])
