@@ -85,9 +85,8 @@ def check_finite_dates(dates: Array, name: str) -> None:
     That is the largest 64-bit count of ticks, or the largest 32-bit count of days. In nanoseconds
     it is also pandas' `Timestamp.max`, so only a caller that knows their origin checks those.
     """
-    ticks = np.abs(dates.view(np.int64))  # NaT, the least integer, stays negative
-    last_day = (2**31 - 1) * _ticks_a_day(dates)
-    if count := np.count_nonzero(ticks >= min(last_day, 2**63 - 1)):
+    ticks, infinity = dates.view(np.int64), min((2**31 - 1) * _ticks_a_day(dates), 2**63 - 1)
+    if count := np.count_nonzero(ticks == infinity) + np.count_nonzero(ticks == -infinity):
         raise DataError(
             f"Column {name!r} holds an infinite date in {count:,} row(s). Leave those rows out, as "
             "SQL's isfinite() does, or give them a real date."
