@@ -86,7 +86,9 @@ def check_finite_dates(dates: Array, name: str) -> None:
     it is also pandas' `Timestamp.max`, so only a caller that knows their origin checks those.
     """
     ticks, infinity = dates.view(np.int64), min((2**31 - 1) * _ticks_a_day(dates), 2**63 - 1)
-    if count := np.count_nonzero(ticks == infinity) + np.count_nonzero(ticks == -infinity):
+    if ticks.max(initial=0) < infinity and ticks.min(initial=0) > -infinity:
+        return
+    if count := np.count_nonzero(np.abs(ticks) >= infinity):  # NaT, the least integer, is negative
         raise DataError(
             f"Column {name!r} holds an infinite date in {count:,} row(s). Leave those rows out, as "
             "SQL's isfinite() does, or give them a real date."
