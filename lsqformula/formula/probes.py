@@ -18,7 +18,7 @@ import pandas as pd
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import LABELS, Array
 
-_ROWS = 512
+_ROWS = 1_024
 _TEXTS = [*string.ascii_letters, *string.digits, " Ab c", "Yes", "no", "-1.5", "2024-07-31"]
 # Wide enough for a function that computes in float32 on another processor.
 _TOLERANCE = 1e-6
@@ -52,12 +52,12 @@ class MadeUp(NamedTuple):
         return cls(kind, *_rounded_range(values))
 
     def column(self, position: int) -> pd.Series:
-        """Values spread evenly, in an order that differs for each position among the arguments."""
+        """The values, in an order that differs for each position among the arguments."""
         places = np.arange(_ROWS) * (74 * position + 197) % _ROWS
         if self.kind in LABELS:
             texts = pd.Series(np.take(_TEXTS, places % len(_TEXTS)), dtype=object)
             return texts.astype("category") if self.kind == "category" else texts
-        values = self.low + (self.high - self.low) * places / (_ROWS - 1)
+        values = self._spread()[places]
         if self.kind == "number":
             return pd.Series(values)
         if self.kind in ("date", "zoned"):
@@ -68,13 +68,24 @@ class MadeUp(NamedTuple):
         stored = {"integer": np.int64, "whole": float, "boolean": bool}[self.kind]
         return pd.Series(np.rint(values).astype(stored))
 
+    def _spread(self) -> Array:
+        """Half are evenly spaced. The rest crowd toward zero, as the rows of a skewed column do."""
+        even, near = np.linspace(0, 1, _ROWS // 2), np.geomspace(1e-6, 1, _ROWS // 4)
+        zero = min(max(self.low, 0.0), self.high)
+        runs = (self.low, self.high, even), (zero, self.low, near), (zero, self.high, near)
+        return np.concatenate([start * (1 - share) + end * share for start, end, share in runs])
+
 
 def _rounded_range(values: Array) -> list[float]:
-    """The range, rounded inward to two digits of its width and at most four significant digits."""
+    """The range, with each end rounded inward to between two and four significant digits."""
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
-    size = max((high - low) / 10, abs(low) / 1_000, abs(high) / 1_000) or 1.0
-    unit = 10.0 ** math.floor(math.log10(size))
-    return sorted([math.ceil(low / unit) * unit, math.floor(high / unit) * unit])
+
+    def rounded(end: float, inward: Callable[[float], int]) -> float:
+        size = min(max(high / 10 - low / 10, abs(end) / 1_000), abs(end) / 10)
+        unit = 10.0 ** math.floor(math.log10(max(size, 1e-300)))
+        return inward(end / unit) * unit
+
+    return sorted([rounded(low, math.ceil), rounded(high, math.floor)])
 
 
 class Probe(NamedTuple):

@@ -15,6 +15,8 @@ _EPS = float(np.finfo(float).eps)
 _NEARLY_CONSTANT = 1e-7
 # The errors in a column can be several times the widest gap between two neighbouring ones.
 _GAPS = 4
+# Ties that rounding made are tighter than every real gap by at least this factor.
+_TIGHTER = 1e-3
 
 
 def _precisions(design: Design, table: Table) -> dict[str, float]:
@@ -37,14 +39,20 @@ def _computed_precisions(design: Design, sample: Batch) -> dict[str, float]:
     """The relative error of each column whose values show that earlier arithmetic rounded them.
 
     The sign of that is distinct values that agree to nine digits, as a fee's do if it was computed
-    as total - price.
+    as total - price. In a narrow range chance gives such ties too, but not far tighter ones than
+    all the other gaps.
     """
     found = {}
     for name in (name for name, kind in design.kinds.items() if kind == "number"):
         values = np.unique(sample.evaluate(Column(name)))
         lower, upper = values[:-1], values[1:]
-        if (tied := agree_to_nine_digits(lower, upper)).any():
-            found[name] = _GAPS * float(np.abs(lower[tied] / upper[tied] - 1).max())
+        gaps, tied = upper - lower, agree_to_nine_digits(lower, upper)
+        if tied.all():
+            rounded = tied.any() and agree_to_nine_digits(values[0], values[-1])
+        else:
+            rounded = tied.sum() > 1 and gaps[tied].max() < _TIGHTER * gaps[~tied].min()
+        if rounded:
+            found[name] = _GAPS * float((gaps[tied] / np.abs(upper[tied])).max())
     return found
 
 

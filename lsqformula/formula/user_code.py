@@ -39,6 +39,7 @@ _NUMBERS = int, float, np.generic  # which a nonlinear fit passes as its paramet
 _FULL_WIDTH = set(map(np.dtype, (np.float64, np.int64, np.float32, np.bool_)))
 _SUBSET_ROWS = 300
 _SEARCHED_COLUMNS = 4
+_LEVELS_TRIED = 20
 _WITNESS_ROWS = 2_000  # real rows, which only a fit in memory keeps
 # Results agree within so many roundings, since a vector unit may treat a row by its position.
 _ROUNDINGS = 4_096
@@ -339,15 +340,28 @@ def without_values(node: Node) -> Node:
 
 
 def _reads_levels(node: Call, position: int) -> bool:
-    """Whether the function's results may change with the list of an argument's levels."""
+    """Whether the function's results may change with the list of an argument's levels.
+
+    It is tried with a longer list in another order, and on single rows that list only their own.
+    """
     assert isinstance(node.function, Foreign)
-    if isinstance(witness := node.function.witness, Witness):
-        with suppress(Exception), np.errstate(all="ignore"):
-            column = witness.args[position]
-            levels = column.cat.categories
-            further = levels.max() + 1 if levels.dtype.kind in "iuf" else f"{levels[0]} (other)"
-            others = column.cat.set_categories(levels[::-1].insert(0, further))
-            return not _same(_run_with(node, (), witness.args | {position: others}), witness.result)
+    if not isinstance(witness := node.function.witness, Witness):
+        return True
+    columns = [i for i, arg in witness.args.items() if isinstance(arg, pd.Series | pd.DataFrame)]
+
+    def holds(rows: Array, levels: pd.Index) -> bool:
+        given = witness.args | {i: _rows_of(witness.args[i], rows) for i in columns}
+        given[position] = given[position].cat.set_categories(levels)
+        return _same(_run_with(node, (), given), witness.result, rows)
+
+    with suppress(Exception), np.errstate(all="ignore"):
+        column = witness.args[position]
+        levels = column.cat.categories
+        further = levels.max() + 1 if levels.dtype.kind in "iuf" else f"{levels[0]} (other)"
+        trials = [(np.arange(len(column)), levels[::-1].insert(0, further))]
+        for row in column.dropna().drop_duplicates().index[:_LEVELS_TRIED]:
+            trials.append((np.array([row]), levels[levels == column[row]]))
+        return not all(holds(*trial) for trial in trials)
     return True
 
 

@@ -4,7 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from lsqformula.data.dtypes import without_dictionary
 from lsqformula.data.time import stamps
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.data.time.step import LAST_DAY, Step
@@ -21,9 +23,17 @@ def for_saving(model: Model) -> Model:
     if step.unit == "observed":
         ends = past.calendar.origins + past.calendar.counts
         step = step.withholding(int(ends.min()) - max(past.length, 1))
-    past = replace(past, calendar=replace(past.calendar, step=step))
+    columns = {name: _without_unused_levels(column) for name, column in past.columns.items()}
+    past = replace(past, calendar=replace(past.calendar, step=step), columns=columns)
     calendar = replace(model.calendar, step=step, stamps=None)
     return replace(model, calendar=calendar, facts=model.facts | {"history": past})
+
+
+def _without_unused_levels(column: pd.Series) -> pd.Series:
+    """The last rows of a `category` column would still list the values of all the others."""
+    column = without_dictionary(column)
+    is_category = isinstance(column.dtype, pd.CategoricalDtype)
+    return column.cat.remove_unused_categories() if is_category else column
 
 
 def from_version_1(model: Model, calendar: dict[str, Any], past: dict[str, Any]) -> Model:

@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+import threading
 
 import duckdb
 import numpy as np
@@ -51,6 +52,32 @@ def test_results_by_row_are_refused_if_the_order_varies(frame):
             next(iter(result))
     in_order = lsq.fit("y ~ x", query.sort("z"))
     close(in_order.resid.compute(), frame.sort_values("z").lsq.fit("y ~ x").resid)
+
+
+@pytest.mark.parametrize("step", ["join", "group", "distinct"])
+@pytest.mark.parametrize("engine", ["duckdb", "polars"])
+def test_a_step_that_loses_the_order_is_refused_even_if_two_runs_agree(frame, engine, step):
+    rows, firms = frame[["x", "y", "z", "firm"]], pd.DataFrame({"firm": range(30), "size": 1})
+    if engine == "polars":
+        table, other = pl.from_pandas(rows).lazy().sort("x"), pl.from_pandas(firms).lazy()
+        steps = table.join(other, on="firm"), table.group_by("z").mean(), table.unique()
+    else:
+        connection = duckdb.connect()
+        table, other = connection.from_df(rows), connection.from_df(firms)
+        means = table.aggregate("z, avg(x) AS x, avg(y) AS y")
+        steps = table.join(other, "firm"), means, table.distinct()
+    query = dict(zip(["join", "group", "distinct"], steps))[step]
+    fit = lsq.fit("y ~ x", query)
+    close(fit.theta, rows.lsq.fit("y ~ x").theta)
+    with pytest.raises(lsq.DataError, match="another order"):
+        fit.resid.compute()
+    close(fit.predict(query.sort("z")).compute(), fit.predict(rows.sort_values("z")))
+
+
+def test_a_polars_join_that_maintains_its_order_has_residuals(frame):
+    firms = pl.LazyFrame({"firm": range(30), "size": np.arange(30) ** 2})
+    query = pl.from_pandas(frame).lazy().join(firms, on="firm", maintain_order="left")
+    close(lsq.fit("y ~ size", query).resid.compute(), frame.lsq.fit("y ~ I(firm^2)").resid)
 
 
 def test_a_function_whose_unlabelled_rows_change_order_has_no_residuals(frame):
@@ -107,7 +134,22 @@ def test_a_polars_scan_beside_an_empty_file(frame, pattern, tmp_path):
     with pytest.raises(lsq.DataError, match=r"part=2.rows\.parquet' is empty"):
         lsq.fit("y ~ x", pl.scan_parquet(tmp_path / pattern))
     (tmp_path / "part=0" / "other.parquet").touch()
+    with pytest.raises(lsq.DataError, match=r"other\.parquet' is empty"):
+        lsq.fit("y ~ x", pl.scan_parquet(f"file://{tmp_path}/part=0/*.parquet"))
+    frame.to_parquet(tmp_path / "part=0" / "third.parquet")
     assert lsq.fit("y ~ x", pl.scan_parquet(tmp_path / "part=0" / "rows.parquet")).nobs == 400
+
+
+def test_a_polars_scan_with_a_function_that_cannot_be_pickled(frame, tmp_path):
+    frame.to_parquet(tmp_path / "rows.parquet")
+    lock = threading.Lock()
+
+    def doubled(column):
+        with lock:
+            return column * 2
+
+    query = pl.scan_parquet(tmp_path).with_columns(pl.col("x").map_batches(doubled, pl.Float64))
+    close(lsq.fit("y ~ x", query).theta, frame.lsq.fit("y ~ I(2 * x)").theta)
 
 
 @pytest.mark.parametrize("kind", ["DATE", "TIMESTAMP", "TIMESTAMP_S", "TIMESTAMP_NS"])

@@ -173,6 +173,14 @@ def test_a_column_that_varies_only_by_rounding_is_aliased(fees, right, without):
         close(fit.predict(fees), fees.lsq.fit(f"y ~ {without}").fittedvalues)
 
 
+@settings(max_examples=40)
+@given(st.integers(0, 999), st.sampled_from([1e-4, 1e-5, 1e-6]))
+def test_ties_by_chance_in_a_narrow_range_are_not_rounding(seed, width):
+    u = np.random.default_rng(seed).random(2_000)
+    rows = pd.DataFrame({"x": 0.515 + width * u, "y": u**2})
+    assert rows.lsq.fit("y ~ x + I(x**2)").rms < 1e-3
+
+
 def test_rounding_gets_no_slope_in_groups_penalties_or_learned_terms(fees):
     assert fees.lsq.fit_by("k", "y ~ x + fees").theta["fees"].isna().all()
     assert fees.lsq.fit("y ~ x + fee", lasso=1e-3).theta["fee"] == 0

@@ -108,13 +108,51 @@ def test_observed_times_are_saved_only_at_the_ends(people, tmp_path):
         close(loaded.predict(rows), fit.predict(rows))
     close(loaded.forecast(3), fit.forecast(3))
     close(loaded.forecast(3, history=people), fit.forecast(3, history=people))
-    with pytest.raises(lsq.DataError, match="cannot be placed"):
-        loaded.predict(people[50:60])
+    people.lsq.fit("y ~ lag(y)", time="seen", step="observed").save(tmp_path / "lag.json")
+    for model in loaded, lsq.load(tmp_path / "lag.json"):
+        for rows in people[50:60], people[::2]:
+            with pytest.raises(lsq.DataError, match="cannot be placed.*all the rows"):
+                model.predict(rows)
 
 
-def test_a_function_that_reads_a_categorys_levels_keeps_them(people, tmp_path):
+@pytest.mark.parametrize("term", ["lag(at_work(marked))", "lag(nchar(marked))"])
+def test_the_end_of_a_series_lists_only_its_own_levels(people, term, tmp_path):
+    fit = people.lsq.fit(f"y ~ {term}", context=CONTEXT, time="account")
+    last = people["account"].idxmax()
+    assert re.findall(rb"user(\d+)@", saved(fit, tmp_path)) == [str(last).encode()]
+    loaded, later = lsq.load(tmp_path / "model.json", context=CONTEXT), people[:2]
+    later = later.assign(account=people["account"].max() + np.array([1, 2]))
+    close(loaded.predict(later), fit.predict(later))
+    close(loaded.forecast(2, later), fit.forecast(2, later))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_change_among_the_small_values_of_a_skewed_column_is_noticed(people, sign, tmp_path):
+    rows = people.assign(income=sign * np.random.default_rng(0).lognormal(10, 2, 200))
+    fit = rows.lsq.fit("y ~ f(income)", context={"f": lambda v: abs(v) > 2_000})
+    fit.save(tmp_path / "model.json")
+    with pytest.raises(lsq.FormulaError, match="no longer gives"):
+        lsq.load(tmp_path / "model.json", context={"f": lambda v: abs(v) > 2_500}).predict(rows)
+
+
+def test_a_function_of_the_largest_floats(people, tmp_path):
+    rows, context = people.assign(v=np.finfo(float).max * np.sign(people["x"] - 5)), {"f": np.tanh}
+    fit = rows.lsq.fit("y ~ f(v)", context=context)
+    fit.save(tmp_path / "model.json")
+    close(lsq.load(tmp_path / "model.json", context=context).predict(rows), fit.fittedvalues)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda size: size.cat.codes,
+        lambda size: size.where(size != "L", "M"),
+        lambda size: pd.get_dummies(size)["S"],
+    ],
+)
+def test_a_function_that_reads_a_categorys_levels_keeps_them(people, code, tmp_path):
     rows = people.assign(size=pd.Categorical(np.resize(["S", "M", "L"], 200), ["S", "M", "L"]))
-    context = {"code": lambda size: size.cat.codes}
+    context = {"code": code}
     fit = rows.lsq.fit("y ~ code(size)", context=context)
     fit.save(tmp_path / "model.json")
     loaded = lsq.load(tmp_path / "model.json", context=context)
@@ -163,9 +201,10 @@ def test_the_made_up_values_never_change(people, tmp_path):
 
     formula = "y ~ f(x, account, email, marked, seen, x > 5, seen - min(seen))"
     content = saved(people.lsq.fit(formula, context={"f": f}), tmp_path)
-    made_up = next(frame for frame in given if len(frame) == 512)
-    text = json.dumps([list(map(str, column.tolist())) for _, column in made_up.items()])
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "7411fa874eed7844"
+    made_up = next(frame for frame in given if len(frame) == 1_024)
+    # Without the last digits, which may differ between processors.
+    text = json.dumps([[str(value)[:5] for value in column] for _, column in made_up.items()])
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "1661aafa62853013"
     digest = json.loads(re.search(rb'"probe":.*?\]\],(\[[-\d.,e]+\])\]', content)[1])
-    weights = 1 + np.arange(512) * 0.6180339887 % 1
-    close(digest, [weights @ made_up.iloc[:, 0] / 1_024] * 2 + [0])
+    weights = 1 + np.arange(1_024) * 0.6180339887 % 1
+    close(digest, [weights @ made_up.iloc[:, 0] / 2_048] * 2 + [0])

@@ -5,7 +5,6 @@ time, and sums that threads add up differ in their last bits.
 """
 
 import os
-import re
 import tempfile
 import threading
 import weakref
@@ -21,7 +20,7 @@ import pandas as pd
 
 from lsqformula import parallel
 from lsqformula.data import dtypes
-from lsqformula.data.sources import arrow
+from lsqformula.data.sources import arrow, plans
 from lsqformula.data.sources.arrow import pa
 from lsqformula.data.sources.base import (
     PARTITION_ROWS,
@@ -89,19 +88,13 @@ class Spool:
         self._rows = rows
         return path
 
-    def check_order(self) -> None:
-        """Refuse a query that gives its rows in another order when it is run again."""
-        if self._order_repeats:
-            return
-        with closing(self.tables()) as kept, closing(self._run(self.names)) as again:
-            # The copy is written before the second run starts, as they may share a connection.
-            self._order_repeats = _same_rows(kept, again)
+    def order_repeats(self) -> bool:
+        """Whether a second run of the query gives the same rows in the same order."""
         if not self._order_repeats:
-            raise DataError(
-                "The query gave other rows, or another order, when it was run again, as a join or "
-                "a GROUP BY may. Results by row would land on the wrong rows. End it with .sort() "
-                "or ORDER BY on a unique key, or pass the frame that .collect() or .df() gives."
-            )
+            with closing(self.tables()) as kept, closing(self._run(self.names)) as again:
+                # The copy is written before the second run starts, as they may share a connection.
+                self._order_repeats = _same_rows(kept, again)
+        return self._order_repeats
 
 
 def _same_rows(first: Iterator[Any], second: Iterator[Any]) -> bool:
@@ -134,6 +127,7 @@ class Query(LazySource):
 
     run: Run
     columns: Mapping[str, Any]
+    loses_order: Callable[[], bool]  # whether its plan leaves the order of the rows open
     spools: list[Spool] = field(default_factory=list)  # shared by all selections from one query
     filters: tuple[Callable[[Frame], Any], ...] = ()
 
@@ -193,7 +187,14 @@ class Query(LazySource):
 
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
         def parts() -> Iterator[Any]:
-            self._spool.check_order()  # a row is known by its position alone
+            # A row is known by its position alone. Two runs of a join can agree by chance, and a
+            # plan does not show a sort's ties, so both are asked.
+            if self.loses_order() or not self._spool.order_repeats():
+                raise DataError(
+                    "The query may give its rows in another order each time, as a join or a GROUP "
+                    "BY does, so results by row could land on the wrong rows. End it with .sort() "
+                    "or ORDER BY on a unique key, or pass the frame that .collect() or .df() gives."
+                )
             return map(function, self._partitions())
 
         return LazyRows(parts)
@@ -208,7 +209,7 @@ def of_polars(query: Any) -> Query:
     )
     with running():
         order = query.collect_schema().names()
-        _check_no_empty_file(query)
+        plans.check_no_empty_file(query)
 
     def run(names: Collection[str]) -> Generator[Any, None, None]:
         # By position, as a name like "^a$" would be a pattern.
@@ -218,27 +219,7 @@ def of_polars(query: Any) -> Query:
                 if len(batch):
                     yield arrow.from_polars(batch)
 
-    return Query(run, dict.fromkeys(order))
-
-
-def _check_no_empty_file(query: Any) -> None:
-    """Refuse a scan of a folder or glob beside a Parquet file of zero bytes, which polars skips.
-
-    The plan's text names the first file of each scan. Its serialised form holds the path that the
-    caller gave, which is that file itself or begins with one of its folders.
-    """
-    scans = re.findall(r"Parquet SCAN \[(.+?)(?:, .*)?\]$", query.explain(optimized=False), re.M)
-    local = [Path(first) for first in scans if os.path.isfile(first)]
-    plan = query.serialize() if local else b""
-    for first in local:
-        given = next((p for p in (first, *first.parents) if bytes(p) in plan), first.parent)
-        pattern = "*/" * (len(first.parts) - len(given.parts) - 1) + f"[!._]*{first.suffix}"
-        for file in () if given == first else given.glob(pattern):
-            if file.is_file() and not file.stat().st_size:
-                raise DataError(
-                    f"{str(file)!r} is empty, as after a failed write, and polars would skip it "
-                    "without a word. Replace or remove it, or give scan_parquet a list of files."
-                )
+    return Query(run, dict.fromkeys(order), partial(plans.polars_loses_order, query))
 
 
 def of_duckdb(query: Any) -> Query:
@@ -258,7 +239,11 @@ def of_duckdb(query: Any) -> Query:
             for table in filter(len, arrow.joined(batches)):
                 yield _without_infinite_nanoseconds(table.rename_columns(list(names)))
 
-    return Query(run, dict.fromkeys(order))
+    def loses_order() -> bool:
+        with arrow.reading("the DuckDB query", duckdb.Error):
+            return plans.duckdb_loses_order(query)
+
+    return Query(run, dict.fromkeys(order), loses_order)
 
 
 def _without_infinite_nanoseconds(table: Any) -> Any:

@@ -18,6 +18,11 @@ _FILTERED = (
     "or moved. Pass whole series in order, and pick the rows that you want from the result; or "
     "fit with time= and a fixed step=."
 )
+_WITHHELD = (
+    "These rows cannot be placed in time: a saved model holds only the last of its observed times. "
+    "Pass all the rows from the first, or only later ones, and pick those that you want from the "
+    "result."
+)
 _THINNED = (
     "These rows cannot be placed in time: they skip trading days, more than holidays explain. "
     "Give a row for each trading day, or fit with step='B'."
@@ -92,7 +97,7 @@ def _more_times(step: Step, times: pd.Index, _: Calendar) -> tuple[Step, bool, s
     if step.withheld and len(earlier := own[own < seen[step.withheld]]):
         # A saved model can place rows before its last ones only if they have all of those times.
         if len(earlier) != step.withheld or earlier[0] != seen[0]:
-            return replace(step, listed=own, withheld=None), False, ""
+            return replace(step, listed=own, withheld=None), False, _WITHHELD
         seen = np.append(earlier, seen[step.withheld :])
         step = replace(step, withheld=None)
     later = own[own > seen[-1]]
