@@ -203,7 +203,7 @@ def results(fit, case):
         later = future.assign(y=np.cos(np.arange(len(future))))
         questions["forecast"] = lambda: fit.forecast(STEPS)
         questions["forecast_given"] = lambda: fit.forecast(STEPS, future, alpha=0.2)
-        questions["forecast_far"] = lambda: fit.forecast(FAR_STEPS, original=True)[4::5]
+        questions["forecast_far"] = lambda: fit.forecast(FAR_STEPS, original=True).iloc[4::5]
         questions["forecast_later"] = lambda: fit.forecast(STEPS, history=later)
     found = {}
     for name, ask in questions.items():
