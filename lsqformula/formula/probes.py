@@ -69,11 +69,17 @@ class MadeUp(NamedTuple):
         return pd.Series(np.rint(values).astype(stored))
 
     def _spread(self) -> Array:
-        """Half are evenly spaced. The rest crowd toward zero, as the rows of a skewed column do."""
-        even, near = np.linspace(0, 1, _ROWS // 2), np.geomspace(1e-6, 1, _ROWS // 4)
+        """Half are evenly spaced. The rest crowd toward zero, as the rows of a skewed column do.
+
+        Only the four basic operations are used, as every processor rounds those alike. A power or
+        a logarithm may differ in its last bit, which is enough to change `floor(x)` or `x >= 3`.
+        """
+        even = np.arange(_ROWS // 2) / (_ROWS // 2 - 1)
+        near = np.cumprod(np.full(_ROWS // 4, 0.947))  # which falls to about a millionth
         zero = min(max(self.low, 0.0), self.high)
         runs = (self.low, self.high, even), (zero, self.low, near), (zero, self.high, near)
-        return np.concatenate([start * (1 - share) + end * share for start, end, share in runs])
+        values = np.concatenate([start * (1 - share) + end * share for start, end, share in runs])
+        return values.clip(self.low, self.high)
 
 
 def _rounded_range(values: Array) -> list[float]:

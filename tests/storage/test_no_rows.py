@@ -202,9 +202,9 @@ def test_the_made_up_values_never_change(people, tmp_path):
     formula = "y ~ f(x, account, email, marked, seen, x > 5, seen - min(seen))"
     content = saved(people.lsq.fit(formula, context={"f": f}), tmp_path)
     made_up = next(frame for frame in given if len(frame) == 1_024)
-    # Without the last digits, which may differ between processors.
-    text = json.dumps([[str(value)[:5] for value in column] for _, column in made_up.items()])
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "1661aafa62853013"
+    # To the last digit, since `floor(x)` must give the same on the machine that loads the file.
+    text = json.dumps([[str(value) for value in column] for _, column in made_up.items()])
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "1c2534555341278b"
     digest = json.loads(re.search(rb'"probe":.*?\]\],(\[[-\d.,e]+\])\]', content)[1])
     weights = 1 + np.arange(1_024) * 0.6180339887 % 1
     close(digest, [weights @ made_up.iloc[:, 0] / 2_048] * 2 + [0])
