@@ -74,6 +74,84 @@ def test_a_step_that_loses_the_order_is_refused_even_if_two_runs_agree(frame, en
     close(fit.predict(query.sort("z")).compute(), fit.predict(rows.sort_values("z")))
 
 
+@pytest.fixture
+def sales(frame):
+    return frame[["x", "y", "firm"]].assign(id=np.random.default_rng(0).permutation(len(frame)))
+
+
+MEANS = "(SELECT firm, avg(x) AS mean FROM sales GROUP BY firm ORDER BY firm)"
+JOINED = f"FROM sales JOIN {MEANS} USING (firm)"
+
+
+def means_of(table):
+    return table.group_by("firm").agg(mean=pl.col("x").mean())
+
+
+def joined(table, **options):
+    return table.join(means_of(table), on="firm", **options)
+
+
+def run_on(sales, query):
+    """A DuckDB query from its SQL, or a polars query from a function of the table."""
+    if isinstance(query, str):
+        return duckdb.sql(query)
+    return query(pl.from_pandas(sales).lazy())
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        JOINED,
+        f"{JOINED} ORDER BY firm",
+        f"SELECT x, y {JOINED} ORDER BY firm",
+        f"SELECT *, row_number() OVER () AS n {JOINED} ORDER BY n",
+        f"FROM (FROM sales ORDER BY id) JOIN {MEANS} USING (firm)",
+        "FROM sales ORDER BY firm",
+        "FROM sales ORDER BY id // 10",
+        lambda table: joined(table).sort("firm"),
+        lambda table: joined(table).sort("firm", maintain_order=True),
+        lambda table: joined(table).with_row_index().sort("index"),
+        lambda table: joined(table.sort("id")),
+        lambda table: joined(table.unique(), maintain_order="left"),
+        lambda table: pl.concat([table.sort("id"), joined(table).drop("mean")]),
+        lambda table: table.sort("firm"),
+        lambda table: table.sort(pl.col("id") // 10),
+    ],
+)
+def test_a_sort_that_leaves_the_order_open_gives_no_results_by_row(sales, query):
+    fit = lsq.fit("y ~ x", run_on(sales, query))
+    close(fit.theta, sales.lsq.fit("y ~ x").theta)
+    with pytest.raises(lsq.DataError, match="tell all rows apart"):
+        fit.resid.compute()
+
+
+@pytest.mark.parametrize(
+    ("query", "keys"),
+    [
+        (f"{JOINED} ORDER BY id", ["id"]),
+        (f'{JOINED} order by FIRM asc nulls last,\n sales."id" limit 400 -- all', ["firm", "id"]),
+        (f"{JOINED} ORDER BY 3, 2;", ["firm", "y"]),
+        (f"{JOINED} ORDER BY ALL", ["x"]),
+        (lambda table: joined(table).sort("firm", "id").with_columns(z=1), ["firm", "id"]),
+        (lambda table: joined(table.with_row_index()).sort("index"), []),
+        (lambda table: joined(table, maintain_order="left"), []),
+        (lambda table: table.sort("firm", maintain_order=True).drop("firm"), ["firm"]),
+    ],
+)
+def test_a_query_whose_order_is_settled_gives_results_by_row(sales, query, keys):
+    expected = sales.sort_values(keys, kind="stable").lsq.fit("y ~ x")
+    close(lsq.fit("y ~ x", run_on(sales, query)).resid.compute(), expected.resid)
+
+
+def test_a_plain_limit_keeps_the_order(sales, tmp_path):
+    sales.to_parquet(tmp_path / "sales.parquet")
+    connection = duckdb.connect()
+    connection.sql(f"CREATE TABLE stored AS FROM '{tmp_path}/sales.parquet'")
+    for table in "stored", f"'{tmp_path}/sales.parquet'":
+        fit = lsq.fit("y ~ x", connection.sql(f"FROM {table} LIMIT 300 OFFSET 5"))
+        close(fit.resid.compute(), sales[5:305].lsq.fit("y ~ x").resid)
+
+
 def test_a_polars_join_that_maintains_its_order_has_residuals(frame):
     firms = pl.LazyFrame({"firm": range(30), "size": np.arange(30) ** 2})
     query = pl.from_pandas(frame).lazy().join(firms, on="firm", maintain_order="left")
@@ -105,7 +183,7 @@ def test_a_sorted_group_by_of_means(engine):
     rows["k"] = random.integers(300, size=len(rows))
     query = pl.from_pandas(rows).lazy().group_by("k").mean().sort("k")
     if engine == "duckdb":
-        query = duckdb.connect().from_df(rows).aggregate("k, avg(x) AS x, avg(y) AS y").order("k")
+        query = duckdb.from_df(rows).aggregate("k, avg(x) AS x, avg(y) AS y").order("k")
     fit, expected = (lsq.fit("y ~ x", data, cv=5) for data in (query, rows.groupby("k").mean()))
     same_fit(fit, expected)
     close(fit.resid.compute(), expected.resid)
@@ -124,7 +202,7 @@ def test_the_temporary_copy_goes_with_the_fit(frame, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("pattern", ["", "*/*.parquet", "**/*.parquet"])
-def test_a_polars_scan_beside_an_empty_file(frame, pattern, tmp_path):
+def test_a_polars_scan_over_an_empty_file(frame, pattern, tmp_path):
     for number in range(3):
         (tmp_path / f"part={number}").mkdir()
         frame.to_parquet(tmp_path / f"part={number}" / "rows.parquet")
@@ -136,8 +214,19 @@ def test_a_polars_scan_beside_an_empty_file(frame, pattern, tmp_path):
     (tmp_path / "part=0" / "other.parquet").touch()
     with pytest.raises(lsq.DataError, match=r"other\.parquet' is empty"):
         lsq.fit("y ~ x", pl.scan_parquet(f"file://{tmp_path}/part=0/*.parquet"))
-    frame.to_parquet(tmp_path / "part=0" / "third.parquet")
-    assert lsq.fit("y ~ x", pl.scan_parquet(tmp_path / "part=0" / "rows.parquet")).nobs == 400
+
+
+def test_only_an_empty_file_that_a_polars_scan_names_is_an_error(frame, tmp_path):
+    for year in "2023", "2024":
+        (tmp_path / year).mkdir()
+    frame.to_parquet(tmp_path / "2023" / "sales.parquet")
+    (tmp_path / "2024" / "sales.parquet").touch()
+    for path in "", "*/sales.parquet":
+        with pytest.raises(lsq.DataError, match=r"2024.sales\.parquet' is empty"):
+            lsq.fit("y ~ x", pl.scan_parquet(tmp_path / path))
+    (tmp_path / "2023" / "returns.parquet").touch()
+    for path in "2023/sales.parquet", "2023/s*.parquet":
+        assert lsq.fit("y ~ x", pl.scan_parquet(tmp_path / path)).nobs == 400
 
 
 def test_a_polars_scan_with_a_function_that_cannot_be_pickled(frame, tmp_path):
@@ -156,7 +245,7 @@ def test_a_polars_scan_with_a_function_that_cannot_be_pickled(frame, tmp_path):
 @pytest.mark.parametrize("end", ["infinity", "-infinity"])
 def test_an_infinite_date_is_refused(kind, end, tmp_path):
     day = f"CASE i WHEN 7 THEN '{end}'::{kind} ELSE (DATE '2020-01-01' + i::INT)::{kind} END"
-    query = duckdb.connect().sql(f"SELECT {day} AS day, i AS y FROM range(50) t(i)")
+    query = duckdb.sql(f"SELECT {day} AS day, i AS y FROM range(50) t(i)")
     sources = [query] if kind == "TIMESTAMP_NS" else [query, pa.table(query)]
     for source in sources:
         for term in "day", "day.dt.month":

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ import pandas as pd
 
 from lsqformula import parallel
 from lsqformula.data import dtypes
-from lsqformula.data.sources import arrow, plans
+from lsqformula.data.sources import arrow, duckdb_plans, polars_plans
 from lsqformula.data.sources.arrow import pa
 from lsqformula.data.sources.base import (
     PARTITION_ROWS,
@@ -188,12 +188,13 @@ class Query(LazySource):
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
         def parts() -> Iterator[Any]:
             # A row is known by its position alone. Two runs of a join can agree by chance, and a
-            # plan does not show a sort's ties, so both are asked.
+            # plan does not show what the caller's own code does, so both are asked.
             if self.loses_order() or not self._spool.order_repeats():
                 raise DataError(
-                    "The query may give its rows in another order each time, as a join or a GROUP "
-                    "BY does, so results by row could land on the wrong rows. End it with .sort() "
-                    "or ORDER BY on a unique key, or pass the frame that .collect() or .df() gives."
+                    "The query may give its rows in another order each time, as a join, a GROUP "
+                    "BY or a sort with ties does, so results by row could land on the wrong rows. "
+                    "End it with .sort() or ORDER BY on columns of its result that tell all rows "
+                    "apart, or pass the frame that .collect() or .df() gives."
                 )
             return map(function, self._partitions())
 
@@ -209,7 +210,7 @@ def of_polars(query: Any) -> Query:
     )
     with running():
         order = query.collect_schema().names()
-        plans.check_no_empty_file(query)
+        polars_plans.check_no_empty_file(query)
 
     def run(names: Collection[str]) -> Generator[Any, None, None]:
         # By position, as a name like "^a$" would be a pattern.
@@ -219,7 +220,12 @@ def of_polars(query: Any) -> Query:
                 if len(batch):
                     yield arrow.from_polars(batch)
 
-    return Query(run, dict.fromkeys(order), partial(plans.polars_loses_order, query))
+    @cache
+    def loses_order() -> bool:
+        with running():
+            return polars_plans.loses_order(query)
+
+    return Query(run, dict.fromkeys(order), loses_order)
 
 
 def of_duckdb(query: Any) -> Query:
@@ -239,9 +245,10 @@ def of_duckdb(query: Any) -> Query:
             for table in filter(len, arrow.joined(batches)):
                 yield _without_infinite_nanoseconds(table.rename_columns(list(names)))
 
+    @cache
     def loses_order() -> bool:
         with arrow.reading("the DuckDB query", duckdb.Error):
-            return plans.duckdb_loses_order(query)
+            return duckdb_plans.loses_order(query)
 
     return Query(run, dict.fromkeys(order), loses_order)
 

@@ -1,0 +1,88 @@
+"""What the plan of a polars query shows, and its rows alone cannot."""
+
+import glob
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lsqformula.errors import DataError
+
+# A polars plan is text with a step on each line. The last step comes first, and its inputs are
+# indented below it. The inputs of a join or a union are each headed by the word PLAN.
+_JOIN = re.compile(r"^ *(?!ASOF|END)\w+ JOIN", re.MULTILINE)
+_RIGHT_INPUT = re.compile(r"^( *)RIGHT PLAN.*\n(\1 .*\n)*", re.MULTILINE)
+_SHUFFLE = re.compile(r"^ *(\w+\[maintain_order: false|SORT BY(?!.*order: true))", re.MULTILINE)
+_ORDERING = re.compile(r"^ *(SORT BY|AGGREGATE|UNIQUE|(LEFT )?PLAN).*", re.MULTILINE)
+_SORT_ON_COLUMNS = re.compile(r' *SORT BY.* \[((?:col\("[^"]*"\)(?:, )?)+)\]')
+_ROW_NUMBERS = re.compile(
+    r"^( *)ROW INDEX name: (?P<name>.*), offset.*(?=(?P<input>(\n\1 .*)*))", re.MULTILINE
+)
+# The first file of a scan, as in "Parquet SCAN [a.parquet, ... 2 other sources]".
+_SCAN = re.compile(r"Parquet SCAN \[(?:file://)?(.+?)(, .*)?\]$", re.MULTILINE)
+# A path in a serialised plan, which is MessagePack: its key, then its length in one of three forms.
+_PATH = re.compile(rb"(?:\xa5inner|\xa5Local|\xa3uri)(?:([\xa0-\xbf])|\xd9(.)|\xda(..))", re.DOTALL)
+
+
+def loses_order(query: Any) -> bool:
+    """Whether two runs may give the rows in different orders.
+
+    A join, a grouping or a sort with ties leaves the order open. It is settled again only by a last
+    sort, on columns of the result that tell all rows apart.
+    """
+    plan = query.explain(optimized=False)
+    if not _shuffles(query, plan):
+        return False
+    last = _ORDERING.search(plan)
+    sort = _SORT_ON_COLUMNS.fullmatch(last[0]) if last else None
+    keys = set(re.findall(r'col\("([^"]*)"\)', sort[1])) if sort else set()
+    for numbered in _ROW_NUMBERS.finditer(plan):
+        if _JOIN.search(numbered["input"]) or _SHUFFLE.search(numbered["input"]):
+            keys.discard(numbered["name"])  # numbers given to shuffled rows differ in each run
+    if not (keys := keys & set(query.collect_schema().names())):
+        return True
+    return bool(query.select(*keys).collect().is_duplicated().any())
+
+
+def _shuffles(query: Any, plan: str) -> bool:
+    """Whether any step may reorder the rows without `maintain_order=`."""
+    joins = len(_JOIN.findall(plan))
+    # Only the serialised plan shows a join's `maintain_order=`.
+    sides = re.findall(rb"maintain_order.(Left|Right)", _serialised(query)) if joins else []
+    if b"Right" not in sides:  # the joins follow their left input, in whatever order the right is
+        plan = _RIGHT_INPUT.sub("", plan)
+    return len(sides) < joins or bool(_SHUFFLE.search(plan))
+
+
+def _serialised(query: Any) -> bytes:
+    """The plan as it was written, or nothing if it calls a function that cannot be pickled."""
+    with suppress(Exception):
+        return query.serialize()
+    return b""
+
+
+def check_no_empty_file(query: Any) -> None:
+    """Refuse a scan of a local Parquet file of zero bytes, which polars skips without a word."""
+    scans = _SCAN.findall(query.explain(optimized=False))
+    if not (firsts := [Path(path) for path, _ in scans if Path(path).is_file()]):
+        return
+    suffixes = {first.suffix for first in firsts}
+    folders = [glob.escape(str(Path(path).parent)) for path, others in scans if others]
+    for pattern in _scanned_paths(query) or folders:
+        for match in map(Path, glob.glob(pattern, recursive=True)):
+            for file in match.rglob("[!._]*") if match.is_dir() else [match]:
+                if file.suffix in suffixes and file.is_file() and not file.stat().st_size:
+                    raise DataError(
+                        f"{str(file)!r} is empty, as after a failed write, and a polars scan "
+                        "skips it without a word. Replace or remove it, or scan the other files."
+                    )
+
+
+def _scanned_paths(query: Any) -> list[str]:
+    """The files, folders and globs that a query's scans were given."""
+    plan, paths = _serialised(query), []
+    for found in _PATH.finditer(plan):
+        length = found[1][0] - 0xA0 if found[1] else int.from_bytes(found[2] or found[3])
+        path = plan[found.end() : found.end() + length].decode(errors="replace")
+        paths.append(path.removeprefix("file://"))
+    return paths
