@@ -293,7 +293,12 @@ class Fits:
         return self.summary().to_html()
 
 
-def load(path: str | os.PathLike[str], *, context: Mapping[str, Any] | None = None) -> Fit:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    context: Mapping[str, Any] | None = None,
+    check_functions: bool = True,
+) -> Fit:
     """Read a model that `Fit.save` or `Fits.save` wrote. No code in the file is ever run.
 
     Parameters
@@ -301,6 +306,8 @@ def load(path: str | os.PathLike[str], *, context: Mapping[str, Any] | None = No
     path : str or path
     context : dict, optional
         Your own functions that the formula calls, by name.
+    check_functions : bool, default True
+        Whether to refuse a function that no longer gives what it gave when the model was saved.
 
     Examples
     --------
@@ -308,7 +315,7 @@ def load(path: str | os.PathLike[str], *, context: Mapping[str, Any] | None = No
     >>> lsq.load("model.json").theta.equals(fit.theta)
     True
     """
-    record = files.load(path, context or {}, Model | Collection)
+    record = files.load(path, context or {}, Model | Collection, check_functions)
     # Typed as the usual case, so that an editor completes `fit.theta`.
     return Fit(record) if isinstance(record, Model) else cast(Fit, Fits(record))
 

@@ -19,7 +19,9 @@ from lsqformula.data import dtypes
 from lsqformula.data.dtypes import LABELS, Array
 
 _ROWS = 1_024
-_TEXTS = [*string.ascii_letters, *string.digits, " Ab c", "Yes", "no", "-1.5", "2024-07-31"]
+# No text is part of a date, such as "7", which a parser would complete from the day that it runs.
+_NUMERALS = [*(digit * 7 for digit in string.digits), "-15e-1"]
+_TEXTS = [*string.ascii_letters, *_NUMERALS, " Ab c", "Yes", "no", "2024-07-31"]
 # Wide enough for a function that computes in float32 on another processor.
 _TOLERANCE = 1e-6
 # Filters on warnings belong to the whole process, so one thread at a time changes them.

@@ -300,11 +300,17 @@ def _check_unchanged(
             holds = _same(_run_with(node, own_categories, witness.args), witness.result)
         if holds:
             return
-    raise FormulaError(
+    message = (
         f"{describe(node)} no longer gives the values that it was fitted with. The function, or a "
         "variable that it reads, has changed. Restore it or fit again; to hold a value, pass it "
         "as an argument in the formula."
     )
+    if isinstance(witness, Probe):
+        message += (
+            " It was tried on made-up rows. If only such rows differ, as when unreadable text "
+            "becomes today's date, use lsq.load(..., check_functions=False)."
+        )
+    raise FormulaError(message)
 
 
 @np.errstate(all="ignore")

@@ -4,6 +4,7 @@ import datetime
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,10 @@ def _name(foreign: Foreign) -> str:
     return foreign.name
 
 
-def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
+def read_node(
+    saved: Any, context: Mapping[str, Any], check_functions: bool, depth: int = 0
+) -> Node:
+    """An expression, whose calls of the caller's functions keep their checks if that is asked."""
     check(depth <= 2 * limits.NESTING, "an expression nests too deeply")
     if "column" in saved:
         check(isinstance(saved["column"], str), "a column's name is not text")
@@ -103,14 +107,15 @@ def read_node(saved: Any, context: Mapping[str, Any], depth: int = 0) -> Node:
         return Const(Foreign(None, read_value(saved["object"])))
     if "supplied" in saved:
         return Const(_supplied(saved["supplied"], context))
-    args = tuple(read_node(arg, context, depth + 1) for arg in saved["args"])
+    read = partial(read_node, context=context, check_functions=check_functions, depth=depth + 1)
+    args = tuple(map(read, saved["args"]))
     if "own" in saved:
         given = dict(saved.get("options", ()))
-        options = tuple((key, read_node(given[key], context, depth + 1)) for key in given)
+        options = tuple((key, read(given[key])) for key in given)
         function = _supplied(saved["own"], context)
-        if "probe" in saved:
+        if check_functions and "probe" in saved:
             function.witness = _read_probe(*saved["probe"])
-        elif "witness" in saved:
+        elif check_functions and "witness" in saved:
             given, result = saved["witness"]
             function.witness = Witness(
                 {int(i): _read_held(v) for i, v in given}, _read_held(result)

@@ -87,7 +87,9 @@ def _is_intact(saved: Any, text: bytes) -> bool:
     )
 
 
-def load(path: Location, context: Mapping[str, Any], kind: Any = Model) -> Any:
+def load(
+    path: Location, context: Mapping[str, Any], kind: Any = Model, check_functions: bool = True
+) -> Any:
     """Read a file of any version, which must hold a record of this `kind`."""
     file, what = Path(path).expanduser(), f"{str(path)!r} has {{}} bytes"
     check_limit(file.stat().st_size, limits.FILE_BYTES, what, "It is not a saved model.")
@@ -102,7 +104,7 @@ def load(path: Location, context: Mapping[str, Any], kind: Any = Model) -> Any:
                 f"version {VERSION} that this release reads. Upgrade lsqformula."
             )
         check(_is_intact(saved, text), "its checksum shows that it was altered")
-        content, reader = saved["model"], ModelReader(context)
+        content, reader = saved["model"], ModelReader(context, check_functions)
         if saved["version"] == 1:
             content = version_1.migrate(content, ModelWriter(), reader)
         record = reader.value(content)

@@ -107,12 +107,13 @@ class Reader:
     Without one, a model is read only to be checked, and stand-ins take those functions' place.
     """
 
-    def __init__(self, context: Mapping[str, Any] | None) -> None:
+    def __init__(self, context: Mapping[str, Any] | None, check_functions: bool = True) -> None:
         self._context = _AnyName(lambda: id) if context is None else context
+        self._check_functions = check_functions
 
     def value(self, saved: Any) -> Any:
         if isinstance(saved, dict) and "expression" in saved and len(saved) == 1:
-            return read_node(saved["expression"], self._context)
+            return read_node(saved["expression"], self._context, self._check_functions)
         if isinstance(saved, dict) and "record" in saved:
             return self.record(kind_of(saved), saved)
         return read_value(saved, self.value)

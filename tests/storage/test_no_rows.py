@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from dateutil import parser
 from reference.version_2 import cases
 from references import close
 
@@ -115,6 +116,28 @@ def test_observed_times_are_saved_only_at_the_ends(people, tmp_path):
                 model.predict(rows)
 
 
+@pytest.mark.parametrize("panel", [None, "half"])
+@pytest.mark.parametrize("indexed", [False, True])
+@pytest.mark.parametrize("terms", ["lags(y, 3) + trend()", "lag(x) + elapsed()", "elapsed()"])
+def test_a_recent_history_may_start_at_times_that_are_not_saved(
+    people, terms, indexed, panel, tmp_path
+):
+    def rows(start, stop):
+        part = people[start:stop].assign(half=0)
+        part = pd.concat([part, part.assign(half=1, y=part["z"])]) if panel else part
+        return part[::-1].set_index("seen") if indexed else part[::-1]
+
+    time = None if indexed else "seen"
+    fit = rows(0, 180).lsq.fit(f"y ~ {terms}", time=time, panel=panel, step="observed")
+    fit.save(tmp_path / "model.json")
+    loaded = lsq.load(tmp_path / "model.json")
+    for stop in 180, 190:
+        future, history = rows(stop, stop + 3).drop(columns="y"), rows(160, stop)
+        close(*(model.forecast(3, future, history=history) for model in (loaded, fit)))
+    with pytest.raises(lsq.DataError, match="cannot be placed"):
+        loaded.forecast(3, rows(178, 181).drop(columns="y"), history=rows(160, 178))
+
+
 @pytest.mark.parametrize("term", ["lag(at_work(marked))", "lag(nchar(marked))"])
 def test_the_end_of_a_series_lists_only_its_own_levels(people, term, tmp_path):
     fit = people.lsq.fit(f"y ~ {term}", context=CONTEXT, time="account")
@@ -181,6 +204,38 @@ def test_a_function_that_refuses_made_up_values_is_saved_all_the_same(people, tm
     close(lsq.load(tmp_path / "model.json", context=context).predict(people), fit.fittedvalues)
 
 
+def test_a_function_that_completes_dates_from_today_loads_on_another_day(people, tmp_path):
+    def month_as_of(today):
+        def month(text):
+            try:
+                return parser.parse(text, default=pd.Timestamp(today).to_pydatetime()).month
+            except (ValueError, OverflowError):
+                return np.nan
+
+        return {"month": lambda texts: texts.astype(object).map(month)}
+
+    rows = people.assign(
+        day=people["seen"].dt.strftime("%Y %m %d").mask(people["x"] > 5, "2 May 2020")
+    )
+    fit = rows.lsq.fit("y ~ month(day)", context=month_as_of("2024-01-05"))
+    fit.save(tmp_path / "model.json")
+    loaded = lsq.load(tmp_path / "model.json", context=month_as_of("2025-03-09"))
+    close(loaded.predict(rows), fit.fittedvalues)
+
+
+def test_the_check_can_be_left_out_where_only_made_up_rows_differ(people, tmp_path):
+    def number_or(default):
+        return {"number": lambda text: pd.to_numeric(text, errors="coerce").fillna(default)}
+
+    rows = people.assign(code=people["account"].astype(str))
+    fit = rows.lsq.fit("y ~ number(code)", context=number_or(0))
+    fit.save(path := tmp_path / "model.json")
+    with pytest.raises(lsq.FormulaError, match="made-up rows.*check_functions=False"):
+        lsq.load(path, context=number_or(1e6)).predict(rows)
+    loaded = lsq.load(path, context=number_or(1e6), check_functions=False)
+    close(loaded.predict(rows), fit.fittedvalues)
+
+
 def test_an_older_file_keeps_its_check_and_loses_its_rows_when_saved_again(tmp_path):
     old, rows = cases.FOLDER / "models" / "own_functions.json", cases.released.plain()
     model = lsq.load(old, context=cases.CONTEXT)
@@ -204,7 +259,7 @@ def test_the_made_up_values_never_change(people, tmp_path):
     made_up = next(frame for frame in given if len(frame) == 1_024)
     # To the last digit, since `floor(x)` must give the same on the machine that loads the file.
     text = json.dumps([[str(value) for value in column] for _, column in made_up.items()])
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "1c2534555341278b"
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "47fb77e32cb53a53"
     digest = json.loads(re.search(rb'"probe":.*?\]\],(\[[-\d.,e]+\])\]', content)[1])
     weights = 1 + np.arange(1_024) * 0.6180339887 % 1
     close(digest, [weights @ made_up.iloc[:, 0] / 2_048] * 2 + [0])

@@ -9,6 +9,7 @@ import pandas as pd
 from lsqformula.data.dtypes import Array
 from lsqformula.data.sources import Source, open_source
 from lsqformula.data.sources.frames import Frame
+from lsqformula.data.time import stamps
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.data.time.order import Timing
 from lsqformula.errors import DataError, OptionError, listing
@@ -56,9 +57,7 @@ class History:
         """What some designs need of a table in time order."""
         clock = table.clock
         assert clock is not None
-        responses = [design.responses[0].node for design in designs]
-        absent = table.missing(*(node for node in inputs(*responses) if isinstance(node, Column)))
-        rows = np.arange(table.size) if absent is None else np.flatnonzero(~absent)
+        rows = np.flatnonzero(_with_response(table, designs))
         if not len(rows):
             raise DataError(f"No row has the response {designs[0].responses[0].name}. Add it.")
         ends = rows[np.append(np.diff(clock.series[rows]) != 0, True)]
@@ -126,11 +125,39 @@ def newer_history(models: Sequence[Model], data: object) -> History:
     """The end of some rows that a fit has not seen."""
     designs = [model.estimate.design for model in models]
     names = _looked_back(designs) + column_names(*(d.responses[0].node for d in designs))
-    rows = _in_time(models[0], open_source(data), names, _nodes(designs))
+    source = open_source(data)
+    rows = _in_time(models[0], source, names, _nodes(designs))
+    if (recent := _without_withheld_times(models[0], rows, designs)) is not None:
+        assert isinstance(source, Frame)
+        source = source.partition(rows.head.columns.keys() & source.columns, 0).take(recent)
+        rows = _in_time(models[0], source, names, _nodes(designs))
     clock = rows.head.clock
     if clock is not None and clock.doubt and any(map(counts_steps, _nodes(designs))):
         raise DataError(clock.doubt)
     return History.of(_after_fit(models[0], rows.head)[0], designs)
+
+
+def _without_withheld_times(model: Model, rows: Rows, designs: Sequence[Design]) -> Array | None:
+    """The positions of the rows at times that a saved model can place, if no lag reads the rest.
+
+    None if there is no need to leave rows out, or if the forecast would miss them.
+    """
+    clock, fitted = rows.head.clock, history(model).calendar
+    assert clock is not None
+    if not (fitted.step.withheld and clock.doubt):
+        return None
+    answered = _with_response(rows.head, designs) & (clock.times >= fitted.last.min())
+    if not np.logical_or.reduceat(answered, clock.edges[:-1]).all():
+        return None
+    known = stamps.instants(clock.times) >= fitted.step.listed[fitted.step.withheld]
+    return np.flatnonzero(known) if rows.order is None else rows.order[known]
+
+
+def _with_response(table: Table, designs: Sequence[Design]) -> Array:
+    """A mask of the rows that have every column of the responses."""
+    responses = [design.responses[0].node for design in designs]
+    absent = table.missing(*(node for node in inputs(*responses) if isinstance(node, Column)))
+    return np.ones(table.size, bool) if absent is None else ~absent
 
 
 def open_rows(model: Model, source: Source, extra: list[str], more: Sequence[Node] = ()) -> Rows:
