@@ -20,18 +20,7 @@ from lsqformula.data.dtypes import EXACT_INTEGERS, SCAN_ROWS, Array
 from lsqformula.data.sources.frames import snapshot
 from lsqformula.data.time.clock import Clock
 from lsqformula.errors import DataError, FormulaError, LsqError
-from lsqformula.formula.expression import (
-    SEQUENCES,
-    Call,
-    Const,
-    Foreign,
-    Node,
-    call,
-    children,
-    describe,
-    plain,
-    with_children,
-)
+from lsqformula.formula.expression import SEQUENCES, Call, Const, Foreign, children, describe, plain
 from lsqformula.formula.probes import Probe
 
 _MUTABLE = (*SEQUENCES, dict, set)
@@ -39,7 +28,6 @@ _NUMBERS = int, float, np.generic  # which a nonlinear fit passes as its paramet
 _FULL_WIDTH = set(map(np.dtype, (np.float64, np.int64, np.float32, np.bool_)))
 _SUBSET_ROWS = 300
 _SEARCHED_COLUMNS = 4
-_LEVELS_TRIED = 20
 _WITNESS_ROWS = 2_000  # real rows, which only a fit in memory keeps
 # Results agree within so many roundings, since a vector unit may treat a row by its position.
 _ROUNDINGS = 4_096
@@ -80,7 +68,7 @@ def evaluate(
     assert isinstance(node.function, Foreign)
     run, witness = _runner(node, columns, size, own_categories), node.function.witness
     if witness:
-        _check_unchanged(node, witness, own_categories)
+        check_unchanged(node, witness, own_categories)
     try:
         args, result = _at_full_width(run, args, columns, bool(node.function.name))
     except LsqError:
@@ -94,13 +82,13 @@ def evaluate(
         for rows in _subsets([args[i] for i in columns], size):
             part = run(_taken(args, columns, rows), fresh=True)
             shifting |= part.ndim == 1 and _other_levels(part, result)
-            if not (rowwise := _same(part, result, rows)):
+            if not (rowwise := same_results(part, result, rows)):
                 break
     except Exception:  # it needs other rows, unless the fit showed otherwise
         rowwise = witness is not None
     if clock is not None and not (rowwise or witness):
         orders = np.arange(size)[::-1], np.random.default_rng(0).permutation(size)
-        if not all(_same(run(_taken(args, columns, rows)), result, rows) for rows in orders):
+        if not all(same_results(run(_taken(args, columns, rows)), result, rows) for rows in orders):
             result = clock.each_series(run, args, columns)
     if not witness:
         witness = _witness(args, columns, result) if rowwise and size and columns else None
@@ -179,7 +167,7 @@ def _at_full_width(
     # Labels and look-ups need the integers, and a pandas method keeps them unless they overflow.
     if floats is None or not (floats[1].ndim == 2 or floats[1].dtype.kind in "fb"):
         return wide, run(wide)
-    return floats if named or not _same(result := run(wide), floats[1]) else (wide, result)
+    return floats if named or not same_results(result := run(wide), floats[1]) else (wide, result)
 
 
 def widened(values: Any) -> Any:
@@ -229,7 +217,8 @@ def is_numbered(index: pd.Index) -> bool:
     return isinstance(index, pd.RangeIndex) and (index.start, index.step) == (0, 1)
 
 
-def _rows_of(column: Any, rows: Array) -> Any:
+def rows_of(column: Any, rows: Array) -> Any:
+    """Some rows of a Series or a frame, numbered from 0."""
     if column.ndim == 2:
         return column.take(rows).reset_index(drop=True)
     if _is_numpy(column):
@@ -238,7 +227,7 @@ def _rows_of(column: Any, rows: Array) -> Any:
 
 
 def _taken(args: Sequence[Any], columns: Sequence[int], rows: Array) -> list[Any]:
-    return [_rows_of(arg, rows) if i in columns else arg for i, arg in enumerate(args)]
+    return [rows_of(arg, rows) if i in columns else arg for i, arg in enumerate(args)]
 
 
 @lru_cache(maxsize=64)
@@ -277,12 +266,12 @@ def _witness(args: Sequence[Any], columns: Sequence[int], result: Any) -> Witnes
     """The function's results on many rows from all over."""
     if len(result) > _WITNESS_ROWS:
         some = _scattered(len(result), _WITNESS_ROWS)
-        args, result = _taken(args, columns, some), _rows_of(result, some)
+        args, result = _taken(args, columns, some), rows_of(result, some)
     held = (i for i, arg in enumerate(args) if i in columns or isinstance(arg, _NUMBERS))
     return Witness({i: args[i] for i in held}, result)
 
 
-def _run_with(node: Call, own_categories: Sequence[int], given: Mapping[int, Any]) -> Any:
+def run_with(node: Call, own_categories: Sequence[int], given: Mapping[int, Any]) -> Any:
     """The result for some arguments, by position. The rest are the call's own constants."""
     args = [plain(child) if isinstance(child, Const) else None for child in children(node)]
     columns = [i for i, arg in given.items() if isinstance(arg, pd.Series | pd.DataFrame)]
@@ -290,14 +279,15 @@ def _run_with(node: Call, own_categories: Sequence[int], given: Mapping[int, Any
     return run([given.get(i, arg) for i, arg in enumerate(args)])
 
 
-def _check_unchanged(
+def check_unchanged(
     node: Call, witness: Witness | Probe, own_categories: Sequence[int] = ()
 ) -> None:
+    """Refuse a function that no longer gives the results of its witness or probe."""
     with suppress(Exception):
         if isinstance(witness, Probe):
-            holds = witness.holds(partial(_run_with, node, ()))
+            holds = witness.holds(partial(run_with, node, ()))
         else:
-            holds = _same(_run_with(node, own_categories, witness.args), witness.result)
+            holds = same_results(run_with(node, own_categories, witness.args), witness.result)
         if holds:
             return
     message = (
@@ -311,64 +301,6 @@ def _check_unchanged(
             "becomes today's date, use lsq.load(..., check_functions=False)."
         )
     raise FormulaError(message)
-
-
-@np.errstate(all="ignore")
-def probe_of(node: Call) -> Probe | None:
-    """What stands for a call's witness where no row may go. The function must be as it was."""
-    assert isinstance(node.function, Foreign)
-    witness: Witness | Probe | None = node.function.witness
-    if not isinstance(witness, Witness):
-        return witness
-    _check_unchanged(node, witness)
-    return Probe.of(partial(_run_with, node, ()), witness.args)
-
-
-def without_values(node: Node) -> Node:
-    """An expression that gives the same, but whose calls hold none of the caller's values.
-
-    A probe stands for each witness. A `category` argument loses its list of levels, unless the
-    function reads that, as `.cat.codes` does.
-    """
-    inner = with_children(node, without_values)
-    if not (isinstance(inner, Call) and isinstance(inner.function, Foreign)):
-        return inner
-    function = copy.copy(inner.function)
-    unlisted: dict[Node, Node] = {}
-    function.witness = probe_of(inner)
-    for position, child in enumerate(children(inner)):
-        if not (isinstance(child, Call) and child.function == "as_category"):
-            continue
-        column, _, ordered = child.args
-        if not (plain(ordered) or _reads_levels(inner, position)):
-            unlisted[child] = call("as_category", column, (), False)
-    return with_children(inner._replace(function=function), lambda arg: unlisted.get(arg, arg))
-
-
-def _reads_levels(node: Call, position: int) -> bool:
-    """Whether the function's results may change with the list of an argument's levels.
-
-    It is tried with a longer list in another order, and on single rows that list only their own.
-    """
-    assert isinstance(node.function, Foreign)
-    if not isinstance(witness := node.function.witness, Witness):
-        return True
-    columns = [i for i, arg in witness.args.items() if isinstance(arg, pd.Series | pd.DataFrame)]
-
-    def holds(rows: Array, levels: pd.Index) -> bool:
-        given = witness.args | {i: _rows_of(witness.args[i], rows) for i in columns}
-        given[position] = given[position].cat.set_categories(levels)
-        return _same(_run_with(node, (), given), witness.result, rows)
-
-    with suppress(Exception), np.errstate(all="ignore"):
-        column = witness.args[position]
-        levels = column.cat.categories
-        further = levels.max() + 1 if levels.dtype.kind in "iuf" else f"{levels[0]} (other)"
-        trials = [(np.arange(len(column)), levels[::-1].insert(0, further))]
-        for row in column.dropna().drop_duplicates().index[:_LEVELS_TRIED]:
-            trials.append((np.array([row]), levels[levels == column[row]]))
-        return not all(holds(*trial) for trial in trials)
-    return True
 
 
 def _mixes(
@@ -392,11 +324,11 @@ def _mixes(
         """Whether joining changed these rows' type, which may rightly change their values."""
         return any(both[i].ndim == 1 and both[i].dtype != part[i].dtype for i in columns)
 
-    theirs = converted(witness.args) or _same(together[:count], witness.result)
-    return theirs and (converted(args) or _same(together[count:], result, rows))
+    theirs = converted(witness.args) or same_results(together[:count], witness.result)
+    return theirs and (converted(args) or same_results(together[count:], result, rows))
 
 
-def _same(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
+def same_results(part: Any, whole: Any, rows: Any = slice(None)) -> bool:
     """Whether one result equals some rows of another."""
     if part.ndim == 2 or (part.dtype.kind in "biuf" and whole.dtype.kind in "biuf"):
         a, b = _floats(part), _floats(whole, rows)

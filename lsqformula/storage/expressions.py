@@ -15,7 +15,8 @@ from lsqformula.errors import ModelFileError
 from lsqformula.formula.expression import Call, Column, Const, Foreign, Node, term_of
 from lsqformula.formula.probes import MadeUp, Probe
 from lsqformula.formula.terms import LEARNERS
-from lsqformula.formula.user_code import Witness, probe_of
+from lsqformula.formula.user_code import Witness
+from lsqformula.storage.own_functions import probe_of
 from lsqformula.storage.values import check, read_value, write_value
 
 # The types that matter to a function and that every pandas can make. Others are inferred.

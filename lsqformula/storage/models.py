@@ -15,13 +15,13 @@ import pandas as pd
 from lsqformula.errors import ModelFileError
 from lsqformula.formula.design import Coding, Design, Piece
 from lsqformula.formula.expression import Named, code_in
-from lsqformula.formula.user_code import without_values
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.results.model import Model
 from lsqformula.solving.estimate import Estimate
 from lsqformula.storage import checks, time
+from lsqformula.storage.own_functions import without_values
 from lsqformula.storage.records import Reader, Saved, Writer
 from lsqformula.storage.values import check, read_index, write_index
 
