@@ -14,7 +14,7 @@ import numpy as np
 
 from lsqformula.errors import FormulaError
 from lsqformula.formula import derivatives
-from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Node
 from lsqformula.linalg.precise import EPS, Array
 from lsqformula.rows.rows import Rows
@@ -96,13 +96,8 @@ def _squares(trees: Sequence[Node], batch: Batch) -> Array:
     sums, before = np.empty((len(trees), 2)), 0.0
     for own, tree in zip(sums, trees):
         try:
-            values = without_cache(batch.table).rows(batch.at).evaluate(tree)
+            values = batch.table.without_cache().rows(batch.at).evaluate(tree)
         except FormulaError:  # a long step may leave the domain of the caller's function
             values = np.nan
         own[:], before = (np.sum((values - before) ** 2), np.sum(values**2)), values
     return sums[1:]
-
-
-def without_cache(table: Table) -> Table:
-    """A table keeps what the caller's code gives, so each point needs one to throw away."""
-    return Table(table.columns, table.size, table.start, table.clock)

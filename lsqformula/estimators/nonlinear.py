@@ -244,7 +244,8 @@ class _Curve:
         curve, slopes = self._trees(theta)
         problem = tangent.problem_of(self.problem, slopes, [curve])
         if self.steps.names and (table := problem.rows.table):
-            problem.rows = replace(problem.rows, table=differences.without_cache(table))
+            # A table keeps what the caller's code gives, so each point gets one to throw away.
+            problem.rows = replace(problem.rows, table=table.without_cache())
         design, gram = problem.design, grams.accumulate(problem)
         if not np.isfinite(gram.cross).all():
             return None

@@ -61,7 +61,7 @@ def learn(parts: Mapping[Named, Node], scan: S) -> tuple[Effects, S]:
     scan.first_rows(1)  # which explains it if there are none
     seen, codings = seen_levels(scan, list(parts.values())), []
     for (name, _), node in parts.items():
-        if spoiled := seen[node].undefined + seen[node].infinite:
+        if spoiled := seen[node].spoiled():
             raise DataError(f"In the effect {name}: {not_finite(spoiled)}")
         codings.append(indicators(node, name, seen[node].levels()))
     counts = _count(codings, scan)

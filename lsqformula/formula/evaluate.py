@@ -318,6 +318,10 @@ class Table:
             cache.update(zip([("missing", node) for node in numeric], found))
         return [cache["missing", node] for node in nodes]
 
+    def without_cache(self, clock: Clock | None = None) -> "Table":
+        """The same rows, perhaps on another clock, for results that this table should not keep."""
+        return Table(self.columns, self.size, self.start, clock or self.clock)
+
     def taking_as_complete(self, nodes: Sequence[Node]) -> "Table":
         """The same table, but one that never searches these inputs for missing values."""
         table = Table(self.columns, self.size, self.start, self.clock, self.checksums)

@@ -130,7 +130,8 @@ class Learner(Generic[S]):
         A computed level may be infinite only if it is among those that the call has `named`.
         """
         levels = self._levels[node]
-        self.seen[node].check_finite(named)
+        if spoiled := self.seen[node].spoiled(named):
+            raise not_finite(spoiled)
         if levels.dtype.kind in "OU" and not self.scan.vetted:
             misread.check_names(levels, describe(node))
         return levels

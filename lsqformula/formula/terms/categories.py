@@ -31,7 +31,7 @@ from lsqformula.formula.expression import (
     plain,
     term_of,
 )
-from lsqformula.formula.statistics import Scan, not_finite
+from lsqformula.formula.statistics import Scan
 from lsqformula.formula.terms import Factor, Term, register
 
 if TYPE_CHECKING:
@@ -58,13 +58,11 @@ class Seen(NamedTuple):
         values, order = self.values.append(other.values).unique(), _joined(self.order, other.order)
         return Seen(values, order, *(a + b for a, b in zip(self[2:], other[2:])))
 
-    def check_finite(self, named: Collection[Any] = ()) -> None:
-        """Refuse values that a transform spoiled, unless they are infinities that were `named`."""
-        count = self.undefined
+    def spoiled(self, named: Collection[Any] = ()) -> int:
+        """The count of rows that a transform made NaN, or infinite unless that value is `named`."""
         if self.infinite and any(v not in named for v in self.values[np.isinf(self.values)]):
-            count += self.infinite
-        if count:
-            raise not_finite(count)
+            return self.undefined + self.infinite
+        return self.undefined
 
     def levels(self) -> pd.Index:
         """The values in the user's order, or else sorted."""

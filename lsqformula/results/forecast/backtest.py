@@ -259,9 +259,8 @@ def predictions(folds: Sequence[Backtest], rows: Rows) -> Any:
     for fold in folds:
         for block in fold.forecasts():
             at = block.rows[block.tested]
-            found[block.tested.nonzero()[0] if horizons else tested[at], at] = block.values[
-                block.tested
-            ]
+            column = block.tested.nonzero()[0] if horizons else tested[at]
+            found[column, at] = block.values[block.tested]
         tested[fold.batch.positions()] += 1
     if horizons:
         return rows.restore(found, horizons).rename_axis(columns="horizon")

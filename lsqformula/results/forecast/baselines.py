@@ -11,7 +11,6 @@ import pandas as pd
 from lsqformula import limits
 from lsqformula.data.time.order import Timing
 from lsqformula.errors import OptionError, check_limit, whole_number
-from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import call
 from lsqformula.formula.terms.lags import in_steps
 from lsqformula.linalg.precise import Array
@@ -42,7 +41,7 @@ def baselines(model: Model, lags: Any) -> pd.DataFrame:
         """Of the model for 0, else of a lag. Each gets a table of its own, so that none is kept."""
         if not k:
             return residuals
-        table = Table(head.columns, head.size, 0, clock)
+        table = head.without_cache(clock)
         return data.unsorted(table.rows().evaluate(call("subtract", level, call("lag", level, k))))
 
     @np.errstate(invalid="ignore")

@@ -63,9 +63,8 @@ def forecast(
     for some in parallel.slices(len(window), _BUNDLE_CELLS // width + 1):
         paths = paths_of(feedback, table, window[some])
         missing = _missing_input(paths, ahead) or missing
-        half = (
-            np.nan if lack or np.isnan(paths.levels).all() else _half_widths(models, paths, alpha)
-        )
+        has_interval = not (lack or np.isnan(paths.levels).all())
+        half = _half_widths(models, paths, alpha) if has_interval else np.nan
         band[..., some] = np.stack([paths.levels, paths.levels - half, paths.levels + half], axis=2)
     _check_stuck(np.isnan(band[:, :, 0]).any(axis=(0, 1)), ahead, missing)
     if lack:

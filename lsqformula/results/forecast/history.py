@@ -201,7 +201,7 @@ def _in_time(model: Model, source: Source, names: list[str], nodes: Sequence[Nod
             frame = frame if rows.order is None else frame.take(rows.order)
             proven = _repeats_the_fit(model, Table(frame.columns, table.size, 0, clock))
             clock = replace(clock, unplaced=clock.unplaced & ~proven)
-            rows = replace(rows, table=Table(table.columns, table.size, 0, clock))
+            rows = replace(rows, table=table.without_cache(clock))
     if any(calls(node, ("trend",)) for node in nodes):
         _check_new_series(clock.calendar, calendar)
     check_kinds(table, design.kinds, "the data")
