@@ -144,12 +144,15 @@ def for_keywords(keywords: Mapping[str, Any]) -> Estimator:
     raise OptionError(f"{first} does not combine with {' and '.join(others)}. Drop one of them.")
 
 
-def for_formula(formula: Formula, given: Estimator) -> Estimator:
-    """Return the estimator with what the formula itself asks for, which the table has allowed."""
+def for_formula(formula: Formula, given: Estimator, classical: bool = True) -> Estimator:
+    """Return the estimator with what the formula itself asks for, which the table has allowed.
+
+    `classical` says whether the user asked for errors that take a family's variance on trust.
+    """
     if formula.instruments:
         return TwoStage.of(formula)
     if not isinstance(given, LeastSquares):
         return given
     if isinstance(given.penalty, ElasticNet):
         return replace(given, penalty=replace(given.penalty, free_terms=formula.unpenalised))
-    return replace(given, penalty=Reml()) if formula.penalised else given
+    return replace(given, penalty=Reml(trusts_family=classical)) if formula.penalised else given

@@ -139,6 +139,8 @@ def _shrunken(
     loadings, meat = directions.factors
     # Huber's covariance has no σ², but its meat is a multiple of the identity.
     dispersion = meat[0, 0] if np.isnan(covariance.sigma2) else covariance.sigma2
+    assert model.estimate.reml is not None
+    dispersion = model.estimate.reml.dispersion or dispersion
     sampling = loadings @ meat @ loadings.T / dispersion - np.diag(1 - record.shares)
     weights = np.linalg.eigvalsh(sampling) if np.isfinite(sampling).all() else np.zeros(0)
     weights = weights[weights > 0]

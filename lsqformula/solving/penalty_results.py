@@ -50,3 +50,4 @@ class RemlResult:
     axes: tuple[Array, ...] = ()  # along which each random term's effects have those weights
     singular: tuple[int, ...] = ()  # the first pieces of the terms with a variance at zero
     penalty_value: float = 0.0  # θᵀΛθ
+    dispersion: float | None = None  # as REML estimated it, where the family's own is 1

@@ -42,6 +42,8 @@ class Reml(Penalty):
     axes: tuple[Array, ...] = ()  # and the axes of correlated effects
     laplace: Laplace | None = None  # under a family
     start: RemlResult | None = None  # where to start the search for the weights
+    trusts_family: bool = False  # whether classical errors were asked for
+    quasi: bool = False  # whether the dispersion is estimated, though the family fixes it
     depends_on_response = True
 
     @property
@@ -57,7 +59,12 @@ class Reml(Penalty):
         return replace(self, log_weights=self.log_weights + np.log(factor))
 
     def near(self, problem: Problem, estimate: Estimate) -> "Reml":
-        """Return the penalty whose criterion is the Laplace approximation near an estimate."""
+        """Return the penalty whose criterion is the Laplace approximation near an estimate.
+
+        Overdispersion would pass for bends in a curve. So where errors are robust to it, REML
+        estimates the dispersion, as under mgcv's quasi families. Beside random effects, which
+        model that spread themselves, it stays at 1, as in glmer.
+        """
         family = estimate.family
         if self.log_weights is not None or estimate.reml is None or family is None:
             return self
@@ -66,11 +73,16 @@ class Reml(Penalty):
             return replace(self, start=estimate.reml)
         is_plain = all(is_random(piece) for piece in design.pieces if piece.penalised)
         laplace = None
-        has_levels = any(coding.shrunk for coding in design.codings) or design.effects
+        has_random = any(coding.shrunk for coding in design.codings)
+        has_levels = has_random or design.effects
+        weighted = problem.rows.selection.weights is not None
+        quasi = family.may_be_overdispersed(weighted) and not (self.trusts_family or has_random)
         if family.known_dispersion and (has_levels or estimate.sums.rows < _MANY_ROWS):
             laplace = Laplace.near(problem, estimate, restricted=not is_plain)
         # Curves' weights are found only roughly, and from a warm start they would never settle.
-        return replace(self, laplace=laplace, start=estimate.reml if is_plain else None)
+        return replace(
+            self, laplace=laplace, quasi=quasi, start=estimate.reml if is_plain else None
+        )
 
     def fit(self, problem: Problem, constraints: Constraints) -> Solution:
         """Solve under the equalities, and under whichever inequalities turn out to bind."""
@@ -96,6 +108,8 @@ class Reml(Penalty):
         trial = self._trial(model)
         for_covariance = model.for_covariance(trial)
         result = _result(model, trial, for_covariance)
+        if self.quasi:
+            result = replace(result, dispersion=float(1 / trial.precision))
         estimate = replace(
             estimate_of(problem, model.regression(trial, for_covariance)),
             pinned=model.ordinary.pinned,
@@ -103,12 +117,14 @@ class Reml(Penalty):
             reml=result,
             effective_parameters=model.ordinary.parameters + sum(result.edf.values()),
         )
-        fixed = Reml(trial.logs, model.basis, model.axes(trial), self.laplace)
+        fixed = Reml(trial.logs, model.basis, model.axes(trial), self.laplace, quasi=self.quasi)
         return Solution(estimate, fixed)
 
     def _trial(self, model: MixedModel) -> reml.RemlFit:
         """Return the solution at the given weights, or else at those that REML chooses."""
         system = model.system if self.laplace is None else self.laplace.system(model)
+        if self.quasi:
+            system = replace(system, dispersion=None)
         if self.log_weights is None:
             _check_noise_is_left(model)
             trial = reml.choose(system, model.smooths, start=_start(model, self.start))

@@ -54,7 +54,8 @@ def of(
         meat = _two_way_meat(problem, estimate, classical, clusterings)
     if any(term in nested for term in estimate.design.absorbed_terms):
         meat = Meat(meat.inner)
-    bias = _penalty_meat(model(), estimate, nested).times(classical.sigma2)
+    dispersion = estimate.reml.dispersion or classical.sigma2
+    bias = _penalty_meat(model(), estimate, nested).times(dispersion)
     # A sum has the parts of its second operand, which must be the one that covers any levels.
     meat = meat.plus(bias) if estimate.design.absorbed_terms else bias.plus(meat)
     return replace(found, meat=meat)
