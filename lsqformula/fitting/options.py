@@ -10,13 +10,14 @@ import pandas as pd
 from lsqformula.data.sources import Source, open_source
 from lsqformula.data.time.order import Timing
 from lsqformula.data.time.stamps import date_index
-from lsqformula.errors import OptionError, nearest, one_of, whole_number
+from lsqformula.errors import OptionError, one_of, whole_number
 from lsqformula.estimators import combinations, registry
 from lsqformula.estimators.arima import Arima
 from lsqformula.estimators.base import Estimator
 from lsqformula.estimators.combinations import Part
 from lsqformula.estimators.least_squares import LeastSquares
 from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS
+from lsqformula.fitting.foreign_options import advice_for
 from lsqformula.formula import learn, outcomes, parse
 from lsqformula.formula.expression import Column, Node, call, calls, column_names, reach
 from lsqformula.formula.formula import Formula
@@ -108,7 +109,7 @@ class Options:
     ) -> tuple[Source, "Options"]:
         """Open the data and check a call's options against it."""
         for name in given.keys() - allowed:
-            raise TypeError(f"Unexpected keyword argument {name!r}. {nearest(name, allowed)}")
+            raise TypeError(f"Unexpected keyword argument {name!r}. {advice_for(name, allowed)}")
         source = data if isinstance(data, Source) else open_source(data)
         source, levels = source.with_index()
         if not (given or levels) and cv is None and groups is None:

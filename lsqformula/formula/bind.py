@@ -53,8 +53,8 @@ def plan_curve(
     return Formula(text, responses, (binder.factor(parse.arithmetic(text)),), (Product((0,)),))
 
 
-def with_unpenalised(formula: Formula, text: str) -> Formula:
-    """Mark the terms that a penalty leaves free. `text` is read as a formula's right side."""
+def match_unpenalised(formula: Formula, text: str) -> dict[str, str | None]:
+    """Map each term in the text of `unpenalised=` to its name in a formula, or to None."""
     usage = "unpenalised= takes terms of the formula as text, such as 'treated + C(site)'."
     if not isinstance(text, str):
         raise OptionError(usage)
@@ -68,16 +68,21 @@ def with_unpenalised(formula: Formula, text: str) -> Formula:
     known = {
         frozenset(formula.factors[i].name for i in t.factors): formula.name_of(t) for t in terms
     }
+    named = ([wanted.factors[i].name for i in t.factors] for t in wanted.terms if t.factors)
+    return {":".join(names): known.get(frozenset(names)) for names in named}
+
+
+def with_unpenalised(formula: Formula, text: str) -> Formula:
+    """Mark the terms that a penalty leaves free. `text` is read as a formula's right side."""
     found = set()
-    for term in (term for term in wanted.terms if term.factors):
-        names = [wanted.factors[i].name for i in term.factors]
-        if frozenset(names) not in known:
-            name = ":".join(names)
+    for name, own in match_unpenalised(formula, text).items():
+        if own is None:
+            known = [formula.name_of(term) for term in formula.terms if term.factors]
             raise OptionError(
                 f"unpenalised= names {name!r}, which is not a term of {formula.text!r}. "
-                f"{nearest(name, list(known.values()))}"
+                f"{nearest(name, known)}"
             )
-        found.add(known[frozenset(names)])
+        found.add(own)
     return replace(formula, unpenalised=frozenset(found))
 
 

@@ -195,11 +195,11 @@ def coefficient_intervals(model: Model, ax: Axes, keep: str | Iterable[str] | No
         if x.dtype.kind in "iu":
             ax.xaxis.get_major_locator().set_params(integer=True)
         drawing.tidy_dates(ax, x)
-        return drawing.label_axes(ax, title, name, "theta")
+        return drawing.label_axes(ax, title, name, "coefficient (θ)")
     drawing.points_with_intervals(ax, np.arange(len(names)), theta, ends, upright=False)
     ax.axvline(0, color="grey", lw=0.8)
     drawing.label_rows(ax, names)
-    return drawing.label_axes(ax, title, "theta", "")
+    return drawing.label_axes(ax, title, "coefficient (θ)", "")
 
 
 def _default_names(model: Model) -> list[str]:
@@ -255,7 +255,7 @@ def coefficients_across_folds(model: Model, ax: Axes) -> Axes:
     ax.axvline(0, color="grey", lw=0.8)
     drawing.label_rows(ax, names)
     ax.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))  # clear of every row
-    return drawing.label_axes(ax, "Coefficients across folds", "theta", "")
+    return drawing.label_axes(ax, "Coefficients across folds", "coefficient (θ)", "")
 
 
 def coefficients_across_fits(fits: Collection, names: list[str], key: Any, ax: Axes) -> Axes:
@@ -267,7 +267,7 @@ def coefficients_across_fits(fits: Collection, names: list[str], key: Any, ax: A
     thetas = fits.table.theta[positions]
     half_widths = 2 * fits.table.bse[positions]
     title = f"Coefficients by {fits.unit}, with two standard errors"
-    axis_labels = fits.unit, "theta"
+    axis_labels = fits.unit, "coefficient (θ)"
     handles = []
     if fits.unit == "window":
         times, windows, series = _window_times(fits, key)
@@ -284,7 +284,7 @@ def coefficients_across_fits(fits: Collection, names: list[str], key: Any, ax: A
     else:
         handles = [ax.stairs(*np.histogram(theta[np.isfinite(theta)], 60)) for theta in thetas]
         title = f"Coefficients by {fits.unit}"
-        axis_labels = "theta", f"{fits.unit}s"
+        axis_labels = "coefficient (θ)", f"{fits.unit}s"
     drawing.legend(ax, handles, names)
     return drawing.label_axes(ax, title, *axis_labels)
 

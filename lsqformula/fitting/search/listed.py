@@ -17,6 +17,7 @@ from lsqformula.fitting.options import Options
 from lsqformula.fitting.search.candidates import Candidate, Scorer, formulas_of
 from lsqformula.fitting.search.choice import Choice, Tried, choose, prepare
 from lsqformula.formula import parse
+from lsqformula.formula.bind import match_unpenalised
 from lsqformula.formula.expression import Node
 from lsqformula.formula.formula import Formula
 from lsqformula.results.forecast.back_transform import check_original
@@ -109,6 +110,22 @@ def _label(candidate: str | Model) -> str:
     return parse.as_text(candidate)
 
 
+def _options_of_each(
+    texts: Sequence[str], source: Source, options: Options, scope: Mapping[str, Any]
+) -> list[Options]:
+    """Return each formula's options, in which `unpenalised=` names only terms that it has."""
+    wanted = options.keywords.get("unpenalised")
+    if not (wanted and texts):
+        return [options] * len(texts)
+    wanted = wanted if isinstance(wanted, str) else " + ".join(wanted)
+    plain = options.estimating({"unpenalised": None})
+    matches = [match_unpenalised(plain.bind(text, source, scope), wanted) for text in texts]
+    if absent := [name for name in matches[0] if not any(match[name] for match in matches)]:
+        raise OptionError(f"unpenalised= names {listing(absent)}, which no formula has as a term.")
+    kept = (" + ".join(name for name in match if match[name]) for match in matches)
+    return [options.estimating({"unpenalised": terms or None}) for terms in kept]
+
+
 def compare(
     formulas: Iterable[str | Model] | Mapping[Any, str | Model],
     source: Source,
@@ -130,10 +147,13 @@ def compare(
     else:
         pairs = [(_label(each), each) for each in formulas]
     _check_count(len(pairs))
+    texts = [each for _, each in pairs if not isinstance(each, Model)]
+    bound = (
+        Candidate(own.bind(text, source, scope), own.estimator)
+        for text, own in zip(texts, _options_of_each(texts, source, options, scope))
+    )
     candidates = [
-        _candidate_of(each, source, options)
-        if isinstance(each, Model)
-        else Candidate(options.bind(each, source, scope), options.estimator)
+        _candidate_of(each, source, options) if isinstance(each, Model) else next(bound)
         for _, each in pairs
     ]
     scheme = options.scheme(formulas_of(candidates)) if original else None
