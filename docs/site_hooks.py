@@ -14,11 +14,16 @@ LINK = re.compile(r"\[([^\]\n]+)\]\(([\w./-]+)(#[\w-]+)?\)")
 
 
 def on_config(config):
-    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text("utf-8"))
-    # The README's table of pages comes after any passing mention of them.
-    listed = list(dict.fromkeys(listed[::-1]))[::-1]
-    others = sorted(page.name for page in DOCS.glob("*.md"))
-    config.nav = list(dict.fromkeys(["index.md", *listed, *others, *ADOPTED.values()]))
+    """Group the pages as the README's manual does. Any that it omits go in the last group."""
+    manual = (ROOT / "README.md").read_text("utf-8").split("\n## Manual\n")[1]
+    groups = {
+        section.splitlines()[0]: re.findall(r"\]\(docs/([\w-]+\.md)\)", section)
+        for section in manual.split("\n### ")[1:]
+    }
+    listed = {"index.md"}.union(*groups.values())
+    pages = [*sorted(page.name for page in DOCS.glob("*.md")), *ADOPTED.values()]
+    groups[list(groups)[-1]] += [page for page in pages if page not in listed]
+    config.nav = ["index.md", *({title: group} for title, group in groups.items())]
 
 
 def on_files(files, config):
