@@ -180,7 +180,8 @@ class Options:
             return self
         parts = registry.parts_of_keywords(self.keywords) | registry.parts_of_formula(formula)
         combinations.check(parts | self._parts)
-        return replace(self, estimator=registry.for_formula(formula, self.estimator))
+        classical = self.errors_given and self.errors.kind == "nonrobust"
+        return replace(self, estimator=registry.for_formula(formula, self.estimator, classical))
 
     def without_validation(self) -> "Options":
         """Return the options without `cv=`, unless the fit needs its folds to choose λ."""
