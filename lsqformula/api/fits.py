@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from lsqformula.api.cross_validation import PooledValidation, pool_groups
@@ -74,8 +75,9 @@ class Fits:
 
     @property
     def tvalues(self) -> pd.DataFrame:
-        """Each coefficient over its standard error."""
-        return self.theta / self.bse
+        """Each coefficient over its standard error; NaN in a fit that imputed a value."""
+        untested = np.isnan(np.atleast_2d(self._fits.table.df)).all(axis=0)
+        return (self.theta / self.bse).mul(np.where(untested, np.nan, 1.0), axis=0)
 
     @property
     def pvalues(self) -> pd.DataFrame:

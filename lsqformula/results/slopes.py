@@ -22,7 +22,7 @@ from lsqformula.formula.fill import Filler
 from lsqformula.formula.terms import derivatives, short_floats, smooths
 from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.precise import EPS, Array
-from lsqformula.results import mean_rows, row_averages
+from lsqformula.results import mean_rows, row_averages, wald
 from lsqformula.results.grid import Grid, the_rows
 from lsqformula.results.mean_rows import Estimates
 from lsqformula.results.model import Model
@@ -74,6 +74,8 @@ def slopes(
         table = pd.concat(tables, keys=names, names=["column"])
     else:
         table = pd.concat(tables)
+    if "p" in table:
+        wald.use_anderson_rubin(model, table, alpha)
     named = [*keys, *(at or ())]
     at_zero = any(mean_rows.stays_at_zero(p, named) for p in model.estimate.design.pieces)
     averaged = f"Averaged over {the_rows(model)}{'; with random effects at 0' * at_zero}."

@@ -39,6 +39,7 @@ _REPEATED = 1e-14  # a singular value of statements that repeat each other
 _CONTRADICTED = 1e-7  # the part of Rθ - r that no θ could produce
 _SINGULAR = 1e-13  # an eigenvalue of a covariance that cannot support all the statements
 _CANCELLED = 1e-11  # the loadings of a function that constraints fix
+_SAME_MULTIPLE = 1e-7  # a slope is a numerical derivative, and so has fewer digits
 
 
 class JointTest(NamedTuple):
@@ -296,6 +297,26 @@ def t_table(values: Array, errors: Array, df: Any, index: Any, alpha: float) -> 
     return pd.DataFrame(columns, index)
 
 
+def use_anderson_rubin(model: Model, table: pd.DataFrame, alpha: float) -> Array:
+    """Give Anderson and Rubin's p and interval to the multiples c·β of a weakly instrumented β.
+
+    Those are the rows of a `t_table` whose estimate and standard error are the same multiple of
+    β's own. Return a mask of them.
+    """
+    weak = model.require_covariance("A test").anderson_rubin
+    if weak is None or model.untestable:
+        return np.zeros(len(table), bool)
+    with np.errstate(all="ignore"):
+        multiples = table["estimate"].to_numpy() / model.theta[weak.position]
+        ratios = table["std_err"].to_numpy() / np.abs(multiples * model.bse[weak.position])
+    found = np.abs(ratios - 1) < _SAME_MULTIPLE
+    if found.any():
+        table.loc[found, "p"] = weak.pvalue()
+        ends = np.outer(multiples[found], weak.interval(alpha))
+        table.loc[found, ["lower", "upper"]] = np.sort(ends)
+    return found
+
+
 def cluster_count(model: Model) -> int | None:
     """Return the number of clusters, in the way that has fewest, or None without clusters."""
     covariance = model.covariance
@@ -381,7 +402,19 @@ def delta_method(model: Model, text: str | Iterable[str], alpha: float) -> pd.Da
         return pd.DataFrame({"estimate": values}, index)
     if model.untestable:
         warn(model.untestable)
-    return t_table(values, gradients.standard_errors(), gradients.df(), index, alpha)
+    table = t_table(values, gradients.standard_errors(), gradients.df(), index, alpha)
+    weak = model.covariance.anderson_rubin
+    if weak is not None and weak.position in gradients.involved:
+        on_weak = gradients.weights[:, gradients.involved.index(weak.position)]
+        invalid = (on_weak != 0) & ~use_anderson_rubin(model, table, alpha)
+        if invalid.any():
+            table.loc[invalid, ["p", "lower", "upper"]] = np.nan
+            name = model.estimate.design.all_names[weak.position]
+            warn(
+                f"The first stage is weak, so only multiples of {name} have a p and an interval. "
+                f"For a function of {name} alone, apply it to the interval from conf_int()."
+            )
+    return table
 
 
 def overall_f_test(model: Model) -> tuple[float, float]:

@@ -77,3 +77,16 @@ def test_instruments_that_are_the_clusters(strength):
     fit = data.lsq.fit("y ~ x | d ~ C(g)", cluster="g")
     assert fit.bse.notna().all() and np.isnan(fit.pvalues["d"]) == (strength == 0)
     assert ("cannot support a test of the instruments" in text_of(fit)) == (strength == 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"cluster": "g"}], ids=str)
+def test_slopes_and_multiples_get_anderson_rubin(options):
+    fit = simulated(0.2).lsq.fit("y ~ x | d ~ z1", **options)
+    columns = ["p", "lower", "upper"]
+    p, lower, upper = fit.table(0.1).loc["d", columns]
+    close(fit.slopes("d", alpha=0.1)[columns].iloc[0], [p, lower, upper], 1e-7)
+    close(fit.estimate("-2 * d", alpha=0.1)[columns].iloc[0], [p, -2 * upper, -2 * lower])
+    with pytest.warns(UserWarning, match="only multiples of d"):
+        table = fit.estimate(["d / x", "x"])
+    assert table[columns].iloc[0].isna().all()
+    close(table[columns].iloc[1], fit.table().loc["x", columns])

@@ -39,16 +39,16 @@ def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses"
     problem = pose(formula, options, rows)
     rows = problem.rows.for_testing
     ordinary = options.estimator.ordinary and options.errors.kind == "nonrobust"
-    fits: list[tuple[Estimate, Covariance | None]] = []
+    fits: list[tuple[Estimate, Covariance | None, bool]] = []
     for i in range(count):
-        if not ordinary or formula.effects or formula.instruments:
+        if not ordinary or formula.effects or formula.instruments or options.missing == "impute":
             model = _fit_one(formula, rows, options.without_validation(), i)
-            fits.append((model.estimate, model.covariance))
+            fits.append((model.estimate, model.covariance, not model.untestable))
         else:
             sums = Sums.of(problem.design, problem.gram, problem.regression.ssr[i], i)
             estimate = Estimate(problem.design, problem.regression.target(i), sums)
-            fits.append((estimate, Covariance.classical(estimate)))
-    names = list(dict.fromkeys(name for fit, _ in fits for name in fit.design.all_names))
+            fits.append((estimate, Covariance.classical(estimate), True))
+    names = list(dict.fromkeys(name for fit, *_ in fits for name in fit.design.all_names))
     table = FitTable.empty(len(names), count)
     for i, fit in enumerate(fits):
         table.put(np.array([i]), names, FitTable.of(*fit), fit[0].design.all_names)
