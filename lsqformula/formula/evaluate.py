@@ -438,13 +438,22 @@ class Batch(NamedTuple):
 
     def copy(self, columns: tuple[Node, ...], out: Array) -> None:
         """Put each of some columns of the data in its row of `out`."""
-        at = self.at
-        if isinstance(at, slice):
-            np.concatenate([matrix[:, at] for matrix in self.table.matrices(columns)], out=out)
+        matrices = self.table.matrices(columns)
+        if isinstance(self.at, slice):
+            np.concatenate([matrix[:, self.at] for matrix in matrices], out=out)
             return
-        for values, row in zip(map(self.table.numbers, columns), out):
-            # `take` would first convert the whole of any other array.
-            if values.dtype == np.float64 and values.flags.c_contiguous and values.flags.aligned:
-                values.take(at, out=row, mode="wrap")  # the quickest mode; all are in range
-            else:
-                row[:] = values[at]
+        for matrix in matrices:
+            _gather(matrix, self.at, out[: len(matrix)])
+            out = out[len(matrix) :]
+
+
+def _gather(values: Array, at: Array, out: Array) -> None:
+    """Copy some positions along the last axis of a vector or a matrix into `out`."""
+    # `take` would first convert the whole of any other array.
+    if values.dtype == np.float64 and values.flags.c_contiguous and values.flags.aligned:
+        values.take(at, axis=-1, out=out, mode="wrap")  # the quickest mode; all are in range
+    elif values.ndim == 1:
+        out[:] = values[at]
+    else:
+        for row, out_row in zip(values, out):
+            _gather(row, at, out_row)

@@ -81,7 +81,7 @@ class Crossed:
         that is not the last may allow it a looser `tolerance`.
         """
         assert self._rows is not None
-        codes, sizes = self._rows
+        codes, _ = self._rows
 
         def crosstab(pair: tuple[int, int]) -> Crosstab:
             a, b = pair
@@ -89,7 +89,7 @@ class Crossed:
             if not sparse.issparse(table):
                 return _crosstab(codes[a], codes[b], table.shape, weights)
             if pair not in self._graph:
-                self._graph[pair] = _cell_of_each_row(codes[a], codes[b], sizes[b])
+                self._graph[pair] = _cell_of_each_row(table, codes[a], codes[b])
             sums = np.bincount(self._graph[pair], weights, table.nnz)
             return sparse.csr_array((sums, table.indices, table.indptr), table.shape)
 
@@ -125,7 +125,7 @@ class Crossed:
         large = [link for link in scaled if sparse.issparse(link)]  # which come first
         partners = sum((np.diff(link.indptr) for link in large), np.zeros(len(root)))
         busy = partners > _MOST_PARTNERS
-        without_busy = [_scale_rows(link, ~busy) for link in large] if busy.any() else large
+        without_busy = [link[np.flatnonzero(~busy)] for link in large] if busy.any() else large
 
         def block(pair: tuple[int, int]) -> sparse.csr_array:
             j, k = pair
@@ -141,9 +141,7 @@ class Crossed:
         blocks = dict(zip(upper, parallel.each(block, upper, serial=self._serial)))
         blocks |= {(k, j): blocks[j, k].T.tocsr() for j, k in upper if j < k}
         formed = sparse.block_array([[blocks[j, k] for k in range(count)] for j in range(count)])
-        rows = np.flatnonzero(busy)
-        zeros = sparse.csr_array((len(rows), sum(map(len, totals[len(large) :]))))
-        unformed = sparse.hstack([*(link[rows] for link in large), zeros], format="csr")
+        unformed = _side_by_side(large, busy, formed.shape[1])
         effect = np.arange(count).repeat([len(total) for total in totals])
         return Schur(formed.tocsr(), unformed, np.concatenate(totals), effect)
 
@@ -323,9 +321,11 @@ def _crosstab(a: Array, b: Array, shape: tuple[int, int], weights: Array | None)
     return table
 
 
-def _cell_of_each_row(a: Array, b: Array, columns: int) -> Array:
+def _cell_of_each_row(table: sparse.csr_array, a: Array, b: Array) -> Array:
     """Return where each row's pair of levels lies among the entries of their sparse crosstab."""
-    return np.unique(np.multiply(a, columns, dtype=np.int64) + b, return_inverse=True)[1]
+    positions = sparse.csr_array((np.arange(table.nnz), table.indices, table.indptr), table.shape)
+    runs = parallel.slices(len(a), 5 * _THREADED_ROWS)
+    return np.concatenate(parallel.each(lambda rows: positions[a[rows], b[rows]].ravel(), runs))
 
 
 def _scale_rows(table: Crosstab, factors: Array) -> Crosstab:
@@ -336,6 +336,16 @@ def _scale_rows(table: Crosstab, factors: Array) -> Crosstab:
     scaled.data *= factors.repeat(np.diff(table.indptr))
     scaled.eliminate_zeros()
     return scaled
+
+
+def _side_by_side(tables: list[sparse.csr_array], rows: Array, width: int) -> sparse.csr_array:
+    """Join the rows in a mask of some crosstabs, and pad them with empty columns to a width."""
+    if not rows.any():
+        return sparse.csr_array((0, width))
+    joined = tables[0] if len(tables) == 1 else sparse.hstack(tables, format="csr")
+    if not rows.all():
+        joined = joined[np.flatnonzero(rows)]
+    return sparse.csr_array((joined.data, joined.indices, joined.indptr), (joined.shape[0], width))
 
 
 def _any_partner(table: Crosstab) -> Array:

@@ -173,15 +173,20 @@ def add_level_sums(sums: Array, dense_at: Array, block: Block) -> None:
 
     With several absorbed effects, a row is added to its level of each.
     """
+    effects = []
     for levels, values in level_entries(block):
         cells = levels.astype(np.intp, copy=False)
         if block.keys is not None:
             cells = cells + block.keys.astype(np.intp) * sums.shape[2]
-        weights = _times(block.weights, values)
-        for position, column in zip(dense_at, block.dense):
-            _add_at(sums[position].reshape(-1), cells, _times(weights, column))
-        for columns, scale in block.sparse:
-            _add_at(sums.reshape(-1), columns * sums[0].size + cells, _times(weights, scale))
+        effects.append((cells, values))
+    for position, column in zip(dense_at, block.dense):
+        weighted = _times(block.weights, column)
+        for cells, values in effects:
+            _add_at(sums[position].reshape(-1), cells, _times(weighted, values))
+    for columns, scale in block.sparse:
+        weighted = _times(block.weights, scale)
+        for cells, values in effects:
+            _add_at(sums.reshape(-1), columns * sums[0].size + cells, _times(weighted, values))
 
 
 def _times(a: Array | None, b: Array | None) -> Array | None:

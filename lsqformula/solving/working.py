@@ -33,6 +33,9 @@ Curvature = Callable[[FittedRows], Array]
 _FARTHEST, _LIGHTEST = 1e6, 1e-100
 # The loosest tolerance for crossed effects. Like the error, it falls with the step's square.
 _LOOSEST = 1e-4
+# The share of the way from y to its mean at which μ starts. Under the log link, a μ that is too
+# large comes down by at most 1 in η at each step, so amounts start nearer to y.
+_START_OF_PROBABILITIES, _START_OF_AMOUNTS = 1 / 2, 1 / 6
 
 
 class Measures(NamedTuple):
@@ -93,14 +96,15 @@ def pseudo_data(problem: Problem, estimate: Estimate, loss: Loss) -> Problem:
 
 
 def near_responses(problem: Problem, family: Family, mean: float) -> Problem:
-    """Return the working problem that needs no fit: each μ lies halfway from y to its mean."""
+    """Return the working problem that needs no fit: each μ is y, moved toward its mean."""
     design = problem.design
     target, last = design.layout.targets[[0, -1]]
+    share = _START_OF_PROBABILITIES if family.is_probability else _START_OF_AMOUNTS
 
     @np.errstate(all="ignore")
     def rewrite(block: Block, batch: Batch) -> Block:
         response = block.dense[last] + design.shift[last]
-        eta = family.link.of((response + mean) / 2)
+        eta = family.link.of(response + share * (mean - response))
         block.dense[target] = eta if design.offset is None else eta - batch.evaluate(design.offset)
         weights = np.ones(batch.size) if block.weights is None else block.weights
         rows = FittedRows(response, eta, response - eta, weights)
