@@ -1,5 +1,6 @@
 """Putting a source's rows in time order, or checking that they are."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,8 +16,12 @@ from lsqformula.data.time import segments, stamps
 from lsqformula.data.time.calendar import Calendar, learn, recount_by_group
 from lsqformula.data.time.clock import Clock
 from lsqformula.data.time.placing import place
-from lsqformula.errors import DataError
+from lsqformula.errors import DataError, listing, warn
 
+# Given sorted rows and their clock, a check returns a mask of the faulty rows under each reason.
+Check = Callable[[Frame, Clock], dict[str, Array]]
+
+BAD_SERIES = "a usable series"  # what the rows of a series that is left out are said to lack
 _NESTED = (
     "The index has several levels, so the frame may stack several series. Name the levels with "
     "time= and panel=, or pass step='rows' if the rows are one series in order."
@@ -38,9 +43,12 @@ class Timing(NamedTuple):
 
 
 def in_time_order(
-    source: Frame, timing: Timing
+    source: Frame, timing: Timing, check: Check | None = None
 ) -> tuple[Frame, Array | None, Clock, dict[str, int]]:
     """Sort a frame by series and then by time, leaving out the rows that lack either.
+
+    If the times must be distinct, a series of a panel that repeats one or fails the `check` is left
+    out too, with a warning.
 
     Return the sorted frame; each of its rows' position in the source, or None if nothing moved;
     their clock; and if rows were left out, how many lack each column.
@@ -60,6 +68,18 @@ def in_time_order(
         lacking[timing.time or "index"] = 0 if times is None else int(times.isna().sum())
         lacking |= {name: int((key.codes < 0).sum()) for name, key in keys.items()}
     clock = _make_clock(source, times, keys, order, edges, timing)
+    if timing.distinct and keys and len(ordered):
+        faults = check(ordered, clock) if check else {}
+        if times is not None:
+            reason = "A time comes more than once. Drop or average the repeats."
+            faults[reason] = np.append(_repeats(clock), False)
+        sound = _sound_series(clock, faults)
+        if not sound.all():
+            kept = np.flatnonzero(sound[clock.series])
+            lacking[BAD_SERIES] = len(ordered) - len(kept)
+            order = kept if order is None else order[kept]
+            ordered, edges = source.take(order), segments.from_lengths(np.diff(edges)[sound])
+            clock = _make_clock(source, times, keys, order, edges, timing)
     repeated = "" if times is None else _repeated_time_message(clock)
     if repeated and timing.distinct:
         raise DataError(repeated)
@@ -131,14 +151,35 @@ def _sort_order(
     return order, segments.from_breaks(np.diff(series[order]) != 0, len(order))
 
 
-def _repeated_time_message(clock: Clock) -> str:
-    """Describe the first two rows of a series that share a time or a step, or return ""."""
+def _sound_series(clock: Clock, faults: dict[str, Array]) -> Array:
+    """Return a mask of the series to keep, and name the others with their reasons.
+
+    A fault in most series lies in the frame or the call, so all are kept for it to be an error.
+    """
+    sound = np.ones(len(clock.edges) - 1, bool)
+    for reason, rows in faults.items():
+        bad = np.logical_or.reduceat(rows, clock.edges[:-1])
+        if 0 < bad.mean() <= 0.5 and (sound & ~bad).any():
+            labels = listing(clock.calendar.labels[bad].tolist())
+            warn(f"The rows of the series {labels} are left out. {reason}")
+            sound &= ~bad
+    return sound
+
+
+def _repeats(clock: Clock) -> Array:
+    """Return, for each row but the last, whether the next of its series shares its time or step."""
     by_rows = clock.calendar.step.unit == "rows"
     gaps = np.diff(stamps.sort_keys(clock.times) if by_rows else clock.counted)
     gaps[clock.edges[1:-1] - 1] = 1
-    if gaps.all():
+    return gaps == 0
+
+
+def _repeated_time_message(clock: Clock) -> str:
+    """Describe the first two rows of a series that share a time or a step, or return ""."""
+    repeats = _repeats(clock)
+    if not repeats.any():
         return ""
-    first, second = clock.times[np.argmin(gaps != 0) :][:2]
+    first, second = clock.times[repeats.argmax() :][:2]
     found = f"{first} and {second} in one step"
     if first == second:
         found = f"the time {first} more than once"

@@ -7,10 +7,11 @@ import numpy as np
 
 from lsqformula.data import dtypes
 from lsqformula.data.sources import Source
+from lsqformula.data.sources.frames import Frame
 from lsqformula.data.time import segments
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.data.time.clock import Clock
-from lsqformula.data.time.order import Timing, in_time_order
+from lsqformula.data.time.order import BAD_SERIES, Timing, in_time_order
 from lsqformula.data.time.spans import MONTH
 from lsqformula.data.time.stamps import DAY
 from lsqformula.errors import DataError, listing, warn
@@ -72,24 +73,34 @@ def read(source: Source, response: str, timing: Timing) -> Observations | None:
     frame = source.in_memory(_NOT_IN_MEMORY).partition(names, 0)
     if not frame.columns[response].notna().any():
         return None
-    ordered, _, clock, lacking = in_time_order(frame, timing)
+
+    def too_large(rows: Frame, _: Clock) -> dict[str, Array]:
+        reason = f"{response!r} is infinite or past {_LARGEST:g}. Mark those values as missing."
+        return {reason: np.abs(_numbers(rows, response)) > _LARGEST}
+
+    ordered, _, clock, lacking = in_time_order(frame, timing, too_large)
     if clock.calendar.step.unit == "trading" and timing.learned is None:
         # A holiday becomes a hole, so that every week has five steps and keeps its pattern.
-        ordered, _, clock, _ = in_time_order(frame, timing._replace(step="B"))
-    if len(ordered) < len(frame):
+        ordered, _, clock, _ = in_time_order(ordered, timing._replace(step="B"))
+    untimed = len(frame) - len(ordered) - lacking.pop(BAD_SERIES, 0)
+    if untimed:
         columns = listing(name for name, count in lacking.items() if count)
-        warn(f"Rows that lack {columns} were left out: {len(frame) - len(ordered):,} of them.")
-    column = ordered.columns[response]
-    kind = dtypes.kind_of(column, response)
-    if kind in ("date", "span"):
-        raise DataError(f"The response {response!r} holds times. Name a column of numbers.")
-    values = dtypes.to_numbers(column, kind, response).astype(float, copy=False)
+        warn(f"Rows that lack {columns} were left out: {untimed:,} of them.")
+    values = _numbers(ordered, response)
     if (np.abs(values) > _LARGEST).any():
         raise DataError(
             f"The response {response!r} has values that are infinite or past {_LARGEST:g}. Make "
             "them missing, or leave their rows out."
         )
     return _known(clock, values, response, timing.learned)
+
+
+def _numbers(frame: Frame, response: str) -> Array:
+    column = frame.columns[response]
+    kind = dtypes.kind_of(column, response)
+    if kind in ("date", "span"):
+        raise DataError(f"The response {response!r} holds times. Name a column of numbers.")
+    return dtypes.to_numbers(column, kind, response).astype(float, copy=False)
 
 
 def _known(

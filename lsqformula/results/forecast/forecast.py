@@ -73,6 +73,10 @@ def forecast(
         found = np.stack([paths.levels, lower, upper], axis=2)[lead_in:]
         band[..., series] = np.where(undetermined[:, None, None], np.nan, found)
         failure = why or failure
+    infinite = np.isinf(band[0, :, 0]).any(axis=0)
+    if infinite.any():
+        band[..., infinite] = np.nan
+        failure = "A value that the forecast reads is infinite, as log(0) is. Mark it as missing."
     failed = np.isnan(band[:, :, 0]).any(axis=(0, 1))
     if failed.all():
         raise DataError(failure)

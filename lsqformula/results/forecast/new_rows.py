@@ -63,7 +63,8 @@ def newer_history(models: Sequence[Model], data: object) -> History:
     assert model.calendar is not None
     drivers = history.driver_columns(designs, model.calendar, model.weights)
     names += [name for name in drivers if name in source.columns]
-    rows = _open_on_calendar(model, source, names, nodes)
+    distinct = any(lags.counts_steps(node) or calls(node, LOOKBACK) for node in nodes)
+    rows = _open_on_calendar(model, source, names, nodes, distinct)
     recent = _rows_at_saved_times(model, rows, designs)
     if recent is not None:
         source = source.partition(rows.head.columns.keys() & source.columns, 0).take(recent)
@@ -106,7 +107,7 @@ def _rows_at_saved_times(model: Model, rows: Rows, designs: Sequence[Design]) ->
 
 
 def _open_on_calendar(
-    model: Model, source: Source, names: list[str], nodes: Sequence[Node]
+    model: Model, source: Source, names: list[str], nodes: Sequence[Node], distinct: bool = False
 ) -> Rows:
     """Open the named columns in time order, with steps that are counted on the fit's calendar."""
     calendar = model.calendar
@@ -116,7 +117,7 @@ def _open_on_calendar(
     for name in names:
         source = attach(source, name, "")[0]
     longest_lag = lags.longest_reach(nodes, calendar)
-    timing = Timing(calendar.time, calendar.panel, longest_lag, learned=calendar)
+    timing = Timing(calendar.time, calendar.panel, longest_lag, distinct, learned=calendar)
     rows = Rows.open(source, names, timing=timing)
     if not calendar.timed and any(map(lags.counts_steps, nodes)):
         rows = _place_by_response(model, source, rows)

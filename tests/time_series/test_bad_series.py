@@ -1,0 +1,47 @@
+"""A bad series is named with its reason, and the others are forecast as they are without it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+
+import lsqformula as lsq
+
+FORMULA = "log(y) ~ lag(log(y))"
+NOISE = np.random.default_rng(0).normal(size=120)
+CLEAN = pd.DataFrame({"s": np.repeat(list("abc"), 40), "t": np.tile(range(40), 3), "y": 50 + NOISE})
+REPEATED = pd.concat([CLEAN, CLEAN.iloc[[78]]], ignore_index=True)
+PANEL = {"time": "t", "panel": "s"}
+CALLS = {
+    "panel": lambda df: df.lsq.fit(FORMULA, **PANEL).forecast(2),
+    "groups": lambda df: df.lsq.fit_by("s", FORMULA, time="t").forecast(2),
+    "history": lambda df: CLEAN[CLEAN.t < 30].lsq.fit(FORMULA, **PANEL).forecast(2, history=df),
+    "forecaster": lambda df: df.lsq.forecaster("y", 2, **PANEL).forecast(),
+    "forecaster's history": lambda df: lsq.forecaster("y", 2, CLEAN, **PANEL).forecast(history=df),
+}
+
+
+def ending_in(value):
+    return CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index == 79, value))
+
+
+@pytest.mark.parametrize(
+    ("call", "df", "reason"),
+    [
+        *((call, REPEATED, "more than once") for call in CALLS),
+        ("history", ending_in(0), "infinite"),
+        ("forecaster", ending_in(np.inf), "infinite"),
+        ("forecaster's history", ending_in(np.inf), "infinite"),
+    ],
+)
+def test_a_bad_series_stops_no_other(call, df, reason):
+    with pytest.warns(Warning) as caught:
+        found = CALLS[call](df)
+    assert any("'b'" in str(each.message) and reason in str(each.message) for each in caught)
+    expected = CALLS[call](CLEAN[CLEAN["s"] != "b"])
+    assert_frame_equal(found.loc[["a", "c"]], expected.loc[["a", "c"]])
+
+
+def test_repeats_in_most_series_are_an_error():
+    with pytest.raises(lsq.DataError, match="panel="):
+        CALLS["panel"](pd.concat([CLEAN, CLEAN]))
