@@ -104,3 +104,19 @@ def test_the_tail_of_a_weighted_chi_squared_keeps_its_digits(x, df):
         lambda a: tail(x / (1 - 0.8 * np.sin(a) ** 2), 2), 0, np.pi / 2, epsabs=0
     )
     close(upper_tail(x, np.array([1, 0.2]), df), area * 2 / np.pi, 1e-7)
+
+
+@pytest.mark.parametrize("term", ["s(x)", "s(x, period=1)"])
+def test_a_smooth_of_counts_does_not_depend_on_their_dispersion(term, tmp_path):
+    """Ten times the counts have ten times the dispersion, and say no more about the curve."""
+    rows = gams.rows("poisson", 0, 200)
+    plain, tenfold = (
+        lsq.fit(f"I({times} * y) ~ {term}", rows, family="poisson") for times in (1, 10)
+    )
+    tenfold.save(tmp_path / "fit.json")
+    for fit in tenfold, lsq.load(tmp_path / "fit.json"):
+        close(fit.edf, plain.edf, 1e-2)
+        close(fit.bse[1:], plain.bse[1:], 1e-2)
+        close(fit.test(term).fvalue, plain.test(term).fvalue, 1e-2)
+    trusting = lsq.fit(f"I(10 * y) ~ {term}", rows, family="poisson", cov_type="nonrobust")
+    assert trusting.edf[term] > plain.edf[term] + 2
