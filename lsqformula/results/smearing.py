@@ -16,6 +16,7 @@ from lsqformula.errors import UnavailableError
 from lsqformula.formula import expression
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Call, Node
+from lsqformula.formula.terms.polynomials import stieltjes
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 from lsqformula.solving import rowwise
@@ -49,24 +50,16 @@ def residual_quadrature(estimate: Estimate, problem: Problem) -> Array:
 def _gauss_quadrature(values: Array, weights: Array, count: int) -> Array:
     """Return up to `count` points and weights with the first 2·count − 1 moments of some values.
 
-    Lanczos's recurrence gives a tridiagonal matrix, whose eigenvalues are the points (Golub and
-    Welsch, 1969).
+    The recurrence of their orthogonal polynomials is a tridiagonal matrix, whose eigenvalues are
+    the points (Golub and Welsch, 1969).
     """
     if len(values) <= count:
         return np.stack([values, weights])
-    total = weights.sum()
-    earlier, vector = np.zeros(len(values)), np.sqrt(weights / total)
-    diagonal: list[float] = []
-    beside = [0.0]
-    smallest = 1e-12 * np.abs(values).max()
-    while len(diagonal) < count and (not diagonal or beside[-1] > smallest):
-        following = values * vector - beside[-1] * earlier
-        diagonal.append(following @ vector)
-        following -= diagonal[-1] * vector
-        beside.append(float(np.linalg.norm(following)))
-        earlier, vector = vector, following / (beside[-1] or 1.0)
-    points, vectors = eigh_tridiagonal(np.array(diagonal), np.array(beside[1:-1]))
-    return np.stack([points, total * vectors[0] ** 2])
+    centres, norms = stieltjes(values, weights, count)
+    # With few distinct values, the recurrence ends early, at a norm of zero.
+    size = 1 + np.cumprod(norms[1:] > 1e-12 * np.abs(values).max()).sum()
+    points, vectors = eigh_tridiagonal(centres[:size], norms[1:size])
+    return np.stack([points, weights.sum() * vectors[0] ** 2])
 
 
 def require_a_mean(name: str, inverse: Node, value: Node) -> None:

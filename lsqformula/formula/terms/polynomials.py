@@ -177,7 +177,7 @@ def _recurrence(x: Statistics, degree: int) -> tuple[Array, Array]:
         raise DataError(
             f"Degree {degree} needs at least {degree + 1} distinct values. Lower the degree."
         )
-    centres, norms = _stieltjes(nodes, weights, degree + 1)
+    centres, norms = stieltjes(nodes, weights, degree + 1)
     if not np.isfinite([centres, norms]).all():
         raise DataError("Its values are too large for their squares. Rescale the column.")
     return centres[:-1] + origin, norms
@@ -193,13 +193,13 @@ def _quadrature(x: Array, size: int) -> tuple[Array, Array]:
         values, counts = np.unique(x, return_counts=True)
         if len(values) <= _RULE_POINTS:
             return values, counts.astype(float)
-    centres, norms = _stieltjes(x, np.ones(len(x)), size)
+    centres, norms = stieltjes(x, np.ones(len(x)), size)
     nodes, vectors = np.linalg.eigh(np.diag(centres) + np.diag(norms[1:], -1))
     return nodes, len(x) * vectors[0] ** 2
 
 
 @np.errstate(all="ignore")
-def _stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
+def stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
     """Return the centres and norms for weighted points, by Stieltjes' procedure."""
     centres, norms = np.empty(size), np.empty(size)
     before = np.zeros(len(x))
