@@ -288,8 +288,12 @@ def _regress(columns: Array, target: Array) -> Array:
 
 
 def _narrowed(regression: Regression, columns: Array) -> Regression:
-    """Renumber a regression that uses only some block columns, for a block of just those."""
+    """Renumber a regression for the design without instruments, which is all that predicts.
+
+    `columns` has the old position in [1 X y] of each new column.
+    """
     place = np.zeros(len(regression.root.matrix), np.intp)
+    # In reverse, so that a column that is listed twice keeps its first new position.
     place[columns[::-1]] = np.arange(len(columns))[::-1]
     residual, root, null = (
         Combination(part.matrix[columns], part.offsets)

@@ -113,7 +113,11 @@ class Table:
         return "zoned" if kind == "date" and dtypes.zone_of(self.columns[name]) else kind
 
     def is_whole(self, node: Node) -> bool:
-        """Return whether an expression gives integers by its nature, and not just on these rows."""
+        """Return whether an expression gives integers by its nature, and not just on these rows.
+
+        Booleans count as integers, so a comparison (`term.test`) does too. So does any constant
+        that is not a float.
+        """
         if isinstance(node, Const):
             return not isinstance(node.value, float)
         term = term_of(node)

@@ -98,7 +98,8 @@ def least_squares(
 ) -> Descent:
     """Minimise the sum of squares, from a `start` within the bounds whose tangent is `first`.
 
-    A `radius` limits the first step's effect on the fitted values, which is otherwise the start's.
+    `radius` is the first trust radius Δ, which limits a step's effect on the fitted values. If it
+    is 0, Δ begins as ‖D·start‖, or as the norm of the residuals if that is 0 too.
 
     The squares may have kinks along the `kinked` parameters, as where a knot meets a row. A minimum
     at a kink stalls the descent. The other parameters are then fitted with some of those held, and

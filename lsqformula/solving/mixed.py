@@ -170,9 +170,14 @@ class MixedModel:
         return found
 
     def unrestricted(self) -> MixedSystem:
-        """Return the system whose criterion is that of plain maximum likelihood."""
+        """Return the system whose criterion is that of plain maximum likelihood, not of REML.
+
+        That integrates out only the random effects, and has n degrees of freedom for n − p. The
+        log-determinant comes from the system `integrated`, in which an identity matrix replaces the
+        fixed columns so that they add nothing to it.
+        """
         system = self.system
-        is_random = np.append(system.patterns.any(axis=0), True)
+        is_random = np.append(system.patterns.any(axis=0), True)  # the response is kept too
         cross = system.cross.copy()
         if self._partialled.effects is not None:  # they are fixed effects, like the free columns
             columns = self.basis.columns

@@ -136,7 +136,10 @@ def _flat(coding: Coding, shares: Array, departs: bool) -> Margin:
 
 
 def _side_by_side(parts: list[_Part], size: int) -> sparse.csc_array:
-    """Return the parts' combinations, as combinations of a block's columns."""
+    """Join the parts' bases in one sparse matrix, with a column for each basis vector.
+
+    It has a row for each of the `size` columns of [1 X y], and a part's rows begin at its `start`.
+    """
     entries = [(np.zeros(0), np.zeros(0, int), np.zeros(0, int))]
     count = 0
     for part in parts:

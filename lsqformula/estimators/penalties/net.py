@@ -99,7 +99,8 @@ class FixedNet(Penalty):
     ) -> tuple[Estimate, int]:
         """Return the lasso's fit, and how many penalised coefficients are not zero.
 
-        Its rank counts those and the free ones. It has no root, since it has no covariance.
+        Its rank counts those and the free ones, which no penalty touches. Its `root`, the square
+        root of (XᵀWX)⁻¹, is empty, since the lasso has no covariance.
         """
         weights = PenaltyWeights(self.result.lasso, self.result.ridge)
         with parallel.single_threaded_blas():  # the products are too small to share out
@@ -110,6 +111,7 @@ class FixedNet(Penalty):
         free = regressors.free_regression()
         absorber, null = free.absorber, free.null
         if self.penalised.levels:
+            # An all but infinite ridge weight marks the absorbed levels that the lasso dropped.
             absorber = Absorber(np.where(nonzero[len(columns) :], 1.0, HEAVIEST))
             null = Combination(null.matrix, np.zeros((self.penalised.levels, len(null))))
         elif absorber is not None:

@@ -114,7 +114,10 @@ def _meat_and_df(
 def _bias_reduced(
     fits: BatchedFits, scorer: _GroupScorer, loadings: Array, asked: StandardErrors
 ) -> tuple[Array, Array, Array]:
-    """Return CR2's variances and degrees of freedom, as (predictors, groups), and each G − 1.
+    """Return CR2's variances and degrees of freedom, both as (predictors, groups).
+
+    The third result is each group's number of clusters less one, which is CR1's degrees of freedom.
+    `loadings` maps each group's orthonormal coordinates to its coefficients.
 
     The variances are NaN where a separate fit is needed: if one cluster may determine a
     coefficient, or the clusters are too many for exact CR2.
@@ -135,22 +138,25 @@ def _bias_reduced(
     chosen = chosen[np.lexsort((owners[chosen], counts[owners[chosen]]))]
     columns = partial(scorer.orthonormal_columns, 1 + weighted)
     grams, _ = clusters.grams_by_cluster(problem, columns, width + 1, way, chosen, weighted, groups)
-    variances, each = np.full((2, scorer.width, groups.count), np.nan)
+    variances, coefficient_df = np.full((2, scorer.width, groups.count), np.nan)
 
-    def adjust(batch: tuple[slice, int]) -> None:
+    def fill_batch(batch: tuple[slice, int]) -> None:
+        """Write the results of some groups, given a slice of `chosen` and the clusters in each."""
         some, count = batch
         own = owners[chosen[some]][::count]
         stacked = np.nan_to_num(grams[some]).reshape(len(own), count, width + 1, width + 1)
         scores, moments, least_variance = cr2.adjust(stacked, scorer.width, weighted)
         found = np.square(loadings[own] @ scores.mT).sum(axis=-1)
         variances[:, own] = np.where(least_variance < _SUSPECT, np.nan, found.T)
+        # Satterthwaite's degrees of freedom do not depend on scale, so avoid any overflow.
         sizes = np.abs(loadings[own]).max(axis=-1, keepdims=True, initial=1e-300)
         mean, spread = moments.of_functions(loadings[own] / sizes)
-        each[:, own] = np.maximum(np.divide(mean**2, spread, where=spread > 0, out=mean), 1).T
+        satterthwaite = np.divide(mean**2, spread, where=spread > 0, out=mean)
+        coefficient_df[:, own] = np.maximum(satterthwaite, 1).T
 
     batches = []
     for count, start, size in zip(*np.unique(counts[owners[chosen]], True, return_counts=True)):
         for some in parallel.slices(size // count, _CELLS // (count * width**2) + 1):
             batches.append((slice(start + some.start * count, start + some.stop * count), count))
-    parallel.each(adjust, batches)
-    return variances, each, df
+    parallel.each(fill_batch, batches)
+    return variances, coefficient_df, df
