@@ -283,7 +283,8 @@ class Options:
             code=learn.known_code(formulas) if source.lazy else (),
         )
         timing = self._timing(source, formulas, windows)
-        return Rows.open(source, self.needed(formulas), selection, timing)
+        terms = [node for formula in formulas for node in formula.nodes]
+        return Rows.open(source, self.needed(formulas), selection, timing, terms)
 
     def _timing(self, source: Source, formulas: Sequence[Formula], windows: bool) -> Timing | None:
         """Return how to put the rows in time order, or None if nothing depends on that."""
