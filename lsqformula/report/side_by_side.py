@@ -174,14 +174,19 @@ def table(
     blocks = coefficient_rows, effect_rows, statistic_rows
     rules = np.cumsum([len(block) for block in blocks if block])[:-1].tolist()
     body = TextTable(["", *columns], list(chain(*blocks)), decimal=True, rules=rules)
-    footnotes = [style.footnote()] if any(model.covariance for model in models) else []
+    if label is None and caption is not None:
+        label = ""  # which still makes LaTeX float the table
+    return Summary(caption or "Models side by side", [body, *_footnotes(columns, style)], label)
+
+
+def _footnotes(columns: Mapping[str, Model], style: _Format) -> list[str]:
+    """Write the key to the table, and name the models that have no tests."""
+    footnotes = [style.footnote()] if any(model.covariance for model in columns.values()) else []
     if untested := [heading for heading, model in columns.items() if model.untestable]:
         footnotes.append(
             f"No tests for {', '.join(untested)}: the data chose the terms, or values were imputed."
         )
-    if label is None and caption is not None:
-        label = ""  # which still makes LaTeX float the table
-    return Summary(caption or "Models side by side", [body, *footnotes], label)
+    return footnotes
 
 
 def _coefficient_rows(
