@@ -19,7 +19,7 @@ from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import OptionError
 from lsqformula.fitting import first_stage
 from lsqformula.parallel import cached_property
-from lsqformula.report import fit_summary, page
+from lsqformula.report import fit_summary, page, sql
 from lsqformula.report.document import Summary
 from lsqformula.results import deviance, diagnostics, prediction
 from lsqformula.results.forecast.baselines import baselines
@@ -261,6 +261,22 @@ class Fit(FitStatistics, FitQuestions):
         >>> fit.save("model.json")
         """
         files.save(self._model, path)
+
+    def to_sql(self, dialect: str = "duckdb") -> str:
+        """Write the prediction as one SQL expression of the data's columns.
+
+        It is NULL where an input is missing or a level is unseen. A term that has no SQL raises
+        `UnavailableError`. It needs the extra `sql`.
+
+        Parameters
+        ----------
+        dialect : {"duckdb", "postgres", "sqlite"}
+
+        Examples
+        --------
+        >>> query = f"SELECT {fit.to_sql('postgres')} AS prediction FROM houses"
+        """
+        return sql.to_sql(self._model.estimate, dialect)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model with its folds computed, and with its rows if they are in memory."""
