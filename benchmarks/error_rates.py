@@ -132,15 +132,40 @@ def curved(random):
     return noise(random, 200).eval("d = d + 2 * x").eval("y = y + x + sin(2 * x)")
 
 
+def against_zero(table):
+    """Read a prediction's interval as a test, which rejects if it leaves out zero."""
+    p = 1.0 * (table["lower"] * table["upper"] < 0)
+    return table.assign(estimate=table["prediction"], p=p)
+
+
 def predicted(interval):
     """Ask for the interval of a mean or of a new row, less its true value."""
     random = np.random.default_rng(10**9)
 
     def ask(fit):
         truth = random.normal() if interval == "prediction" else 0.0
-        table = fit.predict({"d": [1.0], "x": [1.0]}, interval=interval) - truth
-        p = 1.0 * (table["lower"] * table["upper"] < 0)
-        return table.assign(estimate=table["prediction"], p=p)
+        return against_zero(fit.predict({"d": [1.0], "x": [1.0]}, interval=interval) - truth)
+
+    return ask
+
+
+def four_groups(random):
+    return noise(random, 40).assign(g=np.repeat(list("abcd"), [5, 8, 12, 15]))
+
+
+def worst_pair(fit):
+    """Ask for the pair with the least adjusted p, so that any false rejection counts."""
+    return fit.pairs("g").nsmallest(1, "p")
+
+
+def forecast(steps, rho):
+    """Ask for the interval of an AR(1) series some steps ahead, less a draw of its value then."""
+    random = np.random.default_rng(10**9)
+
+    def ask(fit):
+        last = (fit.fittedvalues + fit.resid).iloc[-1]
+        truth = random.normal(rho**steps * last, np.sqrt(1 - rho ** (2 * steps)))
+        return against_zero(fit.forecast(steps).tail(1) - truth)
 
     return ask
 
@@ -210,6 +235,11 @@ DESIGNS = [
            {"cov_type": "DK", "time": "t"}, peers=PF),
     Design("Driscoll-Kraay, 30 periods, AR 0.5", common_shocks(20, 30, 0.5), "y ~ d | g",
            {"cov_type": "DK", "time": "t"}, peers=PF),
+    Design("Tukey's pairs, any of six", four_groups, "y ~ g", peers=(), ask=worst_pair),
+    Design("forecast from a lag, 100 times, 1 step", series(100, 0.7), "y ~ lag(y)", {"time": "t"},
+           peers=(), ask=forecast(1, 0.7), slow=True),
+    Design("forecast from a lag, 100 times, 6 steps", series(100, 0.7), "y ~ lag(y)", {"time": "t"},
+           peers=(), ask=forecast(6, 0.7), slow=True),
     *(Design(*parts, peers=(), ask=ask, slow=True)
       for *parts, ask in error_rates_of_averages.DESIGNS),
 ]

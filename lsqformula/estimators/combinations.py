@@ -51,6 +51,11 @@ class Refusal(NamedTuple):
 
 _DROP = "{} does not combine with {}. Drop one of them"
 _NO_FORMULA = "{} has no valid formula under {}. Drop one of them"
+_SAMPLED = "sampling_weights="
+_WHY_SAMPLED = (
+    " Sampling weights bring robust standard errors, and those are what has no formula. If you "
+    "need only the estimates, give the same column as weights=."
+)
 _ELASTIC_NET = Part.RIDGE, Part.RIDGE_BY_CV, Part.LASSO
 _CONSTRAINTS = Part.EQUALITY, Part.INEQUALITY
 _LINEAR_PROGRAMS = Part.QUANTILE, Part.MINIMAX, Part.SUPPORT_VECTORS
@@ -131,13 +136,16 @@ def check(asked: Mapping[Part, str]) -> None:
         first = next((asked[part] for part in firsts if part in asked), None)
         second = next((asked[part] for part in seconds if part in asked), None)
         if first and second:
-            raise OptionError(message.format(first, second))
+            why = _WHY_SAMPLED if firsts[0] is Part.HC_ERRORS and first == _SAMPLED else ""
+            raise OptionError(message.format(first, second) + why)
 
 
 def parts_of_errors(errors: StandardErrors) -> dict[Part, str]:
     """Return the part that a kind of standard errors is, unless it is the classical one."""
     if errors.kind == "nonrobust":
         return {}
+    if errors.sampled and errors.kind == "HC1":
+        return {Part.HC_ERRORS: _SAMPLED}
     words = "cluster=" if errors.kind == "cluster" else f"cov_type={errors.kind!r}"
     if errors.kind == "bootstrap":
         return {Part.BOOTSTRAP: words}

@@ -59,7 +59,7 @@ def complete(formula: Formula, options: Options, problem: Problem, estimate: Est
         validation = validate if estimator.chooses else validate()
     solved = problem.pooled().with_design(estimate.design)
     errors = options.errors if options.errors_given else estimator.default_errors(solved)
-    covariance = estimator.covariance(solved, estimate, errors)
+    covariance = estimator.covariance(solved, estimate, errors._replace(sampled=options.sampled))
     if options.sampled:
         covariance = sampling_weights.with_effective_df(covariance, solved.rows)
     clock = problem.rows.head.clock

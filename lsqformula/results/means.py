@@ -13,7 +13,7 @@ import pandas as pd
 from lsqformula import parallel
 from lsqformula.errors import OptionError, check_limit, name_list, one_of
 from lsqformula.linalg.precise import Array
-from lsqformula.results import row_averages, tukey
+from lsqformula.results import row_averages, tukey, wald
 from lsqformula.results.grid import Grid
 from lsqformula.results.mean_rows import Estimates, LinearFunctions, link_for, scale_note
 from lsqformula.results.model import Model
@@ -123,6 +123,9 @@ def pairs(
         df = np.broadcast_to(np.minimum(estimates.df, _NORMAL_DF), count)
         table = _adjust_for_multiplicity(table, len(family_starts), adjust, df, alpha)
         notes.append(f"Adjusted by {adjust.capitalize()}'s method for {means_per_family:,} means.")
+    if is_tested:
+        # Pairs that are all multiples of one coefficient make one test, which needs no adjustment.
+        wald.use_anderson_rubin(model, table, alpha)
     if is_ratio:
         table = _exponentiated(table)
         family = model.estimate.family

@@ -37,6 +37,7 @@ class StandardErrors(NamedTuple):
     ways: tuple[tuple[str, ...], ...] = ()  # of clustering: each is the columns that it crosses
     maxlags: int | None = None
     correction: str | None = None  # "CR1" or "CR2", if one was named for the clusters
+    sampled: bool = False  # whether sampling weights brought them, which a refusal must say
 
     @property
     def is_cr2(self) -> bool:

@@ -275,7 +275,7 @@ def saved(model, data, folder):
 CHECKS = {
     "`weights`": (weights, "weights"),
     "`freq_weights`": (frequencies, "freq_weights"),
-    "`sampling_weights`": (sampling_weights, "sampling_weights|'HC1' has .* inequality"),
+    "`sampling_weights`": (sampling_weights, "sampling_weights"),
     "`cv`": (folds, "cv"),
     "`compare`": (searches, "choice by test error"),
     "Robust errors": (robust, "cov_type|cluster"),

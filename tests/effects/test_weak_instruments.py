@@ -86,6 +86,8 @@ def test_slopes_and_multiples_get_anderson_rubin(options):
     p, lower, upper = fit.table(0.1).loc["d", columns]
     close(fit.slopes("d", alpha=0.1)[columns].iloc[0], [p, lower, upper], 1e-7)
     close(fit.estimate("-2 * d", alpha=0.1)[columns].iloc[0], [p, -2 * upper, -2 * lower])
+    pairs = fit.pairs("d", at={"d": [0, 1, 3]}, alpha=0.1)
+    close(pairs[columns], [[p, -gap * upper, -gap * lower] for gap in (1, 3, 2)], 1e-7)
     with pytest.warns(UserWarning, match="only multiples of d"):
         table = fit.estimate(["d / x", "x"])
     assert table[columns].iloc[0].isna().all()

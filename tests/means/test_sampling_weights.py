@@ -97,3 +97,11 @@ def test_refusals(frame, options, words):
         frame.lsq.fit("y ~ x", sampling_weights="w", **options)
     with pytest.raises(lsq.UnavailableError, match="sampling_weights="):
         _ = frame.lsq.fit("y ~ x", sampling_weights="w").aic
+
+
+@pytest.mark.parametrize("options", [{"lasso": 0.1}, {"constraints": "x >= 0"}], ids=str)
+def test_a_model_without_errors_is_refused_with_the_remedy(options):
+    data = pd.DataFrame(np.random.default_rng(0).uniform(1, 2, (30, 3)), columns=["x", "y", "w"])
+    with pytest.raises(lsq.OptionError, match=r"^sampling_weights= .* same column as weights="):
+        data.lsq.fit("y ~ x", sampling_weights="w", **options)
+    assert np.isfinite(data.lsq.fit("y ~ x", weights="w", **options).theta).all()
