@@ -22,7 +22,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
+from scipy.linalg import lapack
 
 from lsqformula import parallel
 from lsqformula.linalg.absorb import Absorber
@@ -324,15 +324,16 @@ def _cholesky(cross: Array, floor: Array) -> tuple[Array, Array]:
     if not (cross.diagonal() > floor).any():
         return np.zeros(0, np.intp), np.zeros((0, 0))
     lower, failed = lapack.dpotrf(cross.T, lower=1)
-    if not failed and (lower.diagonal() ** 2 > floor).all():
+    large = lower.diagonal() ** 2 > floor
+    if not failed and large.all():
         return np.arange(size), lower
-    if size == 1:
-        return np.zeros(0, np.intp), np.zeros((0, 0))
+    if failed in (0, size) and large[:-1].all():  # only the last is skipped, as a last level is
+        return np.arange(size - 1), np.asfortranarray(lower[:-1, :-1])
     half = size // 2
     first, head = _cholesky(cross[:half, :half], floor[:half])
     link = cross[first, half:]
     if len(first):
-        link = solve_triangular(head, link, lower=True, check_finite=False)
+        link = lapack.dtrtrs(head, link, lower=1)[0]
     second, tail = _cholesky(cross[half:, half:] - link.T @ link, floor[half:])
     rank = len(first)
     lower = np.zeros((rank + len(second),) * 2, order="F")
