@@ -24,6 +24,7 @@ from lsqformula.formula import random_terms
 from lsqformula.formula.coding import Coding, Piece
 from lsqformula.formula.expression import Column, Named, Node, call, describe, inputs, sparse_form
 from lsqformula.formula.random_terms import RandomTerm
+from lsqformula.formula.scanning import Scan
 from lsqformula.formula.terms import polynomials
 from lsqformula.parallel import cached_property
 
@@ -104,7 +105,7 @@ class Design:
         vars(moved).pop("shifted_columns", None)
         return moved
 
-    def absorbing_random_terms(self) -> "Design":
+    def absorbing_random_terms(self, scan: Scan) -> "Design":
         """Return the design that absorbs many groups' slopes, or nested groups, if it has any."""
         for term in self.random_terms:
             if len(term.pieces) > 1 or term.width > 1:
@@ -113,7 +114,7 @@ class Design:
                 check_limit(term.width, limits.CORRELATED_EFFECTS, what, remedy)
         if self.storage != "absorbed" or self.effects:
             return self
-        terms = random_terms.to_absorb(self.random_terms, ABSORBED_LEVELS)
+        terms = random_terms.to_absorb(self.random_terms, ABSORBED_LEVELS, scan)
         if not terms or (len(terms) == 1 and terms[0].is_intercept):
             return self
         if self.absorbed and self.absorbed.width > random_terms.effect_count(terms):

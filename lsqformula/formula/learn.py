@@ -105,7 +105,7 @@ class Learner(Generic[S]):
             singletons=self._dropped.singletons,
             constant_rows=self._dropped.constant_rows,
         )
-        return design.absorbing_random_terms() if design.penalised else design
+        return design.absorbing_random_terms(self.scan) if design.penalised else design
 
     def _learned(self, part: Named, is_factor: bool) -> Node:
         """Learn a part of a formula. A `FactorTerm` that is a whole factor waits for `_factor`."""

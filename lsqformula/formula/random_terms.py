@@ -7,16 +7,21 @@ intercept and a slope, say. `(x | g)` is one such term, and so is `shrink(g) + x
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from lsqformula.data.dtypes import Array
 from lsqformula.formula.coding import Coding, Piece
+from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Call, Node
+from lsqformula.formula.scanning import Scan
 from lsqformula.formula.terms.factors import crossed
 from lsqformula.parallel import cached_property
+
+_BATCH_ROWS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,13 +131,25 @@ def places(piece: Piece) -> Array:
     return table.reshape(math.prod(coding.width for coding in others), -1, order="F")
 
 
-def to_absorb(terms: Sequence[RandomTerm], least: int) -> list[RandomTerm]:
+def to_absorb(terms: Sequence[RandomTerm], least: int, scan: Scan) -> list[RandomTerm]:
     """Choose the terms that get no columns, innermost first.
 
     They are those of the grouping factor with the most effects, if it has `least`, and those of
     any factors that it is nested in, as a is in a:b. Then no two levels of one factor share a row,
     so their equations are solved all at once. A small outer factor is cheap as columns.
+
+    Nesting that the formula does not spell out is looked for in the rows, between large factors in
+    brackets. `shrink` keeps its columns, so that tests can name its effects.
     """
+
+    @cache
+    def within(inner: RandomTerm, outer: RandomTerm) -> bool:
+        if inner.categories > outer.categories:
+            return True
+        in_brackets = inner.name.startswith("(") and outer.name.startswith("(")
+        is_large = inner.levels > outer.levels and outer.levels * outer.width >= least
+        return in_brackets and is_large and _lies_within(inner.groups[0], outer.groups[0], scan)
+
     by_factor: dict[tuple[Node, ...], list[RandomTerm]] = {}
     for term in terms:
         if len(term.groups) == 1:
@@ -142,12 +159,26 @@ def to_absorb(terms: Sequence[RandomTerm], least: int) -> list[RandomTerm]:
         return []
     chain = [factors[0]]
     for factor in factors[1:]:
-        own = factor[0].categories
-        is_nested = all(own < other[0].categories or own > other[0].categories for other in chain)
+        own = factor[0]
+        is_nested = all(within(own, other[0]) or within(other[0], own) for other in chain)
         if is_nested and effect_count(factor) >= least / 10:
-            chain.append(factor)
-    chain.sort(key=lambda factor: -len(factor[0].categories))
+            chain.insert(sum(within(other[0], own) for other in chain), factor)
     return [term for factor in chain for term in factor]
+
+
+def _lies_within(inner: Coding, outer: Coding, scan: Scan) -> bool:
+    """Return whether each level of one factor meets only one level of another, from one pass."""
+
+    def task(batches: Iterator[Batch]) -> Array:
+        # Each level's highest partner and minus its lowest, so that both merge by maximum.
+        ends = np.full((2, inner.level_count), -outer.level_count)
+        for batch in batches:
+            levels, partners = inner.codes(batch), outer.codes(batch).astype(ends.dtype)
+            np.maximum.at(ends[0], levels, partners)
+            np.maximum.at(ends[1], levels, -partners)
+        return ends
+
+    return bool((scan.reduce(task, np.maximum, _BATCH_ROWS).sum(axis=0) <= 0).all())
 
 
 def effect_count(terms: Sequence[RandomTerm]) -> int:

@@ -141,6 +141,30 @@ def test_thousands_of_groups_with_slopes_or_nests_need_no_columns():
     assert nested.bse.item() == pytest.approx(stats.sem(tops), rel=0.02)
 
 
+def test_large_nested_factors_need_no_slash():
+    """As columns, the 10,000 outer levels would be past the limit."""
+    rows = growth(people=20_000, visits=2).eval("top = g // 2")
+    found, spelled = (rows.lsq.fit(f"y ~ t + {t}") for t in ("(1 | top) + (1 | g)", "(1 | top/g)"))
+    assert_allclose(found.table(), spelled.table(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("strays", [0, 1])
+def test_nesting_is_found_in_the_rows_and_one_stray_row_undoes_it(strays, monkeypatch):
+    rows, formula = schools().eval("room = 4 * a + b"), "y ~ x + (x | a) + (1 | room)"
+    rows.loc[rows.index < strays, "a"] = (rows["a"][0] + 1) % 12
+    expected = rows.lsq.fit(formula)
+    monkeypatch.setattr(design, "ABSORBED_LEVELS", 10)
+    assert_allclose(rows.lsq.fit(formula).table(), expected.table(), rtol=1e-3, atol=1e-6)
+
+
+def test_cr2_beside_random_slopes_is_the_t_test_of_the_groups_own_slopes(either_way):
+    rows = growth(people=20)
+    slopes = np.polyfit(np.arange(5), rows["y"].to_numpy().reshape(-1, 5).T, 1)[0]
+    fit = rows.lsq.fit("y ~ t + (t | g)", cluster="g")
+    assert fit.bse["t"] == pytest.approx(stats.sem(slopes), rel=1e-5)
+    assert fit.pvalues["t"] == pytest.approx(stats.ttest_1samp(slopes, 0).pvalue, rel=1e-3)
+
+
 def test_a_stream_equals_the_frame(either_way):
     rows, formula = schools(), "y ~ x + (x | a/b)"
     parts = lsq.fit(formula, lambda: (rows[i : i + 70] for i in range(0, 300, 70)))
