@@ -106,11 +106,17 @@ def _product(writer: Writer, codings: Sequence[Coding], theta: Array) -> str:
         return f"{writer.number(node)} * {rest(np.ones(1))}"
     if not isinstance(node, Call):
         raise no_sql(node)
-    if node.function != "hinge":
+    if node.function == "standardised":
+        scales, *inputs = node.args
+        columns = [
+            writer.number(call("divide", call("subtract", call("clip", x, low, high), mean), sd))
+            for x, (mean, sd, low, high) in zip(inputs, constant_value(scales))
+        ]
+    elif node.function == "hinge":
+        columns = [writer.number(call("hinge", node.args[0], knot)) for knot in node.args[1:]]
+    else:
         return _piecewise(writer, node, coding.picks, rest)
-    x, *knots = node.args
-    hinges = [writer.number(call("hinge", x, knot)) for knot in knots]
-    return _sum([f"{hinges[k]} * {rest(coding.picks == k)}" for k in coding.picked])
+    return _sum([f"{columns[k]} * {rest(coding.picks == k)}" for k in coding.picked])
 
 
 def _shape(node: Call) -> tuple[Node, Sequence[float], int, int]:

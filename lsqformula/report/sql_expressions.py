@@ -23,6 +23,7 @@ _FUNCTIONS = {
     "subtract": "({0} - {1})",
     "multiply": "({0} * {1})",
     "divide": "({0} / NULLIF({1}, 0))",
+    "floor_divide": "FLOOR({0} / NULLIF({1}, 0))",
     "remainder": "({0} - {1} * FLOOR({0} / NULLIF({1}, 0)))",
     "power": "POWER({0}, {1})",
     "square": "POWER({0}, 2)",
@@ -97,6 +98,8 @@ class Writer:
         name, args = str(node.function), node.args
         if name in _FUNCTIONS and (name != "hinge" or len(args) == 2):
             return _FUNCTIONS[name].format(*map(self.number, args))
+        if name == "as_date":
+            return self._days(node)
         if name.startswith("dt."):
             return self._date_part(name[3:], node)
         if name in ("isna", "notna"):
@@ -125,6 +128,12 @@ class Writer:
                 kept = {level: cases.get(level, other) for level in common if level != OTHER_LEVEL}
                 cases, other = kept, cases.get(OTHER_LEVEL, other)
             return self.lookup(node.args[0], cases, other, missing)
+        if isinstance(node, Call) and node.function == "labelled":
+            pairs = zip(*map(constant_value, node.args[1:]))
+            own = {level: cases.get(label, other) for level, label in pairs}
+            return self.lookup(node.args[0], own, other, missing)
+        if isinstance(node, Call) and node.function == "combinations":
+            return self._cells(node.args, cases, other, missing)
         if isinstance(node, Column) and all(isinstance(level, str) for level in cases):
             key = f"CAST({self._name(node)} AS TEXT)"
             text = require("sqlglot", "sql").exp.Literal.string
@@ -137,16 +146,25 @@ class Writer:
         chosen = f"CASE {key} {whens} ELSE {other} END" if cases else other
         return f"CASE WHEN {key} IS NULL THEN {missing} ELSE {chosen} END"
 
+    def _cells(
+        self, parts: tuple[Node, ...], cases: Mapping[Any, str], other: str, missing: str
+    ) -> str:
+        """Write a choice by a tuple of levels, one category at a time."""
+        if not parts:
+            return cases.get((), other)
+        by_first: dict[Any, dict[Any, str]] = {}
+        for cell, sql in cases.items():
+            by_first.setdefault(cell[0], {})[tuple(cell[1:])] = sql
+        own = {key: self._cells(parts[1:], rest, other, missing) for key, rest in by_first.items()}
+        return self.lookup(parts[0], own, self._cells(parts[1:], {}, other, missing), missing)
+
     def _name(self, node: Column) -> str:
         return require("sqlglot", "sql").exp.to_identifier(node.name, quoted=True).sql(self.dialect)
 
     def _column(self, node: Column) -> str:
         name, kind = self._name(node), self.kinds.get(node.name)
         if kind == "date":
-            seconds = self._extract("epoch", node)
-            if self.dialect == "sqlite":  # whose count leaves out the fraction of a second
-                seconds = f"({seconds} + STRFTIME('%f', {name}) - STRFTIME('%S', {name}))"
-            return f"({seconds} / 86400)"
+            return self._days(node)
         if kind not in ("number", "category"):
             raise no_sql(node)
         if self.dialect == "postgres":  # which casts no boolean to a double
@@ -154,17 +172,35 @@ class Writer:
             name = f"CASE {text} WHEN 'true' THEN '1' WHEN 'false' THEN '0' ELSE {text} END"
         return f"CAST({name} AS DOUBLE PRECISION)"
 
-    def _extract(self, part: str, node: Column) -> str:
+    def _date(self, node: Node) -> str:
+        """Write a column of dates, or the ISO text that `as_date` reads."""
+        if isinstance(node, Column) and self.kinds.get(node.name) == "date":
+            return self._name(node)
+        if isinstance(node, Call) and node.function == "in_zone":
+            date, zone = node.args
+            if constant_value(zone) is None:
+                return self._date(date)
+        if isinstance(node, Call) and node.function == "as_date":
+            text = node.args[0]
+            if isinstance(text, Column):
+                return f"NULLIF(CAST({self._name(text)} AS TEXT), '')"
+        raise no_sql(node)
+
+    def _days(self, node: Node) -> str:
+        date, seconds = self._date(node), self._extract("epoch", node)
+        if self.dialect == "sqlite":  # whose count leaves out the fraction of a second
+            seconds = f"({seconds} + STRFTIME('%f', {date}) - STRFTIME('%S', {date}))"
+        return f"({seconds} / 86400)"
+
+    def _extract(self, part: str, node: Node) -> str:
         field, code = _DATE_PARTS[part]
-        value = f"EXTRACT({field} FROM CAST({self._name(node)} AS TIMESTAMP))"
+        value = f"EXTRACT({field} FROM CAST({self._date(node)} AS TIMESTAMP))"
         if self.dialect == "sqlite":
-            value = f"STRFTIME('{code}', {self._name(node)})"
+            value = f"STRFTIME('{code}', {self._date(node)})"
         return f"CAST({value} AS DOUBLE PRECISION)"
 
     def _date_part(self, part: str, node: Call) -> str:
         date, part = node.args[0], part.replace("_", "")
-        if not isinstance(date, Column) or self.kinds.get(date.name) != "date":
-            raise no_sql(node)
         if part in ("weekday", "dayofweek"):  # pandas counts from Monday
             day = self._extract("sunday_first", date)
             return f"CASE {day} WHEN 0 THEN 6 ELSE {day} - 1 END"

@@ -29,6 +29,7 @@ def sample(n, seed, reach):
     frame["y"] = np.sin(2 * x) + x * z + frame["k"] * (1 + x) + rng.normal(size=n)
     frame["y"] += frame["g"].str.len()
     frame["yes"] = (rng.random(n) < 0.5).astype(int)
+    frame["day"] = frame["t"].astype(str).str[:10]
     frame.loc[:4, "z"] = np.nan
     frame.loc[3:8, "g"] = None
     return frame
@@ -36,7 +37,7 @@ def sample(n, seed, reach):
 
 TRAIN, NEW = sample(300, 0, 2), sample(60, 1, 3)
 NEW.loc[20:22, "g"] = "new"
-TYPES = ["FLOAT8"] * 3 + ["TEXT", "INTEGER", "BOOLEAN", "TIMESTAMP", "FLOAT8", "INTEGER"]
+TYPES = ["FLOAT8"] * 3 + ["TEXT", "INTEGER", "BOOLEAN", "TIMESTAMP", "FLOAT8", "INTEGER", "TEXT"]
 
 
 @contextmanager
@@ -106,6 +107,8 @@ def run(request):
         ("y ~ lump(g, 2) + z", {}),
         ("y ~ x + shrink(g) + (1 + x | k)", {}),
         ("y ~ x | g + k", {}),
+        ("y ~ shrink_slopes(x, z) + shrink(interaction(g, (k + 1) // 2))", {}),
+        ("y ~ ss(as_date(day)) + as_date(day).dt.month", {}),
         ("y ~ z + g", {"missing": "impute"}),
         ("y ~ t + C(t.dt.weekday) + t.dt.quarter + t.dt.hour + t.dt.dayofyear", {}),
         ("yes ~ x + g", {"family": "binomial"}),
