@@ -29,6 +29,7 @@ def ending_in(value):
     ("call", "df", "reason"),
     [
         *((call, REPEATED, "more than once") for call in CALLS),
+        *((call, ending_in(y), "infinite") for call in ("panel", "groups") for y in (0, np.inf)),
         ("history", ending_in(0), "infinite"),
         ("forecaster", ending_in(np.inf), "infinite"),
         ("forecaster's history", ending_in(np.inf), "infinite"),
@@ -45,3 +46,12 @@ def test_a_bad_series_stops_no_other(call, df, reason):
 def test_repeats_in_most_series_are_an_error():
     with pytest.raises(lsq.DataError, match="panel="):
         CALLS["panel"](pd.concat([CLEAN, CLEAN]))
+
+
+@pytest.mark.parametrize(("value", "named"), [(0, r"log\(y\)"), (np.inf, "'y' is infinite")])
+def test_an_infinite_value_without_a_panel_or_in_most_series_is_an_error(value, named):
+    with pytest.raises(lsq.DataError, match=named):
+        ending_in(value).query("s == 'b'").lsq.fit(FORMULA, time="t")
+    most = CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index.isin([39, 79]), value))
+    with pytest.raises(lsq.DataError, match=named):
+        CALLS["panel"](most)

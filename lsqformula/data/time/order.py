@@ -69,11 +69,7 @@ def in_time_order(
         lacking |= {name: int((key.codes < 0).sum()) for name, key in keys.items()}
     clock = _make_clock(source, times, keys, order, edges, timing)
     if timing.distinct and keys and len(ordered):
-        faults = check(ordered, clock) if check else {}
-        if times is not None:
-            reason = "A time comes more than once. Drop or average the repeats."
-            faults[reason] = np.append(_repeats(clock), False)
-        sound = _sound_series(clock, faults)
+        sound = _sound_series(clock, _faults(ordered, clock, check, timed=times is not None))
         if not sound.all():
             kept = np.flatnonzero(sound[clock.series])
             lacking[BAD_SERIES] = len(ordered) - len(kept)
@@ -149,6 +145,15 @@ def _sort_order(
     order = order[keys[order].argsort(kind="stable")]
     order = order[series[order].argsort(kind="stable")]
     return order, segments.from_breaks(np.diff(series[order]) != 0, len(order))
+
+
+def _faults(ordered: Frame, clock: Clock, check: Check | None, timed: bool) -> dict[str, Array]:
+    """Return each reason to leave a series out, with a mask of the rows at fault."""
+    faults = check(ordered, clock) if check else {}
+    if timed:
+        reason = "A time comes more than once. Drop or average the repeats."
+        faults[reason] = np.append(_repeats(clock), False)
+    return faults
 
 
 def _sound_series(clock: Clock, faults: dict[str, Array]) -> Array:
