@@ -34,7 +34,8 @@ class Comparison:
 
         `parameters` is the rank. `train_rms` and `test_rms` are pooled over the folds, and
         `test_rms_se` is the standard error across them. `aic` and `bic` are on all shared rows.
-        Under `family=` or `loss=`, candidates are ranked by `test_loss`.
+        Under `family=` or `loss=`, candidates are ranked by `test_loss`. The binomial family
+        adds `test_auc`.
         """
         return self._choice.table.copy()
 

@@ -128,12 +128,7 @@ class Options:
         source, named["panel"] = _attach_all(source, given.get("panel"), "panel")
         source, cluster = _attach_clusters(source, given.get("cluster"))
         source, named["groups"] = _attach_all(source, groups, "key")
-        if pd.api.types.is_scalar(cv) and not isinstance(cv, str):
-            named["cv"] = None if cv is None else whole_number(cv, "cv", 2)
-        else:
-            scheme = cv if isinstance(cv, Scheme) else given_scheme(cv)
-            source, named["cv"], columns = scheme.attach_to(source)
-            named["cv_columns"] = tuple(columns)
+        source, named["cv"], named["cv_columns"] = _attach_folds(source, cv)
         errors = cov_types.read(cov_type, cluster, given.get("maxlags"))
         named["errors_given"] = cov_type is not None or bool(cluster)
         if errors.kind == "DK" and "time" not in named:
@@ -337,6 +332,15 @@ def require_memory(source: Source, who: str) -> None:
         f"{who} need the rows in memory, to put them in order. Load the columns, or compute "
         "the lags first."
     )
+
+
+def _attach_folds(source: Source, cv: Any) -> tuple[Source, Scheme | int | None, tuple[str, ...]]:
+    """Read `cv=` as a number of folds or a scheme, and attach any columns that the scheme needs."""
+    if pd.api.types.is_scalar(cv) and not isinstance(cv, str):
+        return source, None if cv is None else whole_number(cv, "cv", 2), ()
+    scheme = cv if isinstance(cv, Scheme) else given_scheme(cv)
+    source, scheme, columns = scheme.attach_to(source)
+    return source, scheme, tuple(columns)
 
 
 def _attach_all(source: Source, value: Any, role: str) -> tuple[Source, tuple[str, ...]]:

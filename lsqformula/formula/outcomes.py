@@ -75,5 +75,5 @@ def refuse_two_labels(name: str, node: Node, table: Table) -> None:
         raise DataError(
             f"{name!r} holds the labels {listing(values.tolist())}, but least squares needs a "
             f"number. Pass family='binomial' to model their probability, or write "
-            f"I({name} == {values[-1]!r})."
+            f"I({name} == {max(values)!r})."
         )

@@ -238,17 +238,20 @@ class ScoreTable:
     weight: Array  # Σw
     ssr: Array  # Σwr²
     loss: Array  # Σw times the mean loss; NaN without a `Metric`
+    auc: Array  # the area under the ROC curve; NaN unless a binomial fit's score was `put`
 
     @classmethod
     def of(cls, scores: Sequence[Sequence[Score]]) -> "ScoreTable":
         """Make the table from each candidate's score on each fold."""
         sums = [[(s.sums.weight, s.sums.ssr, s.loss) for s in by_fold] for by_fold in scores]
-        return cls(*np.array(sums).transpose(2, 0, 1))
+        weight, ssr, loss = np.array(sums).transpose(2, 0, 1)
+        return cls(weight, ssr, loss, np.full(ssr.shape, np.nan))
 
     @classmethod
     def of_squares(cls, weight: Array, ssr: Array) -> "ScoreTable":
         """Make the table from each fold's Σw, and from Σwr² by candidate and fold."""
-        return cls(np.broadcast_to(weight, ssr.shape).copy(), ssr, np.full(ssr.shape, np.nan))
+        loss, auc = np.full((2, *ssr.shape), np.nan)
+        return cls(np.broadcast_to(weight, ssr.shape).copy(), ssr, loss, auc)
 
     @classmethod
     def concatenate(cls, tables: Sequence["ScoreTable"]) -> "ScoreTable":
@@ -257,6 +260,7 @@ class ScoreTable:
             np.concatenate([table.weight for table in tables]),
             np.concatenate([table.ssr for table in tables]),
             np.concatenate([table.loss for table in tables]),
+            np.concatenate([table.auc for table in tables]),
         )
 
     def put(self, candidate: int, fold: int, score: Score) -> None:
@@ -264,10 +268,13 @@ class ScoreTable:
         self.weight[candidate, fold] = score.sums.weight
         self.ssr[candidate, fold] = score.sums.ssr
         self.loss[candidate, fold] = score.loss
+        if score.ranking is not None:
+            self.auc[candidate, fold] = score.ranking.area
 
     def take(self, candidates: Array | slice) -> "ScoreTable":
         """Return the table of some of the candidates."""
-        return ScoreTable(self.weight[candidates], self.ssr[candidates], self.loss[candidates])
+        parts = self.weight, self.ssr, self.loss, self.auc
+        return ScoreTable(*(part[candidates] for part in parts))
 
     @property
     def by_loss(self) -> bool:

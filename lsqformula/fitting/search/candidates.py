@@ -397,7 +397,7 @@ class LeaveOneOutScorer:
         try:
             model = fit_rows(formula, self.rows, replace(self._options, estimator=estimator))
         except (InfeasibleError, separation.SeparationError):
-            unscored = ScoreTable(*np.full((3, 1, self.tested), np.nan))
+            unscored = ScoreTable(*np.full((4, 1, self.tested), np.nan))
             return CandidateScores(np.array([0]), np.array([np.nan]), unscored, unscored)
         estimate, folds = model.estimate, model.validation
         assert folds is not None
@@ -408,7 +408,8 @@ class LeaveOneOutScorer:
         _, train_weight, train_ssr, _ = folds.train.T
         scored, test_weight, test_ssr, _ = folds.test.T
         losses = np.full(self.tested, np.nan) if folds.losses is None else folds.losses
-        sums = np.where(scored > 0, [test_weight, test_ssr, losses], np.nan)
+        aucs = np.full(self.tested, np.nan) if folds.aucs is None else folds.aucs
+        sums = np.where(scored > 0, [test_weight, test_ssr, losses, aucs], np.nan)
         return CandidateScores(
             np.array([estimate.parameters]),
             np.array([estimate.sums.ssr]),

@@ -7,6 +7,7 @@ An input is an expression (a `Node`) that a row must have a value of, to be used
 """
 
 from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, reduce
 from typing import NamedTuple
@@ -273,7 +274,7 @@ def choose(
         formula, estimator = tried.candidates[0]  # all are separated, and its fit says by what
         fit_rows(formula, rows, replace(options, estimator=estimator, cv=None))
     winner = _winner(tried.scores, rule, scorer)
-    table = _table(tried, scorer, scheme)
+    table = _table(tried, scorer, scheme, options)
     search = Search(tried, strategy, rule, scorer, options, scheme)
     return Choice(table, winner, rule, str(scheme), scorer.tested, scorer.unseen, search)
 
@@ -328,21 +329,44 @@ def _winner(scores: CandidateScores, rule: str, scorer: Scorer) -> int:
     return int(near[np.lexsort((-scores.ssr[near], scores.rank[near]))[0]])
 
 
-def _table(tried: Tried, scorer: Scorer, scheme: Scheme) -> pd.DataFrame:
+def _family_criteria(candidate: Candidate, rows: Rows, options: Options) -> tuple[float, float]:
+    """Return the AIC and BIC of a candidate under a family, or NaN if it has none.
+
+    The scores hold only sums of squares, so the likelihood needs the candidate fitted again.
+    """
+    formula, estimator = candidate
+    penalised = estimator.chooses or estimator.codes_every_level
+    if estimator.family is not None and not (penalised or options.sampled):
+        own = replace(options, estimator=estimator, cv=None)
+        with suppress(UnavailableError):
+            return fit_rows(formula, rows, own).likelihood("aic")[1:]
+    return np.nan, np.nan
+
+
+def _table(tried: Tried, scorer: Scorer, scheme: Scheme, options: Options) -> pd.DataFrame:
     """Return the table that users see, with a row for each candidate."""
     rank, ssr, train, test = tried.scores
     # An exact ARIMA fit counts σ², as R does. Beside one, so must every candidate.
     counts_variance = any(isinstance(e, Arima) and e.exact for _, e in tried.candidates)
     _, aic, bic = likelihood(ssr, scorer.used, rank + counts_variance, log_weights(scorer.rows))
     gaussian = [estimator.gaussian and not scheme.original for _, estimator in tried.candidates]
+    criteria = np.where(gaussian, [aic, bic], np.nan)
+    for i in np.flatnonzero(np.isfinite(ssr) & ~np.array(gaussian)).tolist():
+        criteria[:, i] = _family_criteria(tried.candidates[i], scorer.rows, options)
+    # As in a fit's own validation, the AUC is the mean over the folds that have both outcomes.
+    auc = {}
+    if np.isfinite(test.auc).any():
+        means = pd.DataFrame(test.auc).mean(axis=1)
+        auc["test_auc"] = np.where(np.isfinite(test.errors), means, np.nan)
     columns = {
         "parameters": rank,
         "train_rms": train.rms,
         "test_rms": test.rms,
         "test_rms_se": test.rms_standard_errors(by_row=isinstance(scorer, LeaveOneOutScorer)),
         **({"test_loss": test.errors} if test.by_loss else {}),
-        "aic": np.where(gaussian, aic, np.nan),
-        "bic": np.where(gaussian, bic, np.nan),
+        **auc,
+        "aic": criteria[0],
+        "bic": criteria[1],
     }
     table = pd.DataFrame(columns, tried.labels)
     return table if tried.changes is None else table.assign(change=tried.changes)
