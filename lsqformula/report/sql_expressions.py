@@ -134,6 +134,10 @@ class Writer:
             return self.lookup(node.args[0], own, other, missing)
         if isinstance(node, Call) and node.function == "combinations":
             return self._cells(node.args, cases, other, missing)
+        return self._case(node, cases, other, missing)
+
+    def _case(self, node: Node, cases: Mapping[Any, str], other: str, missing: str) -> str:
+        """Write the CASE for a column of text, or for numbers."""
         if isinstance(node, Column) and all(isinstance(level, str) for level in cases):
             key = f"CAST({self._name(node)} AS TEXT)"
             text = require("sqlglot", "sql").exp.Literal.string
