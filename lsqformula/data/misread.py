@@ -33,6 +33,7 @@ _DATE = re.compile(
     r"(?:,?[t ]\s?\d{1,2}:\d\d.*)?|\d{1,2}:\d\d(?::\d\d)?(?:\s?[ap]m)?"
     rf"|\d{{1,2}}-{_MONTH}|[a-z]{{3}} {_MONTH} \d{{1,2}} \d\d:\d\d.* \d{{4}}"
 )
+_WITH_UNIT = re.compile(r"[-+−~<>]?\d[\d.,'’ ]*(\D[^\d]{0,11}[23]?)")
 _CODE = re.compile(r"\d+(-\d+)?")
 _SAMPLE_VALUES = 500
 _ENOUGH_ROWS = 30  # to tell an identifier from a category
@@ -114,6 +115,32 @@ def check_not_misread(values: list[str], name: str) -> None:
         raise DataError(message)
 
 
+def _some_levels(levels: pd.Index) -> list[object]:
+    return levels[:: math.ceil(len(levels) / _SAMPLE_VALUES) or 1].tolist()
+
+
+def misread_message(levels: pd.Index, some_rows: Sequence[object], name: str) -> str | None:
+    """Return a message if a column's levels are really numbers or dates, and not codes."""
+    values = _some_levels(levels)
+    if _are_codes([str(value).strip() for value in values]):
+        return None
+    # A few rare words, such as "refused", do not make a category of a column of numbers.
+    return _misread_message(name, values) or _misread_message(name, some_rows, 0.9)
+
+
+def units_message(levels: pd.Index, name: str) -> str | None:
+    """Return a message if nearly all of a column's levels are numbers with one unit, as 12 kg."""
+    values = _some_levels(levels)
+    matches = [found for value in values if (found := _WITH_UNIT.fullmatch(_folded(value)))]
+    units = Counter(found[1] for found in matches)
+    if max(units.values(), default=0) <= 0.9 * len(values):
+        return None
+    return (
+        f"Column {name!r} holds numbers as text with a unit, such as {matches[0][0]!r}. Convert it "
+        f"with pd.to_numeric(df[{name!r}].str.replace(...)) to remove the unit."
+    )
+
+
 def check_bare_text(
     levels: pd.Index, some_rows: Sequence[object], rows: int, name: str, term: str
 ) -> None:
@@ -122,12 +149,11 @@ def check_bare_text(
     It may be numbers or dates that were read as text, or an identifier. `some_rows` is a sample of
     the column, and `rows` is its length.
     """
-    values = levels[:: math.ceil(len(levels) / _SAMPLE_VALUES)].tolist()
+    values = _some_levels(levels)
     if _are_codes([str(value).strip() for value in values]):
         return
     otherwise = f"If each value really is a category, write C({term})."
-    # A few rare words, such as "refused", do not make a category of a column of numbers.
-    if message := _misread_message(name, values) or _misread_message(name, some_rows, 0.9):
+    if message := misread_message(levels, some_rows, name):
         raise DataError(f"{message} {otherwise}")
     if rows >= _ENOUGH_ROWS and len(levels) > 0.9 * rows:
         raise DataError(

@@ -7,7 +7,7 @@ what Q leaves of its columns, and it only adds rows to Q. Single precision is en
 A gain is a fall in the REML criterion, which is −2 times the restricted log likelihood.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,9 @@ from lsqformula.parallel import cached_property
 # A row of Q with less than this many degrees of freedom is dropped.
 LIVE = 0.1
 # Errors count linearly beyond this many times the residuals' RMS, so no outlier decides.
-_HUBER = 2.5
+HUBER = 2.5
 # A row that all but fixes its own fit has a leave-one-out error of little but rounding.
-_LEAST_ROOM = 0.05
+LEAST_ROOM = 0.05
 # This share of each column's squares covers the rounding of single precision.
 _JITTER = 1e-5
 # The prior variances that screening tries, as multiples of the best-known column's error variance.
@@ -37,29 +37,57 @@ class Addition(NamedTuple):
     fit: "PenalisedFit"
 
 
+class Extension(NamedTuple):
+    """A new term's part in a fit, once REML has chosen its penalties."""
+
+    rows: Array  # those that it adds to Q
+    overlap: Array  # each is the term's own columns, less these multiples of the earlier rows
+    fitted: Array  # what it takes from the residuals
+    solution: reml.RemlFit
+
+
 @dataclass(frozen=True)
 class PenalisedFit:
-    """A penalised fit on some rows, whose weights are already in its columns and residuals."""
+    """A penalised fit on some rows. Its residuals and Q are multiplied by `root_weights`."""
 
-    residuals: Array
+    residuals: Array  # in units of their spread, so that single precision holds any response
     basis: Array  # Q
     leverage: Array
+    root_weights: Array
     squares: float  # of the residuals, plus the penalty
+    unit: float  # the variance that the residuals were divided by
 
     @property
-    def _limit(self) -> float:
+    def dispersion(self) -> float | None:
+        """The variance of `residuals`, if it is not to be estimated again with each term."""
+        return None
+
+    @property
+    def limit(self) -> float:
         """The size of error beyond which Huber's loss is linear."""
-        return _HUBER * float(np.sqrt(np.mean(self.residuals**2)))
+        return HUBER * float(np.sqrt(np.mean(self.residuals**2)))
 
     @property
     def errors(self) -> Array:
         """Each row's residual in the fit that leaves it out."""
-        return self.residuals / np.maximum(1 - self.leverage, _LEAST_ROOM)
+        return self.residuals / np.maximum(1 - self.leverage, LEAST_ROOM)
+
+    @property
+    def misses(self) -> Array:
+        """Those errors in the units of the response, times the root of the user's weights."""
+        return self.errors * np.sqrt(self.unit)
+
+    @property
+    def criterion(self) -> float:
+        """n·log of the leave-one-out squared error, which is on the scale of a gain."""
+        squares = self.unit * np.mean(self.errors**2)
+        return len(self.residuals) * float(np.log(squares or np.finfo(float).tiny))
 
     def _losses(self, limit: float) -> Array:
         """Return Huber's loss of each leave-one-out error e: e², or 2·limit·|e| − limit²."""
-        clipped = self.errors.clip(-limit, limit)
-        return clipped * (2 * self.errors - clipped)
+        errors = self.errors
+        clipped = errors.clip(-limit, limit)
+        return clipped * (2 * errors - clipped)
 
     def adding(self, columns: Array, patterns: Array, least_gain: float) -> Addition | None:
         """Return what adding a term would do, or None if it gains no more than `least_gain`.
@@ -67,39 +95,61 @@ class PenalisedFit:
         `columns` has a row for each of its columns, and `patterns` the diagonal of each of its
         penalties, whose weights REML chooses. The Gram for that is of what Q leaves of the columns.
         """
+        columns = columns * self.root_weights
         known = columns @ self.basis.T
         along = columns @ self.residuals.astype(np.float32)
         own = columns @ columns.T
         cross = np.empty((len(columns) + 1,) * 2)
         cross[:-1, :-1] = own - known @ known.T + np.diag(_JITTER * own.diagonal())
         cross[-1, :-1] = cross[:-1, -1] = along
-        cross[-1, -1] = self.squares
+        cross[-1, -1] = squares = self.squares
         df = len(self.residuals) - 1
-        chosen = reml.choose(reml.MixedSystem(cross, patterns, df), rough=True)
-        if not df * np.log(self.squares) - chosen.criterion > least_gain:
+        system = reml.MixedSystem(cross, patterns, df, dispersion=self.dispersion)
+        chosen = reml.choose(system, rough=True)
+        before = df * np.log(squares) if self.dispersion is None else squares / self.dispersion
+        if not before - chosen.criterion > least_gain:
             return None
         live = chosen.root[:, chosen.live(LIVE)]
         mixes = np.column_stack([chosen.theta, live]).T.astype(np.float32)
-        fitted, added = np.split(mixes @ columns - mixes @ known @ self.basis, [1])
-        leverage = self.leverage + np.einsum("ij,ij->j", added, added)
-        basis = np.concatenate([self.basis, added])
-        after = PenalisedFit(self.residuals - fitted[0], basis, leverage, chosen.squares)
-        losses = self._losses(self._limit)
-        saved = losses - after._losses(self._limit)
-        spread = saved.std() * np.sqrt(len(saved))
-        z = saved.sum() / spread if spread else 0.0
-        return Addition(saved.sum() / losses.sum(), z, chosen.edf.sum(), after)
+        overlap = mixes @ known
+        fitted, added = np.split(mixes @ columns - overlap @ self.basis, [1])
+        after = self.extended(Extension(added, overlap[1:], fitted[0], chosen))
+        losses = self._losses(self.limit)
+        saved = losses - after._losses(self.limit)
+        return Addition(saved.sum() / losses.sum(), z_score(saved), chosen.edf.sum(), after)
+
+    def extended(self, term: Extension) -> "PenalisedFit":
+        """Return the fit that has a further term."""
+        return replace(
+            self,
+            residuals=self.residuals - term.fitted,
+            basis=np.concatenate([self.basis, term.rows]),
+            leverage=self.leverage + np.einsum("ij,ij->j", term.rows, term.rows),
+            squares=term.solution.squares,
+        )
 
     @cached_property
     def _robust_residuals(self) -> Array:
         """The residuals, clipped and standardised."""
-        clipped = self.residuals.clip(-self._limit, self._limit)
-        return ((clipped - clipped.mean()) / (clipped.std() or 1.0)).astype(np.float32)
+        clipped = self.residuals.clip(-self.limit, self.limit)
+        along = self.root_weights / np.linalg.norm(self.root_weights)  # the constant's direction
+        centred = clipped - along * (along @ clipped)
+        return (centred / (centred.std() or 1.0)).astype(np.float32)
+
+    @cached_property
+    def _weights(self) -> Array:
+        """The weights, with a mean of 1."""
+        weights = self.root_weights.astype(float) ** 2
+        return (weights / weights.mean()).astype(np.float32)
+
+    def centred(self, columns: Array) -> Array:
+        """Return some columns less their weighted means."""
+        return columns - (columns @ self._weights / len(self._weights))[:, None]
 
     def screen_levels(self, codes: Array) -> float:
         """Estimate the gain of a random effect for each level, given the rows' level codes."""
-        squares = np.bincount(codes, self._robust_residuals) ** 2
-        counts = np.bincount(codes)
+        squares = np.bincount(codes, self._robust_residuals * np.sqrt(self._weights)) ** 2
+        counts = np.bincount(codes, self._weights)
         return max(_gain(squares, counts, multiple / counts.max()).sum() for multiple in _VARIANCES)
 
     def screen(self, left: list[Array], right: list[Array]) -> Array:
@@ -110,9 +160,9 @@ class PenalisedFit:
         """
         residuals = self._robust_residuals
         a, b = np.concatenate(left), np.concatenate(right)
-        squares = (a * residuals @ b.T).astype(float) ** 2
+        squares = (a * (residuals * np.sqrt(self._weights)) @ b.T).astype(float) ** 2
         # Halfway to the variance that allows for unequal errors, which is too noisy by itself.
-        variances = (a**2 * ((1 + residuals**2) / 2) @ (b**2).T).astype(float)
+        variances = (a**2 * (self._weights * (1 + residuals**2) / 2) @ (b**2).T).astype(float)
         heights, widths = [len(each) for each in left], [len(each) for each in right]
 
         def by_pair(operation: np.ufunc, values: Array) -> Array:
@@ -123,6 +173,12 @@ class PenalisedFit:
         priors = (multiple / np.where(largest > 0, largest, 1.0) for multiple in _VARIANCES)
         gains = (_gain(squares, variances, prior) for prior in priors)
         return np.max([by_pair(np.add, gain) for gain in gains], axis=0)
+
+
+def z_score(savings: Array) -> float:
+    """Return the sum of the rows' savings over its standard error."""
+    spread = savings.std() * np.sqrt(len(savings))
+    return float(savings.sum() / spread) if spread else 0.0
 
 
 def _gain(squares: Array, variances: Array, prior: Array) -> Array:

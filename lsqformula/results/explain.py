@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data.sources import open_source
+from lsqformula.errors import one_of
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch, Table
+from lsqformula.formula.expression import Node, column_names
 from lsqformula.formula.fill import Filler
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
@@ -22,8 +24,8 @@ from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate
 
 
-def contributions(model: Model, data: Any) -> Any:
-    """Return a frame with a column for each term, for `data` or else for the fit's own rows."""
+def contributions(model: Model, data: Any, by: str = "term") -> Any:
+    """Return a frame with a part for each term or column, for `data` or else for the fit's own rows."""
     model.require_linear("explain")
     if data is None:
         rows = model.require_problem("Explaining the fit's own rows").rows
@@ -35,6 +37,11 @@ def contributions(model: Model, data: Any) -> Any:
     headings = _headings(design)
     count = len(headings)
     new_rows = data is not None
+    shares = None
+    if one_of(by, "by", ("term", "column")) == "column":
+        headings, shares = _shares_by_column(design)
+    if estimate.nonnegative:
+        headings = [*headings, "(raised to 0)"]
 
     def task(table: Table) -> Array:
         complete = rowwise.complete(table, design.predictor_inputs)
@@ -48,6 +55,10 @@ def contributions(model: Model, data: Any) -> Any:
                 batch = table.rows(np.flatnonzero(failed))
                 unpredictable.explain_failure(estimate, batch, True, remedy="Leave those rows out.")
             unpredictable.check_shrunken_levels(design, table, complete)
+        if shares is not None:
+            out = shares @ out
+        if estimate.nonnegative:
+            out = np.vstack([out, np.maximum(-out.sum(axis=0), 0.0)])
         return out
 
     return rows.by_row(task, headings, design.kinds)
@@ -66,6 +77,21 @@ def _headings(design: Design) -> list[str]:
     offsets = [name for name, _ in design.offsets]
     effects = [f"| {effect.name}" for effect in design.effects]
     return intercept + terms.term_names(design) + offsets + effects
+
+
+def _shares_by_column(design: Design) -> tuple[list[str], Array]:
+    """Return the input columns, and the matrix that turns the terms' parts into theirs.
+
+    A term of several columns is shared equally among them, which is the Shapley value of a pure
+    interaction. A part that reads no column, such as the intercept, keeps its own name.
+    """
+    read: list[list[Node]] = [[]] if design.intercept else []
+    read += [[c.node for c in terms.codings_of(design, t)] for t in terms.term_names(design)]
+    read += [[node] for _, node in design.offsets]
+    read += [[effect.node] for effect in design.effects]
+    owners = [list(column_names(*nodes)) or [name] for name, nodes in zip(_headings(design), read)]
+    names = list(dict.fromkeys(name for own in owners for name in own))
+    return names, np.array([[(name in own) / len(own) for own in owners] for name in names])
 
 
 def _output(estimate: Estimate) -> rowwise.Output:

@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from lsqformula.fitting.auto.family_fit import FamilyFit, working_rows
 from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.formula.coding import Piece
 from lsqformula.formula.evaluate import Batch
@@ -16,12 +17,15 @@ from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
 from lsqformula.formula.terms.smooths import Curve
 from lsqformula.linalg import reml, smoothing
+from lsqformula.linalg.block import Block
 from lsqformula.linalg.forward import LIVE, PenalisedFit
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.rows.rows import Rows
+from lsqformula.solving.family import Family
+from lsqformula.solving.loss import FittedRows
 from lsqformula.solving.mixed import MixedModel
-from lsqformula.solving.problem import block_of
+from lsqformula.solving.problem import Problem, block_of
 
 _IN_USE = 0.3  # the edf below which a term is as good as shrunk away
 # A sketch is the few smoothest of so many quadratic B-splines.
@@ -29,13 +33,53 @@ _SKETCH, _SKETCH_SHAPE = 4, (8, 2)
 
 
 @dataclass(frozen=True)
+class Near:
+    """A family, and the linear predictors on the search's rows at which to approximate it."""
+
+    family: Family
+    rows: FittedRows
+    is_fit: bool = True  # whether they come from a fit, so that a known dispersion applies
+
+    @classmethod
+    def responses(cls, family: Family, response: Array, weights: Array) -> "Near":
+        """Start where each mean lies halfway from its response to the mean of all."""
+        eta = family.link.of((response + np.average(response, weights=weights)) / 2)
+        return cls(family, FittedRows(response, eta, response - eta, weights), is_fit=False)
+
+    @cached_property
+    def working(self) -> tuple[Array, Array]:
+        """The weights and the response of the working problem."""
+        weights, residuals = working_rows(self.family, self.rows)
+        return weights, self.rows.linear_predictor + residuals
+
+    def approximate(self, problem: Problem, batch: Batch) -> Problem:
+        """Return the working problem, where `batch` holds the rows of the search."""
+        design = problem.design
+        by_position = np.zeros((2, batch.table.size))
+        by_position[:, batch.positions()] = self.working
+
+        def rewrite(block: Block, part: Batch) -> Block:
+            weights, response = by_position[:, part.positions()]
+            offset = 0.0 if design.offset is None else part.evaluate(design.offset)
+            block.dense[design.layout.targets] = response - offset
+            return block._replace(weights=weights)
+
+        known = self.is_fit and self.family.known_dispersion
+        return problem.reweighted(rewrite, 1.0 if known else None)
+
+
+@dataclass(frozen=True)
 class Additive:
-    """The fit of some main effects, and of any pooled slopes, on the rows of the search."""
+    """The fit of some main effects, and of any pooled slopes, on the rows of the search.
+
+    Under a family, the penalties are chosen on the working problem at some linear predictors.
+    """
 
     mains: list[Effect]
     slopes: Sequence[Slopes]
     model: MixedModel
     batch: Batch
+    near: Near | None
 
     @cached_property
     def _trial(self) -> reml.RemlFit:
@@ -72,13 +116,11 @@ class Additive:
         return reml.gains(self._trial, [own], reml.LEAST_GAIN).item()
 
     def deviance(self, price: float) -> float:
-        """Return n·log of the leave-one-out squared error, which is on the scale of a gain.
+        """Return the leave-one-out error, on the scale of a gain.
 
         Choosing each penalty on these rows flatters that error, so each curve in use adds `price`.
         """
-        in_use = sum(effect.curves for effect in self.in_use)
-        squares = self._trial.squares * np.mean(self.fit.errors**2)
-        return self.batch.size * math.log(squares or np.finfo(float).tiny) + price * in_use
+        return self.fit.criterion + price * sum(effect.curves for effect in self.in_use)
 
     @cached_property
     def fit(self) -> PenalisedFit:
@@ -86,15 +128,28 @@ class Additive:
         batch, trial = self.batch, self._trial
         problem, regression = self.model.problem, self.model.regression(trial, trial)
         block = block_of(Filler(problem.design), batch, problem.rows.selection.weights)
-        scale = 1.0 if block.weights is None else np.sqrt(block.weights)
+        if problem.rewrite is not None:
+            block = problem.rewrite(block, batch)
+        scale = np.ones(batch.size) if block.weights is None else np.sqrt(block.weights)
         basis = regression.root.pick(trial.live(LIVE)).of(block) * scale
         leverage = np.einsum("ij,ij->j", basis, basis)
         if regression.absorber is not None:
             leverage += regression.absorber.leverage(block) * scale**2
-        # In units of their RMS, so that single precision holds any response.
-        residuals = regression.residuals(block)[0] * scale
+        residuals = regression.residuals(block)[0]
         unit = trial.squares / batch.size
-        return PenalisedFit(residuals / unit**0.5, basis.astype(np.float32), leverage, batch.size)
+        fit = PenalisedFit(
+            residuals * scale / unit**0.5,
+            basis.astype(np.float32),
+            leverage,
+            scale.astype(np.float32),
+            batch.size,
+            unit,
+        )
+        if self.near is None:
+            return fit
+        rows = self.near.rows
+        step = self.near.working[1] - residuals - rows.linear_predictor
+        return FamilyFit.of(fit, self.near.family, rows.moved(step))
 
 
 class TermColumns:
@@ -106,8 +161,8 @@ class TermColumns:
     def __init__(self, inputs: Sequence[Input], formula: Formula, rows: Rows) -> None:
         learner = Learner([formula], rows)
         self.batch = learner.scan.sample_rows(rows.head.size)
-        weights = rows.selection.weights_of(self.batch)
-        self._root_weights = np.sqrt(weights / weights.mean()).astype(np.float32)
+        self.weights = rows.selection.weights_of(self.batch)
+        self.response = self.batch.evaluate(formula.responses[0].node)
         self.values: dict[Input, Array] = {}  # numbers or codes, with the missing ones filled in
         self._curves: dict[tuple[Input, int, int], Curve] = {}
         self._sketches: dict[Input, Array] = {}
@@ -119,7 +174,7 @@ class TermColumns:
             else:
                 self.values[x] = coding.codes(self.batch)
             if x.codes:
-                self.values[x.as_levels] = np.unique(self.values[x], return_inverse=True)[1]
+                self.values[x.codes] = np.unique(self.values[x], return_inverse=True)[1]
 
     def distinct(self, x: Input) -> int:
         """Count an input's distinct values, or its levels."""
@@ -133,20 +188,15 @@ class TermColumns:
         )
 
     def of(self, effect: Effect) -> tuple[Array, Array]:
-        """Return an effect's weighted columns and its penalties, diagonal in that basis."""
+        """Return an effect's columns and its penalties, diagonal in that basis."""
         columns, curvatures = zip(*(self._margin(x, *effect.shape) for x in effect.inputs))
-        weighted = products([self._root_weights[None], *columns])
-        return weighted, smoothing.penalty_diagonals(curvatures)
+        return products(columns).astype(np.float32, copy=False), smoothing.penalty_diagonals(curvatures)
 
     def sketch(self, x: Input) -> Array:
-        """Return a few centred columns that show the broad shape of an input's effect.
-
-        They carry the fourth root of the weights, so the product of two sketches is weighted.
-        """
+        """Return a few columns that show the broad shape of an input's effect."""
         if x not in self._sketches:
             columns = self._margin(x, *_SKETCH_SHAPE)[0][: _SKETCH if x.curve else None]
-            columns = columns - columns.mean(axis=1, keepdims=True, dtype=np.float32)
-            self._sketches[x] = columns * self._root_weights**0.5
+            self._sketches[x] = columns.astype(np.float32)
         return self._sketches[x]
 
     def _curve(self, x: Input, columns: int, degree: int) -> Curve:

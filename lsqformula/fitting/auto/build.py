@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from numbers import Real
 from operator import add
 from typing import Any
 
@@ -15,10 +16,12 @@ from lsqformula.data.progress import with_progress
 from lsqformula.data.sources import Source
 from lsqformula.data.sources.frames import Frame, concatenate
 from lsqformula.data.time.stamps import date_index
-from lsqformula.errors import DataError, FormulaError, OptionError, listing
+from lsqformula.errors import DataError, FormulaError, OptionError
+from lsqformula.estimators import separation
 from lsqformula.fitting import validate
-from lsqformula.fitting.auto import inputs, series
+from lsqformula.fitting.auto import directions, inputs, misread, notes, response, series
 from lsqformula.fitting.auto.inputs import Effect, Input, Sample, Slopes
+from lsqformula.fitting.auto.notes import Built
 from lsqformula.fitting.auto.search import TermSearch
 from lsqformula.fitting.fit import fit, pose
 from lsqformula.fitting.folds import in_fold
@@ -31,21 +34,34 @@ from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import as_text, parse
 from lsqformula.formula.terms import TYPED, categories
 from lsqformula.formula.terms.lags import clock_of
+from lsqformula.linalg.forward import z_score
 from lsqformula.linalg.precise import Array
 from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach
+from lsqformula.rows.later import LaterDates
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.selection import Filter
-from lsqformula.rows.splits import Fold, KeyFilter, LeaveOneOut, Split
+from lsqformula.rows.splits import Fold, KeyFilter, LeaveOneOut, Scheme, Split
+from lsqformula.solving import scoring
+from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import HeldOut
 
 # The search sees a tenth of the rows, within these bounds. An effect too slight to show in them
 # barely moves the RMS.
 _SEARCH_ROWS = 10_000, 40_000
-_FEWEST_ROWS = 10
+_FEWEST_ROWS, _CHECKED_ROWS = 10, 2_000
+# The log link must save this many standard errors of squared error, since least squares is simpler
+# and will gain more from interactions.
+_LOG_LINK_Z = 1.0
 
 
-def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -> Model:
+def auto(
+    text: str,
+    source: Source,
+    options: Options,
+    scope: Mapping[str, Any],
+    monotone: Mapping[str, str] | None = None,
+) -> Model:
     """Build a formula, fit it, and validate the building."""
     text = as_text(text)
     if text in source.columns or "~" not in text:
@@ -56,25 +72,44 @@ def auto(text: str, source: Source, options: Options, scope: Mapping[str, Any]) 
     called = set(re.findall(r"(\w+)\s*\(", text))
     hidden = {name: None for name in TYPED.keys() - called if callable(scope.get(name))}
     scope = {**scope, **hidden} if hidden else scope
-    task = _Task.read(text, source, _with_index_as_time(source, options), scope).scaled()
-    scaled = task.options.weights != options.weights
-    source, options = task.source, task.options
-    built, left_out = task.build(())
-    model = fit(built, source, replace(options, cv=None), scope)
+    task = _Task.read(text, source, _with_index_as_time(source, options), scope)
+    task = task.with_family().scaled()
+    task = replace(task, monotone=directions.read(monotone, task.offer, task.offered))
+    misread.check_text(task.offered, task.rows.sample_rows(_CHECKED_ROWS))
+    built = task.build(())
+    model = fit(built.text, task.source, replace(built.options, cv=None), scope)
     formula, own = model.recipe
-    recipe = formula, replace(own, cv=options.cv)
-    model = replace(model, notes=_notes(options, left_out, scaled), recipe=recipe, searched=True)
-    scheme = options.scheme([formula])
+    rows = own.rows(task.source, formula)
+    later = task.later_dates()
+    cv = task.options.cv
+    if later is not None and isinstance(cv, int):
+        cv = replace(later, k=cv)
+    own = replace(own, cv=cv)
+    model = replace(
+        model,
+        estimate=_floored(model.estimate, rows) if built.floored else model.estimate,
+        notes=notes.of(built, scaled=task.options.weights != options.weights),
+        recipe=(formula, own),
+        searched=True,
+        calibrated=not task.timed,
+    )
+    notes.warn_of_giveaways(built)
+    scheme = own.scheme([formula])
     if scheme is None:
         return model
-    splits = scheme.splits(options.rows(source, formula))
-    folds = [(split, fold) for split in splits for fold in split.folds]
+    folds = [(split, fold) for split in scheme.splits(rows) for fold in split.folds]
     outcomes = [
-        (*each, task.in_fold(*each))
+        (*each, task.in_fold(*each, scheme))
         for each in with_progress(folds, len(folds), "Validating", " folds")
     ]
     found = validate.validation_of(f"{scheme}, nested", outcomes, task.rows, model.estimate.design)
     return replace(model, validate=found)
+
+
+def _floored(estimate: Estimate, rows: Rows) -> Estimate:
+    """Return least squares with its predictions raised to zero, and the sums that follow."""
+    floored = replace(estimate, nonnegative=True)
+    return replace(floored, sums=scoring.score_rows(floored, rows).sums)
 
 
 def _with_index_as_time(source: Source, options: Options) -> Options:
@@ -98,6 +133,7 @@ class _Task:
     source: Source
     options: Options
     scope: Mapping[str, Any]
+    monotone: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, text: str, source: Source, options: Options, scope: Mapping[str, Any]) -> "_Task":
@@ -130,9 +166,33 @@ class _Task:
         options = self.options
         return bool(options.time) or (options.dated and not (options.lazy or options.freq_weights))
 
+    @property
+    def picks_family(self) -> bool:
+        return self.options.keywords.get("family") is None
+
+    def with_family(self) -> "_Task":
+        """Return the task under the binomial family, if none was given and the response has two values."""
+        pair = response.two_values(self.rows, self.offer.responses[0].node)
+        if pair is None or not self.picks_family:
+            return self
+        text = self.offer.text
+        if isinstance(pair[1], Real) and pair != [0, 1]:
+            text = f"I(({self.response}) == {pair[1]!r}) ~{text.partition('~')[2]}"
+        options = self.options.estimating({"family": "binomial"})
+        return self.read(text, self.source, options, self.scope)
+
+    def later_dates(self) -> LaterDates | None:
+        """Return the folds that go forward by a column of dates, if there is one and no `time=`."""
+        if self.timed:
+            return None
+        found = inputs.latest_dates(self.offered, self.rows.sample_rows(_CHECKED_ROWS))
+        scheme = found and LaterDates(5, *found)
+        return scheme if scheme and len(scheme.starts(self.rows)) else None
+
     def scaled(self) -> "_Task":
         """Return the task with weights that put the series of a panel on one scale, if it must."""
-        if not (self.timed and self.options.panel) or self.options.weights:
+        options = self.options
+        if not (self.timed and options.panel) or options.weights or options.estimator.family:
             return self
         batch = self.rows.sample_rows(self.rows.head.size)
         weights = series.scale_weights(batch, self.offer.responses[0].node)
@@ -156,8 +216,8 @@ class _Task:
         rows = self.options.rows(self.source, formula, already_checked=True)
         return formula, _where(rows, filters)
 
-    def build(self, filters: tuple[Filter, ...]) -> tuple[str, dict[str, str]]:
-        """Search a sample of the filtered rows. Return a formula, and why it lacks each column."""
+    def build(self, filters: tuple[Filter, ...]) -> Built:
+        """Search a sample of the filtered rows for a family and a formula."""
         count = _where(self.rows, filters).count_used()
         if count < _FEWEST_ROWS:
             raise DataError(
@@ -179,33 +239,63 @@ class _Task:
         sample = Sample(batch, batch.evaluate(self.offer.responses[0].node), count)
         named = not parse(self.offer.text).has_dot
         found, left_out = inputs.read(self.offered, sample, named)
+        found = directions.applied(found, self.monotone)
         dynamics = None
         if self.timed:
             found, dynamics = self._with_time(found, sample, filters, left_out)
+        clock = inputs.latest_dates(self.offered, batch)
+        trends = [quoted(self.options.time or ""), *([clock.name] if clock else [])]
+        least = response.least_value(_where(self.rows, filters), self.offer.responses[0].node)
 
-        def finished(timed: list[str]) -> tuple[str, dict[str, str]]:
+        def finished(timed: list[str]) -> Built:
             """Search for curves and interactions beside some terms in time."""
             own = replace(
                 task, written=[*(t for t in timed if t not in self.written), *self.written]
             )
             effects: list[Effect | Slopes] = []
+            giveaways: dict[str, float] = {}
             if dynamics is None or dynamics.has_intercept:
-                mains, crossed = TermSearch(found, partial(own.bind, some), own.options).run()
+                own, search = own._best_link(found, some, response.log_family(sample.response, least))
+                mains, crossed = search.run()
                 effects = [*mains, *crossed]
+                giveaways = search.giveaways() if len(self.offered) > 1 and not timed else {}
             used = {x.column for effect in effects for x in effect.inputs}
             used |= set(own.bind(some, ())[0].columns) if own.written else set()
             idle = {x.column: "no sign of an effect" for x in found if x.column not in used}
-            return own.text(effects), left_out | idle
+            options = replace(own.options, freq_weights=self.options.freq_weights)
+            floored = least >= 0 and options.estimator.family is None
+            lines = [] if dynamics else _trend_lines(effects, trends)
+            return Built(own.text([*effects, *lines]), options, floored, left_out | idle, giveaways)
 
         if dynamics is None:
             return finished([])
-        text, reasons = finished(dynamics.terms)
+        built = finished(dynamics.terms)
         if dynamics.safe != dynamics.terms:
-            formula = self.options.bind(text, self.source, self.scope)
+            formula = self.options.bind(built.text, self.source, self.scope)
             rows = _where(self.options.rows(self.source, formula, already_checked=True), filters)
             if series.is_explosive(formula, rows, self.options):
                 return finished(dynamics.safe)
-        return text, reasons
+        return built
+
+    def _best_link(
+        self, found: list[Input], filters: Sequence[Filter], family: str | None
+    ) -> tuple["_Task", TermSearch]:
+        """Begin the search, under a `family` with the log link if its main effects test better."""
+
+        def begun(task: _Task) -> TermSearch:
+            is_linear = task.options.estimator.family is None
+            scaled = [x.on_scale(is_linear) for x in found]
+            return TermSearch(scaled, partial(task.bind, filters), task.options)
+
+        plain = begun(self)
+        # An offset or a term in time would mean something else on the scale of logarithms.
+        is_open = self.picks_family and not (self.timed or self.offer.offsets)
+        if not (is_open and family):
+            return self, plain
+        task = replace(self, options=self.options.estimating({"family": family}))
+        logged = begun(task)
+        z = z_score(plain.misses**2 - logged.misses**2)
+        return (task, logged) if z > _LOG_LINK_Z else (self, plain)
 
     def _with_time(
         self,
@@ -227,8 +317,12 @@ class _Task:
         parts: list[Input] = []
         if name and (dates := inputs.as_dates(quoted(name), Column(name), sample.batch)):
             time[0], *parts = inputs.calendar(name, dates, sample.batch)
-        drivers = [x for x in found if x.column not in (name, *keys)]
+        drivers = [x for x in found if x.column not in (name, *keys) and not x.direction]
         found = list({x.text: x for x in (*found, *own, *parts)}.values())
+        if self.options.estimator.family is not None:
+            left_out["lags"] = "since they are chosen only for least squares"
+            return [*found, *time], None
+        parts = [x for x in parts if not x.doubtful]
         bind = partial(replace(self, written=[]).bind, filters)
         batch = _where(self.rows, filters).sample_rows(table.size)
         periods = calendar_periods(clock_of(table).calendar, horizon=1) or ()
@@ -245,17 +339,34 @@ class _Task:
             dynamics = dynamics._replace(terms=[f"lag({self.response}, 1)"])
         return found, dynamics
 
-    def in_fold(self, split: Split, fold: Fold) -> validate.FoldFit:
+    def in_fold(self, split: Split, fold: Fold, scheme: Scheme) -> validate.FoldFit:
         """Search and fit on a fold's training rows, and score its test rows."""
         train, test = KeyFilter(split.keys, fold.train), KeyFilter(split.keys, fold.test)
         with in_fold(fold):
-            formula = self.options.bind(self.build((train,))[0], self.source, self.scope)
-            options = self.options.for_formula(formula)
+            built = self.build((train,))
+            formula = built.options.bind(built.text, self.source, self.scope)
+            options = built.options.for_formula(formula)
             rows = options.rows(self.source, formula)
             problem = pose(formula, options, rows.where(train))
-            scheme = options.scheme([formula])
-            assert scheme is not None
-            return validate.fit_fold(options.estimator, HeldOut(problem, rows.where(test)), scheme)
+            estimate = separation.tolerated(partial(options.estimator.fit, problem))
+            if built.floored:
+                estimate = _floored(estimate, problem.rows)
+            held_out = HeldOut(problem, rows.where(test))
+            scheme = scheme.for_formulas([formula])
+            fitted = validate.fit_fold(options.estimator, held_out, scheme, estimate=estimate)
+        if self.picks_family:  # each fold picks its own, so their deviances do not add up
+            return fitted._replace(score=fitted.score._replace(loss=np.nan))
+        return fitted
+
+
+def _trend_lines(effects: Sequence[Effect | Slopes], columns: Sequence[str]) -> list[str]:
+    """Return the straight line of a curve along the time in one of some columns.
+
+    Past its last date, the curve stays level, and the line goes on at the mean slope of the past.
+    """
+    curves = (e.inputs[0] for e in effects if len(e.inputs) == 1 and e.inputs[0].dated)
+    texts = {text for name in columns for text in (name, f"as_date({name})")}
+    return [x.text for x in curves if x.text in texts and not x.direction]
 
 
 def _where(rows: Rows, filters: Sequence[Filter]) -> Rows:
@@ -279,26 +390,3 @@ def _frames(batches: Iterator[Batch]) -> list[Frame]:
     return [
         Frame(b.table.columns, pd.RangeIndex(b.table.size)).take(b.positions()) for b in batches
     ]
-
-
-def _notes(options: Options, left_out: Mapping[str, str], scaled: bool) -> tuple[str, ...]:
-    """Return the summary's sentences: how to fit the formula again, and what was left out."""
-    given = {
-        "missing": "impute",
-        "weights": not scaled and options.weights,
-        "freq_weights": options.freq_weights,
-        "time": options.time,
-        "panel": list(options.panel),
-        "step": options.step,
-    }
-    shown = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
-    notes = [f"auto built this formula. To fit it again, pass {shown}."]
-    if scaled:
-        notes.append(
-            "The series differ in scale, so each has the weight 1 / scale², where its scale is its "
-            "mean absolute change over that of the median series. To fit again, pass those too."
-        )
-    for reason in dict.fromkeys(left_out.values()):
-        names = [name for name, own in left_out.items() if own == reason]
-        notes.append(f"Left out, {reason}: {listing(names, 40)}.")
-    return tuple(notes)

@@ -3,8 +3,10 @@
 A node is a parsed expression, and a batch is a set of a table's rows on which to evaluate one.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, repeat
@@ -13,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from lsqformula.data import dtypes, misread
+from lsqformula.data import dtypes
 from lsqformula.data.dtypes import LABELS, Array, agree_to_nine_digits
 from lsqformula.errors import LsqError
+from lsqformula.formula.design import ABSORBED_LEVELS
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Column, Named, Node, call
 from lsqformula.formula.terms import shrink, smooths
@@ -23,16 +26,14 @@ from lsqformula.formula.terms.dates import are_iso, is_parsed
 
 # Text whose values have fewer rows each than this, on average, names rows and not groups.
 _IDENTIFIER_ROWS = 1.15
-_IDENTIFIER_NAME = re.compile(
+IDENTIFIER_NAME = re.compile(
     r"(^|[\W_])(?i:id|key|index|row(names?|id)?|unnamed: \d+)$|[a-z]I[Dd]$"
 )
 _TIME_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|period|step|age|^[tx]$")
 # The most levels of the largest category, which is absorbed, of the next, and of any other.
-_MOST_LEVELS = 20_000, 1_000, 300
-_ROWS_A_LEVEL = 4  # levels with fewer, on average, cost more than they can tell
-# Text that reads as numbers or dates may still be codes, up to this many values.
-_MOST_CODES = 50
+_MOST_LEVELS = 60_000, 1_000, 300
 _MOST_DATE_LEVELS = 10  # so few dates in text serve better as levels than as a calendar
+_LONG_TAIL = 2.0  # a skewness beyond that of the exponential distribution
 # Missing rows whose mean response differs by this many standard errors are worth an indicator.
 _TELLING = 3.0
 
@@ -46,13 +47,23 @@ class Input:
     curve: bool  # or else levels
     period: float | None = None
     labelled: bool = False  # whether its values are labels, which need no C()
-    codes: bool = False  # whether its numbers repeat enough that they may be codes
+    codes: "Input | None" = None  # its numbers as levels, if they repeat enough to be codes
     dated: bool = False  # whether it is a date, or a part of one
     needed: bool = False  # whether to keep it even if a sample shows no effect
+    doubtful: bool = False  # whether it has so many levels that it is tried only after the others
+    levels: int = 0  # about how many it has in all the rows, if it is a category
+    compressed: str | None = None  # its text on a logarithmic scale, if it has a long tail
+    bends: bool = False  # whether the response is nearer to a line in that than in itself
+    direction: str | None = None  # "increasing" or "decreasing", if the caller asked for that
 
-    @property
-    def as_levels(self) -> "Input":
-        return replace(self, curve=False, period=None, codes=False)
+    def on_scale(self, is_linear: bool) -> "Input":
+        """Compress any long tail, unless the link `is_linear` and the response is straight in it.
+
+        Otherwise a few far rows would decide a curve's slope, and the corners of a surface.
+        """
+        if self.compressed is None or (is_linear and not self.bends):
+            return self
+        return replace(self, text=self.compressed)
 
 
 class Effect(NamedTuple):
@@ -85,6 +96,7 @@ class Effect(NamedTuple):
         args += [f"by={g.text}" if g.labelled else f"by=C({g.text})" for g in groups[:1]]
         args += [f"period={curves[0].period:g}"] if curves[0].period else []
         args += [f"k={self.k}"] if self.k else []
+        args += [f"monotone={curves[0].direction!r}"] if curves[0].direction else []
         return ":".join([f"ss({', '.join(args)})", *(f"shrink({g.text})" for g in groups[1:])])
 
 
@@ -128,8 +140,7 @@ def read(
             if values is node and (dates := as_dates(text, node, sample.batch)):
                 found = list(calendar(name, dates, sample.batch))
             elif values is not node or kind in LABELS:
-                bare = kind == "text" and values is node
-                found = [_labels(text, name, counts, sample, bare)]
+                found = [_labels(text, name, counts, sample)]
                 sizes[text] = counts
             else:
                 found = [_numbers(text, name, node, counts, sample, named or len(offered) == 1)]
@@ -147,7 +158,7 @@ def read(
             inputs += found
     ranked = sorted(sizes, key=lambda text: -len(sizes[text]))
     most = dict(zip(ranked, chain(_MOST_LEVELS, repeat(_MOST_LEVELS[-1]))))
-    inputs = [_lumped(x, sizes[x.text], most[x.text], sample) if x.labelled else x for x in inputs]
+    inputs = [_lumped(x, sizes[x.text], most[x.text], sample) if x.text in most else x for x in inputs]
     return inputs, left_out
 
 
@@ -166,29 +177,33 @@ def _counts(node: Node, sample: Sample) -> tuple[pd.Series, Array]:
     return counts, absent
 
 
-def _labels(text: str, name: str, counts: pd.Series, sample: Sample, bare: bool) -> Input:
-    """Return the input for a category, unless it is an identifier or badly read `bare` text.
-
-    Text is `bare` if the caller did not mark it as a category.
-    """
-    if bare and len(counts) > _MOST_CODES:
-        values = list(map(str, counts.index[:: len(counts) // _MOST_CODES]))
-        if misread.is_misread(values) and not all(map(str.isdigit, values)):
-            raise _LeftOut("numbers or dates held as text (use pd.to_numeric or pd.to_datetime)")
+def _repeat(counts: pd.Series, sample: Sample) -> bool:
+    """Return whether values repeat enough to name groups, and not rows."""
     # A sample shows only some of the repeats: about this share of the pairs of rows.
     repeats = (counts.sum() - len(counts)) / counts.sum() * sample.rows / sample.batch.size
-    if 1 + repeats < _IDENTIFIER_ROWS and len(counts) > 2:
+    return bool(1 + repeats >= _IDENTIFIER_ROWS)
+
+
+def _labels(text: str, name: str, counts: pd.Series, sample: Sample) -> Input:
+    """Return the input for a category, unless it is an identifier."""
+    if len(counts) > 2 and not _repeat(counts, sample):
         raise _LeftOut("identifier")
-    return Input(text, name, curve=False, labelled=True)
+    return Input(text, name, curve=False, labelled=True, doubtful=len(counts) >= ABSORBED_LEVELS)
+
+
+def _count_levels(counts: pd.Series, sample: Sample) -> float:
+    """Estimate the levels in all rows, from a sample's counts (Chao, 1987)."""
+    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    missed = min(once**2 / (2 * twice + 2), once * (sample.rows / sample.batch.size - 1))
+    return len(counts) + missed
 
 
 def _lumped(x: Input, counts: pd.Series, most: int, sample: Sample) -> Input:
     """Return a category with its rare levels merged, if it would have over the `most` levels."""
     scale = sample.rows / sample.batch.size
-    most = min(most, max(sample.rows // _ROWS_A_LEVEL, _MOST_LEVELS[1]))
-    # Each level that the sample shows once stands for others that it missed.
-    levels = len(counts) + (counts == 1).sum() * (scale - 1)
-    x = replace(x, needed=x.needed or (scale > 1 and levels > _MOST_LEVELS[-1]))
+    levels = _count_levels(counts, sample)
+    x = replace(x, needed=x.needed or (scale > 1 and _MOST_LEVELS[-1] < levels and not x.doubtful))
+    x = replace(x, levels=min(int(levels), most))
     if levels <= most:
         return x
     least = sample.rows / most
@@ -202,23 +217,57 @@ def _numbers(
 ) -> Input:
     """Return the input for numbers: levels if they take two values, and otherwise a curve.
 
-    Whole numbers that never repeat may be an identifier, and are then left out unless `named`.
+    Whole numbers that repeat may be codes too. Those that never do may be an identifier, and are
+    then left out unless `named`.
     """
     if len(counts) <= 2:
         return Input(text, name, curve=False)
     values = sample.batch.evaluate(node)
-    finite = values[np.isfinite(values)]
+    is_finite = np.isfinite(values)
+    finite = values[is_finite]
     low, high = float(finite.min()), float(finite.max())
     whole = not (finite % 1).any()
     if whole and len(counts) == len(values) and not named:
         # Row numbers, unless they count time. A fold leaves gaps in them.
         dense = high - low < 2 * sample.rows and not _TIME_NAME.search(name)
-        if dense or _IDENTIFIER_NAME.search(name):
+        if dense or IDENTIFIER_NAME.search(name):
             raise _LeftOut("identifier")
+    codes = None
+    if whole and len(counts) > 3 and _repeat(counts, sample):
+        codes = _lumped(Input(text, name, False, doubtful=True), counts, _MOST_LEVELS[0], sample)
     if np.isinf(values).any():
         text = f"np.clip({text}, {low!r}, {high!r})"
-    repeated = 3 < len(counts) <= min(_MOST_LEVELS[-1], len(finite) / 3)
-    return Input(text, name, curve=True, codes=whole and repeated)
+    x = Input(text, name, curve=True, codes=codes)
+    return _with_compressed(x, finite, sample.response[is_finite])
+
+
+def _with_compressed(x: Input, values: Array, response: Array) -> Input:
+    """Offer asinh(x / c) for values with a long tail, where c is a round number among the smallest.
+
+    That is log(x) but for a constant, once x is a few times c. Unlike log(x), it also has a value
+    for a new row with zero or less.
+    """
+    sizes = np.abs(values[values != 0])
+    skewness = _skewness(values / sizes.max())
+    if not skewness > _LONG_TAIL:
+        return x
+    unit = 10.0 ** math.floor(math.log10(np.quantile(sizes, 0.1)))
+    compressed = np.arcsinh(values / unit)
+    if not _skewness(compressed) < skewness / 2:
+        return x
+    centred = response - response.mean()
+    plain, bent = (abs(_standardised(v) @ centred) for v in (values / sizes.max(), compressed))
+    text = x.text if x.text.isidentifier() or x.text[0] == x.text[-1] == "`" else f"({x.text})"
+    text = f"asinh({x.text})" if unit == 1 else f"asinh({text} / {unit:g})"
+    return replace(x, compressed=text, bends=bool(bent > plain))
+
+
+def _standardised(values: Array) -> Array:
+    return (values - values.mean()) / (values.std() or 1.0)
+
+
+def _skewness(values: Array) -> float:
+    return abs(float(np.mean(_standardised(values) ** 3)))
 
 
 def as_dates(text: str, node: Node, batch: Batch) -> Named | None:
@@ -228,6 +277,18 @@ def as_dates(text: str, node: Node, batch: Batch) -> Named | None:
         if len(values) > _MOST_DATE_LEVELS and are_iso(values):
             return Named(f"as_date({text})", call("as_date", node))
     return Named(text, node) if kind == "date" else None
+
+
+def latest_dates(offered: Sequence[tuple[str, Node]], batch: Batch) -> Named | None:
+    """Return the dates that say when a row happened: of several, those that are usually latest."""
+    medians = {}
+    for text, node in offered:
+        with suppress(LsqError, TypeError):  # such a column is left out
+            if dates := as_dates(text, node, batch):
+                days = batch.evaluate(dates.node)
+                if np.isfinite(days).mean() > 0.5:
+                    medians[Named(text, dates.node)] = np.nanmedian(days)
+    return max(medians, key=medians.__getitem__, default=None)
 
 
 def calendar(name: str, dated: Named, batch: Batch) -> Iterator[Input]:
@@ -244,8 +305,14 @@ def calendar(name: str, dated: Named, batch: Batch) -> Iterator[Input]:
         season = part(f"{text}.dt.dayofyear", curve=True, period=366)
         yield part(f"{text}.dt.month", curve=False) if monthly else season
     if span > 90 and not monthly:
-        yield part(f"{text}.dt.day", curve=True, codes=True)
+        day = f"{text}.dt.day"
+        yield part(day, curve=True, codes=part(day, curve=False))
     if span > 7 and not monthly and dates.day_of_week.nunique() > 1:
         yield part(f"{text}.dt.weekday", curve=False)
     if span > 1 and dates.hour.nunique() > 1:
-        yield part(f"{text}.dt.hour", curve=True, period=24, codes=True)
+        hour = f"{text}.dt.hour"
+        yield part(hour, curve=True, period=24, codes=part(hour, curve=False))
+    if span > 2 * 365 and dates.day_of_week.nunique() > 1 and not monthly:
+        # Holidays fall on a date, or on a weekday such as the fourth Thursday of November.
+        for cell in (f"{text}.dt.day", f"{text}.dt.weekday, ({text}.dt.day + 6) // 7"):
+            yield part(f"interaction({text}.dt.month, {cell})", curve=False, doubtful=True)

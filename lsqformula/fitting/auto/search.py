@@ -13,7 +13,8 @@ from itertools import islice
 import numpy as np
 
 from lsqformula.data.progress import with_progress
-from lsqformula.fitting.auto.additive import Additive, TermColumns, products
+from lsqformula.fitting.auto.additive import Additive, Near, TermColumns, products
+from lsqformula.fitting.auto.family_fit import FamilyFit
 from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.fitting.fit import pose
 from lsqformula.fitting.options import Options
@@ -22,6 +23,7 @@ from lsqformula.formula.formula import Formula
 from lsqformula.linalg import reml
 from lsqformula.linalg.forward import Addition, PenalisedFit
 from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.mixed import MixedModel
 
@@ -30,6 +32,8 @@ _FINER_GAIN, _SCREEN_GAIN = 1.0, 2.0
 # A term must also save this many standard errors of leave-one-out loss, and this share of the loss
 # for each of its columns, or large data would admit terms that are real but of no use.
 _LEAST_Z, _SAVING_A_COLUMN = 1.5, 4e-5
+# Nor does an interaction, or a main effect, earn its place in the formula with less than this.
+_LEAST_SAVING, _LEAST_MAIN_SAVING = 3e-3, 5e-4
 # A smooth whose edf is over this share of its columns is offered more.
 _REFINE_SHARE = 0.3
 # A saved model grows as the square of its columns. So among this many, a curve that barely bends
@@ -45,12 +49,23 @@ _FEW_ROWS = 150  # below this, a bend or an interaction needs more evidence
 _ROWS_A_NUMBER, _MANY_NUMBERS = 15, 8  # with fewer rows or more numbers, pooling may always pay
 _POOLED_SAVING = 0.005  # the share of the loss that one penalty must save: terms read better apart
 _MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no telling errors
+_FAMILY_ROUNDS = 2  # of choosing the penalties, and converging under them, before any is judged
+_GIVEAWAY = 0.01  # the share of the variance that a column leaves, if it gives the response away
 _WIDEST_BASE = 24  # a pair with a wider sketch is not crossed with a third input
 
 
 def _least_gain(candidates: int) -> float:
     """Return the gain at which a term stands out from the best of so many that are only noise."""
     return 2 + 1.5 * math.log(max(candidates, 10))
+
+
+def _may_cross(inputs: Sequence[Input]) -> bool:
+    """Return whether some inputs can share a term, which has at most one period.
+
+    Two curves along the days of one date would together pick out single days, which never return.
+    """
+    along_days = [x.column for x in inputs if x.dated and x.curve and x.period != 24]
+    return sum(x.period is not None for x in inputs) <= 1 and len(set(along_days)) == len(along_days)
 
 
 class TermSearch:
@@ -65,29 +80,57 @@ class TermSearch:
         bind: Callable[[Sequence[Effect | Slopes]], tuple[Formula, Rows]],
         options: Options,
     ) -> None:
-        self._inputs = inputs
+        self._inputs = [x for x in inputs if not x.doubtful]
+        self._doubtful = [x for x in inputs if x.doubtful]
         self._bind = bind
         self._options = options
         formula, rows = bind([Effect.of(x) for x in inputs])
         self._columns = TermColumns(inputs, formula, rows)
         self._needed = rows.selection.inputs
+        self._near = None
+        if (family := options.estimator.family) is not None:
+            self._near = Near.responses(family, self._columns.response, self._columns.weights)
+
+    @property
+    def misses(self) -> Array:
+        """The leave-one-out errors of the main effects, on the response's scale."""
+        return self._main_effects.fit.misses
+
+    def giveaways(self) -> dict[str, float]:
+        """Return the columns that alone all but give the response, with the variance they leave."""
+        weights, response = self._columns.weights, self._columns.response
+        total = weights @ (response - np.average(response, weights=weights)) ** 2
+        additive = self._main_effects
+        if not np.sum(self.misses**2) < _GIVEAWAY * total:
+            return {}
+        gains = dict(zip(additive.mains, additive.gains(reml.LEAST_GAIN)))
+        strongest = sorted(gains, key=lambda effect: -gains[effect])[:_TRIALS_AN_INPUT]
+        shares = {
+            effect.inputs[0].column: float(np.sum(self._fit_mains([effect]).fit.misses ** 2) / total)
+            for effect in strongest
+            if not effect.inputs[0].dated
+        }
+        return {name: share for name, share in shares.items() if share < _GIVEAWAY}
 
     def run(self) -> tuple[list[Effect | Slopes], list[Effect]]:
         """Return the main effects, strongest first, and the interactions."""
-        additive = self._main_effects()
+        additive = self._main_effects
         # A gain is twice the logarithm of an odds ratio. So the bar rises by twice the logarithm of
         # the prior odds against an effect: the inputs that show none, over those with a clear one.
         first_gains = additive.gains(reml.LEAST_GAIN)
         idle = sum(gain < reml.LEAST_GAIN for gain in first_gains)
         clear = sum(gain > _least_gain(len(first_gains)) for gain in first_gains)
         least = reml.LEAST_GAIN + 2 * math.log(max((1 + idle) / (1 + clear), 1))
+        least = max(least, _LEAST_MAIN_SAVING * min(np.sum(additive.fit.errors**2), len(self.misses)))
         # The effects are judged again at the final bar, so that one of two twins clears it.
         gains = dict(zip((effect.inputs[0] for effect in additive.mains), additive.gains(least)))
         own, fit = self._resize_curves(additive)
         ranked = sorted(
             dict.fromkeys([*gains, *self._inputs]), key=lambda x: -gains.get(x, -np.inf)
         )
-        kept = {x for x in gains if gains[x] > least or x.needed}
+        kept = {x for x in gains if gains[x] > least or x.needed or x.doubtful}
+        # A number that serves only as a code has no order for an interaction to follow.
+        ranked = [x for x in ranked if x in kept or x.codes not in kept]
         if additive.slopes:  # where weak numbers are worth keeping, so are weak categories
             kept.update(*(effect.inputs for effect in additive.in_use))
         room = _MOST_COLUMNS - additive.slope_count - self._count_columns([own[x] for x in kept])
@@ -107,14 +150,22 @@ class TermSearch:
 
     # Main effects
 
+    @cached_property
     def _main_effects(self) -> Additive:
         """Fit the main effects: screened if too many, pooled if better, and with any codes."""
         mains = [Effect.of(x) for x in self._inputs]
         if self._count_columns(mains) > _MOST_COLUMNS or len(mains) > self._columns.batch.size / 4:
             mains = self._screen_inputs()
-        additive = self._pooled_if_better(self._fit_mains(mains))
-        coded = list(self._effects_of_codes(additive.fit, [*additive.mains, *additive.slopes]))
-        return self._fit_mains([*additive.mains, *coded], additive.slopes) if coded else additive
+        return self._with_codes(self._pooled_if_better(self._settled(mains)))
+
+    def _settled(self, mains: list[Effect], slopes: Sequence[Slopes] = ()) -> Additive:
+        """Fit some main effects. Under a family, later fits start from this one's weights."""
+        additive = self._fit_mains(mains, slopes)
+        for _ in range(_FAMILY_ROUNDS):
+            if isinstance(additive.fit, FamilyFit):
+                self._near = Near(additive.fit.family, additive.fit.rows)
+                additive = self._fit_mains(mains, slopes)
+        return additive
 
     def _resize_curves(self, additive: Additive) -> tuple[dict[Input, Effect], PenalisedFit]:
         """Return each input's main effect with the columns that it needs, and the fit with them."""
@@ -132,10 +183,10 @@ class TermSearch:
     def _fit_mains(self, mains: list[Effect], slopes: Sequence[Slopes] = ()) -> Additive:
         """Fit some main effects and pooled slopes together, with penalties chosen by REML."""
         formula, rows = self._bind([*mains, *slopes])
-        model = MixedModel(
-            pose(formula, self._options.for_formula(formula), rows.requiring(self._needed))
-        )
-        return Additive(mains, slopes, model, self._columns.batch)
+        problem = pose(formula, self._options.for_formula(formula), rows.requiring(self._needed))
+        if self._near is not None:
+            problem = self._near.approximate(problem, self._columns.batch)
+        return Additive(mains, slopes, MixedModel(problem), self._columns.batch, self._near)
 
     def _refine_curve(
         self, fit: PenalisedFit, effect: Effect, edf: float
@@ -166,7 +217,7 @@ class TermSearch:
         most = columns.batch.size / max(2 * math.log(len(self._inputs)), 3)
         likely = likely[: min(int(fits.sum()), math.ceil(most))]
         wide = [x for x in self._inputs if x not in narrow]
-        gains = self._fit_mains([plain[x] for x in (*likely, *wide)]).gains(least)
+        gains = self._settled([plain[x] for x in (*likely, *wide)]).gains(least)
         found = {
             x: plain[x] for x, gain in zip([*likely, *wide], gains) if gain > least or x.needed
         }
@@ -198,7 +249,7 @@ class TermSearch:
         It does where the rows are too few to show bends, where many numbers each say little, and
         where all say much the same, as in a spectrum.
         """
-        numbers = [x for x in self._inputs if x.curve and not x.dated]
+        numbers = [x for x in self._inputs if x.curve and not (x.dated or x.direction)]
         others = [Effect.of(x) for x in self._inputs if x not in numbers]
         if self._count_columns(others) > _MOST_COLUMNS / 2:
             others = [effect for effect in apart.mains if effect.inputs[0] not in numbers]
@@ -233,22 +284,40 @@ class TermSearch:
     def _rank_by_residuals(self, fit: PenalisedFit, inputs: list[Input]) -> list[Input]:
         """Sort some inputs by how much the residuals hint at their main effects."""
         constant = [np.ones((1, len(fit.residuals)), np.float32)]
-        scores = [fit.screen(constant, [self._columns.sketch(x)]).item() for x in inputs]
+        scores = [fit.screen(constant, [self._sketch(fit, x)]).item() for x in inputs]
         return [inputs[i] for i in np.argsort(np.negative(scores), kind="stable")]
 
-    def _effects_of_codes(
-        self, fit: PenalisedFit, mains: list[Effect | Slopes]
-    ) -> Iterator[Effect]:
-        """Yield a category for each number whose values have effects beyond any curve in it."""
-        codes = dict.fromkeys(x.as_levels for effect in mains for x in effect.inputs if x.codes)
-        scores = {x: fit.screen_levels(self._columns.values[x]) for x in codes}
-        for x in sorted(codes, key=lambda x: -scores[x])[:_TRIALS_A_ROUND]:
-            if scores[x] <= _SCREEN_GAIN:
+    def _with_codes(self, additive: Additive) -> Additive:
+        """Add the categories that say more than the rest: numbers read as codes, and doubtful ones.
+
+        The likeliest is tried first. One with many levels needs a whole new fit, to absorb them.
+        """
+        columns = self._columns
+        present = (x for effect in (*additive.mains, *additive.slopes) for x in effect.inputs)
+        left = list(dict.fromkeys([*(x.codes for x in present if x.codes), *self._doubtful]))
+        among = len(left)
+        fit, mains = additive.fit, additive.mains
+        for _ in range(min(among, _TRIALS_A_ROUND)):
+            scores = [fit.screen_levels(columns.values[x]) for x in left]
+            if max(scores) <= _SCREEN_GAIN:
                 break
-            found = self._best_form(fit, Effect.of(x), len(codes))
-            if found:
-                effect, fit = found
-                yield effect
+            effect = Effect.of(left.pop(int(np.argmax(scores))))
+            if columns.width(effect) <= _WIDEST:
+                if found := self._best_form(fit, effect, among):
+                    fit, mains = found[1], [*mains, effect]
+            elif max(scores) > _least_gain(among) and self._has_room([*mains, effect]):
+                near = self._near
+                trial = self._settled([*mains, effect], additive.slopes)
+                if trial.fit.criterion < fit.criterion - _least_gain(among):
+                    additive, fit, mains = trial, trial.fit, trial.mains
+                else:
+                    self._near = near
+        return additive if mains is additive.mains else self._fit_mains(mains, additive.slopes)
+
+    def _has_room(self, mains: Sequence[Effect]) -> bool:
+        """Return whether the columns suffice, once each category has the levels of all the rows."""
+        widths = sorted(max(self._columns.width(e), e.inputs[0].levels) for e in mains)
+        return sum(widths[:-1]) <= _MOST_COLUMNS
 
     # Interactions
 
@@ -260,10 +329,12 @@ class TermSearch:
         """
         columns = self._columns
         tried: set[frozenset[Input]] = set()
-        narrow = [x for x in inputs if x.curve or columns.distinct(x) <= _WIDEST // 2]
+        # An interaction could turn a monotone curve back.
+        free = (x for x in inputs if not x.direction)
+        narrow = [x for x in free if x.curve or columns.distinct(x) <= _WIDEST // 2]
         pairs = len(narrow) ** 2 // 2
         narrow = self._shortlist(fit, narrow)
-        bases: dict[tuple[Input, ...], Array] = {(x,): columns.sketch(x) for x in narrow}
+        bases: dict[tuple[Input, ...], Array] = {(x,): self._sketch(fit, x) for x in narrow}
         for _ in with_progress(range(_ROUNDS), _ROUNDS, "Searching", " rounds"):
             uses: Counter[Input] = Counter()
             before = room
@@ -279,7 +350,7 @@ class TermSearch:
                     effect, fit = found
                     room -= columns.width(effect)
                     yield effect
-                    base = [columns.sketch(x)[: 2 if x.curve else None] for x in effect.inputs]
+                    base = [bases[x,][: 2 if x.curve else None] for x in effect.inputs]
                     if len(base) == 2 and math.prod(map(len, base)) <= _WIDEST_BASE:
                         bases[effect.inputs] = products(base)
                 if len(tried) >= limit:
@@ -292,7 +363,7 @@ class TermSearch:
         strongest, others = inputs[:_STRONGEST], inputs[_STRONGEST:]
         if len(others) <= _HINTED:
             return inputs
-        lines = [self._columns.sketch(x)[: 1 if x.curve else None] for x in inputs]
+        lines = [self._sketch(fit, x)[: 1 if x.curve else None] for x in inputs]
         scores = fit.screen(lines, lines)
         np.fill_diagonal(scores, 0)
         best = np.argsort(-scores.max(axis=1)[_STRONGEST:], kind="stable")[:_HINTED]
@@ -303,7 +374,7 @@ class TermSearch:
     ) -> Iterator[Effect]:
         """Yield the interactions that the residuals hint at, the likeliest first.
 
-        Each has at most one period, and comes in its finest form that is narrow enough.
+        Each comes in its finest form that is narrow enough.
         """
         if not inputs:
             return
@@ -315,7 +386,7 @@ class TermSearch:
             if all(x.text != other.text for other in base)
         ]
         for score, crossed in sorted(scored, key=lambda pair: -pair[0]):
-            if score > _SCREEN_GAIN and sum(x.period is not None for x in crossed) <= 1:
+            if score > _SCREEN_GAIN and _may_cross(crossed):
                 curves = sum(x.curve for x in crossed)
                 sizes = [None, 4**curves, 2**curves] if curves else [None]
                 forms = (Effect.of(*crossed, k=k) for k in sizes)
@@ -332,6 +403,8 @@ class TermSearch:
         width = self._columns.width(effect)
         if not trial or trial.z < _LEAST_Z or trial.saving < _SAVING_A_COLUMN * width:
             return None
+        if trial.saving < _LEAST_SAVING:
+            return None
         if effect.curves and not effect.k and trial.edf > _REFINE_SHARE * width:
             each = effect.shape[0]
             finer = effect._replace(
@@ -342,6 +415,9 @@ class TermSearch:
             if better and better.saving > trial.saving + _SAVING_A_COLUMN * extra:
                 return finer, better.fit
         return effect, trial.fit
+
+    def _sketch(self, fit: PenalisedFit, x: Input) -> Array:
+        return fit.centred(self._columns.sketch(x))
 
     def _try(self, fit: PenalisedFit, effect: Effect, least_gain: float) -> Addition | None:
         return fit.adding(*self._columns.of(effect), least_gain)

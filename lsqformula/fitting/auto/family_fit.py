@@ -1,0 +1,160 @@
+"""A penalised fit under a family, to which the search can add terms without refitting it all.
+
+It is the last weighted least squares problem of Fisher scoring, held as in linalg/forward.py. In
+the coordinates of Q, the Gram QQᵀ and the penalty P sum to the identity, so P is known from Q alone.
+That is enough to take further steps, with every penalty's weight held.
+
+A row's leave-one-out prediction is one Newton step away from the fit (Rahnama Rad and Maleki, 2020),
+and a term is judged by the deviance of those predictions.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import linalg
+
+from lsqformula.linalg.forward import HUBER, LEAST_ROOM, Extension, PenalisedFit
+from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
+from lsqformula.solving.family import Family
+from lsqformula.solving.loss import FittedRows
+
+# Steps end when one is expected to lower the deviance by less than this, in units of φ.
+_SETTLED, _MOST_STEPS, _MOST_HALVINGS = 1.0, 8, 12
+_LEAST_WEIGHT = 1e-6  # as a share of the mean weight, so that single precision holds their ratios
+_FARTHEST = 5.0  # how far leaving a row out may move its η
+_JITTER = 1e-5
+
+
+def working_rows(family: Family, rows: FittedRows) -> tuple[Array, Array]:
+    """Return each row's weight in Fisher scoring, and its working residual (y − μ)·dη/dμ."""
+    curvature = family.fisher_weights(rows)
+    curvature = np.maximum(curvature, _LEAST_WEIGHT * curvature.mean())
+    return curvature * rows.weights, family.score(rows) / curvature
+
+
+@dataclass(frozen=True)
+class FamilyFit(PenalisedFit):
+    """Its `residuals` are Pearson's, and its `unit` is the dispersion φ."""
+
+    family: Family
+    rows: FittedRows
+
+    @classmethod
+    def of(cls, working: PenalisedFit, family: Family, rows: FittedRows) -> "FamilyFit":
+        """Converge from the solution of a working problem, whose linear predictors `rows` has."""
+        start = cls(
+            working.residuals,
+            working.basis,
+            working.leverage,
+            working.root_weights,
+            working.squares,
+            working.unit,
+            family,
+            rows,
+        )
+        fit = start._converged(start._gradient)
+        if family.known_dispersion:
+            return fit._in_units(1.0)
+        df = max(len(fit.residuals) - fit.leverage.sum(), 1.0)
+        return fit._in_units(fit.unit * float(fit.residuals @ fit.residuals) / df)
+
+    def _in_units(self, unit: float) -> "FamilyFit":
+        ratio = self.unit / unit
+        residuals = self.residuals * ratio**0.5
+        return replace(self, residuals=residuals, squares=self.squares * ratio, unit=unit)
+
+    @property
+    def dispersion(self) -> float:
+        return 1.0
+
+    @property
+    def limit(self) -> float:
+        """A rare event is no outlier, so a probability's errors are never clipped."""
+        return np.inf if self.family.is_probability else HUBER
+
+    @cached_property
+    def _left_out(self) -> FittedRows:
+        """The rows, each with its linear predictor in the fit that leaves it out."""
+        working_residuals = self.residuals * np.sqrt(self.unit) / self.root_weights
+        room = np.maximum(1 - self.leverage, LEAST_ROOM)
+        step = -working_residuals * (1 - room) / room
+        return self.rows.moved(step.clip(-_FARTHEST, _FARTHEST))
+
+    @property
+    def errors(self) -> Array:
+        """The size of each row's deviance residual in the fit that leaves it out."""
+        return np.sqrt(self.rows.weights * self.family.deviance(self._left_out) / self.unit)
+
+    @property
+    def misses(self) -> Array:
+        rows = self._left_out
+        return (rows.response - self.family.mean(rows.linear_predictor)) * np.sqrt(rows.weights)
+
+    @property
+    def criterion(self) -> float:
+        return float(np.sum(self.errors**2)) if self.family.known_dispersion else super().criterion
+
+    @property
+    def _gradient(self) -> Array:
+        """Half the gradient of the penalty, which at a solution balances that of the deviance."""
+        return self.basis @ (self.residuals * np.sqrt(self.unit)).astype(np.float32)
+
+    def extended(self, term: Extension) -> "FamilyFit":
+        """Converge again, from zero coefficients for the new term."""
+        gradient = self._gradient
+        wider = replace(
+            self,
+            basis=np.concatenate([self.basis, term.rows]),
+            leverage=self.leverage + np.einsum("ij,ij->j", term.rows, term.rows),
+        )
+        return wider._converged(np.append(gradient, -term.overlap @ gradient))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _converged(self, gradient: Array) -> "FamilyFit":
+        """Take steps of Fisher scoring, each halved until it lowers the penalised deviance."""
+        family, rows = self.family, self.rows
+        gram = (self.basis @ self.basis.T).astype(float)
+        penalty = np.eye(len(gram)) * (1 + _JITTER) - gram
+        columns = self.basis / self.root_weights
+        deviance = rows.weights @ family.deviance(rows)
+        for count in range(_MOST_STEPS + 1):
+            weights, residuals = working_rows(family, rows)
+            root_weights = np.sqrt(weights).astype(np.float32)
+            weighted = columns * root_weights
+            lower = _cholesky((weighted @ weighted.T).astype(float) + penalty)
+            downhill = weighted @ (residuals * root_weights).astype(np.float32) - gradient
+            step = linalg.cho_solve((lower, True), downhill)
+            if count == _MOST_STEPS or (count and step @ downhill < _SETTLED * self.unit):
+                break
+            change = step.astype(np.float32) @ columns
+            for share in 0.5 ** np.arange(_MOST_HALVINGS):
+                moved = rows.moved(share * change)
+                found = rows.weights @ family.deviance(moved)
+                if found + share * step @ (2 * gradient + share * penalty @ step) <= deviance:
+                    rows, deviance = moved, found
+                    gradient = gradient + share * penalty @ step
+                    break
+        inverse = linalg.solve_triangular(lower, np.eye(len(lower)), lower=True)
+        basis = inverse.astype(np.float32) @ weighted
+        # What Q lacks of the leverage is that of the absorbed levels, which is held.
+        change = np.einsum("ij,ij->j", basis, basis) - np.einsum("ij,ij->j", self.basis, self.basis)
+        pearson = residuals * root_weights / np.sqrt(self.unit)
+        return replace(
+            self,
+            residuals=pearson,
+            basis=basis,
+            leverage=self.leverage + change,
+            root_weights=root_weights,
+            squares=float(pearson @ pearson),
+            rows=rows,
+        )
+
+
+def _cholesky(matrix: Array) -> Array:
+    """Return the lower factor of a matrix that rounding may have left short of definite."""
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        values = np.linalg.eigvalsh(matrix)
+        return np.linalg.cholesky(matrix + (_JITTER * values[-1] - values[0]) * np.eye(len(matrix)))

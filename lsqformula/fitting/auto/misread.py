@@ -1,0 +1,50 @@
+"""The check of text columns for signs of a badly read file, before `auto` makes anything of them.
+
+`fit` refuses such a column, and so does `auto`, which would otherwise take it for an identifier and
+lose it. The exceptions are columns that lose nothing by being read as categories.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lsqformula.data import misread
+from lsqformula.errors import DataError, warn
+from lsqformula.fitting.auto.inputs import IDENTIFIER_NAME, as_dates
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.expression import Column, Node
+
+# So few values, such as "3", "4" and "rotary", tell as much as levels as they would as numbers.
+_FEW_LEVELS = 12
+# Among more levels, such as job titles, some always differ only by case, and each has few rows.
+_MOST_CHECKED_SPELLINGS = 50
+_ROWS_A_CODE = 4  # digits that repeat this often, on average, are codes
+
+
+def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
+    """Raise the error that `fit` gives for numbers or dates held as text, or misspelt levels."""
+    table = batch.table
+    for text, node in offered:
+        try:
+            is_text = isinstance(node, Column) and table.kind(node) == "text"
+        except (DataError, TypeError):  # such as lists, which are left out later
+            continue
+        if not (isinstance(node, Column) and is_text) or as_dates(text, node, batch):
+            continue
+        codes, levels, _ = table.coded(node)
+        if len(levels) <= _MOST_CHECKED_SPELLINGS:
+            misread.check_spellings(levels, node.name, text)
+        repeats = np.count_nonzero(codes >= 0) >= _ROWS_A_CODE * len(levels)
+        are_digits = all(str(level).isdigit() for level in levels.tolist())
+        if are_digits and (repeats or IDENTIFIER_NAME.search(node.name)):
+            continue
+        codes = batch.of(codes)
+        message = misread.misread_message(levels, levels[codes[codes >= 0]].tolist(), node.name)
+        if message is None and len(levels) > _FEW_LEVELS:
+            message = misread.units_message(levels, node.name)
+        if message is None:
+            continue
+        otherwise = "If each value really is a category, give the column the category dtype."
+        if len(levels) > _FEW_LEVELS:
+            raise DataError(f"{message} {otherwise}")
+        warn(f"{message} auto has read it as a category. {otherwise}")
