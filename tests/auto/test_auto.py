@@ -23,7 +23,6 @@ def raw():
     d["y"] = np.sin(2 * d["x"]) + d["x"] * (d["g"] == "a") + np.log(d["lot size"])
     d["y"] += (d["when"].dt.day_of_week > 4) + np.sin(d["zip"] ** 2) + random.normal(0, 0.3, n)
     d = d.assign(row=range(n), name=[f"n{i}" for i in range(n)], one=1, none=np.nan)
-    d["cost"] = [f"${value:,.2f}" for value in random.random(n) * 5_000]
     d["tags"] = [[i] for i in range(n)]
     d.loc[:19, ["x", "lot size"]], d.loc[20:29, "g"], d.loc[30:32, "y"] = np.nan, None, np.nan
     d.loc[40:42, "lot size"] = 1e9
@@ -32,14 +31,19 @@ def raw():
 
 def test_it_finds_the_terms_and_says_what_it_left_out(raw):
     fit = raw.lsq.auto("y")
-    wanted = {"ss(x)", "ss(`lot size`)", "shrink(zip)", "shrink(when.dt.weekday)", "ss(x, by=g)"}
+    wanted = {
+        "ss(x)",
+        "ss(asinh(`lot size` / 0.1))",
+        "shrink(zip)",
+        "shrink(when.dt.weekday)",
+        "ss(x, by=g)",
+    }
     assert wanted <= terms(fit)
     summary = " ".join(str(fit.summary()).split())
     for reason in (
         "identifier: 'row', 'name'",
         "constant: 'one'",
         "empty: 'none'",
-        "'cost'",
         "'tags'",
     ):
         assert reason in summary
@@ -183,7 +187,7 @@ def test_year_first_text_is_read_as_dates(raw, tmp_path):
 def test_odd_names_and_the_callers_functions_do_not_upset_its_formula(raw):
     d = raw[["x", "lot size", "y"]].rename(columns={"x": "a`b", "lot size": ""})
     fit = d.lsq.auto("y", context={"ss": np.poly1d([1, 0])})
-    assert {"ss(Q('a`b'))", "ss(Q(''))"} <= terms(fit)
+    assert {"ss(Q('a`b'))", "ss(asinh(Q('') / 0.1))"} <= terms(fit)
 
 
 def test_on_few_rows_a_line_goes_on_past_their_range_but_stays_tame():

@@ -190,7 +190,9 @@ class TermColumns:
     def of(self, effect: Effect) -> tuple[Array, Array]:
         """Return an effect's columns and its penalties, diagonal in that basis."""
         columns, curvatures = zip(*(self._margin(x, *effect.shape) for x in effect.inputs))
-        return products(columns).astype(np.float32, copy=False), smoothing.penalty_diagonals(curvatures)
+        return products(columns).astype(np.float32, copy=False), smoothing.penalty_diagonals(
+            curvatures
+        )
 
     def sketch(self, x: Input) -> Array:
         """Return a few columns that show the broad shape of an input's effect."""

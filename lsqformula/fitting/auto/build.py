@@ -34,8 +34,8 @@ from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import as_text, parse
 from lsqformula.formula.terms import TYPED, categories
 from lsqformula.formula.terms.lags import clock_of
-from lsqformula.linalg.forward import z_score
 from lsqformula.linalg.precise import Array
+from lsqformula.results import calibration
 from lsqformula.results.model import Model
 from lsqformula.rows.columns import attach
 from lsqformula.rows.later import LaterDates
@@ -50,9 +50,6 @@ from lsqformula.solving.problem import HeldOut
 # barely moves the RMS.
 _SEARCH_ROWS = 10_000, 40_000
 _FEWEST_ROWS, _CHECKED_ROWS = 10, 2_000
-# The log link must save this many standard errors of squared error, since least squares is simpler
-# and will gain more from interactions.
-_LOG_LINK_Z = 1.0
 
 
 def auto(
@@ -73,6 +70,7 @@ def auto(
     hidden = {name: None for name in TYPED.keys() - called if callable(scope.get(name))}
     scope = {**scope, **hidden} if hidden else scope
     task = _Task.read(text, source, _with_index_as_time(source, options), scope)
+    _checked_count(task.rows)
     task = task.with_family().scaled()
     task = replace(task, monotone=directions.read(monotone, task.offer, task.offered))
     misread.check_text(task.offered, task.rows.sample_rows(_CHECKED_ROWS))
@@ -96,7 +94,7 @@ def auto(
     notes.warn_of_giveaways(built)
     scheme = own.scheme([formula])
     if scheme is None:
-        return model
+        return _calibrated_by_search(model, built) if model.calibrated else model
     folds = [(split, fold) for split in scheme.splits(rows) for fold in split.folds]
     outcomes = [
         (*each, task.in_fold(*each, scheme))
@@ -106,10 +104,37 @@ def auto(
     return replace(model, validate=found)
 
 
+def _calibrated_by_search(model: Model, built: Built) -> Model:
+    """Return a model that has no folds, with intervals from the search's leave-one-out errors."""
+    family = model.estimate.family
+    if built.tested is None or (family and family.is_probability):
+        return model
+    predictions, responses, weights = built.tested
+    if len(predictions) < calibration.FEWEST_ROWS:
+        return model
+    if built.floored:
+        predictions = np.maximum(predictions, 0.0)
+    if model.sampled:  # a new row then has the mean weight, whatever its own
+        weights = np.full(len(weights), weights.mean())
+    found = calibration.Calibration.of(predictions, responses, weights)
+    return replace(model, facts=model.facts | {"calibration": found})
+
+
 def _floored(estimate: Estimate, rows: Rows) -> Estimate:
     """Return least squares with its predictions raised to zero, and the sums that follow."""
     floored = replace(estimate, nonnegative=True)
     return replace(floored, sums=scoring.score_rows(floored, rows).sums)
+
+
+def _checked_count(rows: Rows) -> int:
+    """Count the rows in use, and refuse too few."""
+    count = rows.count_used()
+    if count < _FEWEST_ROWS:
+        raise DataError(
+            f"auto needs at least {_FEWEST_ROWS} rows with a response, and has {count}. Write a "
+            "formula for fit."
+        )
+    return count
 
 
 def _with_index_as_time(source: Source, options: Options) -> Options:
@@ -218,12 +243,7 @@ class _Task:
 
     def build(self, filters: tuple[Filter, ...]) -> Built:
         """Search a sample of the filtered rows for a family and a formula."""
-        count = _where(self.rows, filters).count_used()
-        if count < _FEWEST_ROWS:
-            raise DataError(
-                f"auto needs at least {_FEWEST_ROWS} rows with a response, and has {count}. Write "
-                "a formula for fit."
-            )
+        count = _checked_count(_where(self.rows, filters))
         share = float(np.clip(count / 10, *_SEARCH_ROWS)) / count
         some: Sequence[Filter] = (*filters, _Share(share))
         task = self
@@ -254,10 +274,12 @@ class _Task:
             )
             effects: list[Effect | Slopes] = []
             giveaways: dict[str, float] = {}
+            tested = None
             if dynamics is None or dynamics.has_intercept:
-                own, search = own._best_link(found, some, response.log_family(sample.response, least))
-                mains, crossed = search.run()
-                effects = [*mains, *crossed]
+                own, search = own._best_link(
+                    found, some, response.log_family(sample.response, least)
+                )
+                effects, tested = search.run()
                 giveaways = search.giveaways() if len(self.offered) > 1 and not timed else {}
             used = {x.column for effect in effects for x in effect.inputs}
             used |= set(own.bind(some, ())[0].columns) if own.written else set()
@@ -265,7 +287,8 @@ class _Task:
             options = replace(own.options, freq_weights=self.options.freq_weights)
             floored = least >= 0 and options.estimator.family is None
             lines = [] if dynamics else _trend_lines(effects, trends)
-            return Built(own.text([*effects, *lines]), options, floored, left_out | idle, giveaways)
+            text = own.text([*effects, *lines])
+            return Built(text, options, floored, left_out | idle, giveaways, tested)
 
         if dynamics is None:
             return finished([])
@@ -294,8 +317,7 @@ class _Task:
             return self, plain
         task = replace(self, options=self.options.estimating({"family": family}))
         logged = begun(task)
-        z = z_score(plain.misses**2 - logged.misses**2)
-        return (task, logged) if z > _LOG_LINK_Z else (self, plain)
+        return (task, logged) if logged.beats(plain) else (self, plain)
 
     def _with_time(
         self,

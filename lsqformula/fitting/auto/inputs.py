@@ -17,6 +17,7 @@ import pandas as pd
 
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import LABELS, Array, agree_to_nine_digits
+from lsqformula.data.misread import quoted
 from lsqformula.errors import LsqError
 from lsqformula.formula.design import ABSORBED_LEVELS
 from lsqformula.formula.evaluate import Batch
@@ -158,7 +159,9 @@ def read(
             inputs += found
     ranked = sorted(sizes, key=lambda text: -len(sizes[text]))
     most = dict(zip(ranked, chain(_MOST_LEVELS, repeat(_MOST_LEVELS[-1]))))
-    inputs = [_lumped(x, sizes[x.text], most[x.text], sample) if x.text in most else x for x in inputs]
+    inputs = [
+        _lumped(x, sizes[x.text], most[x.text], sample) if x.text in most else x for x in inputs
+    ]
     return inputs, left_out
 
 
@@ -257,7 +260,7 @@ def _with_compressed(x: Input, values: Array, response: Array) -> Input:
         return x
     centred = response - response.mean()
     plain, bent = (abs(_standardised(v) @ centred) for v in (values / sizes.max(), compressed))
-    text = x.text if x.text.isidentifier() or x.text[0] == x.text[-1] == "`" else f"({x.text})"
+    text = x.text if x.text == quoted(x.column) else f"({x.text})"
     text = f"asinh({x.text})" if unit == 1 else f"asinh({text} / {unit:g})"
     return replace(x, compressed=text, bends=bool(bent > plain))
 

@@ -26,12 +26,13 @@ def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
     table = batch.table
     for text, node in offered:
         try:
-            is_text = isinstance(node, Column) and table.kind(node) == "text"
+            if not isinstance(node, Column) or table.kind(node) != "text":
+                continue
+            codes, levels, _ = table.coded(node)
         except (DataError, TypeError):  # such as lists, which are left out later
             continue
-        if not (isinstance(node, Column) and is_text) or as_dates(text, node, batch):
+        if as_dates(text, node, batch):
             continue
-        codes, levels, _ = table.coded(node)
         if len(levels) <= _MOST_CHECKED_SPELLINGS:
             misread.check_spellings(levels, node.name, text)
         repeats = np.count_nonzero(codes >= 0) >= _ROWS_A_CODE * len(levels)

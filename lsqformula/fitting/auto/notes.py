@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from lsqformula.errors import listing, warn
 from lsqformula.fitting.options import Options
+from lsqformula.linalg.precise import Array
 
 # A column that leaves less than this share of the variance is the response, in other units.
 _COPY = 1e-4
@@ -17,6 +18,7 @@ class Built(NamedTuple):
     floored: bool  # whether least squares' predictions are to be raised to zero
     left_out: dict[str, str]  # the reason, by column
     giveaways: dict[str, float]  # the share of the variance that each such column leaves
+    tested: tuple[Array, Array, Array] | None  # the search's leave-one-out predictions, y and w
 
 
 def of(built: Built, scaled: bool) -> tuple[str, ...]:

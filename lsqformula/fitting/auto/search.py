@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from lsqformula.fitting.options import Options
 from lsqformula.formula.design import ABSORBED_LEVELS
 from lsqformula.formula.formula import Formula
 from lsqformula.linalg import reml
-from lsqformula.linalg.forward import Addition, PenalisedFit
+from lsqformula.linalg.forward import Addition, PenalisedFit, z_score
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.rows.rows import Rows
@@ -49,9 +50,19 @@ _FEW_ROWS = 150  # below this, a bend or an interaction needs more evidence
 _ROWS_A_NUMBER, _MANY_NUMBERS = 15, 8  # with fewer rows or more numbers, pooling may always pay
 _POOLED_SAVING = 0.005  # the share of the loss that one penalty must save: terms read better apart
 _MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no telling errors
+# The log link must save this many standard errors of squared error, since least squares is simpler
+# and will gain more from interactions.
+_LINK_Z = 1.0
 _FAMILY_ROUNDS = 2  # of choosing the penalties, and converging under them, before any is judged
 _GIVEAWAY = 0.01  # the share of the variance that a column leaves, if it gives the response away
 _WIDEST_BASE = 24  # a pair with a wider sketch is not crossed with a third input
+
+
+class Found(NamedTuple):
+    """The terms that a search kept, and how they predict its rows."""
+
+    effects: list[Effect | Slopes]  # the main effects, strongest first, and the interactions
+    tested: tuple[Array, Array, Array]  # leave-one-out predictions, responses and weights
 
 
 def _least_gain(candidates: int) -> float:
@@ -65,7 +76,9 @@ def _may_cross(inputs: Sequence[Input]) -> bool:
     Two curves along the days of one date would together pick out single days, which never return.
     """
     along_days = [x.column for x in inputs if x.dated and x.curve and x.period != 24]
-    return sum(x.period is not None for x in inputs) <= 1 and len(set(along_days)) == len(along_days)
+    return sum(x.period is not None for x in inputs) <= 1 and len(set(along_days)) == len(
+        along_days
+    )
 
 
 class TermSearch:
@@ -92,28 +105,34 @@ class TermSearch:
             self._near = Near.responses(family, self._columns.response, self._columns.weights)
 
     @property
-    def misses(self) -> Array:
+    def _misses(self) -> Array:
         """The leave-one-out errors of the main effects, on the response's scale."""
         return self._main_effects.fit.misses
+
+    def beats(self, other: "TermSearch") -> bool:
+        """Return whether the main effects predict clearly better than those of another search."""
+        return z_score(other._misses**2 - self._misses**2) > _LINK_Z * self._caution
 
     def giveaways(self) -> dict[str, float]:
         """Return the columns that alone all but give the response, with the variance they leave."""
         weights, response = self._columns.weights, self._columns.response
         total = weights @ (response - np.average(response, weights=weights)) ** 2
         additive = self._main_effects
-        if not np.sum(self.misses**2) < _GIVEAWAY * total:
+        if not np.sum(self._misses**2) < _GIVEAWAY * total:
             return {}
         gains = dict(zip(additive.mains, additive.gains(reml.LEAST_GAIN)))
         strongest = sorted(gains, key=lambda effect: -gains[effect])[:_TRIALS_AN_INPUT]
         shares = {
-            effect.inputs[0].column: float(np.sum(self._fit_mains([effect]).fit.misses ** 2) / total)
+            effect.inputs[0].column: float(
+                np.sum(self._fit_mains([effect]).fit.misses ** 2) / total
+            )
             for effect in strongest
             if not effect.inputs[0].dated
         }
         return {name: share for name, share in shares.items() if share < _GIVEAWAY}
 
-    def run(self) -> tuple[list[Effect | Slopes], list[Effect]]:
-        """Return the main effects, strongest first, and the interactions."""
+    def run(self) -> Found:
+        """Search for the main effects and then the interactions."""
         additive = self._main_effects
         # A gain is twice the logarithm of an odds ratio. So the bar rises by twice the logarithm of
         # the prior odds against an effect: the inputs that show none, over those with a clear one.
@@ -121,7 +140,9 @@ class TermSearch:
         idle = sum(gain < reml.LEAST_GAIN for gain in first_gains)
         clear = sum(gain > _least_gain(len(first_gains)) for gain in first_gains)
         least = reml.LEAST_GAIN + 2 * math.log(max((1 + idle) / (1 + clear), 1))
-        least = max(least, _LEAST_MAIN_SAVING * min(np.sum(additive.fit.errors**2), len(self.misses)))
+        least = max(
+            least, _LEAST_MAIN_SAVING * min(np.sum(additive.fit.errors**2), len(self._misses))
+        )
         # The effects are judged again at the final bar, so that one of two twins clears it.
         gains = dict(zip((effect.inputs[0] for effect in additive.mains), additive.gains(least)))
         own, fit = self._resize_curves(additive)
@@ -134,10 +155,17 @@ class TermSearch:
         if additive.slopes:  # where weak numbers are worth keeping, so are weak categories
             kept.update(*(effect.inputs for effect in additive.in_use))
         room = _MOST_COLUMNS - additive.slope_count - self._count_columns([own[x] for x in kept])
-        crossed = list(self._interactions(fit, ranked, room))
+        crossed = []
+        for effect, later in self._interactions(fit, ranked, room):
+            crossed.append(effect)
+            fit = later
         # An interaction is read as a departure from its main effects, so those stay.
         kept.update(*(effect.inputs for effect in crossed))
-        return [*additive.slopes, *(own.get(x, Effect.of(x)) for x in ranked if x in kept)], crossed
+        mains = [own.get(x, Effect.of(x)) for x in ranked if x in kept]
+        columns = self._columns
+        predictions = columns.response - fit.misses / np.sqrt(columns.weights)
+        tested = predictions, columns.response, columns.weights
+        return Found([*additive.slopes, *mains, *crossed], tested)
 
     def _count_columns(self, mains: Sequence[Effect]) -> int:
         """Count the columns of some main effects, where the largest category may need none."""
@@ -146,7 +174,11 @@ class TermSearch:
 
     def _least_added_gain(self, candidates: int) -> float:
         """Return what a bend or an interaction must gain: more on few rows, where noise can."""
-        return _least_gain(candidates) * max(_FEW_ROWS / self._columns.batch.size, 1) ** 0.5
+        return _least_gain(candidates) * self._caution
+
+    @property
+    def _caution(self) -> float:
+        return max(_FEW_ROWS / self._columns.batch.size, 1) ** 0.5
 
     # Main effects
 
@@ -321,11 +353,14 @@ class TermSearch:
 
     # Interactions
 
-    def _interactions(self, fit: PenalisedFit, inputs: list[Input], room: int) -> Iterator[Effect]:
+    def _interactions(
+        self, fit: PenalisedFit, inputs: list[Input], room: int
+    ) -> Iterator[tuple[Effect, PenalisedFit]]:
         """Yield the interactions of two or three inputs that prove useful, up to `room` columns.
 
         Each round screens the candidates on the residuals, and tries the likeliest few. A pair that
-        is kept becomes a base, which later rounds cross with a third input.
+        is kept becomes a base, which later rounds cross with a third input. Each comes
+        with the fit that has it.
         """
         columns = self._columns
         tried: set[frozenset[Input]] = set()
@@ -349,7 +384,7 @@ class TermSearch:
                 if found := self._best_form(fit, effect, pairs):
                     effect, fit = found
                     room -= columns.width(effect)
-                    yield effect
+                    yield effect, fit
                     base = [bases[x,][: 2 if x.curve else None] for x in effect.inputs]
                     if len(base) == 2 and math.prod(map(len, base)) <= _WIDEST_BASE:
                         bases[effect.inputs] = products(base)
