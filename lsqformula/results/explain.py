@@ -25,7 +25,7 @@ from lsqformula.solving.estimate import Estimate
 
 
 def contributions(model: Model, data: Any, by: str = "term") -> Any:
-    """Return a frame with a part for each term or column, for `data` or else for the fit's own rows."""
+    """Return a frame with a part for each term or column, for `data` or the fit's own rows."""
     model.require_linear("explain")
     if data is None:
         rows = model.require_problem("Explaining the fit's own rows").rows

@@ -193,9 +193,9 @@ def test_odd_names_and_the_callers_functions_do_not_upset_its_formula(raw):
 def test_on_few_rows_a_line_goes_on_past_their_range_but_stays_tame():
     random = np.random.default_rng(0)
     x = random.random(30)
-    fit = pd.DataFrame({"x": x, "y": 10 * x + random.normal(0, 0.3, 30)}).lsq.auto("y")
+    fit = pd.DataFrame({"x": x, "y": 10 * x - 5 + random.normal(0, 0.3, 30)}).lsq.auto("y")
     found = fit.predict(pd.DataFrame({"x": [-0.5, 1.5, 1e300]}))
-    assert_allclose(found, [-5, 15, 20], atol=1)
+    assert_allclose(found, [-10, 10, 15], atol=1)
 
 
 def test_on_few_rows_of_correlated_columns_it_matches_ridge():

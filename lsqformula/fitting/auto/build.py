@@ -196,7 +196,7 @@ class _Task:
         return self.options.keywords.get("family") is None
 
     def with_family(self) -> "_Task":
-        """Return the task under the binomial family, if none was given and the response has two values."""
+        """Return the task as a binomial one, if the response has two values and no family."""
         pair = response.two_values(self.rows, self.offer.responses[0].node)
         if pair is None or not self.picks_family:
             return self

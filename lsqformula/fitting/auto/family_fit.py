@@ -1,11 +1,11 @@
 """A penalised fit under a family, to which the search can add terms without refitting it all.
 
 It is the last weighted least squares problem of Fisher scoring, held as in linalg/forward.py. In
-the coordinates of Q, the Gram QQᵀ and the penalty P sum to the identity, so P is known from Q alone.
+the coordinates of Q, the Gram QQᵀ and the penalty P sum to the identity, so Q alone gives P.
 That is enough to take further steps, with every penalty's weight held.
 
-A row's leave-one-out prediction is one Newton step away from the fit (Rahnama Rad and Maleki, 2020),
-and a term is judged by the deviance of those predictions.
+A row's leave-one-out prediction is one Newton step away from the fit (Rahnama Rad and Maleki,
+2020), and a term is judged by the deviance of those predictions.
 """
 
 from dataclasses import dataclass, replace
