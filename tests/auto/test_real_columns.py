@@ -87,3 +87,10 @@ def test_a_copy_of_the_response_is_named():
     d = noise(300, "aby")
     with pytest.warns(lsq.LsqWarning, match="'twice' alone gives the response away"):
         d.assign(twice=2 * d["y"] + d["a"] / 1000).lsq.auto("y")
+
+
+def test_a_few_missing_rows_that_all_say_no_are_no_separation():
+    d = noise(500, "aby").assign(y=lambda d: (d["y"] + d["a"] > 0.5).astype(int))
+    d.loc[d.index[d["y"] == 0][:3], "a"] = np.nan
+    found = d.lsq.auto("y").predict(d)
+    assert found[d["a"].isna()].between(0.01, 0.5).all()

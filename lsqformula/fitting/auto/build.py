@@ -285,7 +285,9 @@ class _Task:
             used |= set(own.bind(some, ())[0].columns) if own.written else set()
             idle = {x.column: "no sign of an effect" for x in found if x.column not in used}
             options = replace(own.options, freq_weights=self.options.freq_weights)
-            floored = least >= 0 and options.estimator.family is None
+            # Forecasts are worked out from residuals, which a floor would upset.
+            forecasts = self.timed or self.offer.temporal
+            floored = least >= 0 and options.estimator.family is None and not forecasts
             lines = [] if dynamics else _trend_lines(effects, trends)
             text = own.text([*effects, *lines])
             return Built(text, options, floored, left_out | idle, giveaways, tested)
@@ -306,8 +308,10 @@ class _Task:
         """Begin the search, under a `family` with the log link if its main effects test better."""
 
         def begun(task: _Task) -> TermSearch:
-            is_linear = task.options.estimator.family is None
-            scaled = [x.on_scale(is_linear) for x in found]
+            own = task.options.estimator.family
+            scaled = [x.on_scale(own is None) for x in found]
+            if own is not None and own.allows(np.zeros(1)).all():
+                scaled = inputs.with_shrunken_indicators(scaled)
             return TermSearch(scaled, partial(task.bind, filters), task.options)
 
         plain = begun(self)

@@ -52,6 +52,7 @@ class Input:
     dated: bool = False  # whether it is a date, or a part of one
     needed: bool = False  # whether to keep it even if a sample shows no effect
     doubtful: bool = False  # whether it has so many levels that it is tried only after the others
+    lacking: str | None = None  # the text of the column, if it is numbers with some missing
     levels: int = 0  # about how many it has in all the rows, if it is a category
     compressed: str | None = None  # its text on a logarithmic scale, if it has a long tail
     bends: bool = False  # whether the response is nearer to a line in that than in itself
@@ -65,6 +66,22 @@ class Input:
         if self.compressed is None or (is_linear and not self.bends):
             return self
         return replace(self, text=self.compressed)
+
+
+def with_shrunken_indicators(inputs: Sequence[Input]) -> list[Input]:
+    """Fill in missing numbers by hand, and offer `isna(x)` as a category.
+
+    The indicator that missing="impute" adds has no penalty. Under a family, its coefficient would
+    be infinite if a few missing rows all had the response 0.
+    """
+    found = []
+    for x in inputs:
+        if x.lacking is None:
+            found.append(x)
+        else:
+            found.append(replace(x, text=f"fillna({x.text}, median({x.text}))"))
+            found.append(Input(f"isna({x.lacking})", x.column, curve=False, needed=x.needed))
+    return found
 
 
 class Effect(NamedTuple):
@@ -156,6 +173,8 @@ def read(
                 gap = sample.response[absent].mean() - sample.response[~absent].mean()
                 differs = gap**2 * len(absent) * absent.var() > _TELLING**2 * sample.response.var()
                 found[0] = replace(found[0], needed=bool(differs))
+                if found[0].curve and not found[0].dated:
+                    found[0] = replace(found[0], lacking=text)
             inputs += found
     ranked = sorted(sizes, key=lambda text: -len(sizes[text]))
     most = dict(zip(ranked, chain(_MOST_LEVELS, repeat(_MOST_LEVELS[-1]))))

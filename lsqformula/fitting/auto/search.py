@@ -325,7 +325,8 @@ class TermSearch:
         The likeliest is tried first. One with many levels needs a whole new fit, to absorb them.
         """
         columns = self._columns
-        present = (x for effect in (*additive.mains, *additive.slopes) for x in effect.inputs)
+        present = [x for effect in additive.mains for x in effect.inputs]
+        present += [x for slopes in additive.slopes for x in slopes.inputs]
         left = list(dict.fromkeys([*(x.codes for x in present if x.codes), *self._doubtful]))
         among = len(left)
         fit, mains = additive.fit, additive.mains
