@@ -16,8 +16,6 @@ from lsqformula.formula.expression import Column, Node
 
 # So few values, such as "3", "4" and "rotary", tell as much as levels as they would as numbers.
 _FEW_LEVELS = 12
-# Among more levels, such as job titles, some always differ only by case, and each has few rows.
-_MOST_CHECKED_SPELLINGS = 50
 _ROWS_A_CODE = 4  # digits that repeat this often, on average, are codes
 
 
@@ -33,7 +31,8 @@ def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
             continue
         if as_dates(text, node, batch):
             continue
-        if len(levels) <= _MOST_CHECKED_SPELLINGS:
+        # Among many levels, such as job titles, some always differ only by case, at little cost.
+        if len(levels) <= _FEW_LEVELS:
             misread.check_spellings(levels, node.name, text)
         repeats = np.count_nonzero(codes >= 0) >= _ROWS_A_CODE * len(levels)
         are_digits = all(str(level).isdigit() for level in levels.tolist())
