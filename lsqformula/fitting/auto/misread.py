@@ -4,6 +4,7 @@
 lose it. The exceptions are columns that lose nothing by being read as categories.
 """
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,12 @@ from lsqformula.formula.expression import Column, Node
 # So few values, such as "3", "4" and "rotary", tell as much as levels as they would as numbers.
 _FEW_LEVELS = 12
 _ROWS_A_CODE = 4  # digits that repeat this often, on average, are codes
+
+
+def _are_numbered(values: list[str]) -> bool:
+    """Return whether text is whole numbers, of which a few may have a letter, as 136A has."""
+    others = [value for value in values if not value.isdigit()]
+    return 10 * len(others) <= len(values) and all(re.fullmatch(r"\d+[A-Z]", v) for v in others)
 
 
 def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
@@ -35,8 +42,9 @@ def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
         if len(levels) <= _FEW_LEVELS:
             misread.check_spellings(levels, node.name, text)
         repeats = np.count_nonzero(codes >= 0) >= _ROWS_A_CODE * len(levels)
-        are_digits = all(str(level).isdigit() for level in levels.tolist())
-        if are_digits and (repeats or IDENTIFIER_NAME.search(node.name)):
+        if _are_numbered(list(map(str, levels.tolist()))) and (
+            repeats or IDENTIFIER_NAME.search(node.name)
+        ):
             continue
         codes = batch.of(codes)
         message = misread.misread_message(levels, levels[codes[codes >= 0]].tolist(), node.name)
