@@ -17,7 +17,7 @@ from lsqformula.formula.expression import Column, Node
 
 # So few values, such as "3", "4" and "rotary", tell as much as levels as they would as numbers.
 _FEW_LEVELS = 12
-_ROWS_A_CODE = 4  # digits that repeat this often, on average, are codes
+_ROWS_A_CODE = 3  # digits that repeat this often, on average, are codes
 
 
 def _are_numbered(values: list[str]) -> bool:
