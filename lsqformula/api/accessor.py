@@ -32,7 +32,14 @@ class Accessor:
     def fit(self, formula: str, *, cv: Any = None, **options: Unpack[FitKeywords]) -> Fit:
         return calls.fit(formula, self._frame, cv=cv, **options)
 
-    def auto(self, response: str, *, cv: Any = None, **options: Unpack[AutoKeywords]) -> Fit:
+    def auto(
+        self,
+        response: str,
+        *,
+        cv: Any = None,
+        monotone: dict[str, str] | None = None,
+        **options: Unpack[AutoKeywords],
+    ) -> Fit:
         """Find a model for a column of this frame, as `lsq.auto` does.
 
         Examples
@@ -40,7 +47,7 @@ class Accessor:
         >>> "ss(area)" in houses.lsq.auto("price").formula
         True
         """
-        return calls.auto(response, self._frame, cv=cv, **options)
+        return calls.auto(response, self._frame, cv=cv, monotone=monotone, **options)
 
     def forecaster(
         self,

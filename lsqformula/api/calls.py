@@ -282,7 +282,14 @@ class AutoKeywords(TypedDict, total=False):
     context: Mapping[str, Any] | None
 
 
-def auto(response: str, data: Any, *, cv: Any = None, **options: Unpack[AutoKeywords]) -> Fit:
+def auto(
+    response: str,
+    data: Any,
+    *,
+    cv: Any = None,
+    monotone: Mapping[str, str] | None = None,
+    **options: Unpack[AutoKeywords],
+) -> Fit:
     """Build a formula of curves, shrunken categories and interactions from the data, and fit it.
 
     The result is that of ``fit(formula, data, missing="impute")``. Its summary says which columns
@@ -295,6 +302,8 @@ def auto(response: str, data: Any, *, cv: Any = None, **options: Unpack[AutoKeyw
         consider, such as ``"log(price) ~ area + zip"``.
     cv : int, str or scheme, optional
         As for `fit`. Each fold repeats the whole search on its training rows.
+    monotone : dict, optional
+        Columns in which the prediction may only rise or fall, as in ``{"income": "increasing"}``.
     time : str, optional
         The column that orders the rows. Lags, a trend and seasons are then considered too.
     data, weights, freq_weights, sampling_weights, cov_type, cluster, maxlags, panel, step, context
@@ -307,7 +316,7 @@ def auto(response: str, data: Any, *, cv: Any = None, **options: Unpack[AutoKeyw
     """
     source, checked = Options.read(data, options, cv=cv, allowed=AutoKeywords.__annotations__)
     checked = replace(checked, missing="impute")
-    return Fit(build.auto(response, source, checked, caller_scope(options)))
+    return Fit(build.auto(response, source, checked, caller_scope(options), monotone))
 
 
 def load(

@@ -176,13 +176,15 @@ class FitQuestions:
         """
         return self._model.fact("importance", lambda _: importance(self._model)).copy()
 
-    def explain(self, data: Any = None) -> Any:
+    def explain(self, data: Any = None, *, by: str = "term") -> Any:
         """Split each prediction among the terms, as a frame whose rows sum to the predictions.
 
         Parameters
         ----------
         data : any source that `lsq.fit` takes, or a dict, optional
             The rows; by default those of the fit.
+        by : {"term", "column"}
+            With ``"column"``, each input column has one part. An interaction is shared equally.
 
         Examples
         --------
@@ -190,7 +192,7 @@ class FitQuestions:
            Intercept   area  beds
         0       61.0  323.0 -78.0
         """
-        return explain.contributions(self._model, data)
+        return explain.contributions(self._model, data, by)
 
     def influence(self) -> Any:
         """Return each row's leverage, its two studentised residuals, and its Cook's distance.

@@ -94,3 +94,22 @@ def test_a_few_missing_rows_that_all_say_no_are_no_separation():
     d.loc[d.index[d["y"] == 0][:3], "a"] = np.nan
     found = d.lsq.auto("y").predict(d)
     assert found[d["a"].isna()].between(0.01, 0.5).all()
+
+
+def test_monotone_holds_for_the_whole_prediction():
+    d = noise(800, "aby").eval("y = a + sin(3 * a) + a * b + y / 3")
+    grid = pd.DataFrame({"a": np.linspace(-4, 4, 200), "b": -2.0})
+    assert d.lsq.auto("y").predict(grid).diff().min() < 0
+    found = d.lsq.auto("y", monotone={"a": "increasing"}).predict(grid)
+    assert found.diff().min() > -1e-9 and np.ptp(found) > 2
+    with pytest.raises(lsq.OptionError, match="Another term in 'a'"):
+        d.lsq.auto("y ~ a + a:b", monotone={"a": "increasing"})
+
+
+def test_explain_by_column_shares_an_interaction():
+    d = noise(100, "aby")
+    fit = d.lsq.fit("y ~ a * b + I(a**2)")
+    parts, found = fit.explain(d), fit.explain(d, by="column")
+    assert list(found) == ["Intercept", "a", "b"]
+    assert_allclose(found["b"], parts["b"] + parts["a:b"] / 2)
+    assert_allclose(found.sum(axis=1), fit.predict(d))
