@@ -113,3 +113,9 @@ def test_explain_by_column_shares_an_interaction():
     assert list(found) == ["Intercept", "a", "b"]
     assert_allclose(found["b"], parts["b"] + parts["a:b"] / 2)
     assert_allclose(found.sum(axis=1), fit.predict(d))
+
+
+def test_a_series_of_two_values_keeps_its_lags():
+    on = np.cumsum(np.random.default_rng(0).random(200) < 0.1) % 2
+    fit = pd.DataFrame({"t": np.arange(200), "y": on}).lsq.auto("y", time="t")
+    assert "lag(y, 1)" in fit.formula and abs(fit.forecast(1).iloc[0, 0] - on[-1]) < 0.3

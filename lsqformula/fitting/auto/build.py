@@ -196,9 +196,14 @@ class _Task:
         return self.options.keywords.get("family") is None
 
     def with_family(self) -> "_Task":
-        """Return the task as a binomial one, if the response has two values and no family."""
+        """Return the task as a binomial one, if the response has two values and no family.
+
+        A series of numbers keeps least squares, since only that has lags and forecasts.
+        """
         pair = response.two_values(self.rows, self.offer.responses[0].node)
         if pair is None or not self.picks_family:
+            return self
+        if self.timed and isinstance(pair[1], Real):
             return self
         text = self.offer.text
         if isinstance(pair[1], Real) and pair != [0, 1]:
