@@ -69,7 +69,7 @@ class FitPlots:
         """Draw each term with its 95% band and partial residuals. Return the figure.
 
         `terms` names one or several; by default the twelve that move the predictions most.
-        `ax` has an axes for each.
+        `ax` has an axes for each. After `load`, curves and categories are drawn without residuals.
         """
         return term_plots.plot(self._model, terms, ax)
 

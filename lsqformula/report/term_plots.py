@@ -2,6 +2,7 @@
 
 The partial residuals are a term's contribution plus the fit's residuals. They scatter evenly about
 a term whose form is right. Terms are drawn at a sample of the fit's rows, so only where data are.
+A saved model has no rows, so its terms are drawn on a grid, without residuals.
 
 Under a family, terms add up on the link's scale, so they are drawn there. The residuals are then
 the working ones, (y − μ)·dη/dμ.
@@ -24,10 +25,11 @@ from lsqformula.formula.fill import Filler
 from lsqformula.formula.terms import TEMPORAL
 from lsqformula.formula.terms.missing import name_of
 from lsqformula.formula.terms.smooths import input_of, is_curve
-from lsqformula.linalg.block import Block, Combination
+from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.report import drawing
 from lsqformula.report.drawing import Axes
+from lsqformula.report.term_grid import MOST_LINES, Grid, Input
 from lsqformula.results import random_effects, terms
 from lsqformula.results.model import Model
 from lsqformula.solving import fitted_rows
@@ -44,22 +46,14 @@ _OUTLYING = 0.005  # the share of the points at each end that may lie outside th
 _WORKING_REACH = 4
 
 
-class _Input(NamedTuple):
-    """What a term is drawn against: numbers, dates, or codes with their levels."""
-
-    name: str
-    values: Array
-    levels: pd.Index | None = None
-
-
 class TermEffect(NamedTuple):
     """A term's contribution to the predictions of some rows, about its mean."""
 
     term: str
-    inputs: list[_Input]
+    inputs: list[Input]
     values: Array
     half_width: Array  # of the 95% band
-    residuals: Array
+    residuals: Array | None  # None for a model without its rows
     link: str | None  # the name of the scale, under a family
 
 
@@ -77,57 +71,92 @@ def term_effects(model: Model, names: str | Sequence[str] | None) -> list[TermEf
     """Evaluate the named terms, or by default the dozen that move the predictions most."""
     model.require_linear("plot.terms")
     design = model.estimate.design
+    known = terms.term_names(design)
+    if not known and names is None:
+        raise UnavailableError("The model has no terms but the intercept.")
+    chosen = known if names is None else [names] if isinstance(names, str) else list(names)
+    for term in chosen:
+        if term not in known:
+            raise OptionError(f"The model has no term {term!r}. {nearest(str(term), known)}")
+    chosen = list(dict.fromkeys(chosen))
+    if model.problem is not None:
+        effects = list(_at_rows(model, chosen))
+    else:
+        grids = {term: Grid.of(design, term) for term in chosen}
+        lacking = [term for term, grid in grids.items() if grid is None]
+        if lacking and (names is not None or lacking == chosen):
+            model.require_problem(f"Drawing {lacking[0]}")
+        effects = [_on_grid(model, grid) for grid in grids.values() if grid is not None]
+    if names is not None:
+        return effects
+    return sorted(effects, key=lambda effect: -effect.values.std())[:_MOST_PANELS]
+
+
+def _at_rows(model: Model, names: Sequence[str]) -> Iterator[TermEffect]:
+    """Evaluate some terms at a sample of the fit's rows, with the residuals there."""
+    design = model.estimate.design
     batch = model.require_problem("plot.terms").rows.sample_rows(_SAMPLE_ROWS)
     block = block_of(Filler(design), batch)
     family = model.estimate.family
     if family is None:
-        link, residuals = None, model.estimate.regression.residuals(block)[0]
+        residuals = model.estimate.regression.residuals(block)[0]
     else:
         rows = fitted_rows.evaluate(model.estimate, block, batch)
-        link = family.link.name
         residuals = family.score(rows) / family.fisher_weights(rows).clip(np.finfo(float).tiny)
     columns = terms.block_columns_by_term(design)
-    known = terms.term_names(design)
-    t = 1 if model.covariance is None else t_quantile(model.covariance.df, 0.05)
-
-    def effect_of(term: str) -> TermEffect:
-        if term not in known:
-            raise OptionError(f"The model has no term {term!r}. {nearest(str(term), known)}")
+    for term in names:
         if design.absorbs_random and term in (piece.term for piece in design.absorbed_pieces):
             values = random_effects.absorbed_parts(model.estimate, block)[term]
             variances = np.full(len(values), np.nan)
         elif design.absorbed is not None and term == design.absorbed.term:
-            values, variances = _of_absorbed_levels(model, block)
+            values, variances = _of_absorbed_levels(model, np.asarray(block.levels))
         else:
-            values, variances = _of_columns(model, block, columns.get(term, []))
+            own = columns.get(term, [])
+            selector = np.zeros((design.layout.size, len(own)))
+            selector[own, np.arange(len(own))] = 1.0
+            z = Combination(selector).of(block).T  # sparse columns are written out
+            values, variances = _of_columns(model, z, own)
         values = values - values.mean()
         inputs = (_input_of(coding, batch, values) for coding in terms.codings_of(design, term))
         distinct = list({each.name: each for each in inputs}.values())
-        return TermEffect(term, distinct, values, t * np.sqrt(variances.clip(0)), residuals, link)
-
-    if names is not None:
-        return list(map(effect_of, [names] if isinstance(names, str) else dict.fromkeys(names)))
-    if not known:
-        raise UnavailableError("The model has no terms but the intercept.")
-    return sorted(map(effect_of, known), key=lambda effect: -effect.values.std())[:_MOST_PANELS]
+        yield _effect(model, term, distinct, values, variances)._replace(residuals=residuals)
 
 
-def _of_absorbed_levels(model: Model, block: Block) -> tuple[Array, Array]:
-    """Return each row's coefficient of the absorbed category, and its variance or NaN."""
-    values = np.asarray(model.estimate.theta.levels)[block.levels]
+def _on_grid(model: Model, grid: Grid) -> TermEffect:
+    """Evaluate a term without the fit's rows."""
+    design = model.estimate.design
+    inputs = grid.inputs()
+    if design.absorbed is not None and grid.term == design.absorbed.term:
+        values, variances = _of_absorbed_levels(model, inputs[0].values)
+    else:
+        own = terms.block_columns_by_term(design)[grid.term]
+        values, variances = _of_columns(model, grid.columns() * design.scale[own], own)
+    return _effect(model, grid.term, inputs, values - values.mean(), variances)
+
+
+def _effect(
+    model: Model, term: str, inputs: list[Input], values: Array, variances: Array
+) -> TermEffect:
+    """Return a term's values with their band, and as yet no residuals."""
+    t = 1 if model.covariance is None else t_quantile(model.covariance.df, 0.05)
+    family = model.estimate.family
+    link = None if family is None else family.link.name
+    return TermEffect(term, inputs, values, t * np.sqrt(variances.clip(0)), None, link)
+
+
+def _of_absorbed_levels(model: Model, codes: Array) -> tuple[Array, Array]:
+    """Return the absorbed category's coefficient at each code, and its variance or NaN."""
+    values = np.asarray(model.estimate.theta.levels)[codes]
     if model.covariance is None:
         return values, np.full(len(values), np.nan)
     errors = np.asarray(model.covariance.standard_errors(model.estimate).levels)
-    return values, errors[block.levels] ** 2
+    return values, errors[codes] ** 2
 
 
-def _of_columns(model: Model, block: Block, columns: list[int]) -> tuple[Array, Array]:
-    """Return zᵀθ for each row z of a term's centred columns, and its variance or NaN."""
+def _of_columns(model: Model, z: Array, columns: list[int]) -> tuple[Array, Array]:
+    """Return zᵀθ for each row z of a term's columns once centred, and its variance or NaN."""
     estimate = model.estimate
     regression = estimate.regression
-    selector = np.zeros((estimate.design.layout.size, len(columns)))
-    selector[columns, np.arange(len(columns))] = 1.0
-    z = Combination(selector).of(block).T  # sparse columns are written out
     z = z - z.mean(axis=0)
     values = -z @ regression.residual.matrix[columns, 0]  # y - Xθ weights X by -θ
     if model.covariance is None:
@@ -143,7 +172,7 @@ def _of_columns(model: Model, block: Block, columns: list[int]) -> tuple[Array, 
     return values, variances
 
 
-def _input_of(coding: Coding, batch: Batch, effect: Array) -> _Input:
+def _input_of(coding: Coding, batch: Batch, effect: Array) -> Input:
     """Choose what to draw one factor of a term against.
 
     That is a category's levels, the argument of a smooth, the one column of data that the factor
@@ -151,7 +180,7 @@ def _input_of(coding: Coding, batch: Batch, effect: Array) -> _Input:
     """
     node: Node = coding.node
     if coding.levels is not None:
-        return _Input(describe(node), coding.codes(batch), coding.levels)
+        return Input(describe(node), coding.codes(batch), coding.levels)
     names = column_names(node)
     reads_one_column = (
         len(names) == 1
@@ -164,11 +193,11 @@ def _input_of(coding: Coding, batch: Batch, effect: Array) -> _Input:
     elif reads_one_column:
         node = Column(names[0])
     elif coding.picks is not None:
-        return _Input("its columns together", effect)
+        return Input("its columns together", effect)
     values = batch.evaluate(node)
     if batch.table.kind(node) == "date":
         values = dtypes.dates_at(values)
-    return _Input(name_of(node), values)
+    return Input(name_of(node), values)
 
 
 def layout(count: int) -> tuple[int, int, tuple[float, float]]:
@@ -197,20 +226,20 @@ def draw(effects: Sequence[TermEffect], axes: Axes) -> None:
         ax.set_axis_off()
 
 
-def _lines(by: Sequence[_Input], count: int) -> Iterator[tuple[str, Array, str]]:
+def _lines(by: Sequence[Input], count: int) -> Iterator[tuple[str, Array, str]]:
     """Split `count` rows by some categories. Yield the label, rows and colour of the commonest."""
     if not by:
         yield "", np.arange(count), drawing.MODEL
         return
     cells = pd.Series(np.arange(count)).groupby([each.values for each in by]).indices
-    commonest = sorted(cells.values(), key=lambda rows: -len(rows))[:_MOST_NAMED_LEVELS]
+    commonest = sorted(cells.values(), key=lambda rows: -len(rows))[:MOST_LINES]
     for i, rows in enumerate(commonest):
         levels = (each.levels[each.values[rows[0]]] for each in by if each.levels is not None)
         label = drawing.short_text(", ".join(map(str, levels)))
         yield label, rows, drawing.PALETTE[i % len(drawing.PALETTE)]
 
 
-def _draw_curves(ax: Axes, effect: TermEffect, x: _Input, by: Sequence[_Input]) -> None:
+def _draw_curves(ax: Axes, effect: TermEffect, x: Input, by: Sequence[Input]) -> None:
     """Draw a term along a number, with a curve for each combination of the categories `by`."""
     _draw_partial_residuals(ax, x.values, effect, grey=bool(by))
     lines = list(_lines(by, len(x.values)))
@@ -226,7 +255,7 @@ def _draw_curves(ax: Axes, effect: TermEffect, x: _Input, by: Sequence[_Input]) 
     drawing.tidy_dates(ax, x.values)
 
 
-def _draw_levels(ax: Axes, effect: TermEffect, x: _Input, by: Sequence[_Input]) -> None:
+def _draw_levels(ax: Axes, effect: TermEffect, x: Input, by: Sequence[Input]) -> None:
     """Draw a term at a category's levels: in their own order, or by effect if they are many."""
     assert x.levels is not None
     by_level = pd.Series(effect.values).groupby(x.values).mean()
@@ -253,7 +282,7 @@ def _draw_levels(ax: Axes, effect: TermEffect, x: _Input, by: Sequence[_Input]) 
     _label(ax, effect, f"{x.name}, in order of effect" if many else x.name, len(lines) if by else 0)
 
 
-def _draw_surface(ax: Axes, effect: TermEffect, x: _Input, y: _Input) -> None:
+def _draw_surface(ax: Axes, effect: TermEffect, x: Input, y: Input) -> None:
     """Draw a term of two numbers as a map of the rows, coloured by its value."""
     limit = np.quantile(np.abs(effect.values), 1 - 2 * _OUTLYING) or 1.0
     style = {"cmap": "coolwarm", "vmin": -limit, "vmax": limit, "lw": 0, "rasterized": True}
@@ -270,6 +299,9 @@ def _draw_surface(ax: Axes, effect: TermEffect, x: _Input, y: _Input) -> None:
 
 def _draw_partial_residuals(ax: Axes, x: Array, effect: TermEffect, grey: bool) -> None:
     """Scatter the partial residuals, and fit the axes to the term and to nearly all of them."""
+    if effect.residuals is None:
+        _crop_outliers(ax.set_xlim, x)
+        return
     partial_residuals = effect.values + effect.residuals
     alpha = 0.2 if len(x) > 1_000 else 0.4
     colour = "#888888" if grey else drawing.DATA
@@ -300,7 +332,9 @@ def _crop_outliers(set_limits: Callable[[float, float], object], values: Array) 
 
 def _label(ax: Axes, effect: TermEffect, x_name: str, named_lines: int) -> None:
     """Label a panel's axes, and add a legend if its lines have distinct colours."""
-    y_name = f"{effect.link} scale, with working residuals" if effect.link else "effect"
+    y_name = f"{effect.link} scale" if effect.link else "effect"
+    if effect.link and effect.residuals is not None:
+        y_name += ", with working residuals"
     drawing.label_axes(ax, "", x_name, y_name)
     if 0 < named_lines <= len(drawing.PALETTE):
         ax.legend(fontsize=7, frameon=False, ncols=2 if named_lines > 4 else 1, handlelength=1)
