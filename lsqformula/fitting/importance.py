@@ -112,6 +112,7 @@ def _rises_with_penalties_held(
     turn = threading.Lock()  # folds of a lazy source run in threads
 
     def score_without_each(held_out: HeldOut) -> list[scoring.Score]:
+        """Return a fold's score with every term, and then with each term held at zero."""
         estimate = estimator.fit(held_out.train)
 
         def score(residual: Combination) -> scoring.Score:

@@ -87,6 +87,7 @@ def with_unpenalised(formula: Formula, text: str) -> Formula:
 
 
 def _bind_formula(text: str, binder: Binder, reserved: Collection[str]) -> Formula:
+    """Expand a formula's text, and resolve each of its factors against the data's columns."""
     responses = _responses(text, binder)
     dot: tuple[str, ...] = ()
     if parse.parse(text).has_dot:

@@ -178,7 +178,8 @@ def _lies_within(inner: Coding, outer: Coding, scan: Scan) -> bool:
             np.maximum.at(ends[1], levels, -partners)
         return ends
 
-    return bool((scan.reduce(task, np.maximum, _BATCH_ROWS).sum(axis=0) <= 0).all())
+    ends = scan.reduce(task, lambda a, b: np.maximum(a, b), _BATCH_ROWS)
+    return bool((ends.sum(axis=0) <= 0).all())
 
 
 def effect_count(terms: Sequence[RandomTerm]) -> int:

@@ -109,6 +109,7 @@ def read(source: str) -> Expression:
 
 
 def _read(source: str, keywords_are_names: bool) -> Expression:
+    """Parse one factor, in R's or Python's spelling, into a syntax tree and its printed name."""
     python = _Translation(source, keywords_are_names)
     tree = ast.parse(f"({python.code}\n)", mode="eval").body
     if python.symbols & {"&", "&&", "|", "||"}:

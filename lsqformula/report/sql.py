@@ -97,7 +97,7 @@ def _product(writer: Writer, codings: Sequence[Coding], theta: Array) -> str:
 
     if coding.levels is not None:
         rows = (
-            coding.picks == level if coding.matrix is None else coding.matrix[:, level]
+            np.asarray(coding.picks == level) if coding.matrix is None else coding.matrix[:, level]
             for level in range(len(coding.levels))
         )
         cases = dict(zip(coding.levels.tolist(), map(rest, rows)))

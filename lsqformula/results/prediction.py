@@ -264,6 +264,7 @@ class _Uncertainty(NamedTuple):
         return weights
 
     def _from_covariance(self, estimate: Estimate, block: Block, batch: Batch) -> Array:
+        """Return some rows' predictions, then any standard errors, then any interval's ends."""
         covariance = self.covariance
         assert covariance is not None
         linear_predictor = rowwise.predictions(estimate)(block, batch)[0]

@@ -165,6 +165,7 @@ class _Pass:
 
     @np.errstate(all="ignore")  # what is not finite is reported afterwards
     def _sum(self, batch: Batch) -> _Sums:
+        """Sum a batch's weighted predictions in each cell, with their gradients and spread."""
         count = self.groups.count if self.groups else 1
         groups = _keys(self.groups, batch)
         weights = np.ones(batch.size) if self.weights is None else batch.evaluate(self.weights)

@@ -80,6 +80,7 @@ class ClusterLayout:
     def of(
         cls, problem: Problem, estimate: Estimate, clusters: Labels, marginal: Marginal | None
     ) -> "ClusterLayout":
+        """Find what lies within single clusters, and the degrees of freedom that it takes."""
         design = estimate.design
         is_plain = problem.rewrite is None and not design.penalised
         has_weights = is_plain and problem.rows.selection.weights is not None

@@ -207,6 +207,7 @@ def _sum_grams(
     weighted: bool,
     blocks: Blocks,
 ) -> tuple[Array, Array]:
+    """Return the Gram of each cluster that has a place, and every cluster's total weight."""
     count = int(places.max()) + 1
     grams = np.zeros((count, width, width))
     sizes, totals = np.zeros(count, np.int64), np.zeros(len(places))

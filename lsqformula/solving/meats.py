@@ -115,6 +115,7 @@ def independent(problem: Problem, scorer: Scorer, kind: str) -> IndependentMeat:
 
 @np.errstate(all="ignore")  # a group without a fit gives NaN
 def _sum_independent(scorer: Scorer, kind: str, blocks: Blocks) -> IndependentMeat:
+    """Sum the outer products of the rows' scores, with HC2's or HC3's correction for leverage."""
     total = MeatSum(scorer)
     undefined = None
     for block, _ in blocks:
@@ -182,6 +183,7 @@ def sum_by_key(
 def _sum_by_key(
     scorer: Scorer, keyings: Sequence[Keys], with_leverage: bool, blocks: Blocks
 ) -> list[KeySums]:
+    """Sum the rows' scores within each key, such as a cluster or a period, for each keying."""
     totals = [np.zeros((scorer.width + with_leverage, keys.count)) for keys in keyings]
     entries: list[list[tuple[Array | None, ...]]] = [[] for _ in keyings]
     for block, batch in blocks:

@@ -191,6 +191,7 @@ class ModelReader(Reader):
         return record
 
     def _design(self, saved: Saved) -> Design:
+        """Rebuild a design, whose codings share their levels and are referred to by number."""
         saved, record = dict(saved), super().record
         levels: list[pd.Index] = list(map(read_index, saved.pop("levels")))
         codings = [

@@ -27,6 +27,7 @@ def migrate(saved: Any) -> Any:
 
 
 def _estimate(saved: Saved) -> None:
+    """Turn version 2's dictionary of details into the estimate's typed fields, in place."""
     details = dict(pair["tuple"] for pair in saved.pop("details", {"dict": []})["dict"])
     renamed = {
         "parameters": "effective_parameters",

@@ -79,6 +79,8 @@ class Partitioned(Source):
         return sum(self._sizes)
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
+        """Run `task` on each partition, and merge the results in a tree, in their order."""
+
         # Our errors travel as results, since a worker would log one that a guess expects.
         def on_part(part: Any, number: int, start: int) -> tuple[T, list[Fingerprint]] | LsqError:
             try:

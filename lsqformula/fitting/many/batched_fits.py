@@ -207,6 +207,7 @@ class BatchedFits(ABC):
         shift = design.shift[columns, None]
 
         def predict_block(block: Block, batch: Batch) -> Array:
+            """Return each row's prediction or residual under its own fit, or NaN if unsure."""
             own_fits = batch.of(fits)
             shifted = grouped.dense_columns(block, design.layout.size, columns)
             original = shifted / scale + shift

@@ -246,6 +246,7 @@ class _WindowFits(BatchedFits):
     ready: Array  # whether a window has enough rows
 
     def regress(self, columns: Array, systems: Systems, receive: Receiver) -> None:
+        """Solve the regression of every window, and hand the solutions to `receive`."""
         data = self.problem.rows.head
         selection = self.problem.rows.selection
         weights = None if selection.weights is None else data.rows().evaluate(selection.weights)

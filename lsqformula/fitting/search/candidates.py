@@ -393,6 +393,7 @@ class LeaveOneOutScorer:
             unchanged.check_estimate(estimate, self.rows)
 
     def _score_one(self, candidate: Candidate) -> CandidateScores:
+        """Fit and validate one candidate in full. One that has no solution scores NaN."""
         formula, estimator = candidate
         try:
             model = fit_rows(formula, self.rows, replace(self._options, estimator=estimator))

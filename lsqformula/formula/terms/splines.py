@@ -177,6 +177,7 @@ def _cubic(cyclic: bool) -> Callable[..., Node]:
         constraints: Any = None,
         extrapolation: Any = "extend",
     ) -> Node:
+        """Check the arguments, and return the spline with its knots and constraints fixed."""
         if df is None and knots is None:
             raise FormulaError("Give df= or knots=.")
         centred = isinstance(constraints, str)

@@ -242,6 +242,7 @@ def _with_rows_in_holes(table: Table, longest: int) -> tuple[Table, Array]:
     clock = clock_of(table)
 
     def fill() -> tuple[Table, Array]:
+        """Return the table with empty rows in its holes, and the positions of its own rows."""
         lengths = np.minimum(np.diff(clock.steps, prepend=0) - 1, longest)
         lengths[clock.edges[:-1]] = 0
         if not lengths.any():
