@@ -412,6 +412,13 @@ class AutoRegressor(_Auto, _Regressor):
     ) -> None:
         self._keep(locals())
 
+    def _fitted(self, formula: str, frame: pd.DataFrame, options: dict[str, Any]) -> Fit:
+        """Keep least squares for a response of two values, where `auto` would give a chance."""
+        left = formula.partition("~")[0].strip().strip("`")
+        if left in frame and frame[left].nunique() == 2:
+            options = options | {"family": "gaussian"}
+        return super()._fitted(formula, frame, options)
+
 
 class AutoClassifier(_Auto, _Classifier):
     """A classifier for two classes that finds its own curves and interactions, by `lsq.auto`.

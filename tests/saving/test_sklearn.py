@@ -149,6 +149,13 @@ def test_the_automatic_estimators_are_auto(frame):
     close(AutoClassifier().fit(X, frame["y"] > 0).predict_proba(X)[:, 1], expected, 1e-6)
 
 
+def test_the_automatic_regressor_predicts_two_values_on_their_own_scale(frame):
+    X, y = frame[["x", "z"]], np.where(frame["y"] > frame["y"].median(), 20.0, 10.0)
+    expected = X.assign(y=y).lsq.auto("y", family="gaussian").predict(X)
+    close(AutoRegressor().fit(X, y).predict(X), expected, 1e-6)
+    assert expected.mean() == pytest.approx(15, abs=0.5)
+
+
 def test_separated_classes_get_a_ridge_and_a_warning(frame):
     X, y = frame[["x"]], frame["x"] > 0
     with pytest.warns(lsq.LsqWarning, match="separated"):
