@@ -297,11 +297,13 @@ def t_table(values: Array, errors: Array, df: Any, index: Any, alpha: float) -> 
     return pd.DataFrame(columns, index)
 
 
-def use_anderson_rubin(model: Model, table: pd.DataFrame, alpha: float) -> Array:
+def use_anderson_rubin(
+    model: Model, table: pd.DataFrame, alpha: float, linear: Array | bool = True
+) -> Array:
     """Give Anderson and Rubin's p and interval to the multiples c·β of a weakly instrumented β.
 
-    Those are the rows of a `t_table` whose estimate and standard error are the same multiple of
-    β's own. Return a mask of them.
+    Those are the rows of a `t_table` that are `linear` in β, and whose estimate and standard error
+    are the same multiple of β's own. Return a mask of them.
     """
     weak = model.require_covariance("A test").anderson_rubin
     if weak is None or model.untestable:
@@ -309,7 +311,7 @@ def use_anderson_rubin(model: Model, table: pd.DataFrame, alpha: float) -> Array
     with np.errstate(all="ignore"):
         multiples = table["estimate"].to_numpy() / model.theta[weak.position]
         ratios = table["std_err"].to_numpy() / np.abs(multiples * model.bse[weak.position])
-    found = np.abs(ratios - 1) < _SAME_MULTIPLE
+    found = linear & (np.abs(ratios - 1) < _SAME_MULTIPLE)
     if found.any():
         table.loc[found, "p"] = weak.pvalue()
         ends = np.outer(multiples[found], weak.interval(alpha))
@@ -406,7 +408,12 @@ def delta_method(model: Model, text: str | Iterable[str], alpha: float) -> pd.Da
     weak = model.covariance.anderson_rubin
     if weak is not None and weak.position in gradients.involved:
         on_weak = gradients.weights[:, gradients.involved.index(weak.position)]
-        invalid = (on_weak != 0) & ~use_anderson_rubin(model, table, alpha)
+        # A multiple of β follows it to −2β. 1/β and |β| do not, though their errors scale alike.
+        moved = model.theta.copy()
+        moved[weak.position] *= -2
+        there = hypotheses.functions(index, model.estimate.design.all_names, moved)
+        linear = np.isclose([each.value for each in there], -2 * values, _SAME_MULTIPLE, 0)
+        invalid = (on_weak != 0) & ~use_anderson_rubin(model, table, alpha, linear)
         if invalid.any():
             table.loc[invalid, ["p", "lower", "upper"]] = np.nan
             name = model.estimate.design.all_names[weak.position]

@@ -92,3 +92,14 @@ def test_slopes_and_multiples_get_anderson_rubin(options):
         table = fit.estimate(["d / x", "x"])
     assert table[columns].iloc[0].isna().all()
     close(table[columns].iloc[1], fit.table().loc["x", columns])
+
+
+@pytest.mark.parametrize("function", ["1 / d", "-3 / d", "abs(d)", "d^2", "exp(d)"])
+def test_a_function_that_is_no_multiple_has_no_interval(function):
+    """The errors of the first three are the same multiple of d's as their estimates are."""
+    fit = simulated(0.2).lsq.fit("y ~ x | d ~ z1")
+    with pytest.warns(UserWarning, match="only multiples of d"):
+        table = fit.estimate([function, "d / 2"])
+    columns = ["p", "lower", "upper"]
+    assert table[columns].iloc[0].isna().all()
+    close(table[columns].iloc[1], fit.table().loc["d", columns] / [1, 2, 2])
