@@ -124,6 +124,13 @@ def misread_message(levels: pd.Index, some_rows: Sequence[object], name: str) ->
     values = _some_levels(levels)
     if _are_codes([str(value).strip() for value in values]):
         return None
+    return _numbers_or_dates_message(values, some_rows, name)
+
+
+def _numbers_or_dates_message(
+    values: list[object], some_rows: Sequence[object], name: str
+) -> str | None:
+    """Return a message if some of a column's levels, or nearly all of its rows, look like those."""
     # A few rare words, such as "refused", do not make a category of a column of numbers.
     return _misread_message(name, values) or _misread_message(name, some_rows, 0.9)
 
@@ -153,7 +160,7 @@ def check_bare_text(
     if _are_codes([str(value).strip() for value in values]):
         return
     otherwise = f"If each value really is a category, write C({term})."
-    if message := misread_message(levels, some_rows, name):
+    if message := _numbers_or_dates_message(values, some_rows, name):
         raise DataError(f"{message} {otherwise}")
     if rows >= _ENOUGH_ROWS and len(levels) > 0.9 * rows:
         raise DataError(

@@ -18,7 +18,6 @@ from lsqformula.errors import DataError
 from lsqformula.estimators import separation
 from lsqformula.estimators.constraints import Constraints
 from lsqformula.estimators.penalties.base import Penalty, Solution
-from lsqformula.formula.terms.smooths import is_cautious
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.solving import fitted_rows, working
@@ -29,9 +28,7 @@ from lsqformula.solving.problem import Problem
 # Sizes of a step, as the largest change in any row's η over the loss's scale. Up to the first, the
 # curvature changes too little for the objective to rise. Below the second, REML keeps its weights.
 _SAFE, _WEIGHTS_SETTLED = 0.25, 1e-3
-_MOST_STEPS, _MOST_CHOICES = 200, 25
-# The weights of `ss` curves serve only to predict, and are found too roughly ever to settle.
-_CAUTIOUS_CHOICES = 4
+_MOST_STEPS = 200
 # Halving tries so many shares of a step in one pass.
 _SHARES = 0.5 ** np.arange(6)
 _MOST_HALVINGS = 50
@@ -64,8 +61,7 @@ def minimise(
     """
     scale = loss.scale(partial(fitted_rows.median, problem, start))
     choosing = penalty.depends_on_response
-    cautious = any(map(is_cautious, problem.design.pieces))
-    most_choices = _CAUTIOUS_CHOICES if cautious else _MOST_CHOICES
+    most_choices = penalty.most_choices(problem)
     current = replace(start, loss=loss)
     earlier: Estimate | None = None  # where the last step began, unless it was halved
     earlier_loss = np.inf

@@ -14,6 +14,7 @@ from functools import cache
 import numpy as np
 
 from lsqformula.data.dtypes import Array
+from lsqformula.formula import partners
 from lsqformula.formula.coding import Coding, Piece
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Call, Node
@@ -170,16 +171,11 @@ def _lies_within(inner: Coding, outer: Coding, scan: Scan) -> bool:
     """Return whether each level of one factor meets only one level of another, from one pass."""
 
     def task(batches: Iterator[Batch]) -> Array:
-        # Each level's highest partner and minus its lowest, so that both merge by maximum.
-        ends = np.full((2, inner.level_count), -outer.level_count)
-        for batch in batches:
-            levels, partners = inner.codes(batch), outer.codes(batch).astype(ends.dtype)
-            np.maximum.at(ends[0], levels, partners)
-            np.maximum.at(ends[1], levels, -partners)
-        return ends
+        pairs = ((inner.codes(batch), outer.codes(batch)) for batch in batches)
+        return partners.extremes(pairs, inner.level_count, outer.level_count)
 
-    ends = scan.reduce(task, lambda a, b: np.maximum(a, b), _BATCH_ROWS)
-    return bool((ends.sum(axis=0) <= 0).all())
+    ends: Array = scan.reduce(task, np.maximum, _BATCH_ROWS)
+    return not partners.has_several(ends)
 
 
 def effect_count(terms: Sequence[RandomTerm]) -> int:

@@ -141,7 +141,7 @@ class Crossed:
         blocks = dict(zip(upper, parallel.each(block, upper, serial=self._serial)))
         blocks |= {(k, j): blocks[j, k].T.tocsr() for j, k in upper if j < k}
         formed = sparse.block_array([[blocks[j, k] for k in range(count)] for j in range(count)])
-        unformed = _side_by_side(large, busy, formed.shape[1])
+        unformed = _joined_rows(large, busy, formed.shape[1])
         effect = np.arange(count).repeat([len(total) for total in totals])
         return Schur(formed.tocsr(), unformed, np.concatenate(totals), effect)
 
@@ -338,7 +338,7 @@ def _scale_rows(table: Crosstab, factors: Array) -> Crosstab:
     return scaled
 
 
-def _side_by_side(tables: list[sparse.csr_array], rows: Array, width: int) -> sparse.csr_array:
+def _joined_rows(tables: list[sparse.csr_array], rows: Array, width: int) -> sparse.csr_array:
     """Join the rows in a mask of some crosstabs, and pad them with empty columns to a width."""
     if not rows.any():
         return sparse.csr_array((0, width))

@@ -75,3 +75,8 @@ def penalty_diagonals(
         at = places[apart].ravel()
         diagonals = np.concatenate([diagonals * (at == level) for level in range(at.max() + 1)])
     return diagonals[diagonals.any(axis=1)]
+
+
+def tensor_product(factors: Sequence[Array]) -> Array:
+    """Return all products of some (columns, rows) arrays, the first varying fastest."""
+    return reduce(lambda a, b: (b[:, None] * a).reshape(-1, a.shape[1]), factors)

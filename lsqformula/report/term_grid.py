@@ -5,7 +5,6 @@ quantiles of the input, so points spread evenly among them are about as dense as
 """
 
 import math
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from lsqformula.formula.terms.dates import is_parsed
 from lsqformula.formula.terms.missing import is_filled, name_of
 from lsqformula.formula.terms.smooths import curve_of, has_own_ranges, input_of, is_curve
 from lsqformula.linalg.precise import Array
+from lsqformula.linalg.smoothing import tensor_product
 from lsqformula.results import terms
 
 MOST_LINES = 30  # in one panel
@@ -84,7 +84,7 @@ class Grid(NamedTuple):
     def columns(self) -> Array:
         """Return the term's columns of the model matrix, of the shape (points, columns)."""
         pieces = (piece for piece in self.design.pieces if piece.term == self.term)
-        parts = [p.scale * reduce(_products, map(self._coded, p.codings)) for p in pieces]
+        parts = [p.scale * tensor_product([*map(self._coded, p.codings)]) for p in pieces]
         return np.vstack(parts).T
 
     def _coded(self, coding: Coding) -> Array:
@@ -108,8 +108,3 @@ def _is_date(node: Node, design: Design) -> bool:
     if is_filled(node):
         return _is_date(node.args[0], design)
     return is_parsed(node) or (isinstance(node, Column) and design.kinds[node.name] == "date")
-
-
-def _products(first: Array, second: Array) -> Array:
-    """Return all products of two sets of columns, the first varying fastest."""
-    return (second[:, None] * first).reshape(-1, first.shape[1])

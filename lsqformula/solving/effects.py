@@ -1,11 +1,12 @@
 """Absorbed effects on some rows: their solver, and which of them lie within clusters."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
 from lsqformula import parallel
+from lsqformula.formula import partners
 from lsqformula.formula.coding import Coding
 from lsqformula.formula.effects import codes_of
 from lsqformula.formula.evaluate import Batch
@@ -67,26 +68,15 @@ def nested_in(codings: Sequence[Coding], ways: Sequence[Labels], rows: Rows) -> 
         if named or by_formula:
             return named
         task = partial(_cluster_range, coding, way)
-        if _straddles(task(iter([head]))):
+        if partners.has_several(task(iter([head]))):
             return False
-        return not _straddles(rows.reduce(task, np.maximum, max(_BATCH_ROWS, coding.level_count)))
+        ends: Array = rows.reduce(task, np.maximum, max(_BATCH_ROWS, coding.level_count))
+        return not partners.has_several(ends)
 
     return [coding for coding in codings if any(is_nested(coding, way) for way in ways)]
 
 
 def _cluster_range(coding: Coding, way: Labels, batches: Iterator[Batch]) -> Array:
-    """Return each level's highest cluster and minus its lowest, so that both merge by maximum."""
-
-    def add(ends: Array, batch: Batch) -> Array:
-        levels = coding.codes(batch).astype(np.intp)
-        clusters = batch.of(way.of(batch.table)).astype(np.int64)
-        np.maximum.at(ends[0], levels, clusters)
-        np.maximum.at(ends[1], levels, -clusters)
-        return ends
-
-    return reduce(add, batches, np.full((2, coding.level_count), -way.count, np.int64))
-
-
-def _straddles(ends: Array) -> bool:
-    """Return whether any level of a `_cluster_range` has rows in two clusters."""
-    return bool((ends[0] + ends[1] > 0).any())
+    """Return the extremes of the clusters that each level of an effect has rows in."""
+    pairs = ((coding.codes(batch), batch.of(way.of(batch.table))) for batch in batches)
+    return partners.extremes(pairs, coding.level_count, way.count)

@@ -79,6 +79,10 @@ class Penalty:
         """Return the penalty for the working problem at an estimate, which may guide its choice."""
         return self
 
+    def most_choices(self, problem: Problem) -> int:
+        """Return the step of Newton's method after which weights that it chooses are held."""
+        return 25
+
     def times(self, factor: float) -> "Penalty":
         """Return the penalty with its weights multiplied. Needed if it `depends_on_response`."""
         raise NotImplementedError

@@ -31,6 +31,7 @@ from lsqformula.solving.problem import Problem
 # Laplace's term takes a pass for the leverages at each step. Beside curves alone it fades as the
 # rows grow, so from this many it is left out, as in mgcv's `bam`.
 _MANY_ROWS = 20_000
+_CAUTIOUS_CHOICES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,11 @@ class Reml(Penalty):
     def times(self, factor: float) -> "Reml":
         assert self.log_weights is not None
         return replace(self, log_weights=self.log_weights + np.log(factor))
+
+    def most_choices(self, problem: Problem) -> int:
+        """The weights of `ss` serve only to predict, and are found too roughly ever to settle."""
+        cautious = any(map(is_cautious, problem.design.pieces))
+        return _CAUTIOUS_CHOICES if cautious else super().most_choices(problem)
 
     def near(self, problem: Problem, estimate: Estimate) -> "Reml":
         """Return the penalty whose criterion is the Laplace approximation near an estimate.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
@@ -190,9 +189,8 @@ class TermColumns:
     def of(self, effect: Effect) -> tuple[Array, Array]:
         """Return an effect's columns and its penalties, diagonal in that basis."""
         columns, curvatures = zip(*(self._margin(x, *effect.shape) for x in effect.inputs))
-        return products(columns).astype(np.float32, copy=False), smoothing.penalty_diagonals(
-            curvatures
-        )
+        products = smoothing.tensor_product(columns).astype(np.float32, copy=False)
+        return products, smoothing.penalty_diagonals(curvatures)
 
     def sketch(self, x: Input) -> Array:
         """Return a few columns that show the broad shape of an input's effect."""
@@ -215,8 +213,3 @@ class TermColumns:
         splines = curve.columns(self.values[x])
         basis, curvature = smoothing.Margin.of_curve(*curve.roughness(), splines.sum(axis=1))
         return (basis.T @ splines).astype(np.float32), curvature
-
-
-def products(factors: Sequence[Array]) -> Array:
-    """Return all products of some sets of columns, the first varying fastest."""
-    return reduce(lambda a, b: (b[:, None] * a).reshape(-1, a.shape[1]), factors)

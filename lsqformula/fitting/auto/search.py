@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lsqformula.data.progress import with_progress
-from lsqformula.fitting.auto.additive import Additive, Near, TermColumns, products
+from lsqformula.fitting.auto.additive import Additive, Near, TermColumns
 from lsqformula.fitting.auto.family_fit import FamilyFit
 from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.fitting.fit import pose
@@ -24,6 +24,7 @@ from lsqformula.formula.formula import Formula
 from lsqformula.linalg import reml
 from lsqformula.linalg.forward import Addition, PenalisedFit, z_score
 from lsqformula.linalg.precise import Array
+from lsqformula.linalg.smoothing import tensor_product
 from lsqformula.parallel import cached_property
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.mixed import MixedModel
@@ -388,7 +389,7 @@ class TermSearch:
                     yield effect, fit
                     base = [bases[x,][: 2 if x.curve else None] for x in effect.inputs]
                     if len(base) == 2 and math.prod(map(len, base)) <= _WIDEST_BASE:
-                        bases[effect.inputs] = products(base)
+                        bases[effect.inputs] = tensor_product(base)
                 if len(tried) >= limit:
                     break
             if room == before:
