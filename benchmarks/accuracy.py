@@ -154,7 +154,7 @@ def boosting(X, y, new):
 
 
 def auto(X, y, new):
-    return lsq.auto("response", X.assign(response=y)).predict(new)
+    return lsq.auto("response", X.assign(response=y)).predict(new, unseen="mean")
 
 
 def score(method, X, y):
