@@ -144,6 +144,9 @@ class MixedModel:
         if np.count_nonzero(sums) < _SPARSE_SHARE * sums.size:
             parts = ordinary[0], sparse.csc_array(sums) @ self.basis.columns, ordinary[1]
             products = sparse.hstack(list(map(sparse.csc_array, parts)), "csr")
+            # A curve's basis mixes all its B-splines, which fills its columns in.
+            if products.nnz >= _SPARSE_SHARE * np.prod(products.shape):
+                products = products.toarray()
         else:
             products = np.hstack([ordinary[0], sums @ self.basis.columns, ordinary[1]])
         return RandomLevels(*self.grams.absorbed, products)
