@@ -32,13 +32,22 @@ _MOST_STEPS = 200
 # Halving tries so many shares of a step in one pass.
 _SHARES = 0.5 ** np.arange(6)
 _MOST_HALVINGS = 50
+# Along a path, a working problem serves every fit whose η is within this root mean square distance
+# of the fit that it was made at. The error in η is then of the order of its square.
+_PATH_REACH = 0.02
 
 
 class Expanded(NamedTuple):
-    """A working problem, and the loss at the fit that it was made at."""
+    """A working problem, with the fit that it was made at and the loss there."""
 
     problem: Problem
+    at: Estimate
     loss: float
+
+    def reaches(self, estimate: Estimate) -> bool:
+        """Return whether this problem is still close to the loss at another estimate."""
+        step = _between(self.at, estimate)
+        return self.problem.squares(step) <= _PATH_REACH**2 * self.problem.gram.cross[0, 0, 0]
 
 
 def minimise(
@@ -52,12 +61,13 @@ def minimise(
 ) -> tuple[Solution, Expanded]:
     """Return the minimum, once a whole step has moved no row's η by more than `tolerance`.
 
-    Return the last working problem too. Along a path of penalties, that is the `nearby` one of the
-    next minimum, whose first step then takes no pass.
-
     The error is then near the square of that, and one last step squares it again. A penalty that
     chooses its weights from the response does so at every step, until the fit settles: this is
     Gu's (1992) performance iteration.
+
+    Return the last working problem too. Along a path of penalties, that is the `nearby` one of the
+    next minimum. Such a fit is only scored, so it ends as soon as a working problem `reaches` it,
+    and often takes no pass at all.
     """
     scale = loss.scale(partial(fitted_rows.median, problem, start))
     choosing = penalty.depends_on_response
@@ -66,11 +76,12 @@ def minimise(
     earlier: Estimate | None = None  # where the last step began, unless it was halved
     earlier_loss = np.inf
     if nearby is not None:
-        earlier = current
+        solution = penalty.near(problem, current).fit(nearby.problem, constraints)
+        if nearby.reaches(solution.estimate):
+            return solution, nearby
+        earlier = nearby.at
         earlier_loss = nearby.loss
-        current = replace(
-            penalty.near(problem, current).fit(nearby.problem, constraints).estimate, loss=loss
-        )
+        current = replace(solution.estimate, loss=loss)
     for count in range(_MOST_STEPS):
         step = None if earlier is None else _between(earlier, current)
         expanded, measures = working.expand(problem, current, step, tolerance, choosing)
@@ -90,11 +101,12 @@ def minimise(
         solution = penalty.near(problem, current).fit(expanded, constraints)
         if step is not None:
             separation.check_rank(problem, current, step, solution.estimate)
+        last = Expanded(expanded, current, measures.loss)
         if choosing and (size <= _WEIGHTS_SETTLED or count >= most_choices):
             penalty = solution.penalty
             choosing = False
-        elif size <= tolerance and not choosing:
-            return solution, Expanded(expanded, measures.loss)
+        elif not choosing and (size <= tolerance or (nearby and last.reaches(solution.estimate))):
+            return solution, last
         earlier = current
         earlier_loss = measures.loss
         current = replace(solution.estimate, loss=loss)

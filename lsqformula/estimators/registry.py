@@ -52,6 +52,8 @@ _OTHER_NAMES = {
     "quasipoisson": "family='poisson', whose errors are robust",
     **dict.fromkeys(("nb", "negbin", "nbinom"), "family='negative_binomial'"),
 }
+# Families of other packages, which must not be taken for a misspelling of one of ours.
+_LACKED = ("multinomial", "ordinal", "cox", "tweedie", "beta", "inverse.gaussian")
 # Values that ask for nothing, as None does.
 _IDLE: dict[str, tuple[Any, ...]] = {"ridge": (0,), "loss": ("squared",), "constraints": ([], ())}
 
@@ -76,6 +78,10 @@ def _read_family(name: Any, link: Any) -> Family | None:
     """Return the family that `family=` and `link=` name, or None for least squares."""
     if not isinstance(name, str):
         raise OptionError(f"family= takes a name: one of {listing(losses.FAMILIES)}.")
+    if name.lower() in _LACKED:
+        raise OptionError(
+            f"family={name!r} is not supported. There are {listing(losses.FAMILIES)}."
+        )
     if (meant := _OTHER_NAMES.get(name.lower())) is not None:
         raise OptionError(f"family={name!r} is not known. Write {meant}.")
     name = one_of(name, "family", (*losses.FAMILIES, "gaussian"))

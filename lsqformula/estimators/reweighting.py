@@ -31,7 +31,7 @@ _MAJORISED_STEP = {False: 1e-11, True: 1e-4}
 # Newton's method squares the error twice more after such a step. Standard errors shrink with the
 # root of the rows, while passes grow dear, so the step may grow with them, between two limits.
 _NEWTON_STEP_A_ROW, _SHORTEST_NEWTON_STEP, _LONGEST_NEWTON_STEP = 3e-8, 1e-5, 0.03
-_ROUGH_NEWTON_STEP, _PATH_STEP = 0.2, 0.5
+_ROUGH_NEWTON_STEP = 0.2
 # REML chooses its weights again until the fit moves by less than this, or for so many rounds.
 _WEIGHTS_SETTLED, _MOST_ROUNDS = 1e-4, 20
 # A family's own parameter and its coefficients are fitted in turn, up to so many times.
@@ -105,7 +105,7 @@ class Loop:
                 estimate = self.minimise(penalty, estimate)
             else:
                 given = self.problem, family, penalty, self.constraints, estimate
-                solution, nearby = newton.minimise(*given, _PATH_STEP, nearby)
+                solution, nearby = newton.minimise(*given, _ROUGH_NEWTON_STEP, nearby)
                 estimate = replace(solution.estimate, loss=family)
             yield estimate
 

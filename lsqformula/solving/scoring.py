@@ -10,7 +10,7 @@ predictors, and 1 on the response.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import starmap
 from operator import add
@@ -84,6 +84,7 @@ class Metric:
     is_maximum: bool = False  # whether the loss of many rows is their largest, not their mean
     relative: bool = False  # whether it depends on a scale that is estimated from the response
     quantile: float | None = None  # the quantile of y that it targets, if it targets one
+    ranks: bool = True  # whether the scores of a binomial fit keep what its AUC needs
 
     def merge(self, first: Score, second: Score) -> Score:
         """Return the score of the rows of two scores."""
@@ -112,7 +113,8 @@ def score_predictions(
     )
     loss = np.nan if metric is None else metric.total(estimate, predictions)
     ranking = None
-    if metric is not None and estimate.family is not None and estimate.family.is_probability:
+    family = estimate.family
+    if metric is not None and metric.ranks and family is not None and family.is_probability:
         ranking = Ranking.of(predictions.on_link_scale(estimate), observed, weights)
     absolute = float(weights @ np.abs(residuals))
     return Score(sums, sums.rows, absolute=absolute, loss=loss, ranking=ranking)
@@ -126,22 +128,37 @@ def score_rows(
     `fallback` predicts the rows that the estimate cannot. Rows that neither predicts count as
     tested, but are left out of the sums.
     """
+    return score_each([estimate], rows, [fallback], metric)[0]
+
+
+def score_each(
+    estimates: Sequence[Estimate],
+    rows: Rows,
+    fallbacks: Sequence[Estimate | None],
+    metric: Metric | None = None,
+) -> list[Score]:
+    """Return `score_rows` for several estimates, such as a penalty's path, from one pass for all.
+
+    They must differ only in their coefficients, so that one filled block of rows serves them all.
+    """
     # The task may travel to a cluster's workers, so it must not refer to the rows.
     selection = rows.selection
-    response = estimate.design.responses[0].node
-    merge_scores = partial(merge, metric=metric)
+    design = estimates[0].design
+    together = _side_by_side(estimates)
 
-    def score_batch(filler: Filler, batch: Batch) -> Score:
-        values = _evaluated(estimate, filler, batch)
+    def score_values(
+        estimate: Estimate, fallback: Estimate | None, values: Array, batch: Batch
+    ) -> Score:
+        """Score one estimate on a batch, given what `_evaluated` found for it there."""
         rescued = 0
         failed = ~np.isfinite(values)
         if fallback is not None and failed.any():
-            values[failed] = _evaluated(fallback, Filler(fallback.design), batch.where(failed))
+            values[failed] = _evaluated(fallback, Filler(fallback.design), batch.where(failed))[0]
             rescued = int(np.count_nonzero(np.isfinite(values[failed])))
         finite = np.isfinite(values)
         values = values[finite]
         scored = batch.where(finite)
-        observed = scored.evaluate(response)
+        observed = scored.evaluate(design.responses[0].node)
         weights = selection.weights_of(scored)
         if estimate.family is None:
             predictions = Predictions(observed, values, weights)
@@ -150,17 +167,38 @@ def score_rows(
         score = score_predictions(estimate, predictions, metric)
         return score._replace(tested=batch.size, unseen=rescued)
 
-    def task(batches: Iterator[Batch]) -> Score:
-        return reduce(merge_scores, map(partial(score_batch, Filler(estimate.design)), batches))
+    def score_batch(filler: Filler, batch: Batch) -> list[Score]:
+        by_estimate = zip(estimates, fallbacks, _evaluated(together, filler, batch))
+        return [score_values(*given, batch) for given in by_estimate]
 
-    size = gram.block_rows(estimate.design.layout.numbers_per_row, rows.size_hint)
-    return rows.reduce(task, merge_scores, size)
+    def merge_each(first: list[Score], second: list[Score]) -> list[Score]:
+        return [merge(*pair, metric) for pair in zip(first, second)]
+
+    def task(batches: Iterator[Batch]) -> list[Score]:
+        return reduce(merge_each, map(partial(score_batch, Filler(design)), batches))
+
+    # Each estimate makes its own calls on every block, so more estimates want fewer blocks.
+    width = design.layout.numbers_per_row + len(estimates) - 1
+    size = gram.block_rows(width, rows.size_hint * len(estimates))
+    return rows.reduce(task, merge_each, size)
+
+
+def _side_by_side(estimates: Sequence[Estimate]) -> Estimate:
+    """Return the first estimate with the coefficients of all, so that one product applies them."""
+    first, *others = estimates
+    if not others:
+        return first
+    residuals = first.regression.residual.beside(*(other.regression.residual for other in others))
+    return replace(first, regression=first.regression.with_residual(residuals))
 
 
 def _evaluated(estimate: Estimate, filler: Filler, batch: Batch) -> Array:
-    """Return what keeps most digits: the residuals, or under a family the linear predictors."""
+    """Return what keeps most digits: the residuals, or under a family the linear predictors.
+
+    The result has the axes (sets of coefficients, rows), and NaN where a row has no prediction.
+    """
     output = rowwise.residuals if estimate.family is None else rowwise.predictions
-    return rowwise.on_batch(estimate, filler, output(estimate), batch)[0]
+    return rowwise.on_batch(estimate, filler, output(estimate), batch)
 
 
 def score_gram(held_out: HeldOut, residual: Combination) -> Score:
@@ -203,11 +241,7 @@ def error_sums(estimates: Sequence[Estimate], rows: Rows, keys: Keys, owners: Ar
     The result has the shape (2, estimates). The rows whose key is k are the test rows of
     `estimates[owners[k]]`.
     """
-    regression, *others = (estimate.regression for estimate in estimates)
-    if others:
-        regression = regression.with_residual(
-            regression.residual.beside(*(other.residual for other in others))
-        )
+    regression = _side_by_side(estimates).regression
     count = len(estimates)
 
     def sum_block(block: Block, batch: Batch) -> Array:

@@ -151,11 +151,10 @@ class PathSearch:
     def _test_loss(self, fold: HeldOut, candidates: list[PenaltyWeights]) -> list[Score]:
         """Return each candidate's score on a fold's test rows, under the loss."""
         assert self.loss is not None
-        metric = fitted_rows.metric_of(self.loss)
-        return [
-            scoring.score_fold(estimate, fold, scoring.fallback_for(estimate, fold), metric)
-            for estimate in self._fits_under_loss(fold.train, candidates)
-        ]
+        metric = replace(fitted_rows.metric_of(self.loss), ranks=False)
+        estimates = list(self._fits_under_loss(fold.train, candidates))
+        fallbacks = [scoring.fallback_for(estimate, fold) for estimate in estimates]
+        return scoring.score_each(estimates, fold.rows, fallbacks, metric)
 
     def _fits_under_loss(
         self, problem: Problem, candidates: list[PenaltyWeights]
