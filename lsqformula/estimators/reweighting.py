@@ -125,7 +125,9 @@ class Loop:
             )
             start = replace(solution.estimate, loss=family)
             total = partial(fitted_rows.total, problem, start)
-            refitted = family.refitted(total) if family.refits else family
+            refitted = (
+                family.refitted(total, solution.penalty.integrated) if family.refits else family
+            )
             if refitted is family or (self.rough and turn):
                 return glm.finished(problem, family, solution, self.constraints)
             family = refitted

@@ -10,7 +10,7 @@ Each family is a file in estimators/losses/.
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,13 @@ from lsqformula.solving.loss import Expansion, FittedRows, Loss, Median
 # Sums, over all the rows of a fit, an array that a function gives for some of them.
 Total = Callable[[Callable[[FittedRows], Array]], Array]
 _DIFFERENCE_STEP = 1e-4
+
+
+class Integrated(NamedTuple):
+    """The coefficients that a marginal likelihood integrates out, such as random effects."""
+
+    edf: float = 0.0  # their effective degrees of freedom, which is the sum of the rows' leverages
+    weight: float = 0.0  # the mean of the rows' Fisher weights, weighted by those leverages
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,7 @@ class Family(Loss):
         """Return whether real data often vary more than V(μ) says, so errors should be robust."""
         return False
 
-    def refitted(self, total: Total) -> Self:
+    def refitted(self, total: Total, integrated: Integrated) -> Self:
         """Return the family with any parameter of its own estimated again, or itself if settled."""
         return self
 

@@ -13,7 +13,7 @@ import scipy  # loads scipy.special on first use
 
 from lsqformula.estimators.losses.poisson import Poisson, count_quantile
 from lsqformula.linalg.precise import Array
-from lsqformula.solving.family import Family, Total
+from lsqformula.solving.family import Family, Integrated, Total
 from lsqformula.solving.loss import Expansion, FittedRows
 
 # α is settled when log α moves by less than this, or by this many of its standard errors.
@@ -76,14 +76,24 @@ class NegativeBinomial(Family):
     def quantile(self, level: float, mean: Array, spread: Array, dispersion: Array) -> Array:
         return count_quantile(level, mean, self.alpha + (1 + self.alpha) * spread)
 
-    def refitted(self, total: Total) -> Self:
-        """Maximise the likelihood in log α by Newton's method, with the means held fixed."""
+    def refitted(self, total: Total, integrated: Integrated) -> Self:
+        """Maximise the likelihood in log α by Newton's method, with the means held fixed.
+
+        Random effects follow some of the noise, which would make α too small. Integrating them out
+        adds −½·log |XᵀWX + Λ| to the log-likelihood, where W is μ/(1 + αμ). Near the present α that
+        is ½·edf·log(1 + αm) and a constant, for the mean m that has their typical weight.
+        """
+        typical = integrated.weight / max(1 - self.alpha * integrated.weight, _LEAST_EXCESS)
         excess, squares, means = total(_moments)
+        excess += integrated.edf * typical
         if excess <= _LEAST_EXCESS * means:  # the likelihood falls as α leaves zero
             return replace(self, alpha=0.0) if self.alpha else self
         alpha = self.alpha or excess / squares
         for count in range(_MOST_STEPS):
             slope, bend = total(partial(_derivatives, 1 / alpha))
+            share = alpha * typical / (1 + alpha * typical)
+            slope -= integrated.edf / 2 * share
+            bend += integrated.edf / 2 * share * (1 - share)
             step = np.clip(slope / -bend, -1, 1) if bend < 0 else np.sign(slope)
             if abs(step) <= _SETTLED or slope * step <= _SETTLED**2:
                 if not count and self.alpha:

@@ -11,6 +11,7 @@ from lsqformula.formula.formula import Formula
 from lsqformula.solving import bootstrap, sandwich
 from lsqformula.solving.covariance import Covariance, StandardErrors, unit_meat
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.family import Integrated
 from lsqformula.solving.loss import Loss
 from lsqformula.solving.problem import Problem
 
@@ -55,6 +56,11 @@ class Penalty:
     def codes_every_level(self) -> bool:
         """Whether every level of a category gets a coefficient, with no baseline."""
         return False
+
+    @property
+    def integrated(self) -> Integrated:
+        """The penalised coefficients that the likelihood integrates out, under a family."""
+        return Integrated()
 
     def reads_matrix(self, problem: Problem) -> bool:
         """Return whether `solve` works from this problem's rows, so that it needs no Gram."""
