@@ -33,7 +33,7 @@ from lsqformula.errors import (
 )
 from lsqformula.report.document import Summary
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Comparison",
     "CrossValidation",

@@ -9,6 +9,9 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+# Two words that are so alike, on difflib's scale from 0 to 1, are one word misspelt.
+MISSPELT = 0.75
+
 
 class LsqError(ValueError):
     """Base of every error raised here. The message names the culprit and the remedy."""
@@ -66,13 +69,13 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
 
 
-def nearest(name: str, known: Iterable[str], offer_all: bool = True) -> str:
+def nearest(name: str, known: Iterable[str], offer_all: bool = True, likeness: float = 0.6) -> str:
     """Return a sentence that offers the known names nearest to a misspelt one.
 
-    If none is near, it lists them, unless `offer_all` is false.
+    If none has the `likeness`, from 0 to 1, it lists them all, unless `offer_all` is false.
     """
     names = list(known)
-    close = difflib.get_close_matches(name, names, n=3)
+    close = difflib.get_close_matches(name, names, n=3, cutoff=likeness)
     if close:
         return f"Did you mean {' or '.join(map(repr, close))}?"
     if not offer_all:

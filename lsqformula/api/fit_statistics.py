@@ -9,6 +9,7 @@ import pandas as pd
 from lsqformula.errors import UnavailableError
 from lsqformula.estimators import penalties
 from lsqformula.estimators.losses.negative_binomial import NegativeBinomial
+from lsqformula.fitting.foreign_options import with_advice
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.report.coefficients import require_ratios
@@ -74,7 +75,7 @@ class FitStatistics:
 
     @property
     def df_resid(self) -> float:
-        """`nobs - rank`, or with `s` and `shrink` terms `nobs - coefficients.sum()`."""
+        """`nobs - rank`, or with `s` and `shrink` terms `nobs - edf.sum()`."""
         return self._model.df_resid()
 
     @property
@@ -208,6 +209,7 @@ class FitStatistics:
         """Each λ that "cv" tried, with its number of non-zero coefficients and its test error."""
         return penalties.path_of(self._model.estimate)
 
+    @with_advice
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return confidence intervals for the coefficients, as `lower` and `upper`.
 

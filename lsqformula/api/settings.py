@@ -7,11 +7,13 @@ from lsqformula.errors import OptionError, non_negative, whole_number
 from lsqformula.estimators.arima import Arima
 from lsqformula.estimators.piecewise import SupportVectors
 from lsqformula.estimators.quantile import Quantile
+from lsqformula.fitting.foreign_options import with_advice
 from lsqformula.rows.forward import ForwardFolds, horizons_of
 from lsqformula.rows.given import GroupFolds, LabelledFolds
 from lsqformula.rows.splits import Holdout, KFold, LeaveOneOut, Scheme
 
 
+@with_advice
 def kfold(
     k: int = 5, *, seed: int = 0, shuffle: bool = True, group: Any = None, repeats: int = 1
 ) -> Scheme:

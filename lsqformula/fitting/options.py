@@ -17,7 +17,7 @@ from lsqformula.estimators.base import Estimator
 from lsqformula.estimators.combinations import Part
 from lsqformula.estimators.least_squares import LeastSquares
 from lsqformula.estimators.registry import ESTIMATOR_KEYWORDS
-from lsqformula.fitting.foreign_options import advice_for
+from lsqformula.fitting.foreign_options import refuse_unknown
 from lsqformula.formula import learn, outcomes, parse
 from lsqformula.formula.expression import Column, Node, call, calls, column_names, reach
 from lsqformula.formula.formula import Formula
@@ -108,8 +108,7 @@ class Options:
         allowed: Collection[str] = FitKeywords.__annotations__,
     ) -> tuple[Source, "Options"]:
         """Open the data and check a call's options against it."""
-        for name in given.keys() - allowed:
-            raise TypeError(f"Unexpected keyword argument {name!r}. {advice_for(name, allowed)}")
+        refuse_unknown(given, allowed)
         source = data if isinstance(data, Source) else open_source(data)
         source, levels = source.with_index()
         if not (given or levels) and cv is None and groups is None:

@@ -104,6 +104,7 @@ def _bind_formula(text: str, binder: Binder, reserved: Collection[str]) -> Formu
     # With an offset, or a response such as diff(y, 12), no terms make the naive forecast.
     if not (terms or offsets or any(map(expression.reach, response_nodes))):
         raise FormulaError(f"The formula {text!r} has nothing to fit. Add a term or an intercept.")
+    _refuse_ivreg_form(expansion, binder.schema)
     return Formula(
         text,
         responses,
@@ -169,6 +170,25 @@ def _effects(expansion: parse.Expansion, binder: Binder) -> tuple[tuple[Named, .
         crossed = tuple(dict.fromkeys(_as_effect(binder.factor(factor)) for factor in factors))
         effects[frozenset(crossed)] = crossed
     return tuple(effects.values())
+
+
+def _refuse_ivreg_form(expansion: parse.Expansion, schema: Schema) -> None:
+    """Refuse `y ~ d + x | z + x`, by which R's ivreg lists instruments, where x has fractions.
+
+    Here it would absorb an effect for each value of x and z, and so fit quite another model. A
+    main effect that only comes with an interaction, as in `y ~ d * x | x`, is no such sign.
+    """
+    terms = [[expansion.factors[i].name for i in term.factors] for term in expansion.terms]
+    for name in (effect[0].name for effect in expansion.effects if len(effect) == 1):
+        if name not in schema.columns or [term for term in terms if name in term] != [[name]]:
+            continue
+        values = schema.sample(name)
+        if values.dtype.kind == "f" and (values.dropna().to_numpy(float) % 1 > 0).any():
+            raise FormulaError(
+                f"{name} is both a term and an absorbed effect. If the part after '|' lists "
+                f"instruments, as in R's ivreg, write y ~ {name} | d ~ z. To absorb each value "
+                f"of {name}, write C({name}) after the '|'."
+            )
 
 
 def _as_effect(part: Named) -> Named:

@@ -14,24 +14,12 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data.dtypes import LABELS
-from lsqformula.errors import FormulaError, LsqError, nearest
-from lsqformula.formula import contrasts, expression, spelling
+from lsqformula.errors import MISSPELT, FormulaError, LsqError, nearest
+from lsqformula.formula import contrasts, expression, foreign_functions, spelling
 from lsqformula.formula.expression import Call, Column, Const, Foreign, Named, Node
 from lsqformula.formula.scope import Scope
 from lsqformula.formula.terms import TYPED, labels, stateful
 
-# What to write in place of some of R's functions that are not built in.
-_INSTEAD = {
-    **dict.fromkeys(("paste", "paste0"), "interaction(a, b) for the combinations of categories"),
-    "cbind": "(a + b) for several columns, or poly(a, b, degree=2)",
-    "grepl": "x.str.contains(pattern)",
-    "startsWith": "x.str.startswith(prefix)",
-    "findInterval": "cut(x, breaks, labels=FALSE, right=FALSE)",
-    "IQR": "(quantile(x, 0.75) - quantile(x, 0.25))",
-    "Error": "shrink(block) for each stratum, as in shrink(b) + shrink(interaction(b, plot))",
-    "l": "lag(x, 1)",
-    "addNA": "x.fillna('none'), or pass missing='impute'",
-}
 _FILLING = {"ffill", "bfill", "interpolate", "fillna", "combine_first", "replace"}
 # The methods of a pandas column that are bound to built-in functions.
 _REDUCTIONS = {"mean", "min", "max", "std", "var", "quantile", "median"}
@@ -140,12 +128,11 @@ class Binder:
             return self.scope.apply(function, *args, **options)
         if isinstance(tree.func, ast.Attribute):
             return self._method(tree, args, options)
-        if name in _INSTEAD:
-            raise FormulaError(f"No function {name!r}. Write {_INSTEAD[name]}.")
-        raise FormulaError(
-            f"No function {name!r}. {nearest(str(name), [*TYPED, *self.scope.context], False)}"
-            " Define your own where you call fit, or pass it in context=."
-        )
+        advice = foreign_functions.instead_of_function(str(name))
+        if advice is None:
+            offer = nearest(str(name), [*TYPED, *self.scope.context], False, MISSPELT)
+            advice = f"{offer} Define your own where you call fit, or pass it in context=."
+        raise FormulaError(f"No function {name!r}. {advice}")
 
     def _foreign(
         self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]

@@ -19,7 +19,7 @@ import pandas as pd
 
 from lsqformula.data.misread import unknown_column_error
 from lsqformula.errors import FormulaError
-from lsqformula.formula import contrasts, expression, spelling
+from lsqformula.formula import contrasts, expression, foreign_functions, spelling
 from lsqformula.formula.expression import Column, Const, Node
 from lsqformula.formula.preview import Preview
 from lsqformula.formula.terms import TYPED, categories, dates
@@ -116,10 +116,9 @@ class Scope:
         try:
             bound = signature.bind(*args, **options)
         except TypeError as error:
-            hint = " To compare two values, use np.maximum or np.minimum."
-            hint = hint if name.endswith(("max", "min")) else ""
+            advice = foreign_functions.instead_of_arguments(name, list(options))
             usage = f"{name}({', '.join(signature.parameters)})"
-            raise FormulaError(f"{usage}: {error}.{hint}") from None
+            raise FormulaError(f"{usage}: {error}. {advice}".rstrip()) from None
         if not term.typed:
             bound.apply_defaults()
             return expression.call(term.name, *map(categories.unmarked, bound.arguments.values()))

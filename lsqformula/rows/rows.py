@@ -11,14 +11,13 @@ import pandas as pd
 from lsqformula import parallel
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.data.sources.frames import PARTITION_ROWS, Frame, Source
-from lsqformula.data.time.clock import Clock
 from lsqformula.data.time.order import Timing, check_time_order, in_time_order
 from lsqformula.errors import DataError
 from lsqformula.formula.evaluate import Batch, Table
-from lsqformula.formula.expression import Column, Node, calls, describe, walk
+from lsqformula.formula.expression import Node, describe
 from lsqformula.formula.scope import Schema
 from lsqformula.parallel import cached_property
-from lsqformula.rows import checks, passes
+from lsqformula.rows import checks, not_finite, passes
 from lsqformula.rows.selection import Filter, FittingFilter, Selection, Tally, missing_values_error
 
 T = TypeVar("T")
@@ -27,7 +26,6 @@ _EXAMPLE_ROWS = 1_024
 # From this many rows on, a search for missing values is worth avoiding if a sample shows none.
 _MANY_ROWS = 100_000
 _SAMPLE_ROWS = 1_000
-_PARTIAL = ("log", "log2", "log10", "log1p", "sqrt")  # functions that some numbers have no value of
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +64,7 @@ class Rows:
         frame = source.select(names).first()
         if timing is None:
             return cls(frame, selection, table_of(frame))
-        check = partial(_not_finite, terms, selection)
+        check = partial(not_finite.faults, terms, selection)
         ordered, order, clock, untimed = in_time_order(frame, timing, check)
         if selection.refuse_missing and untimed:
             raise missing_values_error(max(untimed, key=untimed.__getitem__))
@@ -312,27 +310,6 @@ class Rows:
         placed = np.full(shape, np.nan if values.dtype.kind == "f" else 0)
         placed[..., self.order] = values
         return placed
-
-
-def _not_finite(
-    terms: Sequence[Node], selection: Selection, frame: Frame, clock: Clock
-) -> dict[str, Array]:
-    """Mask the rows in use where a column, or its logarithm or root, is infinite or undefined."""
-    table = Table(frame.columns, len(frame), 0, clock)
-    faults = {}
-    for term in terms:
-        columns = [part for part in walk(term) if isinstance(part, Column)]
-        size = len(list(walk(term)))
-        is_plain = len(columns) == 1 and (size == 1 or (size == 2 and calls(term, _PARTIAL)))
-        if not (is_plain and table.kind(columns[0]) == "number"):
-            continue
-        with np.errstate(all="ignore"):
-            bad = ~np.isfinite(table.numbers(term)) & ~np.isnan(table.numbers(columns[0]))
-        if bad.any():
-            used = selection.mask(table)
-            reason = f"{describe(term)} is infinite or undefined. Mark those values as missing."
-            faults[reason] = bad if used is None else bad & used
-    return faults
 
 
 def schema_of(source: Source) -> Schema:

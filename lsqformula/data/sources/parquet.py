@@ -208,6 +208,8 @@ def _find_files(filesystem: Any, path: str) -> list[str]:
     visited: dict[str, str] = {}
     entries = (entry for match in matches for entry in _walk(filesystem, match, visited))
     files = {entry.path for entry in entries if entry.is_file}
+    if not files and "~" in path.rpartition("/")[2][1:]:
+        raise DataError(f"No file at {path!r}. A formula comes first: lsq.fit(formula, data).")
     if not files:
         raise DataError(f"No file at {path!r}. Give a Parquet file, a folder of them, or a glob.")
     if not found.is_file:

@@ -19,7 +19,7 @@ A plain `Term` is enough for a function of floats. Its subclasses are the other 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from lsqformula.data.dtypes import Array, Kind
 from lsqformula.formula.nodes import Call, Node
@@ -61,6 +61,9 @@ class Term:
     # What it gives. A function here takes the `Table` and the call.
     compute: Callable[..., Any] | None = None
     """Returns its values on a block of rows, from its arguments as float64 arrays or constants."""
+    domain: Literal["all", "some"] | None = None
+    """Whether "all" finite numbers give it a finite value, as for `+`, or only "some", as for
+    `log`. Either way it passes on an infinite or undefined argument. None promises neither."""
     kind: Kind | Callable[..., Kind] = "number"
     """Whether its values are numbers, dates, text and so on."""
     whole: bool | Callable[..., bool] = False

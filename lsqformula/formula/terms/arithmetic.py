@@ -5,7 +5,7 @@ A function in a term's `typed` binds a call: it turns what the user typed into a
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,10 @@ _INTEGRAL |= {"absolute", "abs", "minimum", "maximum", "sign", "power"}
 _ROUNDINGS = ("trunc", "floor", "ceil", "rint")
 _DIVISIONS = ("divide", "floor_divide", "remainder", "mod")
 _ON_TIMES = ("add", "subtract", "remainder", "divide", "floor_divide")  # exact for dates and spans
+_DOMAINS: dict[str, Literal["all", "some"]] = {
+    **dict.fromkeys(("add", "subtract", "multiply", "negative"), "all"),
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt", "divide"), "some"),
+}
 # terms/logic.py has these, since they must keep track of missing values.
 _TESTS = {*labels.COMPARISONS, "logical_and", "logical_or", "logical_xor", "logical_not", "isnan"}
 
@@ -113,6 +117,7 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Term:
         typed=dict.fromkeys(spellings, unary if ufunc.nin == 1 else binary),
         shown=f"{{0}} {_SYMBOLS[name]} {{1}}" if name in _SYMBOLS else "",
         compute=ufunc,
+        domain=_DOMAINS.get(name),
         exact=_exact_form(name, ufunc),
         in_place=True,
         kind=kinds.get(name, "number"),
