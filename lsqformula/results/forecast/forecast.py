@@ -13,7 +13,7 @@ from lsqformula.formula.expression import Column, column_names, describe, walk
 from lsqformula.formula.terms.lags import longest_reach, reads_times
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction, unpredictable
-from lsqformula.results.forecast import history, intervals
+from lsqformula.results.forecast import calibrated, history, intervals
 from lsqformula.results.forecast.arima_paths import paths_of
 from lsqformula.results.forecast.back_transform import BackTransform, check_original
 from lsqformula.results.forecast.feedback import Feedback
@@ -25,6 +25,7 @@ from lsqformula.results.forecast.tables import known_values
 from lsqformula.results.model import Model
 from lsqformula.rows.checks import depends_on_other_rows_error
 from lsqformula.solving import rowwise
+from lsqformula.solving.covariance import checked_alpha
 
 # Series are forecast in bundles, whose working arrays hold about this many numbers each.
 _BUNDLE_CELLS = 16_000_000
@@ -67,9 +68,7 @@ def forecast(
         lower = upper = np.full_like(paths.levels, np.nan)
         why, undetermined = _diagnose(paths, ahead)
         if not (no_interval or np.isnan(paths.levels[lead_in:]).all()):
-            covariances = [model.require_covariance("A forecast interval") for model in models]
-            weights = models[0].weights
-            lower, upper = intervals.bounds(paths, covariances, weights, correlation(models), alpha)
+            lower, upper = _bounds(models, paths, past.calendar.labels[series], alpha)
         found = np.stack([paths.levels, lower, upper], axis=2)[lead_in:]
         band[..., series] = np.where(undetermined[:, None, None], np.nan, found)
         failure = why or failure
@@ -92,6 +91,27 @@ def forecast(
         band[:, j] = undone.reshape(3, steps, -1).swapaxes(0, 1)
     values = band.transpose(3, 0, 1, 2).reshape(-1, 3 * len(models))
     return pd.DataFrame(values, ahead.index(), _column_labels(feedback, originals))
+
+
+def _bounds(
+    models: Sequence[Model], paths: Paths, labels: pd.Index, alpha: float
+) -> tuple[Array, Array]:
+    """Return the bounds along the paths of the series with these labels: (step, response, series).
+
+    They are the classical ones, unless `auto` has calibrated them.
+    """
+    first = models[0]
+    covariances = [model.require_covariance("A forecast interval") for model in models]
+    spread = first.facts.get(calibrated.FACT)
+    if spread is None:
+        return intervals.bounds(paths, covariances, first.weights, correlation(models), alpha)
+    assert first.calendar is not None
+    weights = intervals.weights_along(paths, first.weights)
+    standard_errors = np.sqrt(intervals.variances(paths, covariances, weights, correlation(models)))
+    steps = np.arange(len(paths.rows)) - paths.lead_in
+    series = first.calendar.find(labels)
+    lower, upper = spread.bounds(paths.levels, standard_errors, steps, series, checked_alpha(alpha))
+    return lower, upper
 
 
 def _check_size(past: History, feedback: Feedback, steps: int, columns: int) -> None:

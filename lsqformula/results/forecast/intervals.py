@@ -146,9 +146,7 @@ def bounds(
     They lie t·√variance from it. Under a family they are quantiles of the response's distribution,
     whose mean is uncertain by all of the variance but the last step's own.
     """
-    row_weights = (
-        None if weights is None else known_values(paths.table, Column(weights))[paths.rows]
-    )
+    row_weights = weights_along(paths, weights)
     total = variances(paths, covariances, row_weights, correlation)
     levels = paths.levels
     family = paths.feedback.estimates[0].family
@@ -163,6 +161,11 @@ def bounds(
     tails = checked_alpha(alpha) / 2, 1 - alpha / 2
     lower, upper = (family.quantile(tail, levels, spread, dispersion) for tail in tails)
     return lower, upper
+
+
+def weights_along(paths: Paths, column: str | None) -> Array | None:
+    """Return the weights of the forecast rows, with the axes (step, origin), if there are any."""
+    return None if column is None else known_values(paths.table, Column(column))[paths.rows]
 
 
 def _sum_squares(errors: Array) -> Array:

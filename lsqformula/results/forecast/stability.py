@@ -85,15 +85,20 @@ def is_explosive(estimates: Sequence[Estimate], calendar: Calendar) -> bool:
         return False
     polynomials = np.zeros((count * depth + 1, count, count))  # power of z, response, response read
     if process is None:
-        slopes = np.array([_slopes(feedback, estimate) for estimate in feedback.estimates])
         responses, lags = feedback.lag_pairs.T
         polynomials[0] = np.eye(count)
-        polynomials[lags, :, responses] = -(slopes @ feedback.weights + feedback.earlier).T
+        polynomials[lags, :, responses] = -lag_coefficients(feedback).T
     else:
         polynomials[:, 0, 0] = process.autoregression.coefficients
     shrinking = (1 + _TOLERANCE / max(depth, 10)) ** -np.arange(len(polynomials), dtype=float)
     on_circle = np.linalg.det(np.fft.fft(polynomials * shrinking[:, None, None], axis=0))
     return to_reflections(np.fft.ifft(on_circle).real[1:]) is None
+
+
+def lag_coefficients(feedback: Feedback) -> Array:
+    """Return a time-invariant model's multiple of each earlier level: (response, lag pair)."""
+    slopes = np.array([_slopes(feedback, estimate) for estimate in feedback.estimates])
+    return slopes @ feedback.weights + feedback.earlier
 
 
 def _slopes(feedback: Feedback, estimate: Estimate) -> Array:
