@@ -17,11 +17,6 @@ from lsqformula.formula.expression import Call, Column, Node
 from lsqformula.formula.terms import LOOKBACK
 from lsqformula.rows.selection import Selection
 
-# These functions pass a bad value on, and make none of their own.
-_PASSING = {"add", "subtract", "multiply", "negative", "lags", *LOOKBACK}
-# These have no finite value at some numbers.
-_PARTIAL = {"log", "log2", "log10", "log1p", "sqrt", "divide"}
-
 
 def faults(
     terms: Sequence[Node], selection: Selection, frame: Frame, clock: Clock
@@ -52,7 +47,7 @@ def faults(
 
 def _operands(node: Node, is_lagged: bool = False) -> Iterator[tuple[Node, bool]]:
     """Yield what a term's sums, products and lags are made of, and whether each is under a lag."""
-    if isinstance(node, Call) and node.function in _PASSING:
+    if isinstance(node, Call) and expression.term_of(node).domain == "all":
         for child in expression.children(node):
             yield from _operands(child, is_lagged or node.function in LOOKBACK)
     elif expression.column_names(node):
@@ -60,10 +55,10 @@ def _operands(node: Node, is_lagged: bool = False) -> Iterator[tuple[Node, bool]
 
 
 def _is_arithmetic(node: Node, table: Table) -> bool:
-    """Return whether an expression applies only the functions above, to columns of numbers."""
+    """Return whether an expression applies only functions of known domain, to numbers."""
     if isinstance(node, Column):
         return table.kind(node) == "number"
     if isinstance(node, Call):
-        is_known = node.function in _PASSING or node.function in _PARTIAL
+        is_known = expression.term_of(node).domain is not None
         return is_known and all(_is_arithmetic(arg, table) for arg in expression.children(node))
     return True

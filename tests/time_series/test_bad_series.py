@@ -43,6 +43,29 @@ def test_a_bad_series_stops_no_other(call, df, reason):
     assert_frame_equal(found.loc[["a", "c"]], expected.loc[["a", "c"]])
 
 
+@pytest.mark.parametrize("row", [40, 60, 79])
+@pytest.mark.parametrize(
+    ("formula", "value"),
+    [
+        ("diff(log(y)) ~ 1", 0),
+        ("diff(log(y)) ~ lags(diff(log(y)), 2)", -1),
+        ("log(y / lag(y)) ~ 1", 0),
+        ("y ~ moving_average(sqrt(y), 3)", -1),
+        (FORMULA, 0),
+    ],
+)
+def test_a_bad_value_under_a_difference_or_a_lag(formula, value, row):
+    df = CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index == row, value))
+    with pytest.warns(lsq.LsqWarning, match="'b' are left out.* infinite or undefined"):
+        found = df.lsq.fit(formula, **PANEL).forecast(2)
+    assert_frame_equal(found, df[df["s"] != "b"].lsq.fit(formula, **PANEL).forecast(2))
+
+
+def test_a_guarded_logarithm_keeps_its_series():
+    fit = ending_in(0).lsq.fit("y ~ lag(np.where(y > 0, log(y), 0))", **PANEL)
+    assert fit.nobs == 117
+
+
 def test_repeats_in_most_series_are_an_error():
     with pytest.raises(lsq.DataError, match="panel="):
         CALLS["panel"](pd.concat([CLEAN, CLEAN]))

@@ -293,6 +293,7 @@ _SHIFT_OPTIONS: dict[str, Any] = {
     "kind": lambda table, node: table.kind(node.args[0]),
     "whole": all_whole,
     "check": _is_within_limit,
+    "domain": "all",
 }
 register(
     TimeTerm("lag", typed={"lag": _lag}, back=_least_steps, **_SHIFT_OPTIONS),
@@ -303,6 +304,7 @@ register(
         stacks=True,
         compute=lambda *lags: np.stack(lags),
         labels=_lag_labels,
+        domain="all",
     ),
     Term("diff", typed={"diff": _diff}),
     TimeTerm(
@@ -311,6 +313,7 @@ register(
         on_clock=_average_values,
         back=_least_steps,
         check=_is_within_limit,
+        domain="all",
     ),
     TimeTerm(
         "trend", typed={"trend": lambda _: call("trend")}, on_clock=_counter_values, whole=True
