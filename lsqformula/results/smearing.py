@@ -4,6 +4,12 @@ Undoing log(y) gives the median of y, which is below its mean. The mean is the a
 value over every residual: exp(ŷ + r). The residuals are stood in for by their Gauss quadrature, a
 few weighted points with the same leading moments. So nothing of any one row is kept, and the
 average of a smooth function loses no digit that matters.
+
+Duan's average assumes that the residuals have one distribution at every prediction. Under a
+logarithm, totals can be a third off where they do not. So if its total over the fitted rows clearly
+misses the observed one, the points are all moved by the amount that makes the two equal.
+
+A block is some rows of the design matrix, and a batch is the same rows of the data.
 """
 
 from collections.abc import Iterator
@@ -25,6 +31,8 @@ from lsqformula.solving.problem import Problem
 
 # So many points match 31 moments. Fewer rows get fewer, lest the points be their own residuals.
 _POINTS, _ROWS_A_POINT = 16, 3
+_LOG_OF_BASE = {"log": 1.0, "log1p": 1.0, "log2": np.log(2), "log10": np.log(10)}
+_CLEAR_MISS = 2  # standard errors of the observed total
 
 
 def residual_quadrature(estimate: Estimate, problem: Problem) -> Array:
@@ -44,7 +52,37 @@ def residual_quadrature(estimate: Estimate, problem: Problem) -> Array:
         return reduce(merge, (of_block(*pair) for pair in pairs))
 
     points, weights = problem.reduce_pairs(task, merge)
-    return np.stack([points, weights / weights.sum()])
+    weights = weights / weights.sum()
+    return np.stack([points + _shift_to_total(estimate, problem, points, weights), weights])
+
+
+@np.errstate(all="ignore")
+def _shift_to_total(estimate: Estimate, problem: Problem, points: Array, weights: Array) -> float:
+    """Return what to add to the residuals of log(y) so that the means total Σwy, or else 0.
+
+    Duan's mean of a row is m = S·exp(ŷ), where S is the mean of exp(r). The shift is log(Σwy/Σwm),
+    if Σw(y − m) is clearly not zero beside its standard error √Σw²(y − m)².
+    """
+    response = estimate.design.responses[0].node
+    if not (isinstance(response, Call) and response.function in _LOG_OF_BASE):
+        return 0.0
+    log_of_base = _LOG_OF_BASE[response.function]
+    factor = weights @ np.exp(log_of_base * points)
+    residuals = rowwise.residuals(estimate)
+
+    @np.errstate(all="ignore")
+    def sums(block: Block, batch: Batch) -> Array:
+        observed = np.exp(log_of_base * batch.evaluate(response))
+        observed *= 1.0 if block.weights is None else block.weights
+        means = factor * observed * np.exp(-log_of_base * residuals(block, batch)[0])
+        return np.array([observed.sum(), means.sum(), np.square(observed - means).sum()])
+
+    def task(pairs: Iterator[tuple[Block, Batch]]) -> Array:
+        return reduce(np.add, (sums(*pair) for pair in pairs))
+
+    observed, expected, variance = problem.reduce_pairs(task, np.add)
+    misses = (observed - expected) ** 2 > _CLEAR_MISS**2 * variance
+    return float(np.log(observed / expected) / log_of_base) if misses else 0.0
 
 
 def _gauss_quadrature(values: Array, weights: Array, count: int) -> Array:

@@ -98,7 +98,7 @@ UNDONE = {
 @given(st.sampled_from(list(UNDONE)), st.sampled_from([60, 700, 5_000]), st.booleans())
 def test_the_mean_is_duans(response, size, weighted):
     rows = costs(size, size)
-    fit = rows.lsq.fit(f"{response} ~ x", weights="w" if weighted else None)
+    fit = rows.lsq.fit(f"{response} ~ log(x)", weights="w" if weighted else None)
     new = rows.head(5)
     undone = UNDONE[response](np.add.outer(fit.predict(new).to_numpy(), fit.resid.to_numpy()))
     expected = np.average(undone, axis=1, weights=rows["w"] if weighted else None)
@@ -110,6 +110,21 @@ def test_the_mean_is_the_same_over_many_blocks(small_blocks):
     fit = rows.lsq.fit("log(y) ~ x")
     expected = fit.predict(rows, original=True) * np.exp(fit.resid).mean()
     close(fit.predict(rows, original="mean"), expected)
+
+
+@pytest.mark.parametrize("response", ["log(y)", "log10(y)", "log1p(y)"])
+def test_totals_are_right_where_the_spread_of_the_logs_varies(response, small_blocks):
+    def drawn(size, seed):
+        random = np.random.default_rng(seed)
+        x = random.uniform(0, 1, size)
+        return pd.DataFrame({"x": x, "y": np.exp(4 * x + random.normal(0, 1.5 - 1.4 * x))})
+
+    rows, new = drawn(1_000, 0), drawn(3_000, 1)
+    fit = rows.lsq.fit(f"{response} ~ x")
+    close(fit.predict(original="mean").sum(), rows["y"].sum())
+    assert fit.predict(new, original="mean").sum() == pytest.approx(new["y"].sum(), rel=0.06)
+    if response == "log(y)":  # Duan's own is far off
+        assert np.exp(fit.predict(new)).sum() * np.exp(fit.resid).mean() > 1.2 * new["y"].sum()
 
 
 def test_a_reciprocal_has_no_mean():
