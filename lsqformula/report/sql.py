@@ -1,49 +1,199 @@
 """A fit's prediction as one SQL expression.
 
-A term's coefficients form an array with an axis for each factor, and the axes are summed out one
-at a time. A category becomes a CASE over its levels. A spline becomes a CASE over its intervals,
-with a polynomial in each, which is found by interpolating the spline's own basis.
+The prediction is the inverse link of the linear predictor η, which is a sum over the model's terms.
+`sql_terms` writes each term. This file adds them up, applies the link, and makes the result NULL
+for a row that the fitted rows do not determine.
+
+A piece is one term's columns of the design matrix. The fit holds η as a `Combination`: a weight for
+each column, after it is shifted and scaled, and an effect for each absorbed level, which is a level
+of a large category that has no column.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 
 import numpy as np
 
 from lsqformula.data.dtypes import Array
 from lsqformula.errors import UnavailableError, one_of
-from lsqformula.formula.coding import Coding
-from lsqformula.formula.expression import Call, Node, call, constant_value, term_of
-from lsqformula.formula.terms.smooths import curve_of
-from lsqformula.report.sql_expressions import NULL, Writer, literal, no_sql
+from lsqformula.formula.coding import Coding, Piece
+from lsqformula.formula.design import Design
+from lsqformula.linalg.absorb import CrossedAbsorber
+from lsqformula.linalg.block import Combination
+from lsqformula.linalg.solve import SLACK_OF_ROW
+from lsqformula.report import sql_terms
+from lsqformula.report.sql_expressions import Writer
+from lsqformula.report.sql_syntax import (
+    DIALECTS,
+    NULL,
+    ZERO,
+    added,
+    at_least_zero,
+    computed_once,
+    literal,
+)
+from lsqformula.results.forecast.back_transform import VALUE, BackTransform
+from lsqformula.results.model import Model
+from lsqformula.results.prediction import quadrature_for
 from lsqformula.solving.estimate import Estimate
 
-# These forms read η once, and have no EXP(−η), whose underflow is an error in PostgreSQL.
+# The inverse links. They read η once, and avoid EXP(−η), whose underflow is an error in PostgreSQL.
 _MEANS = {
     "log": "EXP({0})",
     "logit": "(0.5 + 0.5 * TANH({0} / 2))",
     "cloglog": "(2 - 2 / (1 + TANH(EXP({0}) / 2)))",
 }
-Rest = Callable[[Array], str]  # writes a term's other factors, given their coefficients
+# How far a determined row may be from zero along the null vector of several absorbed effects.
+_SLACK_OF_EFFECTS = 1e-6
+# The slack of a column of zeros is 0, but the polynomials that stand for a spline are rounded.
+_LEAST_SLACK = 1e-13
+# A level's weight in a relation is rounding if it is below this share of the relation's slack.
+_NEGLIGIBLE = 1e-2
+
+
+def of_model(model: Model, dialect: str, original: bool | str) -> str:
+    """Return the SQL for a model's prediction. See `Fit.to_sql`."""
+    prediction = to_sql(model.estimate, dialect)
+    if not original:
+        return prediction
+    response = model.estimate.design.responses[0]
+    back_transform = BackTransform.of(response)
+    quadrature = quadrature_for(model, back_transform, original)
+
+    def undone(value: str) -> str:
+        writer = Writer(dialect, model.estimate.design.kinds, written={VALUE: value})
+        with _naming(response.name):
+            return writer.number(back_transform.node)
+
+    if quadrature is None:
+        return undone(prediction)
+
+    def smeared(value: str) -> str:
+        pairs = (map(literal, pair) for pair in quadrature.T)
+        return added([f"{weight} * {undone(f'({value} + {point})')}" for point, weight in pairs])
+
+    return computed_once(prediction, smeared, dialect)
 
 
 def to_sql(estimate: Estimate, dialect: str) -> str:
-    """Return the SQL for an estimate's prediction. See `Fit.to_sql`."""
-    design = estimate.design
-    writer = Writer(one_of(dialect, "dialect", ("duckdb", "postgres", "sqlite")), design.kinds)
-    if estimate.process is not None or estimate.linearised:
-        raise UnavailableError("There is no SQL for a fit with errors= or start=. Use predict.")
-    if design.absorbs_random:
-        term = design.absorbed_pieces[0].term
-        raise UnavailableError(f"There is no SQL for {term} with so many groups. Use predict.")
-    link = estimate.family.link_name if estimate.family else None
-    if link and link not in _MEANS:
-        raise UnavailableError(f"There is no SQL for link={link!r}. Use another link, or predict.")
-    eta = _sum(list(_addends(estimate, writer)))
+    """Write the prediction of the formula's left side, as that was written."""
+    writer = Writer(one_of(dialect, "dialect", DIALECTS), estimate.design.kinds)
+    if estimate.process is not None:
+        raise UnavailableError(
+            "There is no SQL for a fit with errors=, since it reads earlier rows. Use predict."
+        )
+    prediction = _mean(estimate, writer, added(list(_addends(estimate, writer))))
+    conditions = " AND ".join(_conditions(estimate, writer))
+    return f"CASE WHEN {conditions} THEN {prediction} END" if conditions else prediction
+
+
+def _mean(estimate: Estimate, writer: Writer, eta: str) -> str:
+    """Write the prediction on the response's scale, from the SQL for the linear predictor."""
     if estimate.nonnegative:
-        return f"CASE WHEN {eta} < 0 THEN 0e0 ELSE {eta} END"
-    return _MEANS[link].format(eta) if link else eta
+        return at_least_zero(eta, writer.dialect)
+    if estimate.family is None:
+        return eta
+    link = estimate.family.link_name
+    return writer.normal_cdf(eta) if link == "probit" else _MEANS[link].format(eta)
+
+
+def _addends(estimate: Estimate, writer: Writer) -> Iterator[str]:
+    """Yield the parts of the linear predictor: the constant, terms, absorbed levels and offsets."""
+    design = estimate.design
+    residual = estimate.regression.residual  # y − η, so its weights are −θ
+    theta = -residual.matrix[:, 0] * design.scale
+    theta[design.layout.targets] = 0.0
+    yield literal(design.shift[design.layout.targets[0]] + theta[0] - theta @ design.shift)
+    for piece, start, _ in design.layout.placed:
+        yield _piece(writer, piece, theta[start : start + piece.width])
+    for piece in design.pieces:
+        if not piece.width:  # a category of one level has no column, but still refuses another
+            yield _piece(writer, piece, np.zeros(0))
+    if residual.offsets is not None:
+        yield from _absorbed(estimate, writer, residual.offsets[:, 0])
+    for name, node in design.offsets:
+        with _naming(name):
+            yield writer.number(node)
+
+
+def _absorbed(estimate: Estimate, writer: Writer, effects: Array) -> Iterator[str]:
+    """Yield the terms that have no columns, given the effect of each absorbed level."""
+    design, absorber = estimate.design, estimate.regression.absorber
+    if design.absorbs_random:
+        for piece in design.absorbed_pieces:
+            yield _piece(writer, piece, effects[design.levels_of(piece)])
+        return
+    if absorber is not None:  # a level whose rows had no weight has no effect
+        effects = np.where(absorber.weights > 0, effects, np.nan)
+    for coding, by_level in _by_category(design, effects):
+        unseen = literal(by_level[-1]) if coding.shrunk else NULL
+        with _naming(coding.name):
+            yield sql_terms.by_level(writer, coding, map(literal, by_level), unseen)
+
+
+def _conditions(estimate: Estimate, writer: Writer) -> Iterator[str]:
+    """Yield the tests that a row must pass to be determined, as in `Regression.determines`.
+
+    An aliased column equals a combination of the others in every fitted row, and a new row must
+    obey that relation too. Several absorbed effects have one such relation among their levels.
+    """
+    design, regression = estimate.design, estimate.regression
+    relations = [
+        (regression.null.pick(slice(k, k + 1)), max(slack, _LEAST_SLACK))
+        for k, slack in enumerate(regression.slack)
+    ]
+    if isinstance(regression.absorber, CrossedAbsorber):
+        no_columns = np.zeros((design.layout.size, 1))
+        among_levels = Combination(no_columns, regression.absorber.null[:, None])
+        relations.append((among_levels, _SLACK_OF_EFFECTS))
+    for relation, slack in relations:
+        constant, parts = _relation(design, writer, relation, slack * _NEGLIGIBLE)
+        if parts:
+            allowed = literal(slack + SLACK_OF_ROW * abs(constant))
+            size = added([f"ABS({part})" for part in parts])
+            missed = added([literal(constant), *parts])
+            yield f"ABS({missed}) <= {allowed} + {literal(SLACK_OF_ROW)} * {size}"
+
+
+def _relation(
+    design: Design, writer: Writer, relation: Combination, negligible: float
+) -> tuple[float, list[str]]:
+    """Return a relation's constant, and the SQL for its other parts, which sum to minus that.
+
+    A relation mostly involves few columns, so terms and levels without weight are left out.
+    """
+    weights = relation.matrix[:, 0] * design.scale
+    constant = weights[0]
+    parts = []
+    for piece, start, _ in design.layout.placed:
+        columns = slice(start, start + piece.width)
+        theta = weights[columns]
+        if all(coding.indicators for coding in piece.codings):
+            theta = np.where(np.abs(theta) > negligible, theta, 0.0)
+        if theta.any():
+            part = _piece(writer, piece, theta, omit_zeros=True)
+            shift = theta @ design.shift[columns]
+            parts.append(f"({part} - {literal(shift)})" if shift else part)
+    if relation.offsets is not None:
+        for coding, by_level in _by_category(design, -relation.offsets[:, 0]):
+            usual = np.quantile(by_level, 0.5, method="lower")  # which most levels may share
+            constant += usual
+            departures = np.where(np.abs(by_level - usual) > negligible, by_level - usual, 0.0)
+            if departures.any():
+                parts.append(sql_terms.by_level(writer, coding, map(literal, departures), ZERO))
+    return constant, parts
+
+
+def _by_category(design: Design, values: Array) -> Iterator[tuple[Coding, Array]]:
+    """Split a value for each absorbed level among the absorbed categories."""
+    return zip(design.absorbed_codings, np.split(values, design.level_starts[1:]))
+
+
+def _piece(writer: Writer, piece: Piece, theta: Array, omit_zeros: bool = False) -> str:
+    """Write the sum of a piece's columns, each times its coefficient."""
+    by_factor = theta.reshape([coding.width for coding in piece.codings], order="F") * piece.scale
+    with _naming(piece.term):
+        return sql_terms.Product(writer, piece.codings, omit_zeros).write(by_factor)
 
 
 @contextmanager
@@ -55,117 +205,3 @@ def _naming(term: str) -> Iterator[None]:
         raise UnavailableError(
             f"In the term {term}: {error} Compute it as a column, and fit on that."
         ) from None
-
-
-def _addends(estimate: Estimate, writer: Writer) -> Iterator[str]:
-    """Yield the parts of the linear predictor: the constant, terms, absorbed levels and offsets."""
-    design, residual = estimate.design, estimate.regression.residual
-    theta = -residual.matrix[:, 0] * design.scale
-    theta[design.layout.targets] = 0.0
-    yield literal(design.shift[design.layout.targets[0]] + theta[0] - theta @ design.shift)
-    for piece, start, _ in design.layout.placed:
-        shape = [coding.width for coding in piece.codings]
-        own = theta[start : start + piece.width].reshape(shape, order="F") * piece.scale
-        with _naming(piece.term):
-            yield _product(writer, piece.codings, own)
-    for coding, start in zip(design.absorbed_codings, design.level_starts):
-        assert residual.offsets is not None and coding.levels is not None
-        effects = residual.offsets[start : start + coding.level_count, 0]
-        cases = dict(zip(coding.levels.tolist(), map(literal, effects)))
-        with _naming(coding.name):
-            yield writer.lookup(coding.node, cases, literal(effects[-1]) if coding.shrunk else NULL)
-    for name, node in design.offsets:
-        with _naming(name):
-            yield writer.number(node)
-
-
-def _sum(parts: Sequence[str]) -> str:
-    """Add in halves, since databases limit the depth of an expression."""
-    if len(parts) > 50:
-        parts = [_sum(parts[: len(parts) // 2]), _sum(parts[len(parts) // 2 :])]
-    return f"({' + '.join(parts)})"
-
-
-def _product(writer: Writer, codings: Sequence[Coding], theta: Array) -> str:
-    """Write the product of some factors, whose coefficients have an axis for each."""
-    if not codings:
-        return literal(theta.item())
-    coding, node = codings[0], codings[0].node
-
-    def rest(weights: Array) -> str:
-        return _product(writer, codings[1:], np.tensordot(weights, theta, 1))
-
-    if coding.levels is not None:
-        rows = (
-            np.asarray(coding.picks == level) if coding.matrix is None else coding.matrix[:, level]
-            for level in range(len(coding.levels))
-        )
-        cases = dict(zip(coding.levels.tolist(), map(rest, rows)))
-        return writer.lookup(node, cases, rest(np.zeros(coding.width)) if coding.shrunk else NULL)
-    if coding.picks is None:
-        return f"{writer.number(node)} * {rest(np.ones(1))}"
-    if not isinstance(node, Call):
-        raise no_sql(node)
-    if node.function == "standardised":
-        scales, *inputs = node.args
-        columns = [
-            writer.number(call("divide", call("subtract", call("clip", x, low, high), mean), sd))
-            for x, (mean, sd, low, high) in zip(inputs, constant_value(scales))
-        ]
-    elif node.function == "hinge":
-        columns = [writer.number(call("hinge", node.args[0], knot)) for knot in node.args[1:]]
-    else:
-        return _piecewise(writer, node, coding.picks, rest)
-    return _sum([f"{columns[k]} * {rest(coding.picks == k)}" for k in coding.picked])
-
-
-def _shape(node: Call) -> tuple[Node, Sequence[float], int, int]:
-    """Return a spline's input, its knots, its degree, and its degree beyond the outer knots."""
-    x, name = node.args[0], node.function
-    if name == "curve":
-        curve = curve_of(node)
-        x = call("remainder", x, curve.knots[-1]) if curve.cyclic else x
-        return x, curve.knots, curve.degree, 1
-    if name not in ("natural_spline", "b_spline", "cubic_spline"):
-        raise no_sql(node)
-    knots, option, *others = map(constant_value, node.args[1:])
-    if name == "natural_spline":
-        return x, knots, 3, 1
-    if others[-1] in ("extend", "clip"):
-        if name == "b_spline" and option:  # its degree
-            return x, knots, option, option if others[-1] == "extend" else 1
-        if name == "cubic_spline" and not option:  # whether it is cyclic
-            return x, knots, 3, 1
-    raise no_sql(node)
-
-
-def _piecewise(writer: Writer, node: Call, picks: Array, rest: Rest) -> str:
-    """Write a basis of polynomials or of splines."""
-
-    def polynomial(x: str, start: float, width: float, degree: int, low: float = 0.0) -> str:
-        """Interpolate at Chebyshev points from `low` to 1, in u = (x − start) / width."""
-        compute = term_of(node).compute
-        assert compute
-        points = low + (1 - low) * (np.polynomial.chebyshev.chebpts1(degree + 1) + 1) / 2
-        at = start + width * points
-        basis = compute(at, *map(constant_value, node.args[1:]))[picks]
-        powers = np.linalg.solve(np.vander((at - start) / width), basis.T)
-        u = f"(({x} - {literal(start)}) / {literal(width)})"
-        sql = rest(powers[0])
-        for weights in powers[1:]:  # Horner's rule
-            sql = f"({sql} * {u} + {rest(weights)})"
-        return sql
-
-    if node.function in ("orthogonal", "powers"):
-        first, second, *third = map(constant_value, node.args[1:])
-        x = writer.number(node.args[0])
-        if node.function == "powers":
-            return polynomial(x, second, third[0], first, -1.0)
-        return polynomial(x, first[0], 2 * second[1], len(first), -1.0)
-    inner, tied, degree, beyond = _shape(node)
-    x, knots = writer.number(inner), np.unique(tied)
-    span = knots[-1] - knots[0]
-    parts = [polynomial(x, knots[0], -span, beyond)]
-    parts += [polynomial(x, a, b - a, degree) for a, b in pairwise(knots)]
-    whens = " ".join(f"WHEN {x} < {literal(knot)} THEN {part}" for knot, part in zip(knots, parts))
-    return f"CASE {whens} ELSE {polynomial(x, knots[-1], span, beyond)} END"

@@ -68,7 +68,7 @@ def predict(
         )
 
     back_transform = BackTransform.of(estimate.design.responses[0]) if original else None
-    quadrature = _quadrature(model, back_transform, original)
+    quadrature = quadrature_for(model, back_transform, original)
     also_read = back_transform.reads if back_transform else ()
     rows, weight = _rows_and_weight(model, data, interval, weights, also_read)
     uncertainty = _uncertainty(model, interval, alpha, weight, bool(std_err))
@@ -116,7 +116,9 @@ def _require_calibration(model: Model) -> Calibration:
     raise UnavailableError(f"A calibrated interval {reason}.")
 
 
-def _quadrature(model: Model, back_transform: BackTransform | None, original: Any) -> Array | None:
+def quadrature_for(
+    model: Model, back_transform: BackTransform | None, original: Any
+) -> Array | None:
     """Return the residuals to average over, if `original` asks for a transformed mean."""
     if not isinstance(original, str) or back_transform is None:
         return None

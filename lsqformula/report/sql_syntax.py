@@ -1,0 +1,69 @@
+"""The pieces of SQL that know nothing of formulas: numbers, names, text, sums and subqueries.
+
+sqlglot quotes names and text. The rest is the SQL that DuckDB, PostgreSQL and SQLite share, unless
+a function takes the dialect. NULL stands for a missing value.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from lsqformula.errors import UnavailableError, require
+
+DIALECTS = "duckdb", "postgres", "sqlite"
+NULL = "CAST(NULL AS DOUBLE PRECISION)"
+ZERO, ONE = "0e0", "1e0"
+_LONGEST_SUM = 50
+
+
+def literal(value: Any) -> str:
+    """Write a number with all its digits. The exponent makes DuckDB read it as a double."""
+    if math.isnan(value):
+        return NULL
+    if math.isinf(value):
+        raise UnavailableError("SQL has no infinite number.")
+    digits = repr(float(value) + 0.0).removesuffix(".0")  # adding 0 drops the sign of −0
+    digits += "" if "e" in digits else "e0"
+    return f"({digits})" if value < 0 else digits
+
+
+def quoted_name(name: str, dialect: str) -> str:
+    """Write a column's name, so that no character in it is read as SQL."""
+    return require("sqlglot", "sql").exp.to_identifier(name, quoted=True).sql(dialect)
+
+
+def quoted_texts(texts: Iterable[str], dialect: str) -> list[str]:
+    """Write some strings, so that no character in them is read as SQL."""
+    sqlglot = require("sqlglot", "sql")
+    generator = sqlglot.Dialect.get_or_raise(dialect).generator()
+    return [generator.sql(sqlglot.exp.Literal.string(text)) for text in texts]
+
+
+def added(parts: Sequence[str]) -> str:
+    """Write a sum. A long one is added in halves, since databases limit an expression's depth."""
+    if len(parts) > _LONGEST_SUM:
+        parts = [added(parts[: len(parts) // 2]), added(parts[len(parts) // 2 :])]
+    return f"({' + '.join(parts)})" if parts else ZERO
+
+
+def horner(coefficients: Sequence[str], x: str) -> str:
+    """Write a polynomial in x by Horner's rule, from its coefficients with the highest first."""
+    sql = coefficients[0]
+    for coefficient in coefficients[1:]:
+        sql = f"({sql} * {x} + {coefficient})"
+    return sql
+
+
+def at_least_zero(x: str, dialect: str) -> str:
+    """Write max(x, 0), which is NULL where x is, with one copy of x since that may be long."""
+    if dialect == "sqlite":
+        return f"MAX({x}, {ZERO})"
+    # GREATEST skips a NULL, so a number that no prediction reaches carries it through.
+    return f"NULLIF(GREATEST(COALESCE({x}, 1e308), {ZERO}), 1e308)"
+
+
+def computed_once(x: str, function: Callable[[str], str], dialect: str) -> str:
+    """Write a function that reads a long expression x many times, by naming x in a subquery."""
+    name = '"(value)"'
+    fence = " OFFSET 0" if dialect == "postgres" else ""  # or its planner would copy x back in
+    return f'(SELECT {function(name)} FROM (SELECT {x} AS {name}{fence}) AS "(row)")'
