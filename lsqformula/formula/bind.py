@@ -1,4 +1,9 @@
-"""From text to a `Formula`: the text is parsed, and each of its factors is bound to the data."""
+"""From text to a `Formula`: the text is parsed, and each of its factors is bound to the data.
+
+A factor is one operand, such as `log(x)`, and a term is a product of factors. To bind a factor is
+to turn its text into a node: an expression tree in which every name is resolved to a column, a
+constant or a function. The `Schema` lists the data's columns.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -54,7 +59,10 @@ def plan_curve(
 
 
 def match_unpenalised(formula: Formula, text: str) -> dict[str, str | None]:
-    """Map each term in the text of `unpenalised=` to its name in a formula, or to None."""
+    """Map each term in the text of `unpenalised=` to its name in a formula, or to None.
+
+    Terms match by their sets of factors, so `b:a` finds the formula's `a:b`.
+    """
     usage = "unpenalised= takes terms of the formula as text, such as 'treated + C(site)'."
     if not isinstance(text, str):
         raise OptionError(usage)
@@ -65,29 +73,33 @@ def match_unpenalised(formula: Formula, text: str) -> dict[str, str | None]:
     if wanted.effects or wanted.instruments or parse.parse(f"y ~ {text}").has_dot:
         raise OptionError(usage)
     terms = [term for term in formula.terms if term.factors]
-    known = {
+    name_by_factors = {
         frozenset(formula.factors[i].name for i in t.factors): formula.name_of(t) for t in terms
     }
-    named = ([wanted.factors[i].name for i in t.factors] for t in wanted.terms if t.factors)
-    return {":".join(names): known.get(frozenset(names)) for names in named}
+    typed_terms = ([wanted.factors[i].name for i in t.factors] for t in wanted.terms if t.factors)
+    return {":".join(names): name_by_factors.get(frozenset(names)) for names in typed_terms}
 
 
 def with_unpenalised(formula: Formula, text: str) -> Formula:
     """Mark the terms that a penalty leaves free. `text` is read as a formula's right side."""
-    found = set()
-    for name, own in match_unpenalised(formula, text).items():
-        if own is None:
+    free_terms = set()
+    for typed, in_formula in match_unpenalised(formula, text).items():
+        if in_formula is None:
             known = [formula.name_of(term) for term in formula.terms if term.factors]
             raise OptionError(
-                f"unpenalised= names {name!r}, which is not a term of {formula.text!r}. "
-                f"{nearest(name, known)}"
+                f"unpenalised= names {typed!r}, which is not a term of {formula.text!r}. "
+                f"{nearest(typed, known)}"
             )
-        found.add(own)
-    return replace(formula, unpenalised=frozenset(found))
+        free_terms.add(in_formula)
+    return replace(formula, unpenalised=frozenset(free_terms))
 
 
 def _bind_formula(text: str, binder: Binder, reserved: Collection[str]) -> Formula:
-    """Expand a formula's text, and resolve each of its factors against the data's columns."""
+    """Expand a formula's text, and resolve each of its factors against the data's columns.
+
+    A `.` stands for the columns that are neither `reserved` nor read by a response or after a bar.
+    The result is refused if it regresses a response on itself, or has nothing to fit.
+    """
     responses = _responses(text, binder)
     dot: tuple[str, ...] = ()
     if parse.parse(text).has_dot:
@@ -114,12 +126,16 @@ def _bind_formula(text: str, binder: Binder, reserved: Collection[str]) -> Formu
         effects=_effects(expansion, binder),
         endogenous=expansion.endogenous,
         instruments=expansion.instruments,
-        random={i: each.terms for i, each in expansion.random.items()},
+        random={i: bracket.terms for i, bracket in expansion.random.items()},
     )
 
 
 def _factors(expansion: parse.Expansion, binder: Binder) -> tuple[Named, ...]:
-    """Bind every factor. One of lme4's brackets is bound to its groups, which come before it."""
+    """Bind every factor of the expanded formula, in order.
+
+    A bracket of random effects, such as `(x|g)`, counts as one factor. It is built from its
+    variables and groups, which come earlier in the list and so are already bound.
+    """
     factors: list[Named] = []
     for i, factor in enumerate(expansion.factors):
         if i not in expansion.random:
@@ -132,6 +148,7 @@ def _factors(expansion: parse.Expansion, binder: Binder) -> tuple[Named, ...]:
 
 
 def _responses(text: str, binder: Binder) -> tuple[Named, ...]:
+    """Bind the left side, and refuse a response such as C(y) that gives no plain number."""
     responses = tuple(map(binder.factor, parse.parse(text).responses))
     for name, node in responses:
         term = expression.term_of(node)
@@ -143,7 +160,11 @@ def _responses(text: str, binder: Binder) -> tuple[Named, ...]:
 def _terms_and_offsets(
     expansion: parse.Expansion, factors: Sequence[Named]
 ) -> tuple[tuple[Product, ...], tuple[Named, ...]]:
-    """Separate the terms that get coefficients from the calls of `offset`."""
+    """Separate the terms that get coefficients from the calls of `offset`.
+
+    An offset is added to the prediction as it is, so it cannot be in an interaction. A number that
+    multiplies it, as in `2:offset(z)`, moves inside its expression.
+    """
     is_offset = [arithmetic.has_offset(node) for _, node in factors]
     used = {i for term in expansion.terms for i in term.factors}
     for i, (name, _) in enumerate(factors):
@@ -191,10 +212,10 @@ def _refuse_ivreg_form(expansion: parse.Expansion, schema: Schema) -> None:
             )
 
 
-def _as_effect(part: Named) -> Named:
+def _as_effect(factor: Named) -> Named:
     """Return a factor as one category of an absorbed effect, where C() adds nothing."""
-    if categories.is_marked(part.node):
-        return Named(expression.describe(part.node.args[0]), part.node.args[0])
-    if expression.term_of(part.node).outermost:
-        raise FormulaError(f"{part.name} cannot be an absorbed effect. Write it before the '|'.")
-    return part
+    if categories.is_marked(factor.node):
+        return Named(expression.describe(factor.node.args[0]), factor.node.args[0])
+    if expression.term_of(factor.node).outermost:
+        raise FormulaError(f"{factor.name} cannot be an absorbed effect. Write it before the '|'.")
+    return factor

@@ -2,6 +2,11 @@
 
 Operators and the common methods of a column, such as `x.mean()`, are bound to built-in functions,
 so that they are learned from the rows and can be saved. The rest goes to Python as a `Snippet`.
+
+A factor is one operand of a formula, such as `log(x + 1)`. Python's parser gives its syntax tree.
+Our expression tree is made of nodes: a `Column`, a `Const`, or a `Call` of a built-in function or
+of `Foreign` code, which is the user's. To learn a call is to fix its constants, such as a mean,
+from the fitted rows, so that it means the same on new ones.
 """
 
 import ast
@@ -50,7 +55,10 @@ class Binder:
         self.schema = scope.schema
 
     def factor(self, factor: spelling.Expression) -> Named:
-        """Bind a whole factor, response or effect, and name it in any error."""
+        """Bind a whole factor, response or effect, and name it in any error.
+
+        A factor that turns out to be a constant is refused, since it cannot be a column of a model.
+        """
         name, tree = factor
         if isinstance(tree, ast.Name) and tree.id not in self.scope.parameters:
             # Names may hold dots, so `day.dt.month` arrives as one name.
@@ -74,7 +82,11 @@ class Binder:
         return Named(name, node)
 
     def bind(self, tree: ast.expr) -> Node:
-        """Bind any part of a factor."""
+        """Return the node for any part of a factor: a constant, name, call or operator.
+
+        A name is tried as a parameter of a nonlinear fit, then as a column, then as a variable of
+        the caller's.
+        """
         if isinstance(tree, ast.Constant):
             return expression.constant(tree.value)
         name = spelling.dotted(tree)
@@ -137,7 +149,11 @@ class Binder:
     def _foreign(
         self, function: Foreign, args: Sequence[Node], options: Mapping[str, Node]
     ) -> Node:
-        """Bind a call of code that the package does not interpret."""
+        """Bind a call of code that the package does not interpret.
+
+        Its arguments are wrapped so that, on new rows too, it gets them with the categories, time
+        zone and precision that they had in the fit. A stateful transform is marked to be learned.
+        """
         data = self.scope.data
         expression.check_inner([*args, *options.values()])
         args = contrasts.without_count(function.value, args, options)
@@ -171,7 +187,11 @@ class Binder:
     def _built_in(
         self, name: str, x: Node, args: Sequence[Node], options: Mapping[str, Node]
     ) -> Node | None:
-        """Bind a pandas method of x to the built-in function that does the same, if any."""
+        """Bind a pandas method of x to the built-in function that does the same, if any.
+
+        The built-in one is learned and can be saved. None leaves the call to pandas, as for options
+        that the built-in one lacks.
+        """
         if name == "astype":
             if len(args) != 1 or not isinstance(args[0], Const):
                 return None
@@ -194,7 +214,11 @@ class Binder:
         return self.scope.apply(_SYNONYMS.get(name, name), x, *args, **options)
 
     def _is_column(self, tree: ast.AST) -> bool:
-        """Tell whether the tree is sure to give a value for each row, or a constant."""
+        """Tell whether the tree is sure to give a value for each row, or a constant.
+
+        Only such a part can be computed by the package and handed to a `Snippet`. Any other, such
+        as `x.rolling(3)`, must stay inside the Python code.
+        """
         if not isinstance(tree, ast.expr):
             return False
         if isinstance(tree, ast.Call):
@@ -255,4 +279,5 @@ def _under_dt(tree: ast.expr) -> ast.expr | None:
 
 
 def _is_dt_attribute(name: str) -> bool:
+    """Tell whether `.dt.name` is a built-in part of a date that is read without a call."""
     return f"dt.{name}" in TYPED and name not in _DT_METHODS

@@ -2,6 +2,9 @@
 
 A function gets copies, so that it can alter neither the data nor a fit's constants, and gets
 numbers in types that do not overflow. Whatever it returns becomes a Series or a frame.
+
+A node is the `Call` in a formula's expression tree that names the function. The comparisons let
+other modules run it again, to see whether it works row by row and whether it has changed.
 """
 
 import copy
@@ -103,6 +106,7 @@ def run_with(node: Call, given: Mapping[int, Any], own_categories: Sequence[int]
 
 
 def _copied(value: Any) -> Any:
+    """Return a copy of a constant argument that the function could alter, or else the value."""
     if isinstance(value, pd.Series | pd.DataFrame):
         return value.copy()
     return copy.copy(value) if isinstance(value, _MUTABLE) else value
@@ -118,6 +122,7 @@ def _read_only(column: Values) -> pd.Series | None:
 
 
 def _is_numpy(column: pd.Series) -> bool:
+    """Tell whether a column is a plain NumPy array, whose memory can be viewed directly."""
     return isinstance(column.dtype, np.dtype) and not column.dtype.hasobject
 
 
@@ -173,29 +178,42 @@ def rows_of(column: Values, rows: Array) -> Values:
 
 
 def scattered(size: int, count: int) -> Array:
-    """Pick up to `count` of `size` rows, evenly spaced and in a fixed scrambled order."""
+    """Pick up to `count` of `size` rows, evenly spaced and in a fixed scrambled order.
+
+    The order is scrambled, by the sine of a square, so that a function which depends on the order
+    of its rows gives other values. It is fixed so that results repeat.
+    """
     rows = np.linspace(0, size - 1, min(size, count)).astype(np.intp)
     return rows[np.argsort(np.sin(np.arange(1, len(rows) + 1) ** 2))]
 
 
 def same_results(part: Values, whole: Values, rows: Array | slice = slice(None)) -> bool:
-    """Tell whether one result equals some rows of another, up to rounding."""
+    """Tell whether one result equals some rows of another, up to rounding.
+
+    `whole` is a result on all rows, and `part` should equal its `rows`. Numbers may differ by a few
+    thousand roundings, and labels must be equal. Missing values match each other.
+    """
     if part.ndim == 2 or (part.dtype.kind in "biuf" and whole.dtype.kind in "biuf"):
-        a = _floats(part)
-        b = _floats(whole, rows)
-        if a.shape != b.shape or a.tobytes() == b.tobytes():
-            return a.shape == b.shape
+        actual = _floats(part)
+        expected = _floats(whole, rows)
+        if actual.shape != expected.shape or actual.tobytes() == expected.tobytes():
+            return actual.shape == expected.shape
         single = part.ndim == 1 and np.float32 in (part.dtype, whole.dtype)
         eps = np.finfo(np.float32 if single else float).eps
         relative = (1 if single else _ROUNDINGS) * eps
-        absolute = _ROUNDINGS_OF_LARGEST * eps * np.abs(b[np.isfinite(b)]).max(initial=0.0)
-        return bool(np.allclose(a, b, relative, absolute, equal_nan=True))
+        absolute = (
+            _ROUNDINGS_OF_LARGEST * eps * np.abs(expected[np.isfinite(expected)]).max(initial=0.0)
+        )
+        return bool(np.allclose(actual, expected, relative, absolute, equal_nan=True))
     sides: tuple[pd.Series, pd.Series] = (part, whole.iloc[rows])
-    a, b = (np.where(v.isna(), np.array(None), v.to_numpy(object)).tolist() for v in sides)
-    return bool(a == b)
+    actual, expected = (
+        np.where(v.isna(), np.array(None), v.to_numpy(object)).tolist() for v in sides
+    )
+    return bool(actual == expected)
 
 
 def _floats(values: Values, rows: Array | slice = slice(None)) -> Array:
+    """Return some rows of a Series or frame as float64, with NaN where they are missing."""
     array = values.values
     if isinstance(array, np.ndarray):
         return array[rows].astype(float, copy=False)

@@ -1,6 +1,10 @@
 """How factors become columns: a `Coding` for each factor, and a `Piece` for their product.
 
 A baseline is the level of a category that has no column, so that the others are compared with it.
+
+A factor is one operand of a formula, such as `log(x)` or `C(g)`, and its node is the expression
+tree that computes it. A design is the list of all of a model's columns. A category's code in a row
+is the position of that row's level, and a `Batch` is some rows of the data.
 """
 
 import math
@@ -43,10 +47,12 @@ class Coding:
 
     @property
     def width(self) -> int:
+        """The number of columns."""
         return 1 if self.picks is None else len(self.picks)
 
     @property
     def picked(self) -> list[int]:
+        """The positions of the levels or basis functions that have a column."""
         return [] if self.picks is None else self.picks.tolist()
 
     @property
@@ -63,6 +69,7 @@ class Coding:
 
     @property
     def penalised(self) -> bool:
+        """Whether the fit shrinks its coefficients, as it does those of `s` and `shrink`."""
         return self.shrunk or term_of(self.node).penalty is not None
 
     @cached_property
@@ -86,7 +93,11 @@ class Coding:
 
     @cached_property
     def identities(self) -> list[Hashable]:
-        """A key for each column, equal to that of the same column in any other design."""
+        """A key for each column, equal to that of the same column in any other design.
+
+        The candidates of a search use these keys to find their columns among shared cross-products.
+        Names would not do, since a knot or a baseline can differ under one name.
+        """
         if self.levels is not None:
             levels = tuple(self.levels.tolist())
             if self.matrix is not None:
@@ -112,6 +123,7 @@ class Piece:
 
     @cached_property
     def width(self) -> int:
+        """The number of columns, which is the product of the codings' widths."""
         return math.prod(coding.width for coding in self.codings)
 
     @property
@@ -129,7 +141,10 @@ class Piece:
 
     @property
     def baseline_columns(self) -> list[int]:
-        """The columns of an interaction that hold a baseline that the user named."""
+        """The columns of an interaction that hold a baseline that the user named.
+
+        If one column of the interaction is redundant, one of these is dropped, as the user expects.
+        """
         if self.is_category or all(coding.baseline is None for coding in self.codings):
             return []
         marks = product(*([k == c.baseline for k in range(c.width)] for c in self.codings[::-1]))

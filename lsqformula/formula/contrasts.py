@@ -2,6 +2,9 @@
 
 Its objects give the columns and their names. This module finds the object that a formula means, in
 R's spelling or patsy's, and turns it into a `Coding`.
+
+A `Coding` describes the columns of one factor of a formula, and its node is the expression that
+gives the category's values. The baseline is the level that treatment contrasts give no column.
 """
 
 from collections.abc import Collection, Sequence
@@ -57,6 +60,7 @@ def without_count(
 
 
 def is_matrix(contrast: Contrasts) -> bool:
+    """Tell whether the user gave the contrasts as a matrix of their own."""
     return isinstance(contrast, contr.CustomContrasts)
 
 
@@ -95,7 +99,10 @@ def treatment(contrast: Contrasts | None, level: object) -> Contrasts:
 
 
 def reference(given: str | float, levels: pd.Index) -> int:
-    """Return the position that R's `ref=` or `base=` means: text is a level, a number counts."""
+    """Return the position that R's `ref=` or `base=` means: text is a level, a number counts.
+
+    A number that is one level's name and another's position is refused, since it has two readings.
+    """
     by_name = dtypes.position(given, levels)
     counts = type(given) in (int, float) and given in range(1, len(levels) + 1)
     if counts and by_name not in (-1, int(given) - 1):

@@ -2,9 +2,16 @@
 
 It describes the model matrix without holding it: the columns, their names, and their order.
 
-A block of rows has these columns, in order: the constant, the dense pieces, the targets, the sparse
-pieces, and a spare column. Sparse pieces are held as one entry a row, and the spare column takes
-the entries of baseline levels, which have no coefficient.
+    coding    The columns of one factor: a number, a spline basis, or a category's indicators.
+    piece     The columns of one term, such as x:g: all products of its codings' columns.
+    target    A column that is regressed on the others: a response, less any offset.
+    block     The matrix [1 X y] on some rows. A block column is a position in it.
+    Gram      The cross-products XᵀWX of those columns, summed over all blocks. A fit solves it.
+    absorbed  Of a category: fitted by subtracting its levels' means, so that it needs no columns.
+
+A block has these columns, in order: the constant, the dense pieces, the targets, the sparse pieces,
+and a spare column. A sparse piece is held as entries, which are the column and value of each row's
+few nonzeros. The spare column takes the entries of baseline levels, which have no coefficient.
 """
 
 import copy
@@ -91,7 +98,11 @@ class Design:
     absorbs_together: tuple[int, ...] = ()
 
     def rewritten(self, change: Callable[[Node], Node]) -> "Design":
-        """Return a design whose predictors are `change` of these ones."""
+        """Return a design whose predictors are `change` of these ones.
+
+        `change` maps one expression to another, as when a column is set to a value for a mean.
+        Pieces that shared a coding still share it.
+        """
         new = {id(coding): replace(coding, node=change(coding.node)) for coding in self.codings}
         pieces = (replace(p, codings=tuple(new[id(c)] for c in p.codings)) for p in self.pieces)
         offsets = tuple(Named(name, change(node)) for name, node in self.offsets)
@@ -106,7 +117,12 @@ class Design:
         return moved
 
     def absorbing_random_terms(self, scan: Scan) -> "Design":
-        """Return the design that absorbs many groups' slopes, or nested groups, if it has any."""
+        """Return the design that absorbs many groups' slopes, or nested groups, if it has any.
+
+        Random effects with thousands of levels would make the Gram huge, so they are eliminated
+        level by level. The design stays as it is if a lone random intercept or a wider category is
+        absorbed already.
+        """
         for term in self.random_terms:
             if len(term.pieces) > 1 or term.width > 1:
                 what = f"{term.name} has {{}} correlated effects for each level"
@@ -129,6 +145,7 @@ class Design:
 
     @cached_property
     def random_terms(self) -> tuple[RandomTerm, ...]:
+        """The random effects, grouped into terms that each have one covariance matrix."""
         return random_terms.of(self.pieces)
 
     @cached_property
@@ -139,25 +156,28 @@ class Design:
 
     @cached_property
     def correlated_columns(self) -> dict[RandomTerm, Array]:
-        """For each random term with several effects in sparse columns, those by (variable, level).
+        """Map each sparse random term that has several effects to its block columns.
 
-        The last level is any unseen one, whose entries go to the spare column.
+        Each array has the shape (variables, levels + 1), where the variables are the intercept and
+        the slopes. The last level is any unseen one, whose entries go to the spare column.
         """
         starts = {piece: start for piece, start, sparse in self.layout.placed if sparse}
-        found = {}
+        by_term = {}
         for term in self.random_terms:
             if term.width > 1 and term.pieces[0] in starts:
                 columns = np.vstack([starts[p] + random_terms.places(p) for p in term.pieces])
                 spare = np.full(term.width, self.layout.size - 1)
-                found[term] = np.column_stack([columns, spare])
-        return found
+                by_term[term] = np.column_stack([columns, spare])
+        return by_term
 
     @cached_property
     def shift(self) -> Array:
+        """What is subtracted from each block column; zeros until an origin is chosen."""
         return np.zeros(self.layout.size) if self.origin is None else self.origin[0]
 
     @cached_property
     def scale(self) -> Array:
+        """What each block column is multiplied by after its shift; ones until one is chosen."""
         return np.ones(self.layout.size) if self.origin is None else self.origin[1]
 
     @cached_property
@@ -187,8 +207,8 @@ class Design:
     @cached_property
     def codings(self) -> list[Coding]:
         """Every coding once, with those of the absorbed effects last."""
-        own = {id(c): c for piece in self.pieces for c in piece.codings}
-        return [*own.values(), *self.effects]
+        by_identity = {id(c): c for piece in self.pieces for c in piece.codings}
+        return [*by_identity.values(), *self.effects]
 
     @cached_property
     def categories(self) -> list[Coding]:
@@ -213,24 +233,31 @@ class Design:
 
     @cached_property
     def predictor_inputs(self) -> list[Node]:
+        """The columns, lags and so on that a row must have to be predicted."""
         return inputs(*self.predictors)
 
     @cached_property
     def layout(self) -> Layout:
-        """Where each column lies in a block. Absorbed pieces have no columns."""
+        """Where each column lies in a block. Absorbed pieces have no columns.
+
+        Dense pieces are numbered from 1, after the constant, and sparse ones after the targets. A
+        design that is past a limit on size is refused here, before any block is filled.
+        """
         pieces = [
             piece for piece in self.pieces if piece not in self.absorbed_pieces and piece.width
         ]
         self._check_width(pieces)
         self._check_level_pairs(pieces)
         sparse = [self.storage != "dense" and _is_sparse(piece) for piece in pieces]
-        first_target = 1 + sum(piece.width for piece, flag in zip(pieces, sparse) if not flag)
+        first_target = 1 + sum(
+            piece.width for piece, is_sparse in zip(pieces, sparse) if not is_sparse
+        )
         dense = first_target + len(self.targets)
         next_column = {False: 1, True: dense}
         placed = []
-        for piece, flag in zip(pieces, sparse):
-            placed.append(Placed(piece, next_column[flag], flag))
-            next_column[flag] += piece.width
+        for piece, is_sparse in zip(pieces, sparse):
+            placed.append(Placed(piece, next_column[is_sparse], is_sparse))
+            next_column[is_sparse] += piece.width
         size = next_column[True] + any(sparse)
         return Layout(tuple(placed), np.arange(first_target, dense), dense, size)
 
@@ -261,9 +288,11 @@ class Design:
 
     @cached_property
     def copied_and_computed(self) -> tuple[dict[int, list[Node]], list[Placed]]:
-        """The runs of bare columns that a block copies, by their start, and the other pieces.
+        """The pieces that are copied straight from the data, and those to be computed.
 
-        Correlated random effects are in neither, since each term's are written together.
+        Neighbouring bare columns are copied in one call, so the first result maps the block column
+        where each such run starts to its columns. Correlated random effects are in neither result,
+        since each term's are written together.
         """
         runs: dict[int, list[Node]] = {}
         end = 0
@@ -274,8 +303,8 @@ class Design:
                 run.append(piece.codings[0].node)
                 end = start + 1
         apart = {piece for term in self.correlated_columns for piece in term.pieces}
-        others = (each for each in self.layout.placed if not each.piece.is_column)
-        return runs, [each for each in others if each.piece not in apart]
+        computed = (placed for placed in self.layout.placed if not placed.piece.is_column)
+        return runs, [placed for placed in computed if placed.piece not in apart]
 
     @cached_property
     def absorbed(self) -> Piece | None:
@@ -306,7 +335,10 @@ class Design:
 
     @cached_property
     def absorbed_codings(self) -> tuple[Coding, ...]:
-        """The categories that have levels in a block, and no columns: once for each variable."""
+        """The absorbed categories, whose levels a block holds in place of columns.
+
+        The group of a random term is listed once for its intercept and once for each slope.
+        """
         if self.absorbs_random:
             return tuple(term.groups[0] for term in self.absorbed_terms for _ in range(term.width))
         return self.effects if self.absorbed is None else self.absorbed.codings
@@ -320,7 +352,10 @@ class Design:
 
     @property
     def has_one_level_a_row(self) -> bool:
-        """Whether no row has two absorbed levels or a slope, so the Gram has their products."""
+        """Whether each row has at most one absorbed level, and no absorbed slope.
+
+        Only then are the sums by level, which come with the Gram, enough to absorb them.
+        """
         return len(self.effects) < 2 and not self.absorbs_random
 
     @cached_property
@@ -346,6 +381,7 @@ class Design:
 
     @cached_property
     def penalised(self) -> bool:
+        """Whether any term is a smooth or a random effect, whose penalty the fit chooses."""
         return any(piece.penalised for piece in self.pieces)
 
     @cached_property
@@ -367,7 +403,7 @@ class Design:
 
     @cached_property
     def all_names(self) -> list[str]:
-        """Every coefficient's name."""
+        """Every coefficient's name: `names`, with those of the absorbed category in place."""
         if not any(piece.listed for piece in self.absorbed_pieces):
             return self.names
         names = list(self.names)
@@ -391,22 +427,25 @@ class Design:
         return listed
 
     def levels_of(self, piece: Piece) -> Array:
-        """Return the number of the absorbed level that stands for each of a piece's columns."""
+        """Return the number of the absorbed level that stands for each of a piece's columns.
+
+        Absorbed random slopes number their levels once for each variable, one range after another.
+        """
         if not self.absorbs_random:
             return np.asarray(piece.codings[0].picks)
         before = takewhile(lambda other: other is not piece, self.absorbed_pieces)
         first = sum(len(random_terms.places(other)) for other in before)
         places = random_terms.places(piece)
         levels = np.empty(piece.width, np.intp)
-        for start, own in zip(self.level_starts[first:], places):
-            levels[own] = start + np.arange(len(own))
+        for start, columns in zip(self.level_starts[first:], places):
+            levels[columns] = start + np.arange(len(columns))
         return levels
 
     @cached_property
     def terms(self) -> list[str]:
         """The term of each of `names`."""
-        each = (piece.term for piece, _, _ in self._listed for _ in range(piece.width))
-        return [*["Intercept"] * self.intercept, *each]
+        by_column = (piece.term for piece, _, _ in self._listed for _ in range(piece.width))
+        return [*["Intercept"] * self.intercept, *by_column]
 
     @cached_property
     def positions(self) -> Array:
@@ -415,7 +454,7 @@ class Design:
 
     @cached_property
     def all_positions(self) -> Array:
-        """Those, and then the block columns of random effects that are not listed."""
+        """The `positions`, then the block columns of random effects without coefficients."""
         return self._columns(self.layout.placed)
 
     def places_of(self, piece: Piece) -> slice:
@@ -457,7 +496,10 @@ class Design:
 
     @cached_property
     def indicator_count(self) -> int:
-        """How many columns at the head of `order` hold only ones and zeros."""
+        """How many columns at the head of `order` hold only ones and zeros.
+
+        Their cross-products are exact counts, so they need no allowance for rounding.
+        """
         categories = [piece for piece, _, _ in self.layout.placed if piece.is_category]
         if self.penalised or not all(piece.codings[0].indicators for piece in categories):
             return 0
@@ -466,18 +508,20 @@ class Design:
 
     def _columns(self, placed: tuple[Placed, ...]) -> Array:
         """Return the block columns of the intercept and of some pieces."""
-        each = (i for piece, start, _ in placed for i in range(start, start + piece.width))
-        return np.array([*[0] * self.intercept, *each], np.intp)
+        columns = (i for piece, start, _ in placed for i in range(start, start + piece.width))
+        return np.array([*[0] * self.intercept, *columns], np.intp)
 
     @cached_property
     def centred_powers(self) -> list[tuple[slice, Array]]:
         """Each raw polynomial that is fitted in a shifted basis: its columns and `power_change`."""
-        found = []
+        powers = []
         for piece, start, _ in self.layout.placed:
             shift = polynomials.shift_of(piece.codings[0].node)
             if len(piece.codings) == 1 and shift is not None and shift != (0, 1):
-                found.append((slice(start, start + piece.width), power_change(piece.width, *shift)))
-        return found
+                powers.append(
+                    (slice(start, start + piece.width), power_change(piece.width, *shift))
+                )
+        return powers
 
 
 def power_change(degree: int, centre: float, scale: float) -> Array:

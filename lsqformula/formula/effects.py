@@ -5,6 +5,10 @@ flatter the clustered errors. Dropping it may leave another level with one row, 
 
 Under a family, a level whose responses all lie at one bound, such as all zeros, would have an
 infinite effect. Its rows say nothing about θ either, and are dropped too.
+
+An effect is a category that is absorbed: it gets an intercept for each level, but no columns. Its
+`Coding` holds its levels, and gives each row's code, the position of its level. A node is an
+expression, and a `Scan` is the rows in use. One pass reads them all, in batches.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,11 +46,11 @@ def shared_by(formulas: Sequence[Formula]) -> list[Named]:
     return first
 
 
-def _category(parts: Sequence[Named]) -> Named:
+def _category(categories: Sequence[Named]) -> Named:
     """Return the one category whose levels are the combinations of some crossed ones."""
-    if len(parts) == 1:
-        return parts[0]
-    names, nodes = zip(*parts)
+    if len(categories) == 1:
+        return categories[0]
+    names, nodes = zip(*categories)
     return Named("^".join(names), call("combinations", *nodes))
 
 
@@ -58,30 +62,37 @@ class Dropped(NamedTuple):
 
 
 def learn_for(
-    formula: Formula, parts: Mapping[Named, Node], scan: S
+    formula: Formula, effects: Mapping[Named, Node], scan: S
 ) -> tuple[tuple[Coding, ...], Dropped, S]:
-    """Return the effects' indicators, the counts of rows dropped, and the rows that are left."""
-    codings, singletons, scan = learn(parts, scan)
+    """Return the effects' indicators, the counts of rows dropped, and the rows that are left.
+
+    Under a family, levels whose response is always at one bound are dropped too. That can make new
+    singletons, and they new constant levels, so the two steps alternate until neither drops a row.
+    """
+    codings, singletons, scan = learn(effects, scan)
     name, response = formula.responses[0]
     bounds = formula.response_bounds
     constant_rows = 0
     while codings and bounds and not calls(response, LEARNERS):
         # A level is kept if some response is above the lower bound, and some is below the upper.
         counts = _count_off_bounds(codings, response, bounds, scan)
-        kept = [found.all(axis=0) for found in counts]
+        kept = [off_bounds.all(axis=0) for off_bounds in counts]
         if all(mask.all() for mask in kept):
             break
         levels: list[pd.Index] = [coding.levels for coding in codings]
-        varied = [indicators(c.node, c.name, own[m]) for c, own, m in zip(codings, levels, kept)]
+        varied = [
+            indicators(c.node, c.name, all_levels[mask_kept])
+            for c, all_levels, mask_kept in zip(codings, levels, kept)
+        ]
         before = int(_count(codings[:1], scan)[0].sum())
         scan = scan.fitting_only_where(partial(_has_levels, varied))
         after = int(_count(codings[:1], scan)[0].sum())
         if not after:
             raise DataError(
                 f"No usable rows: {name} never varies within the levels of "
-                f"{listing(name for name, _ in parts)}. Absorb fewer or coarser effects."
+                f"{listing(name for name, _ in effects)}. Absorb fewer or coarser effects."
             )
-        codings, more, scan = learn(parts, scan)
+        codings, more, scan = learn(effects, scan)
         constant_rows += before - after
         singletons += more
     return codings, Dropped(singletons, constant_rows), scan
@@ -90,7 +101,10 @@ def learn_for(
 def _count_off_bounds(
     codings: Sequence[Coding], response: Node, bounds: tuple[float, float], scan: Scan
 ) -> list[Array]:
-    """Count each level's rows whose response is not the lower bound, and is not the upper one."""
+    """Count each level's rows whose response is not the lower bound, and is not the upper one.
+
+    Each effect gets an array of the shape (2, levels). Every level is off an infinite bound.
+    """
 
     def task(batches: Iterator[Batch]) -> list[Array]:
         counts = [np.zeros((2, coding.level_count)) for coding in codings]
@@ -98,44 +112,44 @@ def _count_off_bounds(
             y = batch.evaluate(response)
             for side, bound in enumerate(bounds):
                 off = None if np.isinf(bound) else y != bound
-                for found, coding in zip(counts, codings):
+                for count, coding in zip(counts, codings):
                     size = coding.level_count
-                    found[side] += 1 if off is None else np.bincount(coding.codes(batch), off, size)
+                    count[side] += 1 if off is None else np.bincount(coding.codes(batch), off, size)
         return counts
 
     return scan.reduce(task, lambda a, b: list(map(np.add, a, b)), _BATCH_ROWS)
 
 
-def learn(parts: Mapping[Named, Node], scan: S) -> tuple[tuple[Coding, ...], int, S]:
+def learn(effects: Mapping[Named, Node], scan: S) -> tuple[tuple[Coding, ...], int, S]:
     """Return the effects' indicators, the number of singletons, and the rows that are left.
 
-    `parts` gives each effect's learned expression.
+    `effects` maps each effect to its expression, whose means and the like are already constants.
     """
-    if not parts:
+    if not effects:
         return (), 0, scan
-    scan = scan.requiring(inputs(*parts.values()))
+    scan = scan.requiring(inputs(*effects.values()))
     scan.sample_rows(1)  # which explains it if there are none
-    seen = distinct_values(scan, list(parts.values()))
+    seen = distinct_values(scan, list(effects.values()))
     codings = []
-    for (name, _), node in parts.items():
+    for (name, _), node in effects.items():
         spoiled = seen[node].count_not_finite()
         if spoiled:
             raise DataError(f"In the effect {name}: {not_finite_error(spoiled)}")
         codings.append(indicators(node, name, seen[node].levels()))
     counts = _count(codings, scan)
-    if all(found.min() > 1 for found in counts):
+    if all(count.min() > 1 for count in counts):
         return tuple(codings), 0, scan
     rows = int(counts[0].sum())
     _drop_singletons(codes_of(codings, scan), counts)
     if not counts[0].any():
         raise DataError(
-            f"No usable rows: the effects {listing(name for name, _ in parts)} fit all {rows:,} "
+            f"No usable rows: the effects {listing(name for name, _ in effects)} fit all {rows:,} "
             "exactly, since each is alone in a level. Absorb fewer or coarser effects."
         )
-    for i, found in enumerate(counts):
-        if not found.all():
+    for i, count in enumerate(counts):
+        if not count.all():
             levels: pd.Index = codings[i].levels
-            codings[i] = indicators(codings[i].node, codings[i].name, levels[found > 0])
+            codings[i] = indicators(codings[i].node, codings[i].name, levels[count > 0])
     kept = tuple(codings)
     return kept, rows - int(counts[0].sum()), scan.fitting_only_where(partial(_has_levels, kept))
 
@@ -152,8 +166,8 @@ def _count(codings: Sequence[Coding], scan: Scan) -> list[Array]:
     def task(batches: Iterator[Batch]) -> list[Array]:
         counts = [np.zeros(coding.level_count, np.int64) for coding in codings]
         for batch in batches:
-            for found, coding in zip(counts, codings):
-                np.add.at(found, coding.codes(batch).astype(np.intp), 1)
+            for count, coding in zip(counts, codings):
+                np.add.at(count, coding.codes(batch).astype(np.intp), 1)
         return counts
 
     return scan.reduce(task, lambda a, b: list(map(np.add, a, b)), _BATCH_ROWS)
@@ -162,21 +176,22 @@ def _count(codings: Sequence[Coding], scan: Scan) -> list[Array]:
 def _drop_singletons(codes: list[Array], counts: list[Array]) -> None:
     """Subtract from `counts` the rows that are alone in a level, until none is.
 
+    For each effect, `codes` has the level of every row, and `counts` the rows of every level.
     Each level keeps the sum of its rows' numbers. Once one row is left, that sum is its number, so
     it is found without a search.
     """
     numbers = np.arange(len(codes[0]))
-    sums = [np.zeros(len(found), np.int64) for found in counts]
+    sums = [np.zeros(len(count), np.int64) for count in counts]
     for total, levels in zip(sums, codes):
         np.add.at(total, levels, numbers)
-    rows = reduce(np.union1d, (total[found == 1] for total, found in zip(sums, counts)))
+    rows = reduce(np.union1d, (total[count == 1] for total, count in zip(sums, counts)))
     while len(rows):
         alone = []
-        for total, found, levels in zip(sums, counts, codes):
+        for total, count, levels in zip(sums, counts, codes):
             touched = levels[rows]
-            np.subtract.at(found, touched, 1)
+            np.subtract.at(count, touched, 1)
             np.subtract.at(total, touched, rows)
-            alone.append(total[touched[found[touched] == 1]])
+            alone.append(total[touched[count[touched] == 1]])
         rows = np.unique(np.concatenate(alone))
 
 

@@ -7,6 +7,10 @@ result. Either can be an argument of the other. A node is one part of an express
 
 Both give NaN for a missing value, and also for one that a function spoiled, as in log(-1). The
 first only drops its row and the second is an error, so `missing` asks the inputs, not the result.
+
+A partition is the rows of a source that are read at once; a frame in memory is one. An expression's
+kind says whether it gives numbers, dates, text and so on. Its inputs are the parts that a row must
+have for it to have a value. Foreign code is a function of the user's own.
 """
 
 import datetime
@@ -104,11 +108,15 @@ class Table:
             kind = term_of(node).kind
             return kind(self, node) if callable(kind) else kind
         values = self.example(node)
-        found = "number" if values is None else dtypes.kind_of(values, describe(node))
-        return self._cache.setdefault(("kind", node), found)
+        of_values = "number" if values is None else dtypes.kind_of(values, describe(node))
+        return self._cache.setdefault(("kind", node), of_values)
 
     def column_kind(self, name: str) -> Kind:
-        """Return the kind that a column must have in new rows too. Zoned dates are one apart."""
+        """Return the kind that a column must have in new rows too.
+
+        Dates with a time zone count as a kind of their own, since they cannot stand for dates
+        without.
+        """
         kind = self.kind(Column(name))
         return "zoned" if kind == "date" and dtypes.zone_of(self.columns[name]) else kind
 
@@ -150,6 +158,7 @@ class Table:
         return self.cached(("series", node), lambda: self._series(node))
 
     def _series(self, node: Call) -> Any:
+        """Compute a call of a built-in function on all rows, in the way that its Term allows."""
         term = term_of(node)
         if isinstance(term, PandasTerm):
             return self._by_pandas(term, node)
@@ -173,7 +182,11 @@ class Table:
         return values if absent is None else values.astype("boolean").mask(absent)
 
     def _from_floats(self, node: Call) -> Any:
-        """Compute float arithmetic on all rows, and give integers and tests their dtype back."""
+        """Compute float arithmetic on all rows, and give integers and tests their dtype back.
+
+        pandas and the user's code expect `k + 1` to be integers and `x > 0` booleans, though both
+        were computed in float64. Integers past 2⁵³ are computed again, exactly.
+        """
         values = self.rows().evaluate(node)
         if values.ndim != 1:  # the parameter of a nonlinear fit is a single number
             return pd.DataFrame(values.T) if values.ndim else values
@@ -195,7 +208,11 @@ class Table:
         return values.reset_index(drop=True) if labelled else values
 
     def _user_result(self, node: Call) -> user_code.Result:
-        """Run a call of the user's code, once."""
+        """Run a call of the user's code, once.
+
+        Each argument is evaluated first. Those that differ by row are pointed out, so that the code
+        can be run again on subsets of the rows, to see whether it works row by row.
+        """
 
         def run() -> user_code.Result:
             values, by_row, own_categories = [], [], []
@@ -239,6 +256,7 @@ class Table:
         return self.cached(("numbers", node), lambda: self._numbers(node))
 
     def _numbers(self, node: Node) -> Any:
+        """Compute `numbers`, of the shape (rows,) or (columns, rows)."""
         if isinstance(node, Column):
             return dtypes.to_numbers(self.columns[node.name], self.kind(node), node.name)
         values = self.unconverted(node)
@@ -267,7 +285,10 @@ class Table:
         return self.cached(("coded", node), factorize)
 
     def codes(self, node: Node, levels: pd.Index) -> Array:
-        """Return each row's position in `levels`, or MISSING, or UNSEEN."""
+        """Return each row's position in `levels`, or MISSING, or UNSEEN.
+
+        The column is factorised once. Only its distinct values are looked up among the levels.
+        """
 
         def translate() -> tuple[Array, pd.Index]:
             codes, values, _ = self.coded(node)
@@ -294,7 +315,11 @@ class Table:
         return combined
 
     def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
-        """Return for each input a mask of the rows that lack it, or None if no row does."""
+        """Return for each input a mask of the rows that lack it, or None if no row does.
+
+        A function may define its own missing rows, and labels are missing where they have no code.
+        The masks are cached, and the numeric inputs are searched for NaN in one scan.
+        """
         cache = self._cache
         numeric = []
         for node in nodes:
@@ -312,8 +337,8 @@ class Table:
                 continue
             cache["missing", node] = mask if mask is not None and mask.any() else None
         if numeric:
-            found = dtypes.missing([self.numbers(node) for node in numeric], self.size)
-            cache.update(zip([("missing", node) for node in numeric], found))
+            nan_masks = dtypes.missing([self.numbers(node) for node in numeric], self.size)
+            cache.update(zip([("missing", node) for node in numeric], nan_masks))
         return [cache["missing", node] for node in nodes]
 
     def _missing_results(self, node: Call) -> Array | None:
@@ -371,6 +396,7 @@ class Batch(NamedTuple):
         return values[self.at] if values.ndim == 1 else values[:, self.at]
 
     def codes(self, node: Node, levels: pd.Index) -> Array:
+        """Return each of these rows' position in `levels`, or MISSING, or UNSEEN."""
         return self.table.codes(node, levels)[self.at]
 
     def evaluate(self, node: Node) -> Any:

@@ -2,6 +2,10 @@
 
 Each factor of a formula is a tree of `nodes`. A `Call` names its function, and the `Term` that is
 registered under that name says how the function behaves.
+
+A factor is one operand, such as `log(x)`. A node is a `Column` of the data, a `Const` or a `Call`.
+The user's own functions and objects are wrapped as `Foreign`. A call learns if it takes constants
+from the fitted rows, as `center(x)` takes a mean, and a basis is a call that gives several columns.
 """
 
 import copy
@@ -188,6 +192,12 @@ def is_tolerant(node: Node) -> TypeGuard[Call]:
     return term_of(node).lacking is not None
 
 
+def is_complete(node: Call) -> bool:
+    """Return whether a call has a value in every row, as `isna(x)` has even where x has none."""
+    complete = term_of(node).complete
+    return complete(node) if callable(complete) else complete
+
+
 def reads_clock(node: Node) -> bool:
     """Return whether the node itself calls a function of time, such as `lag` or `trend`."""
     return isinstance(term_of(node), TimeTerm)
@@ -272,12 +282,16 @@ def calls(node: Node, functions: Container[object]) -> bool:
 
 def column_names(*nodes: Node) -> list[str]:
     """Return the columns that some expressions read, in the order of their first use."""
-    found = (part.name for node in nodes for part in walk(node) if isinstance(part, Column))
-    return list(dict.fromkeys(found))
+    names = (part.name for node in nodes for part in walk(node) if isinstance(part, Column))
+    return list(dict.fromkeys(names))
 
 
 def learns(node: Node) -> bool:
-    """Return whether an expression depends on which rows are used, levels aside."""
+    """Return whether an expression depends on which rows are used, levels aside.
+
+    Such an expression, like `scale(x)`, must be learned again in each fold. A spline that was given
+    its knots need not be.
+    """
     if not isinstance(node, Call):
         return False
     is_fixed = term_of(node).is_fixed
@@ -305,26 +319,29 @@ def inputs(*nodes: Node, opaque: Callable[[Call], bool] = fills) -> list[Node]:
     as `lag(x)`, `a | b` or `opaque` code, is an input in place of its arguments. Any other code of
     the user's is one beside its arguments.
     """
-    found: dict[Node, None] = {}
+    required: dict[Node, None] = {}
     for node in nodes:
         if isinstance(node, Column):
-            found[node] = None
+            required[node] = None
         elif isinstance(node, Call):
             term = term_of(node)
-            complete = term.complete(node) if callable(term.complete) else term.complete
-            if complete:
+            if is_complete(node):
                 continue
             foreign = isinstance(node.function, Foreign)
             decides = isinstance(term, TimeTerm) or term.lacking or (foreign and opaque(node))
             if not decides:
-                found |= dict.fromkeys(inputs(*children(node), opaque=opaque))
+                required |= dict.fromkeys(inputs(*children(node), opaque=opaque))
             if decides or foreign:
-                found[node] = None
-    return list(found)
+                required[node] = None
+    return list(required)
 
 
 def describe(node: Node, inner: bool = False) -> str:
-    """Write an expression roughly as it was typed. An `inner` operation gets parentheses."""
+    """Write an expression roughly as it was typed. An `inner` operation gets parentheses.
+
+    The text is for messages. A Term's `shown` is its pattern: "{0}" hides a call that the package
+    added, a lone symbol joins the arguments, and none gives name(arguments).
+    """
     if isinstance(node, Column):
         return node.name
     if isinstance(node, Const):

@@ -3,6 +3,11 @@
 A `Batch` is a run of the data's rows, and a block is the model matrix on those rows. It is held
 transposed, so that each column of the design is contiguous. Wide sets of indicators and splines are
 not written out: each row gives just its nonzero entries.
+
+A design lists the model's columns. A coding is the columns of one factor, and a piece those of one
+term: all products of its codings' columns. A row's code is the position of its level. An absorbed
+category has no columns, so a block holds only its codes. The spare column is a last one that no
+coefficient reads.
 """
 
 from collections.abc import Sequence
@@ -39,7 +44,8 @@ class Filler:
     ) -> tuple[Array, list[Entry], Array | None]:
         """Return a block's dense columns, its sparse entries, and its absorbed levels.
 
-        The entries end with those of correlated random effects, one for each of their variables.
+        The dense columns have the shape (columns, rows), and are shifted and scaled as the design
+        says. The entries end with those of correlated random effects, one for each variable.
         """
         design = self.design
         layout = design.layout
@@ -127,16 +133,19 @@ def _levels(design: Design, values: _Values) -> Array | None:
     if len(codes) < 2:
         return codes[0] if codes else None
     levels = np.empty((len(codes), values.batch.size), np.intp)
-    for own, start, out in zip(codes, design.level_starts, levels):
-        np.add(own, start, out=out, dtype=np.intp)
+    for level, start, out in zip(codes, design.level_starts, levels):
+        np.add(level, start, out=out, dtype=np.intp)
     return levels
 
 
 def _level_of(term: RandomTerm, values: _Values) -> Array:
-    """Return each row's level of a random term. An unseen one comes after those that it has."""
+    """Return each row's level of a random term. An unseen one comes after those that it has.
+
+    A term may be grouped by several categories, whose codes are combined into one number.
+    """
     codes = [values.codes(coding) for coding in term.groups]
     widths = [coding.width for coding in term.groups]
-    seen = np.all([own < width for own, width in zip(codes, widths)], axis=0)
+    seen = np.all([level < width for level, width in zip(codes, widths)], axis=0)
     return np.where(seen, np.ravel_multi_index(codes, widths, "clip", "F"), term.levels)
 
 
@@ -156,7 +165,11 @@ def variables(terms: Sequence[RandomTerm], batch: Batch) -> Array:
 
 
 def _write(piece: Piece, values: _Values, out: Array) -> None:
-    """Put a piece's columns in the rows of `out`."""
+    """Put a piece's columns in the rows of `out`.
+
+    `out` has the shape (columns, rows). The first coding's columns are written, and then multiplied
+    by each column of the next, so that the first factor varies fastest.
+    """
     first, *others = piece.codings
     done = first.width
     if first.picks is None and not others:
@@ -182,23 +195,23 @@ def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entr
 
     def placed(coding: Coding, origin: int, stride: int) -> list[Entry]:
         """Return one coding's entries, with its column k at `origin + k * stride`."""
-        own = values.entries(coding)
+        nonzeros = values.entries(coding)
         if not (coding.indicators or (sparse_form(coding.node) and not coding.penalised)):
-            return [(origin + at * stride, row) for at, row in own]
+            return [(origin + at * stride, row) for at, row in nonzeros]
         assert coding.picks is not None
         columns = np.full(coding.level_count or int(coding.picks[-1]) + 2, spare, np.intp)
         columns[coding.picks] = origin + np.arange(coding.width) * stride
-        return [(columns.take(at, mode="clip"), row) for at, row in own]
+        return [(columns.take(at, mode="clip"), row) for at, row in nonzeros]
 
     first, *others = piece.codings
     scale = None if piece.scale == 1 else np.full(values.batch.size, piece.scale)
-    found = [(at, _times(scale, row)) for at, row in placed(first, start, 1)]
+    entries = [(at, _times(scale, row)) for at, row in placed(first, start, 1)]
     stride = first.width
     for coding in others:
-        pairs = product(found, placed(coding, 0, stride))
-        found = [(np.minimum(i + j, spare), _times(a, b)) for (i, a), (j, b) in pairs]
+        pairs = product(entries, placed(coding, 0, stride))
+        entries = [(np.minimum(i + j, spare), _times(a, b)) for (i, a), (j, b) in pairs]
         stride *= coding.width
-    return found
+    return entries
 
 
 def _times(a: Array | None, b: Array | None) -> Array | None:

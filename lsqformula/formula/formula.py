@@ -1,6 +1,10 @@
 """The `Formula`: responses and terms as expression trees, and what they imply without any data.
 
 An expression tree is made of nodes: columns of the data, constants, and calls of functions.
+
+A factor is one operand, such as `log(x)`, and a term is a product of factors. To learn is to take
+constants, such as a mean or knots, from the fitted rows. An expression's inputs are the parts that
+a row must have for it to have a value.
 """
 
 from collections.abc import Collection, Mapping
@@ -36,9 +40,9 @@ class Formula:
     @cached_property
     def used(self) -> list[int]:
         """The factors that are in some term, or before the bar of its random effects."""
-        own = [i for term in self.terms for i in term.factors]
-        inner = (k for i in own for term in self.random.get(i, ()) for k in term.factors)
-        return list(dict.fromkeys([*own, *inner]))
+        in_terms = [i for term in self.terms for i in term.factors]
+        inner = (k for i in in_terms for term in self.random.get(i, ()) for k in term.factors)
+        return list(dict.fromkeys([*in_terms, *inner]))
 
     @cached_property
     def parts(self) -> list[Named]:
@@ -106,10 +110,11 @@ class Formula:
     @cached_property
     def code(self) -> list[Call]:
         """Every call of the caller's code."""
-        return [found for node in self.nodes for found in expression.code_in(node)]
+        return [call for node in self.nodes for call in expression.code_in(node)]
 
     @property
     def intercept(self) -> bool:
+        """Whether there is an intercept, which is a first term with no factors."""
         return bool(self.terms) and not self.terms[0].factors
 
     def name_of(self, term: Product) -> str:

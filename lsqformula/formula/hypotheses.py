@@ -65,12 +65,12 @@ def read(
     """
     terms = terms or {}
     wide_terms = [term for term in terms if term not in names]
-    found = []
+    parsed = []
     for code, text in _clauses(statements, [*names, *wide_terms], "'beds = 0, area = 2*condo'"):
         for statement in _statements(code, text):
             last = max(statement.weights)
             if last < len(names):
-                found.append(statement)
+                parsed.append(statement)
                 continue
             term = wide_terms[last - len(names)]
             if len(statement.weights) > 1 or statement.value or not statement.equality:
@@ -78,13 +78,17 @@ def read(
                     f"{term} is a whole term, so it can only be tested against zero. In {text!r}, "
                     "name one of its coefficients."
                 )
-            found += [Statement(names[i], {i: 1.0}, 0.0, True) for i in terms[term]]
-    return found
+            parsed += [Statement(names[i], {i: 1.0}, 0.0, True) for i in terms[term]]
+    return parsed
 
 
 def functions(texts: str | Iterable[str], names: Sequence[str], theta: Array) -> list[Function]:
-    """Parse functions of the named coefficients, and differentiate each at θ."""
-    found = []
+    """Parse functions of the named coefficients, and differentiate each at θ.
+
+    The gradient is what the delta method needs. It comes from the complex step (Squire and Trapp,
+    1998), which is exact to rounding.
+    """
+    parsed = []
     for code, text in _clauses(texts, names, "'-a / (2*b)'"):
         involved = sorted({int(i) for i in re.findall(r" c(\d+) ", code)})
         if not involved:
@@ -102,8 +106,8 @@ def functions(texts: str | Iterable[str], names: Sequence[str], theta: Array) ->
                 f"Cannot read {text!r}. Write arithmetic in the coefficients, with no '='. The "
                 f"functions are {', '.join(_FUNCTIONS)}."
             ) from None
-        found.append(Function(text, float(value), dict(zip(involved, moved.imag / steps))))
-    return found
+        parsed.append(Function(text, float(value), dict(zip(involved, moved.imag / steps))))
+    return parsed
 
 
 def _value(tree: ast.expr, theta: Mapping[int, Any]) -> Any:
@@ -191,22 +195,30 @@ def _tokens(text: str, known: dict[str, int], names: Sequence[str]) -> Iterator[
 
 
 def _name_at(text: str, at: int, known: dict[str, int], longest: int) -> tuple[int, int] | None:
-    """Find the longest coefficient's name that starts at `at`: its position, and where it ends."""
+    """Find the longest coefficient's name that starts at `at`: its position, and where it ends.
+
+    `known` maps each spelling to its coefficient, and none is longer than `longest`. Longer text is
+    tried too, as it may hold spaces or backticks. A match must not end inside a word.
+    """
     for end in range(min(len(text), at + 2 * longest + 8), at, -1):
-        piece = text[at:end]
-        if piece[-1].isspace() or re.fullmatch(r"[\w.][\w.:]", text[end - 1 : end + 1]):
+        candidate = text[at:end]
+        if candidate[-1].isspace() or re.fullmatch(r"[\w.][\w.:]", text[end - 1 : end + 1]):
             continue
-        if _SYMBOL.fullmatch(piece):  # a number, unless in backticks
+        if _SYMBOL.fullmatch(candidate):  # a number, unless in backticks
             continue
-        unquoted = piece[1:-1] if piece[0] == piece[-1] == "`" else piece
-        for spelling in (piece, normalised(piece), unquoted, normalised(unquoted)):
+        unquoted = candidate[1:-1] if candidate[0] == candidate[-1] == "`" else candidate
+        for spelling in (candidate, normalised(candidate), unquoted, normalised(unquoted)):
             if spelling in known:
                 return known[spelling], end
     return None
 
 
 def _statements(code: str, text: str) -> list[Statement]:
-    """Read one clause. A chain such as `a = b = 0` gives a statement for each relation."""
+    """Read one clause. A chain such as `a = b = 0` gives a statement for each relation.
+
+    `code` is the clause as Python, and `text` as it was typed. Each relation is moved into the form
+    weights·θ = value or weights·θ ≥ value. A clause without one means "= 0".
+    """
     parts = _RELATION.split(code)
     if len(parts) == 1:
         parts += ["=", "0"]
@@ -217,14 +229,14 @@ def _statements(code: str, text: str) -> list[Statement]:
             f"Cannot read {text!r}. Write sums of numbers times coefficients, joined by =, <= or "
             ">=."
         ) from None
-    found = []
+    statements = []
     for left, relation, right in zip(sides, parts[1::2], sides[1:]):
         total = _sum(right, left, -1) if "<" in relation else _sum(left, right, -1)
         weights = {key: weight for key, weight in total.items() if key is not None and weight}
         if not weights or not all(abs(weight) < float("inf") for weight in total.values()):
             raise FormulaError(f"{text!r} says nothing about any coefficient.")
-        found.append(Statement(text, weights, -total.get(None, 0.0), relation in ("=", "==")))
-    return found
+        statements.append(Statement(text, weights, -total.get(None, 0.0), relation in ("=", "==")))
+    return statements
 
 
 def _sum(a: Linear, b: Linear, weight: float) -> Linear:

@@ -5,6 +5,9 @@
 The names of the terms stay as they were typed. A median is learned like a knot, so each fold finds
 its own and a saved model holds it. Every predictor is rewritten, since new rows may lack any of
 them, but only those that the fitted rows lack get an indicator.
+
+A bound formula holds each factor as a node, a tree of columns, constants and calls. A flag is the
+node `isna(x)`, and an indicator is a term made of one. A pass reads all the rows once.
 """
 
 import operator
@@ -35,6 +38,9 @@ def impute(formula: Formula, data: Preview, rows_of: Callable[[Formula], Scan]) 
     """Rewrite a formula so that it keeps rows with missing predictors. Finding them takes a pass.
 
     Responses and their lags, offsets, and both sides of an instrument equation stay as they are.
+
+    A trial rewrite lists the flags, and one pass over its rows shows which are ever true. Only
+    those become indicators.
     """
     if any(derivatives.parameters(node) for node in formula.nodes):
         raise OptionError(
@@ -76,7 +82,7 @@ def count_imputed(formula: Formula, rows: Scan) -> dict[str, int]:
 
     nodes = [node for node in filled if not expression.calls(node, LEARNERS)]
     counts = summarise_each(rows, nodes, count, operator.add, _BLOCK_ROWS) if nodes else []
-    return {expression.describe(node): found for node, found in zip(nodes, counts) if found}
+    return {expression.describe(node): imputed for node, imputed in zip(nodes, counts) if imputed}
 
 
 class _Rewriter:
@@ -143,13 +149,15 @@ def _shifts(node: Node) -> bool:
 
 def _handles_missing(node: Call) -> bool:
     """Tell whether a call deals with missing values itself, as `isna` does, or reads only time."""
-    term = term_of(node)
-    complete = term.complete(node) if callable(term.complete) else term.complete
-    return bool(complete or expression.reads_clock(node) or expression.fills(node))
+    return expression.is_complete(node) or expression.reads_clock(node) or expression.fills(node)
 
 
 def _flags_filled(node: Node, filled: bool = False) -> Iterator[Node]:
-    """Yield `isna(x)` for each column that reaches a median, moved in time as the column is."""
+    """Yield `isna(x)` for each column that reaches a median, moved in time as the column is.
+
+    So an imputed `lag(x)` gets the flag `lag(isna(x))`. `filled` says that a median encloses the
+    node.
+    """
     if isinstance(node, Column) and filled:
         yield call("isna", node)
     elif isinstance(node, Call) and _shifts(node):
@@ -173,9 +181,11 @@ def _true_in_any_row(flags: Sequence[Node], rows: Scan) -> list[Node]:
 
 def _with_indicators(formula: Formula, flags: Sequence[Node]) -> Formula:
     """Add a term for each flag after the main effects, unless the user wrote it already."""
-    own = {formula.factors[t.factors[0]].node for t in formula.terms if len(t.factors) == 1}
+    written = {formula.factors[t.factors[0]].node for t in formula.terms if len(t.factors) == 1}
     added = [
-        Named(expression.describe(f), call("missing.indicator", f)) for f in flags if f not in own
+        Named(expression.describe(flag), call("missing.indicator", flag))
+        for flag in flags
+        if flag not in written
     ]
     new = (Product((len(formula.factors) + i,)) for i in range(len(added)))
     after_bar = {*formula.endogenous, *formula.instruments}

@@ -7,6 +7,10 @@ The steps run in this order, since each can change the rows that the next one se
 3. The rows that lack an input of the rewritten expressions are left out.
 4. A `FactorLearner` finds the levels in the rows that are left, and each factor's columns.
 5. Each term becomes products of those columns, less any that earlier terms span.
+
+A part is a response, an offset or a factor of a formula, and its node is its expression tree. A
+coding is one factor's columns, a piece is one term's, and a design is the list of all pieces. An
+input is what a row must have to be used. A `Scan` is the rows in use, which a pass reads once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -151,8 +155,8 @@ class Learner(Generic[S]):
 
         A category of one level keeps a piece of no columns, so other levels are still refused.
         """
-        parts = formula.factors
-        spanning = frozenset(i for i in formula.used if self._factors[parts[i]].reduce)
+        factors = formula.factors
+        spanning = frozenset(i for i in formula.used if self._factors[factors[i]].reduce)
         names = list(map(formula.name_of, formula.terms))
         for term, name in zip(formula.terms, names):
             if len(term.factors) > limits.INTERACTION_CATEGORIES:
@@ -164,15 +168,23 @@ class Learner(Generic[S]):
             if term.factors and term.factors[0] in formula.random:
                 brackets.append(term.factors[0])
             else:
-                yield from (self._piece(formula, name, s, term.scale) for s in scopes if s)
+                yield from (
+                    self._piece(formula, name, products, term.scale)
+                    for products in scopes
+                    if products
+                )
         for i in brackets:  # last, so that the coefficients that are listed come first
             inner = formula.random[i]
             for term, scopes in zip(inner, reduction.scopes(inner, spanning)):
                 for scope in scopes:
-                    yield self._piece(formula, parts[i].name, (*scope, (i, False)), term.scale)
+                    yield self._piece(formula, factors[i].name, (*scope, (i, False)), term.scale)
 
     def _piece(self, formula: Formula, name: str, scope: reduction.Scoped, scale: float) -> Piece:
-        """Return the product of some factors' columns, as the same object for every design."""
+        """Return the product of some factors' columns, as the same object for every design.
+
+        `scope` lists the factors by position, each with whether it loses one column to an earlier
+        term. Sharing the object lets the candidates of a search share their cross-products.
+        """
         codings = (c for i, reduced in scope for c in self._codings(formula.factors[i], reduced))
         key = name, tuple(codings), scale
         if key not in self._pieces:

@@ -7,6 +7,10 @@ gives the same values on any rows, so it serves for prediction and for saving:
     bs(x, df=4)  becomes    b_spline(x, knots, ...)
 
 A `FactorTerm`, such as `C` or `s`, then makes its columns from what a `FactorLearner` tells it.
+
+A node is an expression tree, and a coding describes a factor's columns. A `Scan` is the rows in
+use, and a pass reads them all once. A lazy source, such as a file, is read again for each pass, so
+terms share their passes there.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -86,12 +90,16 @@ def _learned_from(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def _check_single_values(typed: Node, learned: Node) -> None:
-    """Refuse arithmetic on several learned values, such as a range. Only a basis takes those."""
+    """Refuse arithmetic on several learned values, such as a range. Only a basis takes those.
+
+    `typed` is a call as it was written, and `learned` the same call with its arguments learned. In
+    `x - range(x)`, NumPy would otherwise try to broadcast the two values over the rows.
+    """
     is_arithmetic = term_of(typed).compute or expression.reads_clock(typed)
     if not is_arithmetic or expression.is_basis(typed):
         return
-    for arg, found in zip(expression.children(typed), expression.children(learned)):
-        if isinstance(arg, Call) and isinstance(found, Const) and isinstance(found.value, tuple):
+    for arg, value in zip(expression.children(typed), expression.children(learned)):
+        if isinstance(arg, Call) and isinstance(value, Const) and isinstance(value.value, tuple):
             raise FormulaError(
                 f"{describe(arg)} gives several values, where one is needed. Take them one at "
                 "a time, as in max(x) - min(x)."

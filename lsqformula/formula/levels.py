@@ -1,4 +1,8 @@
-"""The levels of a category: which values occur in the rows used, and in what order."""
+"""The levels of a category: which values occur in the rows used, and in what order.
+
+A node is the expression that gives the category. A lazy source is read in partitions and batches of
+rows, so the values of each are found apart, and then merged. A code is a position among values.
+"""
 
 import sys
 from collections.abc import Collection, Sequence
@@ -29,6 +33,7 @@ class DistinctValues(NamedTuple):
     infinite: int = 0  # and those in which it gave an infinity; a column's own is a level
 
     def merge(self, other: "DistinctValues") -> "DistinctValues":
+        """Return the distinct values of these rows and the other's together."""
         if not (self.rows and other.rows):
             return self if self.rows else other
         return DistinctValues(
@@ -49,8 +54,8 @@ class DistinctValues(NamedTuple):
         """Return the values in the user's order, or else sorted, with any added levels last."""
         if self.values.dtype.kind in "OU" and set(ADDED_LEVELS).intersection(self.values.tolist()):
             added = self.values.isin(ADDED_LEVELS)
-            own = self._replace(values=self.values[~added]).levels()
-            return own.append(self.values[added].sort_values(ascending=False))
+            ordinary = self._replace(values=self.values[~added]).levels()
+            return ordinary.append(self.values[added].sort_values(ascending=False))
         if self.values is self.order:
             return self.values
         if self.order is not None:
@@ -76,25 +81,29 @@ def _merge_orders(a: pd.Index | None, b: pd.Index | None) -> pd.Index | None:
 
 
 def occurring(codes: Array, count: int) -> Array:
-    """Return a mask of which of the codes from 0 to count - 1 occur."""
-    found = np.zeros(count + 1, bool)  # the last entry takes the code -1 of a missing value
+    """Return a mask of which of the codes from 0 to count - 1 occur.
+
+    The first rows usually show every level, and then the rest need not be read.
+    """
+    occurs = np.zeros(count + 1, bool)  # the last entry takes the code -1 of a missing value
     head = _HEAD + 16 * count
-    found[codes[:head].astype(np.intp)] = True
-    if not found[:-1].all():
-        found[codes[head:]] = True
-    return found[:-1]
+    occurs[codes[:head].astype(np.intp)] = True
+    if not occurs[:-1].all():
+        occurs[codes[head:]] = True
+    return occurs[:-1]
 
 
 def _seen_in(batch: Batch, node: Node) -> DistinctValues:
+    """Return an expression's distinct values in one batch, and count those that are not finite."""
     codes, values, ordered = batch.table.coded(node)
     codes = batch.of(codes)
-    found = occurring(codes, len(values))
+    occurs = occurring(codes, len(values))
     undefined = infinite = 0
     if not isinstance(node, Column):
         undefined = int(np.count_nonzero(codes < 0))
         if values.dtype.kind == "f":
             infinite = int(np.isin(codes, np.flatnonzero(np.isinf(values))).sum())
-    used = values if found.all() else values[found]
+    used = values if occurs.all() else values[occurs]
     return DistinctValues(used, values if ordered else None, batch.size, undefined, infinite)
 
 
@@ -102,5 +111,5 @@ def distinct_values(scan: scanning.Scan, nodes: Sequence[Node]) -> dict[Node, Di
     """Return the distinct values of each expression, from one pass."""
     if not nodes:
         return {}
-    found = scanning.summarise_each(scan, nodes, _seen_in, DistinctValues.merge, sys.maxsize)
-    return dict(zip(nodes, found))
+    by_node = scanning.summarise_each(scan, nodes, _seen_in, DistinctValues.merge, sys.maxsize)
+    return dict(zip(nodes, by_node))

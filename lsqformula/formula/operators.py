@@ -11,6 +11,9 @@ it follows R where the two differ:
     (1 + a):b      a:b alone, so we ask for b to be in the model
     b %in% a       a:b alone, so we ask for a to be in the model; it also binds tighter than `*`
     x + (z - 1)    no intercept: the last 0 or 1 decides, inside brackets too
+
+A factor is one operand, such as `log(x)`, and a term is a product of factors. A part is one stretch
+of a formula between its `~` and its bars.
 """
 
 import ast
@@ -76,10 +79,10 @@ class Expander:
         self._brackets |= {token: list(self._random_effects(token)) for token in brackets}
         parser = fp.FormulaParser(self._operators)
         tree = parser.get_ast_from_tokens(self._translated(tokens), context={})
-        found = parser.get_terms_from_ast(tree, context={}).root
-        self._operators.check_required(found)
+        expanded = parser.get_terms_from_ast(tree, context={}).root
+        self._operators.check_required(expanded)
         products: dict[frozenset[int], Product] = {}
-        for term in formulaic.SimpleFormula(_without_constant(found)):
+        for term in formulaic.SimpleFormula(_without_constant(expanded)):
             scales = (float(factor.expr) for factor in term.factors if _is_number(factor))
             positions = (_position(factor) for factor in term.factors if not _is_number(factor))
             product = Product(tuple(positions), math.prod(scales, start=1.0))
@@ -105,17 +108,19 @@ class Expander:
             terms = (Product(()), *terms)
         groups = self.terms(right)
         self.intercept = outside
-        if not (terms and groups) or any(each.kind == "number" for each in right):
+        if not (terms and groups) or any(group_token.kind == "number" for group_token in right):
             reason = "Random effects need a term or a 1 before the bar, and groups after it."
             raise self._error(token, reason)
         for group in groups:
-            for together in [(term,) for term in terms] if independent else [terms]:
-                words = ["0"] * bool(together[0].factors)
-                words += [self._written(term) for term in together if term.factors]
+            for correlated in [(term,) for term in terms] if independent else [terms]:
+                words = ["0"] * bool(correlated[0].factors)
+                words += [self._written(term) for term in correlated if term.factors]
                 name = f"({' + '.join(words) or 1} | {self._written(group)})"
-                found = self._named(spelling.Expression(name, ast.Constant(name)))
-                self.random[_position(found.factors[0])] = RandomEffects(together, group.factors)
-                yield found
+                bracket = self._named(spelling.Expression(name, ast.Constant(name)))
+                self.random[_position(bracket.factors[0])] = RandomEffects(
+                    correlated, group.factors
+                )
+                yield bracket
 
     def _written(self, term: Product) -> str:
         """Write a term so that it can be read again."""
@@ -201,6 +206,7 @@ class Expander:
         return _Symbol("^", start, _PRECEDENCE["^"], exponent=self.formula[start:end])
 
     def _error(self, token: syntax.Token, reason: str) -> FormulaError:
+        """Return an error that quotes the formula and points at a token."""
         return syntax.malformed(self.formula, token.start, reason)
 
 
@@ -241,6 +247,7 @@ class _Operand(fp.Token):  # type: ignore[misc]
         self.terms = terms
 
     def to_terms(self, *, context: object = None) -> _Terms:
+        """Give the parser the terms, which it would otherwise make from the token's text."""
         return self.terms
 
 
@@ -277,10 +284,10 @@ class _ROperators(DefaultOperatorResolver):  # type: ignore[misc]
         )
         yield token, [operator]
 
-    def check_required(self, found: _Terms) -> None:
+    def check_required(self, expanded: _Terms) -> None:
         """Refuse a part that lacks a term on which R and formulaic would disagree."""
         for terms, error in self._required:
-            if not all(term in found for term in terms):
+            if not all(term in expanded for term in terms):
                 raise error
         self._required.clear()
 
@@ -304,13 +311,17 @@ class _ROperators(DefaultOperatorResolver):  # type: ignore[misc]
         return self.operator_table[symbol][0].to_terms(left, right)
 
     def _product(self, token: _Symbol, left: _Terms, right: _Terms) -> _Terms:
-        """Apply `*`, `:`, `/` or `%in%`."""
+        """Apply `*`, `:`, `/` or `%in%`.
+
+        The products are counted before they are formed. Where R and formulaic agree only if some
+        other term is in the model, that term is noted for `check_required`.
+        """
         if token.token == "*":
             self._count_products(len(left) * len(right), left)
             return self._default("*", left, right)
         if token.token == ":":
-            for one, other in ((left, right), (right, left)):
-                if _CONSTANT in one:
+            for side, other in ((left, right), (right, left)):
+                if _CONSTANT in side:
                     reason = "R reads (1 + a):b as a:b, others as b + a:b. Write the one you mean."
                     self._required.append((set(other), self._error(token, reason)))
             return self._cross(_without_constant(left), _without_constant(right))
@@ -326,6 +337,7 @@ class _ROperators(DefaultOperatorResolver):  # type: ignore[misc]
         return self._cross(_Terms([reduce(mul, outer)]), inner)
 
     def _cross(self, left: _Terms, right: _Terms) -> _Terms:
+        """Apply `:`, after counting its products against the limit."""
         self._count_products(len(left) * len(right), left)
         return self._default(":", left, right)
 
@@ -358,6 +370,7 @@ class _ROperators(DefaultOperatorResolver):  # type: ignore[misc]
         self._check_size(self._products, "products", culprit, suffix)
 
     def _check_size(self, size: int, unit: str, culprit: _Terms, suffix: str = "") -> None:
+        """Refuse too many "terms" or "products", and name the terms that caused them."""
         limit = limits.TERMS if unit == "terms" else _MOST_PRODUCTS
         if size > limit:
             what = f"The term ({self._shown(culprit)}){suffix} expands to at least {{}} {unit}"
@@ -374,16 +387,20 @@ class _ROperators(DefaultOperatorResolver):  # type: ignore[misc]
         return " + ".join([*words, "..."] if len(terms) > 3 else words)
 
     def _error(self, token: _Symbol, reason: str) -> FormulaError:
+        """Return an error that quotes the formula and points at an operator."""
         return syntax.malformed(self._formula, token.source_start, reason)
 
 
 def _without_constant(terms: _Terms) -> _Terms:
+    """Return the terms other than the intercept, which has no factors."""
     return _Terms(term for term in terms if term.factors)
 
 
 def _is_number(factor: fp.Factor) -> bool:
+    """Tell whether a factor is a number that scales its term, as in `2:x`."""
     return factor.eval_method is fp.Factor.EvalMethod.LITERAL
 
 
 def _position(factor: fp.Factor) -> int:
+    """Return the position in our list of a factor that formulaic knows as `f0`, `f1` and so on."""
     return int(factor.expr.removeprefix("f"))

@@ -3,6 +3,10 @@
 A column such as a timestamp varies little beside its size, and summing its squares would lose that
 variation. So it is shifted by roughly its mean, which the intercept takes up. A column of extreme
 size is scaled by a power of two. Both are chosen from a sample, and undone in the coefficients.
+
+A design lists a model's columns, and its origin is their shifts and scales. The Gram is the matrix
+of their cross-products, XᵀWX, whose first column is the constant. Dense columns are those that are
+written out, unlike wide sets of indicators. Targets are the responses, less any offset.
 """
 
 import numpy as np
@@ -46,7 +50,8 @@ def with_origin(design: Design, sample: Batch) -> Design:
 def needs_no_origin(cross: Array, dense: int) -> bool:
     """Tell from the Gram of unshifted columns that none is far from zero or of extreme size.
 
-    A column is far from zero if its mean accounts for 95% of its sum of squares.
+    `cross` is the Gram, and its first `dense` columns are tested. One is far from zero if its mean
+    accounts for 95% of its sum of squares.
     """
     weight, *sums = cross[0, :dense].tolist()
     return all(
@@ -58,7 +63,8 @@ def needs_no_origin(cross: Array, dense: int) -> bool:
 def _centres(columns: Array) -> Array:
     """Return a shift for each column whose mean is over 4 SDs from zero, and 0 for the others.
 
-    The mean is rounded to a multiple of a power of two near the SD, so subtracting it is exact.
+    `columns` has the shape (columns, rows). The mean is rounded to a multiple of a power of two
+    near the SD, so subtracting it is exact.
     """
     first = columns[:, 0]
     offsets = columns - first[:, None]

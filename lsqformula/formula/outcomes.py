@@ -2,6 +2,9 @@
 
 Booleans, 0 and 1, and shares are numbers already. Two labels become a test for the second, and
 `cbind(successes, failures)` becomes a share whose weight is the number of trials.
+
+A node is the expression tree of a response. The calls that are put into it here are computed in
+`terms/outcomes.py`. A pass reads all the rows once.
 """
 
 from collections.abc import Callable

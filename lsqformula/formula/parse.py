@@ -3,6 +3,9 @@
     responses ~ terms | absorbed effects | endogenous terms ~ instruments
 
 This module splits the text at `~` and `|`. `operators` then has formulaic expand each part.
+
+A factor is one operand, such as `log(x)`, and a term is a product of factors. A token is a factor,
+an operator or a bracket. An `Expression` is a factor's name with its Python syntax tree.
 """
 
 import ast
@@ -40,6 +43,7 @@ class Parsed(NamedTuple):
 
     @property
     def has_dot(self) -> bool:
+        """Whether the right side has a `.`, which stands for all the other columns."""
         return any(token.kind == "." for token in self.right)
 
 
@@ -79,6 +83,7 @@ def parse(formula: object) -> Parsed:
 
 @lru_cache(maxsize=512)
 def _parse(formula: str) -> Parsed:
+    """Split and read a formula's text. It is cached, since a search parses one text many times."""
     tokens = syntax.tokenize(formula)
     left, *others = _split(tokens, "~")
     if not (left and others and others[0]):

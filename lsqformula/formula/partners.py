@@ -14,13 +14,14 @@ from lsqformula.data.dtypes import Array
 def extremes(pairs: Iterable[tuple[Array, Array]], levels: int, partners: int) -> Array:
     """Return each level's highest partner and minus its lowest, so that both merge by maximum.
 
-    Each pair has some rows' codes in the two factors, which have so many `levels` and `partners`.
+    Each pair has some rows' codes, or positions of their levels, in the two factors. Those have so
+    many `levels` and `partners`. The result has the shape (2, levels).
     """
     ends = np.full((2, levels), -partners, np.int64)
-    for own, other in pairs:
-        own, other = own.astype(np.intp), other.astype(np.int64)
-        np.maximum.at(ends[0], own, other)
-        np.maximum.at(ends[1], own, -other)
+    for level, partner in pairs:
+        level, partner = level.astype(np.intp), partner.astype(np.int64)
+        np.maximum.at(ends[0], level, partner)
+        np.maximum.at(ends[1], level, -partner)
     return ends
 
 

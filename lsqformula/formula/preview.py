@@ -2,6 +2,9 @@
 
 The node for `a - b` or `g == "x"` depends on whether its columns hold numbers, dates or labels.
 The first partition is enough to tell, so binding takes no pass over the rows.
+
+To bind a formula is to turn its text into nodes, which are expression trees. A partition is the
+rows of a source that are read at once, and a pass reads them all.
 """
 
 from collections.abc import Callable

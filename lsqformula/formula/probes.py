@@ -5,6 +5,8 @@ fit's own rows, which also show a change that only particular words would, as in
 file may hold none of the user's values, so it gets a `Probe`: made-up arguments, and three numbers
 that digest the results. Since files hold those numbers, the made-up values and the digest must
 never change.
+
+A node is the `Call` in a formula's expression tree that names the function.
 """
 
 import math

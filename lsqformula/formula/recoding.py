@@ -1,4 +1,7 @@
-"""Functions of labels, computed once for each distinct value and not once for each row."""
+"""Functions of labels, computed once for each distinct value and not once for each row.
+
+A code is the position of a row's value among the distinct values, or -1 if it has none.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -31,7 +31,7 @@ def scopes(terms: tuple[Product, ...], spanning: frozenset[int]) -> list[list[Sc
     """
     # By numeric factors, then by category: the categories of each earlier term that holds it.
     earlier: dict[frozenset[int], dict[int, list[set[int]]]] = {}
-    found = []
+    by_term = []
     for term in terms:
         categories = [i for i in term.factors if i in spanning]
         numeric = frozenset(term.factors) - spanning
@@ -45,8 +45,8 @@ def scopes(terms: tuple[Product, ...], spanning: frozenset[int]) -> list[list[Sc
         for flags in _ask_materializer(len(categories), frozenset(covered)):
             reduced = dict.fromkeys(numeric, False) | {categories[k]: flag for k, flag in flags}
             products.append(tuple((i, reduced[i]) for i in term.factors if i in reduced))
-        found.append(products)
-    return found
+        by_term.append(products)
+    return by_term
 
 
 @lru_cache(maxsize=1_024)

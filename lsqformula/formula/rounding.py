@@ -3,6 +3,10 @@
 A column is aliased if what is left of it, after the earlier ones, is no larger than its own
 rounding. That can far exceed float64's epsilon: the data may be float32, or the result of a
 cancellation, or a term may itself cancel, as `center(t)` does for a large t.
+
+A design lists a model's columns, and a block is their values on some rows, of the shape (columns,
+rows). Aliased means dropped as a linear combination of other columns. A `Batch` is some rows of the
+data, which a `Table` holds, and a `Filler` computes the block of a batch.
 """
 
 import numpy as np
@@ -29,15 +33,15 @@ def _precisions(design: Design, table: Table) -> dict[str, float]:
 
     Rounding in a column that feeds several others moves them all together, so it is left out.
     """
-    found = {}
+    epsilons = {}
     for name, kind in design.kinds.items():
         dtype = table.columns[name].dtype
         if kind == "number" and dtype.kind == "f" and getattr(dtype, "itemsize", 8) < 8:
-            found[name] = float(np.finfo(f"f{dtype.itemsize}").eps)
-    if found:
+            epsilons[name] = float(np.finfo(f"f{dtype.itemsize}").eps)
+    if epsilons:
         uses = [name for c in design.codings for name in column_names(c.node) * min(c.width, 2)]
-        found = {name: eps for name, eps in found.items() if uses.count(name) == 1}
-    return found
+        epsilons = {name: eps for name, eps in epsilons.items() if uses.count(name) == 1}
+    return epsilons
 
 
 def _computed_precisions(design: Design, sample: Batch) -> dict[str, float]:
@@ -47,7 +51,7 @@ def _computed_precisions(design: Design, sample: Batch) -> dict[str, float]:
     as total - price. In a narrow range chance gives such ties too, but not far tighter ones than
     all the other gaps.
     """
-    found = {}
+    errors = {}
     for name in (name for name, kind in design.kinds.items() if kind == "number"):
         values = np.unique(sample.evaluate(Column(name)))
         lower, upper = values[:-1], values[1:]
@@ -58,8 +62,8 @@ def _computed_precisions(design: Design, sample: Batch) -> dict[str, float]:
         else:
             rounded = tied.sum() > 1 and gaps[tied].max() < _TIGHTER * gaps[~tied].min()
         if rounded:
-            found[name] = _GAPS * float((gaps[tied] / np.abs(upper[tied])).max())
-    return found
+            errors[name] = _GAPS * float((gaps[tied] / np.abs(upper[tied])).max())
+    return errors
 
 
 @np.errstate(all="ignore")
@@ -90,14 +94,17 @@ class _Jittered(Table):
         self._random = np.random.default_rng(0)
 
     def _numbers(self, node: Node) -> Array:
+        """Return the true values, each moved up or down at random by its relative error."""
         values = self._batch.evaluate(node)
         eps = self._coarse.get(node.name, _EPS) if isinstance(node, Column) else _EPS
         return values * (1 + eps * self._random.choice([-1, 1], values.shape) * (values % 1 != 0))
 
     def example(self, node: Node) -> pd.Series | None:
+        """Return the true column, since only its type is asked for."""
         return self._batch.table.example(node)
 
     def codes(self, node: Node, levels: pd.Index) -> Array:
+        """Return the true levels, which rounding does not move."""
         return self._batch.codes(node, levels)
 
 

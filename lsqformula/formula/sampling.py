@@ -2,6 +2,10 @@
 
 It is a bottom-k sample: a hash of each row's number gives it a priority, and the sample is the k
 rows with the lowest. The samples of two sets of rows therefore merge into that of their union.
+
+A partition is the rows that are read at once, and a batch is some of those. A `Scan` passes over
+all the batches, and a node is an expression to evaluate on them. Smooths place their knots by this
+sample.
 """
 
 from collections.abc import Sequence
@@ -41,6 +45,7 @@ class _Sample(NamedTuple):
     high: Array
 
     def merge(self, other: "_Sample") -> "_Sample":
+        """Return the sample of both sets of rows: the lowest priorities among the two samples."""
         priority = np.concatenate([self.priority, other.priority])
         values = np.concatenate([self.values, other.values], axis=1)
         low = np.minimum(self.low, other.low)

@@ -2,6 +2,10 @@
 
 `Scan` is what this folder needs of `rows.Rows`, which lies above it. It yields the rows in
 batches, on which a node, or expression tree, can be evaluated.
+
+A pass reads all the rows once. A partition is the rows that are read at once, and a table holds its
+columns. A batch is some rows of a table. A task summarises batches, and a merge joins two
+summaries, so that threads or a cluster can share the work.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -3,6 +3,9 @@
 A bare name is a parameter of a nonlinear fit, or else a column, or else one of the caller's
 variables, or else a default such as `np` or `TRUE`. A called name is the caller's function if there
 is one, and otherwise a built-in one.
+
+A node is an expression tree, with its names resolved. `TYPED` holds each built-in function, as a
+`Term`, under the names that users type.
 """
 
 import builtins
@@ -59,6 +62,7 @@ class Scope:
         self.parameters: Mapping[str, float] = {}  # of a nonlinear fit, with starting values
 
     def _value(self, name: str) -> Any:
+        """Return the caller's value of a name, or else its default, or else `_ABSENT`."""
         return self.context.get(name, _DEFAULTS.get(name, _ABSENT))
 
     def has_value(self, name: str) -> bool:
@@ -83,7 +87,11 @@ class Scope:
         return self.schema.require(name)
 
     def function(self, name: str) -> str | Callable[..., object] | None:
-        """Resolve a called name to a built-in function's name, a Python function, or None."""
+        """Resolve a called name to a built-in function's name, a Python function, or None.
+
+        The name may be dotted, as `np.log` is. NumPy's functions and the caller's imports of them
+        give way to the built-in ones, which can be saved.
+        """
         root, *path = name.split(".")
         value = self._value(root)
         if path and root in self.schema.columns and value is not np:
@@ -94,8 +102,8 @@ class Scope:
             value = getattr(value, attribute, None)
         built_in = name in TYPED or name == "Q"
         if callable(value) and not (built_in and _is_namesake(name, value)):
-            own: Callable[..., object] = value
-            return own
+            user_function: Callable[..., object] = value
+            return user_function
         if f"np.{name}" in TYPED and value is getattr(np, name):
             return f"np.{name}"
         if built_in:
@@ -103,7 +111,11 @@ class Scope:
         return getattr(builtins, name) if name in _BUILTINS else None
 
     def apply(self, name: str, /, *args: Node, **options: Node) -> Node:
-        """Return the node for a call of a built-in function, given the name that users type."""
+        """Return the node for a call of a built-in function, given the name that users type.
+
+        The arguments are checked against the function's signature, for an error that shows its
+        usage. Text beside a column of dates is read as a date.
+        """
         term = TYPED[name]
         inner = (*args, *options.values())
         expression.check_inner(

@@ -169,6 +169,7 @@ class _Translation:
         return _SYMBOLS.get(match[0], match[0])
 
     def _alias(self, name: str, typed: str, position: int) -> str:
+        """Return a name that Python accepts in place of one it does not, and note both."""
         alias = f"_lsq{position}_"
         self.names[alias] = name
         self.typed[alias] = typed
@@ -185,7 +186,7 @@ def _drop_na_rm(tree: ast.expr) -> None:
     skips = ("na_rm=T", "na_rm=TRUE")
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and dotted(node.func) not in _READ_NA_RM:
-            node.keywords = [each for each in node.keywords if ast.unparse(each) not in skips]
+            node.keywords = [option for option in node.keywords if ast.unparse(option) not in skips]
 
 
 def _as_range(match: re.Match[str]) -> str:
@@ -200,6 +201,7 @@ class _Elementwise(ast.NodeTransformer):
     """Puts back the `&` and `|` that were parsed as `and` and `or`."""
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        """Turn `a and b and c` into `(a & b) & c`, which works on whole columns."""
         symbol = ast.BitAnd() if isinstance(node.op, ast.And) else ast.BitOr()
         return reduce(lambda a, b: ast.BinOp(a, symbol, b), map(self.visit, node.values))
 
@@ -208,6 +210,11 @@ class _Tightened(ast.NodeTransformer):
     """Turns `a * b @ mark @ c` into `a * (b % c)`, or whichever operator is marked."""
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        """Replace `left @ mark @ right` by the operator of R's that the mark stands for.
+
+        Python parsed `@` as loosely as `*`. So if `left` is a product without brackets, the
+        operator takes only its last operand, as in R.
+        """
         self.generic_visit(node)
         marked = node.left
         if not (isinstance(marked, ast.BinOp) and getattr(marked.right, "id", "") in _TIGHT):
@@ -258,10 +265,12 @@ def dotted(tree: ast.expr) -> str | None:
 
 
 def _short(source: str) -> str:
+    """Cut a term's text down to 60 characters, for a message."""
     return source if len(source) < 60 else source[:57] + "..."
 
 
 def _too_deep(source: str) -> LimitError:
+    """Return the error for a term whose calls or brackets nest past the limit."""
     return LimitError(
         f"The term {_short(source)!r} nests deeper than the limit of {limits.NESTING} levels. "
         "Compute it as a column first."

@@ -2,6 +2,10 @@
 
 `Statistics` is the one way to ask. Each answer is merged from summaries of blocks of rows, so it
 is the same for a frame and for a lazy source.
+
+A node is the expression whose values are summarised. A `Scan` is the rows in use, and a pass reads
+them all once, in blocks, which are also called batches. A lazy source, such as a file, is read
+again for each pass, a partition at a time.
 """
 
 import sys
@@ -37,6 +41,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, values: Array) -> "Moments":
+        """Return the moments of one block's values."""
         if not len(values):
             return cls()
         low, high = float(values.min()), float(values.max())
@@ -84,8 +89,8 @@ class SharedPasses:
         if (statistic, node) not in self._known:
             peers = (peer for peer in self._peers() if (statistic, peer) not in self._known)
             wanted = list(dict.fromkeys([node, *filter(shares, peers)]))
-            for each, result in zip(wanted, statistic(scan, wanted)):
-                self._known[statistic, each] = result
+            for asked, result in zip(wanted, statistic(scan, wanted)):
+                self._known[statistic, asked] = result
         return self._known[statistic, node]
 
 
@@ -140,6 +145,7 @@ class Statistics:
         return self._rows.sample_rows(1).table
 
     def _is_numeric(self, peer: Node) -> bool:
+        """Return whether another expression gives numbers or times, and not labels."""
         return self._table.kind(peer) not in LABELS
 
     def _has_same_rows(self, peer: Node) -> bool:
@@ -175,7 +181,11 @@ class Statistics:
     def quantiles(
         self, levels: Array, low: float = -np.inf, high: float = np.inf, distinct: bool = False
     ) -> Array:
-        """Return exact quantiles of the values, or of the distinct values, between two bounds."""
+        """Return exact quantiles of the values, or of the distinct values, between two bounds.
+
+        `levels` are the probabilities, from 0 to 1. A lazy source takes two passes, so that its
+        values are never all in memory.
+        """
         if not len(levels):
             return np.zeros(0)
         bounded = low > self.moments.low or high < self.moments.high
@@ -184,9 +194,9 @@ class Statistics:
             return x[(low <= x) & (x <= high)] if bounded else x
 
         if self.scan.lazy and not distinct:
-            (found,) = _streamed_quantiles(self.scan, [self.node], levels, within)
-            if not np.isnan(found).any():
-                return found
+            (streamed,) = _streamed_quantiles(self.scan, [self.node], levels, within)
+            if not np.isnan(streamed).any():
+                return streamed
         else:
             values = self._distinct(within) if distinct else np.concatenate(self.gather(within))
             if len(values):
@@ -227,8 +237,8 @@ class Statistics:
         def count(batch: Batch) -> pd.Series:
             codes, values, _ = batch.table.coded(node)
             codes = batch.of(codes)
-            found = pd.Series(np.bincount(codes[codes >= 0], minlength=len(values)), values)
-            return found[found > 0]
+            by_value = pd.Series(np.bincount(codes[codes >= 0], minlength=len(values)), values)
+            return by_value[by_value > 0]
 
         def add(a: pd.Series, b: pd.Series) -> pd.Series:
             return pd.concat([a, b]).groupby(level=0, sort=False).sum()
@@ -258,6 +268,7 @@ def _finite_medians(scan: scanning.Scan, nodes: Sequence[Node]) -> list[float]:
 
 
 def _gather(scan: scanning.Scan, node: Node, function: Callable[[Array], T]) -> list[T]:
+    """Return a function of an expression's values in each block, from one pass."""
     return scanning.collect(scan, lambda b: function(scanning.single_column(b, node)), _BLOCK_ROWS)
 
 

@@ -40,6 +40,7 @@ class Token(NamedTuple):
 
     @property
     def is_factor(self) -> bool:
+        """Whether it gives a column, unlike an operator, a number or quoted text."""
         return self.kind in ("name", "code", "test")
 
     def read(self, formula: str) -> spelling.Expression:

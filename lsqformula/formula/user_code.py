@@ -3,6 +3,10 @@
 A function such as `x.rank()` gives a row a value that depends on the other rows. It can be fitted,
 but it would mean something else in a fold, a partition or new data. To find that out, the function
 is run again on subsets of the rows. `probes` checks that it has not changed since the fit.
+
+A node is the call in a formula's expression tree, and a `UserCall` runs it on any arguments. A
+witness is some of the fit's arguments with their results, which are kept for later checks. The
+clock holds each row's series and time.
 """
 
 import math
@@ -99,16 +103,20 @@ def _subsets(columns: Sequence[Values], size: int) -> Iterator[Array]:
     """Yield subsets of the rows on which means, ranks, shifts, fills and clipped tails differ."""
     if size < 2 or not columns:
         return
-    some = scattered(size, 2 * _SUBSET_ROWS)
-    yield some[: len(some) // 2]
+    sample = scattered(size, 2 * _SUBSET_ROWS)
+    yield sample[: len(sample) // 2]
     alone: set[int | np.intp] = set()
     for column in (column for column in columns[:_SEARCHED_COLUMNS] if column.ndim == 1):
-        alone.update(_unusual_rows(column, some))
+        alone.update(_unusual_rows(column, sample))
     yield from (np.array([row]) for row in sorted(alone))
 
 
-def _unusual_rows(column: pd.Series, some: Array) -> list[int | np.intp]:
-    """Return rows worth trying alone: the extremes or a few labels, and a few missing ones."""
+def _unusual_rows(column: pd.Series, sample: Array) -> list[int | np.intp]:
+    """Return rows worth trying alone: the extremes or a few labels, and a few missing ones.
+
+    A function that clips at a quantile or fills with a mean changes only such rows, so a sample of
+    the others would not show it. `sample` holds the rows among which labels are sought.
+    """
     values = dtypes.stored_numbers(column)
     if values is not None and values.dtype.kind != "b":
         least = values.argmin()  # which is a NaN if there is one
@@ -117,7 +125,7 @@ def _unusual_rows(column: pd.Series, some: Array) -> list[int | np.intp]:
     gaps = np.flatnonzero(pd.isna(column.array))
     rows = list(gaps[[0, len(gaps) // 2, -1]]) if len(gaps) else []
     if column.dtype.kind not in "iufMm":
-        return [*rows, *some[~column.iloc[some].astype(str).duplicated().to_numpy()][:4]]
+        return [*rows, *sample[~column.iloc[sample].astype(str).duplicated().to_numpy()][:4]]
     return [*rows, column.argmin(), column.argmax()] if len(gaps) < len(column) else rows
 
 

@@ -1,4 +1,8 @@
-"""Checks that a partition, or new data, can be evaluated as the fitted rows were."""
+"""Checks that a partition, or new data, can be evaluated as the fitted rows were.
+
+A partition is the rows of a source that are read at once, and a `Table` holds its columns. A node
+is one of a formula's expressions. A column's kind is numbers, dates, text and so on.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,16 +15,16 @@ from lsqformula.formula.expression import Node, describe, is_foreign
 def check_kinds(table: Table, kinds: Mapping[str, Kind], where: str) -> None:
     """Raise if a column holds another kind of value than it should, such as text for numbers."""
     for name, expected in kinds.items():
-        found = table.column_kind(name) if name in table.columns else expected
+        actual = table.column_kind(name) if name in table.columns else expected
         # A category's values are checked as they are used: against its levels, or as numbers.
-        if found == expected or {"category", "empty"} & {found, expected}:
+        if actual == expected or {"category", "empty"} & {actual, expected}:
             continue
         if expected == "text" and table.columns[name].dtype == object:  # part of a mixed column
             continue
         examples = table.columns[name].dropna().iloc[:1].tolist()
         if examples:
             raise DataError(
-                f"Column {name!r} holds {NOUNS[found]} in {where}, such as {examples[0]!r}, but "
+                f"Column {name!r} holds {NOUNS[actual]} in {where}, such as {examples[0]!r}, but "
                 f"{NOUNS[expected]} in the rows fitted. Give it one type throughout, with "
                 "pd.to_numeric, pd.to_datetime or dtype=."
             )

@@ -1,4 +1,7 @@
-"""The columns that options such as `weights=` name, or give as a value for each row."""
+"""The columns that options such as `weights=` name, or give as a value for each row.
+
+A source is the caller's data: a `Frame` in memory, or a lazy one that is read in parts.
+"""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""Folds that go forward in time, so that the future never trains the past."""
+"""Folds that go forward in time, so that the future never trains the past.
+
+A scheme is a value for `cv=`. Its split gives each row a key, here a stretch of time, and each fold
+says which keys train and which test. The clock numbers the rows' distinct times as `moments`, and
+its `reach` is the longest lag. A node is one of a formula's expressions.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -35,10 +40,11 @@ class ForwardFolds(Scheme):
     def for_formulas(self, formulas: Sequence[Formula]) -> Scheme:
         """Note whether the formulas lag their response, and how far a response leads."""
         responses = [node for formula in formulas for _, node in formula.responses]
-        own = {name for node in responses for name in column_names(node)}
+        response_columns = {name for node in responses for name in column_names(node)}
         parts = [part for formula in formulas for node in formula.nodes for part in walk(node)]
         lagged = any(
-            expression.looks_back(part) and own & set(column_names(part)) for part in parts
+            expression.looks_back(part) and response_columns & set(column_names(part))
+            for part in parts
         )
         leads = (part for node in responses for part in walk(node) if expression.looks_ahead(part))
         if any(expression.is_text(part.args[1]) for part in leads if isinstance(part, Call)):
@@ -49,6 +55,7 @@ class ForwardFolds(Scheme):
         return replace(self, lagged=lagged, lead=lead)
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Return one split, whose test sets are equal stretches at the end of the series."""
         size = _count_times(rows)
         # A training row whose response leads must not see into the test rows.
         gap = self.gap + self.lead
@@ -92,6 +99,7 @@ class ForwardFolds(Scheme):
         return count, min(length, max((usable - training) // count, half_share))
 
     def inner(self) -> Scheme:
+        """Return two to five forward folds, for a choice within one fold's training rows."""
         return replace(self, k=min(max(self.k, 2), 5))
 
     def __str__(self) -> str:
@@ -129,10 +137,13 @@ def _count_times(rows: Rows) -> int:
 
 
 def _warm_ups(inputs: Sequence[Node]) -> list[tuple[int, int]]:
-    """Return, for each term that must warm up, the times it uses up and the fewest it trains on."""
-    found = []
+    """Return, for each term that must warm up, the times it uses up and the fewest it trains on.
+
+    ARIMA errors are such a term: they take the first values of a series as given.
+    """
+    warm_ups = []
     for part in (part for node in inputs for part in walk(node)):
         term = expression.term_of(part)
         if isinstance(part, Call) and isinstance(term, TimeTerm) and term.warm_up:
-            found.append(term.warm_up(part))
-    return found
+            warm_ups.append(term.warm_up(part))
+    return warm_ups

@@ -1,4 +1,8 @@
-"""Splits that the caller shapes: by a column of groups or labels, or by lists of rows."""
+"""Splits that the caller shapes: by a column of groups or labels, or by lists of rows.
+
+A scheme is a value for `cv=`. Its splits give each row a key, a small integer, and each fold says
+which keys train and which test. To attach values to a source is to add them as a column.
+"""
 
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -25,10 +29,12 @@ class GroupFolds(Scheme):
     group: Any
 
     def attach_to(self, source: Source) -> tuple[Source, Scheme, list[str]]:
+        """Attach the groups as a column, and return the scheme that names it."""
         source, name = attach(source, self.group, "group")
         return source, replace(self, group=name), [name]
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Deal the groups into folds, and give each row the fold of its group."""
         groups = Labels.learn(rows, [self.group])
         # The groups are dealt into folds as if each were one row.
         one_row_each = Table({}, groups.count)
@@ -38,6 +44,7 @@ class GroupFolds(Scheme):
         ]
 
     def inner(self) -> Scheme:
+        """Return the same folds without repeats, for a choice within one fold."""
         return replace(self, folds=replace(self.folds, repeats=1))
 
     def __str__(self) -> str:
@@ -53,10 +60,12 @@ class LabelledFolds(Scheme):
     is_mask: bool = False
 
     def attach_to(self, source: Source) -> tuple[Source, Scheme, list[str]]:
+        """Attach the labels as a column, and return the scheme that names it."""
         source, name = attach(source, self.column, "cv")
         return source, replace(self, column=name), [name]
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Return a fold for each label, or for a mask the one fold that tests on True."""
         keys = Labels.learn(rows, [self.column])
         labels = keys.index.tolist()
         if self.is_mask and not set(labels) <= {False, True}:
@@ -85,6 +94,7 @@ class Splitter(Scheme):
     pairs: tuple[tuple[Array, Array], ...] = ()
 
     def attach_to(self, source: Source) -> tuple[Source, Scheme, list[str]]:
+        """List the splitter's pairs now, since an iterator can be read only once."""
         frame = source.in_memory(
             "A scikit-learn splitter lists rows, so it needs data in memory. Use lsq.kfold."
         )
@@ -105,6 +115,11 @@ class Splitter(Scheme):
         return source, Splitter(str(self), tuple(pairs)), []
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Turn the pairs of positions into splits, in the order that the fit has its rows.
+
+        If the test sets partition the rows, they become the keys of one split. Otherwise each pair
+        is a split of its own.
+        """
         size = rows.source.count()
         order = np.arange(size) if rows.order is None else rows.order
         roles = []  # in each pair, a row is 0 if it trains, 1 if it tests and 2 if it does neither

@@ -1,4 +1,8 @@
-"""Numbering rows by the values of columns: groups, clusters, or folds given as labels."""
+"""Numbering rows by the values of columns: groups, clusters, or folds given as labels.
+
+A key is a row's number from 0, and a code is the position of its value among one column's levels. A
+`Table` holds the rows that are read at once, a batch is some of those, and a pass reads them all.
+"""
 
 import math
 import sys
@@ -46,11 +50,12 @@ class Labels:
             parts = [pd.unique(batch.of(crossed.of(batch.table))) for batch in batches]
             return np.unique(np.concatenate(parts))
 
-        found = rows.reduce(distinct, np.union1d, sys.maxsize)
-        return cls(crossed.nodes, crossed.levels, pd.Index(found))
+        observed = rows.reduce(distinct, np.union1d, sys.maxsize)
+        return cls(crossed.nodes, crossed.levels, pd.Index(observed))
 
     @property
     def count(self) -> int:
+        """The number of keys."""
         if self.combinations is None:
             return math.prod(map(len, self.levels))
         return len(self.combinations)
@@ -89,6 +94,8 @@ def count_by_key(rows: Rows, keys: Keys) -> Array:
 
     def task(batches: Iterator[Batch]) -> Array:
         codes = (batch.of(keys.of(batch.table)) for batch in batches)
-        return reduce(np.add, (np.bincount(each, minlength=keys.count) for each in codes))
+        return reduce(
+            np.add, (np.bincount(batch_keys, minlength=keys.count) for batch_keys in codes)
+        )
 
     return rows.reduce(task, np.add, 65_536)

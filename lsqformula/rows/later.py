@@ -1,4 +1,8 @@
-"""Folds that test on later dates, for rows that have a date but are no time series."""
+"""Folds that test on later dates, for rows that have a date but are no time series.
+
+A scheme is a value for `cv=`. Its split gives each row a key, here a range of dates, and each fold
+says which keys train and which test. Dates are evaluated as days since 1970.
+"""
 
 from dataclasses import dataclass
 
@@ -22,9 +26,12 @@ class _DateKeys:
 
     @property
     def count(self) -> int:
+        """The number of ranges."""
         return len(self.starts) + 1
 
     def of(self, table: Table) -> Array:
+        """Return the range in which each row's date lies."""
+
         def numbered() -> Array:
             days = np.nan_to_num(table.rows().evaluate(self.dates), nan=-np.inf)
             return self.starts.searchsorted(days, "right").astype(np.min_scalar_type(self.count))
@@ -51,11 +58,12 @@ class LaterDates(Scheme):
         return np.setdiff1d(days[places], days[:1]) if len(days) else days
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Return one split, whose fold i trains on the first i ranges and tests on the next."""
         check_folds(self.k)
         keys = _DateKeys(self.dates, self.starts(rows))
         check_enough(keys.count - 1, 1, "later dates", "Use lsq.kfold(5) to shuffle.")
-        every = np.arange(keys.count)
-        return [Split(keys, [Fold(i, every < i, every == i) for i in range(1, keys.count)])]
+        ranges = np.arange(keys.count)
+        return [Split(keys, [Fold(i, ranges < i, ranges == i) for i in range(1, keys.count)])]
 
     def __str__(self) -> str:
         return f"{self.k} forward folds by {self.name}"

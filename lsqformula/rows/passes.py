@@ -3,6 +3,9 @@
 Refitting five folds takes five times the arithmetic, but need not read the data five times. Each
 computation runs until it asks for a pass. When all are waiting, one pass serves them all. Threads
 only hold each computation's place: one runs at a time, so results repeat.
+
+A lazy source, such as a folder of files, is read again for each pass. A pass runs a task on each
+partition, the rows that are read at once, and joins the results with a merge.
 """
 
 import threading
@@ -43,6 +46,7 @@ class _Computation(threading.Thread):
         self.received: SimpleQueue[Any] = SimpleQueue()
 
     def run(self) -> None:
+        """Run the function in this thread, and send back its result or its error."""
         try:
             self.sent.put(_Finished(self.compute()))
         except BaseException as error:

@@ -1,4 +1,10 @@
-"""`Rows`: a source together with a selection, which everything that reads data passes over."""
+"""`Rows`: a source together with a selection, which everything that reads data passes over.
+
+A source is the caller's data. It comes in partitions, the rows that are read at once: a frame in
+memory is one, and a lazy source is read again for each pass over it. A batch is some rows of a
+partition. The selection says which rows are in use: those that have every input, which is a column
+or other expression that the model needs, and that pass its filters, such as a fold's.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -103,9 +109,9 @@ class Rows:
     @property
     def for_testing(self) -> "Rows":
         """These rows, together with those that were left out of fitting only."""
-        every = self.selection.filters
-        filters = tuple(keep for keep in every if not isinstance(keep, FittingFilter))
-        return self if len(filters) == len(every) else self._selecting(filters=filters)
+        all_filters = self.selection.filters
+        filters = tuple(keep for keep in all_filters if not isinstance(keep, FittingFilter))
+        return self if len(filters) == len(all_filters) else self._selecting(filters=filters)
 
     def assuming_complete(self, columns: Sequence[Node]) -> "Rows | None":
         """Return rows that skip the search of these columns for NaN, if all seem to be in use.
@@ -127,6 +133,7 @@ class Rows:
         return rows if self.selection.mask(rows.head) is None else None
 
     def _selecting(self, **changes: Any) -> "Rows":
+        """Return the same source with some fields of its selection changed."""
         return replace(self, selection=replace(self.selection, **changes))
 
     # Samples
@@ -189,6 +196,7 @@ class Rows:
 
     @cached_property
     def kinds(self) -> dict[str, Kind]:
+        """Whether each column holds numbers, dates, text and so on."""
         return {name: self.kind(name) for name in self.source.columns}
 
     # Passes
@@ -323,12 +331,14 @@ def table_of(frame: Frame) -> Table:
 
 
 def _on_partition(task: Callable[[Table], T], kinds: Mapping[str, Kind], frame: Frame) -> T:
+    """Run a task on one partition, after checking that its columns are of the fit's kinds."""
     table = table_of(frame)
     checks.check_kinds(table, kinds, frame.label)
     return task(table)
 
 
 def _labelled(values: Array, index: pd.Index, names: Any) -> pd.DataFrame | pd.Series:
+    """Turn an array of the shape (names, rows) into a frame, or for a single name a Series."""
     if isinstance(names, list):
         return pd.DataFrame(values.T, index, names, copy=False)
     return pd.Series(values[0], index, name=names, copy=False)

@@ -1,4 +1,8 @@
-"""The rule for which rows a fit uses: complete, of positive weight, and perhaps of one fold."""
+"""The rule for which rows a fit uses: complete, of positive weight, and perhaps of one fold.
+
+An input is a column, or another expression such as a lag, that a row must have. A `Table` holds the
+rows that are read at once, and a `Batch` is some of those.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -26,6 +30,7 @@ class Tally(NamedTuple):
     zero_weight: int = 0
 
     def merge(self, other: "Tally") -> "Tally":
+        """Return the tally of both sets of rows."""
         missing = dict(Counter(self.missing) + Counter(other.missing))
         return Tally(self.rows + other.rows, missing, self.zero_weight + other.zero_weight)
 
@@ -75,6 +80,11 @@ class Selection:
         return frozenset(self.inputs), self.weights, self.freq_weights
 
     def _find_usable(self, table: Table) -> tuple[Array | None, Tally]:
+        """Mask the rows that have every input and a positive weight, and count the rest.
+
+        The tally counts a row as often as its frequency weight says. The mask is None if all are
+        usable.
+        """
         columns = filter(None, (self.weights, self.freq_weights))
         zeros = [_zero_weights(table, column) for column in columns]
         weightless = [mask for mask in zeros if mask is not None]
@@ -139,6 +149,7 @@ class Selection:
 
 
 def missing_values_error(column: str) -> DataError:
+    """Return the error for a gap in a column under missing="raise"."""
     return DataError(
         f"Column {column!r} has missing values, and missing='raise'. Fill them, or pass "
         "missing='drop' to leave those rows out."

@@ -1,6 +1,10 @@
 """Splits for validation. A split gives each row a key, and says which keys train and test.
 
 It knows nothing of models. A `Scheme` is a value for `cv=`, which makes the splits of any rows.
+
+A key is a small integer, such as a row's fold. Sums over rows are kept by key, so that any fold's
+are a sum of those, and need no further reading of the data. A `Table` holds one partition, the rows
+that are read at once, and its `start` is the position of its first row in all the data.
 """
 
 from abc import ABC, abstractmethod
@@ -49,6 +53,7 @@ class RandomKeys:
     share: float | None = None  # if given, this share of the rows has key 1 and the rest key 0
 
     def of(self, table: Table) -> Array:
+        """Return the key of each row of a table, from the rows' positions alone."""
         return table.cached(self, lambda: self._between(table.start, table.size))
 
     def _between(self, start: int, length: int) -> Array:
@@ -85,9 +90,12 @@ class IntervalKeys:
 
     @property
     def count(self) -> int:
+        """The number of ranges."""
         return len(self.starts)
 
     def of(self, table: Table) -> Array:
+        """Return the range in which each row's time, or else its position, lies."""
+
         def numbered() -> Array:
             keys = np.arange(self.count, dtype=np.min_scalar_type(self.count))
             if self.timed and table.clock:
@@ -107,6 +115,7 @@ class LookupKeys:
     inner: Keys | None = None
 
     def of(self, table: Table) -> Array:
+        """Return the entry of `lookup` for each row of a table."""
         if self.inner is None:
             return self.lookup[table.start : table.start + table.size]
         inner = self.inner
@@ -146,7 +155,7 @@ class Split(NamedTuple):
     def within(self, outer: Fold) -> "Split":
         """Return the other folds, cut down to one fold's training rows.
 
-        Nested cross-validation makes its choice on these, so it needs no new Grams.
+        Nested cross-validation makes its choice on these, so it needs no new sums over the rows.
         """
         inner = (Fold(f.label, f.train & outer.train, f.test & outer.train) for f in self.folds)
         return Split(self.keys, [fold for fold in inner if fold.train.any() and fold.test.any()])
@@ -167,8 +176,8 @@ def each_key(keys: Keys, labels: Sequence[Hashable]) -> Split:
 
 def one_fold(keys: Keys, label: Hashable = 1) -> Split:
     """Return the split in which key 0 trains and key 1 tests."""
-    every = np.arange(keys.count)
-    return Split(keys, [Fold(label, every == 0, every == 1)])
+    numbers = np.arange(keys.count)
+    return Split(keys, [Fold(label, numbers == 0, numbers == 1)])
 
 
 def check_enough(have: int, folds: int, what: str, remedy: str = "Use fewer folds.") -> None:
@@ -186,7 +195,7 @@ class Scheme(ABC):
 
     @property
     def backtests(self) -> bool:
-        """Whether test errors are other than residuals, so that no Gram can give them."""
+        """Whether test errors are other than residuals, and so need a pass over the rows."""
         return bool(self.horizons or self.original)
 
     def for_formulas(self, formulas: Sequence[Formula]) -> "Scheme":
@@ -223,6 +232,7 @@ class KFold(Scheme):
     repeats: int = 1
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Return a split of the rows for each repeat."""
         return self.dealt(rows.count(), "rows")
 
     def dealt(self, size: int, what: str) -> list[Split]:
@@ -239,6 +249,7 @@ class KFold(Scheme):
         return splits
 
     def inner(self) -> Scheme:
+        """Return at least five folds with another seed, for a choice within one fold."""
         return replace(self, k=max(self.k, 5), seed=self.seed + 1, repeats=1)
 
     def __str__(self) -> str:
@@ -258,6 +269,7 @@ class Holdout(Scheme):
     seed: int = 0
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Return one split, in which a random share of the rows has key 1 and is tested."""
         return [one_fold(RandomKeys(rows.count(), 2, (self.seed, 0), self.share))]
 
     def __str__(self) -> str:
@@ -269,6 +281,7 @@ class LeaveOneOut(Scheme):
     """Each row is the test set in turn."""
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Return a split with a key for each row in use, each of which needs a refit."""
         positions, labels = self.positions(rows)
         what = "This model must be refitted for each row left out, and there are {}"
         check_limit(len(positions), limits.REFIT_FOLDS, what, "Use cv=10.")

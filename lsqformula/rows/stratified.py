@@ -1,4 +1,8 @@
-"""Random folds that keep the share of a yes-or-no response, so that none lacks the rare outcome."""
+"""Random folds that keep the share of a yes-or-no response, so that none lacks the rare outcome.
+
+A scheme is a value for `cv=`. Its splits give each row a key, which is its fold, or for a holdout 1
+if it is tested and 0 if not.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -32,18 +36,22 @@ class Stratified(Scheme):
     response: Node
 
     def splits(self, rows: Rows) -> list[Split]:
+        """Return the plain scheme's splits, with keys that are balanced within each outcome.
+
+        The rows are shuffled, then sorted by outcome, and then dealt their keys in turn.
+        """
         splits = self.plain.splits(rows)
         size = rows.count()
         if size > _MOST_ROWS:
             return splits
         outcomes = self._outcomes(rows, size)
-        found = []
+        balanced = []
         for repeat, split in enumerate(splits):
             shuffled = np.random.default_rng([self.plain.seed, repeat]).permutation(size)
             keys = np.empty(size, np.min_scalar_type(split.keys.count))
             keys[shuffled[outcomes[shuffled].argsort(kind="stable")]] = self._deal(size)
-            found.append(split._replace(keys=LookupKeys(keys, split.keys.count)))
-        return found
+            balanced.append(split._replace(keys=LookupKeys(keys, split.keys.count)))
+        return balanced
 
     def _outcomes(self, rows: Rows, size: int) -> Array:
         """Return 0 for each failure, 1 for a success, 2 for a share, and 3 for a row not in use."""
@@ -64,6 +72,7 @@ class Stratified(Scheme):
         return np.diff(np.rint(self.plain.share * np.arange(size + 1)))
 
     def inner(self) -> Scheme | None:
+        """Return the plain scheme's folds for use within a fold, stratified too."""
         inner = self.plain.inner()
         return replace(self, plain=inner) if isinstance(inner, KFold) else None
 

@@ -1,6 +1,7 @@
 """Functions of numbers: the operators, NumPy's ufuncs, R's names for them, and `hinge`.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
 """
 
 from collections.abc import Callable
@@ -49,7 +50,11 @@ def has_offset(node: Node) -> bool:
 
 
 def operation(name: str, data: Preview, a: Node, b: Node) -> Node:
-    """Bind a ufunc of two arguments, which may be numbers, dates, spans, text or vectors."""
+    """Bind a ufunc of two arguments, which may be numbers, dates, spans, text or vectors.
+
+    `+` of text joins it, and arithmetic on a constant vector is done at once. Dates and spans are
+    computed in microseconds, so that they stay exact.
+    """
     if name == "add" and (expression.is_text(a) or expression.is_text(b)):
         return expression.folded(Call(expression.Foreign(None, labels.concatenate), (a, b)))
     both_constant = isinstance(a, Const) and isinstance(b, Const)
@@ -79,15 +84,18 @@ def _dividing(ufunc: np.ufunc, a: Array, b: Array) -> Any:
 
 
 def keeping_integers(rounding: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the `exact` form of a function that rounds: integers never pass through floats."""
+    """Return the `exact` form of a function that rounds: integers never pass through floats.
 
-    def one(x: Any, *digits: Any) -> Any:
+    float64 cannot hold integers past 2⁵³, so those are computed as arrays of Python's integers.
+    """
+
+    def round_one(x: Any, *digits: Any) -> Any:
         if isinstance(x, int):
             return round(x, *map(int, digits))
         rounded = float(rounding(np.float64(x), *digits))
         return int(rounded) if rounded.is_integer() else rounded
 
-    return lambda *args: np.asarray(np.frompyfunc(one, len(args), 1)(*args), object)
+    return lambda *args: np.asarray(np.frompyfunc(round_one, len(args), 1)(*args), object)
 
 
 def _exact_form(name: str, ufunc: np.ufunc) -> Callable[..., Any] | None:
@@ -126,6 +134,7 @@ def _ufunc(name: str, ufunc: np.ufunc) -> Term:
 
 
 def _log(_: Preview, x: Node, base: Node | None = None) -> Node:
+    """Bind log(x), or R's log(x, base) as log(x) / log(base)."""
     log = numeric("log", x)
     return log if base is None else numeric("divide", log, numeric("log", base))
 
@@ -144,10 +153,12 @@ def _clip(
 
 
 def _clipped(x: Array, lower: Any = None, upper: Any = None) -> Array:
+    """Limit x to its bounds, either of which may be None."""
     return np.clip(x, lower, upper)
 
 
 def _rounded(x: Array, decimals: Any) -> Array:
+    """Round as NumPy does. The number of decimals may arrive as an array of one value."""
     return np.round(x, int(np.asarray(decimals).item()))
 
 

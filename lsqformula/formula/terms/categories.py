@@ -3,7 +3,11 @@
 All but `i` are bound to the node C(data, contrasts, levels, spans_intercept, base, first), where
 `first` is the level that `relevel` puts first. Its levels are those that occur in the rows used.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
+
+To code a category is to choose its columns. A `Factor` has them in full, with one for each level,
+and reduced by one, for use beside an intercept. The `FactorLearner` knows the levels.
 """
 
 from dataclasses import replace
@@ -93,15 +97,15 @@ def _factor(name: str, node: Call, learner: FactorLearner) -> Factor:
     return Factor((full,), reduced if spans_intercept else None)
 
 
-def in_given_order(found: pd.Index, given: object, keep_unused: bool) -> pd.Index:
+def in_given_order(seen: pd.Index, given: object, keep_unused: bool) -> pd.Index:
     """Return the levels that were found, in the order in which the user listed them."""
     levels = recoding.as_index(given) if isinstance(given, expression.SEQUENCES) else None
     if levels is None or not levels.is_unique:
         raise FormulaError("levels= must be a list of distinct values.")
-    where = dtypes.positions(found, levels)
+    where = dtypes.positions(seen, levels)
     if (where < 0).any():
         raise DataError(
-            f"It has {listing(found[where < 0].tolist())} outside its levels=. Add them, or leave "
+            f"It has {listing(seen[where < 0].tolist())} outside its levels=. Add them, or leave "
             "those rows out."
         )
     return levels if keep_unused else levels[np.sort(where)]
@@ -115,7 +119,11 @@ def bare_factor(name: str, node: Node, learner: FactorLearner) -> Factor:
 
 
 def _check_labels(name: str, node: Node, levels: pd.Index, rows: int, scan: Scan) -> None:
-    """Refuse labels that are numbers or dates read as text, identifiers, or misspelt twins."""
+    """Refuse labels that are numbers or dates read as text, identifiers, or misspelt twins.
+
+    Each would fit without complaint, with a column for every value, and be wrong. The tests are in
+    `misread`. They get the levels, the number of `rows` used, and a sample of the text.
+    """
     if isinstance(node, Call) and node.function == "missing.level":
         node = node.args[0]
         levels = levels[~levels.isin(ADDED_LEVELS)]
@@ -141,6 +149,7 @@ def _check_labels(name: str, node: Node, levels: pd.Index, rows: int, scan: Scan
 
 
 def _hashed(preview: Preview, data: Node, levels: Node, contrasts: Node = NONE) -> Node:
+    """Bind hashed(g, levels), a category of so many buckets that each value is hashed into."""
     count = expression.count_of(levels, "levels", most=limits.COLUMNS)
     return category(preview, call("hashed", data, count), contrasts)
 
@@ -155,6 +164,7 @@ def _buckets(series: pd.Series, count: int) -> pd.Series:
 
 
 def _typed_i(_: Preview, g: Node, times: Node = NONE, ref: Node = NONE) -> Node:
+    """Bind i(g, times, ref), and keep the text of g and `times` for the names of the columns."""
     is_column = times == NONE or not isinstance(times, Const)
     if isinstance(g, Const) or not is_column or not isinstance(ref, Const):
         raise FormulaError(
@@ -174,10 +184,10 @@ def _i_factor(name: str, node: Call, learner: FactorLearner) -> Factor:
     ref, label, multiplier = map(constant_value, node.args[2:])
     named = [] if ref is None else list(ref) if isinstance(ref, expression.SEQUENCES) else [ref]
     levels = learner.levels(g, named)
-    every = contrasts.indicators(g, label, levels)
+    all_levels = contrasts.indicators(g, label, levels)
 
     def without(places: list[Any]) -> Coding:
-        return replace(every, picks=np.delete(np.arange(len(levels)), places))
+        return replace(all_levels, picks=np.delete(np.arange(len(levels)), places))
 
     kept = without(
         [contrasts.baseline(contrasts.treatment(None, level), levels, name) for level in named]

@@ -3,7 +3,9 @@
 It is learned as named_interval(interval(x, edges, right, include_lowest), names). The inner call
 numbers the intervals, and is all there is with labels=FALSE.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
+To learn it is to fix its constants from the `Statistics` of a column on the fitted rows.
 """
 
 from collections.abc import Sequence
@@ -38,6 +40,7 @@ def _typed(
     dig_lab: Node = _DIGITS,
     ordered_result: Node = _FALSE,
 ) -> Node:
+    """Bind cut() with R's arguments. An ordered result gets polynomial contrasts, as in R."""
     if data.kind(x) in ("date", "span"):
         raise FormulaError("cut() takes numbers. Take a part first, such as .dt.year or .dt.days.")
     (x,) = short_floats.pinned(data, x)
@@ -77,6 +80,7 @@ def _learn(
 
 
 def _has_given_breaks(node: Call) -> bool:
+    """Return whether the breaks are a list, so that folds need not learn them again."""
     breaks = node.args[1]
     return isinstance(breaks, Const) and isinstance(frozen(breaks.value), tuple)
 

@@ -7,7 +7,8 @@ an hour exactly, so dates are compared, added and divided as whole microseconds:
 
 For parts such as `.dt.month`, or for the user's code, `in_zone` or `as_span` hands it to pandas.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
 """
 
 import datetime
@@ -78,7 +79,11 @@ def in_microseconds(node: Node) -> Node:
 
 
 def _microseconds(days: Any) -> Any:
-    """Convert days to microseconds, made whole again if only rounding keeps them from it."""
+    """Convert days to microseconds, made whole again if only rounding keeps them from it.
+
+    An hour is 1/24 of a day, which float64 rounds. So the fraction of a day is converted apart, and
+    snapped to a whole microsecond if it is within the spacing of floats near `days`.
+    """
     whole = np.floor(days)
     rest = (days - whole) * _MICROSECONDS_A_DAY
     near = np.abs(rest - np.rint(rest)) <= np.spacing(np.abs(days) + 1) * _MICROSECONDS_A_DAY
@@ -86,6 +91,7 @@ def _microseconds(days: Any) -> Any:
 
 
 def _days(microseconds: Array) -> Array:
+    """Convert microseconds back to days, the unit of a model's columns."""
     return microseconds / _MICROSECONDS_A_DAY
 
 
@@ -191,6 +197,7 @@ def _in_zone(series: pd.Series, zone: Any) -> pd.Series:
 
 
 def _as_span(series: pd.Series) -> pd.Series:
+    """Convert a number of days to pandas' time spans, and leave spans as they are."""
     return _from_days(series, "m8[us]") if series.dtype.kind in "iuf" else series
 
 

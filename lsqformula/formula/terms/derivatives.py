@@ -2,6 +2,9 @@
 
 A parameter is the leaf `parameter(name, value)`. A derivative is exact wherever `_PARTIALS` has a
 rule, and a central difference across any other call, such as one of the caller's own functions.
+
+A node is a tree of columns, constants and calls. A derivative is another such tree, so it is
+evaluated, and saved, as any term is.
 """
 
 import math
@@ -38,16 +41,19 @@ def at(node: Node, values: Mapping[str, float]) -> Node:
 
 
 def _times(a: Node | float, b: Node | float) -> Node:
+    """Return the node for a·b, leaving out a factor of 1."""
     product = call("multiply", a, b)
     left, right = product.args
     return right if left == ONE else left if right == ONE else product
 
 
 def _over(a: Node | float, b: Node | float) -> Node:
+    """Return the node for a / b."""
     return call("divide", a, b)
 
 
 def _minus(a: Node | float, b: Node | float) -> Node:
+    """Return the node for a − b."""
     return call("subtract", a, b)
 
 
@@ -128,6 +134,10 @@ def derivative(node: Node, name: str, step: float) -> Node:
 
 
 def _derivative(node: Node, name: str, step: float) -> Node:
+    """Return the node for a tree's derivative in the parameter `name`, by the chain rule.
+
+    A call without a rule gets the central difference (f(p + step) − f(p − step)) / (2·step).
+    """
     if parameter_name(node) == name:
         return ONE
     if not isinstance(node, Call) or name not in parameters(node) or node.function in _STEPS:
@@ -175,8 +185,8 @@ def _shifted(node: Node, name: str, step: float) -> Node:
 def _within(node: Node, chosen: Callable[[object], bool]) -> set[str]:
     """Return the parameters inside the calls of the `chosen` functions."""
     calls = (part for part in expression.walk(node) if isinstance(part, Call))
-    found = (part for part in calls if chosen(part.function) and not parameter_name(part))
-    return {name for part in found for name in parameters(part)}
+    matching = (part for part in calls if chosen(part.function) and not parameter_name(part))
+    return {name for part in matching for name in parameters(part)}
 
 
 def differenced(node: Node) -> set[str]:

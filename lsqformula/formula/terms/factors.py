@@ -2,7 +2,11 @@
 
 `factor` and `interaction` learn only levels, which folds treat as they do those of any category.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
+To learn it is to fix its constants from the `Statistics` of a column on the fitted rows.
+
+A code is the position of a row's value among the distinct values, or -1 if it has none.
 """
 
 from collections.abc import Sequence
@@ -58,6 +62,7 @@ def _factor(
 
 
 def _ordered(data: Preview, x: Node, levels: Node = NONE, labels: Node = NONE) -> Node:
+    """Bind R's ordered(), which is factor() with polynomial contrasts."""
     return _factor(data, x, levels, labels, ordered=Const(True))
 
 
@@ -110,16 +115,19 @@ def _learn_combinations(*args: Any) -> Node:
     parts = [x.node for x in columns]
     combined = call("combinations", *parts)
     seen = distinct_values(columns[0].of(combined).scan, [combined, *parts])
-    found = seen[combined].values
+    observed = seen[combined].values
     levels = [seen[part].levels() for part in parts]
-    values = map(recoding.as_index, zip(*found))
+    values = map(recoding.as_index, zip(*observed))
     codes = np.array(list(map(dtypes.positions, values, levels)))  # (categories, combinations)
     order = np.lexsort(codes)
-    words = (r_functions.as_r_text(own)[at] for own, at in zip(levels, codes[:, order]))
+    words = (
+        r_functions.as_r_text(category_levels)[at]
+        for category_levels, at in zip(levels, codes[:, order])
+    )
     names = list(map(separator.join, zip(*words)))
     if len(set(names)) < len(names):
         raise DataError(f"Joined by {separator!r}, two combinations read alike. Give another sep=.")
-    tuples = found[order].tolist()
+    tuples = observed[order].tolist()
     return call("labelled", combined, expression.constant(tuples), expression.constant(names))
 
 
@@ -134,13 +142,15 @@ def _cross(*columns: pd.Series) -> pd.Series:
     The levels are the tuples that occur, sorted so that the order of the rows does not matter.
     """
     coded = [dtypes.factorize(column, str(column.name)) for column in columns]
-    complete = np.flatnonzero(np.all([each.codes >= 0 for each in coded], axis=0))
+    complete = np.flatnonzero(np.all([column_codes.codes >= 0 for column_codes in coded], axis=0))
     key = np.zeros(len(complete), np.intp)
     for codes, values, _ in coded:  # numbering afresh at each step keeps the key from overflowing
         key, distinct = pd.factorize(key * len(values) + codes[complete])
     example = np.empty(len(distinct), np.intp)  # one row of each combination
     example[key] = complete
-    order = np.lexsort([_ranks(each)[each.codes[example]] for each in reversed(coded)])
+    order = np.lexsort(
+        [_ranks(column_codes)[column_codes.codes[example]] for column_codes in reversed(coded)]
+    )
     example = example[order]
     tuples = list(zip(*(values.take(codes[example]).tolist() for codes, values, _ in coded)))
     row_codes = np.full(len(columns[0]), -1)

@@ -1,6 +1,9 @@
 """Text and categories inside an expression: comparing them, and choosing between them.
 
-To bind a call is to turn what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
+
+Labels are the values of text and `category` columns. A `Table` evaluates nodes.
 """
 
 import operator
@@ -44,7 +47,11 @@ def _categories_of(table: Table, node: Node) -> pd.CategoricalDtype | None:
 
 
 def as_fitted(data: Preview, node: Node) -> Node:
-    """Return an argument for pandas, with the fit's categories, zone or float32 on any rows."""
+    """Return an argument for pandas, with the fit's categories, zone or float32 on any rows.
+
+    New rows may list their categories in another order, or lack some. `size > "small"` and the
+    user's own code must still see what they saw in the fit.
+    """
     dtype = _categories_of(data, node)
     if dtype is None:
         return dates.as_times(data, short_floats.as_argument(data, node))
@@ -93,7 +100,11 @@ def check_comparable(data: Preview, a: Node, b: Node) -> None:
 
 
 def comparison(name: str, data: Preview, args: Sequence[Node]) -> Node:
-    """Bind a comparison of two sides, of which at least one is text or a category."""
+    """Bind a comparison of two sides, of which at least one is text or a category.
+
+    `name` is NumPy's, such as "less". A category of numbers is compared by value, unless it has an
+    order of its own that the comparison asks about.
+    """
     orders = name.startswith(("less", "greater"))
     dtype = _categories_of(data, args[0]) or _categories_of(data, args[1])
     if dtype is not None and dtype.categories.dtype.kind in "iuf":

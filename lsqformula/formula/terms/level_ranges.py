@@ -3,6 +3,9 @@
 Each level's range of x is mapped to the interval from 0 to 1, and the knots are placed there. So
 the levels share one basis and one penalty matrix, wherever their rows lie. Users do not type these
 functions.
+
+A node is an expression tree of columns, constants and calls. `learn` puts the ranges into one as
+constants, from a pass over the fitted rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,10 +37,10 @@ def learn(x: Node, group: Node, learner: FactorLearner) -> Node:
         """Return each level's greatest values of −x and of x."""
         values = scanning.single_column(batch, x)
         codes = batch.codes(group, levels)
-        found = np.full((2, len(levels)), -np.inf)
-        np.maximum.at(found[0], codes, -values)
-        np.maximum.at(found[1], codes, values)
-        return found
+        greatest = np.full((2, len(levels)), -np.inf)
+        np.maximum.at(greatest[0], codes, -values)
+        np.maximum.at(greatest[1], codes, values)
+        return greatest
 
     merge: Callable[[Array, Array], Array] = np.maximum
     negated_lows, highs = scanning.summarise(learner.scan, extremes, merge, _BLOCK_ROWS)

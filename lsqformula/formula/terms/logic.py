@@ -4,7 +4,10 @@ A test of numbers gives 1, 0 or NaN for unknown, and follows Kleene's three-valu
 So an answer is missing only where it rests on a missing value: `a | b` is true wherever one side
 is, and `ifelse` needs only the side that it chooses. Tests of text and categories are in `labels`.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
+
+A Term's `lacking` gives a mask of the rows of a `Table` in which a call has no value.
 """
 
 import operator
@@ -107,7 +110,9 @@ def _is_among(series: pd.Series, values: tuple[object, ...]) -> pd.Series:
     """Return whether each row's value is listed. A missing one is, if the list holds NA."""
     listed = recoding.as_index(values)
     known = listed.dropna().unique()
-    return recoding.recode(series, lambda own: dtypes.positions(own, known) >= 0, listed.hasnans)
+    return recoding.recode(
+        series, lambda distinct: dtypes.positions(distinct, known) >= 0, listed.hasnans
+    )
 
 
 # And, or
@@ -152,6 +157,7 @@ def _connective(name: str, symbol: str, decisive: bool) -> Term:
 
 
 def _ifelse(data: Preview, test: Node, yes: Node, no: Node) -> Node:
+    """Bind ifelse() or np.where(), as a choice between labels or else between numbers."""
     if data.kind(yes) in LABELS or data.kind(no) in LABELS:
         return expression.folded(call("labels.where", test, yes, no))
     return numeric("where", test, yes, no)
@@ -189,6 +195,7 @@ def _parallel_extreme(name: str, propagating: str, skipping: np.ufunc) -> Term:
 
 
 def _fillna(data: Preview, x: Node, value: Node) -> Node:
+    """Bind fillna(x, value), as a function of labels or else of numbers."""
     if data.kind(x) in LABELS or data.kind(value) in LABELS:
         return call("labels.fillna", x, value)
     return numeric("fillna", x, value)
@@ -206,12 +213,14 @@ def _always_fills(node: Call) -> bool:
 
 
 def _is_missing(series: pd.Series) -> pd.Series:
+    """Return whether each value is missing, whether as a null or as NaN."""
     if series.dtype.kind != "f":
         return series.isna()
     return pd.Series(np.isnan(dtypes.to_numbers(series, "number", "")))  # Arrow's NaN is no null
 
 
 def _missing_test(name: str, test: Callable[[pd.Series], pd.Series], *aliases: str) -> Term:
+    """Return the Term of `isna` or `notna`, which has a value in every row."""
     typed = dict.fromkeys((name, *aliases), lambda _, x: call(name, x))
     return PandasTerm(name, typed=typed, on_series=test, complete=True)
 

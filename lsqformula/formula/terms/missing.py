@@ -1,4 +1,8 @@
-"""The calls that `missing="impute"` puts into a formula. Users do not type them."""
+"""The calls that `missing="impute"` puts into a formula. Users do not type them.
+
+A node is an expression tree of columns, constants and calls. To learn a call is to replace it by
+one that holds constants from the fitted rows, here a median.
+"""
 
 from typing import TypeGuard
 

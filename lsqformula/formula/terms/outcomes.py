@@ -23,6 +23,7 @@ def _is_success(series: pd.Series, failure: Any, success: Any) -> pd.Series:
 
 
 def _share(successes: Array, failures: Array) -> Array:
+    """Return the share of successes among each row's trials."""
     return np.divide(successes, successes + failures)
 
 

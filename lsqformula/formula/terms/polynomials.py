@@ -6,7 +6,11 @@ Polynomials that are orthonormal on the rows used satisfy a three-term recurrenc
 
 so its `centres` α and `norms` β are all that a fit learns and saves.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
+To learn it is to fix its constants from the `Statistics` of a column on the fitted rows.
+
+A basis is an array of the shape (columns, rows). A block is some rows of one pass over the data.
 """
 
 import math
@@ -69,6 +73,7 @@ def _products(degree: int, *bases: Array) -> Array:
 
 
 def _product_labels(node: Call, _: int) -> list[str]:
+    """Name each product by its variables' degrees, as R does: "1.0", "2.0", "0.1"."""
     exponents = _exponents(constant_value(node.args[0]), len(node.args) - 1)
     return [".".join(map(str, powers)) for powers in exponents[1:]]
 
@@ -82,6 +87,7 @@ def _few_products(node: Call) -> bool:
 
 
 def _learn(x: Statistics, degree: Any, raw: bool) -> Node:
+    """Return the call that computes poly() on any rows: plain powers, or a learned recurrence."""
     degree = checked_degree(degree)
     if raw:
         return call("powers", x.node, degree, 0.0, 1.0)
@@ -89,6 +95,7 @@ def _learn(x: Statistics, degree: Any, raw: bool) -> Node:
 
 
 def _is_raw(node: Call) -> bool:
+    """Return whether poly() has raw=True, and so learns nothing from the rows."""
     return node.args[2] == Const(True)
 
 
@@ -161,8 +168,10 @@ def _recurrence(x: Statistics, degree: int) -> tuple[Array, Array]:
     Each block is condensed into a quadrature rule that sums polynomials as its rows do. Stieltjes'
     procedure then runs on the points of all the rules together.
     """
-    some = x.first_values()
-    origin = float(np.median(some)) if len(some) else 0.0  # keeps a large offset out of the sums
+    sample = x.first_values()
+    origin = (
+        float(np.median(sample)) if len(sample) else 0.0
+    )  # keeps a large offset out of the sums
 
     def condense(values: Array) -> tuple[int, Array, Array]:
         finite = np.isfinite(values)
@@ -200,7 +209,11 @@ def _quadrature(x: Array, size: int) -> tuple[Array, Array]:
 
 @np.errstate(all="ignore")
 def stieltjes(x: Array, weights: Array, size: int) -> tuple[Array, Array]:
-    """Return the centres and norms for weighted points, by Stieltjes' procedure."""
+    """Return the centres and norms for weighted points, by Stieltjes' procedure.
+
+    Each of `size` polynomials is made from the last two by the recurrence, and scaled to unit norm
+    under the weights. αₖ is the weighted mean of x under pₖ², and βₖ the norm before scaling.
+    """
     centres, norms = np.empty(size), np.empty(size)
     before = np.zeros(len(x))
     current = np.sqrt(weights)  # each polynomial is held times the roots of the weights

@@ -1,6 +1,7 @@
 """R's vectors, conversions, and functions of numbers and text, where NumPy has none like them.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
 """
 
 from collections.abc import Callable
@@ -92,15 +93,18 @@ def _standard(x: Node, mean: Node, sd: Node) -> Node:
 
 
 def _pnorm(_: Preview, x: Node, mean: Node = ZERO, sd: Node = ONE) -> Node:
+    """Bind the normal distribution function, Φ((x − mean) / sd)."""
     return numeric("pnorm", _standard(x, mean, sd))
 
 
 def _qnorm(_: Preview, x: Node, mean: Node = ZERO, sd: Node = ONE) -> Node:
+    """Bind the normal quantile function, mean + sd·Φ⁻¹(x)."""
     z = numeric("qnorm", x)
     return z if (mean, sd) == (ZERO, ONE) else numeric("add", mean, numeric("multiply", sd, z))
 
 
 def _dnorm(_: Preview, x: Node, mean: Node = ZERO, sd: Node = ONE) -> Node:
+    """Bind the normal density, φ((x − mean) / sd) / sd."""
     return numeric("divide", numeric("dnorm", _standard(x, mean, sd)), sd)
 
 
@@ -160,6 +164,7 @@ def _map_text(change: Callable[[str], object], series: pd.Series) -> pd.Series:
 
 
 def _typed_substr(_: Preview, x: Node, start: Node, stop: Node) -> Node:
+    """Bind substr(), whose positions must be constants."""
     return call("substr", x, *map(expression.constant_value, (start, stop)))
 
 
@@ -169,6 +174,7 @@ def _substr(series: pd.Series, start: int, stop: int) -> pd.Series:
 
 
 def _text_term(name: str, change: Callable[[str], object], kind: Kind = "text") -> Term:
+    """Return the Term of a function such as `tolower`, which changes each value's text."""
     return PandasTerm(
         name,
         typed={name: lambda _, x: call(name, categories.unmarked(x))},

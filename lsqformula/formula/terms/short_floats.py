@@ -3,6 +3,9 @@
 All other arithmetic is in float64. But 0.2 in float32 is 0.200000003 in float64, so `dose <= 0.2`
 would fail for a dose of 0.2. Both sides of a comparison are therefore computed in the precision of
 their columns. An `as_float` node records that precision, so that new rows are rounded to it too.
+
+A short float is float32 or float16. A node is an expression tree of columns, constants and calls. A
+`Table` evaluates nodes on whole columns, and a `Batch` on some of its rows.
 """
 
 from typing import Any
@@ -62,7 +65,11 @@ def _evaluate_as(dtype: np.dtype[Any], batch: Batch, node: Node) -> Any:
 
 
 def pinned(data: Preview, *sides: Node) -> tuple[Node, ...]:
-    """Return the sides of a comparison with `as_float` around each column, if all are short."""
+    """Return the sides of a comparison with `as_float` around each column, if all are short.
+
+    This records the fit's precision in the expression, so that the comparison gives the same
+    answers if new rows arrive as float64.
+    """
 
     def pin(node: Node) -> Node:
         if isinstance(node, Column):
@@ -90,6 +97,7 @@ def unrounded(node: Node, name: str) -> Node:
 
 
 def _as_float(series: Any, dtype: str) -> Any:
+    """Round a column to the short float that it had in the fit."""
     if not isinstance(series, pd.Series):  # a basis, or a parameter
         return series
     numbers = dtypes.to_numbers(series, dtypes.kind_of(series, ""), str(series.name))

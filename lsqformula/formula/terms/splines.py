@@ -6,6 +6,10 @@
     cc       the cyclic form of those
 
 All are computed as linear combinations of the few B-splines that are not zero in a row.
+
+A basis is an array of the shape (columns, rows). To learn a spline is to fix its knots from the
+`Statistics` of x on the fitted rows. The result is a node: a call that holds the knots as
+constants, and so gives the same columns on any rows.
 """
 
 import inspect
@@ -121,6 +125,7 @@ def _bounds(lower: Any, upper: Any, both: Any) -> tuple[Any, Any]:
 
 
 def _outside(extrapolation: Any) -> str:
+    """Check the value of `extrapolation=`, which says what happens beyond the bounds."""
     if extrapolation not in _OUTSIDE:
         raise FormulaError(f"extrapolation= must be one of {', '.join(_OUTSIDE)}.")
     return str(extrapolation)
@@ -141,8 +146,10 @@ def _bs(
     """Learn bs(), under both formulaic's and R's names for its options."""
     degree = polynomials.checked_degree(degree, 0)
     first = bool(include_intercept or intercept)
-    found = _knots(x, df, degree + first, knots, _bounds(lower_bound, upper_bound, Boundary_knots))
-    padded = frozen(np.pad(found, degree, mode="edge"))
+    all_knots = _knots(
+        x, df, degree + first, knots, _bounds(lower_bound, upper_bound, Boundary_knots)
+    )
+    padded = frozen(np.pad(all_knots, degree, mode="edge"))
     return call("b_spline", x.node, padded, degree, first, _outside(extrapolation))
 
 
@@ -155,14 +162,14 @@ def _ns(
     upper_bound: Any = None,
     Boundary_knots: Any = None,
 ) -> Node:
-    """Learn ns()."""
+    """Learn ns(). A knot on a bound is refused, as the end conditions need a gap there."""
     bounds = _bounds(lower_bound, upper_bound, Boundary_knots)
-    found = _knots(x, df, 1 + bool(intercept), knots, bounds)
-    if found[0] == found[1] or found[-2] == found[-1]:
+    all_knots = _knots(x, df, 1 + bool(intercept), knots, bounds)
+    if all_knots[0] == all_knots[1] or all_knots[-2] == all_knots[-1]:
         raise DataError(
             "So many values are tied that a knot falls on a bound. Lower df, or give knots=."
         )
-    return call("natural_spline", x.node, found, bool(intercept))
+    return call("natural_spline", x.node, all_knots, bool(intercept))
 
 
 def _cubic(cyclic: bool) -> Callable[..., Node]:
@@ -177,24 +184,31 @@ def _cubic(cyclic: bool) -> Callable[..., Node]:
         constraints: Any = None,
         extrapolation: Any = "extend",
     ) -> Node:
-        """Check the arguments, and return the spline with its knots and constraints fixed."""
+        """Check the arguments, and return the spline with its knots and constraints fixed.
+
+        Each linear constraint removes a column, and so does joining the ends of a cycle, so both
+        add a knot for a given `df`. "center" is the constraint that the curve's mean over the rows
+        is 0.
+        """
         if df is None and knots is None:
             raise FormulaError("Give df= or knots=.")
         centred = isinstance(constraints, str)
         if centred and constraints != "center":
             raise FormulaError("constraints= must be 'center' or a matrix.")
         rows = 0 if constraints is None else 1 if centred else len(np.atleast_2d(constraints))
-        found = _knots(x, df, 2 - rows - cyclic, knots, (lower_bound, upper_bound), distinct=True)
-        if len(set(found)) < len(found):
+        all_knots = _knots(
+            x, df, 2 - rows - cyclic, knots, (lower_bound, upper_bound), distinct=True
+        )
+        if len(set(all_knots)) < len(all_knots):
             raise DataError("Its knots must differ from each other and from the bounds.")
-        if len(found) == 2 and not cyclic:
+        if len(all_knots) == 2 and not cyclic:
             raise FormulaError("With no knot between its bounds it is a line. Raise df.")
         outside = _outside(extrapolation)
         if centred:
             inside = "clip" if outside == "clip" else "extend"
-            constraints = x.mean_of(lambda v: _cubic_spline(v, found, cyclic, None, inside))
+            constraints = x.mean_of(lambda v: _cubic_spline(v, all_knots, cyclic, None, inside))
         matrix = None if constraints is None else frozen(np.atleast_2d(constraints))
-        return call("cubic_spline", x.node, found, cyclic, matrix, outside)
+        return call("cubic_spline", x.node, all_knots, cyclic, matrix, outside)
 
     return learn
 

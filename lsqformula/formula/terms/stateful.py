@@ -2,6 +2,9 @@
 
 Such a function fills a dict on its first call and reads it on later ones. Here the first call is
 on the rows in use, and the dict becomes a constant of the fit.
+
+A node is an expression tree of columns, constants and calls, and `Foreign` wraps the user's
+function in one. To learn a call is to replace it by one that holds constants from the fitted rows.
 """
 
 from collections.abc import Iterator
@@ -31,9 +34,9 @@ def unlearned(node: Call) -> Call:
     return Call("stateful", (node.args[0], held, *node.args[1:], *(v for _, v in node.options)))
 
 
-def _learn(x: Statistics, held: tuple[Foreign, tuple[str, ...]], *others: Any) -> Node:
+def _learn(x: Statistics, function_and_keys: tuple[Foreign, tuple[str, ...]], *others: Any) -> Node:
     """Call the function once on whole columns, and return a call with the state it filled."""
-    function, keys = held
+    function, keys = function_and_keys
     args = (x, *others)
     nodes = [arg.node if isinstance(arg, Statistics) else constant(arg) for arg in args]
     count = len(args) - len(keys)  # of the positional arguments

@@ -1,6 +1,8 @@
 """Means, spreads and quantiles of the rows in use, and columns centred or scaled by them.
 
-A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+A node is an expression tree of columns, constants and calls, and a `Term` describes one function.
+To bind a call is to turn what the user typed into a node, given a `Preview` of the data's types.
+To learn it is to fix its constants from the `Statistics` of a column on the fitted rows.
 """
 
 from collections.abc import Callable
@@ -36,14 +38,17 @@ def _scale(x: Statistics, center: Any = True, scale: Any = True, ddof: Any = 1) 
 
 
 def _center(x: Statistics) -> Node:
+    """Learn center(x), which is x less its mean."""
     return _scale(x, scale=False)
 
 
 def _standardize(x: Statistics, center: Any = True, rescale: Any = True, ddof: Any = 0) -> Node:
+    """Learn patsy's standardize(x), which is scale(x) with the SD over N and not N − 1."""
     return _scale(x, center, rescale, ddof)
 
 
 def _quantile(x: Statistics, q: Any) -> Node:
+    """Learn the quantiles at the probabilities `q`, as one constant or a vector of them."""
     if q is None:  # which is the median in pandas, and five values in R
         raise FormulaError("Say which quantiles, as in quantile(x, 0.5) or quantile(x, 0:4 / 4).")
     levels = np.asarray(q, float)
@@ -65,6 +70,7 @@ def _extreme(pick: Callable[..., Any], x: Statistics) -> Node:
 
 
 def _variance(x: Statistics, ddof: Any) -> float:
+    """Return the sum of squares about the mean, over N − ddof."""
     return float(np.divide(x.moments.squares, x.moments.rows - ddof))
 
 
@@ -74,6 +80,7 @@ def _spellings(name: str, make: Callable[..., Node]) -> dict[str, Callable[..., 
 
 
 def _summary(name: str, learn: Callable[[Statistics], Node]) -> Term:
+    """Return the Term of a summary such as `mean`, which becomes a constant when it is learned."""
     typed = _spellings(name, lambda _, x: call(name, x))
     return Term(name, typed=typed, learn=learn, kind=dates.kind_of_arguments, complete=True)
 
