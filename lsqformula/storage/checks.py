@@ -22,6 +22,7 @@ from lsqformula.linalg.absorb import CrossedAbsorber
 from lsqformula.linalg.random_levels import RandomAbsorber
 from lsqformula.linalg.solve import Regression
 from lsqformula.results.calibration import Calibration
+from lsqformula.results.forecast.calibrated import ForecastSpread
 from lsqformula.results.forecast.history import History
 from lsqformula.results.model import Model
 from lsqformula.results.nesting import Nest
@@ -52,6 +53,7 @@ _FACTS = {
     "staggered": str,
     "cell_shares": Array,
     "history": History,
+    "forecast_spread": ForecastSpread,
     "checksums": dict[str, Array],
     "response_hashes": Array,
 }

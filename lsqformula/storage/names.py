@@ -33,6 +33,7 @@ from lsqformula.linalg.forecasting.spread import Calibration
 from lsqformula.linalg.random_levels import RandomAbsorber
 from lsqformula.linalg.solve import Regression
 from lsqformula.results import calibration
+from lsqformula.results.forecast.calibrated import ForecastSpread
 from lsqformula.results.forecast.history import History
 from lsqformula.results.model import Model
 from lsqformula.results.nesting import Nest
@@ -71,6 +72,7 @@ SAVED_CLASSES = {
     "Estimate": SavedClass(Estimate),
     "FitTable": SavedClass(FitTable),
     "FixedB": SavedClass(FixedB),
+    "ForecastSpread": SavedClass(ForecastSpread),
     "Forecaster": SavedClass(ForecasterModel),
     "ForecasterBacktest": SavedClass(Backtest),
     "ForecasterCalibration": SavedClass(Calibration),
