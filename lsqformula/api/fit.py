@@ -265,21 +265,23 @@ class Fit(FitStatistics, FitQuestions):
         """
         files.save(self._model, path)
 
-    def to_sql(self, dialect: str = "duckdb") -> str:
+    def to_sql(self, dialect: str = "duckdb", *, original: bool | str = False) -> str:
         """Write the prediction as one SQL expression of the data's columns.
 
-        It is NULL where an input is missing or a level is unseen. A term that has no SQL raises
-        `UnavailableError`. It needs the extra `sql`.
+        It is NULL where an input is missing, a level is unseen, or the fit does not determine the
+        row. A term that has no SQL raises `UnavailableError`. It needs the extra `sql`.
 
         Parameters
         ----------
         dialect : {"duckdb", "postgres", "sqlite"}
+        original : bool or "mean"
+            Undo the response's transform, as in `predict`.
 
         Examples
         --------
         >>> query = f"SELECT {fit.to_sql('postgres')} AS prediction FROM houses"
         """
-        return sql.to_sql(self._model.estimate, dialect)
+        return sql.of_model(self._model, dialect, original)
 
     if not TYPE_CHECKING:  # so that a type checker still finds a misspelt name
 

@@ -498,7 +498,7 @@ class Design:
     def indicator_count(self) -> int:
         """How many columns at the head of `order` hold only ones and zeros.
 
-        Their cross-products are exact counts, so they need no allowance for rounding.
+        Their cross-products are counts, so their rank needs no second, more accurate pass.
         """
         categories = [piece for piece, _, _ in self.layout.placed if piece.is_category]
         if self.penalised or not all(piece.codings[0].indicators for piece in categories):
