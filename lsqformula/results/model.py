@@ -1,7 +1,7 @@
 """A fitted model and its statistics. What needs more work is computed on first use."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,16 +11,15 @@ import numpy as np
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.errors import UnavailableError
 from lsqformula.estimators.penalties.reml import marginal_likelihood
-from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Call
 from lsqformula.formula.terms import logic
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results import random_effects, smearing, submodels
 from lsqformula.results.calibration import FEWEST_ROWS, Calibration
+from lsqformula.results.likelihood import criteria, likelihood, log_weights
 from lsqformula.results.nesting import Nest, find_nests
 from lsqformula.results.validation import Validation
-from lsqformula.rows.rows import Rows
 from lsqformula.rows.selection import Tally
 from lsqformula.solving import degrees, unchanged
 from lsqformula.solving.anderson_rubin import with_pvalue
@@ -443,30 +442,3 @@ class Model:
         loadings = root_loadings(self.estimate).listed
         loadings[np.isnan(covariance.standard_errors(self.estimate).listed)] = np.nan
         return covariance.meat.weighted(loadings) @ loadings.T
-
-
-@np.errstate(divide="ignore")
-def likelihood(ssr: Any, rows: int, rank: Any, log_weights: float) -> tuple[Any, Any, Any]:
-    """Return the Gaussian log-likelihood ℓ at σ² = ssr / n, and AIC and BIC.
-
-    With k = `rank`, AIC is 2k - 2ℓ and BIC is k·log n - 2ℓ. σ² is not counted, as in statsmodels.
-    """
-    llf = -rows / 2 * (np.log(2 * np.pi * np.asarray(ssr) / rows) + 1) + log_weights / 2
-    return criteria(llf, rank, rows)
-
-
-def criteria(llf: Any, parameters: Any, rows: int) -> tuple[Any, Any, Any]:
-    """Return a log-likelihood with its AIC and BIC."""
-    return llf, 2 * parameters - 2 * llf, math.log(rows) * parameters - 2 * llf
-
-
-def log_weights(rows: Rows) -> float:
-    """Return Σ log w, which the likelihood of a weighted fit needs, from one pass."""
-    weights = rows.selection.weights
-    if weights is None:
-        return 0.0
-
-    def task(batches: Iterator[Batch]) -> float:
-        return float(sum(np.log(batch.evaluate(weights)).sum() for batch in batches))
-
-    return rows.reduce(task, float.__add__, 65_536)
