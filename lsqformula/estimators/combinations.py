@@ -33,6 +33,7 @@ class Part(Enum):
     OTHER_ESTIMATOR = "another estimator"  # one that has been added, and has no row of its own
     WEIGHTS = "`weights`"
     FREQUENCY_WEIGHTS = "`freq_weights`"
+    SAMPLING_WEIGHTS = "`sampling_weights`"  # for the HC1 errors that they bring; see WEIGHTS too
     SEARCH = "`compare`"
     HC_ERRORS = "HC errors"
     DEPENDENT_ERRORS = "HAC and clusters"
@@ -42,11 +43,11 @@ class Part(Enum):
 
 
 class Refusal(NamedTuple):
-    """No part of the first kind combines with any of the second."""
+    """A rule that no part in `first` combines with any part in `second`."""
 
     first: tuple[Part, ...]
     second: tuple[Part, ...]
-    message: str  # with places for the two, as the user wrote them
+    message: str  # with a {} for each of the two, which takes the user's own words for it
 
 
 _DROP = "{} does not combine with {}. Drop one of them"
@@ -63,6 +64,15 @@ _LINEAR_PROGRAMS = Part.QUANTILE, Part.MINIMAX, Part.SUPPORT_VECTORS
 _ON_THEIR_OWN = (*_LINEAR_PROGRAMS, Part.CURVE, Part.ARIMA, Part.OTHER_ESTIMATOR)
 _PENALTIES = (*_ELASTIC_NET, Part.PENALTY_OPTION)
 _ROBUST = Part.HC_ERRORS, Part.DEPENDENT_ERRORS
+_NO_ERRORS = (
+    *_ELASTIC_NET,
+    Part.INEQUALITY,
+    Part.MINIMAX,
+    Part.SUPPORT_VECTORS,
+    Part.OTHER_ESTIMATOR,
+)
+_NO_SANDWICH = Part.LOSS, Part.QUANTILE
+_USE_BOOTSTRAP = f"{_NO_FORMULA}, or use cov_type='bootstrap'."
 
 # The first refusal that applies gives the message.
 REFUSALS = (
@@ -95,12 +105,10 @@ REFUSALS = (
     Refusal((Part.CURVE,), (Part.ARIMA,), f"{_DROP}."),
     Refusal((Part.MINIMAX, Part.ARIMA), (Part.WEIGHTS,), f"{_DROP}."),
     Refusal((Part.ARIMA,), (Part.FREQUENCY_WEIGHTS,), f"{_DROP}."),
-    Refusal(
-        (*_ROBUST, Part.BOOTSTRAP),
-        (*_ELASTIC_NET, Part.INEQUALITY, Part.MINIMAX, Part.SUPPORT_VECTORS, Part.OTHER_ESTIMATOR),
-        f"{_NO_FORMULA}.",
-    ),
-    Refusal(_ROBUST, (Part.LOSS, Part.QUANTILE), f"{_NO_FORMULA}, or use cov_type='bootstrap'."),
+    Refusal((*_ROBUST, Part.BOOTSTRAP), _NO_ERRORS, f"{_NO_FORMULA}."),
+    Refusal(_ROBUST, _NO_SANDWICH, _USE_BOOTSTRAP),
+    Refusal((Part.SAMPLING_WEIGHTS,), _NO_ERRORS, f"{_NO_FORMULA}.{_WHY_SAMPLED}"),
+    Refusal((Part.SAMPLING_WEIGHTS,), _NO_SANDWICH, f"{_USE_BOOTSTRAP}{_WHY_SAMPLED}"),
     Refusal((Part.DEPENDENT_ERRORS, Part.BOOTSTRAP), (Part.ARIMA,), f"{_NO_FORMULA}."),
     Refusal(
         (Part.BOOTSTRAP,),
@@ -129,23 +137,30 @@ REFUSALS = (
 
 
 def check(asked: Mapping[Part, str]) -> None:
-    """Raise if any two parts of a call do not combine. Each comes with the user's words for it."""
+    """Raise `OptionError` if any two parts of a call do not combine.
+
+    `asked` maps each part that the call has to the user's words for it, such as "ridge=", which the
+    message quotes.
+    """
     if len(asked) < 2:
         return
-    for firsts, seconds, message in REFUSALS:
-        first = next((asked[part] for part in firsts if part in asked), None)
-        second = next((asked[part] for part in seconds if part in asked), None)
+    for first_parts, second_parts, message in REFUSALS:
+        first = next((asked[part] for part in first_parts if part in asked), None)
+        second = next((asked[part] for part in second_parts if part in asked), None)
         if first and second:
-            why = _WHY_SAMPLED if firsts[0] is Part.HC_ERRORS and first == _SAMPLED else ""
+            why = _WHY_SAMPLED if first_parts[0] is Part.HC_ERRORS and first == _SAMPLED else ""
             raise OptionError(message.format(first, second) + why)
 
 
 def parts_of_errors(errors: StandardErrors) -> dict[Part, str]:
-    """Return the part that a kind of standard errors is, unless it is the classical one."""
+    """Return the entry that a kind of standard errors adds to the argument of `check`.
+
+    Classical errors combine with everything, and so add none.
+    """
     if errors.kind == "nonrobust":
         return {}
     if errors.sampled and errors.kind == "HC1":
-        return {Part.HC_ERRORS: _SAMPLED}
+        return {Part.SAMPLING_WEIGHTS: _SAMPLED}
     words = "cluster=" if errors.kind == "cluster" else f"cov_type={errors.kind!r}"
     if errors.kind == "bootstrap":
         return {Part.BOOTSTRAP: words}

@@ -344,7 +344,7 @@ KINDS = {
 
 def test_the_manuals_table_of_options_is_the_codes():
     parts = {part.value: [part] for part in Part}
-    parts["`sampling_weights`"] = [Part.HC_ERRORS, Part.WEIGHTS]
+    parts["`sampling_weights`"] = [Part.SAMPLING_WEIGHTS, Part.WEIGHTS]
     parts["Robust errors"] = [Part.HC_ERRORS, Part.DEPENDENT_ERRORS]
     parts["`s`"] = parts["`shrink`"] = parts["monotone `s`"] = parts["random slopes"] = [Part.REML]
     parts |= {name: [Part.FAMILY] for name, model in MODELS.items() if model.draw}
