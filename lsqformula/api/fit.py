@@ -2,6 +2,8 @@
 
 Its statistics are in fit_statistics.py, and its tests and means in fit_questions.py. All these
 calls hold the documentation, and hand the work to `results` and `report`.
+
+The `Model` behind a fit is the frozen record of its estimate, its covariance and its rows.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""What a column holds, whatever its dtype, and its values as numbers or as codes of levels."""
+"""What a column holds, whatever its dtype, and its values as numbers or as codes of levels.
+
+A column's kind is numbers, dates, text and so on. A level is one distinct value of a category, and
+a row's code is the position of its level, or -1 if it has none.
+"""
 
 import datetime
 import decimal
@@ -108,6 +112,7 @@ def check_finite_dates(dates: Array, name: str) -> None:
 
 
 def _ticks_a_day(times: Array) -> int:
+    """Return how many of an array's units of time, such as microseconds, make a day."""
     unit = np.datetime_data(times.dtype)[0]
     return int(np.timedelta64(1, "D").astype(f"m8[{unit}]").view(np.int64))
 
@@ -297,8 +302,8 @@ def positions(values: pd.Index, levels: pd.Index) -> Array:
     text.
     """
     if (values.dtype == bool) != (levels.dtype == bool):
-        found = {level: i for i, level in enumerate(levels)}
-        where = np.array([found.get(value, -1) for value in values], np.intp)
+        by_level = {level: i for i, level in enumerate(levels)}
+        where = np.array([by_level.get(value, -1) for value in values], np.intp)
     else:
         plain = levels.astype(object) if isinstance(levels, pd.IntervalIndex) else levels
         with _LOOKUP:
@@ -306,14 +311,14 @@ def positions(values: pd.Index, levels: pd.Index) -> Array:
     unmatched = np.flatnonzero(where < 0)
     if not len(unmatched):
         return where
-    rest = values[unmatched]
-    if rest.dtype.kind == levels.dtype.kind == "f":  # fractions, which float32 may have rounded
-        may_print_alike = (rest != np.rint(rest)).any()
+    others = values[unmatched]
+    if others.dtype.kind == levels.dtype.kind == "f":  # fractions, which float32 may have rounded
+        may_print_alike = (others != np.rint(others)).any()
     else:
-        may_print_alike = (rest.inferred_type == "string") != (levels.inferred_type == "string")
+        may_print_alike = (others.inferred_type == "string") != (levels.inferred_type == "string")
     if may_print_alike:
         printed = {word: i for i, level in enumerate(levels) for word in _spellings(level)}
-        for i, value in zip(unmatched, rest):
+        for i, value in zip(unmatched, others):
             where[i] = next((printed[word] for word in _spellings(value) if word in printed), -1)
     return where
 

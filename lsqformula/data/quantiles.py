@@ -1,4 +1,8 @@
-"""Exact quantiles of columns that come in blocks, and are never held all at once."""
+"""Exact quantiles of columns that come in blocks, and are never held all at once.
+
+A block is some of a column's values, and a pass reads all the blocks once. `levels` are the
+quantiles' probabilities. A bracket is a pair of values that surely encloses one quantile.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,8 +37,8 @@ def two_pass_quantiles(gather: Gather, columns: int, levels: Array) -> list[Arra
         highs = marks[np.minimum(place + 3, len(marks) - 1)]
         fetches.append(partial(_brackets, lows, highs))
     return [
-        np.array([_at_rank(rank, parts) for rank, parts in zip(own_ranks, zip(*blocks))])
-        for own_ranks, blocks in zip(ranks, gather(fetches))
+        np.array([_at_rank(rank, parts) for rank, parts in zip(column_ranks, zip(*blocks))])
+        for column_ranks, blocks in zip(ranks, gather(fetches))
     ]
 
 

@@ -1,4 +1,9 @@
-"""The options of a call: listed, checked, and applied to the data."""
+"""The options of a call: listed, checked, and applied to the data.
+
+To attach an option's values is to add them to the source, the caller's data, as a column. A scheme
+is a way to cut rows into folds. The estimator is the method that the options ask for, such as least
+squares or the lasso, and a `Part` is one entry in the table of what does not combine.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -107,7 +112,11 @@ class Options:
         groups: Any = None,
         allowed: Collection[str] = FitKeywords.__annotations__,
     ) -> tuple[Source, "Options"]:
-        """Open the data and check a call's options against it."""
+        """Open the data and check a call's options against it.
+
+        Return the source, with any values that were given for each row attached as columns, and the
+        options, which name those columns. `allowed` lists the keywords that this call takes.
+        """
         refuse_unknown(given, allowed)
         source = data if isinstance(data, Source) else open_source(data)
         source, levels = source.with_index()
@@ -200,6 +209,7 @@ class Options:
 
     @property
     def _binomial(self) -> bool:
+        """Whether the response is a yes or no, or a share of successes."""
         family = self.estimator.family
         return family is not None and family.is_probability
 
@@ -237,11 +247,11 @@ class Options:
 
     def inner_scheme(self, formulas: Sequence[Formula]) -> Scheme:
         """Return how to split rows for a fit's own choice of λ, if `cv=` does not serve."""
-        own = self.cv.inner() if isinstance(self.cv, Scheme) else None
-        own = own or self.folds(5, formulas)
-        if isinstance(own, ForwardFolds):
-            own = replace(own, or_fewer=True)
-        return self._stratified(own.for_formulas(formulas), formulas)
+        scheme = self.cv.inner() if isinstance(self.cv, Scheme) else None
+        scheme = scheme or self.folds(5, formulas)
+        if isinstance(scheme, ForwardFolds):
+            scheme = replace(scheme, or_fewer=True)
+        return self._stratified(scheme.for_formulas(formulas), formulas)
 
     def folds(self, count: int, formulas: Sequence[Formula]) -> Scheme:
         """Return a scheme of `count` folds: forward ones if time matters, else random ones."""
@@ -281,7 +291,11 @@ class Options:
         return Rows.open(source, self.needed(formulas), selection, timing, terms)
 
     def _timing(self, source: Source, formulas: Sequence[Formula], windows: bool) -> Timing | None:
-        """Return how to put the rows in time order, or None if nothing depends on that."""
+        """Return how to put the rows in time order, or None if nothing depends on that.
+
+        Lags, trends and windows count steps, so they need each series' times to be distinct.
+        Forward folds and HAC errors need only the order.
+        """
         nodes = [node for formula in formulas if formula.temporal for node in formula.nodes]
         if nodes or windows:
             require_memory(source, "Windows" if windows else "lag(), trend() and errors=")
@@ -345,8 +359,8 @@ def _attach_folds(source: Source, cv: Any) -> tuple[Source, Scheme | int | None,
 def _attach_all(source: Source, value: Any, role: str) -> tuple[Source, tuple[str, ...]]:
     """Return the source with an option's columns, and their names. Each is a name or values."""
     names = []
-    for i, one in enumerate(_listed(value)):
-        source, name = attach(source, one, role if i == 0 else f"{role} {i + 1}")
+    for i, column in enumerate(_listed(value)):
+        source, name = attach(source, column, role if i == 0 else f"{role} {i + 1}")
         names.append(name)
     return source, tuple(dict.fromkeys(names))
 
@@ -354,9 +368,9 @@ def _attach_all(source: Source, value: Any, role: str) -> tuple[Source, tuple[st
 def _attach_clusters(source: Source, value: Any) -> tuple[Source, tuple[tuple[str, ...], ...]]:
     """Return the source with each way of clustering, and its columns. "a^b" is one way of two."""
     ways = []
-    for i, one in enumerate(_listed(value)):
-        crossed = isinstance(one, str) and one not in source.columns
-        parts = [part.strip(" `") for part in one.split("^")] if crossed and "^" in one else [one]
+    for i, way in enumerate(_listed(value)):
+        crossed = isinstance(way, str) and way not in source.columns
+        parts = [part.strip(" `") for part in way.split("^")] if crossed and "^" in way else [way]
         source, names = _attach_all(source, parts, "cluster" if i == 0 else f"cluster {i + 1}")
         ways.append(names)
     return source, tuple(dict.fromkeys(ways))

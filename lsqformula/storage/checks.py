@@ -2,6 +2,12 @@
 
 The reader has checked each field's type already. These check shapes, ranges and references, and
 raise `ValueError`, which `load` turns into a `ModelFileError`.
+
+A design lists the model's columns. In it, a coding is the columns of one factor, and a piece those
+of one term. Absorbed levels are those of a category that is fitted without columns. A regression
+holds linear combinations of the columns: the residual, the inverse Cholesky factor (`root`) and the
+null space. The root's columns are the coordinates in which a covariance's meat, the middle of its
+sandwich, is held. Facts are results that a model keeps by name.
 """
 
 from collections.abc import Mapping
@@ -62,7 +68,7 @@ _FACTS = {
 def _check_shape(array: Any, *shape: int | None, kinds: str = "f") -> None:
     """Check an array's shape, where None allows any length, and its dtype against `kinds`."""
     check(isinstance(array, np.ndarray) and array.dtype.kind in kinds, "an array has a wrong type")
-    fits = all(wanted in (None, found) for wanted, found in zip(shape, array.shape))
+    fits = all(wanted in (None, length) for wanted, length in zip(shape, array.shape))
     check(fits and array.ndim == len(shape), "an array has the wrong shape")
 
 
@@ -72,32 +78,32 @@ def _check_positions(array: Any, count: float) -> None:
     check(((array >= 0) & (array < count)).all(), "a position is out of range")
 
 
-def design(found: Design) -> None:
+def design(loaded: Design) -> None:
     """Check a design's codings and expressions, before any layout is made of them."""
-    check(len(found.responses) == 1, "it has several responses")
-    check(found.storage != "absorbed", "it does not say what is absorbed")
+    check(len(loaded.responses) == 1, "it has several responses")
+    check(loaded.storage != "absorbed", "it does not say what is absorbed")
     check(
-        found.absorbed is None or found.absorbed.is_category or found.absorbs_random,
+        loaded.absorbed is None or loaded.absorbed.is_category or loaded.absorbs_random,
         "it absorbs no category",
     )
-    absorbed_terms = tuple(number for term in found.absorbed_terms for number in term.numbers)
-    check(found.absorbs_random in ((), absorbed_terms), "it absorbs what is not a random term")
-    check(all(piece.codings for piece in found.pieces), "a term has no factors")
-    check(all(coding.indicators for coding in found.effects), "an effect has no levels")
-    check(found.origin and np.isfinite(found.origin).all(), "a column's origin is not finite")
-    for coding in found.codings:
+    absorbed_terms = tuple(number for term in loaded.absorbed_terms for number in term.numbers)
+    check(loaded.absorbs_random in ((), absorbed_terms), "it absorbs what is not a random term")
+    check(all(piece.codings for piece in loaded.pieces), "a term has no factors")
+    check(all(coding.indicators for coding in loaded.effects), "an effect has no levels")
+    check(loaded.origin and np.isfinite(loaded.origin).all(), "a column's origin is not finite")
+    for coding in loaded.codings:
         _check_coding(coding)
-    for coding in found.categories:
+    for coding in loaded.categories:
         levels: pd.Index = coding.levels
         # `is_unique` would turn a million Arrow strings into Python's.
         unique = levels.is_unique if levels.dtype.kind in "iu" else levels.nunique() == len(levels)
         check(unique, "a level is repeated")
-    check(set(column_names(*found.predictors)) <= set(found.kinds), "a column has no kind")
-    for node in (*found.predictors, found.responses[0].node):
+    check(set(column_names(*loaded.predictors)) <= set(loaded.kinds), "a column has no kind")
+    for node in (*loaded.predictors, loaded.responses[0].node):
         _check_expression(node)
-    for coding in found.codings:
+    for coding in loaded.codings:
         if coding.levels is None:
-            _check_columns(coding, found.kinds)
+            _check_columns(coding, loaded.kinds)
 
 
 def _check_coding(coding: Coding) -> None:
@@ -139,45 +145,45 @@ def _check_columns(coding: Coding, kinds: Mapping[str, Kind]) -> None:
     check(max(coding.picked, default=0) < len(values), "a term has too few columns")
 
 
-def regression(found: Regression, columns: int, levels: int) -> None:
+def regression(loaded: Regression, columns: int, levels: int) -> None:
     """Check a regression in coefficient order, with so many absorbed levels."""
-    for positions in found.kept, found.aliased:
+    for positions in loaded.kept, loaded.aliased:
         _check_positions(positions, columns)
-    aliased = len(found.aliased)
-    for combination, count in (found.residual, 1), (found.root, None), (found.null, aliased):
+    aliased = len(loaded.aliased)
+    for combination, count in (loaded.residual, 1), (loaded.root, None), (loaded.null, aliased):
         _check_shape(combination.matrix, columns, count)
         check(np.isfinite(combination.matrix).all(), "a coefficient is not finite")
         if levels or combination.offsets is not None:
             _check_shape(combination.offsets, levels, len(combination))
-    _check_shape(found.ssr, 1)
-    _check_shape(found.slack, aliased)
-    if levels or found.absorber is not None:
-        _check_shape(found.absorber and found.absorber.weights, levels)
-    if isinstance(found.absorber, CrossedAbsorber):
-        _check_shape(found.absorber.kept_null, levels)
-    if isinstance(found.absorber, RandomAbsorber):
-        found.absorber.root.check_format()
-    if found.low is not None:
-        _check_shape(found.low, columns, 1)
+    _check_shape(loaded.ssr, 1)
+    _check_shape(loaded.slack, aliased)
+    if levels or loaded.absorber is not None:
+        _check_shape(loaded.absorber and loaded.absorber.weights, levels)
+    if isinstance(loaded.absorber, CrossedAbsorber):
+        _check_shape(loaded.absorber.kept_null, levels)
+    if isinstance(loaded.absorber, RandomAbsorber):
+        loaded.absorber.root.check_format()
+    if loaded.low is not None:
+        _check_shape(loaded.low, columns, 1)
 
 
-def _check_meat(found: Meat, coordinates: int, levels: int) -> None:
+def _check_meat(meat: Meat, coordinates: int, levels: int) -> None:
     """Check that the meat of a covariance has so many coordinates and absorbed levels."""
-    is_diagonal = found.inner.ndim <= 1
-    _check_shape(found.inner, *[coordinates] * (1 if is_diagonal else 2))
-    if found.across is not None:
-        _check_shape(found.across, levels, coordinates)
-    if levels or found.levels is not None:
-        _check_shape(found.levels, levels)
+    is_diagonal = meat.inner.ndim <= 1
+    _check_shape(meat.inner, *[coordinates] * (1 if is_diagonal else 2))
+    if meat.across is not None:
+        _check_shape(meat.across, levels, coordinates)
+    if levels or meat.levels is not None:
+        _check_shape(meat.levels, levels)
 
 
-def _check_covariance(found: Covariance, estimate: Estimate) -> None:
+def _check_covariance(covariance: Covariance, estimate: Estimate) -> None:
     """Check that a covariance, and what its tests need, have the estimate's dimensions."""
     design = estimate.design
     levels = 0 if design.effects else design.absorbed_levels  # effects after a bar have no errors
-    for meat in filter(None, (found.meat, found.unknown)):
+    for meat in filter(None, (covariance.meat, covariance.unknown)):
         _check_meat(meat, estimate.coordinates, levels)
-    if (moments := found.moments) is not None:
+    if (moments := covariance.moments) is not None:
         size = estimate.coordinates
         if moments.basis is not None:
             _check_shape(moments.basis, size, None)
@@ -186,7 +192,7 @@ def _check_covariance(found: Covariance, estimate: Estimate) -> None:
         _check_shape(moments.own, None, size, size)
         _check_shape(moments.doubled, None, size, size)
         _check_shape(moments.across, None, len(moments.signs), size)
-    if (weak := found.anderson_rubin) is not None:
+    if (weak := covariance.anderson_rubin) is not None:
         check(0 <= weak.position < len(design.all_names), "a position is out of range")
         count = len(weak.of_response)
         _check_shape(weak.of_response, count)
@@ -194,19 +200,21 @@ def _check_covariance(found: Covariance, estimate: Estimate) -> None:
         _check_shape(weak.meats, 3, count, count)
 
 
-def _check_components(found: Components, design: Design) -> None:
+def _check_components(components: Components, design: Design) -> None:
     """Check that variance components belong to penalised terms, with a value for each."""
-    count = len(found.pieces)
-    check(count and all(design.pieces[i].penalised for i in found.pieces), "a term is not shrunk")
-    _check_shape(found.weights, count)
-    _check_shape(found.drifts, count)
-    _check_shape(found.inverse, count, count)
+    count = len(components.pieces)
+    check(
+        count and all(design.pieces[i].penalised for i in components.pieces), "a term is not shrunk"
+    )
+    _check_shape(components.weights, count)
+    _check_shape(components.drifts, count)
+    _check_shape(components.inverse, count, count)
 
 
-def _check_smooths(found: Mapping[str, SmoothWithLine | ShrunkenSmooth], design: Design) -> None:
+def _check_smooths(smooths: Mapping[str, SmoothWithLine | ShrunkenSmooth], design: Design) -> None:
     """Check that what the test of each smooth needs has the width of its term."""
     positions = positions_by_term(design)
-    for term, smooth in found.items():
+    for term, smooth in smooths.items():
         width = len(positions[term])
         if isinstance(smooth, SmoothWithLine):
             _check_shape(smooth.gram, width, width)
@@ -214,42 +222,47 @@ def _check_smooths(found: Mapping[str, SmoothWithLine | ShrunkenSmooth], design:
             _check_shape(smooth.directions, len(smooth.shares), width)
 
 
-def _check_validation(found: Validation, width: int) -> None:
+def _check_validation(validation: Validation, width: int) -> None:
     """Check that a cross-validation has a row for each fold, of `width` coefficients."""
-    folds = len(found.labels)
+    folds = len(validation.labels)
     check(folds, "it has no folds")
-    for sums in found.train, found.test:
+    for sums in validation.train, validation.test:
         _check_shape(sums, folds, len(Sums._fields), kinds="fiu")
-    check(np.isfinite([found.test[:, 0], found.tested, found.unseen]).all(), "a count is missing")
-    _check_shape(found.theta, folds, width)
-    _check_shape(found.spread, 3, width)
-    for column in found.scores().values():
+    check(
+        np.isfinite([validation.test[:, 0], validation.tested, validation.unseen]).all(),
+        "a count is missing",
+    )
+    _check_shape(validation.theta, folds, width)
+    _check_shape(validation.spread, 3, width)
+    for column in validation.scores().values():
         _check_shape(column, folds, kinds="fiu")
 
 
-def model(found: Model) -> None:
+def model(loaded: Model) -> None:
     """Check a model whose estimate has been checked."""
-    estimate = found.estimate
+    estimate = loaded.estimate
     design = estimate.design
     check(estimate.sums.rows > 0 and estimate.sums.weight > 0, "it has no rows")
     if (family := estimate.family) is not None:
         check(family.link_name in family.links, "its family has no such link")
         check(estimate.deviance is not None and estimate.working_sums, "it lacks its deviance")
-    if found.covariance is not None:
-        _check_covariance(found.covariance, estimate)
+    if loaded.covariance is not None:
+        _check_covariance(loaded.covariance, estimate)
     if estimate.reml is not None and estimate.reml.components is not None:
         _check_components(estimate.reml.components, design)
     if estimate.reml is not None:
         _check_smooths(estimate.reml.smooths, design)
-    if found.validation is not None:
-        _check_validation(found.validation, len(design.names))
+    if loaded.validation is not None:
+        _check_validation(loaded.validation, len(design.names))
     for name, hint in _FACTS.items():
-        check(name not in found.facts or is_of(found.facts[name], hint), f"{name} has a wrong type")
+        check(
+            name not in loaded.facts or is_of(loaded.facts[name], hint), f"{name} has a wrong type"
+        )
     timed = any(expression.calls(node, TEMPORAL) for node in design.predictors)
-    check(found.calendar is not None or not timed, "it has no calendar")
-    check(found.calendar is None or found.calendar.labels.is_unique, "a series is repeated")
-    if "level_counts" in found.facts:
-        for coding, counts in zip(design.categories, found.level_counts, strict=True):
+    check(loaded.calendar is not None or not timed, "it has no calendar")
+    check(loaded.calendar is None or loaded.calendar.labels.is_unique, "a series is repeated")
+    if "level_counts" in loaded.facts:
+        for coding, counts in zip(design.categories, loaded.level_counts, strict=True):
             _check_shape(counts, coding.level_count, kinds="fiu")
     # Computing these now makes a bad file fail on loading, and not at their first use.
-    _ = found.theta, found.rsquared, found.log_weights
+    _ = loaded.theta, loaded.rsquared, loaded.log_weights

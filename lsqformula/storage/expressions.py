@@ -2,6 +2,11 @@
 
 A file names functions, and never holds code. It holds a call of the caller's own function without
 any of the caller's values.
+
+A node is a `Column`, a `Const` or a `Call`, and `Foreign` wraps a function or object of the
+caller's. To show later that such a function is unchanged, a fit keeps a witness: some of its real
+arguments and results. A file holds a probe instead: a recipe for made-up arguments, and a digest of
+the results.
 """
 
 import copy
@@ -128,6 +133,8 @@ def _write_probe(probe: Probe | None) -> dict[str, Any]:
 
 
 def _read_probe(args: Any, digest: Any) -> Probe:
+    """Rebuild a probe from what `_write_probe` wrote."""
+
     def recipe(saved: Any) -> Any:
         if "column" in saved:
             return MadeUp(*saved["column"])
@@ -139,7 +146,7 @@ def _read_probe(args: Any, digest: Any) -> Probe:
 
 
 def _read_held(saved: Any) -> Any:
-    """Read one number, column or frame of a witness."""
+    """Read one number, column or frame of a witness, which only version 2 files hold."""
     if "frame" in saved:
         return pd.DataFrame(read_value(saved["frame"]), dtype=float)
     if "number" in saved:

@@ -61,6 +61,7 @@ def _canonical_json(content: object) -> bytes:
 
 
 def _checksum(content: bytes | memoryview) -> str:
+    """Return the SHA-256 of the content, which shows a truncated or edited file."""
     return hashlib.sha256(content).hexdigest()
 
 

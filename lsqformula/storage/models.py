@@ -1,8 +1,10 @@
 """Format version 3: what a saved model holds, and the checks that its parts agree.
 
-A file holds a model's meaning, and nothing of how blocks are laid out for speed. An array with an
-entry for each block column is written in *coefficient order*: the constant, the columns of the
-listed coefficients after the intercept, then the targets.
+A design lists a model's columns: a coding is those of one factor, and a piece those of one term.
+Targets are the responses, less any offset. In memory, a block is some rows of all those columns, in
+an order that is chosen for speed and may change between releases. So an array with an entry for
+each block column is written in *coefficient order*: the constant, the columns of the coefficients
+after the intercept, then the targets. A record is one of the classes that `names` lists.
 """
 
 from collections.abc import Callable
@@ -52,7 +54,11 @@ def without_rows(model: Model) -> Model:
 
 
 def _with_history(model: Model) -> Model:
-    """Return the model with what forecasts need, and with no times but the ends of its series."""
+    """Return the model with what forecasts need, and with no times but the ends of its series.
+
+    The history is the last rows of each series, as far back as its lags reach. Earlier rows leave
+    only a hash of their responses, by which `predict` can recognise the fit's own rows.
+    """
     if model.calendar is None or not history.is_timed(model):
         return replace(model, calendar=None)
     past = history.of_model(model)
@@ -130,6 +136,7 @@ class ModelWriter(Writer):
     """Writes models, and any record that holds some."""
 
     def record(self, record: Any, **written: Any) -> Saved:
+        """Write a record without anything of one row, and with its arrays in coefficient order."""
         if isinstance(record, Design):
             return self._design(record)
         if isinstance(record, Model):
@@ -176,6 +183,7 @@ class ModelReader(Reader):
     """The inverse of `ModelWriter`. Blocks are laid out as this release would lay them out."""
 
     def record(self, kind: type[T], saved: Saved, **read: Any) -> T:
+        """Read a record, check that its parts agree, and put its arrays in block order."""
         record: Any = self._design(saved) if kind is Design else super().record(kind, saved, **read)
         if isinstance(record, Estimate):
             design = record.design

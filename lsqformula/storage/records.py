@@ -64,6 +64,7 @@ class Writer:
     """Writes any value that a model can hold."""
 
     def value(self, value: Any) -> Any:
+        """Return the JSON of an expression, a record, or a plain value that may hold those."""
         if isinstance(value, Column | Const | Call):
             return {"expression": write_node(value)}
         if type(value) in _SAVED_NAME:
@@ -100,6 +101,7 @@ class Reader:
         self._check_functions = check_functions
 
     def value(self, saved: Any) -> Any:
+        """Rebuild an expression, a record or a plain value from its JSON."""
         if isinstance(saved, dict) and "expression" in saved and len(saved) == 1:
             return read_node(saved["expression"], self._context, self._check_functions)
         if isinstance(saved, dict) and "record" in saved:

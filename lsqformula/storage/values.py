@@ -201,16 +201,19 @@ def _write_column(column: pd.Series) -> dict[str, Any]:
 
 
 def _read_timestamp(saved: Any) -> pd.Timestamp:
+    """Rebuild a time from its ISO text and the name of its zone."""
     text, zone = saved
     return pd.Timestamp(text) if zone is None else pd.Timestamp(text).tz_convert(zone)
 
 
 def _read_series(saved: Any) -> pd.Series:
+    """Rebuild a Series from its values and its index, each written as an index."""
     values = read_index(saved["values"])
     return pd.Series(values.array, read_index(saved["index"]), name=values.name)
 
 
 def _read_frame(saved: Any) -> pd.DataFrame:
+    """Rebuild a frame. Columns are numbered first, since their labels may repeat."""
     data = {number: read_index(column).array for number, column in enumerate(saved["data"])}
     frame = pd.DataFrame(data, read_index(saved["index"]))
     return frame.set_axis(read_index(saved["columns"]), axis=1)

@@ -3,6 +3,10 @@
 Each function takes a part of the old JSON and returns that part as version 2 would have written it.
 The later migrations then apply. Version 1 saved arrays in the order of a block's columns, and that
 order is read from the file itself, never from the present tuning constants.
+
+A block is the matrix [1 X y] in memory, and coefficient order is the constant, the coefficients and
+then the targets, which are the responses less any offset. A design lists the columns: a coding is
+those of one factor, and a piece those of one term. A record is a class written field by field.
 """
 
 import math
@@ -91,8 +95,10 @@ def _design(old: Saved) -> tuple[Saved, list[int]]:
     """Convert a design. Also return the old block column of each entry in coefficient order."""
 
     def named(parts: list[Saved]) -> Saved:
-        each = (_record("Named", name=p["name"], node=_unchanged(p, "expression")) for p in parts)
-        return {"tuple": list(each)}
+        records = (
+            _record("Named", name=p["name"], node=_unchanged(p, "expression")) for p in parts
+        )
+        return {"tuple": list(records)}
 
     levels, codings = [], []
     for factor in old["factors"]:

@@ -53,4 +53,5 @@ def _estimate(saved: Saved) -> None:
 
 
 def _record(name: str, details: Saved, fields: tuple[str, ...]) -> Saved:
+    """Spell a record of the named class, from those of its fields that the details hold."""
     return {"record": name, **{field: details[field] for field in fields if field in details}}

@@ -1,6 +1,8 @@
 """Where rows come from: a `Frame` in memory, or a lazy `Source` that is read for each pass.
 
 `open_source` recognises the caller's data. An optional library is imported only for its own kind.
+
+A pass reads all the rows once. A fit may take several.
 """
 
 import os
@@ -87,4 +89,5 @@ def _frame_of(data: Any) -> pd.DataFrame:
 
 
 def _is_row(value: Any) -> bool:
+    """Return whether a value is one row that names its columns: a dict, Series or named tuple."""
     return isinstance(value, Mapping | pd.Series) or hasattr(value, "_asdict")

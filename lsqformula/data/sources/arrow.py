@@ -1,6 +1,8 @@
 """Data that arrives as Arrow: tables, polars frames, datasets and streams.
 
 A column is converted to pandas only if a formula reads it.
+
+A partition is the rows that are read at once, held as a `Frame`. A pass reads all of them once.
 """
 
 import re
@@ -183,6 +185,7 @@ def reading(what: str, *errors: type[Exception], remedy: str = "") -> Iterator[N
 
 
 def _is_polars_frame(data: Any) -> bool:
+    """Return whether data is a polars DataFrame, without importing polars."""
     return type(data).__module__.startswith("polars") and type(data).__name__ == "DataFrame"
 
 
@@ -276,24 +279,28 @@ def _check_int96(fragment: Any, names: Collection[str]) -> None:
 
 
 def check_types(schemas: list[tuple[str, Any]], names: Collection[str]) -> None:
-    """Refuse files in which a column is absent, or holds another kind of value."""
+    """Refuse files in which a column is absent, or holds another kind of value.
 
-    def family(held: Any) -> str:
-        held = held.value_type if pa.types.is_dictionary(held) else held
-        stem = re.sub(r"^large_|_view|[\[\d].*", "", str(held))
+    `schemas` has each file's path and Arrow schema. Types of one family, such as int32 and float64,
+    may be mixed, and a column of nulls goes with any.
+    """
+
+    def family(dtype: Any) -> str:
+        dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+        stem = re.sub(r"^large_|_view|[\[\d].*", "", str(dtype))
         return _TYPE_FAMILIES.get(stem, stem)
 
     for name in names:
-        having = [(path, held.field(name).type) for path, held in schemas if name in held.names]
+        having = [(path, dtype.field(name).type) for path, dtype in schemas if name in dtype.names]
         if 0 < len(having) < len(schemas):
             path = next(path for path, schema in schemas if name not in schema.names)
             raise DataError(
                 f"Column {name!r} is absent from {path!r}. Give every file the same columns."
             )
-        typed = [(path, held) for path, held in having if not pa.types.is_null(held)]
-        for path, held in typed:
-            if family(held) != family(typed[0][1]):
+        typed = [(path, dtype) for path, dtype in having if not pa.types.is_null(dtype)]
+        for path, dtype in typed:
+            if family(dtype) != family(typed[0][1]):
                 raise DataError(
-                    f"Column {name!r} is {typed[0][1]} in {typed[0][0]!r} but {held} in {path!r}. "
+                    f"Column {name!r} is {typed[0][1]} in {typed[0][0]!r} but {dtype} in {path!r}. "
                     "Write every file with one type."
                 )

@@ -1,4 +1,8 @@
-"""A function that gives chunks of rows, such as `lambda: pd.read_csv(path, chunksize=10**6)`."""
+"""A function that gives chunks of rows, such as `lambda: pd.read_csv(path, chunksize=10**6)`.
+
+A fit may make several passes over the rows, and each calls the function again. Each chunk becomes
+one or more partitions, held as a `Frame`. A fingerprint is a checksum of some rows.
+"""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing
@@ -81,15 +85,18 @@ class Chunks(Stream):
 
     @classmethod
     def of(cls, function: Callable[[], Any]) -> "Chunks":
+        """Return the source for a function, which is called at once to learn its columns."""
         reader = _ChunkReader(function)
         return cls(reader, reader.preview.columns)
 
     def first(self) -> Frame:
+        """Return the first chunk, which was kept, without calling the function again."""
         if self._first is None:
             self._first = self._read.preview.partition(self.columns, 0)
         return self._first
 
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
+        """Return a function's results for each row, from a new pass when they are read."""
         self._read.close()  # the result may be read much later, when an open cursor is stale
         return super().by_row(function)
 

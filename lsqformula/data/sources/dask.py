@@ -1,4 +1,9 @@
-"""A Dask DataFrame: tasks run on the user's scheduler, and their results merge in a tree."""
+"""A Dask DataFrame: tasks run on the user's scheduler, and their results merge in a tree.
+
+A pass runs one task on every partition. A fit combines several passes, so they must see the same
+rows: a `Fingerprint`, which is a row count with checksums, shows that. Random folds go by a row's
+position in the whole frame, which is known once the partitions have been counted.
+"""
 
 import uuid
 from collections.abc import Callable, Collection
@@ -45,6 +50,7 @@ class Partitioned(Source):
         self._head: Frame | None = None
 
     def select(self, names: Collection[str]) -> "Partitioned":
+        """Return the same rows with only these columns, so that Dask reads no others."""
         return Partitioned(self._frame[[self.columns[name] for name in names]], self._shared)
 
     def _keeps_partitions(self) -> bool:
@@ -63,6 +69,7 @@ class Partitioned(Source):
         return self._frame.to_delayed()
 
     def first(self) -> Frame:
+        """Return the first rows of the first partition that has any."""
         if self._head is None:
             for part in self._parts():
                 head = self._compute(dask.delayed(pd.DataFrame.head)(part, _HEAD_ROWS))
@@ -72,6 +79,7 @@ class Partitioned(Source):
         return self._head
 
     def count(self) -> int:
+        """Return the number of rows. Each partition's size is kept, to give its position."""
         self._shared.counted = True
         if self._sizes is None:
             sizes = list(map(dask.delayed(len), self._parts()))
@@ -148,6 +156,8 @@ class Partitioned(Source):
                     files.select([name for name in self.columns if name in files.columns])
 
     def where(self, keep: Callable[[Frame], Any]) -> "Partitioned":
+        """Return the rows for which `keep`, given their partition, is true."""
+
         def filtered(part: pd.DataFrame) -> pd.DataFrame:
             return part[keep(_as_frame(part, 1, 0))] if len(part) else part
 
@@ -214,15 +224,16 @@ class _PartitionLocator:
         self._totals = np.array(entries, np.uint64).cumsum(axis=0)
 
     def _entry(self, part: Fingerprint) -> list[int]:
+        """Return the parts of a fingerprint that add up whatever the rows' positions."""
         return [part.rows, *(part.sums[name][0] for name in self._names)]
 
-    def starts(self, found: Fingerprint, number: int, numbered: bool) -> list[int]:
+    def starts(self, fingerprint: Fingerprint, number: int, numbered: bool) -> list[int]:
         """Return the first and last position at which a run of partitions held just these rows.
 
         If partitions are still `numbered` as in the pass, this one's number settles which it is.
         """
         edges = self._totals[:, 0]
-        entry = np.array(self._entry(found), np.uint64)
+        entry = np.array(self._entry(fingerprint), np.uint64)
         # From each edge, take the run of partitions that has as many rows as were found.
         stops = np.searchsorted(edges, edges + entry[0]).clip(max=len(edges) - 1)
         runs = self._totals[stops] - self._totals
@@ -234,7 +245,9 @@ class _PartitionLocator:
             )
         # Comparing with the nearest run names the column that changed, if one did.
         rows, *sums = runs[np.argmin(differences)].tolist()
-        found.check(Fingerprint(rows, {name: (total, 0) for name, total in zip(self._names, sums)}))
+        fingerprint.check(
+            Fingerprint(rows, {name: (total, 0) for name, total in zip(self._names, sums)})
+        )
         matches = np.flatnonzero(differences == 0)
         ends = [number] if numbered and number in matches else matches[[0, -1]]
         return sorted(set(edges[ends].tolist()))
@@ -246,5 +259,6 @@ def _fingerprint(frame: Frame) -> Fingerprint:
 
 
 def _as_frame(part: pd.DataFrame, number: int, start: int) -> Frame:
+    """Wrap one of Dask's partitions as a `Frame` whose first row is at position `start`."""
     frame = Frame.of_pandas(part, f"partition {number}")
     return frame.partition(frame.columns, start)

@@ -1,6 +1,7 @@
 """`Source`, the interface to all data, and `Frame`, the source that is one partition in memory.
 
-A source is a sequence of partitions, and each partition is a `Frame`.
+A source is a sequence of partitions, the rows that are read at once, and each is a `Frame`. A pass
+reads every partition once. A lazy source, such as a file, is read again for each pass.
 """
 
 from abc import ABC, abstractmethod
@@ -177,27 +178,35 @@ class Frame(Source):
         return Frame(columns, self.index, None, self.label, start)
 
     def first(self) -> "Frame":
+        """Return the whole frame, which is its own only partition."""
         return self
 
     def reduce(self, task: Callable[["Frame"], T], merge: Callable[[T, T], T]) -> T:
+        """Run `task` on the frame. With one partition there is nothing to merge."""
         return task(self)
 
     def count(self) -> int:
+        """Return the number of rows."""
         return len(self)
 
     def where(self, keep: Callable[["Frame"], Any]) -> "Frame":
+        """Return the rows for which `keep`, given the frame, is true."""
         return self.take(keep(self))
 
     def by_row(self, function: Callable[["Frame"], Any]) -> Any:
+        """Return what `function` gives for the whole frame."""
         return function(self)
 
     def example(self, name: str) -> pd.Series:
+        """Return the whole column, which costs nothing in memory."""
         return self.series(name)
 
     def first_index(self) -> pd.Index:
+        """Return the labels of all the rows."""
         return self.index
 
     def first_cells(self) -> list[str]:
+        """Return the text in the first ten rows and their labels, to look for a header."""
         labels = self.index[:10].tolist()
         cells = [part for row in labels for part in (row if isinstance(row, tuple) else [row])]
         for name in list(self.columns)[:50]:
@@ -208,6 +217,10 @@ class Frame(Source):
         return [cell for cell in cells if isinstance(cell, str)]
 
     def with_index(self) -> tuple["Frame", tuple[str, ...]]:
+        """Return the frame with the named levels of its index as columns, and their names.
+
+        So a formula can use them. A level is passed over if a column or another level has its name.
+        """
         names = self.index.names
         levels = [name for name in names if isinstance(name, str) and names.count(name) == 1]
         levels = [name for name in levels if name not in self.columns]
@@ -217,10 +230,12 @@ class Frame(Source):
         return frame, tuple(levels)
 
     def in_memory(self, refusal: str) -> "Frame":
+        """Return the frame itself."""
         return self
 
     @property
     def shares_memory(self) -> bool:
+        """Whether some column was left in the caller's memory, and not copied."""
         return bool(self.samples)
 
     def check_unchanged(self) -> None:
@@ -276,6 +291,7 @@ def edited_error(culprit: str) -> DataError:
 
 
 def _copies_on_write() -> bool:
+    """Return whether pandas copies shared data before it writes, as version 3 always does."""
     return _PANDAS_3 or pd.options.mode.copy_on_write is True
 
 

@@ -2,6 +2,9 @@
 
 A join, a grouping or a sort with ties leaves the order open. It is settled again only by a last
 sort, on columns of the result that tell all rows apart.
+
+The order matters because results for each row, such as residuals, are matched to the query's rows
+by position.
 """
 
 import glob
@@ -46,7 +49,11 @@ _LAST_SORT = re.compile(
 
 
 def polars_loses_order(query: Any) -> bool:
-    """Return whether two runs of a polars query may give the rows in different orders."""
+    """Return whether two runs of a polars query may give the rows in different orders.
+
+    They may if some step shuffles the rows, unless the last step that orders them is a sort on
+    columns of the result that have no ties. Testing for ties runs the query.
+    """
     plan = query.explain(optimized=False)
     if not _shuffles(query, plan):
         return False
@@ -98,18 +105,27 @@ def check_no_empty_file(query: Any) -> None:
 
 
 def _scanned_paths(query: Any) -> list[str]:
-    """Return the files, folders and globs that a query's scans were given."""
+    """Return the files, folders and globs that a query's scans were given.
+
+    The printed plan shows only the first, so they are read from the serialised one. In MessagePack
+    a string starts with its length: in the byte 0xA0 + length, or in one or two bytes after 0xD9 or
+    0xDA.
+    """
     plan = _serialised(query)
     paths = []
-    for found in _PATH.finditer(plan):
-        length = found[1][0] - 0xA0 if found[1] else int.from_bytes(found[2] or found[3])
-        path = plan[found.end() : found.end() + length].decode(errors="replace")
+    for match in _PATH.finditer(plan):
+        length = match[1][0] - 0xA0 if match[1] else int.from_bytes(match[2] or match[3])
+        path = plan[match.end() : match.end() + length].decode(errors="replace")
         paths.append(path.removeprefix("file://"))
     return paths
 
 
 def duckdb_loses_order(query: Any) -> bool:
-    """Return whether two runs of a DuckDB query may give the rows in different orders."""
+    """Return whether two runs of a DuckDB query may give the rows in different orders.
+
+    They may if some step shuffles the rows, unless the SQL ends in ORDER BY on columns of the
+    result that have no ties. Testing for ties runs the query.
+    """
     plan = query.explain()
     # A plain LIMIT keeps the order, though it runs as two steps: a join and a sort by position.
     if len(_DUCKDB_SHUFFLE.findall(plan)) == 2 * len(_SORT_BY_POSITION.findall(plan)):

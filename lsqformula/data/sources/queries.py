@@ -2,6 +2,8 @@
 
 Running it for each pass would not do. A join or a GROUP BY gives its rows in another order each
 time, and sums that threads add up differ in their last bits.
+
+A pass reads all the rows once, and a fit may take several. The temporary copy is called a spool.
 """
 
 import os
@@ -51,10 +53,12 @@ class Spool:
         return self._path
 
     def count(self) -> int:
+        """Return the number of rows, after running the query if it has not run yet."""
         self._written()
         return self._rows
 
     def tables(self) -> Generator[Any, None, None]:
+        """Yield the copy's Arrow tables in order."""
         with pa.OSFile(self._written()) as file:
             while file.tell() < file.size():
                 yield pa.ipc.open_stream(file).read_all()
@@ -130,6 +134,7 @@ class Query(Sequential):
     spools: list[Spool] = field(default_factory=list)  # shared by all selections from one query
 
     def select(self, names: Collection[str]) -> "Query":
+        """Return the same query with only these columns. It does not run yet."""
         return replace(self, columns=dict.fromkeys(names))
 
     @property
@@ -142,12 +147,14 @@ class Query(Sequential):
         return self.spools[-1]
 
     def frames(self) -> Iterator[Frame]:
+        """Yield the rows from the temporary copy, a table at a time."""
         start = 0
         for table in self._spool.tables():
             yield arrow.table_frame(table, _LABEL, start)
             start += len(table)
 
     def count(self) -> int:
+        """Return the number of rows in the temporary copy."""
         return self._spool.count()
 
     def preview(self, names: Collection[str]) -> Frame:
@@ -159,9 +166,11 @@ class Query(Sequential):
         return arrow.table_frame(table, _LABEL, 0).partition(names, 0)
 
     def first_index(self) -> pd.Index:
-        return pd.RangeIndex(0)  # a query's rows have no labels, so it need not run
+        """Return an empty index: a query's rows have no labels, so it need not run."""
+        return pd.RangeIndex(0)
 
     def first_cells(self) -> list[str]:
+        """Return the text in the first rows, where a header that was misread would be."""
         return self.preview(self.columns).first_cells()
 
     def check_order(self) -> None:

@@ -1,7 +1,9 @@
 """Lazy sources that this process reads from start to end, and the check that their passes agree.
 
-A fit combines what several passes found, such as levels from one and a Gram from the next. A
+A fit combines what several passes found, such as levels from one and sums from the next. A
 function or a Dask graph may draw random numbers or resume an old reader, and so break that.
+
+A pass reads all the rows once, in partitions, each of which is held as a `Frame`.
 """
 
 from abc import abstractmethod
@@ -35,6 +37,7 @@ class Fingerprint(NamedTuple):
 
     @classmethod
     def of(cls, frame: Frame) -> "Fingerprint":
+        """Return the fingerprint of one partition, which knows the position of its first row."""
         # An odd multiplier loses no bits modulo 2⁶⁴.
         odd = np.arange(2 * frame.start + 1, 2 * (frame.start + len(frame)), 2, dtype=np.uint64)
         sums = {}
@@ -44,6 +47,7 @@ class Fingerprint(NamedTuple):
         return cls(len(frame), sums)
 
     def merge(self, other: "Fingerprint") -> "Fingerprint":
+        """Return the fingerprint of both sets of rows together."""
         sums = {}
         for name, (plain, ordered) in self.sums.items():
             other_plain, other_ordered = other.sums[name]
@@ -127,20 +131,26 @@ class Sequential(Source):
             yield Frame.empty(self.columns)
 
     def first(self) -> Frame:
+        """Return the first partition, and abandon the pass."""
         with closing(self.partitions()) as frames:
             return next(frames)
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
+        """Run `task` on the partitions as they are read, and merge the results in order."""
         with closing(self.partitions()) as frames:
             return parallel.map_reduce(task, with_progress(frames, None), merge)
 
     def where(self, keep: Callable[[Frame], Any]) -> "Stream":
+        """Return a source that reads this one, and keeps the rows that `keep` marks."""
+
         def read(_: Collection[str]) -> Iterator[Frame]:
             return (frame.where(keep) for frame in self.partitions())
 
         return Stream(read, self.columns, filtered=self)
 
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
+        """Return a function's results for each partition, computed when they are read."""
+
         def parts() -> Iterator[Any]:
             self.check_order()
             return map(function, self.partitions())
@@ -165,17 +175,21 @@ class Stream(Sequential):
         self._counted = False  # once it is, rows may be known by their position
 
     def frames(self) -> Iterable[Frame]:
+        """Start a pass by calling the reader."""
         return self._read(self.columns)
 
     def select(self, names: Collection[str]) -> "Stream":
+        """Return the same stream with only these columns."""
         return type(self)(self._read, dict.fromkeys(names), self._filtered)
 
     def first(self) -> Frame:
+        """Return the first partition, which is read once and kept."""
         if self._first is None:
             self._first = super().first()
         return self._first
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
+        """Make a pass, and raise if its rows differ from those of the last one."""
         result, fingerprint = super().reduce(
             lambda frame: (task(frame), Fingerprint.of(frame)),
             lambda a, b: (merge(a[0], b[0]), a[1].merge(b[1])),
@@ -185,10 +199,17 @@ class Stream(Sequential):
         return result
 
     def count(self) -> int:
+        """Return the number of rows. From now on, passes must also agree in their order."""
         self._counted = True
         return self.reduce(len, int.__add__) if self._last_pass is None else self._last_pass.rows
 
     def by_row(self, function: Callable[[Frame], Any]) -> LazyRows:
+        """Return a function's results for each partition, computed when they are read.
+
+        After the last partition it raises if the rows are not those of the fit, since the results
+        would then belong to other rows.
+        """
+
         def parts() -> Iterator[Any]:
             self.check_order()
             fingerprint = Fingerprint(0, dict.fromkeys(self.columns, (0, 0)))
@@ -202,5 +223,6 @@ class Stream(Sequential):
         return LazyRows(parts)
 
     def check_order(self) -> None:
+        """Raise if these rows are filtered from a source whose order is not fixed."""
         if self._filtered is not None:
             self._filtered.check_order()
