@@ -9,6 +9,7 @@ import pandas as pd
 from lsqformula.api import calls
 from lsqformula.api.accessor import Accessor
 from lsqformula.api.fit import Fit
+from lsqformula.data.dtypes import Array
 from lsqformula.errors import DataError, FormulaError, OptionError, require, warn
 from lsqformula.estimators.separation import SeparationError
 from lsqformula.formula import outcomes, spelling
@@ -64,7 +65,7 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined,misc]
         if sample_weight is not None:
             for name in options.keys() & {"weights", "sampling_weights"}:
                 raise DataError(f"Both {name}= and sample_weight were given. Keep one.")
-            options["weights"] = _validation._check_sample_weight(sample_weight, frame)
+            options |= self._weight_option(_validation._check_sample_weight(sample_weight, frame))
         left = formula.partition("~")[0].strip() if "~" in formula else ""
         counts = y is None and options.get("family") == "binomial" and outcomes.is_counts(formula)
         kind = type(self).__name__
@@ -79,7 +80,12 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined,misc]
             )
         self.fit_ = self._fitted(formula, frame, options)
 
+    def _weight_option(self, sample_weight: Array) -> dict[str, Array]:
+        """Return the option of a fit that stands for scikit-learn's `sample_weight`."""
+        return {"weights": sample_weight}
+
     def _fitted(self, formula: str, frame: pd.DataFrame, options: dict[str, Any]) -> Fit:
+        """Make the fit. Subclasses override this to use `auto`, or to retry."""
         return calls.fit(formula, frame, **options)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -388,8 +394,8 @@ class AutoRegressor(_Auto, _Regressor):
         The columns to consider; by default all.
     unseen
         As for `FormulaRegressor`.
-    weights, cv, time, panel, step, context
-        As for `lsq.auto`.
+    family, monotone, weights, cv, time, panel, step, context
+        As for `lsq.auto`, except that a response of two values keeps least squares by default.
 
     Examples
     --------
@@ -403,6 +409,8 @@ class AutoRegressor(_Auto, _Regressor):
         formula: str = "~ .",
         *,
         unseen: str = "mean",
+        family: str | None = None,
+        monotone: Mapping[str, str] | None = None,
         weights: str | None = None,
         cv: Any = None,
         time: str | None = None,
@@ -416,7 +424,7 @@ class AutoRegressor(_Auto, _Regressor):
         """Keep least squares for a response of two values, where `auto` would give a chance."""
         left = formula.partition("~")[0].strip().strip("`")
         if left in frame and frame[left].nunique() == 2:
-            options = options | {"family": "gaussian"}
+            options = {"family": "gaussian"} | options
         return super()._fitted(formula, frame, options)
 
 
@@ -429,8 +437,12 @@ class AutoClassifier(_Auto, _Classifier):
         The columns to consider; by default all.
     unseen
         As for `FormulaRegressor`.
-    weights, cv, time, panel, step, context
-        As for `lsq.auto`.
+    link, monotone, weights, cv, time, panel, step, context
+        As for `lsq.auto`. The family is binomial.
+
+    Notes
+    -----
+    As elsewhere in scikit-learn, a `sample_weight` of whole numbers counts copies of each row.
 
     Examples
     --------
@@ -444,6 +456,8 @@ class AutoClassifier(_Auto, _Classifier):
         formula: str = "~ .",
         *,
         unseen: str = "mean",
+        link: str | None = None,
+        monotone: Mapping[str, str] | None = None,
         weights: str | None = None,
         cv: Any = None,
         time: str | None = None,
@@ -452,3 +466,7 @@ class AutoClassifier(_Auto, _Classifier):
         context: Mapping[str, Any] | None = None,
     ) -> None:
         self._keep(locals())
+
+    def _weight_option(self, sample_weight: Array) -> dict[str, Array]:
+        """Repeat the rows for whole weights, so that the search for terms counts each copy too."""
+        return {"weights" if (sample_weight % 1).any() else "freq_weights": sample_weight}

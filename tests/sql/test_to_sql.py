@@ -264,3 +264,11 @@ def test_what_has_no_sql_is_refused_by_name():
             lsq.fit(formula, timed, **options).to_sql()
     with pytest.raises(lsq.OptionError, match="dialect"):
         lsq.fit("y ~ x", TRAIN).to_sql("oracle")
+
+
+@pytest.mark.parametrize("response", ["log(y + 9)", "log1p(x / k)", "sqrt(y + 9)", "y"])
+@pytest.mark.parametrize("original", [True, "mean"])
+def test_the_response_on_its_original_scale(run, response, original):
+    rows = TRAIN.assign(x=TRAIN["x"].abs())
+    fit = lsq.fit(f"{response} ~ z + g", rows)
+    assert check(run, fit, original=original).notna().sum() > 40
