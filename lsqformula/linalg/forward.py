@@ -114,9 +114,14 @@ class PenalisedFit:
         overlap = mixes @ known
         fitted, added = np.split(mixes @ columns - overlap @ self.basis, [1])
         after = self.extended(Extension(added, overlap[1:], fitted[0], chosen))
+        return Addition(*self.saving_by(after), chosen.edf.sum(), after)
+
+    def saving_by(self, other: "PenalisedFit") -> tuple[float, float]:
+        """Return the share of the leave-one-out loss that another fit saves, and its z score."""
+        ratio = self.unit / other.unit
         losses = self._losses(self.limit)
-        saved = losses - after._losses(self.limit)
-        return Addition(saved.sum() / losses.sum(), z_score(saved), chosen.edf.sum(), after)
+        saved = losses - other._losses(self.limit * ratio**0.5) / ratio
+        return saved.sum() / losses.sum(), z_score(saved)
 
     def extended(self, term: Extension) -> "PenalisedFit":
         """Return the fit that has a further term."""

@@ -1,9 +1,10 @@
 """How each column can enter a formula, as a curve or as levels, and how such terms are written.
 
-A node is a parsed expression, and a batch is a set of a table's rows on which to evaluate one.
+An input is an expression that terms are made of: a column, or a part of a date. A node is a parsed
+expression, and a batch is a set of a table's rows on which to evaluate one. `counts` holds the
+number of sampled rows that have each value.
 """
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from lsqformula.data import dtypes
 from lsqformula.data.dtypes import LABELS, Array, agree_to_nine_digits
 from lsqformula.data.misread import quoted
 from lsqformula.errors import LsqError
+from lsqformula.fitting.auto import tails
 from lsqformula.formula.design import ABSORBED_LEVELS
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import Column, Named, Node, call
@@ -34,7 +36,6 @@ _TIME_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|period|step|age
 # The most levels of the largest category, which is absorbed, of the next, and of any other.
 _MOST_LEVELS = 60_000, 1_000, 300
 _MOST_DATE_LEVELS = 10  # so few dates in text serve better as levels than as a calendar
-_LONG_TAIL = 2.0  # a skewness beyond that of the exponential distribution
 # Missing rows whose mean response differs by this many standard errors are worth an indicator.
 _TELLING = 3.0
 
@@ -74,14 +75,14 @@ def with_shrunken_indicators(inputs: Sequence[Input]) -> list[Input]:
     The indicator that missing="impute" adds has no penalty. Under a family, its coefficient would
     be infinite if a few missing rows all had the response 0.
     """
-    found = []
+    filled = []
     for x in inputs:
         if x.lacking is None:
-            found.append(x)
+            filled.append(x)
         else:
-            found.append(replace(x, text=f"fillna({x.text}, median({x.text}))"))
-            found.append(Input(f"isna({x.lacking})", x.column, curve=False, needed=x.needed))
-    return found
+            filled.append(replace(x, text=f"fillna({x.text}, median({x.text}))"))
+            filled.append(Input(f"isna({x.lacking})", x.column, curve=False, needed=x.needed))
+    return filled
 
 
 class Effect(NamedTuple):
@@ -148,20 +149,23 @@ def read(
     """
     inputs: list[Input] = []
     left_out = {}
-    sizes = {}
+    level_counts = {}  # for each category, the rows of each level
+    numbers = {}  # for each curve that is no date, its values
     for text, node in offered:
         name = node.name if isinstance(node, Column) else text
         try:
-            values = shrink.unmarked(node)
-            counts, absent = _counts(values, sample)
-            kind = sample.batch.table.kind(values)
-            if values is node and (dates := as_dates(text, node, sample.batch)):
-                found = list(calendar(name, dates, sample.batch))
-            elif values is not node or kind in LABELS:
-                found = [_labels(text, name, counts, sample)]
-                sizes[text] = counts
+            bare = shrink.unmarked(node)  # the g of C(g)
+            counts, absent = _counts(bare, sample)
+            if bare is node and (dates := as_dates(text, node, sample.batch)):
+                x, *date_parts = calendar(name, dates, sample.batch)
+            elif bare is not node or sample.batch.table.kind(bare) in LABELS:
+                x, date_parts = _labels(text, name, counts, sample), []
+                level_counts[text] = counts
             else:
-                found = [_numbers(text, name, node, counts, sample, named or len(offered) == 1)]
+                is_named = named or len(offered) == 1
+                x, date_parts = _numbers(text, name, node, counts, sample, is_named), []
+                if x.curve:
+                    numbers[x.text] = sample.batch.evaluate(node)
         except _LeftOut as reason:
             left_out[name] = str(reason)
         except (LsqError, TypeError):
@@ -169,19 +173,26 @@ def read(
                 raise
             left_out[name] = "neither numbers, text nor dates"
         else:
-            if absent.any():  # a z test of whether the rows that lack it have another mean response
-                gap = sample.response[absent].mean() - sample.response[~absent].mean()
-                differs = gap**2 * len(absent) * absent.var() > _TELLING**2 * sample.response.var()
-                found[0] = replace(found[0], needed=bool(differs))
-                if found[0].curve and not found[0].dated:
-                    found[0] = replace(found[0], lacking=text)
-            inputs += found
-    ranked = sorted(sizes, key=lambda text: -len(sizes[text]))
+            inputs += [_with_missing(x, text, absent, sample.response), *date_parts]
+    ranked = sorted(level_counts, key=lambda text: -len(level_counts[text]))
     most = dict(zip(ranked, chain(_MOST_LEVELS, repeat(_MOST_LEVELS[-1]))))
     inputs = [
-        _lumped(x, sizes[x.text], most[x.text], sample) if x.text in most else x for x in inputs
+        _lumped(x, level_counts[x.text], most[x.text], sample) if x.text in most else x
+        for x in inputs
     ]
-    return inputs, left_out
+    return _with_tails(inputs, numbers, sample.response), left_out
+
+
+def _with_missing(x: Input, text: str, absent: Array, response: Array) -> Input:
+    """Record that the `absent` rows lack an input, and keep it if their mean response differs.
+
+    That is a z test, and such an input earns its place by its indicator of missing values alone.
+    """
+    if not absent.any():
+        return x
+    gap = response[absent].mean() - response[~absent].mean()
+    differs = gap**2 * len(absent) * absent.var() > _TELLING**2 * response.var()
+    return replace(x, needed=bool(differs), lacking=text if x.curve and not x.dated else None)
 
 
 def _counts(node: Node, sample: Sample) -> tuple[pd.Series, Array]:
@@ -245,8 +256,7 @@ def _numbers(
     if len(counts) <= 2:
         return Input(text, name, curve=False)
     values = sample.batch.evaluate(node)
-    is_finite = np.isfinite(values)
-    finite = values[is_finite]
+    finite = values[np.isfinite(values)]
     low, high = float(finite.min()), float(finite.max())
     whole = not (finite % 1).any()
     if whole and len(counts) == len(values) and not named:
@@ -259,37 +269,25 @@ def _numbers(
         codes = _lumped(Input(text, name, False, doubtful=True), counts, _MOST_LEVELS[0], sample)
     if np.isinf(values).any():
         text = f"np.clip({text}, {low!r}, {high!r})"
-    x = Input(text, name, curve=True, codes=codes)
-    return _with_compressed(x, finite, sample.response[is_finite])
+    return Input(text, name, curve=True, codes=codes)
 
 
-def _with_compressed(x: Input, values: Array, response: Array) -> Input:
-    """Offer asinh(x / c) for values with a long tail, where c is a round number among the smallest.
+def _with_tails(inputs: list[Input], numbers: dict[str, Array], response: Array) -> list[Input]:
+    """Give each curve with a long tail its compressed form. `numbers` has their values, by text."""
+    texts, values = list(numbers), list(numbers.values())
+    units = {i: unit for i, unit in enumerate(map(tails.unit_of, values)) if unit is not None}
+    straighter = tails.straighter_if_compressed(values, units, response)
+    position_of = {texts[i]: i for i in units}
 
-    That is log(x) but for a constant, once x is a few times c. Unlike log(x), it also has a value
-    for a new row with zero or less.
-    """
-    sizes = np.abs(values[values != 0])
-    skewness = _skewness(values / sizes.max())
-    if not skewness > _LONG_TAIL:
-        return x
-    unit = 10.0 ** math.floor(math.log10(np.quantile(sizes, 0.1)))
-    compressed = np.arcsinh(values / unit)
-    if not _skewness(compressed) < skewness / 2:
-        return x
-    centred = response - response.mean()
-    plain, bent = (abs(_standardised(v) @ centred) for v in (values / sizes.max(), compressed))
-    text = x.text if x.text == quoted(x.column) else f"({x.text})"
-    text = f"asinh({x.text})" if unit == 1 else f"asinh({text} / {unit:g})"
-    return replace(x, compressed=text, bends=bool(bent > plain))
+    def with_tail(x: Input) -> Input:
+        if x.text not in position_of:
+            return x
+        i = position_of[x.text]
+        operand = x.text if x.text == quoted(x.column) else f"({x.text})"
+        text = f"asinh({x.text})" if units[i] == 1 else f"asinh({operand} / {units[i]:g})"
+        return replace(x, compressed=text, bends=i in straighter)
 
-
-def _standardised(values: Array) -> Array:
-    return (values - values.mean()) / (values.std() or 1.0)
-
-
-def _skewness(values: Array) -> float:
-    return abs(float(np.mean(_standardised(values) ** 3)))
+    return list(map(with_tail, inputs))
 
 
 def as_dates(text: str, node: Node, batch: Batch) -> Named | None:
