@@ -9,6 +9,11 @@ step, the loop's fixed point is the approximation's optimum.
 Beside smooths the fixed effects are integrated out too, as in mgcv (Wood, 2011). Otherwise they are
 parameters, as in lme4's glmer: the determinant is the random effects' alone, and its slope pulls on
 the fixed effects.
+
+Λ is the diagonal penalty. The *working problem* is the weighted least squares problem that
+approximates the deviance near an estimate. A *block* is some rows of [1 X y] as arrays, and *block
+columns* are places in it. *Absorbed* levels have no columns: their effects are eliminated from the
+equations instead. An estimate's `root` R has RRᵀ = (XᵀWX + Λ)⁻¹.
 """
 
 import operator
@@ -25,6 +30,7 @@ from lsqformula.linalg.precise import Array
 from lsqformula.linalg.reml_fit import MixedSystem
 from lsqformula.solving import fitted_rows, rowwise
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.family import Integrated
 from lsqformula.solving.mixed import MixedModel, ordinary_columns
 from lsqformula.solving.problem import Problem
 
@@ -36,10 +42,15 @@ class Laplace(NamedTuple):
     on_levels: Array
     # Its slope in the fixed effects as the random ones follow them, unless they are integrated out.
     pull: Array | None
+    integrated: Integrated  # for the determinant's slope in a parameter of the family
 
     @classmethod
     def near(cls, problem: Problem, estimate: Estimate, restricted: bool) -> Self:
-        """Find the slope in one pass, with the leverages of the estimate's last working problem."""
+        """Find the slope in one reading of the rows, with the estimate's last working weights.
+
+        If `restricted`, the fixed effects are integrated out with the rest. Otherwise their part of
+        each leverage is removed, and the slope's pull on them is found too.
+        """
         family, root = estimate.family, estimate.regression.root
         assert family is not None
         size, levels = problem.shape.columns, problem.shape.levels
@@ -50,12 +61,15 @@ class Laplace(NamedTuple):
         spanned = linalg.orth(of_fixed) if of_fixed.size else of_fixed  # the fixed effects' part
 
         def of_block(block: Block, batch: Batch) -> Array:
+            """Return some rows' share of a, then their sums of leverage and of leverage·W."""
             coordinates, leverage = rowwise.leverages(estimate, block)
             leverage -= np.square(spanned.T @ coordinates).sum(axis=0)
             rows = fitted_rows.evaluate(estimate, block, batch)
-            shares = rows.weights * family.fisher_weights(rows) * family.weight_growth(rows)
-            shares *= leverage
-            slope = np.zeros(size + levels)
+            weights = family.fisher_weights(rows)
+            leverage *= rows.weights * weights
+            shares = leverage * family.weight_growth(rows)
+            slope = np.zeros(size + levels + 2)
+            slope[-2:] = leverage.sum(), leverage @ weights
             slope[: len(block.dense)] = block.dense @ shares
             for start, entries in (0, block.sparse), (size, level_entries(block) if levels else ()):
                 for columns, values in entries:
@@ -63,17 +77,17 @@ class Laplace(NamedTuple):
             return slope
 
         def task(pairs: Iterator[tuple[Block, Batch]]) -> Array:
-            return sum((of_block(*pair) for pair in pairs), np.zeros(size + levels))
+            return sum((of_block(*pair) for pair in pairs), np.zeros(size + levels + 2))
 
-        on_columns, on_levels = np.split(
-            problem.reduce_pairs(task, operator.add, len(root)), [size]
-        )
+        sums = problem.reduce_pairs(task, operator.add, len(root))
+        on_columns, on_levels, (edf, weighted) = np.split(sums, [size, size + levels])
+        integrated = Integrated(edf, weighted / edf) if edf > 0 else Integrated()
         if restricted:
-            return cls(on_columns, on_levels, None)
+            return cls(on_columns, on_levels, None, integrated)
         on_root = on_columns @ root.matrix - (on_levels @ root.offsets if levels else 0.0)
         pull = np.zeros(size)
         pull[fixed] = np.linalg.lstsq(of_fixed, on_root)[0] / norms
-        return cls(on_columns, on_levels, pull)
+        return cls(on_columns, on_levels, pull, integrated)
 
     def system(self, model: MixedModel) -> MixedSystem:
         """Return the working problem's system, with the terms that make it the approximation."""

@@ -76,3 +76,14 @@ def test_families_equal_glmer(case, either_way):
     check_estimates(fit, case, 1e-3)
     # glmer's come from the Hessian of all the parameters, and ours take the variances as known.
     assert_allclose(fit.bse, case["bse"], 0.05)
+
+
+def test_the_negative_binomial_is_near_glmer_nb(either_way):
+    """With the predicted effects taken as known, α would be 0.08 and not 0.13."""
+    expected = json.loads((FOLDER / "epil.json").read_text())
+    fit = read("epil").lsq.fit(expected["formula"], family="negative_binomial")
+    found = fit.overdispersion, fit.variance_components["std_dev"].item()
+    assert_allclose(found, [expected["alpha"], expected["std_dev"]], 0.005)
+    assert_allclose([fit.llf, fit.aic], [expected["llf"], expected["aic"]], atol=0.005)
+    assert_allclose((fit.theta - expected["theta"]) / expected["bse"], 0, atol=0.01)
+    assert_allclose(fit.bse, expected["bse"], 0.01)

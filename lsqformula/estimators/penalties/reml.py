@@ -2,6 +2,10 @@
 
 The terms are a mixed model (Wood, 2011), which solving/mixed.py sets up from the Gram. Equality
 constraints hold while the weights are chosen, so "x = 2" gives the fit that `offset(2*x)` would.
+
+The *Gram* is the weighted cross-products of [1 X y]. A *trial* is the solution at some penalty
+weights λ, and a *piece* is a run of a term's columns. Under a family, each step solves a *working
+problem*: the weighted least squares problem that approximates the deviance near the present fit.
 """
 
 from collections import defaultdict
@@ -22,6 +26,7 @@ from lsqformula.linalg.precise import Array
 from lsqformula.solving import variance_components, working
 from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.family import Integrated
 from lsqformula.solving.laplace import Laplace
 from lsqformula.solving.mixed import MixedModel, ordinary_fit
 from lsqformula.solving.mixed_basis import PenalisedBasis
@@ -55,12 +60,20 @@ class Reml(Penalty):
     def ridge_weight(self) -> None:
         return None
 
+    @property
+    def integrated(self) -> Integrated:
+        return Integrated() if self.laplace is None else self.laplace.integrated
+
     def times(self, factor: float) -> "Reml":
+        """Return the penalty with each of its given weights multiplied."""
         assert self.log_weights is not None
         return replace(self, log_weights=self.log_weights + np.log(factor))
 
     def most_choices(self, problem: Problem) -> int:
-        """The weights of `ss` serve only to predict, and are found too roughly ever to settle."""
+        """Return the Newton step after which the weights are held.
+
+        That is early for `ss`, whose weights serve only to predict and are too rough to settle.
+        """
         cautious = any(map(is_cautious, problem.design.pieces))
         return _CAUTIOUS_CHOICES if cautious else super().most_choices(problem)
 
@@ -143,6 +156,7 @@ class Reml(Penalty):
     def covariance(
         self, problem: Problem, estimate: Estimate, asked: StandardErrors, constraints: Constraints
     ) -> Covariance:
+        """Return the Bayesian covariance, or a robust one that keeps its allowance for bias."""
         if estimate.reml is None:
             return super().covariance(problem, estimate, asked, constraints)
         return reml_covariance.of(
@@ -160,11 +174,11 @@ def mixed_model(
     return MixedModel(problem, equalities.project(problem, ordinary_fit(problem)).estimate, basis)
 
 
-def _start(model: MixedModel, found: RemlResult | None) -> tuple[Array, list[Array]] | None:
+def _start(model: MixedModel, earlier: RemlResult | None) -> tuple[Array, list[Array]] | None:
     """Return the log λ and the axes of an earlier result, if it has the same penalties."""
-    if found is None or len(found.log_weights) != model.system.penalties:
+    if earlier is None or len(earlier.log_weights) != model.system.penalties:
         return None
-    return found.log_weights, model.in_system(found.axes)
+    return earlier.log_weights, model.in_system(earlier.axes)
 
 
 def marginal_likelihood(problem: Problem, estimate: Estimate, constraints: Constraints) -> Array:
@@ -176,18 +190,18 @@ def marginal_likelihood(problem: Problem, estimate: Estimate, constraints: Const
     Under a family it is what the Laplace approximation adds to the conditional −2·log-likelihood,
     at the estimate's own variances. The count leaves out σ², or a family's own parameters.
     """
-    found, family = estimate.reml, estimate.family
-    assert found is not None
+    result, family = estimate.reml, estimate.family
+    assert result is not None
     if family is not None:
         problem = working.pseudo_data(problem, estimate, family)
     model = mixed_model(problem, constraints)
     system = model.unrestricted()
     count = model.ordinary.parameters + len(model.lines) + system.penalties + len(system.shears)
     if family is None:
-        criterion = reml.choose(system, start=_start(model, found)).criterion
+        criterion = reml.choose(system, start=_start(model, result)).criterion
         return np.array([criterion + system.df * (1 + np.log(2 * np.pi / system.df)), count])
-    trial = reml.RemlFit(system, found.log_weights, model.in_system(found.axes))
-    prior = found.penalty_value * trial.precision
+    trial = reml.RemlFit(system, result.log_weights, model.in_system(result.axes))
+    prior = result.penalty_value * trial.precision
     return np.array([prior + trial.integrated.log_determinant, count])
 
 
@@ -214,7 +228,11 @@ def _binding(fixed: Penalty, problem: Problem, constraints: Constraints) -> tupl
 
 
 def _result(model: MixedModel, trial: reml.RemlFit, for_covariance: reml.RemlFit) -> RemlResult:
-    """Return what an estimate records of a trial."""
+    """Return what an estimate records of a trial: its weights, edf and variance components.
+
+    `for_covariance` is the trial whose weights the standard errors use, which differs only where an
+    `ss` curve was shrunk away.
+    """
     edf: dict[str, float] = defaultdict(float)
     priors, singular = variance_components.covariances(model, trial)
     for number, piece in enumerate(model.problem.design.pieces):
