@@ -30,6 +30,8 @@ def between_fits(models: Sequence[Model]) -> pd.DataFrame:
                 f"anova has no valid test between fits with smooths, such as {model.formula!r}. "
                 "Test its terms with fit.anova(), or compare the fits by cv=."
             )
+    if len(set(map(_distribution, models))) > 1:
+        raise OptionError("anova needs fits of one family and link. Compare these by cv=.")
     models = sorted(models, key=_parameters)
     for small, large in pairwise(models):
         is_nested = _fixed(small) <= _fixed(large) and _covariances(small) <= _covariances(large)
@@ -51,6 +53,12 @@ def between_fits(models: Sequence[Model]) -> pd.DataFrame:
     return table
 
 
+def _distribution(model: Model) -> tuple[str, str] | None:
+    """Return the names of a fit's family and link, or None for a normal response."""
+    family = model.estimate.family
+    return None if family is None else (family.name, family.link.name)
+
+
 def _parameters(model: Model) -> int:
     """Count the parameters as the AIC does."""
     llf, aic, _ = model.likelihood("anova")
@@ -67,12 +75,12 @@ def _fixed(model: Model) -> set[Hashable]:
 
 def _covariances(model: Model) -> Counter[Hashable]:
     """Identify the variances and covariances that a fit estimates, however they are spelled."""
-    found: Counter[Hashable] = Counter()
+    counts: Counter[Hashable] = Counter()
     for term in model.estimate.design.random_terms:
         groups = term.categories
         pairs = combinations_with_replacement(term.labels, 2)
-        found.update((groups, frozenset(pair)) for pair in pairs)
-    return found
+        counts.update((groups, frozenset(pair)) for pair in pairs)
+    return counts
 
 
 def _wald_test(small: Model, large: Model) -> tuple[float, float, float]:
@@ -84,5 +92,5 @@ def _wald_test(small: Model, large: Model) -> tuple[float, float, float]:
             "With robust errors, anova cannot test absorbed effects. Give both fits the same ones."
         )
     tested = [i for i, name in enumerate(names) if name in added and not np.isnan(large.theta[i])]
-    found = wald.Contrasts.each_of(large, tested).joint_test()
-    return found.df_denom, found.fvalue, found.pvalue
+    test = wald.Contrasts.each_of(large, tested).joint_test()
+    return test.df_denom, test.fvalue, test.pvalue

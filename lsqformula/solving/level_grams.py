@@ -1,10 +1,14 @@
 """The cross-products ZᵀWZ of random terms' variables within each level.
 
-Terms that have columns find them in the Gram, and absorbed slopes or nested groups need a pass.
+A random term's *variables* z are what its effects multiply, such as 1 and x in `(x | g)`. Terms
+that have columns find their products in the *Gram*, the weighted cross-products of [1 X y].
+*Absorbed* terms have no columns, so their slopes or nested groups need one more reading of the
+rows. A `Block` is some of those rows as arrays, while `blocks` are the small diagonal blocks of
+ZᵀWZ, as (variables, variables, levels).
 
 Variables such as 1, year and year² are so nearly dependent that their products lose most digits.
-Then the rows are read again with the variables made orthonormal, as in CholeskyQR2 (Fukaya et
-al., 2014).
+Then the rows are read again with the variables made orthonormal by a *mixing* matrix M, as in
+CholeskyQR2 (Fukaya et al., 2014).
 """
 
 from collections.abc import Iterator
@@ -42,13 +46,13 @@ class LevelGrams:
     @classmethod
     def of(cls, problem: Problem) -> "LevelGrams":
         """Find the products, in variables that keep their digits. Refuse dependent variables."""
-        first = found = cls(problem)
+        first = grams = cls(problem)
         while True:
             mixings = {}
             for term in (term for term in problem.design.random_terms if term.width > 1):
-                orthonormal, least = _orthonormalising(found.pooled(term))
+                orthonormal, least = _orthonormalising(grams.pooled(term))
                 if least * AMPLIFICATION < 1:
-                    mixings[term] = found.mixing(term) @ orthonormal
+                    mixings[term] = grams.mixing(term) @ orthonormal
                     norms = np.sqrt(first.pooled(term).diagonal())
                     if not norms.all() or abs(mixings[term].T * norms).max() ** -2 < _DEPENDENT:
                         raise DataError(
@@ -56,17 +60,21 @@ class LevelGrams:
                             "dependent, so their variances cannot be told apart. Remove one."
                         )
             if not mixings:
-                return found
-            mixings = found.mixings | mixings
+                return grams
+            mixings = grams.mixings | mixings
             rewrite = partial(_with_mixed_variables, problem.design, mixings)
-            found = cls(problem.reweighted(rewrite, problem.dispersion), mixings)
+            grams = cls(problem.reweighted(rewrite, problem.dispersion), mixings)
 
     def mixing(self, term: RandomTerm) -> Array:
+        """Return a term's M, which is the identity if its variables were left as they are."""
         return self.mixings.get(term, np.eye(term.width))
 
     @cached_property
     def absorbed(self) -> tuple[tuple[Array, ...], tuple[sparse.csr_array, ...]]:
-        """The `blocks` and `links` of the absorbed terms, as `RandomLevels` has them."""
+        """The diagonal blocks of ZᵀWZ for each absorbed factor, innermost first, and the links.
+
+        An outer factor's link is the sparse ZᵀWZ of all inner effects by its own effects.
+        """
         problem, design = self.problem, self.problem.design
         if not design.absorbs_random:
             return (problem.gram.sums[0, None, None, :, 0].copy(),), ()
@@ -82,8 +90,8 @@ class LevelGrams:
             blocks.append(np.where(is_lower, lower, lower.transpose(1, 0, 2)))
             if begin:
                 variable, inner = np.nonzero(totals[first:last, :begin])
-                at = first + variable, inner
-                entries = totals[at], (inner, partners[at] - begin)
+                cells = first + variable, inner
+                entries = totals[cells], (inner, partners[cells] - begin)
                 links.append(sparse.csr_array(entries, (begin, end - begin)))
         return tuple(blocks), tuple(links)
 
@@ -103,10 +111,11 @@ class LevelGrams:
 
     def by_level(self, term: RandomTerm) -> Array:
         """Return a term's ZᵀWZ in each level, as (variables, variables, levels)."""
-        blocks, own = self._of_factor(term)
-        return blocks[own, own]
+        blocks, span = self._of_factor(term)
+        return blocks[span, span]
 
     def pooled(self, term: RandomTerm) -> Array:
+        """Return a term's ZᵀWZ summed over its levels, as (variables, variables)."""
         return self.by_level(term).sum(axis=2)
 
     def axes(self, term: RandomTerm) -> Array:
@@ -117,13 +126,14 @@ class LevelGrams:
 
     def own_share(self, term: RandomTerm) -> float:
         """Return the least share of a term's squares that others of the same levels do not span."""
-        blocks, own = self._of_factor(term)
+        blocks, span = self._of_factor(term)
         if len(blocks) == term.width:
             return 1.0
         pooled = blocks.sum(axis=2)
-        whole, alone = (_orthonormalising(each)[0] for each in (pooled, pooled[own, own]))
-        share = np.linalg.norm(np.linalg.solve(alone, whole[own]), 2) ** -2
+        whole, alone = (_orthonormalising(gram)[0] for gram in (pooled, pooled[span, span]))
+        share = np.linalg.norm(np.linalg.solve(alone, whole[span]), 2) ** -2
         if share < _LEAST_OWN_SHARE:
+            _refuse_independent_category(self.problem.design, term)
             raise DataError(
                 f"{term.name} cannot be told from the other random effects of its groups. Remove "
                 "one that repeats another, centre a variable that is far from zero, or let them "
@@ -146,6 +156,20 @@ def absorbed_factors(design: Design) -> list[list[RandomTerm]]:
     return [list(terms) for _, terms in groupby(design.absorbed_terms, lambda term: term.grouping)]
 
 
+def _refuse_independent_category(design: Design, term: RandomTerm) -> None:
+    """Refuse `(f || g)` for a category f, whose effects for every level hold the intercept too."""
+    groups = term.group_name
+    others = (other for other in design.random_terms if other.grouping == term.grouping)
+    for other in others:
+        for coding in (coding for piece in other.variables for coding in piece.codings):
+            if coding.indicators and coding.width == coding.level_count == other.width:
+                raise DataError(
+                    f"{other.name} has an effect for each level of {coding.name}, so it holds the "
+                    f"intercept of {groups} already, and || does not split a category. Write "
+                    f"({coding.name} | {groups}), or (1 | {groups}/{coding.name}) for one variance."
+                )
+
+
 def _width(terms: list[RandomTerm]) -> int:
     return sum(term.width for term in terms)
 
@@ -162,22 +186,28 @@ def _orthonormalising(gram: Array) -> tuple[Array, float]:
 
 
 def _products_by_level(width: int, levels: int, blocks: Iterator[Block]) -> tuple[Array, Array]:
-    """Sum w·zᵢ·zₖ for k ≥ i, by k and the level of i. Also note which level of k that meets."""
+    """Return the sums of w·zᵢ·zₖ for k ≥ i, and the effects that they pair, as (width, levels).
+
+    There are `width` absorbed variables z, with `levels` effects in all. Entry [k, e] of the sums
+    is over the rows of effect e, whose variable is i. Entry [k, e] of the partners is the effect of
+    variable k in those rows, which is unique since the factors are nested.
+    """
     totals = np.zeros((width, levels))
     partners = np.zeros((width, levels), np.intp)
     for block in blocks:
-        own, values = np.atleast_2d(np.asarray(block.levels)), np.asarray(block.level_values)
+        effects, values = np.atleast_2d(np.asarray(block.levels)), np.asarray(block.level_values)
         for i in range(width):
             weighted = values[i] if block.weights is None else values[i] * block.weights
             for k in range(i, width):
-                np.add.at(totals[k], own[i], weighted * values[k])
+                np.add.at(totals[k], effects[i], weighted * values[k])
                 if k > i:
-                    partners[k, own[i]] = own[k]
+                    partners[k, effects[i]] = effects[k]
     return totals, partners
 
 
-def _merged(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-    return a[0] + b[0], np.maximum(a[1], b[1])
+def _merged(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Combine what `_products_by_level` found in two sets of rows."""
+    return first[0] + second[0], np.maximum(first[1], second[1])
 
 
 def variables_in(design: Design, block: Block) -> dict[RandomTerm, Array]:

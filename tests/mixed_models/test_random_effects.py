@@ -210,6 +210,7 @@ def test_spellings(written, terms):
         ("(x | pair)", "no more rows than effects"),
         ("(x + I(2 * x) | a)", "linearly dependent"),
         ("(1 | a) + (x | a)", "cannot be told from the other random effects"),
+        ("(f || a)", r"does not split a category. Write \(f \| a\), or \(1 \| a/f\)"),
         ("(C(a):f | c)", "correlated effects for each level"),
     ],
 )
@@ -232,6 +233,12 @@ def test_anova_refuses_fits_that_are_not_nested():
     rows = schools()
     with pytest.raises(lsq.OptionError, match="not a special case"):
         rows.lsq.fit("y ~ x + (1 | a)").anova(rows.lsq.fit("y ~ x + w + (1 | b)"))
+
+
+def test_anova_refuses_fits_of_different_families():
+    rows = schools().eval("y = 1.0 * (y > 1)")
+    with pytest.raises(lsq.OptionError, match="one family and link"):
+        rows.lsq.fit("y ~ (1 | a)").anova(rows.lsq.fit("y ~ x + (1 | a)", family="binomial"))
 
 
 def test_clustering_by_the_groups_does_not_inflate_errors(either_way):
