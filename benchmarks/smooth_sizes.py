@@ -17,6 +17,7 @@ CASES = {
     "On 20 clusters": ("shared ~ s(v)", "s(v)", {"cluster": "group"}),
     "Logistic": ("yes ~ s(x)", "s(x)", {"family": "binomial"}),
     "Overdispersed counts, as Poisson": ("count ~ s(x)", "s(x)", {"family": "poisson"}),
+    "A cycle in such counts": ("count ~ s(x, period=1)", "s(x, period=1)", {"family": "poisson"}),
 }
 
 

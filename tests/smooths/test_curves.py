@@ -55,6 +55,17 @@ def test_a_fit_equals_mgcv_on_the_same_splines_and_is_near_it_on_its_own(family,
     close(fit.edf[2:], own["edf"], 0.1)
 
 
+@pytest.mark.parametrize("seed", gams.SEEDS)
+def test_overdispersed_counts_are_near_the_quasipoisson_of_mgcv(seed):
+    """Its REML takes the dispersion from the deviance, and its standard errors are not robust."""
+    fit = gams.rows("quasipoisson", seed).lsq.fit(gams.FORMULA, family="poisson")
+    same = GAMS[f"quasipoisson_{seed}"]["ours"]
+    assert fit.theta["d"] == pytest.approx(same["theta"], abs=0.01 * same["bse"])
+    assert_allclose(fit.fittedvalues[:20], same["fitted"], 0.025)
+    assert_allclose(fit.edf[2:], same["edf"], atol=0.25)
+    assert_allclose([fit.test(term).pvalue for term in ("s(x)", "s(z)")], same["p"], atol=0.015)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_adding_a_straight_line_to_the_response_adds_it_to_the_curve(seed):
     """Whatever the spread of x, and also far past its range."""

@@ -34,7 +34,7 @@ our_splines <- function(d, family, case) {
 
 found <- list(mgcv = as.character(packageVersion("mgcv")))
 for (seed in 0:2) {
-  for (family in c("gaussian", "binomial", "poisson")) {
+  for (family in c("gaussian", "binomial", "poisson", "quasipoisson")) {
     case <- paste0(family, "_", seed)
     d <- read.csv(file_of(case, ".csv"))
     found[[case]] <- list(own = own_splines(d, family), ours = our_splines(d, family, case))

@@ -30,6 +30,7 @@ def rows(family, seed, n=500):
         "gaussian": lambda: random.normal(eta),
         "binomial": lambda: random.binomial(1, 1 / (1 + np.exp(-eta))),
         "poisson": lambda: random.poisson(np.exp(eta)),
+        "quasipoisson": lambda: random.poisson(random.gamma(np.exp(eta) / 2, 2)),  # dispersion 3
     }
     return pd.DataFrame({"x": x, "z": z, "d": d, "y": draw[family]()})
 
@@ -57,6 +58,6 @@ if __name__ == "__main__":
         NEW.to_csv(f"{folder}/new.csv")
         for seed in SEEDS:
             cycles(seed).to_csv(f"{folder}/cycle_{seed}.csv")
-            for family in FAMILIES:
+            for family in *FAMILIES, "quasipoisson":
                 _write(rows(family, seed), FORMULA, f"{folder}/{family}_{seed}")
         subprocess.run(["Rscript", here / "gams.R", folder, here / "gams.json"], check=True)
