@@ -6,6 +6,9 @@ a family the mean deviance.
 Choosing every penalty again without each term would cost a cross-validated fit for each. So in a
 penalised model each term is first removed with the penalties held, which needs no new fit. Only the
 few terms for which new penalties could make most difference are then refitted.
+
+A *Gram* is the weighted cross-products of [1 X y]. A regression's `residual` is the combination of
+those columns that gives y − Xθ, and its `root` R has RRᵀ = (XᵀWX + Λ)⁻¹ for the penalty Λ.
 """
 
 import threading
@@ -65,8 +68,8 @@ def importance(model: Model) -> pd.Series:
     if remaining:
         options = replace(options, estimator=options.estimator.among(lambda: [design]))
         rises |= _rises_by_refitting(model, options, rows, remaining)
-    found = pd.Series({term: rises[term] for term in terms}, dtype=float, name="importance")
-    return found.sort_values(ascending=False, kind="stable")
+    by_term = pd.Series({term: rises[term] for term in terms}, dtype=float, name="importance")
+    return by_term.sort_values(ascending=False, kind="stable")
 
 
 def _errors(model: Model, scores: scoring.ScoreTable) -> Array:
@@ -81,11 +84,11 @@ def _rises_by_refitting(
     formula: Formula = model.recipe[0]
     names = {term: formula.name_of(term) for term in formula.terms}
     lacking = [formula.with_terms([t for t in names if names[t] != term], term) for term in terms]
-    candidates = [Candidate(each, options.estimator) for each in (formula, *lacking)]
+    candidates = [Candidate(other, options.estimator) for other in (formula, *lacking)]
     scorer = FoldScorer(candidates, rows, options)
     # Least squares solves all the candidates at once. Any other method fits them one by one.
     at_once = options.estimator.ridge_weight is not None
-    batches = [candidates] if at_once else [[each] for each in candidates]
+    batches = [candidates] if at_once else [[other] for other in candidates]
     tables = [
         scorer.score(batch).test
         for batch in with_progress(batches, len(batches), "Refitting", " terms")
@@ -127,8 +130,8 @@ def _rises_with_penalties_held(
         columns = block_columns_by_term(estimate.design)
         scores = [score(residual)]
         for term in terms:
-            own = columns.get(term, [])
-            move = np.linalg.lstsq(root.matrix[own], residual.matrix[own], _SHRUNK_AWAY)[0]
+            of_term = columns.get(term, [])
+            move = np.linalg.lstsq(root.matrix[of_term], residual.matrix[of_term], _SHRUNK_AWAY)[0]
             scores.append(score(residual - root.mixed(move)))
         with turn:
             next(progress)
@@ -164,9 +167,11 @@ def _most_in_doubt(model: Model, rises: dict[str, float], slight: float) -> list
     by_chance = min(size / estimate.sums.rows, 1.0)
 
     def doubt(term: str) -> float:
-        own = columns[term]
-        whole = theta[own] @ centred[np.ix_(own, own)] @ theta[own]
-        unexplained = theta[own] @ np.linalg.solve(inverse[np.ix_(own, own)], theta[own])
+        of_term = columns[term]
+        whole = theta[of_term] @ centred[np.ix_(of_term, of_term)] @ theta[of_term]
+        unexplained = theta[of_term] @ np.linalg.solve(
+            inverse[np.ix_(of_term, of_term)], theta[of_term]
+        )
         concurvity = 1 - unexplained / whole - by_chance if whole > 0 else 0.0
         return rises[term] * max(concurvity, _LEAST_CONCURVITY)
 

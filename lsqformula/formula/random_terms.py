@@ -3,6 +3,10 @@
 A random term gives each level of a grouping factor a few effects that are drawn together: an
 intercept and a slope, say. `(x | g)` is one such term, and so is `shrink(g) + x:shrink(g)`. Its
 *variables* are what those effects multiply, here 1 and x.
+
+A *design* is a formula with its levels and knots learned. A *piece* is a run of its columns: all
+products of some *codings*, each of which is one factor's columns. The coding of a grouping factor
+is marked `shrunk`.
 """
 
 import math
@@ -91,8 +95,8 @@ class RandomTerm:
     @property
     def labels(self) -> list[str]:
         """The names of the variables."""
-        each = (piece.labels if piece.codings else ["Intercept"] for piece in self.variables)
-        return [label for labels in each for label in labels]
+        by_piece = (piece.labels if piece.codings else ["Intercept"] for piece in self.variables)
+        return [label for labels in by_piece for label in labels]
 
     @property
     def is_intercept(self) -> bool:
@@ -107,11 +111,12 @@ def is_random(piece: Piece) -> bool:
 
 def of(pieces: Sequence[Piece]) -> tuple[RandomTerm, ...]:
     """Gather a design's random effects into terms."""
-    found: dict[str | int, list[int]] = {}
+    by_label: dict[str | int, list[int]] = {}
     for number, piece in enumerate(pieces):
         if is_random(piece) and piece.width:
-            found.setdefault(piece.correlated or number, []).append(number)
-    return tuple(RandomTerm(tuple(own), tuple(pieces[i] for i in own)) for own in found.values())
+            by_label.setdefault(piece.correlated or number, []).append(number)
+    groups = map(tuple, by_label.values())
+    return tuple(RandomTerm(numbers, tuple(pieces[i] for i in numbers)) for numbers in groups)
 
 
 def shared_label(piece: Piece) -> str:
@@ -120,6 +125,7 @@ def shared_label(piece: Piece) -> str:
 
 
 def _groups(piece: Piece) -> tuple[Coding, ...]:
+    """Return a piece's grouping factors, in an order that does not depend on the spelling."""
     return tuple(sorted((c for c in piece.codings if c.shrunk), key=lambda coding: coding.name))
 
 
@@ -145,6 +151,7 @@ def to_absorb(terms: Sequence[RandomTerm], least: int, scan: Scan) -> list[Rando
 
     @cache
     def within(inner: RandomTerm, outer: RandomTerm) -> bool:
+        """Tell whether each level of one term lies in a single level of another."""
         if inner.categories > outer.categories:
             return True
         in_brackets = inner.name.startswith("(") and outer.name.startswith("(")
@@ -160,10 +167,10 @@ def to_absorb(terms: Sequence[RandomTerm], least: int, scan: Scan) -> list[Rando
         return []
     chain = [factors[0]]
     for factor in factors[1:]:
-        own = factor[0]
-        is_nested = all(within(own, other[0]) or within(other[0], own) for other in chain)
+        first = factor[0]
+        is_nested = all(within(first, other[0]) or within(other[0], first) for other in chain)
         if is_nested and effect_count(factor) >= least / 10:
-            chain.insert(sum(within(other[0], own) for other in chain), factor)
+            chain.insert(sum(within(other[0], first) for other in chain), factor)
     return [term for factor in chain for term in factor]
 
 
@@ -179,4 +186,5 @@ def _lies_within(inner: Coding, outer: Coding, scan: Scan) -> bool:
 
 
 def effect_count(terms: Sequence[RandomTerm]) -> int:
+    """Return the number of effects that some terms have, over all their levels."""
     return sum(term.width * term.levels for term in terms)

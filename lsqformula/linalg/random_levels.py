@@ -35,12 +35,17 @@ class Eliminated:
     """D⁻¹ = KᵀK at some penalty, which is diagonal once each factor's variables are mixed.
 
     `axes` has that mixing matrix A for each factor, and `weights` the diagonal. `inverse` is K for
-    the columns ZA, and `whitened` is K·(ZA)ᵀW[X y], whose Gram the elimination takes from [X y]'s.
+    the columns ZA, and `whitened` is K·(ZA)ᵀW[X y], whose cross-products are what the effects
+    explain of those of [X y].
     """
 
     def __init__(
         self, levels: RandomLevels, axes: Sequence[Array], weights: Sequence[Array]
     ) -> None:
+        """Factor D one grouping factor at a time, innermost first, by block Cholesky.
+
+        An outer factor's blocks first lose what the inner effects explain of them.
+        """
         self.log_determinant = 0.0  # log |D| − log |Λ|
         self._blocks: list[Array] = []  # of K's diagonal
         self._below: list[sparse.csr_array] = []  # each outer factor's rows of K, left of those
@@ -50,11 +55,11 @@ class Eliminated:
                 carried = on_data @ link
                 blocks = blocks - _level_grams(carried, len(blocks))
             mixed = np.tensordot(mixing.T, mixing.T @ blocks, 1)
-            own = _inverse_cholesky(mixed, ridge)
-            pivots = np.einsum("iil->il", own)
+            factored = _inverse_cholesky(mixed, ridge)
+            pivots = np.einsum("iil->il", factored)
             self.log_determinant -= 2 * np.log(pivots * np.sqrt(ridge)[:, None]).sum()
-            self._blocks.append(own)
-            inverse, unmixed = block_diagonal(own), block_diagonal(mixing @ own)
+            self._blocks.append(factored)
+            inverse, unmixed = block_diagonal(factored), block_diagonal(mixing @ factored)
             if link is not None:
                 back = -unmixed @ carried.T
                 self._below.append(back @ self.inverse)
@@ -71,8 +76,8 @@ class Eliminated:
     @cached_property
     def effects(self) -> Array | sparse.csr_array:
         """The regression of each column of [X y] on the effects, under their penalty."""
-        found = self.inverse.T @ self.whitened
-        return found.tocsr() if sparse.issparse(found) else found
+        coefficients = self.inverse.T @ self.whitened
+        return coefficients.tocsr() if sparse.issparse(coefficients) else coefficients
 
     def covariances(self, of_columns: Array) -> list[Array]:
         """Return, for each factor, the sum over its levels of their effects' covariance matrices.
@@ -80,11 +85,11 @@ class Eliminated:
         That is a block of D⁻¹, and what the effects inherit from the coefficients of [X y], whose
         covariance is `of_columns`.
         """
-        found = []
+        by_factor = []
         start = 0
-        for number, own in enumerate(self._blocks):
-            width, _, count = own.shape
-            total = (own @ own.mT).sum(axis=0)
+        for number, factored in enumerate(self._blocks):
+            width, _, count = factored.shape
+            total = (factored @ factored.mT).sum(axis=0)
             for rows in self._below[number:]:
                 total += _level_grams(rows[:, start : start + width * count], width).sum(axis=2)
             parts = [
@@ -93,9 +98,9 @@ class Eliminated:
             for i, j in zip(*np.tril_indices(width)):
                 total[i, j] += np.einsum("ij,ij", _dense(parts[i].T @ parts[j]), of_columns)
                 total[j, i] = total[i, j]
-            found.append(total)
+            by_factor.append(total)
             start += width * count
-        return found
+        return by_factor
 
 
 def _dense(matrix: Array | sparse.sparray) -> Array:
@@ -103,7 +108,11 @@ def _dense(matrix: Array | sparse.sparray) -> Array:
 
 
 def _inverse_cholesky(blocks: Array, ridge: Array) -> Array:
-    """Return, for each level, the lower triangular K with KᵀK = (block + diag(ridge))⁻¹."""
+    """Return, for each level, the lower triangular K with KᵀK = (block + diag(ridge))⁻¹.
+
+    `blocks` and the result are (q, q, L), and `ridge` is (q,). Each step adds one row of K for all
+    the levels at once.
+    """
     inverse = np.zeros_like(blocks)
     for i, weight in enumerate(ridge):
         earlier = inverse[:i, :i]
@@ -139,6 +148,7 @@ def _level_grams(matrix: sparse.csr_array, width: int) -> Array:
 def _stacked(
     corner: sparse.csr_array, below: sparse.csr_array, last: sparse.csr_array
 ) -> sparse.csr_array:
+    """Return the block lower triangular matrix [[corner, 0], [below, last]]."""
     return sparse.block_array([[corner, None], [below, last]], format="csr")
 
 
@@ -163,6 +173,6 @@ class RandomAbsorber(Absorber):
         return sparse.csr_array((self.values, self.columns, self.starts), (len(self.weights),) * 2)
 
     def leverage(self, block: Block) -> Array:
-        """Return zᵀD⁻¹z for each row's variables z."""
+        """Return zᵀD⁻¹z for the variables z of each of some rows of data."""
         rows = sparse_rows(level_entries(block), len(self.weights)) @ self.root
         return (rows * rows).sum(axis=1)

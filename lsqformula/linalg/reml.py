@@ -6,6 +6,11 @@ factorisation, and no pass over the rows.
 
 Correlated effects are searched in variables that are orthonormal over the rows, so the path is the
 same whatever their origin and units, and whichever level of a category is its baseline.
+
+A *trial* is the penalised solution at some weights λ, whose logarithms are its `logs`. A penalty's
+*pattern* is its diagonal over the columns. A random term's effects are independent along its
+*axes*, and a *shear* turns one axis toward another. A step has a change for each log λ and then for
+each shear. Effective degrees of freedom are *edf*, and a trial's `root` R has RRᵀ = (XᵀX + Λ)⁻¹.
 """
 
 from collections.abc import Sequence
@@ -58,7 +63,7 @@ def choose(
     with parallel.single_threaded_blas():
         if start is None:
             starts = (_aligned(RemlFit(system, logs)) for logs in _starts(system, middle))
-            ends = [_minimise(each, low, high, tolerance, _FIXED_POINT_STEPS) for each in starts]
+            ends = [_minimise(first, low, high, tolerance, _FIXED_POINT_STEPS) for first in starts]
             trial = min(ends, key=lambda end: end.criterion)
         else:
             warm = RemlFit(system, start[0].clip(low, middle + _WARMEST), start[1])
@@ -87,6 +92,7 @@ def _starts(system: MixedSystem, middle: Array) -> list[Array]:
 
 
 def _own_shares(system: MixedSystem) -> Array:
+    """Return each penalty's share of squares that other terms of its levels do not span."""
     shares = np.ones(system.penalties)
     for term in system.terms:
         shares[term.penalties] = term.own_share
@@ -94,19 +100,27 @@ def _own_shares(system: MixedSystem) -> Array:
 
 
 def _aligned(trial: RemlFit) -> RemlFit:
-    """Turn axes of equal variance to those along which the data want the most and the least."""
+    """Return the trial with each term's axes turned to the eigenvectors of the gradient.
+
+    At the start all axes have one variance, so turning them changes nothing, and the data then ask
+    for the most and the least variance along them.
+    """
     if not (trial.system.shears and np.isfinite(trial.criterion)):
         return trial
-    axes = [own @ np.linalg.eigh(trial.slope(k))[1] for k, own in enumerate(trial.axes)]
+    axes = [of_term @ np.linalg.eigh(trial.slope(k))[1] for k, of_term in enumerate(trial.axes)]
     return RemlFit(trial.system, trial.logs, axes)
 
 
 def _moved(trial: RemlFit, step: Array, low: Array, high: Array) -> RemlFit:
-    """Take a step, and make each term's axes orthogonal again, with the most variance first."""
+    """Return the trial after a step, with each log λ kept between `low` and `high`.
+
+    Shears leave a term's axes skew. An SVD of the covariance's root makes them orthogonal again,
+    with the most variance first.
+    """
     system = trial.system
     logs = trial.logs + step[: system.penalties]
     axes = list(trial.axes)
-    sheared = [np.eye(len(own)) for own in axes]
+    sheared = [np.eye(len(of_term)) for of_term in axes]
     for k, i, j, number in system.shears:
         sheared[k][i, j] = -step[number]
     for k, term in enumerate(system.terms):
@@ -142,17 +156,17 @@ def gains(trial: RemlFit, groups: Sequence[Array], least: float) -> Array:
         wald = theta[group] @ np.linalg.solve(covariance, theta[group])
         return float(wald + np.linalg.slogdet(covariance)[1])
 
-    found = np.array([gain(group) for group in groups])
-    for i in np.argsort(found, kind="stable"):
+    by_group = np.array([gain(group) for group in groups])
+    for i in np.argsort(by_group, kind="stable"):
         group = groups[i]
-        found[i] = gain(group)
-        if found[i] < least and trial.edf[group].sum() > NO_EFFECT:
+        by_group[i] = gain(group)
+        if by_group[i] < least and trial.edf[group].sum() > NO_EFFECT:
             # Condition the posterior on this group's coefficients being zero.
-            own = root[group]
-            shares = np.linalg.solve(own @ own.T, own @ root.T).T
+            rows = root[group]
+            shares = np.linalg.solve(rows @ rows.T, rows @ root.T).T
             theta -= shares @ theta[group]
-            root -= shares @ own
-    return found
+            root -= shares @ rows
+    return by_group
 
 
 def _tolerance(patterns: Array) -> float:
@@ -221,11 +235,14 @@ def _search_range(system: MixedSystem) -> tuple[Array, Array, Array]:
         elif term.factor is not None:
             assert system.levels is not None
             factor = [other for other in system.terms if other.factor == term.factor]
-            at = term.penalties[0] - factor[0].penalties[0]
-            halving[term.penalties[0]] = system.levels.blocks[term.factor][at, at]
-    logs = [np.log(each[each > 0]) if each.max(initial=0) > 0 else np.zeros(1) for each in halving]
-    middle = np.array([each.mean() for each in logs])
-    top = np.array([each.max() for each in logs])
+            variable = term.penalties[0] - factor[0].penalties[0]
+            halving[term.penalties[0]] = system.levels.blocks[term.factor][variable, variable]
+    logs = [
+        np.log(values[values > 0]) if values.max(initial=0) > 0 else np.zeros(1)
+        for values in halving
+    ]
+    middle = np.array([values.mean() for values in logs])
+    top = np.array([values.max() for values in logs])
     return middle + np.log(_own_shares(system) / _RANGE), middle, top + np.log(_RANGE)
 
 

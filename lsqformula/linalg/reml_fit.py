@@ -12,6 +12,9 @@ is known, as for counts, the first term is (rᵀr + θᵀΛθ)/σ² instead.
 Correlated effects fit that form too. Their covariance is A·diag(σ²/λ)·Aᵀ, so they are independent
 along the *axes* A. The parameters are then each log λ and each *shear*, which moves an axis of more
 variance toward one of less. That is an LDLᵀ factorisation, taken afresh around each trial.
+
+*Absorbed* random effects have no columns. Their levels are eliminated first, by random_levels.py,
+and are numbered after the columns. Effective degrees of freedom are *edf*.
 """
 
 from collections.abc import Sequence
@@ -80,10 +83,12 @@ class MixedSystem:
 
     @cached_property
     def penalties(self) -> int:
+        """The number of weights λ: those with patterns, and one for each absorbed axis."""
         return len(self.patterns) + sum(len(self.terms[k].penalties) for k in self.absorbed)
 
     @cached_property
     def shears(self) -> list[Parameter]:
+        """One shear for each pair of axes of each term, numbered after all the log λ."""
         pairs = (
             (k, i, j)
             for k, term in enumerate(self.terms)
@@ -93,7 +98,9 @@ class MixedSystem:
 
     def variances(self, term: int) -> list[Parameter]:
         """Return the parameters that are the log λ of a term's axes."""
-        return [Parameter(term, i, i, at) for i, at in enumerate(self.terms[term].penalties)]
+        return [
+            Parameter(term, i, i, number) for i, number in enumerate(self.terms[term].penalties)
+        ]
 
 
 class Derivatives(NamedTuple):
@@ -114,6 +121,10 @@ class RemlFit:
     """
 
     def __init__(self, system: MixedSystem, logs: Array, axes: Sequence[Array] = ()) -> None:
+        """Solve at the log λ in `logs`, with a (q, q) matrix of `axes` for each random term.
+
+        That takes one Cholesky factorisation of XᵀX + Λ, which also gives its determinant.
+        """
         self.system = system
         self.logs = logs
         self.axes = tuple(axes or (term.axes for term in system.terms))
@@ -171,13 +182,14 @@ class RemlFit:
         return float(self.ridge @ self.theta**2 + of_levels)
 
     def _eliminated(self, levels: RandomLevels) -> Eliminated:
+        """Eliminate the absorbed levels, with the terms of each grouping factor side by side."""
         terms = self.system.terms
         factors = [
             [k for k in self.system.absorbed if terms[k].factor == factor]
             for factor in range(len(levels.blocks))
         ]
-        axes = [linalg.block_diag(*(self.axes[k] for k in own)) for own in factors]
-        weights = [np.concatenate([self.weights_of(k) for k in own]) for own in factors]
+        axes = [linalg.block_diag(*(self.axes[k] for k in terms_of)) for terms_of in factors]
+        weights = [np.concatenate([self.weights_of(k) for k in terms_of]) for terms_of in factors]
         return Eliminated(levels, axes, weights)
 
     def weights_of(self, term: int) -> Array:
@@ -247,7 +259,7 @@ class RemlFit:
     @cached_property
     def learned(self) -> list[Array]:
         """For each term, Σ(I − Cov(u)) over its levels. Its diagonal is the edf along each axis."""
-        found = []
+        by_term = []
         if self.system.levels is not None:
             upper = lapack.dlauum(self.root)[0] if len(self.ridge) else self.root
             inverse = self.unmixed(self.unmixed(upper + np.triu(upper, 1).T).T)
@@ -262,8 +274,8 @@ class RemlFit:
                 covariance = absorbed[start : start + width, start : start + width]
                 start += width
             scale = np.sqrt(self.weights_of(k))
-            found.append(count * np.eye(width) - covariance * np.outer(scale, scale))
-        return found
+            by_term.append(count * np.eye(width) - covariance * np.outer(scale, scale))
+        return by_term
 
     def slope(self, term: int) -> Array:
         """Return the criterion's gradient in a term's covariance matrix, along its axes."""
@@ -298,7 +310,8 @@ class RemlFit:
 
         # A row for each parameter that has no pattern, over the columns and then the levels. One
         # more row holds the tilt, whose derivative −tᵀ(XᵀX + Λ)⁻¹uⱼ has the same form.
-        others = [each for k in system.absorbed for each in system.variances(k)] + system.shears
+        others = [variance for k in system.absorbed for variance in system.variances(k)]
+        others += system.shears
         pulls, halves = np.zeros((2, len(others) + 1, len(self._tilt)))  # u and Λ^-½·u
         pulls[-1] = self._tilt
         spent = np.append(shares @ self.integrated.edf, np.zeros(len(others)))
@@ -342,10 +355,12 @@ class RemlFit:
         system = self.system
         curvature = np.zeros((system.penalties + len(system.shears),) * 2)
         for term, j in dict.fromkeys((shear.term, shear.j) for shear in system.shears):
-            at = [each.number for each in system.shears if (each.term, each.j) == (term, j)]
+            numbers = [
+                other.number for other in system.shears if (other.term, other.j) == (term, j)
+            ]
             values, vectors = np.linalg.eigh(self.slope(term)[j + 1 :, j + 1 :])
             rising = vectors * np.maximum(values, 0.0) @ vectors.T
-            curvature[np.ix_(at, at)] = 2 * rising / self.weights_of(term)[j]
+            curvature[np.ix_(numbers, numbers)] = 2 * rising / self.weights_of(term)[j]
         return curvature
 
     def expected_information(self, parameters: Sequence[Parameter]) -> Array:
@@ -357,17 +372,20 @@ class RemlFit:
         size = len(self.ridge)
         root = self.root
         if self.system.levels is not None:
-            own = self.levels.inverse.T.toarray()
-            root = np.block([[root, np.zeros((size, len(own)))], [-self.level_root, own]])
+            of_levels = self.levels.inverse.T.toarray()
+            root = np.block(
+                [[root, np.zeros((size, len(of_levels)))], [-self.level_root, of_levels]]
+            )
         by_term: dict[int, list[int]] = {}
-        for at, parameter in enumerate(parameters):
-            by_term.setdefault(parameter.term, []).append(at)
+        for position, parameter in enumerate(parameters):
+            by_term.setdefault(parameter.term, []).append(position)
         roots = {
             k: (root[terms[k].places].T * np.sqrt(self.weights_of(k))).T.reshape(-1, root.shape[1])
             for k in by_term
         }
         changes = {
-            k: np.array([self.change(parameters[i]) for i in at]) for k, at in by_term.items()
+            k: np.array([self.change(parameters[i]) for i in positions])
+            for k, positions in by_term.items()
         }
         information = np.zeros((len(parameters), len(parameters)))
         for a, b in [*combinations(by_term, 2), *zip(by_term, by_term)]:
@@ -382,7 +400,10 @@ class RemlFit:
 
 
 def mixed(rows: Array, places: Array, matrix: Array) -> Array:
-    """Return a copy in which each level's rows, at `places[:, level]`, are times a matrix."""
+    """Return a copy of `rows` with each level's q rows multiplied by a (q, q) matrix.
+
+    `places` is (q, levels), and holds the numbers of those rows.
+    """
     rows = rows.copy()
     rows[places] = np.tensordot(matrix, rows[places], 1)
     return rows

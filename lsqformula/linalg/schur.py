@@ -88,9 +88,11 @@ class Schur:
             return graph
         # A chain through the levels of an unformed row connects them as all their pairs would.
         entries = self.unformed[:, levels].tocoo()
-        at = np.flatnonzero(entries.row[1:] == entries.row[:-1])
-        ends = entries.col[at], entries.col[at + 1]
-        chains = sparse.csr_array((entries.data[at] * entries.data[at + 1], ends), graph.shape)
+        followed = np.flatnonzero(entries.row[1:] == entries.row[:-1])
+        ends = entries.col[followed], entries.col[followed + 1]
+        chains = sparse.csr_array(
+            (entries.data[followed] * entries.data[followed + 1], ends), graph.shape
+        )
         return graph - chains - chains.T
 
     @cached_property

@@ -65,15 +65,15 @@ def penalty_diagonals(
     """
     # For each margin, which of its basis functions each column of the product uses.
     places = np.indices([len(curvature) for curvature in curvatures[::-1]])[::-1]
-    bends = [each[at.ravel()] for each, at in zip(curvatures, places) if each.any()]
-    varying = sum(len(each) > 1 for i, each in enumerate(curvatures) if i != apart)
+    bends = [margin[used.ravel()] for margin, used in zip(curvatures, places) if margin.any()]
+    varying = sum(len(margin) > 1 for i, margin in enumerate(curvatures) if i != apart)
     is_lone_curve = len(bends) == varying == 1
     ridges = [bends[0] == 0, bends[0] > 0] if is_lone_curve else [np.ones(places[0].size)]
     diagonals = np.array(bends if free_lines else [*ridges, *bends], float)
     diagonals = diagonals.reshape(-1, places[0].size)
     if apart is not None:
-        at = places[apart].ravel()
-        diagonals = np.concatenate([diagonals * (at == level) for level in range(at.max() + 1)])
+        levels = places[apart].ravel()
+        diagonals = np.concatenate([diagonals * (levels == level) for level in np.unique(levels)])
     return diagonals[diagonals.any(axis=1)]
 
 

@@ -4,6 +4,12 @@ A classical least squares fit is refitted from its Gram, which gives sums of squ
 with a covariance gets Wald tests of the same hypotheses, as in R's car. Beside random effects
 the hypotheses and the denominators' degrees of freedom are lmerTest's (Kuznetsova, Brockhoff and
 Christensen, 2017).
+
+The *Gram* is the weighted cross-products of [1 X y]. A *design* is a formula with its levels and
+knots learned. A *piece* is a run of its columns: all products of some *codings*, each of which is
+one factor's columns. *Absorbed* levels, as after `|`, have effects but no columns. A covariance is
+held as `loadings`·`meat`·`loadingsᵀ`, and its meat is a multiple of the identity for classical
+errors.
 """
 
 from collections.abc import Iterator, Sequence
@@ -86,8 +92,8 @@ def _with_smooths(model: Model, table: pd.DataFrame) -> pd.DataFrame:
     design = model.estimate.design
     for term in terms.term_names(design):
         if smooth_tests.is_smooth(design, term):
-            found = smooth_tests.of_term(model, term)
-            values = found.df_num, found.df_denom, found.fvalue, found.pvalue, found.edf
+            test = smooth_tests.of_term(model, term)
+            values = test.df_num, test.df_denom, test.fvalue, test.pvalue, test.edf
             table = table.reindex(columns=["df", "df_denom", "F", "PR(>F)", "edf"])
             table.loc[term] = values
     return table
@@ -103,7 +109,9 @@ def _f_tests(model: Model, typ: int) -> tuple[list[str], list[JointTest]]:
     names = _fixed_terms(design)
     if typ == 3:
         intercept = ["Intercept"] if design.intercept else []
-        return intercept + names, [each.joint_test() for each in _type_three_hypotheses(model)]
+        return intercept + names, [
+            hypothesis.joint_test() for hypothesis in _type_three_hypotheses(model)
+        ]
     omitted = omitted_terms(design, typ)
     if _is_classical(model):
         return names, list(_by_refitting(model, omitted))
@@ -171,16 +179,16 @@ def _as_lmer_test(model: Model, omitted: dict[str, list[str]], typ: int) -> Iter
 
     for term, later in omitted.items():
         later = [other for other in later if typ == 1 or numeric(other) == numeric(term)]
-        own = [i for i in positions[term] if determined[i]]
-        both = own + [i for other in later for i in positions[other] if determined[i]]
-        if not own:
+        tested = [i for i in positions[term] if determined[i]]
+        both = tested + [i for other in later for i in positions[other] if determined[i]]
+        if not tested:
             yield JointTest(0, np.nan, np.nan)
             continue
         # The rows of (XᵀX)⁻¹'s root for those coefficients are U⁻¹D^-½ times an orthogonal matrix.
         inverse = scipy.linalg.rq(listed[row_of[both]], mode="economic")[0]
         unit = inverse / inverse.diagonal()
         upper = scipy.linalg.solve_triangular(unit, np.eye(len(both)), unit_diagonal=True)
-        yield wald.Contrasts(model, both, upper[: len(own)]).joint_test()
+        yield wald.Contrasts(model, both, upper[: len(tested)]).joint_test()
 
 
 def _by_wald_test(model: Model, term: str, omitted: list[str], typ: int) -> JointTest:
@@ -192,23 +200,23 @@ def _by_wald_test(model: Model, term: str, omitted: list[str], typ: int) -> Join
     """
     positions = terms.positions_by_term(model.estimate.design)
     determined = ~np.isnan(model.theta)
-    own = [i for i in positions[term] if determined[i]]
+    tested = [i for i in positions[term] if determined[i]]
     others = [i for other in omitted for i in positions[other] if determined[i]]
-    both = wald.Contrasts.each_of(model, own + others)
-    if not (own and others):
-        return wald.Contrasts.each_of(model, own).joint_test()
+    both = wald.Contrasts.each_of(model, tested + others)
+    if not (tested and others):
+        return wald.Contrasts.each_of(model, tested).joint_test()
 
     loadings, meat = both.factors
     covariance = loadings @ meat @ loadings.T if typ == 2 else loadings @ loadings.T
     if not np.isfinite(covariance).all() or not covariance.diagonal().min() > 0:
-        return JointTest(len(own), np.nan, np.nan)
+        return JointTest(len(tested), np.nan, np.nan)
     scale = covariance.diagonal() ** -0.5
     correlation = covariance * np.outer(scale, scale)
-    v21, v22 = np.hsplit(correlation[len(own) :], [len(own)])
+    v21, v22 = np.hsplit(correlation[len(tested) :], [len(tested)])
     if np.linalg.matrix_rank(v22, hermitian=True) < len(others):
-        return JointTest(len(own), np.nan, np.nan)
-    weights = np.hstack([np.eye(len(own)), -np.linalg.solve(v22, v21).T]) * scale
-    return wald.Contrasts(model, own + others, weights).joint_test()
+        return JointTest(len(tested), np.nan, np.nan)
+    weights = np.hstack([np.eye(len(tested)), -np.linalg.solve(v22, v21).T]) * scale
+    return wald.Contrasts(model, tested + others, weights).joint_test()
 
 
 def _type_three_hypotheses(model: Model) -> Iterator[wald.Contrasts]:
@@ -265,8 +273,8 @@ def _contributes(piece: Piece, target: Piece) -> bool:
     It does if it has the same numeric factors, and every category that the target contrasts.
     """
 
-    def numeric_factors(some: Piece) -> set[tuple[str, int]]:
-        return {(coding.name, coding.width) for coding in some.codings if coding.levels is None}
+    def numeric_factors(product: Piece) -> set[tuple[str, int]]:
+        return {(coding.name, coding.width) for coding in product.codings if coding.levels is None}
 
     factors = {coding.name for coding in piece.codings}
     contrasted = {coding.name for coding in target.codings if _is_contrast(coding)}
@@ -288,25 +296,25 @@ def _weights(piece: Piece, target: Piece) -> Array:
     """
     if not _contributes(piece, target):
         return np.zeros((len(_weights(target, target)), piece.width))
-    own = {coding.name: coding for coding in piece.codings}
+    codings = {coding.name: coding for coding in piece.codings}
     matrices = [np.full((1, 1), piece.scale)]
     for coding in target.codings:
         if coding.levels is None:
             matrices.append(np.eye(coding.width))
-        elif coding.name not in own:  # the piece is the same at each of these levels
+        elif coding.name not in codings:  # the piece is the same at each of these levels
             matrices.append(np.ones((coding.level_count, 1)))
         else:
-            by_level = _coding_matrix(own[coding.name])
+            by_level = _coding_matrix(codings[coding.name])
             matrices.append(by_level[1:] - by_level[0] if _is_contrast(coding) else by_level)
-    shared = [coding.name for coding in target.codings if coding.name in own]
-    averaged = [name for name in own if name not in shared]
-    matrices += [_coding_matrix(own[name]).mean(axis=0, keepdims=True) for name in averaged]
+    shared = [coding.name for coding in target.codings if coding.name in codings]
+    averaged = [name for name in codings if name not in shared]
+    matrices += [_coding_matrix(codings[name]).mean(axis=0, keepdims=True) for name in averaged]
     weights = reduce(np.kron, matrices)
 
     # In the product the last factor varies fastest, and among the coefficients the first does.
     order = shared + averaged
-    weights = weights.reshape(len(weights), *(own[name].width for name in order))
-    axes = [1 + order.index(name) for name in reversed(own)]
+    weights = weights.reshape(len(weights), *(codings[name].width for name in order))
+    axes = [1 + order.index(name) for name in reversed(codings)]
     return weights.transpose(0, *axes).reshape(len(weights), piece.width)
 
 

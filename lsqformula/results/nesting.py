@@ -2,6 +2,9 @@
 
 Most combinations of their levels do not exist. Like emmeans, an adjusted mean averages over the
 items that each kind has, and then over the kinds.
+
+A *design* is a formula with its levels learned, and a *coding* is one factor's columns in it. A
+*cell* is a combination of levels, and a *reference grid* has a row for each cell to predict at.
 """
 
 from collections.abc import Iterator

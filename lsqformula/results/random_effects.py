@@ -1,4 +1,9 @@
-"""What a fit with random effects reports: variance components, effects and R²."""
+"""What a fit with random effects reports: variance components, effects and R².
+
+A random term's *variables* z are what its effects multiply, and a *piece* is a run of its columns.
+*Absorbed* effects have no columns. A *block* is some rows of [1 X y] as arrays. A regression's
+`residual` holds −θ for those columns in its `matrix`, and the absorbed effects in its `offsets`.
+"""
 
 import operator
 from collections.abc import Collection, Iterator
@@ -29,6 +34,7 @@ def _covariance(estimate: Estimate, term: RandomTerm) -> Array:
 
 
 def require_terms(estimate: Estimate, what: str) -> tuple[RandomTerm, ...]:
+    """Return the random terms, or refuse the result named `what` if there are none."""
     if not estimate.design.random_terms:
         raise UnavailableError(f"{what} needs random effects, as in y ~ x + (1 | g).")
     return estimate.design.random_terms
@@ -59,14 +65,14 @@ def variance_components(estimate: Estimate, sigma2: float) -> pd.DataFrame:
 def predicted_effects(estimate: Estimate) -> dict[str, pd.DataFrame]:
     """Return, for each grouping factor, a table of its levels' effects: lme4's `ranef`."""
     design, residual = estimate.design, estimate.regression.residual
-    found: dict[str, list[pd.DataFrame]] = {}
+    by_group: dict[str, list[pd.DataFrame]] = {}
     for term in design.random_terms:
         values = -residual.matrix[:, 0]
         if term in design.absorbed_terms and residual.offsets is not None:
             values = residual.offsets[:, 0]
         table = pd.DataFrame(values[design.columns_of(term)].T, _index(term), term.labels)
-        found.setdefault(term.group_name, []).append(table)
-    return {name: pd.concat(tables, axis=1) for name, tables in found.items()}
+        by_group.setdefault(term.group_name, []).append(table)
+    return {name: pd.concat(tables, axis=1) for name, tables in by_group.items()}
 
 
 def _index(term: RandomTerm) -> pd.Index:
@@ -124,8 +130,8 @@ def explained_variances(problem: Problem, estimate: Estimate) -> Array:
     def sums(block: Block, batch: Batch) -> list[float]:
         weights = np.ones(batch.size) if block.weights is None else block.weights
         values = fixed.of(block)[0]
-        each = (variables([term], batch) for term in terms)
-        random = sum(((z * weights) @ z.T * own).sum() for z, own in zip(each, covariances))
+        by_term = (variables([term], batch) for term in terms)
+        random = sum(((z * weights) @ z.T * cov).sum() for z, cov in zip(by_term, covariances))
         response = weights @ batch.evaluate(design.responses[0].node)
         return [weights.sum(), weights @ values, weights @ values**2, random, response]
 

@@ -5,6 +5,9 @@ has removed. Wood (2013, "On p-values for smooth components of an extended gener
 model") tests the curve's values f = Xθ with a pseudo-inverse of their covariance, whose fractional
 rank is the reference degrees of freedom. A term with no unpenalised part takes instead the test of
 Wood (2013, "A simple test for random effects in regression models").
+
+`positions` are a term's places in θ. Their covariance is held as `loadings`·`meat`·`loadingsᵀ`,
+where the loadings are rows of a root of (XᵀWX + Λ)⁻¹, and the meat is σ²I for classical errors.
 """
 
 import math
@@ -61,13 +64,13 @@ def test(model: Model, text: str | Iterable[str]) -> wald.Test:
 
 def _as_test(model: Model, term: str) -> wald.Test:
     """Return a term's test as `Fit.test` gives it, with the reason if it is NaN."""
-    found = of_term(model, term)
-    if np.isnan(found.fvalue) and not model.untestable:
+    result = of_term(model, term)
+    if np.isnan(result.fvalue) and not model.untestable:
         kind = model.require_covariance("A test").kind
         warn(f"F is NaN: errors {kind} cannot support a test of {term}. Lower its k=.")
-    table = pd.DataFrame({"edf": found.edf, "p": found.pvalue}, [term])
+    table = pd.DataFrame({"edf": result.edf, "p": result.pvalue}, [term])
     note = model.untestable
-    return wald.Test(found.fvalue, found.pvalue, found.df_num, found.df_denom, table, note)
+    return wald.Test(result.fvalue, result.pvalue, result.df_num, result.df_denom, table, note)
 
 
 def of_term(model: Model, term: str) -> SmoothTest:

@@ -1,7 +1,7 @@
 """A family's fits with some terms left out, and its log-likelihood.
 
-Least squares reads such fits from its Gram. A family's weights depend on the fit, so each of these
-takes its own passes over the rows.
+Least squares reads such fits from its cross-products. A family's weights depend on the fit, so each
+of these reads the rows again.
 """
 
 from collections.abc import Collection

@@ -2,6 +2,11 @@
 
 They are columns of the penalised basis whose penalty is zero. Unlike penalised columns they must
 be linearly independent, and each costs a residual degree of freedom, as an ordinary column does.
+
+A *piece* is a run of a term's columns, and a *part* is those combinations of them in which a given
+set of its inputs varies. *Ordinary* terms have no penalty. `Partialled` holds the penalised
+columns' cross-products (`cross`), and their products with the ordinary terms' orthonormal basis
+(`along`).
 """
 
 import numpy as np

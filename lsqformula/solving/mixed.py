@@ -1,11 +1,19 @@
 """A Problem with smooths and random effects, as the mixed model that REML works on.
 
-The ordinary terms are solved first, as accurately as ever and with any effects absorbed. The
-model's columns are then their orthonormal basis, and the penalised columns in a basis where each
-penalty is diagonal. Its response is the ordinary terms' residual. It all comes from the Gram.
+REML is restricted maximum likelihood. The *ordinary* terms, which have no penalty, are solved
+first, with any effects absorbed. The columns of the *system* are then their orthonormal basis, and
+the penalised columns in a basis where each penalty is diagonal. Its response is the ordinary terms'
+residual. It all comes from the *Gram*, the weighted cross-products of [1 X y].
 
-A regression holds combinations of the columns of [1 X y]. Its `residual` gives y − Xθ, and its
-`root` gives an orthonormal basis of the span of X.
+A *design* is a formula with its levels and knots learned. A *piece* is a run of its columns: all
+products of some *codings*, each of which is one factor's columns. A *block* is some rows of [1 X y]
+as arrays, and *block columns* are places in it. *Absorbed* levels have no columns: their effects
+are eliminated from the equations instead.
+
+A *trial* is the system's solution at some penalty weights λ. A penalty's *pattern* is its diagonal,
+and a random term's *axes* are the directions along which its effects are independent. A regression
+holds combinations of the block columns: its `residual` gives y − Xθ, and its `root` R has RRᵀ =
+(XᵀWX + Λ)⁻¹ for the whole penalty Λ.
 """
 
 from collections.abc import Sequence
@@ -87,8 +95,8 @@ class MixedModel:
         """
         is_kept = self._partialled.remainder_squares >= UNRESOLVED * self._partialled.squares
         for term in self.problem.design.random_terms:
-            own = np.isin(self.basis.pieces, term.numbers)
-            is_kept[own] = is_kept[own].any()
+            in_term = np.isin(self.basis.pieces, term.numbers)
+            is_kept[in_term] = is_kept[in_term].any()
         if len(lines := self.lines):
             pieces = self.basis.pieces
             is_kept[lines] = free_lines.independent(self.problem, self._partialled, lines, pieces)
@@ -105,7 +113,11 @@ class MixedModel:
         return cross
 
     def _penalties(self) -> tuple[Array, tuple[Effects, ...]]:
-        """Return the patterns and the random terms. Correlated effects get a λ for each axis."""
+        """Return the penalties' patterns, as (penalties, system columns), and the random terms.
+
+        Correlated effects get a λ for each axis, in place of one for each piece. A term's `table`
+        holds its effects' places as (variables, levels), where absorbed ones follow the columns.
+        """
         design = self.problem.design
         patterns = np.pad(self.basis.patterns, ((0, 0), (self._rank, 0)))
         size = patterns.shape[1]
@@ -134,7 +146,10 @@ class MixedModel:
         return patterns, tuple(effects)
 
     def _levels(self) -> RandomLevels | None:
-        """Return the products of any absorbed random effects, with each other and those columns."""
+        """Return the cross-products of any absorbed random effects, or None if there are none.
+
+        They are those with each other, and with the system's columns and response.
+        """
         problem = self.grams.problem
         if not problem.design.absorbed_terms:
             return None
@@ -156,21 +171,29 @@ class MixedModel:
         return tuple(self.grams.mixing(term) @ axes for term, axes in zip(self.terms, trial.axes))
 
     def in_system(self, axes: Sequence[Array]) -> list[Array]:
-        """Undo `axes`."""
+        """Rewrite axes from the terms' own variables to the system's, which undoes `axes`."""
         pairs = zip(self.terms, axes)
-        return [linalg.solve_triangular(self.grams.mixing(term), own) for term, own in pairs]
+        return [
+            linalg.solve_triangular(self.grams.mixing(term), of_term) for term, of_term in pairs
+        ]
 
     def linear_term(self, on_columns: Array, on_levels: Array) -> Array:
-        """Rewrite a linear function of a block's and its levels' coefficients for the system."""
+        """Return the weights, on the system's coefficients, of a linear function of θ.
+
+        The function has the weights `on_columns` for the block columns' coefficients, and
+        `on_levels` for the absorbed effects.
+        """
         columns = self._in_block_columns(np.eye(len(self.system.cross) - 1))
-        found = on_columns @ columns.matrix
+        weights = on_columns @ columns.matrix
         if columns.offsets is not None:  # of absorbed fixed effects, which follow the columns
-            found -= on_levels @ columns.offsets
+            weights -= on_levels @ columns.offsets
         if self.system.levels is not None:
-            found = np.append(found, on_levels)
+            weights = np.append(weights, on_levels)
         for k in self.system.absorbed:
-            found = mixed(found, self.system.terms[k].places, self.grams.mixing(self.terms[k]).T)
-        return found
+            weights = mixed(
+                weights, self.system.terms[k].places, self.grams.mixing(self.terms[k]).T
+            )
+        return weights
 
     def unrestricted(self) -> MixedSystem:
         """Return the system whose criterion is that of plain maximum likelihood, not of REML.
@@ -213,21 +236,23 @@ class MixedModel:
             if piece in term.pieces:
                 turn = linalg.solve_triangular(self.system.terms[k].axes, trial.axes[k])
                 by_variable = (turn @ trial.learned[k] @ np.linalg.inv(turn)).diagonal()
-                owners = np.repeat(term.numbers, [each.width for each in term.variables])
-                own = owners == term.numbers[term.pieces.index(piece)]
-                return max(float(by_variable[own].sum()), 0.0)
+                owners = np.repeat(term.numbers, [variable.width for variable in term.variables])
+                in_piece = owners == term.numbers[term.pieces.index(piece)]
+                return max(float(by_variable[in_piece].sum()), 0.0)
         return float(trial.edf[self.columns_of(piece)].sum())
 
     def prior_of_curves(self, trial: RemlFit, piece: Piece) -> Array:
         """Return the covariance, over σ², of one level's curve before the level has any rows."""
-        own = self.columns_of(piece)
-        start = next(at for placed, at, _ in self.problem.design.layout.placed if placed is piece)
+        columns = self.columns_of(piece)
+        start = next(
+            first for placed, first, _ in self.problem.design.layout.placed if placed is piece
+        )
         table = places(piece)
         # A free line has no prior, so the fitted lines' own sizes stand for one.
-        ridge = trial.ridge[own]
-        sizes = np.abs(trial.theta[own]) * np.sqrt(trial.precision)
+        ridge = trial.ridge[columns]
+        sizes = np.abs(trial.theta[columns]) * np.sqrt(trial.precision)
         spreads = np.divide(1, np.sqrt(ridge), out=sizes, where=ridge > 0)
-        roots = self.basis.columns[:, own - self._rank] * spreads
+        roots = self.basis.columns[:, columns - self._rank] * spreads
         # A row for each of a level's coefficients, with all the levels side by side.
         roots = roots.tocsr()[start + table.ravel()].reshape(len(table), -1).tocsr()
         return (roots @ roots.T).toarray() / table.shape[1]
@@ -253,28 +278,32 @@ class MixedModel:
         )
 
     def regression(self, trial: RemlFit, for_covariance: RemlFit) -> Regression:
-        """Return a trial's solution in a block's columns, with the root of `for_covariance`."""
+        """Return a trial's solution in the block columns, where predictions can use it.
+
+        The coefficients come from `trial`, and the root of their covariance from `for_covariance`.
+        Absorbed effects are turned back from their axes to their own variables.
+        """
         free = self._partialled.free
         root = self._in_block_columns(trial.unmixed(for_covariance.root))
         residual = free.residual - self._in_block_columns(trial.unmixed(trial.theta[:, None]))
-        found = replace(
+        solution = replace(
             free.with_residual(residual),
             root=root,
             ssr=np.array([trial.squares]),
             kept=np.append(free.kept, _penalised_columns(self.problem.design)),
         )
         if self.system.levels is None:
-            return found
+            return solution
         design = self.problem.design
         axes = self.axes(trial)
-        each = (
+        by_term = (
             sparse.kron(axes[k], sparse.eye_array(self.terms[k].levels + 1))
             for k in self.system.absorbed
         )
-        unmix = sparse.block_diag(list(each), "csr")
+        unmix = sparse.block_diag(list(by_term), "csr")
         absorber: Absorber = RandomAbsorber.of(unmix @ trial.levels.inverse.T)
         return replace(
-            found,
+            solution,
             residual=Combination(residual.matrix, unmix @ trial.effects[:, None]),
             root=Combination(root.matrix, unmix @ for_covariance.level_root),
             null=Combination(free.null.matrix, np.zeros((design.absorbed_levels, len(free.null)))),
@@ -282,16 +311,19 @@ class MixedModel:
         )
 
     def _in_block_columns(self, weights: Array) -> Combination:
-        found = self._partialled.combination(*np.split(weights, [self._rank]))
-        matrix = found.matrix
+        """Rewrite (system columns, k) weights as k combinations of the block columns."""
+        combination = self._partialled.combination(*np.split(weights, [self._rank]))
+        matrix = combination.matrix
         for term, columns in self.problem.design.correlated_columns.items():
             if term in self.grams.mixings:
                 matrix = mixed(matrix, columns[:, :-1], self.grams.mixings[term])
-        return Combination(matrix, found.offsets)
+        return Combination(matrix, combination.offsets)
 
 
 def _penalised_columns(design: Design) -> Array:
-    spans = (range(at, at + p.width) for p, at, _ in design.layout.placed if p.penalised)
+    """Return the block columns of all the pieces that have a penalty."""
+    placed = design.layout.placed
+    spans = (range(first, first + piece.width) for piece, first, _ in placed if piece.penalised)
     return np.array([column for span in spans for column in span], np.intp)
 
 
@@ -308,23 +340,25 @@ def ordinary_fit(problem: Problem) -> Estimate:
     """
     design = problem.design
     columns = ordinary_columns(design)
-    found = problem.solve(columns, design.layout.targets[:1], absorb=design.absorbs_constant)
-    if problem.gram.count[0] <= found.rank:
+    solved = problem.solve(columns, design.layout.targets[:1], absorb=design.absorbs_constant)
+    if problem.gram.count[0] <= solved.rank:
         raise DataError(
             "The ordinary terms fit every row, which leaves nothing to choose a smoothness by. Use "
             "fewer terms, or more rows."
         )
     placed = design.layout.placed
-    indicators = [at for piece, at, _ in placed if missing.is_indicator(piece.codings[0].node)]
-    stays_aliased = ~np.isin(found.aliased, indicators)
-    found = replace(
-        found,
-        kept=np.append(found.kept, found.aliased[~stays_aliased]),
-        aliased=found.aliased[stays_aliased],
-        null=found.null.pick(np.flatnonzero(stays_aliased)),
-        slack=found.slack[stays_aliased],
+    indicators = [
+        first for piece, first, _ in placed if missing.is_indicator(piece.codings[0].node)
+    ]
+    stays_aliased = ~np.isin(solved.aliased, indicators)
+    solved = replace(
+        solved,
+        kept=np.append(solved.kept, solved.aliased[~stays_aliased]),
+        aliased=solved.aliased[stays_aliased],
+        null=solved.null.pick(np.flatnonzero(stays_aliased)),
+        slack=solved.slack[stays_aliased],
     )
-    return Estimate(design, found, Sums.of(design, problem.gram, found.ssr[0]))
+    return Estimate(design, solved, Sums.of(design, problem.gram, solved.ssr[0]))
 
 
 def unseen_variances(estimate: Estimate, batch: Batch) -> dict[int | None, Array]:
@@ -334,7 +368,7 @@ def unseen_variances(estimate: Estimate, batch: Batch) -> dict[int | None, Array
     """
     design = estimate.design
     terms = {term.numbers[0]: term for term in design.random_terms}
-    found: dict[int | None, Array] = {}
+    variances: dict[int | None, Array] = {}
     for number, prior in estimate.reml.priors.items() if estimate.reml else ():
         piece = design.pieces[number]
         if piece in design.absorbed_pieces:  # its unseen level's variance is in the covariance
@@ -343,6 +377,6 @@ def unseen_variances(estimate: Estimate, batch: Batch) -> dict[int | None, Array
         unseen = np.any([coding.codes(batch) == coding.width for coding in term.groups], axis=0)
         if unseen.any():
             columns = variables([term], batch.where(unseen))
-            found[number] = np.zeros(batch.size)
-            found[number][unseen] = np.einsum("ij,ij->j", prior @ columns, columns)
-    return found
+            variances[number] = np.zeros(batch.size)
+            variances[number][unseen] = np.einsum("ij,ij->j", prior @ columns, columns)
+    return variances

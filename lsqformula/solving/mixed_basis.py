@@ -3,6 +3,12 @@
 Each penalised piece is split into its interaction and the lesser effects that no other term has, as
 in a smoothing spline ANOVA (Wood, Scheipl and Faraway, 2013). So s(x, z) is a whole surface when it
 stands alone, and only what it adds when it stands beside s(x) and s(z).
+
+A *design* is a formula with its levels and knots learned. A *piece* is a run of its columns: all
+products of some *codings*, each of which is one factor's columns. *Block columns* are places in [1
+X y]. A *curve* is the B-splines of one input, and a *margin* is one factor's basis within a tensor
+product. Curves by level *depart* if another term has the same curve for all levels together, so
+that they are only differences from it.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -129,7 +135,11 @@ def _curve(coding: Coding, shares: Array) -> Margin:
 
 
 def _flat(coding: Coding, shares: Array, departs: bool) -> Margin:
-    """Return a curve's constant, or another coding's columns. Departures average to zero."""
+    """Return the margin of a factor that has no curvature in this part.
+
+    That is a curve's constant, or another coding's own columns. With `departs`, shrunken levels are
+    centred by their `shares` of the rows, so that they average to zero.
+    """
     if is_curve(coding):
         return Margin.flat(np.ones((coding.width, 1)))
     return Margin.flat(np.eye(coding.width) - (shares if departs and coding.shrunk else 0))

@@ -7,6 +7,12 @@ With σ² profiled out, and H the information on the parameters φ of the effect
     1 / df = 1 / (residual df) + γᵀH⁻¹γ,    where γ = ∂ log v / ∂φ.
 
 A treatment that varies only between groups so gets about as many as there are groups.
+
+An estimate's *root* R has RRᵀ = (XᵀWX + Λ)⁻¹, where Λ is the penalty, and its columns are the
+*coordinates*. The *loadings* of a function cᵀθ are cᵀR, so its variance is σ² times their sum of
+squares. *Absorbed* levels have no columns: their effects are eliminated from the equations instead.
+A random term is known by the number of its first *piece*, or run of columns. A *block* is some rows
+of [1 X y] as arrays.
 """
 
 from collections.abc import Mapping
@@ -46,8 +52,8 @@ def of_functions(
     their piece, and of the new row's own error, under None. Where a term's effects are correlated,
     `unseen` has an unseen level's covariances with the prediction.
     """
-    found = components_of(estimate)
-    if found is None:
+    components = components_of(estimate)
+    if components is None:
         return covariance.df
     design = estimate.design
     unit = unit_meat(estimate)
@@ -58,22 +64,28 @@ def of_functions(
 
     terms = {term.numbers[0]: term for term in design.random_terms}
     gradient = []  # γ, with the axes (parameters, functions)
-    for at, (i, weight, drift) in enumerate(zip(found.pieces, found.weights, found.drifts)):
-        term = terms[i]
+    for parameter, (piece, weight, drift) in enumerate(
+        zip(components.pieces, components.weights, components.drifts)
+    ):
+        term = terms[piece]
         roots = _roots(estimate, term)
-        if term.width > 1 and found.pairs:
-            first, second = np.tensordot(found.pairs[at], roots, 1)
+        if term.width > 1 and components.pairs:
+            first, second = np.tensordot(components.pairs[parameter], roots, 1)
             part = weight * _products(first, second, loadings)
-            part += weight * (found.pairs[at] @ unseen[i]).prod(axis=0) if i in unseen else 0.0
+            part += (
+                weight * (components.pairs[parameter] @ unseen[piece]).prod(axis=0)
+                if piece in unseen
+                else 0.0
+            )
         else:
             roots = roots.reshape(-1, roots.shape[2])
             squares = _products(roots, roots, loadings)
             is_absorbed_alone = design.absorbed_terms == [term]
             if is_absorbed_alone and levels is not None and unit.levels is not None:
                 squares += _with_own_levels(roots, unit.levels, loadings, levels)
-            part = weight * squares + added.get(i, 0.0)
+            part = weight * squares + added.get(piece, 0.0)
         gradient.append(drift - np.divide(part, total, out=np.zeros_like(part), where=total > 0))
-    df = 1 / (1 / found.df + np.einsum("ij,ij->j", found.inverse @ gradient, gradient))
+    df = 1 / (1 / components.df + np.einsum("ij,ij->j", components.inverse @ gradient, gradient))
     return df.clip(1, np.inf if covariance.kind == "nonrobust" else covariance.df)
 
 
@@ -84,8 +96,8 @@ def _roots(estimate: Estimate, term: RandomTerm) -> Array:
         assert root.offsets is not None
         earlier = design.absorbed_terms[: design.absorbed_terms.index(term)]
         start = design.level_starts[sum(other.width for other in earlier)]
-        own = root.offsets[start : start + term.width * (term.levels + 1)]
-        return -own.reshape(term.width, -1, len(root))
+        of_term = root.offsets[start : start + term.width * (term.levels + 1)]
+        return -of_term.reshape(term.width, -1, len(root))
     roots = root.matrix[design.columns_of(term)]
     return np.pad(roots, ((0, 0), (0, 0), (0, estimate.coordinates - len(root))))
 
@@ -118,8 +130,8 @@ def of_coefficients(estimate: Estimate, covariance: Covariance) -> Any:
     df = of_functions(estimate, covariance, listed)
     if levels is None or design.effects or len(design.all_names) == len(listed):
         return df
-    own = LevelWeights.one_each(np.arange(len(levels)), len(levels))
-    levels = of_functions(estimate, covariance, levels, own)
+    level_weights = LevelWeights.one_each(np.arange(len(levels)), len(levels))
+    levels = of_functions(estimate, covariance, levels, level_weights)
     return estimate.joined(Loadings(df, levels))
 
 
@@ -139,20 +151,20 @@ def of_rows(
     elif block.levels is not None:
         levels = LevelWeights.one_each(block.levels, design.absorbed_levels)
     unseen = {
-        i: estimate.reml.priors[i] @ variables * (added[i] > 0)
+        piece: estimate.reml.priors[piece] @ variables * (added[piece] > 0)
         for term, variables in variables_in(design, block).items()
-        if (i := term.numbers[0]) in added
+        if (piece := term.numbers[0]) in added
     }
     return of_functions(estimate, covariance, loadings, levels, added, unseen)
 
 
-def of_joint_test(each: Array) -> float:
+def of_joint_test(dfs: Array) -> float:
     """Return the denominator degrees of freedom for an F test of q uncorrelated statements.
 
-    `each` holds their own degrees of freedom νᵢ. Fai and Cornelius (1996) match the mean of F,
+    `dfs` holds their own degrees of freedom νᵢ. Fai and Cornelius (1996) match the mean of F,
     which gives 2E / (E − q) for E = Σνᵢ / (νᵢ − 2).
     """
-    if each.min() <= 2 or np.ptp(each) == 0:
-        return float(each.min())
-    mean = (each / (each - 2)).sum()
-    return float(2 * mean / (mean - len(each)))
+    if dfs.min() <= 2 or np.ptp(dfs) == 0:
+        return float(dfs.min())
+    mean = (dfs / (dfs - 2)).sum()
+    return float(2 * mean / (mean - len(dfs)))

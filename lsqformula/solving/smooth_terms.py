@@ -1,6 +1,8 @@
 """What a fit records about each `s` term, so that the whole term can be tested without the rows.
 
 results/smooth_tests.py runs the tests. Below, Λ is the diagonal penalty and A = (XᵀWX + Λ)⁻¹.
+
+A `root` R of A has RRᵀ = A, `ridge` is the diagonal of Λ, and `places` are the term's rows in both.
 """
 
 from typing import NamedTuple
@@ -20,11 +22,11 @@ class SmoothWithLine(NamedTuple):
     gram: Array  # XᵀWX of the term's own columns
 
     @classmethod
-    def of(cls, root: Array, ridge: Array, own: Array, gram: Array) -> "SmoothWithLine":
-        """Make the record from a root of A, the diagonal of Λ, and the term's places in them."""
-        covariances = root[own] @ root.T
-        shrinkage = ridge[own] @ covariances**2 @ ridge  # since 2F − F² = I − (AΛ)²
-        return cls(float(len(own) - shrinkage), gram)
+    def of(cls, root: Array, ridge: Array, places: Array, gram: Array) -> "SmoothWithLine":
+        """Make a term's record. `gram` is XᵀWX for its B-spline columns."""
+        covariances = root[places] @ root.T
+        shrinkage = ridge[places] @ covariances**2 @ ridge  # since 2F − F² = I − (AΛ)²
+        return cls(float(len(places) - shrinkage), gram)
 
 
 class ShrunkenSmooth(NamedTuple):
@@ -34,10 +36,14 @@ class ShrunkenSmooth(NamedTuple):
     shares: Array  # how much of each one's variance is sampling variance, and not the prior's
 
     @classmethod
-    def of(cls, root: Array, ridge: Array, own: Array, basis: Array) -> "ShrunkenSmooth":
-        """Make the record as above. `basis` turns those places into the term's coefficients."""
-        scale = np.sqrt(ridge[own])
-        scaled = root[own] * scale[:, None]
+    def of(cls, root: Array, ridge: Array, places: Array, basis: Array) -> "ShrunkenSmooth":
+        """Make a term's record. `basis` turns the coefficients at `places` into its B-splines'.
+
+        The eigenvalues of Λ^½·A·Λ^½ within the term are the shares of variance that come from the
+        prior. Directions that are nearly all prior are dropped.
+        """
+        scale = np.sqrt(ridge[places])
+        scaled = root[places] * scale[:, None]
         from_prior, vectors = np.linalg.eigh(scaled @ scaled.T)
         shares = 1 - from_prior
         kept = (shares >= _NEGLIGIBLE * shares.max()) & (from_prior > 0)

@@ -1,4 +1,10 @@
-"""What a REML fit says of its random terms: their covariances, and how well those are known."""
+"""What a REML fit says of its random terms: their covariances, and how well those are known.
+
+REML is restricted maximum likelihood, and a *trial* is its solution at some penalty weights λ. A
+term's effects are independent along its *axes*, each with the variance σ²/λ. Its parameters are
+each log λ, and the *shears* that turn one axis toward another. The diagonal of `trial.learned` has
+the effective degrees of freedom (edf) along each axis. A *piece* is a run of a term's columns.
+"""
 
 import numpy as np
 
@@ -22,14 +28,14 @@ def covariances(model: MixedModel, trial: RemlFit) -> tuple[dict[int, Array], tu
     A term is known by the number of its first piece. One that the fixed effects span has zeros.
     """
     terms = model.problem.design.random_terms
-    found = {term.numbers[0]: np.zeros((term.width, term.width)) for term in terms}
-    singular = set(found)
+    by_term = {term.numbers[0]: np.zeros((term.width, term.width)) for term in terms}
+    singular = set(by_term)
     for k, (term, axes) in enumerate(zip(model.terms, model.axes(trial))):
         varies = trial.learned[k].diagonal() > _AT_ZERO
-        found[term.numbers[0]] = axes * (varies / trial.weights_of(k)) @ axes.T
+        by_term[term.numbers[0]] = axes * (varies / trial.weights_of(k)) @ axes.T
         if varies.all():
             singular.remove(term.numbers[0])
-    return found, tuple(sorted(singular))
+    return by_term, tuple(sorted(singular))
 
 
 def unbounded(model: MixedModel, trial: RemlFit) -> str | None:
@@ -47,8 +53,13 @@ def of(model: MixedModel, trial: RemlFit) -> Components | None:
     They serve only for the degrees of freedom of t, so a known σ², with its z tests, has none.
     """
     system = model.system
-    every = [each for k in range(len(system.terms)) for each in system.variances(k)] + system.shears
-    live = [each for each in every if trial.learned[each.term][each.j, each.j] > reml.NO_EFFECT]
+    variances = [parameter for k in range(len(system.terms)) for parameter in system.variances(k)]
+    axis_edf = [learned.diagonal() for learned in trial.learned]
+    live = [
+        parameter
+        for parameter in variances + system.shears
+        if axis_edf[parameter.term][parameter.j] > reml.NO_EFFECT
+    ]
     if system.dispersion is not None or not live:
         return None
     curves = (p for p in model.problem.design.pieces if p.penalised and not is_random(p))
@@ -60,9 +71,9 @@ def of(model: MixedModel, trial: RemlFit) -> Components | None:
     inverse = np.linalg.pinv(information * np.outer(scale, scale), hermitian=True)
     to_axes = [np.linalg.inv(axes) for axes in model.axes(trial)]
     return Components(
-        pieces=tuple(model.terms[each.term].numbers[0] for each in live),
+        pieces=tuple(model.terms[parameter.term].numbers[0] for parameter in live),
         weights=np.array([trial.weights_of(k)[i] * (1 if i == j else 2) for k, i, j, _ in live]),
-        drifts=derivatives.sizes[[each.number for each in live]] / system.df,
+        drifts=derivatives.sizes[[parameter.number for parameter in live]] / system.df,
         inverse=inverse * np.outer(scale, scale),
         df=float(df),
         pairs=tuple(to_axes[k][[i, j]] for k, i, j, _ in live),
@@ -70,17 +81,17 @@ def of(model: MixedModel, trial: RemlFit) -> Components | None:
 
 
 def _information(trial: RemlFit, derivatives: Derivatives, live: list[Parameter]) -> Array:
-    """Return the Hessian of the criterion in some parameters, or else the average information.
+    """Return the Hessian of the REML criterion in the `live` parameters, those not at zero.
 
-    That is the mean of the observed and the expected information, which gives the observed.
+    The average information is the mean of the observed and the expected, which gives the observed.
+    Where that is dear to find, or not positive definite, the average stands for it.
     """
     system = trial.system
-    at = [each.number for each in live]
-    average, curvature = (
-        each[np.ix_(at, at)] for each in (derivatives.information, derivatives.curvature)
-    )
+    numbers = [parameter.number for parameter in live]
+    average = derivatives.information[np.ix_(numbers, numbers)]
+    curvature = derivatives.curvature[np.ix_(numbers, numbers)]
     if sum(term.places.size for term in system.terms) <= _FEW_EFFECTS:
-        sizes = derivatives.sizes[at]
+        sizes = derivatives.sizes[numbers]
         expected = trial.expected_information(live) - np.outer(sizes, sizes) / system.df
         observed = 2 * average - expected + curvature
         if np.linalg.eigvalsh(observed)[0] > 0:

@@ -5,7 +5,9 @@ The default is the Bayesian one, σ²(XᵀWX + Λ)⁻¹, whose intervals allow f
 robust covariance replaces the first by a sandwich, and keeps the second.
 
 A regression holds combinations of the columns of [1 X y]. Its `residual` gives y − Xθ, and its
-`root` gives an orthonormal basis of the span of X.
+`root` R has RRᵀ = (XᵀWX + Λ)⁻¹, so any covariance is R·M·Rᵀ. That M is the *meat*, which for a
+sandwich sums the outer products of the scores. *Absorbed* effects have no columns, and their rows
+of R are its `offsets`.
 """
 
 from collections.abc import Callable
@@ -48,8 +50,8 @@ def of(
         return classical
     clusterings = _clusterings(problem, estimate, asked)
     nested = list(dict.fromkeys(term for way in clusterings for term in way.nested))
-    found = sandwich.robust(problem, estimate, asked, classical, None, _marginal(estimate, nested))
-    meat = found.meat
+    robust = sandwich.robust(problem, estimate, asked, classical, None, _marginal(estimate, nested))
+    meat = robust.meat
     if nested and len(clusterings) > 1:
         meat = _two_way_meat(problem, estimate, classical, clusterings)
     if any(term in nested for term in estimate.design.absorbed_terms):
@@ -58,7 +60,7 @@ def of(
     bias = _penalty_meat(model(), estimate, nested).times(dispersion)
     # A sum has the parts of its second operand, which must be the one that covers any levels.
     meat = meat.plus(bias) if estimate.design.absorbed_terms else bias.plus(meat)
-    return replace(found, meat=meat)
+    return replace(robust, meat=meat)
 
 
 def _clusterings(problem: Problem, estimate: Estimate, asked: StandardErrors) -> list[_Clustering]:
@@ -67,12 +69,12 @@ def _clusterings(problem: Problem, estimate: Estimate, asked: StandardErrors) ->
     if asked.kind != "cluster" or not terms:
         return []
     groups = [coding for term in terms for coding in term.groups]
-    found = []
+    ways = []
     for columns in meats.cluster_columns(asked):
         inside = nested_in(groups, [Labels.learn(problem.rows, columns)], problem.rows)
         nested = [term for term in terms if any(coding in inside for coding in term.groups)]
-        found.append(_Clustering(columns, nested))
-    return found
+        ways.append(_Clustering(columns, nested))
+    return ways
 
 
 def _two_way_meat(
@@ -102,8 +104,8 @@ def _marginal(estimate: Estimate, nested: list[RandomTerm]) -> Marginal | None:
     matrix = root.matrix.copy()
     offsets = None if root.offsets is None else root.offsets.copy()
     for term in nested:
-        own = offsets if offsets is not None and term in design.absorbed_terms else matrix
-        own[design.columns_of(term)] = 0.0
+        holder = offsets if offsets is not None and term in design.absorbed_terms else matrix
+        holder[design.columns_of(term)] = 0.0
     names = {piece.term for term in nested for piece in term.pieces}
     regression = replace(estimate.regression, root=Combination(matrix, offsets))
     edf = sum(estimate.reml.edf[name] for name in names)

@@ -3,6 +3,10 @@
 A spline never falls if its B-spline coefficients never do. So `monotone=` is a set of linear
 inequalities on neighbouring coefficients, and the fit is projected onto them in the metric of the
 penalised Gram (Wood, 1994). The smoothness and the covariance are those of the unconstrained fit.
+
+The *Gram* is XᵀWX, and *block columns* are places in [1 X y]. A *piece* is a run of a term's
+columns. A *trial* is the solution at some penalty weights. A regression's `residual` holds −θ, and
+its `root` R has RRᵀ = (XᵀWX + Λ)⁻¹, so a move of R·u raises the objective by uᵀu.
 """
 
 from dataclasses import replace
@@ -32,17 +36,17 @@ def records(model: MixedModel, trial: reml.RemlFit) -> dict[str, SmoothWithLine 
         if smooths.curves_in(piece) and not smooths.is_cautious(piece):
             places.setdefault(piece.term, []).append(model.columns_of(piece))
             columns.setdefault(piece.term, []).extend(range(start, start + piece.width))
-    found: dict[str, SmoothWithLine | ShrunkenSmooth] = {}
+    by_term: dict[str, SmoothWithLine | ShrunkenSmooth] = {}
     ordinary = len(trial.ridge) - model.basis.columns.shape[1]  # the system's leading columns
-    for term, block in columns.items():
-        own = np.concatenate(places[term])
-        if not trial.ridge[own].all():
-            gram = model.problem.gram.cross[0][np.ix_(block, block)]
-            found[term] = SmoothWithLine.of(trial.root, trial.ridge, own, gram)
-        elif len(own):
-            basis = model.basis.columns[:, own - ordinary].toarray()[block]
-            found[term] = ShrunkenSmooth.of(trial.root, trial.ridge, own, basis)
-    return found
+    for term, in_block in columns.items():
+        in_system = np.concatenate(places[term])
+        if not trial.ridge[in_system].all():
+            gram = model.problem.gram.cross[0][np.ix_(in_block, in_block)]
+            by_term[term] = SmoothWithLine.of(trial.root, trial.ridge, in_system, gram)
+        elif len(in_system):
+            basis = model.basis.columns[:, in_system - ordinary].toarray()[in_block]
+            by_term[term] = ShrunkenSmooth.of(trial.root, trial.ridge, in_system, basis)
+    return by_term
 
 
 def monotone(problem: Problem, solution: Solution) -> Solution:
@@ -79,13 +83,13 @@ def monotone(problem: Problem, solution: Solution) -> Solution:
 
 def _neighbours(design: Design) -> dict[str, Array]:
     """Return, by term, two rows of block columns: of the lesser coefficients, and the greater."""
-    found = {}
+    by_term = {}
     for piece, start, _ in design.layout.placed:
         if any(curve.direction for curve in smooths.curves_in(piece)):
             curve = _lone_curve(piece)
             columns = start + np.arange(piece.width).reshape(-1, curve.width)[:, :: curve.direction]
-            found[piece.term] = np.array([columns[:, :-1].ravel(), columns[:, 1:].ravel()])
-    return found
+            by_term[piece.term] = np.array([columns[:, :-1].ravel(), columns[:, 1:].ravel()])
+    return by_term
 
 
 def _lone_curve(piece: Piece) -> smooths.Curve:

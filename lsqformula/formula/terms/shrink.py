@@ -5,6 +5,9 @@ the ratio of the residual variance to that of the effects. lme4's `(1 | g)` is t
 
 `shrink_slopes(a, b, ...)` is ridge regression on standardised columns. It suits many columns that
 each say little, or that all say much the same.
+
+A function in a term's `typed` *binds* a call: it checks what the user typed, and returns an
+expression node. Its `factor` then learns from the rows a *coding*, which is that node's columns.
 """
 
 from collections.abc import Sequence
@@ -56,6 +59,7 @@ def _typed_shrink(_: Preview, g: Node) -> Node:
 
 
 def _shrink_factor(name: str, node: Call, learner: FactorLearner) -> Factor:
+    """Code shrink(g), with a shrunken column for each level."""
     return Factor((shrunk_levels(node.args[0], name, learner),))
 
 
@@ -69,6 +73,7 @@ def bracket(name: str, variables: Sequence[Named], groups: Sequence[Named]) -> N
 
 
 def _random_factor(_: str, node: Call, learner: FactorLearner) -> Factor:
+    """Code the groups of `(x | groups)`, under a name such as a:b."""
     groups = node.args[0]
     return Factor((shrunk_levels(groups, ":".join(map(name_of, crossed(groups))), learner),))
 
@@ -77,6 +82,7 @@ def _random_factor(_: str, node: Call, learner: FactorLearner) -> Factor:
 
 
 def _typed_slopes(data: Preview, *inputs: Node) -> Node:
+    """Bind shrink_slopes(a, b, ...), whose inputs must be numeric columns. Drop any repeats."""
     if not inputs or any(isinstance(x, Const) for x in inputs):
         raise FormulaError(
             "shrink_slopes() takes columns, as in shrink_slopes(a, b, c), and chooses its penalty."
@@ -110,6 +116,7 @@ def _standardised(scales: tuple[tuple[float, ...], ...], *inputs: Array) -> Arra
 
 
 def _slopes_factor(name: str, node: Call, learner: FactorLearner) -> Factor:
+    """Code shrink_slopes(): a column for each input, standardised as in the training rows."""
     scales = tuple(_scale(learner.statistics(x).sorted_sample()) for x in node.args)
     learned = learner.expressions.shared(call("standardised", Const(scales), *node.args))
     fields = list(map(name_of, node.args))

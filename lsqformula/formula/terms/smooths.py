@@ -13,6 +13,8 @@ or the multiplier, and `monotone=` the direction. Each input is learned as a cal
 the fields of a `Curve` as its further arguments.
 
 A function in a term's `typed` binds a call: it turns what the user typed into an expression node.
+
+A *coding* is one factor's columns, and a *piece* is all products of some codings' columns.
 """
 
 from functools import partial
@@ -192,8 +194,8 @@ def extended(node: Node) -> Node:
 def shape_of(inputs: int, by_level: bool, k: int | None = None) -> tuple[int, int]:
     """Return the most columns for each input of a smooth of at most k in all, and their degree."""
     k = k or (_COLUMNS_BY_LEVEL if by_level else _COLUMNS)[inputs - 1]
-    each = max(size for size in range(1, k + 1) if size**inputs <= k)
-    return each, 3 if inputs == 1 else 2  # a row of cubic products would have too many entries
+    columns = max(size for size in range(1, k + 1) if size**inputs <= k)
+    return columns, 3 if inputs == 1 else 2  # a row of cubic products would have too many entries
 
 
 def _typed_smooth(
