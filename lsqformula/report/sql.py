@@ -53,7 +53,7 @@ _NEGLIGIBLE = 1e-2
 
 def of_model(model: Model, dialect: str, original: bool | str) -> str:
     """Return the SQL for a model's prediction. See `Fit.to_sql`."""
-    prediction = to_sql(model.estimate, dialect)
+    prediction = _left_side(model.estimate, dialect)
     if not original:
         return prediction
     response = model.estimate.design.responses[0]
@@ -75,7 +75,7 @@ def of_model(model: Model, dialect: str, original: bool | str) -> str:
     return computed_once(prediction, smeared, dialect)
 
 
-def to_sql(estimate: Estimate, dialect: str) -> str:
+def _left_side(estimate: Estimate, dialect: str) -> str:
     """Write the prediction of the formula's left side, as that was written."""
     writer = Writer(one_of(dialect, "dialect", DIALECTS), estimate.design.kinds)
     if estimate.process is not None:
