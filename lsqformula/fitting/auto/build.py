@@ -19,6 +19,7 @@ from lsqformula.fitting.fit import fit, pose
 from lsqformula.fitting.folds import in_fold
 from lsqformula.fitting.options import Options
 from lsqformula.results import calibration
+from lsqformula.results.forecast.calibrated import with_spread
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, KeyFilter, LeaveOneOut, Scheme, Split
@@ -55,6 +56,8 @@ def auto(
         searched=True,
         calibrated=not task.timed,
     )
+    if task.timed:
+        model = with_spread(model)
     notes.warn_of_giveaways(built)
     scheme = fitted_options.scheme([formula])
     if scheme is None:

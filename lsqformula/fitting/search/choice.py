@@ -38,7 +38,8 @@ from lsqformula.formula.terms import TEMPORAL
 from lsqformula.linalg.precise import EPS
 from lsqformula.results.forecast.back_transform import BackTransform
 from lsqformula.results.forecast.responses import scale_of
-from lsqformula.results.model import Model, likelihood, log_weights
+from lsqformula.results.likelihood import likelihood, log_weights
+from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, KeyFilter, KFold, LeaveOneOut, Scheme, Split
