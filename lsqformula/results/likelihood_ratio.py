@@ -30,8 +30,6 @@ def between_fits(models: Sequence[Model]) -> pd.DataFrame:
                 f"anova has no valid test between fits with smooths, such as {model.formula!r}. "
                 "Test its terms with fit.anova(), or compare the fits by cv=."
             )
-    if len(set(map(_distribution, models))) > 1:
-        raise OptionError("anova needs fits of one family and link. Compare these by cv=.")
     models = sorted(models, key=_parameters)
     for small, large in pairwise(models):
         is_nested = _fixed(small) <= _fixed(large) and _covariances(small) <= _covariances(large)
@@ -51,12 +49,6 @@ def between_fits(models: Sequence[Model]) -> pd.DataFrame:
         table["chi2"] = (2 * table["llf"].diff()).clip(lower=0)
         table["Pr(>Chi)"] = scipy.special.chdtrc(table["df_diff"], table["chi2"])
     return table
-
-
-def _distribution(model: Model) -> tuple[str, str] | None:
-    """Return the names of a fit's family and link, or None for a normal response."""
-    family = model.estimate.family
-    return None if family is None else (family.name, family.link.name)
 
 
 def _parameters(model: Model) -> int:

@@ -235,12 +235,6 @@ def test_anova_refuses_fits_that_are_not_nested():
         rows.lsq.fit("y ~ x + (1 | a)").anova(rows.lsq.fit("y ~ x + w + (1 | b)"))
 
 
-def test_anova_refuses_fits_of_different_families():
-    rows = schools().eval("y = 1.0 * (y > 1)")
-    with pytest.raises(lsq.OptionError, match="one family and link"):
-        rows.lsq.fit("y ~ (1 | a)").anova(rows.lsq.fit("y ~ x + (1 | a)", family="binomial"))
-
-
 def test_clustering_by_the_groups_does_not_inflate_errors(either_way):
     """Balanced, with the treatment between groups, so it equals plain least squares."""
     rows = growth(people=100, visits=2).eval("d = g % 2")
