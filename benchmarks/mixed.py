@@ -32,7 +32,9 @@ def beside_lme4(formula, data):
 
 @job("mixed", 100_000)
 def random_slopes(people):
-    return beside_lme4("y ~ age * treated + (age | id)", growth(people))
+    """Age is centred, since on raw ages lme4 stops at a worse, singular fit."""
+    data = growth(people).eval("age = age - 64.5")
+    return beside_lme4("y ~ age * treated + (age | id)", data)
 
 
 @job("mixed", 73_421)
