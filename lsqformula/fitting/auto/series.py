@@ -6,8 +6,9 @@ predictions on the response's own scale. Each kind gets the further terms that l
 forward folds. The kinds are then compared by their errors over several steps, and an explosive fit
 is never taken.
 
-Other numbers enter here as straight lines. Unlike `auto`'s curves, a line goes on rising when its
-input leaves its past range.
+A *driver* is any other column on offer. Drivers that are numbers enter here as straight lines,
+which go on rising when their input leaves its past range. The *later search*, in `search`, then
+adds curves and shrunken categories beside the terms that are chosen here.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +38,9 @@ from lsqformula.rows.forward import ForwardFolds
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.estimate import Estimate
 
-Bind = Callable[[Sequence[str]], tuple[Formula, Rows]]
+Bind = Callable[
+    [Sequence[str]], tuple[Formula, Rows]
+]  # from terms' texts to a formula and its rows
 
 # A term must save this share of the test RMS. Errors within a tie differ by rounding alone.
 _LEAST_SAVING, _TIE = 0.01, 1e-9
@@ -62,7 +65,8 @@ class Dynamics(NamedTuple):
 
     terms: list[str]
     safe: list[str]  # those to use instead if the finished formula is explosive
-    wanders: bool = True
+    wanders: bool = True  # whether the formula is differenced
+    withheld: Sequence[str] = ()  # the drivers to which the later search must give no term
 
     @property
     def has_intercept(self) -> bool:
@@ -91,8 +95,8 @@ def scale_weights(batch: Batch, response: Node) -> Array | None:
     for steps in (1, *(calendar_periods(clock.calendar, horizon=1) or ())[:1]):
         changes = np.abs(values[:-1] - values[clock.earlier(int(steps))])
         totals = np.add.reduceat(np.nan_to_num(changes), clock.edges[:-1])
-        found = ratio(totals, np.add.reduceat(~np.isnan(changes), clock.edges[:-1], dtype=int))
-        scales = np.where(found > 0, found, scales)
+        means = ratio(totals, np.add.reduceat(~np.isnan(changes), clock.edges[:-1], dtype=int))
+        scales = np.where(means > 0, means, scales)
     known = scales[(scales > 0) & np.isfinite(scales)]
     if not len(known):
         return None
@@ -120,8 +124,8 @@ class TimeSearch:
     of the calendar stand in here as plain categories, and are left for the later search to shrink.
     """
 
-    response: str
-    series: Ragged
+    response: str  # as it was written
+    series: Ragged  # its values
     periods: Sequence[float]  # those that the times imply
     drivers: Sequence[Input]
     keys: Sequence[Input]
@@ -130,9 +134,12 @@ class TimeSearch:
     options: Options
 
     def run(self, needs_intercept: bool) -> Dynamics:
-        """Return the kind of formula with the least error over several steps."""
-        found = [int(m) for m in self.periods] or seasons.find_periods(self.series)
-        cycles = [m for m in found if m <= min(self._length / _FEWEST_CYCLES, _LONGEST_SEASON)]
+        """Return the kind of formula with the least error over several steps.
+
+        The later search `needs_intercept` if it has drivers or written terms to work on.
+        """
+        periods = [int(m) for m in self.periods] or seasons.find_periods(self.series)
+        cycles = [m for m in periods if m <= min(self._length / _FEWEST_CYCLES, _LONGEST_SEASON)]
         dies_out = not needs_intercept and self._dies_out
         candidates = list(self._wandering(cycles, needs_intercept, dies_out))
         if not (dies_out and candidates):
@@ -142,7 +149,8 @@ class TimeSearch:
             horizons |= {cycles[0] // 2, cycles[0]}
         best = self._best(candidates, replace(ForwardFolds(1), horizons=tuple(sorted(horizons))))
         rivals = [*self._as_categories(self.parts), *self._shapes]
-        return best._replace(terms=[term for term in best.terms if term not in rivals])
+        terms = [term for term in best.terms if term not in rivals]
+        return best._replace(terms=terms, withheld=self._switches if best.wanders else ())
 
     def _best(self, candidates: list[Dynamics], scheme: ForwardFolds) -> Dynamics:
         """Return the candidate of least cost, on the rows that they share.
@@ -150,17 +158,17 @@ class TimeSearch:
         One whose lags lose most of the rows is left out, and one that fails gives way to its safe
         form.
         """
-        counts = [self.bind(each.terms)[1].count_used() for each in candidates]
-        candidates = [each for each, n in zip(candidates, counts) if 3 * n >= max(counts)]
-        every_term = dict.fromkeys(term for each in candidates for term in each.terms)
+        counts = [self.bind(choice.terms)[1].count_used() for choice in candidates]
+        candidates = [choice for choice, n in zip(candidates, counts) if 3 * n >= max(counts)]
+        every_term = dict.fromkeys(term for choice in candidates for term in choice.terms)
         common = self.bind([term for term in every_term if term != "0"])[1]
         scored = []
-        for each in candidates:
-            cost = self._cost(each, scheme, common)
+        for choice in candidates:
+            cost = self._cost(choice, scheme, common)
             if not np.isfinite(cost):
-                each = each._replace(terms=each.safe)
-                cost = self._cost(each, scheme, common)
-            scored.append((cost, each))
+                choice = choice._replace(terms=choice.safe)
+                cost = self._cost(choice, scheme, common)
+            scored.append((cost, choice))
         return min(scored, key=lambda pair: pair[0])[1]
 
     @property
@@ -184,23 +192,23 @@ class TimeSearch:
         """
         if self.series.lengths.sum() < _SHAPE_ROWS:
             return []
-        found = [f"I(({x})**2)" for x in self._numbers]
+        terms = [f"I(({x})**2)" for x in self._numbers]
         for x in [x for x in self.drivers if not x.curve][:_MOST_NUMBERS]:
             formula, rows = self.bind([f"C({x.text})"])
             if len(rows.head.coded(shrink.unmarked(formula.factors[0].node))[1]) <= _MOST_LEVELS:
-                found.append(f"C({x.text})")
-        return found
+                terms.append(f"C({x.text})")
+        return terms
 
     @cached_property
     def _switches(self) -> list[str]:
         """The drivers that take two numbers and seldom change, as when a law comes into force."""
-        found = []
+        switches = []
         for x in [x for x in self.drivers if not (x.curve or x.labelled)][:_MOST_NUMBERS]:
             formula, rows = self.bind([f"offset(diff({x.text}, 1))"])  # which is never imputed
             changes = rows.sample_rows(rows.head.size).evaluate(formula.offsets[0][1])
             if 0 < np.count_nonzero(changes) < _SELDOM * len(changes):
-                found.append(x.text)
-        return found
+                switches.append(x.text)
+        return switches
 
     @property
     def _dies_out(self) -> bool:
@@ -226,16 +234,19 @@ class TimeSearch:
         """Choose among a trend, seasons, and lags of the response and of other numbers."""
         lags = sorted({1, 2, 3, *cycles, *(m + 1 for m in cycles)})
         lead = reach(self._response_node, ahead=True)  # a nearer lag would see into the future
-        own = [f"lag({self.response}, {k})" for k in lags if lead <= k <= 1 + self._length / 4]
+        own_lags = [f"lag({self.response}, {k})" for k in lags if lead <= k <= 1 + self._length / 4]
         others = [term for x in self._numbers for term in (x, f"lag({x}, 1)", f"lag({x}, 2)")]
-        offered = ["trend()", *own, *others, *self._shapes, *self._seasonal_terms(cycles)]
+        offered = ["trend()", *own_lags, *others, *self._shapes, *self._seasonal_terms(cycles)]
         chosen = _choose(offered, self.bind, self.options)
-        return Dynamics(chosen, [term for term in chosen if term not in own], wanders=False)
+        return Dynamics(chosen, [term for term in chosen if term not in own_lags], wanders=False)
 
     def _wandering(
         self, cycles: Sequence[int], needs_intercept: bool, dies_out: bool
     ) -> Iterator[Dynamics]:
-        """Yield the differenced formulas, unless the response has two values, a lag or a lead."""
+        """Yield the differenced formulas, unless the response has two values, a lag or a lead.
+
+        A series that `dies_out` gets only the one without a drift, which cannot go below zero.
+        """
         y = self.response
         values = np.unique(self.series.values[~np.isnan(self.series.values)])
         if len(values) <= 2 or calls(self._response_node, LOOKBACK):
@@ -256,9 +267,17 @@ class TimeSearch:
         for m in cycles:
             recent = [f"lag(diff({y}, {m}), 1)", f"moving_average(diff({y}, {m}), 3)"]
             yield self._differenced(m, recent, cycles)
+            if 3 < m <= _MOST_LEVELS and self.series.lengths.sum() >= _MANY_CYCLES * m:
+                # These let the forecast lean from last season's value toward the recent means.
+                means = [f"I(moving_average({y}, {k}) - lag({y}, {m}))" for k in (3, m)]
+                drift = f"moving_average(diff({y}, {m}), {m})"
+                yield self._differenced(m, [*recent, *means, drift], cycles)
 
     def _differenced(self, m: int, fixed: list[str], cycles: Sequence[int]) -> Dynamics:
-        """Return the formula that is differenced over m steps, with the further terms that help."""
+        """Return the formula that is differenced over m steps, with the further terms that help.
+
+        It always has the `fixed` terms. `cycles` are the steps in each season.
+        """
         y = self.response
         # A switch moves the level once. As a plain term here, it would move it at every step.
         written = [f"offset(lag({y}, {m}))", *fixed, *(f"diff({x}, {m})" for x in self._switches)]
@@ -267,7 +286,9 @@ class TimeSearch:
             for x in self._numbers
             for term in (f"diff({x}, {m})", f"lag(diff({x}, {m}), 1)", x, f"lag({x}, 1)")
         ]
-        offered += self._shapes
+        offered += [
+            term for term in self._shapes if term not in map("C({})".format, self._switches)
+        ]
         if self.series.lengths.sum() >= _MANY_ROWS:
             lags = {2, *([1] if m == 1 else []), *cycles, *(k + 1 for k in cycles)}
             lags = {k for k in lags if m + k <= self._length / 2}
@@ -315,10 +336,11 @@ def _choose(terms: list[str], bind: Bind, options: Options) -> list[str]:
     folds = ForwardFolds(min(max(rows.count_used() // _FOLD_ROWS, 1), 5))
     scorer = FoldScorer([Candidate(largest, estimator)], rows, replace(options, cv=folds), largest)
     # Terms of one factor keep their order, and any that the formula adds come after them.
-    own = dict(zip(terms, largest.terms[1:]))
+    bound = dict(zip(terms, largest.terms[1:]))
 
     def costs(sets: list[set[str]]) -> Array:
-        lacking = ({own[term] for term in terms if term not in each} for each in sets)
+        """Return the test error of each set of terms, raised for the number of its terms."""
+        lacking = ({bound[term] for term in terms if term not in kept} for kept in sets)
         formulas = (largest.with_terms(set(largest.terms) - out, "") for out in lacking)
         errors = scorer.score([Candidate(formula, estimator) for formula in formulas]).test.errors
         sizes = np.array(list(map(len, sets)))
@@ -327,11 +349,11 @@ def _choose(terms: list[str], bind: Bind, options: Options) -> list[str]:
     def descend(chosen: set[str]) -> tuple[float, list[str]]:
         """Add or remove the best term, for as long as that helps."""
         while True:
-            near = [chosen, *(chosen ^ {term} for term in terms)]
-            found = costs(near)
-            if not found.min() < found[0] * (1 - _TIE):
-                return found[0], [term for term in terms if term in chosen]
-            chosen = near[found.argmin()]
+            neighbours = [chosen, *(chosen ^ {term} for term in terms)]
+            errors = costs(neighbours)
+            if not errors.min() < errors[0] * (1 - _TIE):
+                return errors[0], [term for term in terms if term in chosen]
+            chosen = neighbours[errors.argmin()]
 
     # From nothing, lags hide a trend and a season that would together serve better.
     return min(descend(set()), descend({term for term in terms if "lag(" not in term}))[1]

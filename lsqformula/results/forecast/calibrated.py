@@ -37,7 +37,7 @@ FACT = "forecast_spread"  # the key of a model's `ForecastSpread` among its fact
 
 _NORMAL_SIZE = np.sqrt(2 / np.pi)  # E|e| for a standard normal error
 _LARGEST_ERROR = 10.0  # in units of σ; a larger one counts as this in a series' size
-_POWERS = np.linspace(0, 0.75, 5)  # that are averaged by their likelihoods
+_POWERS = np.linspace(0, 0.6, 5)  # that are averaged by their likelihoods
 _LEAST_LEVEL = 0.25  # as a share of the series' mean, so that no interval vanishes near zero
 # An error's weight in a series' size halves over this share of the series, or these steps if more.
 _HALF_LIFE_SHARE, _LEAST_HALF_LIFE = 1 / 8, 8
