@@ -174,7 +174,7 @@ class Options:
         }
         parts = {part: words for part, words in asked.items() if isinstance(words, str)}
         if self.sampled and self.errors.kind == "HC1":
-            return parts | dict.fromkeys((Part.HC_ERRORS, Part.WEIGHTS), "sampling_weights=")
+            return parts | dict.fromkeys((Part.SAMPLING_WEIGHTS, Part.WEIGHTS), "sampling_weights=")
         return parts | combinations.parts_of_errors(self.errors)
 
     def for_formula(self, formula: Formula) -> "Options":
