@@ -28,7 +28,7 @@ def test_every_option_is_in_the_docstring_and_the_manual():
 
 
 def test_the_manuals_estimator_gets_folds_groups_sources_and_saving(frame, tmp_path, monkeypatch):
-    manual, names = (Path(__file__).parents[2] / "docs/how-it-works.md").read_text("utf-8"), {}
+    manual, names = (Path(__file__).parents[2] / "docs/contributing.md").read_text("utf-8"), {}
     exec("import numpy as np\n" + re.findall(r"```python\n(.*?)```", manual, re.S)[-1], names)
     monkeypatch.setattr(registry, "ESTIMATORS", (*registry.ESTIMATORS, names["Trimmed"]))
     monkeypatch.setattr(options, "ESTIMATOR_KEYWORDS", options.ESTIMATOR_KEYWORDS | {"trim"})
@@ -45,7 +45,7 @@ def test_the_manuals_estimator_gets_folds_groups_sources_and_saving(frame, tmp_p
 
 
 def test_the_manuals_loss_gets_penalties_effects_folds_and_saving(frame, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/how-it-works.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/contributing.md").read_text("utf-8")
     example = re.findall(
         r"```python\n(.*?)print", manual[manual.index("## Adding a loss") :], re.S
     )[0]

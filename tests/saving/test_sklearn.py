@@ -127,10 +127,12 @@ def test_a_row_without_a_probability_gets_no_class(frame):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [FormulaRegressor, FormulaClassifier, AutoRegressor])
+@pytest.mark.parametrize(
+    "kind", [FormulaRegressor, FormulaClassifier, AutoRegressor, AutoClassifier]
+)
 def test_scikit_learns_own_checks(kind):
     faulty = {}
-    if kind is FormulaClassifier and sklearn.__version__.startswith("1.6."):
+    if kind in (FormulaClassifier, AutoClassifier) and sklearn.__version__.startswith("1.6."):
         reason = "this check makes its two copies of y binary in different ways"
         faulty = {"check_sample_weight_equivalence_on_dense_data": reason}
     check_estimator(kind(), expected_failed_checks=faulty)
@@ -161,3 +163,13 @@ def test_separated_classes_get_a_ridge_and_a_warning(frame):
     with pytest.warns(lsq.LsqWarning, match="separated"):
         model = FormulaClassifier().fit(X, y)
     close(model.coef_, LogisticRegression(**NEWTON).fit(X, y).coef_, 1e-6)
+
+
+def test_the_automatic_estimators_take_a_family_and_directions(frame):
+    X, y = frame[["x", "z"]], frame["y"]
+    model = AutoRegressor(family="poisson").fit(X, frame["many"])
+    close(model.predict(X), frame.lsq.auto("many ~ x + z", family="poisson").predict(X), 1e-6)
+    rising = pd.DataFrame({"x": np.linspace(-2, 2, 9), "z": 3.0})
+    model = AutoClassifier(link="probit", monotone={"x": "increasing"}).fit(X, y.abs() > 2)
+    assert np.diff(model.predict_proba(rising)[:, 1]).min() > -1e-9
+    assert "probit" in str(model.fit_.summary())
