@@ -69,7 +69,7 @@ def check_shrunken_levels(
     for coding in design.categories:
         if not coding.shrunk:
             continue
-        is_new = coding.codes(table.rows()) == coding.width  # the code after the known levels
+        is_new = table.codes(coding.node, coding.levels) == UNSEEN
         if complete is not None:
             is_new &= complete
         if unseen == "nan":
