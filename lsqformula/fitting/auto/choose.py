@@ -161,7 +161,7 @@ def _with_time(
         return [*usable, *time], None
     if name is None and not dynamics.terms:  # only such a term makes an index count as time
         dynamics = dynamics._replace(terms=[f"lag({task.response_text}, 1)"])
-    return usable, dynamics
+    return [x for x in usable if x.text not in dynamics.withheld], dynamics
 
 
 def _trend_lines(task: Task, effects: Sequence[Effect | Slopes], batch: Batch) -> list[str]:

@@ -48,9 +48,12 @@ def choose_terms(search: MainEffects, additive: Additive) -> Found:
         kept.update(*(effect.inputs for effect in additive.in_use))
     room = MOST_COLUMNS - additive.slope_count - columns.total_width(main_of[x] for x in kept)
     crossed, fit = interactions.search(search.trials, fit, ranked, room)
-    # An interaction is read as a departure from its main effects, so those stay.
-    kept.update(*(effect.inputs for effect in crossed))
-    mains = [main_of.get(x, Effect.of(x)) for x in ranked if x in kept]
+    # An interaction hands its share of each input to the main effect, which needs columns for it.
+    for x in {x for effect in crossed for x in effect.inputs}:
+        kept.add(x)
+        if x not in main_of or main_of[x].k in (2, _PLAIN):
+            main_of[x] = Effect.of(x)
+    mains = [main_of[x] for x in ranked if x in kept]
     predictions = columns.response - fit.misses / np.sqrt(columns.weights)
     tested = predictions, columns.response, columns.weights
     return Found([*additive.slopes, *mains, *crossed], tested)
