@@ -1,1 +1,1 @@
-"""Blocks of numbers to a Gram, and a Gram to a solution. Arrays only: no pandas, no names."""
+"""Cross-products, solvers and other mathematics, on arrays alone: no pandas and no names."""

@@ -1,4 +1,8 @@
-"""A matrix that is already in memory, presented to the solver as blocks of rows."""
+"""A matrix that is already in memory, presented to the solver as blocks of rows.
+
+A block is a slice of the rows that is small enough to stay in the processor's cache. A run is a few
+consecutive blocks, which one thread works through. The Gram of a matrix A is AᵀA.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -29,8 +33,8 @@ class ArrayRows:
 
     def columns_at(self, rows: slice) -> Array:
         """Return some rows as a dense (columns, rows) array, which is a block's layout."""
-        part = self.matrix[rows]
-        return (part if isinstance(part, np.ndarray) else part.toarray()).T
+        values = self.matrix[rows]
+        return (values if isinstance(values, np.ndarray) else values.toarray()).T
 
     def reduce_slices(self, task: Callable[[list[slice]], T], merge: Callable[[T, T], T]) -> T:
         """Run `task` on runs of block-sized slices of the rows, and merge its results in order."""

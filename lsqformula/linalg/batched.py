@@ -1,11 +1,16 @@
-"""Many small regressions at once, by a Cholesky factorisation that is vectorised across systems.
+"""Many small regressions at once, by a Cholesky factorisation that is vectorised across them.
 
-The thresholds are those of `solve`, and so is the remedy for a Gram that has too few digits. Such a
-system is marked doubtful. The caller then accumulates its Gram again in `better_basis`, where the
-weak columns are reorthogonalised, and solves another round.
+Each regression is called a system, and is given by its Gram: the weighted cross-products of its
+columns [1 X y]. Systems lie on the last axis of every array. Column 0 is the constant, even where
+it is not fitted, and the last column is the response.
 
-Systems lie on the last axis of every array. Column 0 is the constant, even where it is not fitted,
-and the last column is the response.
+The Gram is factored as RᵀR. A column's pivot is its sum of squares after regression on the earlier
+columns. If that is only rounding, the column is aliased: it gets no coefficient, and its null
+vector gives the combination of it and earlier columns that is zero.
+
+A system whose Gram has too few digits, by the thresholds of solve.py, is marked doubtful. The
+caller then sums its Gram again in a `better_basis`, where the nearly dependent columns are replaced
+by their residuals on the earlier ones, and solves another round.
 """
 
 from collections.abc import Callable
@@ -34,7 +39,7 @@ class Systems(NamedTuple):
     penalty: Array | None = None  # ridge weights
 
     def with_measured_rounding(self) -> "Systems":
-        """Add the costlier estimate of the columns' rounding, for when rank is in doubt."""
+        """Add the costlier estimate of the columns' rounding, which later rounds need for rank."""
         relative, absolute, measure = self.rounding
         if measure is not None:
             absolute = np.maximum(absolute, measure())
@@ -45,7 +50,7 @@ class Alias(NamedTuple):
     """The systems in which earlier columns span a column, each with its null vector."""
 
     column: int
-    systems: Array
+    systems: Array  # their positions in the batch
     null_vectors: Array  # (columns up to this one, systems), ending in 1
 
 
@@ -55,11 +60,11 @@ class Solved(NamedTuple):
     # (predictors + 1, predictors, systems). For a Gram RᵀR, all but the last row are R⁻ᵀ, with
     # zeros for an aliased column. The last row is -θ, which with the response makes the residual.
     combinations: Array
-    ssr: Array  # includes the penalty, if any
-    weight: Array  # Σw
-    kept: Array  # a mask of the predictors that are not aliased
+    ssr: Array  # (systems,): Σwr², plus any penalty
+    weight: Array  # (systems,): Σw
+    kept: Array  # (predictors, systems): a mask of those that are not aliased
     aliases: list[Alias]
-    squares: Array  # the Gram's diagonal
+    squares: Array  # (columns, systems): the Gram's diagonal
     doubtful: Array  # a mask of the systems that need another round
 
     @property
@@ -90,14 +95,15 @@ def solve_many(
 ) -> Solved:
     """Regress the last column on the others, aliasing each column that earlier ones span.
 
-    `cross` holds the Grams of the columns in `basis`. Only its lower triangle is read, and that is
-    overwritten by the Cholesky factor. `count` is each system's number of rows.
+    For p predictors, `cross` is (p + 1, p + 1, systems), and holds the Grams of the columns in
+    `basis`. Only its lower triangle is read, and that is overwritten by the Cholesky factor.
+    `count` is each system's number of rows.
 
     The `first` round is the only one for most systems. It saves time by doubting whatever comes
     near the rounding of the data, which later rounds weigh column by column.
     """
     p = len(cross) - 1
-    size = cross.shape[2]
+    system_count = cross.shape[2]
     weight = cross[0, 0].copy()
     spare_rows = count.astype(np.int32)  # each kept column uses one up
     if systems.penalty is not None:
@@ -108,9 +114,9 @@ def solve_many(
     if not systems.intercept:
         cross[:, 0] = 0
 
-    inverse = np.zeros((p + 1, p, size))
-    kept = np.zeros((p, size), bool)
-    doubtful = np.zeros(size, bool)
+    inverse = np.zeros((p + 1, p, system_count))
+    kept = np.zeros((p, system_count), bool)
+    doubtful = np.zeros(system_count, bool)
     aliases = []
     for j in range(not systems.intercept, p):
         pivot, coefficients = _eliminate(cross, inverse, j)
@@ -144,7 +150,7 @@ def solve_many(
 
     diagonal = inverse_diagonal(inverse[:p])
     doubtful |= ~ssr_is_accurate | _is_ill_conditioned(inverse[:p], diagonal, squares[:p])
-    if first and size:
+    if first and system_count:
         doubtful |= _may_reach_rounding(systems.rounding, diagonal, squares, basis)
     return Solved(inverse, np.abs(ssr), weight, kept, aliases, squares, doubtful)
 
@@ -168,7 +174,8 @@ def _eliminate(cross: Array, inverse: Array, j: int) -> tuple[Array, Array]:
 def _remainder_noise(noise: Array | None, coefficients: Array) -> Array | float:
     """Return the sum of squares that rounding alone could leave in a column's residual.
 
-    `coefficients` regress it on the earlier columns. Without an estimate of `noise`, this is zero.
+    That is (noiseⱼ + Σᵢ|bᵢ|·noiseᵢ)², where the `coefficients` b regress column j on the earlier
+    ones, and `noise` is the norm of each column's rounding. Without `noise`, it is zero.
     """
     if noise is None:
         return 0.0
@@ -179,7 +186,10 @@ def _remainder_noise(noise: Array | None, coefficients: Array) -> Array | float:
 def _is_only_rounding(
     alias: Alias, pivot: Array, squares: Array, negligible: Array | float
 ) -> Array:
-    """Mark the aliased systems whose pivot is negligible even after adding its own error."""
+    """Return, for each of an alias's systems, whether its column is certainly aliased.
+
+    It is if the pivot stays `negligible` even after adding the most that factoring could have lost.
+    """
     column, systems, null_vectors = alias
     error = PIVOT_ERROR * np.einsum("is,is->s", null_vectors**2, squares[: column + 1, systems])
     limit = np.broadcast_to(negligible, len(pivot))[systems]
@@ -187,25 +197,29 @@ def _is_only_rounding(
 
 
 def _is_in_basis(alias: Alias, basis: BasisChange) -> Array:
-    """Mark the aliased systems whose basis mixes the column into a later one, which it must not."""
-    found = np.zeros(len(alias.systems), bool)
+    """Return, for each of an alias's systems, whether `basis` mixes its column into a later one.
+
+    Undoing that basis would give the aliased column a coefficient, so another round is needed.
+    """
+    is_mixed = np.zeros(len(alias.systems), bool)
     for later, weights in basis.items():
         if later > alias.column and len(weights) > alias.column:
-            found |= weights[alias.column, alias.systems] != 0
-    return found
+            is_mixed |= weights[alias.column, alias.systems] != 0
+    return is_mixed
 
 
 def _is_ill_conditioned(root: Array, diagonal: Array, squares: Array) -> Array:
     """Mark the systems in which some column of R⁻¹ amplifies the Gram's rounding too much.
 
-    The sum over all columns comes quickly from the inverse's `diagonal`, and clears most systems.
+    `root` is R⁻ᵀ, and column k amplifies by Σᵢ root[k, i]²·squares[i]. The sum over all k comes
+    quickly from the inverse Gram's `diagonal`, and clears most systems.
     """
-    found = ~(np.einsum("is,is->s", diagonal, squares) <= AMPLIFICATION)
-    suspects = np.flatnonzero(found)
+    is_ill = ~(np.einsum("is,is->s", diagonal, squares) <= AMPLIFICATION)
+    suspects = np.flatnonzero(is_ill)
     if len(suspects):
         by_column = np.einsum("kis,is->ks", root.take(suspects, axis=2) ** 2, squares[:, suspects])
-        found[suspects] = ~(by_column.max(axis=0) <= AMPLIFICATION)
-    return found
+        is_ill[suspects] = ~(by_column.max(axis=0) <= AMPLIFICATION)
+    return is_ill
 
 
 def _may_reach_rounding(
@@ -213,7 +227,9 @@ def _may_reach_rounding(
 ) -> Array:
     """Mark the systems in which a kept column may differ from the others by rounding alone.
 
-    One bound on the rounding, from the largest sums and weights, serves the whole batch.
+    Column j's sum of squares after all the others is 1/`diagonal`[j], where that is the diagonal of
+    the inverse Gram. It is compared with one bound on the column's rounding, which comes from the
+    largest sums and weights, and so serves the whole batch.
     """
     largest = BasisChange({j: np.abs(w).max(axis=1, keepdims=True) for j, w in basis.items()})
     bound = _noise(rounding, squares.max(axis=1, keepdims=True), largest)[:-1, 0]
@@ -221,7 +237,7 @@ def _may_reach_rounding(
 
 
 def inverse_diagonal(root: Array) -> Array:
-    """Return the diagonal of each inverse Gram, from its triangular root R⁻ᵀ."""
+    """Return the diagonal of each inverse Gram, as (predictors, systems), from its factor R⁻ᵀ."""
     diagonal = np.empty(root.shape[1:])
     for i, entries in enumerate(diagonal):
         np.einsum("ks,ks->s", root[i:, i], root[i:, i], out=entries)
@@ -229,18 +245,27 @@ def inverse_diagonal(root: Array) -> Array:
 
 
 def _penalise(cross: Array, penalty: Array, basis: BasisChange) -> None:
-    """Add to the Grams the rows √λⱼ·eⱼ that a ridge penalty amounts to, written in `basis`."""
+    """Add a ridge penalty Σλⱼθⱼ² to the lower triangles of the Grams, in place.
+
+    The penalty amounts to one more row √λⱼ·eⱼ for each original column j. In `basis`, that row also
+    has entries in the later columns that column j was mixed into.
+    """
     for j in np.flatnonzero(penalty).tolist():
         entries = {k: weights[j] for k, weights in basis.items() if len(weights) > j}
         entries[j] = np.ones(1)
-        for a, left in entries.items():
-            for b, right in entries.items():
-                if b <= a:
-                    cross[a, b] += penalty[j] * left * right
+        for row, left in entries.items():
+            for column, right in entries.items():
+                if column <= row:
+                    cross[row, column] += penalty[j] * left * right
 
 
 def _noise(rounding: Rounding, squares: Array, basis: BasisChange) -> Array:
-    """Return the norm that each column in `basis` could have from the data's rounding alone."""
+    """Return the norm that each column in `basis` could have from the data's rounding alone.
+
+    An original column's rounding is a share of its norm plus an amount for each row. A column of
+    the basis is a weighted sum of those, and inherits their rounding in proportion to the weights'
+    sizes. `squares` is the Grams' diagonal, and like the result is (columns, systems).
+    """
     norms = np.sqrt(squares)
     for j in sorted(basis):  # a bound on the norm of the original column
         norms[j] += (np.abs(basis[j]) * norms[: len(basis[j])]).sum(axis=0)
@@ -252,11 +277,11 @@ def _noise(rounding: Rounding, squares: Array, basis: BasisChange) -> Array:
 
 @np.errstate(all="ignore")
 def better_basis(solved: Solved, basis: BasisChange, chosen: Array) -> Array:
-    """Return the next round's basis for some systems, as a (columns, columns, systems) array.
+    """Return the next round's basis for the `chosen` systems, as (columns, columns, systems).
 
-    A column that is aliased, or that earlier ones nearly span, is reorthogonalised: it is
-    replaced by its residual after them. The others stay as they are in `basis`. Row j of the
-    result holds new column j's weights on the original columns.
+    A column that is aliased, or that earlier ones nearly span, is replaced by its residual after
+    them. The others stay as they are in `basis`. Row j of the result holds new column j's weights
+    on the original columns.
     """
     width = len(solved.squares)
     diagonal = np.arange(width)

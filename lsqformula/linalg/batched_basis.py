@@ -1,4 +1,7 @@
-"""A change of basis for each of many regressions, which makes its columns better conditioned."""
+"""A change of basis for each of many regressions, which makes its columns better conditioned.
+
+Each regression is called a system, and systems lie on the last axis of every array.
+"""
 
 import numpy as np
 
@@ -20,12 +23,13 @@ class BasisChange(dict[int, Array]):
         return cls({j: matrix[j, : columns[-1] + 1] for j, columns in used.items() if len(columns)})
 
     def take(self, systems: Array | slice) -> "BasisChange":
+        """Return the change of basis for some of the systems. A system may be taken many times."""
         if isinstance(systems, slice):
             return BasisChange({j: weights[:, systems] for j, weights in self.items()})
         return BasisChange({j: weights.take(systems, axis=1) for j, weights in self.items()})
 
     def apply(self, columns: Array) -> None:
-        """Overwrite the x of some rows with their z. The weights broadcast over the rows.
+        """Overwrite the x in a (columns, rows) array with their z. Weights broadcast over the rows.
 
         The terms of z are meant to cancel, so they are summed in about twice the usual precision.
         """

@@ -1,8 +1,11 @@
-"""A block of rows of [1 X y], and linear combinations of its columns.
+"""A block of rows of the matrix [1 X y], and linear combinations of its columns.
 
-This is all that the solvers know of the data. The design matrix is never held whole: a `Matrix`
-makes its blocks afresh on each pass, and results such as residuals are `Combination`s, which can be
-evaluated on any block.
+This is all that the solvers know of the data. The matrix is never held whole: a `Matrix` makes its
+blocks afresh each time that it is read, which is called a pass. Results such as residuals are
+`Combination`s, which can be evaluated on any block.
+
+A category with very many levels is absorbed: it has no columns. Each row holds the number of its
+level instead, and a `Combination` holds a value for each level, called its offset.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,17 +26,18 @@ _MANY = 8
 class Sparse(NamedTuple):
     """A group of columns with one entry in each row, such as a category's indicators."""
 
-    columns: Array  # the column of each row's entry
-    values: Array | None  # None if they are all 1
+    columns: Array  # (rows,): the column of each row's entry
+    values: Array | None  # (rows,), or None if they are all 1
 
 
 class Block(NamedTuple):
-    """Some rows. Dense columns come first, and column 0 is the constant.
+    """Some rows of [1 X y]. Dense columns come first, and column 0 is the constant.
 
-    `levels` holds each row's level of the absorbed category, which has no columns. Several
-    effects have a row of levels each, numbered in one range, and their offsets add. So do
-    absorbed random slopes, whose offsets are first multiplied by `level_values`.
-    `keys` say which Gram each row is added to: its fold, or its group in a grouped fit.
+    `levels` holds each row's level of the absorbed category. With several such categories it is
+    (categories, rows), their levels are numbered in one range, and their offsets add. So do those
+    of absorbed random slopes, which are first multiplied by `level_values`.
+
+    `keys` holds each row's fold, or its group in a grouped fit. Cross-products are summed by key.
     """
 
     dense: Array  # (columns, rows), so that each column is contiguous
@@ -62,10 +66,10 @@ class Matrix(Protocol):
     def reduce(
         self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
     ) -> T:
-        """Run `task` on runs of blocks, and merge its results in the order of the rows.
+        """Split the blocks into consecutive runs, call `task` on each, and `merge` the results.
 
-        The task may overwrite the blocks. `extra` is how many further columns it holds for each
-        row, which is allowed for in the size of a block.
+        Results are merged in the order of the rows. The task may overwrite the blocks. `extra` is
+        how many further columns it holds for each row, which is allowed for in the size of a block.
         """
 
 
@@ -84,8 +88,8 @@ class Combination:
 
         With `precise`, the dense columns are combined in extended precision.
         """
-        left = self.matrix[: len(block.dense)].T
-        values, low = product(left, block.dense) if precise else (left @ block.dense, None)
+        on_dense = self.matrix[: len(block.dense)].T
+        values, low = product(on_dense, block.dense) if precise else (on_dense @ block.dense, None)
         if block.sparse and len(self) >= _MANY:
             values += (sparse_rows(block.sparse, len(self.matrix)) @ self.matrix).T
         else:
@@ -104,21 +108,21 @@ class Combination:
         return np.ascontiguousarray(self.offsets)
 
     def mixed(self, weights: Array) -> "Combination":
-        """Return combinations of these combinations, one for each column of `weights`."""
+        """Return weighted sums of these combinations. `weights` is (combinations, sums)."""
         offsets = None if self.offsets is None else self.offsets @ weights
         return Combination(self.matrix @ weights, offsets)
 
     def pick(self, which: Array | slice) -> "Combination":
-        """Return some of the combinations."""
+        """Return the combinations at some positions."""
         offsets = None if self.offsets is None else self.offsets[:, which]
         return Combination(self.matrix[:, which], offsets)
 
     def beside(self, *others: "Combination") -> "Combination":
         """Return these combinations, followed by those of the others."""
-        parts = self, *others
-        offsets = [part.offsets for part in parts if part.offsets is not None]
-        joined = np.hstack(offsets) if len(offsets) == len(parts) else None
-        return Combination(np.hstack([part.matrix for part in parts]), joined)
+        operands = self, *others
+        offsets = [operand.offsets for operand in operands if operand.offsets is not None]
+        joined = np.hstack(offsets) if len(offsets) == len(operands) else None
+        return Combination(np.hstack([operand.matrix for operand in operands]), joined)
 
     def __sub__(self, other: "Combination") -> "Combination":
         offsets = self.offsets
@@ -133,21 +137,28 @@ class Combination:
         return self.matrix.shape[1]
 
 
+def write_columns(block: Block, out: Array) -> None:
+    """Write a block's dense and sparse columns into `out`, a (columns, rows) array of zeros."""
+    out[: len(block.dense)] = block.dense
+    for columns, values in block.sparse:
+        out[columns, np.arange(len(columns))] = 1.0 if values is None else values
+
+
 def level_entries(block: Block) -> list[Sparse]:
-    """Return a block's absorbed levels as entries, whose columns are the levels' numbers."""
+    """Return the indicators of a block's absorbed levels, as a `Sparse` for each category."""
     levels = np.atleast_2d(np.asarray(block.levels))
     values = [None] * len(levels) if block.level_values is None else block.level_values
     return list(map(Sparse, levels, values))
 
 
 def sparse_rows(entries: Sequence[Sparse], size: int) -> sparse.csr_array:
-    """Gather some entries into a (rows, size) matrix."""
+    """Return some groups of sparse columns as one SciPy matrix of shape (rows, size)."""
     rows = len(entries[0].columns)
     count = len(entries)
-    where = np.empty((rows, count), np.intp)
+    indices = np.empty((rows, count), np.intp)
     values = np.empty((rows, count))
     for i, (columns, scale) in enumerate(entries):
-        where[:, i] = columns
+        indices[:, i] = columns
         values[:, i] = 1.0 if scale is None else scale
     starts = np.arange(rows + 1) * count
-    return sparse.csr_array((values.ravel(), where.ravel(), starts), (rows, size))
+    return sparse.csr_array((values.ravel(), indices.ravel(), starts), (rows, size))

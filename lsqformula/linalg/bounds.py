@@ -1,8 +1,9 @@
 """Linear equalities and inequalities, and the projection of a point onto them.
 
-With θ = θ̂ + R⁻¹u the squared error grows by ‖u‖², so constrained least squares is the search for
-the shortest u that meets the constraints. Lawson and Hanson (1974) call that least distance
-programming, and reduce it to non-negative least squares.
+Let θ̂ be the least squares solution, and XᵀX = RᵀR. At θ = θ̂ + R⁻¹u the squared error has grown by
+‖u‖², so constrained least squares is the search for the shortest u that meets the constraints.
+Lawson and Hanson (1974) call that least distance programming, and reduce it to non-negative least
+squares. A constraint binds if it holds with equality.
 """
 
 from collections.abc import Sequence
@@ -20,8 +21,8 @@ class Bounds(NamedTuple):
     """The constraints `rows @ θ >= values`, with equality where marked."""
 
     rows: Array  # (constraints, parameters)
-    values: Array
-    equal: Array
+    values: Array  # (constraints,)
+    equal: Array  # (constraints,): a mask of the equalities
 
     def binding(self, theta: Array) -> Array:
         """Return a mask of the constraints that θ meets with equality."""
@@ -37,15 +38,15 @@ class Bounds(NamedTuple):
     def nearest(self, theta: Array, root: Array) -> Array | None:
         """Return the point `θ + root @ u` within the bounds that has the shortest u.
 
-        That is the projection of θ in the metric whose inverse is `root @ root.T`. Return None if
-        no point meets the bounds.
+        That is the projection of θ in the metric whose inverse is `root @ root.T`; for least
+        squares, `root` is R⁻¹. Return None if no point meets the bounds.
         """
         if not len(self.rows):
             return theta
-        found = shortest(self.rows @ root, self.values - self.rows @ theta, self.equal)
-        if found is None:
+        solution = shortest(self.rows @ root, self.values - self.rows @ theta, self.equal)
+        if solution is None:
             return None
-        step, binding = found
+        step, binding = solution
         theta = theta + root @ step
         # Rounding must not take a parameter past its own bound, where the curve may not exist.
         for row, value in zip(self.rows[binding], self.values[binding]):

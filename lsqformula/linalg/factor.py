@@ -1,7 +1,8 @@
 """Least squares on a plain matrix, which is factored once and then solved many times.
 
-This is the work behind `lsq.factor`. It uses the same Gram and solver as a formula does, and
-returns the pseudo-inverse solution x = A⁺b.
+This is the work behind `lsq.factor`. It factors the Gram matrix AᵀA with the same solver as a
+formula does, and returns the pseudo-inverse solution x = A⁺b. A matrix is tall if it has at least
+as many rows as columns, and otherwise wide. A block is a slice of its rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -55,7 +56,10 @@ class Factorization:
         return self._gram.least_norm(b) if self._wide else self._gram.least_squares(b)
 
     def rounding(self, x: Array, b: Array) -> Array:
-        """Return, for each column, the norm of Ax − b that rounding alone could leave."""
+        """Return, for each right-hand side, the norm of Ax − b that rounding alone could leave.
+
+        A caller can take a smaller residual as an exact solution.
+        """
         if self._wide:  # the norms are then those of A's rows
             size = np.linalg.norm(self._gram.norms) * np.linalg.norm(x, axis=0)
         else:
@@ -69,14 +73,14 @@ class _DenseGram:
     def __init__(self, tall: Array | sparse.csr_array, eps: float) -> None:
         count, width = tall.shape
         self._rows = ArrayRows(tall)
-        first = self._rows.gram()
-        self.norms = _column_norms(tall, first.cross[0].diagonal())
+        first_gram = self._rows.gram()
+        self.norms = _column_norms(tall, first_gram.cross[0].diagonal())
         rounding = Rounding(relative=np.full(width, eps), absolute=np.zeros(width))
         system = System(np.arange(width), targets=np.zeros(0, np.intp), rounding=rounding)
-        regression = solve(system, first, partial(gram.accumulate, self._rows))
+        regression = solve(system, first_gram, partial(gram.accumulate, self._rows))
         self.rank = regression.rank
-        self._root = regression.root.matrix
-        self._null = np.linalg.qr(regression.null.matrix)[0]
+        self._root = regression.root.matrix  # R⁻¹, where RᵀR = AᵀA on the independent columns
+        self._null = np.linalg.qr(regression.null.matrix)[0]  # an orthonormal basis
         refine = regression.needs_extended_precision or count * width <= _FREE_CELLS
         self._steps = _MOST_STEPS if refine else 0
 
@@ -93,8 +97,8 @@ class _DenseGram:
         """Solve the tall system Ax ≈ b for each column of b, as x = (AᵀA)⁺Aᵀb."""
         x = self._invert(self._rows.matrix.T @ b)
         if self._steps:
-            for some in parallel.slices(b.shape[1], _SIDES):
-                self._refine(x[:, some], b[:, some])
+            for sides in parallel.slices(b.shape[1], _SIDES):
+                self._refine(x[:, sides], b[:, sides])
         return project_off(self._null, x)
 
     def _refine(self, x: Array, b: Array) -> None:
@@ -108,7 +112,7 @@ class _DenseGram:
                 return
 
     def _invert(self, vectors: Array) -> Array:
-        """Multiply by a generalised inverse of AᵀA, which is zero on the aliased columns."""
+        """Multiply by a generalised inverse of AᵀA, which is zero on the dependent columns."""
         return self._root @ (self._root.T @ vectors)
 
 
@@ -149,7 +153,7 @@ def _factor_gram(tall: Array | sparse.csr_array, eps: float) -> _DenseGram | Spa
 
 
 def _column_norms(tall: Array | sparse.csr_array, squares: Array) -> Array:
-    """Return the roots of the columns' sums of squares.
+    """Return the columns' norms, from their sums of `squares`.
 
     Raise `FloatingPointError` if a sum is not finite, or has underflowed for a column that is not
     all zeros.

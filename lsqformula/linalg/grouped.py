@@ -1,7 +1,12 @@
-"""A regression for each key of a matrix, from passes over the rows that all the keys share.
+"""A regression for each group of a matrix's rows, from readings of the rows that all share.
 
-One Gram for each key settles most of them. The doubtful keys are accumulated again together, each
-in its own better basis, so the number of passes does not grow with the number of keys.
+A row's key is the number of its group. The matrix [1 X y] arrives in blocks of rows, and one
+reading of them gives each key's Gram, which is its weighted cross-products. `batched` factors those
+as RᵀR, and that settles most keys.
+
+A key is doubtful if its Gram has too few digits. The doubtful keys are summed again together in
+another round, each in a basis of its own that makes its columns more nearly orthogonal. So the
+number of readings does not grow with the number of keys.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +20,7 @@ from lsqformula import parallel
 from lsqformula.linalg import batched
 from lsqformula.linalg.batched import Receiver, Solved, Systems
 from lsqformula.linalg.batched_basis import BasisChange
-from lsqformula.linalg.block import Block, Matrix, Shape
+from lsqformula.linalg.block import Block, Matrix, Shape, write_columns
 from lsqformula.linalg.gram import Gram, accumulate
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import MOST_ROUNDS
@@ -31,13 +36,11 @@ def keys_of(block: Block) -> Array:
 
 
 def dense_columns(block: Block, width: int, columns: Array) -> Array:
-    """Return a copy of some of a block's `width` columns, whether they are dense or sparse."""
+    """Return a (columns, rows) copy of some of a block's `width` columns, dense or sparse."""
     if not block.sparse:
         return block.dense[columns]
     whole = np.zeros((width, block.dense.shape[1]))
-    whole[: len(block.dense)] = block.dense
-    for where, values in block.sparse:
-        whole[where, np.arange(len(where))] = 1.0 if values is None else values
+    write_columns(block, whole)
     return whole[columns]
 
 
@@ -48,10 +51,11 @@ class KeyFactors:
     """
 
     def __init__(self, width: int, keys: int) -> None:
-        self._combinations = np.zeros((width, width - 1, keys))  # as in `Solved`
-        self._basis_matrix = np.zeros((width, width, keys))
+        self._combinations = np.zeros((width, width - 1, keys))  # the rows of R⁻ᵀ, and then −θ
+        self._basis_matrix = np.zeros((width, width, keys))  # row j: what is added to column j
 
     def store(self, keys: Array | slice, solved: Solved, basis: BasisChange) -> None:
+        """Record some keys' solutions and their basis, in place of any from an earlier round."""
         self._combinations[:, :, keys] = solved.combinations
         self._basis_matrix[:, :, keys] = 0.0
         for j, weights in basis.items():
@@ -62,7 +66,10 @@ class KeyFactors:
         return BasisChange.from_matrix(self._basis_matrix)
 
     def predictors_and_residuals(self, columns: Array, keys: Array) -> tuple[Array, Array]:
-        """Overwrite rows of [X y] with X in their key's basis and y - Xθ, and return the two."""
+        """Return X in each row's own key's basis, and the residuals y − Xθ.
+
+        `columns` is [X y] with the axes (columns, rows), and is overwritten. `keys` is (rows,).
+        """
         self._basis.take(keys).apply(columns)
         predictors, residuals = columns[:-1], columns[-1]
         for minus_theta, column in zip(self._combinations[-1], predictors):
@@ -70,7 +77,10 @@ class KeyFactors:
         return predictors, residuals
 
     def coordinates(self, predictors: Array, keys: Array) -> Iterator[Array]:
-        """Yield each orthonormal coordinate of R⁻ᵀxᵢ, for each row in its own key's fit."""
+        """Yield each entry of R⁻ᵀxᵢ in turn, for every row i, with the R of that row's key.
+
+        These are the rows' coordinates in a basis that is orthonormal within each key.
+        """
         for used, row in enumerate(self._combinations[:-1], 1):
             yield np.einsum("is,is->s", row[:used].take(keys, axis=1), predictors[:used])
 
@@ -109,34 +119,36 @@ def solve_groups(
 ) -> None:
     """Solve every key on `columns`: the constant, the predictors and the response.
 
-    Results go to `receive` batch by batch. A doubtful key is received again, with better ones.
+    `gram` is the first round's Gram of each key, and `systems` holds the settings that all share.
+    Results go to `receive` batch by batch, and a doubtful key is received again, with better ones.
+    If `factors` is given, it records each key's last solution.
     """
     width = len(columns)
     keys = np.arange(len(gram.count))  # those of this round, in the order of `gram`
     gram_columns = columns
     basis = BasisChange()
 
-    def solve_batch(first: bool, part: slice) -> tuple[Array, Array]:
+    def solve_batch(first: bool, batch: slice) -> tuple[Array, Array]:
         """Solve some of this round's keys, and return the doubtful ones with their next basis."""
-        own_keys = part if first else keys[part]
-        own_basis = basis.take(part)
-        cross = gram.cross.transpose(1, 2, 0)[:, :, part][gram_columns[:, None], gram_columns]
-        solved = batched.solve_many(systems, cross, gram.count[part], own_basis, first)
+        batch_keys = batch if first else keys[batch]
+        batch_basis = basis.take(batch)
+        cross = gram.cross.transpose(1, 2, 0)[:, :, batch][gram_columns[:, None], gram_columns]
+        solved = batched.solve_many(systems, cross, gram.count[batch], batch_basis, first)
         doubtful = np.flatnonzero(solved.doubtful)
-        better = batched.better_basis(solved, own_basis, doubtful)
+        next_basis = batched.better_basis(solved, batch_basis, doubtful)
         if factors is not None:
-            factors.store(own_keys, solved, own_basis)
-        solved.undo(own_basis)
-        receive(own_keys, solved)
-        return keys[part][doubtful], better
+            factors.store(batch_keys, solved, batch_basis)
+        solved.undo(batch_basis)
+        receive(batch_keys, solved)
+        return keys[batch][doubtful], next_basis
 
     for round_number in range(1, MOST_ROUNDS + 1):
-        parts = parallel.slices(len(keys), batched.batch_size(width))
-        found = parallel.each(partial(solve_batch, round_number == 1), parts)
-        keys, better = (np.concatenate(some, axis=-1) for some in zip(*found))
+        batches = parallel.slices(len(keys), batched.batch_size(width))
+        in_doubt = parallel.each(partial(solve_batch, round_number == 1), batches)
+        keys, next_basis = (np.concatenate(arrays, axis=-1) for arrays in zip(*in_doubt))
         if not len(keys) or round_number == MOST_ROUNDS:
             return
-        basis = BasisChange.from_matrix(better)
+        basis = BasisChange.from_matrix(next_basis)
         gram = accumulate(_Rebased(matrix, columns, keys, basis))
         gram_columns = np.arange(width)
         systems = systems.with_measured_rounding()
@@ -158,6 +170,7 @@ class _Rebased:
     def reduce(
         self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
     ) -> T:
+        """Call `task` on runs of the rewritten blocks, and `merge` its results in order."""
         source = self.source.shape
         new_keys = np.full(source.keys, -1)
         new_keys[self.keys] = np.arange(len(self.keys))
@@ -177,6 +190,6 @@ def _rebase(width: int, columns: Array, new_keys: Array, basis: BasisChange, blo
         dense = dense.compress(chosen, axis=1)
         keys = keys[chosen]
         weights = None if weights is None else weights[chosen]
-    for part in parallel.slices(len(keys), _CACHED_ROWS):
-        basis.take(keys[part]).apply(dense[:, part])
+    for rows in parallel.slices(len(keys), _CACHED_ROWS):
+        basis.take(keys[rows]).apply(dense[:, rows])
     return Block(dense, weights=weights, keys=keys)

@@ -7,7 +7,7 @@ low = q − 1 and high = q, and there is no penalty. The dual gives each row a m
 Mehrotra's (1992) predictor-corrector method solves both problems at once, and each of its steps is
 one weighted least squares solve. Without a penalty, this is the Frisch-Newton algorithm of Portnoy
 and Koenker (1997). The method only approaches the optimum, so a last step puts the fit exactly
-through the rows that it touches.
+through the rows that it touches, which are those whose residual tends to zero.
 """
 
 from typing import NamedTuple
@@ -101,10 +101,10 @@ def minimise(
 def _follow_central_path(rows: KinkedRows, penalty: Quadratic) -> tuple[Array, Array]:
     """Take predictor-corrector steps until the duality gap vanishes.
 
-    Return θ, and a mask of the rows that the fit passes through. Two positive (2, rows) arrays
-    hold the state. `slacks` is each multiplier's distance from its low and its high bound, and
-    `parts` is the negative and the positive part of its residual. The gap is the sum of their
-    products, each of which is zero at the optimum.
+    Return θ, and a mask of the rows that the fit passes through. Two positive (2, rows) arrays hold
+    the state. `slacks` is each multiplier's distance from its low and its high bound, and `parts`
+    is the negative and the positive part of its residual, r⁻ and r⁺ in r = r⁺ − r⁻. The gap is the
+    sum of their products, each of which is zero at the optimum.
     """
     x, y = rows.x, rows.y
     span = rows.high - rows.low
@@ -140,8 +140,13 @@ def _follow_central_path(rows: KinkedRows, penalty: Quadratic) -> tuple[Array, A
 class _NewtonSystem:
     """The optimality conditions, linearised at one point and reduced to normal equations.
 
-    Eliminating the slacks and parts leaves (XᵀWX + P)·Δθ = XᵀW·target + (Xᵀa − Pθ − c), where a
-    row's weight is 1/Σ(part/slack). One Cholesky factor serves the predictor and the corrector.
+    `slacks` holds each multiplier's distances from its two bounds, and `parts` the negative and
+    positive parts of each residual. Both are (2, rows). Eliminating them leaves
+
+        (XᵀWX + P)·Δθ = XᵀW·target + (Xᵀa − Pθ − c),
+
+    where a row's weight is 1/Σ(part/slack). One Cholesky factor serves the predictor and the
+    corrector.
     """
 
     def __init__(
@@ -191,7 +196,10 @@ def _interpolate(rows: KinkedRows, theta: Array, touched: Array) -> tuple[Array,
 
 
 def _minimise_on_face(rows: KinkedRows, penalty: Quadratic, theta: Array, free: Array) -> Array:
-    """Take one Newton step in the free directions. It is exact, as the loss is linear in them."""
+    """Minimise along the columns of `free`, which keep the fit through the rows that it touches.
+
+    The loss is linear in those directions and the penalty quadratic, so one Newton step is exact.
+    """
     multipliers = np.where(rows.y > theta @ rows.x, rows.high, rows.low)
     downhill = (rows.x @ multipliers - penalty.hessian @ theta - penalty.linear) @ free
     hessian = free.T @ penalty.hessian @ free

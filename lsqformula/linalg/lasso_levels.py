@@ -1,9 +1,13 @@
 """The lasso beside a category that has too many levels to be given columns.
 
+The objective is ½‖y − Xθ − Za‖² + ½Σ ridge·β² + Σ threshold·|β|, where Z holds the levels'
+indicators scaled to length 1, a their effects, and β all of θ and a. An effect is free if it is not
+zero.
+
 No row is in two levels, so given θ each level's effect is its mean residual, soft-thresholded. That
 leaves a problem in θ alone, which is quadratic as long as the same effects are zero. A proximal
 Newton method solves that quadratic by the ordinary lasso, and repeats until the same effects stay
-zero. As in `lasso`, a "gradient" points downhill.
+zero. Here a "gradient" is Xᵀr − ridge·θ, which points downhill.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,7 +18,7 @@ import numpy as np
 from lsqformula.linalg.lasso import ActiveSet, GramForm, LeastSquaresForm, tolerance, unsettled
 from lsqformula.linalg.precise import Array
 
-# Free effects can replace the intercept, and for any column that is constant within levels.
+# Free effects can replace the intercept, or any column that is constant within levels.
 # Leaving this share of those columns' curvature keeps Newton's steps finite.
 _DAMPING = 1e-7
 # A whole step is taken if it gains this share of what its gradient promised (Armijo's rule).
@@ -38,7 +42,8 @@ def lasso_path_with_levels(
 ) -> Iterator[Array]:
     """Yield the solution for each vector of thresholds, each starting from the one before.
 
-    Penalties and solutions list the columns and then the levels.
+    `squares` holds XᵀX as `vectors`, Xᵀy as `target`, and ‖y‖ as `norm`. `ridge`, each vector of
+    thresholds and each solution list the columns and then the levels.
     """
     newton = _ProximalNewton(squares, levels, ridge, start)
     for threshold in thresholds:
@@ -88,7 +93,11 @@ class _ProximalNewton:
         return (unexplained - within) * self._shrink
 
     def _update_hessian(self, free: Array) -> Array:
-        """Return the Schur complement of the free levels, updated for those that have changed."""
+        """Return the Hessian in θ when the effects in the mask `free` follow θ.
+
+        It is the Schur complement XᵀX + ridge − Σ zzᵀ/(1 + ridge), over the free levels' rows z of
+        ZᵀX. Only the levels that have changed since the last call are added or taken away.
+        """
         changed = np.flatnonzero(free != self._free)
         rows = self._levels.cross[changed]
         shares = np.where(free[changed], -1, 1) * (1 - _DAMPING) * self._shrink[changed]
@@ -99,7 +108,7 @@ class _ProximalNewton:
     def _line_search(
         self, theta: Array, step: Array, gradient: Array, unexplained: Array, thresholds: Array
     ) -> float:
-        """Return the share of a Newton step to take.
+        """Return the share of a Newton step to take. `unexplained` is Zᵀ(y − Xθ) before the step.
 
         That is all of it, unless effects that leave or reach zero on the way spoil its gain.
         Brent's method then finds where the objective's derivative along the step is zero.
@@ -117,6 +126,7 @@ class _ProximalNewton:
             return 1.0
 
         def derivative(length: float) -> float:
+            """Return the objective's derivative along the step, at this share of its length."""
             # A coefficient at zero takes the sign that it comes from, or else the step's.
             point = theta + length * step
             signs = np.sign(np.where(point == 0, theta, point))

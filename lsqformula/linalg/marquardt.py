@@ -3,7 +3,8 @@
 Each step regresses the residual r on the Jacobian J, which is a linear problem like any other. Its
 solution is the Gauss-Newton step. The step that is taken minimises ‖r − Jδ‖² within a trust region
 ‖Dδ‖ ≤ Δ, so it solves (JᵀJ + λD²)·δ = Jᵀr for some damping λ ≥ 0. The radius Δ grows while the
-linear model predicts the gain well, and shrinks when it does not.
+linear model predicts the gain well, and shrinks when it does not. The gain is the fall in ‖r‖², and
+the diagonal matrix D removes the parameters' units.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +45,11 @@ class Tangent(NamedTuple):
 
     @classmethod
     def of(cls, regression: Regression, columns: Array, rows: int, size: float) -> "Tangent":
-        """Read the model from the regression of r on J, whose block columns are `columns`."""
+        """Read R and Qᵀr from the regression of r on J, in which J's columns are at `columns`.
+
+        The regression holds R⁻¹ of the independent (`kept`) columns as `root`, how each dependent
+        (`aliased`) column is made of those as `null`, and minus its coefficients in `residual`.
+        """
         kept = regression.kept
         triangle = np.linalg.inv(regression.root.matrix[kept])
         factor = np.zeros((len(kept), len(regression.root.matrix)))
@@ -115,8 +120,8 @@ def least_squares(
             break
         at_kink = search
         for held in trials:
-            holding = bounds.holding(held, at_kink.theta)
-            at_kink = _descend(linearise, at_kink.theta, at_kink.tangent, holding)
+            held_bounds = bounds.holding(held, at_kink.theta)
+            at_kink = _descend(linearise, at_kink.theta, at_kink.tangent, held_bounds)
             if at_kink.converged:
                 break
         if not at_kink.converged:
@@ -134,24 +139,26 @@ def _descend(
     scale = tangent.norms
     scale[scale == 0] = 1.0
     radius = radius or float(np.linalg.norm(scale * theta)) or np.sqrt(tangent.ssr)
-    here = _Subproblem(theta, tangent, scale, bounds)
+    current = _Subproblem(theta, tangent, scale, bounds)
     for _ in range(_MOST_STEPS):
-        if here.is_optimal:
-            return Descent(here.theta, here.tangent, here.remaining, converged=True)
-        point, length = here.solve(radius)
-        predicted = here.tangent.gain(point - here.theta)
-        after, ratio = _try_step(linearise, here, point, length, predicted)
+        if current.is_optimal:
+            return Descent(current.theta, current.tangent, current.remaining, converged=True)
+        point, length = current.solve(radius)
+        predicted = current.tangent.gain(point - current.theta)
+        after, ratio = _try_step(linearise, current, point, length, predicted)
         if after and ratio > _ACCEPTED:
-            here = after
-        elif predicted <= here.ssr_noise:
-            close = here.distance <= _CLOSE * here.tangent.sigma + 100 * here.noise
-            return Descent(here.theta, here.tangent, here.remaining, close, stalled=not close)
+            current = after
+        elif predicted <= current.ssr_noise:
+            close = current.distance <= _CLOSE * current.tangent.sigma + 100 * current.noise
+            return Descent(
+                current.theta, current.tangent, current.remaining, close, stalled=not close
+            )
         if ratio < _POOR:
             radius = length / (2 if ratio > 0 else 4)
         elif ratio > _GOOD:
             radius = max(radius, 2 * length)
-    close = here.distance <= _CLOSE * here.tangent.sigma
-    return Descent(here.theta, here.tangent, here.remaining, close)
+    close = current.distance <= _CLOSE * current.tangent.sigma
+    return Descent(current.theta, current.tangent, current.remaining, close)
 
 
 class _Subproblem:
@@ -211,32 +218,33 @@ class _Subproblem:
 
 
 def _try_step(
-    linearise: Linearise, here: _Subproblem, point: Array, length: float, predicted: float
+    linearise: Linearise, current: _Subproblem, point: Array, length: float, predicted: float
 ) -> tuple[_Subproblem | None, float]:
-    """Evaluate a step from `here` to `point`, of this length and predicted gain.
+    """Evaluate a step from `current` to `point`, of this length and predicted gain.
 
     Return the subproblem where it ends, or None if the curve does not exist there, and the gain
     ratio: the actual fall in the sum of squares over the predicted one.
     """
 
     def visit(theta: Array) -> _Subproblem | None:
+        """Return the subproblem at a point, or None if the curve does not exist there."""
         tangent = linearise(theta)
         if tangent is None:
             return None
-        return _Subproblem(theta, tangent, np.maximum(here.scale, tangent.norms), here.bounds)
+        return _Subproblem(theta, tangent, np.maximum(current.scale, tangent.norms), current.bounds)
 
     after = visit(point)
     if after is None:
         return None, -1.0
-    ssr = here.tangent.ssr
-    if predicted > here.ssr_noise:
+    ssr = current.tangent.ssr
+    if predicted > current.ssr_noise:
         if ssr - after.tangent.ssr < _GOOD * predicted:
             # A straight step leaves a curved valley, and a short second one may return to it.
             second = visit(after.solve(length * _CORRECTION)[0])
             if second and second.tangent.ssr < after.tangent.ssr:
                 after = second
         return after, (ssr - after.tangent.ssr) / predicted
-    if after.tangent.ssr <= ssr + here.ssr_noise:
+    if after.tangent.ssr <= ssr + current.ssr_noise:
         # The gain is lost in the rounding of the squares, but the gradient still shows progress.
-        return after, float(after.distance < 0.99 * here.distance)
+        return after, float(after.distance < 0.99 * current.distance)
     return after, -1.0

@@ -35,40 +35,43 @@ def minimise(
     tolerance: float,
     last_step: float = 0.0,
 ) -> Minimum:
-    """Minimise a positive function over |point| ≤ bounds. It is infinite where it is undefined.
+    """Minimise `squares` over |point| ≤ bounds. It must be positive, and infinite if undefined.
 
-    The search ends when Newton's step would gain less than `tolerance` of the function's value.
-    It also ends after a step shorter than `last_step`, with the Hessian from before that step.
+    The search ends when Newton's step would gain less than `tolerance` of the function's value. It
+    also ends after a step shorter than `last_step`, with the Hessian from before that step.
     """
-    point, value, radius = start, squares(start), _FIRST_RADIUS
+    point = start
+    value = squares(start)
+    radius = _FIRST_RADIUS
     for _ in range(_MOST_STEPS):
         gradient, hessian = _derivatives(squares, point, value)
         if not np.isfinite(hessian).all():  # the point is as near to an edge as can be computed
             return Minimum(point, value, hessian, converged=True)
+        # A parameter at its bound is held there, unless the way downhill leads back inside.
         free = (np.abs(point) < bounds) | (gradient * point > 0)
         curvatures, axes = np.linalg.eigh(hessian[np.ix_(free, free)])
-        slopes = gradient[free] @ axes
+        on_axes = gradient[free] @ axes
         while True:
             trial = point.copy()
-            step = _within(radius, slopes, curvatures)
-            if -step @ (slopes + curvatures * step / 2) <= max(tolerance, _ROUNDING) * value:
+            step = _trust_region_step(radius, on_axes, curvatures)
+            if -step @ (on_axes + curvatures * step / 2) <= max(tolerance, _ROUNDING) * value:
                 return Minimum(point, value, hessian, converged=True)
             is_last = np.linalg.norm(step) < min(last_step, radius / 2)
             trial[free] += axes @ step
             trial = trial.clip(-bounds, bounds)
             step = trial - point
-            found = squares(trial)
+            trial_value = squares(trial)
             predicted = -step @ (gradient + hessian @ step / 2)
-            ratio = (value - found) / predicted if predicted > 0 else -1.0
+            ratio = (value - trial_value) / predicted if predicted > 0 else -1.0
             length = float(np.linalg.norm(step))
             if ratio > 0.75:
                 radius = min(max(radius, 2 * length), _LARGEST_RADIUS)
             elif not ratio > 0.25:
                 radius = length / 3
-            if found < value:
+            if trial_value < value:
                 if is_last:
-                    return Minimum(trial, found, hessian, converged=True)
-                point, value = trial, found
+                    return Minimum(trial, trial_value, hessian, converged=True)
+                point, value = trial, trial_value
                 break
             if radius < _SMALLEST_RADIUS:
                 return Minimum(point, value, hessian, converged=True)
@@ -79,30 +82,35 @@ def minimise(
 def _derivatives(
     function: Callable[[Array], float], point: Array, value: float
 ) -> tuple[Array, Array]:
-    """Return the gradient and the Hessian, from k² + k further values in k dimensions."""
+    """Return the gradient and the Hessian by central differences, given the `value` at `point`.
+
+    The second difference along eᵢ + eⱼ is Hᵢᵢ + 2Hᵢⱼ + Hⱼⱼ, so k dimensions need only k² + k
+    further values.
+    """
     moves = INCREMENT * np.eye(len(point))
-    above, below = (np.array([function(point + sign * m) for m in moves]) for sign in (1, -1))
-    bends = above + below - 2 * value
-    hessian = np.diag(bends)
+    above, below = (np.array([function(point + sign * move) for move in moves]) for sign in (1, -1))
+    second_differences = above + below - 2 * value
+    hessian = np.diag(second_differences)
     for i, j in combinations(range(len(point)), 2):
-        both = moves[i] + moves[j]
-        bend = function(point + both) + function(point - both) - 2 * value
-        hessian[i, j] = hessian[j, i] = (bend - bends[i] - bends[j]) / 2
+        diagonal_move = moves[i] + moves[j]
+        joint = function(point + diagonal_move) + function(point - diagonal_move) - 2 * value
+        hessian[i, j] = hessian[j, i] = (joint - second_differences[i] - second_differences[j]) / 2
     return (above - below) / (2 * INCREMENT), hessian / INCREMENT**2
 
 
-def _within(radius: float, slopes: Array, curvatures: Array) -> Array:
-    """Return the best step of about `radius` at most, on the axes of a diagonal Hessian.
+def _trust_region_step(radius: float, gradient: Array, curvatures: Array) -> Array:
+    """Return the best step of about `radius` at most, along the Hessian's eigenvectors.
 
-    It is -slopes / (curvatures + λ), for the least damping λ that makes it short enough.
+    `curvatures` are the eigenvalues, and `gradient` is given along the same axes. The step is
+    −gradient / (curvatures + λ), for the least damping λ that makes it short enough.
     """
-    if not slopes.any():
-        return slopes
+    if not gradient.any():
+        return gradient
     # No smaller damping could do, since one axis alone would then give too long a step.
-    damping = max((np.abs(slopes) / radius - curvatures).max(), 0.0)
+    damping = max((np.abs(gradient) / radius - curvatures).max(), 0.0)
     while True:
-        damped = np.maximum(curvatures + damping, np.abs(slopes) / radius + np.finfo(float).tiny)
-        step = -slopes / damped
+        damped = np.maximum(curvatures + damping, np.abs(gradient) / radius + np.finfo(float).tiny)
+        step = -gradient / damped
         length = np.linalg.norm(step)
         if length <= 1.1 * radius:
             return step

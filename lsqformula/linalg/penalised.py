@@ -2,6 +2,10 @@
 
 It minimises Σwr² + ridge·‖θ‖² + lasso·‖θ‖₁. A path of ridge weights alone takes one
 eigendecomposition. With a lasso, each solution starts from the one before.
+
+A problem's `squares` hold XᵀX as `vectors` and Xᵀy as `target`. With more columns than rows they
+are a `ColumnForm`, which holds Xᵀ and y instead. A category with very many levels is absorbed: it
+has no columns in X, and `levels` holds the products of its indicators with X and y.
 """
 
 from collections.abc import Iterator, Sequence
@@ -48,9 +52,10 @@ class Scaled:
     def solutions(
         self, penalties: Sequence[PenaltyWeights], sizes: Array, guess: Array | None = None
     ) -> Iterator[Array]:
-        """Yield the solution for each penalty on `sizes * θ`, for the columns before scaling.
+        """Yield the solution for each of the penalties, in the units of the unscaled columns.
 
-        A `guess` at the penalised coefficients lets a single lasso start near its solution.
+        The penalty falls on `sizes * θ`, so sizes that are standard deviations standardise it. A
+        `guess` at the penalised coefficients lets a single lasso start near its solution.
         """
         start = None
         if guess is not None and self.levels is None:
@@ -66,14 +71,18 @@ class Scaled:
         return (solution / lengths for solution in scaled)
 
     def _ridge_solutions(self, ridges: Array, weights: Array) -> Iterator[Array]:
+        """Yield the solution for each ridge weight λ, under the penalty λ·Σ weights·θ²."""
         if self.levels is None:
             return iter(_ridge_path(self.squares, weights, ridges))
-        return (_ridge_with_levels(self.squares, self.levels, r * weights) for r in ridges)
+        return (_ridge_with_levels(self.squares, self.levels, ridge * weights) for ridge in ridges)
 
     def _lasso_solutions(
         self, penalties: Sequence[PenaltyWeights], sizes: Array, theta: Array | None
     ) -> Iterator[Array]:
-        """Yield the solutions along a path of lasso weights, for each ridge weight in turn."""
+        """Yield the solutions along a path of lasso weights, for each ridge weight in turn.
+
+        `theta` is the latest solution, or the caller's guess, from which a single lasso starts.
+        """
         for ridge, run in groupby(penalties, key=lambda penalty: penalty.ridge):
             lassos = [penalty.lasso for penalty in run]
             thresholds = (lasso / 2 * sizes for lasso in lassos)
@@ -88,10 +97,11 @@ class Scaled:
 
 
 def _ridge_path(squares: LeastSquaresForm, weights: Array, ridges: Array) -> Array:
-    """Return a row of θ for each ridge weight λ, under the penalty λ·Σ weights·θ².
+    """Return a row of θ for each ridge weight λ, under the penalty λ·θᵀPθ with P = diag(weights).
 
-    One eigendecomposition serves them all. With fewer rows than columns it is that of the rows'
-    kernel matrix. Otherwise it is the generalised one of the penalty and the Gram.
+    One eigendecomposition serves them all. With fewer rows than columns it is that of the kernel K
+    = XP⁻¹Xᵀ, and θ = P⁻¹Xᵀ(K + λI)⁻¹y. Otherwise it is the generalised one PV = (XᵀX + mP)·VΛ, for
+    a middling weight m, and θ = V·(I + (λ − m)Λ)⁻¹·VᵀXᵀy.
     """
     if isinstance(squares, ColumnForm):
         weighted = squares.vectors / weights[:, None]
@@ -106,7 +116,11 @@ def _ridge_path(squares: LeastSquaresForm, weights: Array, ridges: Array) -> Arr
 
 
 def _ridge_with_levels(squares: LeastSquaresForm, levels: Indicators, ridge: Array) -> Array:
-    """Return θ and the levels' effects, given a ridge weight for each of them."""
+    """Return θ and then the levels' effects, given a ridge weight for each of them.
+
+    The levels' own cross-products are diagonal, so they are eliminated first, and their effects
+    follow from the residual y − Xθ.
+    """
     count = len(squares.target)
     absorber = Absorber(1 + ridge[count:])
     cross = squares.vectors + np.diag(ridge[:count])

@@ -7,6 +7,11 @@ rest. That reduced problem has the true loss's subgradients at the current θ. I
 `interior`, is the next θ, and a θ that minimises its own reduced problem is the optimum.
 
 The largest residual is minimised by constraint generation, in `least_maximum`.
+
+The rows arrive in blocks, and a pass reads them all once. A `Combination` is a set of linear
+functions of a row, which can be evaluated on any block. Here θ is always given in `Coordinates` in
+which the columns are orthogonal. Rows are sampled within strata, by the sign and size of their
+residuals, and a tie is a row whose residual is zero.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -47,9 +52,9 @@ class Kink(NamedTuple):
 class Coordinates(NamedTuple):
     """Coordinates for θ in which the columns are orthogonal, each with a mean square of 1."""
 
-    axes: Combination  # those columns
-    residual: Combination  # at the origin
-    rows: int
+    axes: Combination  # gives those columns
+    residual: Combination  # gives the residual at θ = 0
+    rows: int  # how many there are
     precise: bool  # whether the combinations need extended precision
 
     def residual_at(self, theta: Array) -> Combination:
@@ -67,6 +72,7 @@ def rows_held(columns: int) -> int:
 
 
 def _rows_per_stratum(columns: int) -> int:
+    """Return how many rows to sample from each stratum, which grows with the number of columns."""
     return max(_FEWEST_KEPT, _KEPT_A_COLUMN * columns)
 
 
@@ -96,13 +102,15 @@ def least_kinked(
         samples = matrix.reduce(sampler.of_blocks, sampler.merge, width + 1)
         pilot = passes == 0 and start is None and kept != _ALL
         reduced = [sample.reduced(kink, kept, pilot) for sample, kink in zip(samples, kinks)]
-        rows = KinkedRows(*(np.concatenate(parts, axis=-1) for parts in zip(*reduced)))
+        rows = KinkedRows(*(np.concatenate(arrays, axis=-1) for arrays in zip(*reduced)))
         about_theta = penalty and penalty._replace(linear=penalty.linear + penalty.hessian @ theta)
         step, gain, loss = interior.minimise(rows, about_theta, vertex=penalty is None)
         if all(sample.holds_every_row for sample in samples):
             return theta + step
         # A step without gain is not taken: where the loss is flat, it could pass rows left out.
-        rounding = tied * sum(s.ties[-1].sum() * (k.high - k.low) for s, k in zip(samples, kinks))
+        rounding = tied * sum(  # the most loss that the ties could hide
+            sample.ties[-1].sum() * (kink.high - kink.low) for sample, kink in zip(samples, kinks)
+        )
         objective = loss + (penalty.at(theta) if penalty else 0)
         if not pilot and gain <= _NO_GAIN * objective + rounding:
             return theta
@@ -132,6 +140,7 @@ class _Sample(NamedTuple):
 
     @property
     def holds_every_row(self) -> bool:
+        """Whether no row was left out or summed with another, so that the sample is exact."""
         return self.seen == len(self.draws) + len(self.hashes)
 
     def reduced(self, kink: Kink, kept: int, pilot: bool) -> KinkedRows:
@@ -197,7 +206,11 @@ class _Sampler:
         return samples
 
     def _sample(self, values: Array, weights: Array, leverage: Array, draws: Array) -> _Sample:
-        """Sample a block's `values`: its coordinates, then its residuals from one kink."""
+        """Sample one block, and sum its rows by their side of the fit and its ties by their hash.
+
+        `values` is (axes + 1, rows): the coordinates, then the residuals from one kink. The other
+        arguments have an entry for each row.
+        """
         residuals = values[-1]
         on_side = np.stack([residuals > self.tied, residuals < -self.tied])
         tied = np.flatnonzero(on_side[0] == on_side[1])
@@ -205,7 +218,7 @@ class _Sampler:
         strata[tied] = 0
         totals = np.bincount(strata, leverage, _STRATA).astype(float)  # integers, if it is empty
         totals[0] = np.inf  # ties are summed instead
-        at = np.flatnonzero(draws * totals.take(strata) < self.kept * leverage)
+        sampled = np.flatnonzero(draws * totals.take(strata) < self.kept * leverage)
         side_weights = on_side.astype(float) * weights
         sides = np.array([np.append(values @ side, side.sum()) for side in side_weights]).T
         # Tied rows with the same hash point the same way, so a step moves them to the same side.
@@ -215,10 +228,10 @@ class _Sampler:
             len(weights),
             totals,
             sides,
-            np.vstack([values.take(at, axis=1), weights[at]]),
-            strata[at],
-            leverage[at],
-            draws[at],
+            np.vstack([values.take(sampled, axis=1), weights[sampled]]),
+            strata[sampled],
+            leverage[sampled],
+            draws[sampled],
             *self._sum_ties(ties, hashes, 0),
         )
 
@@ -226,24 +239,24 @@ class _Sampler:
         """Merge the samples of two sets of rows, kink by kink."""
         return list(map(self._merge_two, first, second))
 
-    def _merge_two(self, a: _Sample, b: _Sample) -> _Sample:
+    def _merge_two(self, first: _Sample, second: _Sample) -> _Sample:
         """Join two samples, and thin them to suit the strata's larger totals."""
-        totals = a.stratum_leverage + b.stratum_leverage
-        strata = np.hstack([a.strata, b.strata])
-        leverage = np.hstack([a.leverage, b.leverage])
-        draws = np.hstack([a.draws, b.draws])
-        at = np.flatnonzero(draws * totals[strata] < self.kept * leverage)
-        ties = np.hstack([a.ties, b.ties])
-        hashes = np.hstack([a.hashes, b.hashes])
+        totals = first.stratum_leverage + second.stratum_leverage
+        strata = np.hstack([first.strata, second.strata])
+        leverage = np.hstack([first.leverage, second.leverage])
+        draws = np.hstack([first.draws, second.draws])
+        staying = np.flatnonzero(draws * totals[strata] < self.kept * leverage)
+        ties = np.hstack([first.ties, second.ties])
+        hashes = np.hstack([first.hashes, second.hashes])
         return _Sample(
-            a.seen + b.seen,
+            first.seen + second.seen,
             totals,
-            a.sides + b.sides,
-            np.hstack([a.rows, b.rows]).take(at, axis=1),
-            strata[at],
-            leverage[at],
-            draws[at],
-            *self._sum_ties(ties, hashes, max(a.dropped_bits, b.dropped_bits)),
+            first.sides + second.sides,
+            np.hstack([first.rows, second.rows]).take(staying, axis=1),
+            strata[staying],
+            leverage[staying],
+            draws[staying],
+            *self._sum_ties(ties, hashes, max(first.dropped_bits, second.dropped_bits)),
         )
 
     def _sum_ties(self, ties: Array, hashes: Array, dropped: int) -> tuple[Array, Array, int]:
@@ -290,8 +303,9 @@ def least_maximum(matrix: Matrix, space: Coordinates) -> Array:
 def _minimax_step(held: Array) -> Array:
     """Return the step in θ that minimises the largest residual of the rows held.
 
-    With t as one more coordinate, this minimises the exact penalty t + 2·Σ max(±r − t, 0). The
-    multipliers of the bounds |r| ≤ t sum to 1, so at a price of 2 none is broken.
+    `held` is (axes + 1, rows), with the residuals last. With the bound t as one more coordinate,
+    this minimises the exact penalty t + 2·Σ max(±r − t, 0). The multipliers of the bounds |r| ≤ t
+    sum to 1, so at a price of 2 none is broken.
     """
     size = len(held)
     both = np.hstack([held, -held])
@@ -320,7 +334,8 @@ def _worst_beyond(
 def _keep_worst(hash_weights: Array, count: int, first: Array, second: Array) -> Array:
     """Return the `count` distinct rows of two sets that have the largest residuals.
 
-    Repeated rows are recognised by a random linear combination of their values.
+    Each set is (axes + 1, rows), with the residuals last. Repeated rows are recognised by a random
+    linear combination of their values, with the `hash_weights`.
     """
     rows = np.hstack([first, second])
     distinct = np.unique(hash_weights @ rows, return_index=True)[1]

@@ -29,11 +29,11 @@ def product(left: Array, right: Array) -> tuple[Array, Array]:
     """
     # A sum of n products of two heads needs 2·bits + log₂n bits, which must fit in a float64.
     bits = (52 - len(right).bit_length()) // 2
-    scale = _power_of_two_above(right)
+    scale = power_of_two_above(right)
     right_head = _leading_bits(right, scale, bits)
     # Moving the scales of right's rows onto left's columns puts all terms of a sum on one grid.
     balanced = left * scale.T
-    left_head = _leading_bits(balanced, _power_of_two_above(balanced), bits) / scale.T
+    left_head = _leading_bits(balanced, power_of_two_above(balanced), bits) / scale.T
     both = np.vstack([left_head, left - left_head]) @ right_head
     high, low = both[: len(left)], both[len(left) :]
     right_tail = np.subtract(right, right_head, out=right_head)
@@ -48,7 +48,7 @@ def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     return total, (a - (total - from_b)) + (b - from_b)
 
 
-def _power_of_two_above(rows: Array) -> Array:
+def power_of_two_above(rows: Array) -> Array:
     """Return, as a column, the least power of two above each row's largest magnitude."""
     largest = np.maximum(rows.max(axis=1, initial=0.0), -rows.min(axis=1, initial=0.0))
     return np.ldexp(1.0, np.frexp(largest)[1])[:, None]

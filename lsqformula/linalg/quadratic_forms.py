@@ -20,9 +20,11 @@ def upper_tail(x: float, weights: Array, df: float) -> float:
         return np.nan
     if x <= 0:
         return 1.0
-    x, weights = x / weights.max(), weights / weights.max()
+    x = x / weights.max()  # which puts M's first singularity at s = 1/2
+    weights = weights / weights.max()
 
     def log_integrand(s: Array) -> Array:
+        """Return log(M(s)/s)."""
         right = x * s if df > 1e9 else df / 2 * np.log(1 + 2 * x * s / df)
         return -np.log(1 - 2 * np.outer(s, weights)).sum(axis=1) / 2 - right - np.log(s)
 

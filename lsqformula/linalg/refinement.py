@@ -1,11 +1,12 @@
 """Iterative refinement of least squares, with XᵀWr in extended precision.
 
 A step is θ ← θ + (XᵀWX)⁻¹XᵀWr, for the residual r = y − Xθ. At the solution XᵀWr is zero, so near
-it the sum cancels, and the step can be no more accurate than that sum. Forming both r and XᵀWr
-with about 75 bits lets the step correct the last digits of θ.
+it the sum cancels, and the step can be no more accurate than that sum. Forming both r and XᵀWr with
+about 75 bits lets the step correct the last digits of θ. Such a number is held in two parts: a
+`high` float64, and a `low` one with what rounding took from it.
 
-A block is some rows of [1 X y], as arrays. A `residual` is a combination of those columns: −θ on
-the predictors, and 1 on the response.
+A `Matrix` gives Z = [1 X y] in blocks of rows, each with the axes (columns, rows). A `residual`
+holds the weights on Z's columns that give r: −θ on the predictors, and 1 on the response.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from functools import partial
 import numpy as np
 
 from lsqformula.linalg.block import Block, Combination, Matrix
-from lsqformula.linalg.precise import Array, product, two_sum
+from lsqformula.linalg.precise import Array, power_of_two_above, product, two_sum
 from lsqformula.linalg.solve import Regression
 
 Parts = tuple[Array, Array]  # a sum of a high and a low part, left unevaluated
@@ -34,9 +35,9 @@ def polish(regression: Regression, matrix: Matrix) -> Regression:
 
 
 def gradient(residual: Array, matrix: Matrix) -> Array:
-    """Return ZᵀWr in one pass, where Z is the matrix and r = Z @ `residual`.
+    """Return ZᵀWr, where Z is the matrix and r = Z @ `residual`, by reading the rows once.
 
-    This is the gradient of rᵀWr/2. Like `residual`, it has the axes (columns, targets).
+    This is the gradient of rᵀWr/2. Like `residual`, it has the axes (columns, responses).
     """
     high, low = matrix.reduce(partial(_gradient_of_blocks, residual), _add_parts)
     return high + low
@@ -58,7 +59,7 @@ def _inner_products(columns: Array, high: Array, low: Array) -> Parts:
     """Return `columns @ (high + low).T` in two parts."""
     high, low = two_sum(high, low)
     # `product` evens out the scales of its right operand's rows; here its columns differ.
-    scale = np.ldexp(1.0, np.frexp(np.abs(high).max(axis=1, initial=0.0))[1])
+    scale = power_of_two_above(high).T
     head, tail = product(columns, high.T / scale)
     return head * scale, tail * scale + columns @ low.T
 

@@ -1,7 +1,9 @@
 """The normal equations, solved without their usual loss of accuracy.
 
-Forming XᵀX squares the condition number, so a column that is nearly a combination of earlier ones
-loses its digits in the Gram. Each round of `solve` has three steps:
+The Gram is the weighted cross-products of the columns [1 X y]. Forming it squares the condition
+number, so a column that is nearly a combination of earlier ones loses its digits there. A column's
+remainder is its residual after regression on the earlier ones. Each round of `solve` has three
+steps:
 
 1. `_factor` makes a Cholesky factorisation, passing over columns that seem to add nothing.
 2. `_decide_rank` finds which of those columns, and which responses, the Gram really settles.
@@ -14,6 +16,10 @@ residual sum. Most problems need one round.
 
 A target is a column that is regressed on the others. A column's pivot is the squared norm of its
 remainder, and the column is aliased if that is no more than the rounding in the data could leave.
+
+A `Combination` is a set of linear functions of a row, given by a (columns, functions) `matrix`, and
+can be evaluated on any `Block` of rows. An absorbed category has no columns: its level means are
+subtracted from the others, and a combination holds them as its `offsets`.
 """
 
 from collections.abc import Callable
@@ -56,7 +62,7 @@ class Rounding(NamedTuple):
     measure: Callable[[], Array] | None = None  # a costlier `absolute`, for when rank is in doubt
 
     def norms(self, gram: Gram) -> Array:
-        """Return the norm of each column's rounding over the rows of a Gram."""
+        """Return the norm of each column's rounding, relative·‖x‖ + absolute·√Σw, for a Gram."""
         norms = np.sqrt(gram.cross[0].diagonal()[: len(self.relative)])
         return self.relative * norms + self.absolute * norms[0]
 
@@ -80,15 +86,13 @@ class Regression:
 
     residual: Combination  # one for each target
     ssr: Array  # Σwr² for each target, plus the penalty if there is one
-    root: Combination  # an orthonormal basis of the span: root @ root.T inverts the Gram
+    root: Combination  # R⁻¹, for the Gram RᵀR; it gives an orthonormal basis of the span
     kept: Array  # the predictors that have coefficients
     aliased: Array  # those that earlier ones span
     null: Combination  # for each aliased column, its relation to earlier ones
     slack: Array  # how far a row may miss each relation by rounding alone
     absorber: Absorber | None = None
-    needs_extended_precision: bool = (
-        False  # whether the combinations cancel enough to need extended precision
-    )
+    needs_extended_precision: bool = False  # whether the combinations cancel so much
     low: Array | None = None  # further digits of `residual.matrix`
 
     @property
@@ -107,6 +111,12 @@ class Regression:
     def with_residual(self, residual: Combination) -> "Regression":
         """Return this regression with other coefficients, such as another estimator's."""
         return replace(self, residual=residual, low=None)
+
+    def with_normalised_effects(self) -> "Regression":
+        """Return the same fit, with its absorbed effects shifted to the form that is reported."""
+        if self.absorber is None:
+            return self
+        return self.with_residual(self.absorber.normalised(self.residual))
 
     def unrestricted(self) -> "Regression":
         """Return a copy that predicts every row, by counting aliased coefficients as zero."""
@@ -145,10 +155,10 @@ class Regression:
 
 
 def solve(system: System, gram: Gram, regram: Callable[[Basis], Gram]) -> Regression:
-    """Solve a least squares system from a Gram of one key.
+    """Solve a least squares system from the Gram of its rows, which must not be split by fold.
 
     If the Gram has too few digits, `regram` is called to accumulate it again over the same rows,
-    with some reorthogonalised columns added.
+    with the remainders in a `Basis` as further columns.
     """
     for _ in range(MOST_ROUNDS):
         scaled = _ScaledGram(system, gram)
@@ -166,7 +176,7 @@ def solve(system: System, gram: Gram, regram: Callable[[Basis], Gram]) -> Regres
 
 
 def usable_basis(system: System, gram: Gram) -> tuple[Array, Combination | None, Array]:
-    """Find which of a Gram's reorthogonalised columns a system can use.
+    """Find which of the remainders that a Gram already holds can replace a system's columns.
 
     The Gram may have been made for another system, such as a larger model. Counting the system's
     predictors and then its targets, return the positions of those that are replaced, the
@@ -179,16 +189,16 @@ def usable_basis(system: System, gram: Gram) -> tuple[Array, Combination | None,
     size = len(basis.columns.matrix)
     place = np.full(size, len(index))
     place[index] = np.arange(len(index))
-    own = place[basis.replaces]
+    replaced = place[basis.replaces]
     involved = basis.columns.matrix != 0
-    involved[basis.replaces, np.arange(len(own))] = False
+    involved[basis.replaces, np.arange(len(replaced))] = False
     # A remainder serves if it was made from earlier columns of this system alone.
-    foreign = involved & (place[:, None] >= np.minimum(own, len(system.columns)))
+    foreign = involved & (place[:, None] >= np.minimum(replaced, len(system.columns)))
     # A column of zeros, as for a level that a fold lacks, is already exact.
     present = gram.cross[0].diagonal()[basis.replaces] > 0
-    usable = np.flatnonzero((own < len(index)) & present & ~foreign.any(axis=0))
-    index[own[usable]] = size + usable
-    return own[usable], basis.columns.pick(usable), index
+    usable = np.flatnonzero((replaced < len(index)) & present & ~foreign.any(axis=0))
+    index[replaced[usable]] = size + usable
+    return replaced[usable], basis.columns.pick(usable), index
 
 
 class _ScaledGram:
@@ -250,7 +260,11 @@ class _ScaledGram:
             cross[np.ix_(self.replaced, self.replaced)] += self.basis.offsets.T @ pulled
 
     def lift(self, weights: Array) -> Combination:
-        """Rewrite combinations of these columns, unscaled, in terms of the matrix's own."""
+        """Return the combinations that have some weights on these columns, in the matrix's own.
+
+        `weights` is (these columns, combinations), and applies before scaling. Any absorbed means
+        and remainders are written out, so that the result can be evaluated on the rows.
+        """
         matrix = np.zeros((self.size, weights.shape[1]))
         matrix[self.columns] = weights
         lifted = Combination(matrix, None if self.effects is None else self.effects @ weights)
@@ -307,7 +321,7 @@ def _factor(scaled: _ScaledGram) -> _Factored:
 
 
 def inverse_root(cross: Array, floor: Array) -> tuple[Array, Array]:
-    """Return the columns whose pivot exceeds its `floor`, and R⁻¹, where RᵀR is their `cross`."""
+    """Return the columns whose pivot exceeds its `floor`, and R⁻¹ for their cross-products RᵀR."""
     with parallel.single_threaded_blas() if len(cross) in _ONE_THREAD else nullcontext():
         kept, lower = _cholesky(cross, floor)
         return kept, lapack.dtrtri(lower, lower=1, overwrite_c=1)[0].T if len(kept) else lower
@@ -330,16 +344,18 @@ def _cholesky(cross: Array, floor: Array) -> tuple[Array, Array]:
     if failed in (0, size) and large[:-1].all():  # only the last is skipped, as a last level is
         return np.arange(size - 1), np.asfortranarray(lower[:-1, :-1])
     half = size // 2
-    first, head = _cholesky(cross[:half, :half], floor[:half])
-    link = cross[first, half:]
+    first, first_factor = _cholesky(cross[:half, :half], floor[:half])
+    off_diagonal = cross[first, half:]
     if len(first):
-        link = lapack.dtrtrs(head, link, lower=1)[0]
-    second, tail = _cholesky(cross[half:, half:] - link.T @ link, floor[half:])
+        off_diagonal = lapack.dtrtrs(first_factor, off_diagonal, lower=1)[0]
+    second, second_factor = _cholesky(
+        cross[half:, half:] - off_diagonal.T @ off_diagonal, floor[half:]
+    )
     rank = len(first)
     lower = np.zeros((rank + len(second),) * 2, order="F")
-    lower[:rank, :rank] = head
-    lower[rank:, :rank] = link.T[second]
-    lower[rank:, rank:] = tail
+    lower[:rank, :rank] = first_factor
+    lower[rank:, :rank] = off_diagonal.T[second]
+    lower[rank:, rank:] = second_factor
     return np.concatenate([first, second + half]), lower
 
 
@@ -391,9 +407,9 @@ def _reorthogonalise(scaled: _ScaledGram, factored: _Factored, settled: Array) -
         if share.any():  # write the aliased column in terms of the kept ones
             columns -= remainders.pick(slice(rank + i, rank + i + 1)).mixed(share[None])
     # Give each remainder a weight of exactly 1 on the column that it replaces.
-    own = np.arange(len(chosen))
-    columns = columns.mixed(np.diag(1 / columns.matrix[replaces, own]))
-    columns.matrix[replaces, own] = 1.0
+    numbers = np.arange(len(chosen))
+    columns = columns.mixed(np.diag(1 / columns.matrix[replaces, numbers]))
+    columns.matrix[replaces, numbers] = 1.0
     return Basis(replaces, columns)
 
 

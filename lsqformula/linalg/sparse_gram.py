@@ -119,7 +119,11 @@ def project_off(basis: Array, vectors: Array) -> Array:
 
 
 def _refine(x: Array, correction: Operator, units: Array | float) -> Array:
-    """Add `correction(x)` to x until each column's correction, times `units`, is negligible."""
+    """Add `correction(x)` to x in place until each column's correction is negligible.
+
+    This is iterative refinement. Entries are multiplied by `units` before they are measured, so
+    that the test does not depend on the scales of A's columns.
+    """
     largest = np.zeros(x.shape[1])
     for _ in range(_MOST_ROUNDS):
         step = correction(x)

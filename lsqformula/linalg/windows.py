@@ -1,11 +1,15 @@
-"""A regression for each of many overlapping windows, from Grams made by additions alone.
+"""A regression for each of many overlapping windows, from sums that are never subtracted.
 
-Rows are cut into runs such that a window ends in one run and starts in it or the one before. Its
-Gram is then a prefix of one run plus a suffix of the other. Both are accumulated about a row at
-the boundary, so neither a drifting level nor an outlier that has left costs any digits.
+A window's Gram is the weighted cross-products of its columns [1 X y]. Rows are cut into runs such
+that a window ends in one run and starts in it or the one before. Its Gram is then a prefix sum of
+one run plus a suffix sum of the other. Both are taken about a row at the boundary, so neither a
+drifting level nor an outlier that has left costs any digits.
 
-Neighbouring windows are ill-conditioned in the same way. So the doubtful windows of a run are
-accumulated again together, in a basis that suits the last of them, until none is in doubt.
+A window is doubtful if its Gram has too few digits. Neighbouring windows are ill-conditioned in the
+same way. So the doubtful windows of a run are summed again together in another round, in a basis
+that makes the columns of the last of them more nearly orthogonal, until none is in doubt.
+
+A packed triangle lists the entries of a lower triangle, row by row, along one axis.
 """
 
 from collections.abc import Iterator
@@ -40,9 +44,9 @@ class Windows(NamedTuple):
 class _Runs(NamedTuple):
     """Some runs, or the parts of them that are still in doubt."""
 
-    first: Array  # the row at which each one's first window ends
-    stop: Array
-    basis_matrix: Array | None = None  # from `better_basis`, after the first round
+    first: Array  # (runs,): the row at which each one's first window ends
+    stop: Array  # (runs,): one past the row at which its last window ends
+    basis_matrix: Array | None = None  # (columns, columns, runs), after the first round
     rounds: Array | None = None  # for how many rounds the present last window has set the basis
 
     def batches(self, windows: Windows) -> Iterator["_Runs"]:
@@ -53,21 +57,24 @@ class _Runs(NamedTuple):
         for size in np.unique(classes):
             runs = np.flatnonzero(classes == size)
             count = 1 + len(runs) * int(reach[runs].max()) // budget
-            for some in np.array_split(runs, min(len(runs), count)):
-                yield _Runs._make(None if part is None else part[..., some] for part in self)
+            for batch in np.array_split(runs, min(len(runs), count)):
+                yield _Runs._make(None if array is None else array[..., batch] for array in self)
 
 
 def solve_windows(windows: Windows, systems: Systems, receive: Receiver) -> None:
-    """Solve every window. A doubtful one is received again, with better results."""
+    """Solve every window that is wanted, with the settings in `systems`.
+
+    Results go to `receive` batch by batch. A doubtful window is received again, with better ones.
+    """
     runs = _Runs(windows.edges[:-1], windows.edges[1:])
     pending = windows.wanted.copy()
     while True:
         task = partial(_solve_round, windows, systems, receive, pending)
         results = parallel.each(task, list(runs.batches(windows)))
-        left = [some for some in results if len(some.first)]
+        left = [in_doubt for in_doubt in results if len(in_doubt.first)]
         if not left:
             return
-        runs = _Runs._make(np.concatenate(parts, axis=-1) for parts in zip(*left))
+        runs = _Runs._make(np.concatenate(arrays, axis=-1) for arrays in zip(*left))
         systems = systems.with_measured_rounding()
 
 
@@ -89,25 +96,26 @@ def _solve_round(
     # The range of each run's doubtful windows starts out empty.
     first = runs.stop.copy()
     stop = runs.first.copy()
-    matrix = np.empty((width, width, count))
+    next_basis = np.empty((width, width, count))
     for rows, sizes, cross in _grams(windows, runs, run_basis, None if is_first else pending):
-        at = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
+        ends = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] + 1 == len(rows) else rows
         basis = BasisChange({j: weights.repeat(sizes, axis=1) for j, weights in run_basis.items()})
-        solved = batched.solve_many(systems, cross, windows.sizes[at], basis, is_first)
-        pending[at] &= solved.doubtful
+        solved = batched.solve_many(systems, cross, windows.sizes[ends], basis, is_first)
+        pending[ends] &= solved.doubtful
         pending[runs.stop[rounds >= MOST_ROUNDS] - 1] = False  # it will get no better
-        doubtful = np.flatnonzero(pending[at])
+        doubtful = np.flatnonzero(pending[ends])
         if len(doubtful):
-            owners = sizes.cumsum().searchsorted(doubtful, "right")  # their runs
-            np.minimum.at(first, owners, rows[doubtful])
-            last = np.append(owners[1:] != owners[:-1], True)
-            stop[owners[last]] = rows[doubtful[last]] + 1
-            matrix[:, :, owners[last]] = batched.better_basis(solved, basis, doubtful[last])
+            run_numbers = sizes.cumsum().searchsorted(doubtful, "right")
+            np.minimum.at(first, run_numbers, rows[doubtful])
+            is_last = np.append(run_numbers[1:] != run_numbers[:-1], True)
+            stop[run_numbers[is_last]] = rows[doubtful[is_last]] + 1
+            suits_last = batched.better_basis(solved, basis, doubtful[is_last])
+            next_basis[:, :, run_numbers[is_last]] = suits_last
         solved.undo(basis)
-        receive(at, solved)
-    left = first < stop
+        receive(ends, solved)
+    unsettled = first < stop
     rounds = np.where(stop == runs.stop, rounds + 1, 1)
-    return _Runs(first[left], stop[left], matrix[:, :, left], rounds[left])
+    return _Runs(first[unsettled], stop[unsettled], next_basis[:, :, unsettled], rounds[unsettled])
 
 
 def _grams(
@@ -153,7 +161,7 @@ def _grams(
         rows = rows.ravel()
         cross = cross.reshape(width, width, -1)
         if not inside.all():
-            rows, cross = (part.compress(inside.ravel(), axis=-1) for part in (rows, cross))
+            rows, cross = (array.compress(inside.ravel(), axis=-1) for array in (rows, cross))
         yield rows, np.count_nonzero(inside, axis=1), cross
 
 
@@ -163,7 +171,10 @@ def _packed_row(i: int) -> slice:
 
 
 def _suffixes(windows: Windows, first: Array, basis: BasisChange) -> Array:
-    """Return (products, runs, k): the sums over the k rows before each run's `first` row."""
+    """Return the sums of products over the k rows before each run's `first` row, for every k.
+
+    The axes are (packed triangle, runs, k). If old rows fade, they are weighted as at `first`.
+    """
     start = windows.starts[first]
     rows = np.maximum(first - _padded(int((first - start).max()) + 1), start)
     sums = _products(windows, rows, basis)
@@ -174,7 +185,10 @@ def _suffixes(windows: Windows, first: Array, basis: BasisChange) -> Array:
 
 
 def _pick(sums: Array, entries: Array) -> Array:
-    """Return `sums[:, run, entries[run]]`, as a view if every window moves on by one row."""
+    """Return `sums[:, run, entries[run]]` for every run, as (packed triangle, runs, windows).
+
+    It is a view, which saves a copy, if every window starts one row after the one before.
+    """
     top = entries[0, 0]
     count = entries.shape[1]
     if (entries == top - np.arange(count)).all():
@@ -204,7 +218,10 @@ def _products(windows: Windows, rows: Array, basis: BasisChange) -> Array:
 
 
 def _faded_sums(sums: Array, ages: Array) -> Array:
-    """Return running sums in which each entry is halved for every half-life since its row."""
+    """Return running sums in which each entry is halved for every half-life since its row.
+
+    `sums` is (packed triangle, runs, rows), and is overwritten. `ages` is (runs, rows).
+    """
     # A scan that doubles its span multiplies only by factors below one, so it cannot overflow.
     span = 1
     while span < sums.shape[2]:
@@ -214,7 +231,10 @@ def _faded_sums(sums: Array, ages: Array) -> Array:
 
 
 def _padded(count: int) -> Array:
-    """Return the positions 0 to `count` - 1, and a few more so that they cut into equal chunks."""
+    """Return the positions 0 to `count` − 1, and a few more, as `_running_sums` needs.
+
+    The further ones let the positions be cut into equal chunks of at most `_CHUNK`.
+    """
     chunks = -(-count // _CHUNK)
     return np.arange(count + -count % chunks)
 
