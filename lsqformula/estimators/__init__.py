@@ -1,1 +1,1 @@
-"""How a Problem becomes coefficients: one estimator to a file. least_squares.py has the seam."""
+"""The estimators, which turn a model's rows into coefficients. base.py has their interface."""

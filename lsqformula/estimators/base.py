@@ -1,4 +1,10 @@
-"""What an estimator is: the interface through which folds, searches and groups fit a model."""
+"""What an estimator is: the interface through which folds, searches and groups fit a model.
+
+A `Design` describes a model's columns, and a `Problem` is a design on some rows. The problem can
+read those rows, and keeps their Gram: the weighted cross-products of the columns [1 X y]. An
+estimator turns it into an `Estimate`, which holds the coefficients θ. A column is aliased if it is
+a linear combination of earlier ones, and so has no coefficient.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,18 +25,18 @@ from lsqformula.solving.family import Family
 from lsqformula.solving.problem import Problem
 from lsqformula.solving.scoring import Metric
 
-# A column counts in an aliased one's relation if it gives this share of the largest part.
+# A column counts in an aliased one's relation if it gives this share of the largest contribution.
 _INVOLVED = 1e-10
-# Where its parts are this many times its own spread, their rounding can hide a curve, as it does
-# for powers of a year.
+# Where the contributions are this many times the aliased column's own spread, their rounding can
+# hide a curve, as it does for powers of a year.
 _CANCELLING = 500
 
 
 class Estimator(ABC):
-    """How a Problem becomes coefficients.
+    """A way to find the coefficients of a Problem.
 
-    A subclass defines `fit`, and is listed in registry.py. Folds, groups, searches, lazy
-    sources, prediction, reports and saving follow. The defaults here are safe for any estimator.
+    A subclass defines `fit`, and is listed in registry.py. Folds, groups, searches, lazy sources,
+    prediction, reports and saving follow. The defaults here are safe for any estimator.
     """
 
     # The options of `fit` that it takes. They reach `from_keywords` if the caller gave them.
@@ -81,7 +87,10 @@ class Estimator(ABC):
 
     @property
     def chooses(self) -> bool:
-        """Whether `fit` calls `problem.folds()`. The first pass then gives their Grams."""
+        """Whether it chooses a setting, such as λ, by cross-validation on `problem.folds()`.
+
+        The first reading of the rows then gives a Gram for each fold.
+        """
         return False
 
     @property
@@ -110,11 +119,14 @@ class Estimator(ABC):
     def bind(
         self, text: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str]
     ) -> Formula:
-        """Read the formula. `.` leaves out the `reserved` columns."""
+        """Parse a formula, and resolve its names to the `schema`'s columns or the caller's `scope`.
+
+        A `.` in the formula leaves out the `reserved` columns, such as the weights.
+        """
         return plan(text, schema, scope, reserved)
 
     def narrowed(self, formula: Formula) -> Formula:
-        """Return the final formula, with any further need that the estimator has of a row."""
+        """Return the formula with any further values that this estimator needs a row to have."""
         return formula
 
     def names(self, design: Design) -> list[str]:
@@ -136,18 +148,18 @@ class Estimator(ABC):
     def covariance(
         self, problem: Problem, estimate: Estimate, asked: StandardErrors
     ) -> Covariance | None:
-        """Return the covariance of θ, or None where it has no valid formula."""
+        """Return the covariance of θ of the kind `asked`, or None where it has no valid formula."""
         return None
 
 
 def estimate_of(problem: Problem, regression: Regression, ssr: float | None = None) -> Estimate:
-    """Return the estimate that has a regression's coefficients for the first target.
+    """Return the estimate that has a regression's coefficients for its first response.
 
-    `ssr` is its Σwr², which is computed if it is not given.
+    `ssr` is the fit's Σwr², which is computed from the problem if it is not given.
     """
     regression = regression.target(0)
-    if problem.design.effects and regression.absorber is not None:
-        regression = regression.with_residual(regression.absorber.normalised(regression.residual))
+    if problem.design.effects:
+        regression = regression.with_normalised_effects()
     if ssr is None:
         ssr = problem.squares(regression.residual)
     estimate = Estimate(problem.design, regression, Sums.of(problem.design, problem.gram, ssr))
@@ -159,16 +171,17 @@ def estimate_of(problem: Problem, regression: Regression, ssr: float | None = No
 def _aliasing_cause(problem: Problem, regression: Regression) -> Literal["float32", "size"] | None:
     """Return why rounding may have hidden a real difference in an aliased column, if it may.
 
-    Either a column in its linear relation was stored in single precision, or the relation's parts
-    are so large beside the column's own spread that they cancel.
+    An aliased column obeys a linear relation Σcⱼxⱼ = 0, to which column j contributes |cⱼ|·‖xⱼ‖.
+    The cause is "float32" if a column in the relation was stored in single precision. It is "size"
+    if the contributions are so large beside the aliased column's own spread that they cancel.
     """
     design = problem.design
     cross = problem.gram.cross[0]
     aliased = regression.aliased
     squares = cross.diagonal()[: problem.shape.columns]
     relations = np.abs(regression.null.matrix)
-    parts = relations * np.sqrt(squares)[:, None]
-    involved = (parts > _INVOLVED * parts.max(axis=0)).any(axis=1)
+    contributions = relations * np.sqrt(squares)[:, None]
+    involved = (contributions > _INVOLVED * contributions.max(axis=0)).any(axis=1)
     if (problem.rounding.relative[involved] > EPS).any():
         return "float32"
     centred_squares = squares[aliased] - cross[0, aliased] ** 2 / cross[0, 0]

@@ -1,8 +1,14 @@
-"""Linear constraints on θ: the part of a model that projects a solution onto what they allow.
+"""Linear constraints on the coefficients θ, and the projection of a solution onto them.
 
-With θ = θ̂ + R·u, where R is the root of the unconstrained solution θ̂, the objective grows by ‖u‖².
-So the constrained solution has the shortest u that meets the constraints. That holds under any
-quadratic penalty and with any absorbed effects, since the root allows for both.
+Let θ̂ be the unconstrained solution, and RᵀR the objective's matrix XᵀWX. The regression holds R⁻¹
+as its `root`. At θ = θ̂ + R⁻¹u the objective has grown by ‖u‖², so the constrained solution has the
+shortest u that meets the constraints. That holds under any quadratic penalty and with any absorbed
+effects, since R allows for both.
+
+A `Statement` is one parsed constraint, Σ weights·θ ≥ value or = value, and it binds if it holds
+with equality. A `Design` describes a fit's columns. Related fits, such as folds or a search's
+candidates, share the constraints but may differ in their columns. An aliased column is a linear
+combination of earlier ones, so the data do not determine its coefficient.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -23,7 +29,7 @@ from lsqformula.linalg.precise import Array
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
-# A part of a constraint or a coefficient that is this small a share of the whole is rounding.
+# A singular value, or a coefficient's freedom to move, below this share of the whole is rounding.
 _ROUNDING = 1e-10
 # A constraint bears on an aliased column if it has this share in that column's relation.
 _TIED = 1e-8
@@ -38,7 +44,7 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class Constraints:
-    """Some statements about θ, as the user wrote them. Without any, it is false."""
+    """The statements of `constraints=`, as the user wrote them. An empty set of them is falsy."""
 
     texts: tuple[str, ...] = ()
     # Coefficients that a fit may lack, yet constraints may name, each with its term.
@@ -70,25 +76,26 @@ class Constraints:
     def first_inequality(self, design: Design) -> str | None:
         """Return the text of the first statement that is an inequality, if any is."""
         statements = self._read(design)[1] if self else []
-        return next((s.text for s in statements if not s.equality), None)
+        return next((statement.text for statement in statements if not statement.equality), None)
 
-    def project(self, problem: Problem, free: Estimate) -> Projection:
+    def project(self, problem: Problem, unconstrained: Estimate) -> Projection:
         """Return the solution nearest to an unconstrained one that meets the constraints."""
-        is_part = (
-            problem.rows.already_checked
-        )  # a fold or a group, which may lack what all the rows have
-        numbered = self._statements(free, is_part) if self else {}
+        # A fold or a group may lack levels or variation that all the rows have.
+        is_subset = problem.rows.already_checked
+        numbered = self._statements(unconstrained, is_subset) if self else {}
         if not numbered:
-            return Projection(free, ())
+            return Projection(unconstrained, ())
         statements = list(numbered.values())
-        regression = free.regression
-        matrix, values, equal = bounds_of(statements, len(free.design.names))
-        _refuse_aliased(free, statements, matrix, DataError if is_part else OptionError)
-        shortfall = values - matrix @ np.nan_to_num(free.theta.listed)
-        found = shortest(matrix @ free.loadings(regression.root).listed, shortfall, equal)
-        if found is None:
+        regression = unconstrained.regression
+        matrix, values, equal = bounds_of(statements, len(unconstrained.design.names))
+        _refuse_aliased(unconstrained, statements, matrix, DataError if is_subset else OptionError)
+        shortfall = values - matrix @ np.nan_to_num(unconstrained.theta.listed)
+        solution = shortest(
+            matrix @ unconstrained.loadings(regression.root).listed, shortfall, equal
+        )
+        if solution is None:
             raise infeasible(statements)
-        step, binding = found
+        step, binding = solution
         moved = regression.with_residual(regression.residual - regression.root.mixed(step[:, None]))
         final = estimate_of(problem, replace(moved, ssr=regression.ssr + step @ step))
         # A coefficient that is held at a number gets that number exactly.
@@ -98,7 +105,9 @@ class Constraints:
             if binds and len(statement.weights) == 1
             for index, weight in statement.weights.items()
         }
-        estimate = replace(free, regression=final.regression, sums=final.sums, pinned=pinned)
+        estimate = replace(
+            unconstrained, regression=final.regression, sums=final.sums, pinned=pinned
+        )
         numbers = tuple(number for number, binds in zip(numbered, binding) if binds)
         return Projection(restricted(estimate, matrix[equal]), numbers)
 
@@ -114,8 +123,9 @@ class Constraints:
     def _statements(self, free: Estimate, is_part: bool) -> dict[int, Statement]:
         """Return the statements that apply to one fit's coefficients, by their numbers.
 
-        A term that only related fits have is zero here. What the rows of a fold or group leave
-        undetermined could meet any constraint, so a statement that rests on it is dropped.
+        A term that only related fits have is zero here. `is_subset` says that the rows are a fold
+        or a group. What those leave undetermined could meet any constraint, so a statement that
+        rests on it is dropped.
         """
         design = free.design
         known, statements = self._read(design)
@@ -126,10 +136,13 @@ class Constraints:
         }
         # A category that lacks the usual baseline has its own, and determines only differences.
         rebased = {name: term_of[name] for name in design.baselines if name in term_of}
-        absent = [term_of.get(n) in categorical and n not in rebased for n in known[width:]]
+        absent = [  # for each coefficient that only related fits have, whether it is a level's
+            term_of.get(name) in categorical and name not in rebased for name in known[width:]
+        ]
         undetermined = [*(free.aliased & is_part), *absent]
 
         def is_determined(weights: dict[int, float]) -> bool:
+            """Return whether this fit determines Σ weights·θ, whichever baselines it has."""
             constant = weights.get(0, 0.0) if design.intercept else 0.0
             for term in rebased.values():
                 total = sum(w for i, w in weights.items() if term_of.get(known[i]) == term)
@@ -149,13 +162,17 @@ class Constraints:
 def _refuse_beside_reml(design: Design, known: list[str], statements: list[Statement]) -> None:
     """Refuse a statement on the coefficients of `s`, `shrink` or an absorbed category.
 
-    REML weighs its penalties with the constraints holding, which it can do for ordinary columns.
+    Restricted maximum likelihood (REML) chooses the penalties of `s` and `shrink` with the
+    constraints holding, which it can do only for constraints on ordinary columns. `known` lists the
+    names that the statements' weights refer to, and a piece is the set of columns of one term.
     """
     pieces = [piece for piece in design.pieces if piece.penalised or piece is design.absorbed]
     term_of = {label: piece.term for piece in pieces for label in piece.labels}
     if design.absorbed is not None and design.absorbs_constant and design.intercept:
         term_of["Intercept"] = design.absorbed.term  # which is its baseline's effect
-    monotone = [p.term for p in pieces if any(curve.direction for curve in smooths.curves_in(p))]
+    monotone = [
+        piece.term for piece in pieces if any(curve.direction for curve in smooths.curves_in(piece))
+    ]
     for statement in statements:
         if monotone and not statement.equality:
             raise OptionError(
@@ -171,15 +188,19 @@ def _refuse_beside_reml(design: Design, known: list[str], statements: list[State
 
 
 def _refuse_aliased(
-    free: Estimate, statements: list[Statement], matrix: Array, error: type[Exception]
+    unconstrained: Estimate, statements: list[Statement], matrix: Array, error: type[Exception]
 ) -> None:
-    """Refuse a statement whose value the data cannot determine, because of an aliased column."""
-    design = free.design
-    null = free.loadings(free.regression.null).listed
+    """Refuse a statement whose value the data cannot determine, because of an aliased column.
+
+    `matrix` has a row of weights for each statement. The row must be orthogonal to every null
+    vector, which is a change in θ that moves no fitted value.
+    """
+    design = unconstrained.design
+    null = unconstrained.loadings(unconstrained.regression.null).listed
     for statement, row in zip(statements, matrix):
         tied = np.abs(row @ null) > _TIED * np.abs(row).max(initial=0.0)
         if tied.any():
-            involved = np.isin(design.positions, free.regression.aliased[tied])
+            involved = np.isin(design.positions, unconstrained.regression.aliased[tied])
             aliased = [design.names[i] for i in np.flatnonzero(involved)]
             raise error(
                 f"The constraint {statement.text!r} bears on columns that depend on each other, "
@@ -213,7 +234,8 @@ def infeasible(statements: Sequence[Statement]) -> InfeasibleError:
 def restricted(estimate: Estimate, rows: Array) -> Estimate:
     """Return the estimate with `rows @ θ` held fixed: least squares in the directions left free.
 
-    Its parameters and coordinates are those of that smaller model, so every covariance follows.
+    With θ = θ̂ + R⁻¹u, those directions are the null space N of `rows @ R⁻¹`. The estimate gets the
+    root R⁻¹N and that many fewer parameters, so every covariance follows as for a smaller model.
     """
     if not rows.any():
         return estimate

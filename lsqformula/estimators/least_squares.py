@@ -9,6 +9,9 @@ Such a model has four parts, which are chosen independently:
 
 For the squares, one solve and one projection give the fit. Any other loss repeats them in the loop
 of reweighting.py.
+
+A `Problem` is a model's columns on some rows. Its Gram is their weighted cross-products, from which
+least squares is solved. A family is a loss that comes from a distribution, as in a GLM.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,7 +19,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from lsqformula.estimators import combinations, glm, reweighting
-from lsqformula.estimators.base import Estimator, estimate_of
+from lsqformula.estimators.base import Estimator
 from lsqformula.estimators.combinations import Part
 from lsqformula.estimators.constraints import Constraints, texts_of
 from lsqformula.estimators.penalties import elastic_net
@@ -32,9 +35,6 @@ from lsqformula.solving.family import Family
 from lsqformula.solving.loss import Loss
 from lsqformula.solving.problem import Problem
 from lsqformula.solving.scoring import Metric
-
-# A new estimator needs the first and the last of these.
-__all__ = ["Estimator", "LeastSquares", "estimate_of"]
 
 
 @dataclass(frozen=True)
@@ -96,12 +96,16 @@ class LeastSquares(Estimator):
         return self.constraints.terms
 
     def reads_matrix(self, problem: Problem) -> bool:
-        """A family needs only the Grams of its working problems."""
+        """Return whether the Gram of the problem as it stands is not needed.
+
+        A family reweights the rows before it solves, so it needs that Gram only to choose λ.
+        """
         if self.family is not None:
             return not self.chooses
         return self.loss is None and self.penalty.reads_matrix(problem)
 
     def default_errors(self, problem: Problem) -> StandardErrors:
+        """Return the family's default errors; without one, or under an inequality, classical."""
         bounded = self.constraints.first_inequality(problem.design)
         if self.family is None or bounded:
             return StandardErrors()
@@ -110,18 +114,18 @@ class LeastSquares(Estimator):
     def bind(
         self, text: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str]
     ) -> Formula:
+        """Parse the formula, and mark it with the penalty's coding and the family's range of y."""
         formula = self.penalty.coded(super().bind(text, schema, scope, reserved))
         return replace(formula, response_bounds=self.family.bounds) if self.family else formula
 
     def among(self, designs: Callable[[], Iterable[Design]]) -> Self:
-        return (
-            replace(self, constraints=self.constraints.among(designs()))
-            if self.constraints
-            else self
-        )
+        """Let the constraints name a coefficient of any of these related fits."""
+        if not self.constraints:
+            return self
+        return replace(self, constraints=self.constraints.among(designs()))
 
     def fit(self, problem: Problem) -> Estimate:
-        """Choose any weight that is left to folds, solve and project; under a loss, iterate."""
+        """Choose any penalty that is "cv", then solve and project, in a loop if there is a loss."""
         problem = self.penalty.prepared(problem)
         if self.family is not None:
             problem = glm.without_response_shift(problem)
@@ -149,6 +153,6 @@ class LeastSquares(Estimator):
         if self.family is not None:
             return glm.covariance(problem, estimate, asked, self.penalty, self.constraints)
         if asked.kind == "bootstrap":
-            found = bootstrap.refitted(self.fit, problem, estimate, asked)
-            return replace(found, sigma2=float("nan"))
+            resampled = bootstrap.refitted(self.fit, problem, estimate, asked)
+            return replace(resampled, sigma2=float("nan"))
         return fitted_rows.huber_covariance(problem, estimate)

@@ -1,7 +1,9 @@
-"""Minimising a loss that has a parabola above it, and a scale that is estimated along the way.
+"""Minimising a loss such as Huber's by reweighted least squares, while estimating its scale.
 
-Such is Huber's. Steps use Newton's weights for as long as they shrink fast. Otherwise a few steps
-use the weights of that parabola, which never raise the loss, and so need no halving.
+Each step solves a weighted least squares problem that approximates the loss near the current fit.
+Newton's weights are used for as long as their steps shrink fast. Otherwise a few cautious steps use
+the weights of a parabola that lies above (majorises) the loss. Those never raise the loss, and so
+need no halving. The scale is the size of a typical residual, which sets Huber's threshold.
 """
 
 from dataclasses import replace
@@ -35,16 +37,19 @@ def minimise(
     start: Estimate,
     tolerance: float,
 ) -> Solution:
-    """Return the minimum, whose estimate has the loss at the scale of its own residuals."""
+    """Return the minimum from `start`, with the loss set to the scale of its own residuals.
+
+    The search ends when a step moves the fitted values by less than `tolerance` times that scale.
+    """
     typical = start.typical_response or 0.0
     current = Solution(start, penalty)
     scales: list[tuple[float, float]] = []  # each scale that was used, and the one that it gave
     scale = np.nan
     longest_newton = previous_size = np.inf
-    resume_newton = 0
+    resume_newton = 0  # the number of the step at which to try Newton's weights again
 
     def step(curvature: working.Curvature) -> tuple[Solution, float]:
-        """Reweight the rows, then absorb, solve and project. Return the step's size too."""
+        """Return the constrained solution under some weights, and its distance from the last."""
         expanded = working.working_problem(problem, current.estimate, loss, curvature)
         proposal = current.penalty.fit(expanded, constraints)
         return proposal, distance(problem, current.estimate, proposal.estimate)

@@ -1,4 +1,13 @@
-"""Nonlinear least squares: the right side is arithmetic in named parameters."""
+"""Nonlinear least squares, where the formula's right side is a curve in named parameters θ.
+
+The curve is held as an expression tree, a `Node`, and its Jacobian J has a column for its
+derivative in each parameter. The derivatives are symbolic where they can be, and otherwise central
+differences. The `Tangent` at a point is the linear regression of the residuals on J there, held as
+R and Qᵀr for J = QR. The Levenberg-Marquardt method steps from one to the next, and a `Descent`
+records where it ended.
+
+A `Problem` is a model's columns on some rows. Its Gram is their weighted cross-products.
+"""
 
 import math
 import numbers
@@ -6,6 +15,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -87,9 +97,10 @@ class Nonlinear(Estimator):
         self, text: str, schema: Schema, scope: Mapping[str, Any], reserved: Collection[str]
     ) -> Formula:
         """Read the right side as arithmetic, and check that it uses each parameter validly."""
-        if both := [name for name in self.parameters if name in schema.columns]:
+        if clashing := [name for name in self.parameters if name in schema.columns]:
             raise FormulaError(
-                f"{listing(both)} is both a parameter in start= and a column. Rename one of them."
+                f"{listing(clashing)} is both a parameter in start= and a column. Rename one of "
+                "them."
             )
         try:
             formula = plan_curve(text, schema, scope, dict(self.start))
@@ -105,26 +116,27 @@ class Nonlinear(Estimator):
             )
         if not (column_names(curve) or formula.temporal):
             raise FormulaError("The right side reads no column. For a mean, fit 'y ~ 1' alone.")
-        for part in walk(curve):
-            term = term_of(part)
-            if (term.learn or reads_clock(part) or term.outermost) and derivatives.parameters(part):
+        for node in walk(curve):
+            term = term_of(node)
+            if (term.learn or reads_clock(node) or term.outermost) and derivatives.parameters(node):
                 raise FormulaError(
-                    f"The parameter {derivatives.parameters(part)[0]!r} cannot stand inside "
+                    f"The parameter {derivatives.parameters(node)[0]!r} cannot stand inside "
                     f"{term.name}(). Apply that to columns alone."
                 )
         return formula
 
     def fit(self, problem: Problem) -> Estimate:
+        """Fit the curve. With very many rows, a sample takes the first steps to save time."""
         (coding,) = problem.design.codings
         if coding.picks is not None or coding.levels is not None:
             raise FormulaError("With start=, the right side must give one number for each row.")
-        # A sample takes the first steps, so that all the rows are passed over just a few times.
-        # If that fails, the sample may be to blame. Near a knot it has minima of its own.
-        if not derivatives.kinked(coding.node) and (sample := _sample(problem)):
+        # If that fails, the sample may be to blame, so all the rows are tried from the start.
+        # A curve with a kink gets no sample, which would have minima of its own near the kink.
+        sample = None if derivatives.kinked(coding.node) else _sample(problem)
+        if sample is not None:
             with suppress(LsqError):
-                return self._started_at(self._search(coding.node, sample))._search(
-                    coding.node, problem
-                )
+                rough = self._search(coding.node, sample)
+                return self._started_at(rough)._search(coding.node, problem)
         return self._search(coding.node, problem)
 
     def _started_at(self, estimate: Estimate) -> "Nonlinear":
@@ -138,10 +150,11 @@ class Nonlinear(Estimator):
         statements = hypotheses.read(self.constraints, names) if self.constraints else []
         bounds = constraints.bounds_of(statements, len(names))
         start = np.array([value for _, value in self.start])
-        theta = bounds.nearest(start, np.diag(np.where(start == 0, 1.0, np.abs(start))))
+        theta = bounds.nearest(start, np.diag(_sizes(start)))
         if theta is None:
             raise constraints.infeasible(statements)
-        if (search := curve.search(theta, bounds)) is None:
+        search = curve.search(theta, bounds)
+        if search is None:
             raise _not_finite(problem, tangent.format_parameters(names, theta))
         search = _past_a_saddle(curve, search, bounds)
         remedy = "Give other values in start=, bound them with constraints=, or use fewer."
@@ -153,19 +166,21 @@ class Nonlinear(Estimator):
                 "computed too roughly. Make the function smooth, and let it work in float64."
             )
         held = bounds.binding(search.theta)
-        free = curve.estimate(search.theta, search.tangent.factor)
-        estimate = constraints.restricted(free, bounds.rows[held])
-        reached = dict.fromkeys(s.text for s, on in zip(statements, held) if on and not s.equality)
+        unconstrained = curve.estimate(search.theta, search.tangent.factor)
+        estimate = constraints.restricted(unconstrained, bounds.rows[held])
+        binding = compress(statements, held)
+        reached = dict.fromkeys(statement.text for statement in binding if not statement.equality)
         note = f"The fit lies on the bound {listing(reached)}. Standard errors take that as given."
         return replace(estimate, notes=(note,)) if reached else estimate
 
     def covariance(
         self, problem: Problem, estimate: Estimate, asked: StandardErrors
     ) -> Covariance | None:
+        """Return the covariance of least squares on the Jacobian, or that of a bootstrap."""
         if asked.kind != "bootstrap":
             return LeastSquares().covariance(problem, estimate, asked)
-        again = partial(self._started_at(estimate)._search, estimate.design.offsets[0].node)
-        return bootstrap.refitted(again, problem, estimate, asked)
+        refit = partial(self._started_at(estimate)._search, estimate.design.offsets[0].node)
+        return bootstrap.refitted(refit, problem, estimate, asked)
 
 
 def _past_a_saddle(curve: "_Curve", search: Descent, bounds: Bounds) -> Descent:
@@ -175,11 +190,11 @@ def _past_a_saddle(curve: "_Curve", search: Descent, bounds: Bounds) -> Descent:
     at a saddle point, where the Jacobian is singular though the minimum's is not.
     """
     exact = not curve.steps.names
-    if not len(flat := tangent.undetermined(search.tangent, exact)):
+    flat = tangent.undetermined(search.tangent, exact)
+    if not len(flat):
         return search
-    sizes = np.where(search.theta == 0, 1.0, np.abs(search.theta))
-    norms = np.where(search.tangent.norms > 0, search.tangent.norms, 1.0)
-    away = np.random.default_rng(0).normal(size=len(flat)) @ flat / norms
+    sizes = _sizes(search.theta)
+    away = np.random.default_rng(0).normal(size=len(flat)) @ flat / search.tangent.scales
     start = bounds.nearest(search.theta + 0.1 * away / np.abs(away / sizes).max(), np.diag(sizes))
     other = None
     with suppress(LsqError):  # the caller's function may refuse a point that they never asked for
@@ -187,6 +202,11 @@ def _past_a_saddle(curve: "_Curve", search: Descent, bounds: Bounds) -> Descent:
     if other is None or not other.converged or len(tangent.undetermined(other.tangent, exact)):
         return search
     return other if other.tangent.ssr < search.tangent.ssr else search
+
+
+def _sizes(theta: Array) -> Array:
+    """Return the units in which to measure a move from θ: each parameter's size, or 1 at zero."""
+    return np.where(theta == 0, 1.0, np.abs(theta))
 
 
 def _not_finite(problem: Problem, start: str) -> DataError:
@@ -199,20 +219,20 @@ def _not_finite(problem: Problem, start: str) -> DataError:
     return DataError(f"{message}.")
 
 
-def _with_equalities(found: Tangent, bounds: Bounds) -> Tangent:
+def _with_equalities(linear: Tangent, bounds: Bounds) -> Tangent:
     """Append the equalities to the Jacobian as rows, since they may determine what data do not.
 
     They add nothing in the directions that they leave free.
     """
-    norms = np.where(found.norms > 0, found.norms, 1.0)
     rows = bounds.rows[bounds.equal & bounds.rows.any(axis=1)]
-    rows = rows / np.linalg.norm(rows / norms, axis=1, keepdims=True)
-    return found._replace(factor=np.vstack([found.factor, rows]))
+    rows = rows / np.linalg.norm(rows / linear.scales, axis=1, keepdims=True)
+    return linear._replace(factor=np.vstack([linear.factor, rows]))
 
 
 def _sample(problem: Problem) -> Problem | None:
     """Return the problem on a sample, if it has very many rows in memory and no time order."""
-    rows, table = problem.rows, problem.rows.table
+    rows = problem.rows
+    table = rows.table
     if table is None or table.size < 10 * _SAMPLE_ROWS or table.clock:
         return None
     batch = rows.sample_rows(_SAMPLE_ROWS)
@@ -225,10 +245,12 @@ class _Curve:
     """A curve on a problem's rows, as a linear problem at any values of its parameters."""
 
     def __init__(self, node: Node, problem: Problem, start: dict[str, float]) -> None:
-        self.node, self.problem, self.start = node, problem, start
-        self.steps = differences.Steps(node, start)
+        self.node = node
+        self.problem = problem
+        self.start = start
+        self.steps = differences.Steps(node, start)  # of the derivatives that are differences
         self.exact = {name: derivatives.derivative(node, name, 0.0) for name in start}
-        self._solved: dict[bytes, tuple[Regression, Sums]] = {}
+        self._solved: dict[bytes, tuple[Regression, Sums]] = {}  # at each θ that was visited
 
     def _expressions(self, theta: Array) -> tuple[Named, dict[str, Node]]:
         """Return expressions for the curve and for its Jacobian's columns at a point."""
@@ -240,28 +262,34 @@ class _Curve:
         return curve, {name: derivatives.at(node, values) for name, node in jacobian.items()}
 
     def search(self, theta: Array, bounds: Bounds) -> Descent | None:
-        """Descend to a minimum, with differences that are accurate at both ends of the way.
+        """Descend from θ to a minimum, or return None if the curve or J is not finite at θ.
 
-        None if the curve or its slope is not finite at the start.
+        If the minimum needs other step sizes for its central differences, the descent resumes with
+        those.
         """
-        names, search = list(self.start), None
+        names = list(self.start)
+        search = None
         kinked = sorted(map(names.index, derivatives.kinked(self.node)))
         for _ in range(1 + _RESTARTS):
             improved = self.steps.improve(dict(zip(names, theta.tolist())), self.problem.rows)
-            if (search and not improved) or (first := self.tangent(theta)) is None:
+            if search and not improved:
+                break
+            first = self.tangent(theta)
+            if first is None:
                 break
             search = marquardt.least_squares(self.tangent, theta, first, bounds, kinked)
             theta = search.theta
         return search and search._replace(tangent=_with_equalities(search.tangent, bounds))
 
     def tangent(self, theta: Array) -> Tangent | None:
-        """Regress the residual on the Jacobian in one pass, or return None if not finite."""
+        """Regress the residuals on the Jacobian at θ, or return None if either is not finite."""
         curve, jacobian = self._expressions(theta)
         problem = tangent.problem_of(self.problem, jacobian, [curve])
         if self.steps.names and (table := problem.rows.table):
             # A table keeps what the caller's code gives, so each point gets one to throw away.
             problem = replace(problem, rows=replace(problem.rows, table=table.without_cache()))
-        design, gram = problem.design, grams.accumulate(problem)
+        design = problem.design
+        gram = grams.accumulate(problem)
         if not np.isfinite(gram.cross).all():
             return None
         regression = problem.with_gram(gram).solve(targets=design.layout.targets[:1])
@@ -270,7 +298,11 @@ class _Curve:
         return Tangent.of(regression, design.positions, sums.rows, np.sqrt(sums.response))
 
     def estimate(self, theta: Array, factor: Array) -> Estimate:
-        """Return the linear model at a point that the search visited. `factor` is R in J = QR."""
+        """Return the estimate at a θ that the search visited. `factor` is R in J = QR.
+
+        It is the linear model with the columns J and the offset f(θ) − Jθ. Its `root` is R⁻¹, from
+        which the covariance follows.
+        """
         curve, jacobian = self._expressions(theta)
         rest = Named("its tangent", derivatives.combination((-theta).tolist(), jacobian.values()))
         regression, sums = self._solved[theta.tobytes()]

@@ -1,9 +1,12 @@
 """Minimax and support vector regression, and the coordinates that they share with quantiles.
 
-All three have piecewise-linear losses, which `linalg.piecewise` minimises exactly.
+All three have piecewise-linear losses, which `linalg.piecewise` minimises exactly. It works in
+coordinates for θ in which the columns are orthogonal, and a least squares regression gives those:
+its `root` is R⁻¹, for XᵀWX = RᵀR.
 
-A block is some rows of [1 X y], as arrays. A `residual` is a combination of those columns: −θ on
-the predictors, and 1 on the response.
+A `Problem` is a model's columns [1 X y] on some rows. It reads them in blocks, and its Gram is
+their weighted cross-products. A `residual` is not a vector of rows, but the `Combination` of the
+columns that gives one: −θ on the predictors, and 1 on the response.
 """
 
 from collections.abc import Iterator
@@ -90,6 +93,7 @@ class SupportVectors(Estimator):
         return Metric(f"svr({self.epsilon})", self._total_loss)
 
     def _total_loss(self, _: Estimate, rows: Predictions) -> float:
+        """Return Σw·max(|r| − ε, 0) over some test rows."""
         return float(rows.weights @ (np.abs(rows.residuals) - self.epsilon).clip(0))
 
     def fit(self, problem: Problem) -> Estimate:
@@ -114,21 +118,22 @@ def _constant_fit(problem: Problem, margin: float) -> Combination | None:
     A whole range of constants then has no loss at all, and the search could end at any of them.
     Otherwise return None.
     """
-    y = problem.design.layout.targets[0]
+    response = problem.design.layout.targets[0]
     cross = problem.gram.cross[0]
-    variance = cross[y, y] / cross[0, 0] - (cross[0, y] / cross[0, 0]) ** 2
-    if not problem.design.intercept or variance > margin**2:  # which spares the pass
+    variance = cross[response, response] / cross[0, 0] - (cross[0, response] / cross[0, 0]) ** 2
+    if not problem.design.intercept or variance > margin**2:  # then the rows need not be read
         return None
 
     def extremes(blocks: Iterator[Block]) -> Array:
         """Return the largest −y and the largest y."""
-        each = [np.max([-b.dense[y], b.dense[y]], axis=1, initial=-np.inf) for b in blocks]
-        return np.asarray(np.max(each, axis=0))
+        responses = (block.dense[response] for block in blocks)
+        by_block = [np.max([-values, values], axis=1, initial=-np.inf) for values in responses]
+        return np.asarray(np.max(by_block, axis=0))
 
-    below, above = problem.reduce(extremes, lambda a, b: np.maximum(a, b))
-    if below + above > 2 * margin:
+    minus_least, greatest = problem.reduce(extremes, lambda a, b: np.maximum(a, b))
+    if minus_least + greatest > 2 * margin:
         return None
     residual = np.zeros((problem.design.layout.size, 1))
-    residual[0] = (below - above) / 2
-    residual[y] = 1.0
+    residual[0] = (minus_least - greatest) / 2
+    residual[response] = 1.0
     return Combination(residual)

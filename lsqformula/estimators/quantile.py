@@ -1,4 +1,9 @@
-"""Quantile regression (Koenker and Bassett, 1978), and least absolute deviations as its median."""
+"""Quantile regression (Koenker and Bassett, 1978), and least absolute deviations as its median.
+
+The loss is minimised in coordinates (`space`) in which the columns are orthogonal. A `Problem` is a
+model's columns [1 X y] on some rows. It reads them in blocks, and its Gram is their weighted
+cross-products. A regression's `residual` holds the weights on those columns that give y − Xθ.
+"""
 
 import operator
 from collections.abc import Iterator
@@ -44,6 +49,7 @@ class Quantile(Estimator):
         return Metric(str(self), self._total_loss, quantile=self.q)
 
     def _total_loss(self, _: Estimate, rows: Predictions) -> float:
+        """Return the check loss Σw·r·(q − [r < 0]) of some test rows."""
         return float(rows.weights @ (rows.residuals * (self.q - (rows.residuals < 0))))
 
     def fit(self, problem: Problem) -> Estimate:
@@ -97,6 +103,7 @@ class Absolute(Quantile):
         return "absolute"
 
     def _total_loss(self, _: Estimate, rows: Predictions) -> float:
+        """Return Σw·|r| over some test rows, which is twice the median's check loss."""
         return float(rows.weights @ np.abs(rows.residuals))
 
 
@@ -106,11 +113,16 @@ def _check_loss(q: float) -> list[Kink]:
 
 
 def _size_of_fitted_values(problem: Problem, estimate: Estimate) -> float:
-    """Return Σ|θⱼ|·RMS(xⱼ) plus the response's shift, a scale that no outlying response sways."""
+    """Return Σ|θⱼ|·RMS(xⱼ), plus any constant that was taken off the response before fitting.
+
+    That is a scale for the fit's rounding which no outlying response sways.
+    """
     design = problem.design
     cross = problem.gram.cross[0]
-    at = design.positions
-    terms = estimate.regression.residual.matrix[at, 0] * np.sqrt(cross[at, at] / cross[0, 0])
+    columns = design.positions
+    terms = estimate.regression.residual.matrix[columns, 0] * np.sqrt(
+        cross[columns, columns] / cross[0, 0]
+    )
     return float(np.abs(terms).sum() + abs(design.shift[design.layout.targets[0]]))
 
 

@@ -1,9 +1,13 @@
-"""Separation: where a family's likelihood has no maximum, since some rows can be fitted perfectly.
+"""Separation: where a GLM's likelihood has no maximum, since some rows can be fitted perfectly.
 
-The rows are separated if some change in θ moves each of them either not at all, or toward the bound
-that its response lies at (Albert and Anderson, 1984). Newton's method then takes that same step for
-ever, once all else has converged. So each step is itself tested as such a direction, in the pass
-that follows it, and no linear program is needed.
+The rows are separated if some change in the coefficients θ moves each row's linear predictor η
+either not at all, or toward the bound that its response lies at, such as 0 or 1 (Albert and
+Anderson, 1984). Newton's method then takes that same step for ever, once all else has converged. So
+each step is itself tested as such a direction, when the rows are next read, and no linear program
+is needed.
+
+A `step` holds the change in each column's coefficient as its `matrix`, and the change in each
+absorbed level's effect as its `offsets`. A `design` describes the model's columns and terms.
 """
 
 from collections.abc import Callable
@@ -53,9 +57,11 @@ def check(
     count: int,
     patient: bool,
 ) -> None:
-    """Raise if step number `count`, which led to an estimate, separates the rows.
+    """Raise `SeparationError` if step number `count`, which led to `estimate`, separates the rows.
 
-    A penalty or a constraint may yet stop such steps. Then be `patient`, and judge only late ones.
+    `measures` has the step's `largest` change in any row's η, and the largest that is `wrong`,
+    which means not toward the row's bound. A penalty or a constraint may yet stop such steps. Under
+    those, be `patient`, and judge only late ones.
     """
     if estimate.family is None or (patient and count < _LATE_STEP):
         return
@@ -64,19 +70,29 @@ def check(
 
 
 def check_rank(problem: Problem, estimate: Estimate, step: Combination, later: Estimate) -> None:
-    """Raise if a column has been lost, since the rows that determined it have no weight left."""
+    """Raise `SeparationError` if the `later` estimate has lost a column that `estimate` had.
+
+    That happens when the only rows that determined it are fitted so surely that they have no
+    weight.
+    """
     lost = len(later.regression.aliased) > len(estimate.regression.aliased)
     if lost and estimate.family is not None:
         raise _error(problem, estimate, step)
 
 
 def _error(problem: Problem, estimate: Estimate, step: Combination) -> SeparationError:
-    """Make the error that names the terms of a separating step."""
+    """Make the error that names the terms of a separating step, and that carries the estimate.
+
+    A column is named if the change in its coefficient, times its standard deviation, is among the
+    largest. If only absorbed effects move, their category is named.
+    """
     design = estimate.design
-    cross = problem.gram.cross[0] / problem.gram.cross[0, 0, 0]
-    at = design.positions
-    means = cross[0, at] * (design.intercept or design.absorbs_constant)
-    moves = np.abs(step.matrix[at, 0]) * np.sqrt(np.maximum(cross.diagonal()[at] - means**2, 0))
+    cross = problem.gram.cross[0] / problem.gram.cross[0, 0, 0]  # mean products of the columns
+    columns = design.positions
+    means = cross[0, columns] * (design.intercept or design.absorbs_constant)
+    moves = np.abs(step.matrix[columns, 0]) * np.sqrt(
+        np.maximum(cross.diagonal()[columns] - means**2, 0)
+    )
     names, terms = list(design.names), list(design.terms)
     if step.offsets is not None and not moves.max(initial=0.0) > _NEARLY * np.ptp(step.offsets):
         level = int(np.abs(step.offsets).argmax())
@@ -94,8 +110,7 @@ def _error(problem: Problem, estimate: Estimate, step: Combination) -> Separatio
         f"{listing(coefficients, 3)} would be infinite. Drop the term, merge its "
         f"rare levels, or {remedy} to keep it finite."
     )
-    regression = estimate.regression
-    if regression.absorber is not None and design.effects:
-        regression = regression.with_residual(regression.absorber.normalised(regression.residual))
-    error.estimate = glm.with_sums(problem, replace(estimate, regression=regression))
+    if design.effects:
+        estimate = replace(estimate, regression=estimate.regression.with_normalised_effects())
+    error.estimate = glm.with_sums(problem, estimate)
     return error

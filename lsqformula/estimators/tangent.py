@@ -4,8 +4,10 @@ Near its optimum θ̂ a nonlinear model is linear in its parameters: f(θ) ≈ J
 estimate is that linear model, with a column for each parameter's derivative, and the rest as an
 offset. Standard errors, prediction and saving then need nothing of their own.
 
-A `residual` here is not a vector of rows, but the combination of columns that gives one: −θ on the
-predictors, and 1 on the response.
+A `Problem` is a model's columns on some rows. Its `design` lists those columns as pieces, each with
+the expression (`Node`) that computes it. A `residual` here is not a vector of rows, but the weights
+on the columns that give one: −θ on the predictors, and 1 on the response. A `Tangent` holds the
+Jacobian J at one point, as the `factor` R of J = QR.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +27,7 @@ from lsqformula.solving.problem import Problem
 
 # Derivatives this close to dependent are dependent, if they are exact, or if they are differences.
 _DEPENDENT, _DEPENDENT_DIFFERENCES = 1e-11, 1e-8
-# A parameter is named in a message if it has this share of the largest part in the trouble.
+# A parameter is named in a message if it moves by this share of what the leading one does.
 _INVOLVED = 0.05
 
 
@@ -64,8 +66,7 @@ def undetermined(tangent: Tangent, exact: bool) -> Array:
     The data do not determine θ in those directions. `exact` says that no derivative is a finite
     difference, which would have fewer digits.
     """
-    norms = tangent.norms
-    _, values, directions = np.linalg.svd(tangent.factor / np.where(norms > 0, norms, 1.0))
+    _, values, directions = np.linalg.svd(tangent.factor / tangent.scales)
     rank = np.count_nonzero(values > (_DEPENDENT if exact else _DEPENDENT_DIFFERENCES))
     return directions[rank:]
 
@@ -76,8 +77,9 @@ def check(search: Descent, names: Sequence[str], remedy: str, exact: bool = True
     The message names the parameters involved, and ends with `remedy`.
     """
 
-    def involved(parts: Array) -> list[str]:
-        return [name for name, part in zip(names, parts) if part >= _INVOLVED * parts.max()]
+    def involved(moves: Array) -> list[str]:
+        """Return the names of the parameters that move most along some direction."""
+        return [name for name, move in zip(names, moves) if move >= _INVOLVED * moves.max()]
 
     where = f"at {format_parameters(names, search.theta)}"
     flat = undetermined(search.tangent, exact)

@@ -69,6 +69,12 @@ class Tangent(NamedTuple):
         return np.linalg.norm(self.factor, axis=0)
 
     @property
+    def scales(self) -> Array:
+        """The norms, with 1 for a column of zeros, so that they can be divided by."""
+        norms = self.norms
+        return np.where(norms > 0, norms, 1.0)
+
+    @property
     def sigma(self) -> float:
         """The RMS residual at the linear model's optimum."""
         return float(np.sqrt(self.rest / self.rows))
@@ -136,8 +142,7 @@ def _descend(
     linearise: Linearise, theta: Array, tangent: Tangent, bounds: Bounds, radius: float = 0.0
 ) -> Descent:
     """Take trust region steps until θ is optimal, no step gains, or the steps run out."""
-    scale = tangent.norms
-    scale[scale == 0] = 1.0
+    scale = tangent.scales
     radius = radius or float(np.linalg.norm(scale * theta)) or np.sqrt(tangent.ssr)
     current = _Subproblem(theta, tangent, scale, bounds)
     for _ in range(_MOST_STEPS):

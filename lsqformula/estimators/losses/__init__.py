@@ -1,4 +1,4 @@
-"""The losses that `loss=` and `family=` can name, and the loop can minimise: one file for each."""
+"""The losses that `loss=` and `family=` can name, each of which has a file in this folder."""
 
 from lsqformula.estimators.losses.binomial import Binomial
 from lsqformula.estimators.losses.gamma import Gamma

@@ -2,6 +2,10 @@
 
 A row's log-likelihood is y·log μ + (1 − y)·log(1 − μ). It is worked out from η, since 1 − μ has no
 digits left once μ is near 1.
+
+Here μ is the chance of a success, and η the linear predictor, which the link ties to it. An
+`Expansion` holds each row's loss, −2 times its log-likelihood; its score, the log-likelihood's
+derivative in η; and its curvature, minus the second derivative.
 """
 
 from dataclasses import dataclass
@@ -16,7 +20,7 @@ from lsqformula.solving.loss import Expansion, FittedRows
 
 @dataclass(frozen=True)
 class Binomial(Family):
-    """V(μ) = μ(1 − μ)."""
+    """The family with the variance function V(μ) = μ(1 − μ)."""
 
     link_name: str = "logit"
     name = "binomial"
@@ -33,6 +37,7 @@ class Binomial(Family):
         return _EXPANSIONS[self.link_name](rows.response, rows.linear_predictor)
 
     def deviance(self, rows: FittedRows) -> Array:
+        """Return 2·(y·log(y/μ) + (1 − y)·log((1 − y)/(1 − μ))): the loss, less that of μ = y."""
         y = rows.response
         deviance = self.expansion(rows).loss
         shares = np.flatnonzero(y * (1 - y))  # for 0 and 1, a perfect fit has no loss
@@ -47,6 +52,7 @@ class Binomial(Family):
         return self.curvature(rows._replace(response=self.mean(rows.linear_predictor)))
 
     def log_likelihood(self, rows: FittedRows, dispersion: float) -> Array:
+        """Return each row's log-probability of w·y successes in w trials, where w is its weight."""
         trials = rows.weights
         successes = trials * rows.response
         log_choices = -np.log1p(trials) - scipy.special.betaln(
@@ -60,7 +66,10 @@ class Binomial(Family):
 
 
 def _logit(y: Array, eta: Array) -> Expansion:
-    """Expand the loss through the odds of the less likely outcome, which cannot overflow."""
+    """Return the expansion for μ = 1/(1 + exp(−η)), with the score y − μ and curvature μ(1 − μ).
+
+    It is worked out from the odds of the less likely outcome, which cannot overflow.
+    """
     odds = np.exp(-np.abs(eta))
     larger = 1 / (1 + odds)
     smaller = odds * larger
@@ -70,19 +79,20 @@ def _logit(y: Array, eta: Array) -> Expansion:
 
 
 def _probit(y: Array, eta: Array) -> Expansion:
-    """Expand the loss through the inverse Mills ratios φ(η)/Φ(η) and φ(η)/Φ(−η)."""
-    log_yes, log_no = scipy.special.log_ndtr(eta), scipy.special.log_ndtr(-eta)
+    """Return the expansion for μ = Φ(η), by the inverse Mills ratios φ(η)/Φ(η) and φ(η)/Φ(−η)."""
+    log_yes = scipy.special.log_ndtr(eta)
+    log_no = scipy.special.log_ndtr(-eta)
     log_density = -(eta**2 + np.log(2 * np.pi)) / 2
-    yes, no = np.exp(log_density - log_yes), np.exp(log_density - log_no)
+    mills_yes, mills_no = np.exp(log_density - log_yes), np.exp(log_density - log_no)
     return Expansion(
         loss=-2 * (y * log_yes + (1 - y) * log_no),
-        score=y * yes - (1 - y) * no,
-        curvature=y * yes * (yes + eta) + (1 - y) * no * (no - eta),
+        score=y * mills_yes - (1 - y) * mills_no,
+        curvature=y * mills_yes * (mills_yes + eta) + (1 - y) * mills_no * (mills_no - eta),
     )
 
 
 def _cloglog(y: Array, eta: Array) -> Expansion:
-    """Expand the loss through the rate exp(η), which is −log(1 − μ)."""
+    """Return the expansion for μ = 1 − exp(−rate), where the rate is exp(η)."""
     rate = np.exp(np.clip(eta, -600, 600))
     mean = -np.expm1(-rate)
     yes = rate * np.exp(-rate) / mean  # the derivative of log μ

@@ -1,4 +1,7 @@
-"""The gamma family, for positive amounts such as costs, whose spread grows with their mean."""
+"""The gamma family, for positive amounts such as costs, whose spread grows with their mean.
+
+μ is a row's mean, and η = log μ its linear predictor.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +15,7 @@ from lsqformula.solving.loss import Expansion, FittedRows
 
 @dataclass(frozen=True)
 class Gamma(Family):
-    """V(μ) = μ², with μ = exp(η). The dispersion is the squared coefficient of variation."""
+    """The family with V(μ) = μ². Its dispersion φ is the squared coefficient of variation."""
 
     name = "gamma"
     takes = "above 0"
@@ -21,6 +24,7 @@ class Gamma(Family):
     own_parameters = 1
 
     def expansion(self, rows: FittedRows) -> Expansion:
+        """Return the loss 2·(y/μ + η), the score y/μ − 1 and the curvature y/μ."""
         ratio = rows.response * np.exp(-rows.linear_predictor)
         return Expansion(2 * (ratio + rows.linear_predictor), ratio - 1, ratio)
 
@@ -33,9 +37,11 @@ class Gamma(Family):
         return mean**2
 
     def fisher_weights(self, rows: FittedRows) -> Array:
+        """Return the expected curvature, which is E[y/μ] = 1."""
         return np.ones(len(rows.weights))
 
     def log_likelihood(self, rows: FittedRows, dispersion: float) -> Array:
+        """Return w times each row's log-density, for a gamma of mean μ and shape 1/φ."""
         shape = 1 / dispersion
         constant = shape * (np.log(shape) - 1) - scipy.special.gammaln(shape)
         return rows.weights * (constant - shape * self.deviance(rows) / 2 - np.log(rows.response))
@@ -44,6 +50,10 @@ class Gamma(Family):
         return response > 0
 
     def quantile(self, level: float, mean: Array, spread: Array, dispersion: Array) -> Array:
-        """Return a quantile of the gamma distribution whose variance allows for that of η too."""
+        """Return a quantile of a new response, for a prediction interval.
+
+        It is that of a gamma whose squared coefficient of variation, φ + (1 + φ)·`spread`, also
+        allows for the variance `spread` of the estimated η.
+        """
         shape = 1 / (dispersion + (1 + dispersion) * spread)
         return mean / shape * scipy.special.gammaincinv(shape, level)

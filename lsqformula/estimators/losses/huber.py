@@ -1,7 +1,8 @@
 """Huber's (1964) loss: the square of a small residual, and a straight line beyond a threshold.
 
-The loss applies to √w·r. The threshold is 1.345 robust standard deviations of the fit's own
-residuals, as in R's `MASS::rlm`.
+The loss applies to √w·r, for a row's weight w and residual r. The threshold c is 1.345 robust
+standard deviations of the fit's own residuals, as in R's `MASS::rlm`. A row's deviance is its loss,
+its score ψ is half the loss's derivative in r, and its curvature is ψ′.
 """
 
 import math
@@ -24,7 +25,7 @@ _THRESHOLD_PRICE = 0.1963
 
 @dataclass(frozen=True)
 class Huber(Loss):
-    """d = r² within the threshold c, and 2c|r| − c² beyond it."""
+    """The loss that is r² within the threshold c, and 2c|r| − c² beyond it."""
 
     threshold: float = math.inf
     name = "huber"
@@ -33,6 +34,7 @@ class Huber(Loss):
     majorised = True
 
     def deviance(self, rows: FittedRows) -> Array:
+        """Return ψ·(2r − ψ), which is the loss on both sides of the threshold."""
         clipped = self.score(rows)
         return clipped * (2 * rows.residuals - clipped)
 
@@ -42,21 +44,26 @@ class Huber(Loss):
         return np.minimum(np.maximum(rows.residuals, -limit), limit)
 
     def curvature(self, rows: FittedRows) -> Array:
+        """Return 1 for a row within the threshold, and 0 beyond it."""
         return (weighted_sizes(rows) <= self.threshold).astype(float)
 
     def cautious_weights(self, rows: FittedRows) -> Array:
-        """Return ψ(r)/r. This parabola lies above the loss, so its step never raises the loss."""
+        """Return the weights ψ(r)/r. Their parabola lies above the loss, so every step gains."""
         return self.threshold / np.maximum(weighted_sizes(rows), self.threshold)
 
     def test_loss(self, rows: FittedRows) -> Array:
-        """Return Huber's joint loss for θ and the scale, which compares different thresholds."""
+        """Return loss/(2c) plus a price on c, which can compare fits of different thresholds.
+
+        That is Huber's joint loss for θ and the scale. The plain loss would favour the smaller
+        threshold.
+        """
         sizes = weighted_sizes(rows)
         inside = np.minimum(sizes, self.threshold)
         parabola = inside**2 / (2 * self.threshold or 1.0)
         return sizes - inside + parabola + _THRESHOLD_PRICE * self.threshold
 
     def scale(self, median: Median) -> float:
-        """Return the threshold c = 1.345·MAD(r)/0.6745."""
+        """Return the threshold c = 1.345·median(√w·|r|)/0.6745, by a `median` over all rows."""
         return _TUNING * median(weighted_sizes) / _NORMAL_MAD
 
     def with_scale(self, scale: float) -> Self:

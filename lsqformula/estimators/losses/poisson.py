@@ -2,6 +2,8 @@
 
 Its coefficients are consistent whenever the mean is right, whatever the distribution (Gourieroux,
 Monfort and Trognon, 1984). So it takes any response that is not negative, with robust errors.
+
+μ is a row's mean, and η = log μ its linear predictor.
 """
 
 from dataclasses import dataclass
@@ -19,7 +21,7 @@ _LEAST_EXCESS = 1e-9
 
 @dataclass(frozen=True)
 class Poisson(Family):
-    """V(μ) = μ, with μ = exp(η)."""
+    """The family with the variance function V(μ) = μ."""
 
     name = "poisson"
 
@@ -28,6 +30,7 @@ class Poisson(Family):
         return True
 
     def expansion(self, rows: FittedRows) -> Expansion:
+        """Return the loss 2·(μ − y·η), the score y − μ and the curvature μ, for Newton's step."""
         y, eta = rows.response, rows.linear_predictor
         mean = np.exp(eta)
         return Expansion(2 * (mean - y * eta), y - mean, mean)
@@ -45,6 +48,7 @@ class Poisson(Family):
         return np.exp(rows.linear_predictor)
 
     def log_likelihood(self, rows: FittedRows, dispersion: float) -> Array:
+        """Return w·(y·η − μ − log y!) for each row, where w is its weight."""
         y, eta = rows.response, rows.linear_predictor
         return rows.weights * (y * eta - np.exp(eta) - scipy.special.gammaln(y + 1))
 
@@ -52,6 +56,10 @@ class Poisson(Family):
         return True
 
     def quantile(self, level: float, mean: Array, spread: Array, dispersion: Array) -> Array:
+        """Return a quantile of a new count, whose estimated η has the variance `spread`.
+
+        That uncertainty adds about spread·μ² to the count's variance, as in a negative binomial.
+        """
         return count_quantile(level, mean, spread)
 
 

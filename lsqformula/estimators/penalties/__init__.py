@@ -1,4 +1,7 @@
-"""The penalty of a model: none (base.py), ridge and the lasso (elastic_net.py), or REML's."""
+"""The penalty of a model: none (base.py), ridge and the lasso (elastic_net.py), or REML's.
+
+REML is restricted maximum likelihood, which chooses the penalties of `s` and `shrink` terms.
+"""
 
 from typing import Any
 
@@ -18,7 +21,7 @@ def penalty_of(estimate: Estimate) -> dict[str, Any]:
 
 
 def path_of(estimate: Estimate) -> pd.DataFrame:
-    """Return the penalties that an estimate was chosen among."""
+    """Return the table of penalties that cross-validation chose among, with their test errors."""
     if estimate.elastic_net is None or estimate.elastic_net.path is None:
         raise UnavailableError("This fit did not choose a penalty. Pass lasso='cv' or ridge='cv'.")
     return estimate.elastic_net.path.copy()

@@ -2,6 +2,9 @@
 
 It is ridge·‖θ‖² + lasso·‖θ‖₁. The intercept, the `unpenalised=` terms and the effects after `|` are
 left free. path.py chooses a weight that is "cv", and net.py solves for known weights.
+
+A `Problem` is a model's columns on some rows. Its `design` describes the columns, and its Gram is
+their weighted cross-products. A category with very many levels is absorbed: it has no columns.
 """
 
 from dataclasses import dataclass, replace
@@ -43,6 +46,7 @@ def from_keywords(**given: Any) -> Penalty:
 
 
 def _checked_weight(value: Any, name: str) -> Weight:
+    """Return the value of `lasso=` or `ridge=`, which must be "cv" or a number of at least 0."""
     if isinstance(value, str) and value == "cv":
         return "cv"
     return non_negative(value, name, f" To choose it, pass {name}='cv' or use tune.")
@@ -80,6 +84,7 @@ class ElasticNet(Penalty):
 
     @property
     def ridge_weight(self) -> float | None:
+        """λ if the penalty is just a known λ‖θ‖² on all but the intercept, and otherwise None."""
         if self.codes_every_level or self.unpenalised or self.ridge == "cv":
             return None
         return self.ridge
@@ -90,22 +95,30 @@ class ElasticNet(Penalty):
 
     @property
     def codes_every_level(self) -> bool:
-        """A baseline level would escape the penalty, so there is none, except under plain ridge."""
+        """Whether every level of a category gets a coefficient, as under all but plain ridge.
+
+        A baseline level would escape the penalty, so the fit would depend on which level that was.
+        """
         return bool(self.lasso or self.standardize or self.ridge == "cv")
 
     def reads_matrix(self, problem: Problem) -> bool:
-        """With more columns than rows, the matrix is smaller than its Gram."""
+        """Return whether to solve from the rows, which are smaller than their Gram if X is wide."""
         wide = not problem.rows.lazy and problem.shape.columns > problem.rows.size_hint
         only_intercept_is_free = not (problem.shape.levels or self.unpenalised)
         return wide and only_intercept_is_free and bool(self.lasso or self.chooses)
 
     def coded(self, formula: Formula) -> Formula:
+        """Return the formula, marked with its unpenalised terms and how to code its categories."""
         if self.unpenalised:
             formula = with_unpenalised(formula, self.unpenalised)
         return replace(formula, in_full=True) if self.codes_every_level else formula
 
     def prepared(self, problem: Problem) -> Problem:
-        """Undo the shift of the columns if only penalised levels could make up for it."""
+        """Return the problem with unshifted columns, if no free constant could make up for a shift.
+
+        Columns far from zero are shifted for accuracy. That changes only the intercept or free
+        absorbed effects, but without either it would change the penalised fit.
+        """
         design = problem.design
         if design.intercept or not design.shift.any():
             return problem
@@ -120,7 +133,8 @@ class ElasticNet(Penalty):
         result = ElasticNetResult(lasso, ridge, self.standardize, self.unpenalised)
         penalised = Penalised.of(problem.design, self.free_terms)
         net = FixedNet(result, penalised, self.reads_matrix(problem))
-        if isinstance(loss, Family) and not self.chooses:  # whose first solve is reweighted
+        # A family reweights even its first solve, so the columns' SDs must be measured before it.
+        if isinstance(loss, Family) and not self.chooses:
             return replace(net, sizes=net.sizes_for(problem))
         if not self.chooses:
             return net

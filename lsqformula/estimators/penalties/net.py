@@ -1,7 +1,12 @@
 """Ridge, the lasso and the elastic net, for weights that are known.
 
-A `residual` here is not a vector of rows, but the combination of columns that gives one: −θ on the
-predictors, and 1 on the response.
+A `Problem` is a model's columns [1 X y] on some rows. Its `design` describes the columns, and its
+Gram is their weighted cross-products. The solver may hold a column rescaled, so its coefficients
+can differ in units from θ. A category with very many levels is absorbed: it has no columns, and its
+levels' effects follow the other coefficients. Free columns are those without a penalty.
+
+A `residual` here is not a vector of rows, but the combination of columns that gives one. Its
+`matrix` has −θ on the predictors and 1 on the response, and its `offsets` hold any effects.
 """
 
 from dataclasses import dataclass, replace
@@ -41,6 +46,7 @@ class FixedNet(Penalty):
         return replace(self, result=replace(self.result, **weights._asdict()))
 
     def near(self, problem: Problem, estimate: Estimate) -> "FixedNet":
+        """Return the penalty with an estimate's coefficients as the lasso's starting point."""
         return replace(self, guess=self.coefficients(estimate.regression.residual))
 
     def regressors(self, problem: Problem) -> Regressors:
@@ -48,7 +54,11 @@ class FixedNet(Penalty):
         return (FromMatrix if self.by_matrix else FromGram)(problem, self.penalised)
 
     def sizes_for(self, problem: Problem, deviations: Array | None = None) -> Array:
-        """Return s for the block's coefficients: the columns' SDs if it standardises."""
+        """Return the size s of each penalised coefficient, as the solver holds it.
+
+        Under `standardize` that is its column's standard deviation, from `deviations` if they are
+        known. Otherwise it is the factor that converts the coefficient to the user's units.
+        """
         if self.sizes is not None:
             return self.sizes
         units = self.penalised.units(problem.design)
@@ -59,6 +69,7 @@ class FixedNet(Penalty):
         return np.where(deviations > 0, deviations, units)  # a constant keeps its own units
 
     def solve(self, problem: Problem) -> Solution:
+        """Minimise Σwr² plus the penalty, and fix the sizes for any later reweighted solve."""
         notes = self.notes
         if self.result.lasso:
             regressors = self.regressors(problem)
@@ -72,7 +83,7 @@ class FixedNet(Penalty):
         return Solution(estimate, replace(self, sizes=sizes))
 
     def coefficients(self, residual: Combination) -> Array:
-        """Return the penalised coefficients of a residual, in the block's units."""
+        """Return the penalised coefficients of a residual, in the units that the solver holds."""
         theta = -residual.matrix[self.penalised.columns, 0]
         if self.penalised.levels and residual.offsets is not None:
             return np.append(theta, residual.offsets)
@@ -80,7 +91,10 @@ class FixedNet(Penalty):
 
     @np.errstate(over="ignore")
     def _ridge(self, problem: Problem, sizes: Array) -> Estimate:
-        """Return the ridge fit from the main solver, which makes good any digits the Gram lacks."""
+        """Return the ridge fit, as least squares with the weight ridge·s² on each coefficient.
+
+        The main solver does that, since it reads the rows again if the Gram has too few digits.
+        """
         design = problem.design
         columns = self.penalised.columns
         weights = np.minimum(self.result.ridge * sizes**2, HEAVIEST)
@@ -89,7 +103,7 @@ class FixedNet(Penalty):
         if design.absorbed is None or not self.penalised.levels:
             return estimate_of(problem, problem.solve(penalty=on_columns))
         # Penalised levels leave work for the intercept. A baseline among them is held at zero.
-        picks = design.absorbed.codings[0].picks
+        picks = design.absorbed.codings[0].picks  # the levels that have coefficients
         on_levels = np.full(design.absorbed_levels, HEAVIEST)
         on_levels[picks] = weights[len(columns) :][picks]
         return estimate_of(problem, problem.solve(design.positions, None, on_columns, on_levels))
@@ -109,7 +123,8 @@ class FixedNet(Penalty):
         columns = self.penalised.columns
         residual = regressors.residuals(solution[:, None])
         free = regressors.free_regression()
-        absorber, null = free.absorber, free.null
+        absorber = free.absorber
+        null = free.null  # the linear relations among the free columns
         if self.penalised.levels:
             # An all but infinite ridge weight marks the absorbed levels that the lasso dropped.
             absorber = Absorber(np.where(nonzero[len(columns) :], 1.0, HEAVIEST))

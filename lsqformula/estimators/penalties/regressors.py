@@ -1,10 +1,15 @@
 """The penalised columns of a problem, in the scaled form that the elastic net's solvers take.
 
-The free columns are partialled out first. Those are the intercept, the `unpenalised=` terms and
-the effects after `|`. That is done from the Gram, or from the rows when they are the fewer.
+The free columns are partialled out first, which leaves each penalised column's remainder: its
+residual on them. The free ones are the intercept, the `unpenalised=` terms and the effects after
+`|`. That is done from the Gram, the weighted cross-products of the columns, or from the rows when
+they are the fewer. The remainders are then divided by their lengths.
 
-A block is some rows of [1 X y], as arrays. A `residual` is a combination of those columns: −θ on
-the predictors, and 1 on the response.
+A `Problem` is a model's columns [1 X y] on some rows, which it reads in blocks. Its `design`
+describes the columns, and a block column is a position among them. A category with very many levels
+is absorbed: it has no columns, only sums by level. A `residual` is not a vector of rows, but the
+combination of the columns that gives one: −θ on the predictors, and 1 on the response. A
+regression's `root` is the combinations that give an orthonormal basis of its columns.
 """
 
 from abc import ABC, abstractmethod
@@ -17,7 +22,7 @@ from scipy import linalg, sparse
 from lsqformula import parallel
 from lsqformula.errors import DataError, listing
 from lsqformula.formula.design import Design
-from lsqformula.linalg.block import Block, Combination
+from lsqformula.linalg.block import Block, Combination, write_columns
 from lsqformula.linalg.lasso import ColumnForm, GramForm
 from lsqformula.linalg.lasso_levels import Indicators
 from lsqformula.linalg.penalised import Scaled
@@ -48,7 +53,10 @@ class Penalised(NamedTuple):
         return cls(design.positions[is_penalised], design.absorbed_levels if on_levels else 0)
 
     def units(self, design: Design) -> Array:
-        """Return what turns the block's coefficients, then the levels' effects, into θ."""
+        """Return the factor that converts each coefficient, then each level's effect, to θ's units.
+
+        It is not 1 for a column that the solver holds rescaled.
+        """
         return np.append(design.scale[self.columns], np.ones(self.levels))
 
     def deviations(self, problem: Problem) -> Array:
@@ -86,7 +94,7 @@ class Regressors(ABC):
 
 
 class FromGram(Regressors):
-    """The usual case, which needs no pass over the rows."""
+    """The regressors as read from the Gram, which is the usual case and reads no rows."""
 
     def __init__(self, problem: Problem, penalised: Penalised) -> None:
         self._problem = problem
@@ -141,6 +149,11 @@ class FromGram(Regressors):
         return Scaled(products, np.append(lengths, level_lengths), levels, rank)
 
     def residuals(self, solutions: Array) -> Combination:
+        """Return each solution's residual, with the free coefficients that follow from it.
+
+        `solutions` has a column for each, and its rows are the weights on any free basis, then the
+        penalised coefficients, then any levels' effects.
+        """
         partialled = self._partialled
         free_count = self.scaled.free
         on_basis, theta, effects = np.split(
@@ -149,8 +162,10 @@ class FromGram(Regressors):
         # Each column entered as its remainder, which is itself less its part along the free ones.
         on_free = -partialled.along.T @ theta
         on_free[:free_count] += on_basis
-        every = np.ones((1, solutions.shape[1]))
-        residuals = partialled.free.residual.mixed(every) - partialled.combination(on_free, theta)
+        repeated = np.ones((1, solutions.shape[1]))
+        residuals = partialled.free.residual.mixed(repeated) - partialled.combination(
+            on_free, theta
+        )
         return Combination(residuals.matrix, effects) if len(effects) else residuals
 
     def free_regression(self) -> Regression:
@@ -162,7 +177,7 @@ class FromGram(Regressors):
 
 
 class FromMatrix(Regressors):
-    """For rows in memory that are fewer than the columns, with only an intercept left free."""
+    """The regressors as rows, for fewer rows than columns and only an intercept left free."""
 
     def __init__(self, problem: Problem, penalised: Penalised) -> None:
         self._problem = problem
@@ -172,21 +187,22 @@ class FromMatrix(Regressors):
         columns = matrix[self._columns]
         response = matrix[design.layout.targets[0]]
         weight = weights.sum()
-        roots = np.sqrt(weights)
+        sqrt_weights = np.sqrt(weights)
         means = columns @ weights / weight
-        columns *= roots
+        columns *= sqrt_weights
         squares = np.vecdot(columns, columns)
         self.deviations = _deviations(squares, means, weight, penalised.rounding(problem))
         self._means = means * design.intercept
         self._response_mean = response @ weights / weight * design.intercept
         lengths = np.sqrt(weight) * self.deviations if design.intercept else np.sqrt(squares)
         lengths[lengths == 0] = np.inf
-        columns -= np.outer(self._means, roots)
+        columns -= np.outer(self._means, sqrt_weights)
         columns /= lengths[:, None]
-        response = (response - self._response_mean) * roots
+        response = (response - self._response_mean) * sqrt_weights
         self.scaled = Scaled(ColumnForm(columns, response, np.sqrt(response @ response)), lengths)
 
     def residuals(self, solutions: Array) -> Combination:
+        """Return the residual of each column of `solutions`, with the intercept ȳ − x̄ᵀθ."""
         layout = self._problem.design.layout
         matrix = np.zeros((layout.size, solutions.shape[1]))
         matrix[layout.targets[0]] = 1.0
@@ -195,12 +211,14 @@ class FromMatrix(Regressors):
         return Combination(matrix)
 
     def free_regression(self) -> Regression:
+        """Return a regression that says only that the intercept, if there is one, is kept."""
         design = self._problem.design
-        none = Combination(np.zeros((design.layout.size, 0)))
+        empty = Combination(np.zeros((design.layout.size, 0)))
         kept = design.positions[: design.intercept]
-        return Regression(none, np.zeros(1), none, kept, kept[:0], none, np.zeros(0))
+        return Regression(empty, np.zeros(1), empty, kept, kept[:0], empty, np.zeros(0))
 
     def sums(self, residual: Combination) -> Sums:
+        """Return the count, Σw, Σwr² and Σwy², from the rows themselves."""
         design = self._problem.design
         matrix, weights = _write_out(self._problem)
         last = design.layout.targets[-1]
@@ -210,12 +228,21 @@ class FromMatrix(Regressors):
 
 
 def _require_spanned(problem: Problem, free: Array, lost: Array, absorb: bool) -> None:
-    """Refuse a column that the free ones do not span, if the Gram has lost the rest."""
+    """Raise `DataError` unless the `free` columns really span each of the `lost` ones.
+
+    A lost column's remainder is too small for the Gram to show. Its coefficient is rightly zero if
+    nothing remains, but not if a little does. The main solver tells which, by reading the rows
+    again.
+    """
     if not len(lost):
         return
     design = problem.design
     kept = problem.solve(np.append(free, lost), design.layout.targets[:1], absorb=absorb).kept
-    names = [name for name, at in zip(design.names, design.positions) if at in lost and at in kept]
+    names = [
+        name
+        for name, column in zip(design.names, design.positions)
+        if column in lost and column in kept
+    ]
     if names:
         raise DataError(
             f"The effects or unpenalised terms explain all but a tiny part of {listing(names)}, "
@@ -225,29 +252,31 @@ def _require_spanned(problem: Problem, free: Array, lost: Array, absorb: bool) -
 
 
 def _deviations(squares: Array, means: Array, weight: float, rounding: Array) -> Array:
-    """Return standard deviations with the divisor Σw, and zero for those that are rounding."""
+    """Return standard deviations with the divisor Σw, and zero for those that are rounding.
+
+    Each column has its Σwx² in `squares`, and the error in one of its values in `rounding`.
+    """
     centred = squares - weight * means**2
     centred[centred <= _CONSTANT * squares + weight * rounding**2] = 0
     return np.sqrt(centred / weight)
 
 
 def _write_out(problem: Problem) -> tuple[Array, Array]:
-    """Return a problem's whole matrix, with a row for each block column, and its weights."""
+    """Return a problem's whole matrix, with the axes (block columns, rows), and its weights."""
     width = problem.design.layout.size
 
     def dense_copy(block: Block) -> Array:
-        part = np.zeros((width + 1, block.dense.shape[1]))
-        part[: len(block.dense)] = block.dense
-        for columns, values in block.sparse:
-            part[columns, np.arange(len(columns))] = 1.0 if values is None else values
-        part[-1] = 1.0 if block.weights is None else block.weights
-        return part
+        """Return a block's columns, followed by its weights."""
+        values = np.zeros((width + 1, block.dense.shape[1]))
+        write_columns(block, values)
+        values[-1] = 1.0 if block.weights is None else block.weights
+        return values
 
     def task(blocks: Iterator[Block]) -> list[Array]:
         return list(map(dense_copy, blocks))
 
-    parts: list[Array] = problem.reduce(task, parallel.extend)
-    matrix = np.hstack(parts)
+    copies: list[Array] = problem.reduce(task, parallel.extend)
+    matrix = np.hstack(copies)
     if not np.isfinite(np.vecdot(matrix, matrix)).all():
         raise faults.diagnose_gram(problem.design, problem.rows)
     return matrix[:-1], matrix[-1]
