@@ -52,7 +52,6 @@ class Refusal(NamedTuple):
 
 _DROP = "{} does not combine with {}. Drop one of them"
 _NO_FORMULA = "{} has no valid formula under {}. Drop one of them"
-_SAMPLED = "sampling_weights="
 _WHY_SAMPLED = (
     " Sampling weights bring robust standard errors, and those are what has no formula. If you "
     "need only the estimates, give the same column as weights=."
@@ -148,8 +147,7 @@ def check(asked: Mapping[Part, str]) -> None:
         first = next((asked[part] for part in first_parts if part in asked), None)
         second = next((asked[part] for part in second_parts if part in asked), None)
         if first and second:
-            why = _WHY_SAMPLED if first_parts[0] is Part.HC_ERRORS and first == _SAMPLED else ""
-            raise OptionError(message.format(first, second) + why)
+            raise OptionError(message.format(first, second))
 
 
 def parts_of_errors(errors: StandardErrors) -> dict[Part, str]:
@@ -160,7 +158,7 @@ def parts_of_errors(errors: StandardErrors) -> dict[Part, str]:
     if errors.kind == "nonrobust":
         return {}
     if errors.sampled and errors.kind == "HC1":
-        return {Part.SAMPLING_WEIGHTS: _SAMPLED}
+        return {Part.SAMPLING_WEIGHTS: "sampling_weights="}
     words = "cluster=" if errors.kind == "cluster" else f"cov_type={errors.kind!r}"
     if errors.kind == "bootstrap":
         return {Part.BOOTSTRAP: words}

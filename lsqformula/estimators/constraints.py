@@ -120,26 +120,28 @@ class Constraints:
             _refuse_beside_reml(design, known, statements)
         return known, statements
 
-    def _statements(self, free: Estimate, is_part: bool) -> dict[int, Statement]:
+    def _statements(self, unconstrained: Estimate, is_subset: bool) -> dict[int, Statement]:
         """Return the statements that apply to one fit's coefficients, by their numbers.
 
         A term that only related fits have is zero here. `is_subset` says that the rows are a fold
         or a group. What those leave undetermined could meet any constraint, so a statement that
         rests on it is dropped.
         """
-        design = free.design
+        design = unconstrained.design
         known, statements = self._read(design)
         width = len(design.names)
         term_of = dict(self.related)
         categorical = {
-            p.term for p in design.pieces if any(c.levels is not None for c in p.codings)
+            piece.term
+            for piece in design.pieces
+            if any(coding.levels is not None for coding in piece.codings)
         }
         # A category that lacks the usual baseline has its own, and determines only differences.
         rebased = {name: term_of[name] for name in design.baselines if name in term_of}
         absent = [  # for each coefficient that only related fits have, whether it is a level's
             term_of.get(name) in categorical and name not in rebased for name in known[width:]
         ]
-        undetermined = [*(free.aliased & is_part), *absent]
+        undetermined = [*(unconstrained.aliased & is_subset), *absent]
 
         def is_determined(weights: dict[int, float]) -> bool:
             """Return whether this fit determines Σ weights·θ, whichever baselines it has."""
@@ -150,13 +152,13 @@ class Constraints:
                     return False
             return not any(undetermined[i] for i in weights)
 
-        found = {}
+        applicable = {}
         for number, statement in enumerate(statements):
             equality = statement.equality or number in (self.active or ())
             if is_determined(statement.weights) and (equality or self.active is None):
-                own = {i: weight for i, weight in statement.weights.items() if i < width}
-                found[number] = statement._replace(weights=own, equality=equality)
-        return found
+                weights_here = {i: weight for i, weight in statement.weights.items() if i < width}
+                applicable[number] = statement._replace(weights=weights_here, equality=equality)
+        return applicable
 
 
 def _refuse_beside_reml(design: Design, known: list[str], statements: list[Statement]) -> None:
