@@ -1,4 +1,12 @@
-"""The path from a formula's text to a fitted model."""
+"""The path from a formula's text to a fitted model.
+
+The text is first bound to the data's columns, as a `Formula`. A `Design` is that formula once its
+levels, knots and means have been learned from the rows. A `Problem` is a design on some rows, with
+their Gram: the weighted cross-products of the columns [1 X y]. An estimator turns the problem into
+an `Estimate` of the coefficients θ, and a `Model` adds their covariance and any cross-validation.
+
+A pass is one reading of all the rows. A lazy source, such as a file, is read anew for each.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -53,8 +61,8 @@ def complete(formula: Formula, options: Options, problem: Problem, estimate: Est
     estimator = options.estimator.among(lambda: [problem.design])
     validation = None
     if (scheme := options.scheme([formula])) is not None:
-        again = partial(pose, formula, options)
-        validate = partial(cross_validate, formula, estimator, problem, estimate, scheme, again)
+        pose_fold = partial(pose, formula, options)
+        validate = partial(cross_validate, formula, estimator, problem, estimate, scheme, pose_fold)
         # Making a choice again in every fold multiplies its cost, so that waits to be asked for.
         validation = validate if estimator.chooses else validate()
     solved = problem.pooled().with_design(estimate.design)
@@ -83,7 +91,10 @@ def complete(formula: Formula, options: Options, problem: Problem, estimate: Est
 
 
 def with_warnings(model: Model) -> Model:
-    """Return a model that a user asked for, after warning of aliased columns and lost errors."""
+    """Return a model that a user asked for, after any warning that it needs.
+
+    That is of columns that depend on earlier ones, and of standard errors that cannot be found.
+    """
     if len(model.estimate.regression.aliased) or (model.covariance and model.covariance.reason):
         for caution in cautions(model):
             warn(caution)
@@ -95,11 +106,13 @@ def pose(
 ) -> Problem:
     """Return a formula's Problem on some rows: learn its design, and plan a Gram for each fold.
 
-    A guess that saves a pass is tried first. If it fails, the design is learned with care.
+    It first guesses that the rows hold no surprise, such as a missing value or a late level, which
+    saves a pass. If the Gram refutes the guess, the design is learned from all the rows.
     """
     estimator = options.estimator
 
     def attempt(rows: Rows, centre: bool, guess: bool = False) -> Problem:
+        """Learn a design and return its Problem. With `centre`, raw powers may be centred."""
         learner = Learner([formula], rows, centre, guess)
         design = learner.design(formula, estimator.storage)
         return _on_rows(design, learner.scan, formula, options, folds)
@@ -140,7 +153,11 @@ def _on_rows(
     options: Options,
     folds: Scheme | Sequence[Split] | None,
 ) -> Problem:
-    """Return the Problem of a learned design, with its folds and any shift of its columns."""
+    """Return the Problem of a learned design, with its folds and any shift of its columns.
+
+    The folds are those given, or else those on which the estimator chooses its penalty. Columns far
+    from zero are shifted toward it, so that their Gram keeps its digits.
+    """
     estimator = options.estimator
     inner = options.inner_scheme([formula])
     if isinstance(folds, LeaveOneOut):  # which leverages serve better than Grams

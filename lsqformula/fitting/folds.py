@@ -1,9 +1,14 @@
 """The fold engine, which gives each fold's training Problem and test rows to a job.
 
-It serves `fit`, `compare`, `tune`, `select` and `importance`. Each fold must equal a refit on its
-training rows alone. Where the columns that were learned on all rows would give the same
-predictions, the fold's Grams are sums of Grams by key, and need no pass. Any other fold learns its
-design anew.
+A `Problem` is a model's columns on some rows. Its `design` holds what was learned from those rows,
+such as levels and knots, and its Gram is the columns' weighted cross-products. A `Split` gives each
+row a key, and each of its folds has a mask of the keys that `train` and of those that `test`.
+
+The engine serves `fit`, `compare`, `tune`, `select` and `importance`. Each fold must equal a refit
+on its training rows alone. Where the columns that were learned on all rows would give the same
+predictions, the fold's Grams are sums of the Grams by key, and no row is read again. Any other fold
+learns its design anew. On a lazy source, such as a file, several such folds share each reading of
+the rows, which is called a pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +44,7 @@ def shares_grams(formula: Formula, estimator: Estimator) -> bool:
     They can if no term learns from the rows. They also can if learning changes only the basis of
     the columns, as for `poly`, and the estimator depends only on their span.
     """
-    if formula.effects:  # each fold has singletons of its own to drop
+    if formula.effects:  # each fold drops its own singletons, the rows alone in their level
         return False
     return formula.span_is_fixed if estimator.span_only else not formula.stateful
 
@@ -57,7 +62,7 @@ class Folds:
     nested: bool = False  # whether these lie within another fold, where some may be empty
 
     def run(self, job: Callable[[HeldOut], T]) -> list[tuple[Split, Fold, T]]:
-        """Return a job's result for each fold. On a lazy source, the folds share their passes."""
+        """Call `job` on each fold, and return the results, each with its split and its fold."""
         if self.problem.design.cross_row_factors:
             raise depends_on_other_rows_error(self.problem.design.cross_row_factors[0], "cv=")
 
@@ -73,12 +78,12 @@ class Folds:
         for split in self.splits:
             whole = self.problem.by(split.keys) if self.shared else self.problem
             folds = self._folds_with_rows(whole, split)
-            for some in parallel.slices(len(folds), at_once):
+            for group in parallel.slices(len(folds), at_once):
                 jobs = [
                     partial(run_one, split, fold, self._from_sums(whole, split, fold))
-                    for fold in folds[some]
+                    for fold in folds[group]
                 ]
-                for fold, result in zip(folds[some], passes.run_sharing_passes(jobs)):
+                for fold, result in zip(folds[group], passes.run_sharing_passes(jobs)):
                     results.append((split, fold, result))
         return results
 
@@ -104,7 +109,11 @@ class Folds:
         return split.folds
 
     def _from_sums(self, whole: Problem, split: Split, fold: Fold) -> HeldOut | None:
-        """Return the fold with sums of Grams by key, or None if those would not equal a refit."""
+        """Return the fold with sums of Grams by key, or None if those would not equal a refit.
+
+        They would not if the training rows lack a level, and a refit would so code its category in
+        a way that changes the predictions.
+        """
         if not self.shared:
             return None
         held_out = whole.held_out(split, fold)
@@ -123,7 +132,8 @@ class Folds:
         test = rows.where(KeyFilter(split.keys, fold.test))
         # Singletons can be tested, but have levels that the design of all rows lacks.
         full = self.problem.design if rows is self.problem.rows else None
-        return HeldOut(self.pose(train, [each for each in inner if each.folds]), test, full)
+        inner = [inner_split for inner_split in inner if inner_split.folds]
+        return HeldOut(self.pose(train, inner), test, full)
 
 
 @contextmanager

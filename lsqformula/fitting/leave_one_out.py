@@ -3,6 +3,11 @@
 Let row i have the weight w, the residual r and h = xᵀ(XᵀWX + λI)⁻¹x. The fit without that row
 misses it by e = r / (1 − w·h), which is the PRESS residual (Allen, 1974). By the Sherman–Morrison
 formula, its coefficients are θ − (XᵀWX + λI)⁻¹x·w·e.
+
+Throughout, `full` is the estimate on all rows, and `positions` are the places in the data of the
+rows that it used. A `design` describes a model's columns, with the levels and constants that were
+learned for them. `pose` learns one anew on some rows, and returns the `Problem` to fit. A block is
+a few rows of the columns, as arrays.
 """
 
 from functools import partial
@@ -31,7 +36,10 @@ _MARGIN = 1e-5
 
 
 def is_exact(formula: Formula, estimator: Estimator, estimate: Estimate) -> bool:
-    """Return whether the formulas give what a refit without each row would."""
+    """Return whether the leverage formulas give what a refit without each row would.
+
+    That needs least squares or plain ridge, on columns that leaving out a row would not change.
+    """
     if estimator.ridge_weight is None or formula.effects:
         return False
     if estimator.ridge_weight:
@@ -58,7 +66,7 @@ def validate(
     y = batch.evaluate(full.design.responses[0].node)
     errors, train_ssr, inexact = _press(rows, full, estimator.ridge_weight, positions, weights)
     count = np.full(batch.size, batch.size - 1)
-    train = np.column_stack(
+    train = np.column_stack(  # like `test`, it has each fold's count, Σw, Σwr² and Σwy²
         [count, _sum_of_others(weights), train_ssr, _sum_of_others(weights * y**2)]
     )
 
@@ -69,7 +77,8 @@ def validate(
     for i in inexact.tolist():
         others = _without_row(pose, rows, positions[i])
         estimate = estimator.fit(others)
-        # A row with an unseen level, or that the others leave undetermined, takes a fallback.
+        # The others may lack this row's level, or leave it undetermined. A fallback estimate then
+        # predicts it, from the mean of the levels that they have.
         row = positions[i]
         alone = ~_all_but(row, rows.head)
         fallback = unseen.for_every_row(estimate, HeldOut(others, rows, full.design).mean_levels)
@@ -110,7 +119,11 @@ def _thetas(
     steps: Array,
     refitted: dict[int, Array],
 ) -> Array:
-    """Return θ without each row. This waits to be asked for, and must pickle with its fit."""
+    """Return the coefficients θ without each row, as a (rows, coefficients) array.
+
+    `steps` holds each row's w·e, and `refitted` has θ for the rows that took a refit. This runs
+    only when θ is asked for, and is a module's function so that a fit can be pickled with it.
+    """
     rows.source.check_unchanged()
     unchanged.check_estimate(full, rows)
     shape = len(positions), len(full.design.names)
@@ -122,7 +135,7 @@ def _thetas(
     if len(positions) > limits.REFIT_FOLDS:
         return np.full(shape, np.nan)
     problems = (_without_row(pose, rows, row) for row in positions)
-    return np.array([estimator.fit(each).theta_under(full.design) for each in problems])
+    return np.array([estimator.fit(problem).theta_under(full.design) for problem in problems])
 
 
 def _press(
@@ -130,9 +143,13 @@ def _press(
 ) -> tuple[Array, Array, Array]:
     """Return each row's PRESS residual e, the Σwr² of the fit without it, and the inexact rows.
 
-    Leaving out a row whose orthonormal coordinates are q moves the fit by −q·w·e. Over the other
-    rows, Σwr² is then its old value + 2·w·e·qᵀ(XᵀWr) + (w·e)²·qᵀ(XᵀWX)q − w·e². In these
-    coordinates XᵀWr is zero and XᵀWX is the identity, apart from the terms of a ridge penalty.
+    With XᵀWX + λI = RᵀR, a row's orthonormal coordinates are q = R⁻ᵀx. Leaving the row out moves
+    the fit by −q·w·e. Over the other rows, Σwr² is then
+
+        its old value + 2·w·e·qᵀ(XᵀWr) + (w·e)²·qᵀ(XᵀWX)q − w·e².
+
+    In these coordinates XᵀWr is zero and XᵀWX is the identity, apart from the terms of a ridge
+    penalty. A row is inexact if these formulas lose their digits.
     """
     regression = full.regression
     penalty_root = np.zeros((0, len(regression.root)))  # P, such that XᵀWX = I − PᵀP
@@ -166,6 +183,7 @@ def _sum_of_others(values: Array) -> Array:
 
 
 def _all_but(row: int, table: Table) -> Array:
+    """Return a mask of all of a table's rows but one."""
     return np.arange(table.size) != row
 
 
@@ -181,7 +199,7 @@ def _thetas_by_downdating(
 
     `refitted` gives θ for the folds in which that formula is inexact.
     """
-    loadings = root_loadings(full).listed
+    loadings = root_loadings(full).listed  # R⁻¹, where XᵀWX = RᵀR; `coordinates` gives R⁻ᵀx
     absorber = full.regression.absorber
     by_row = np.zeros(rows.head.size)
     by_row[positions] = steps

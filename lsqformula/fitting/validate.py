@@ -1,6 +1,14 @@
 """Cross-validation of one model: fit and score each fold, and collect the results.
 
 A search that chooses again in each fold collects its results here too, with `validation_of`.
+
+A `Problem` is a model's columns on some rows. Its `design` holds what was learned from those rows,
+such as levels and knots, and its Gram is the columns' weighted cross-products. `pose` learns a
+design anew on some rows, and returns their Problem. A `HeldOut` is one fold's training Problem with
+its test rows. A `Split` gives each row a key, and its folds say which keys train and which test.
+
+A fallback is an estimate that also predicts levels which the training rows lack, by the mean of
+those that they have. A backtest scores forecasts of a series. A pass is one reading of the rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +42,8 @@ from lsqformula.solving.estimate import Estimate, misplaces_powers
 from lsqformula.solving.problem import HeldOut, Problem
 from lsqformula.solving.ranking import Ranking
 
-# A fold's estimate keeps the root of its inverse Gram only if that has fewer numbers than this.
+# A fold's estimate keeps `root`, the square root of its inverse Gram, only if that has fewer
+# numbers than this.
 _SMALL_ROOT = 10_000
 # Intervals are calibrated on up to so many test rows.
 _SAMPLED_ROWS = 200_000
@@ -72,7 +81,10 @@ def cross_validate(
     learns_basis = bool(formula.stateful)
 
     def accepts(train: Problem) -> bool:
-        """Refuse shared polynomials in a fold that has too few distinct values for them."""
+        """Return whether a fold may use the polynomial columns that were learned on all rows.
+
+        It may not if it has too few distinct values for them, which shows as a loss of rank.
+        """
         if train.regression.rank == full.regression.rank:
             return True
         return not (learns_basis or misplaces_powers(train.design, train.regression))
@@ -81,6 +93,7 @@ def cross_validate(
     folds = Folds(problem, problem.plan.splits, pose, shared, estimator.span_only, check)
 
     def job(held_out: HeldOut) -> FoldFit:
+        """Fit and score one fold. If it borrowed a basis, note how to get θ in its own."""
         if isinstance(scheme, LeaveOneOut):  # it chooses as the whole fit did, not on N - 1 folds
             train = held_out.train
             held_out = replace(held_out, train=train.with_plan(train.plan._replace(splits=())))
@@ -120,7 +133,10 @@ def fit_fold(
 
 
 def _for_prediction(estimate: Estimate) -> Estimate:
-    """Drop the root of the inverse Gram if it is large, since predictions do not need it."""
+    """Return an estimate without its large matrices, which predictions do not need.
+
+    That keeps the memory of many folds small.
+    """
     estimate = estimate.detached()
     regression = estimate.regression
     if regression.root.matrix.size < _SMALL_ROOT and regression.absorber is None:
@@ -130,7 +146,10 @@ def _for_prediction(estimate: Estimate) -> Estimate:
 
 
 def _sample_of_fold(fit: FoldFit, stride: int) -> Array:
-    """Return the prediction, response and weight of a fold's test rows, one in every `stride`."""
+    """Return one in every `stride` of a fold's test rows, on which to calibrate intervals.
+
+    The result is (3, rows): the predictions, the responses and the weights.
+    """
     estimate = fit.estimate if fit.fallback is None else fit.fallback
     selection = fit.rows.selection
     response = estimate.design.responses[0].node
@@ -138,14 +157,14 @@ def _sample_of_fold(fit: FoldFit, stride: int) -> Array:
 
     def task(batches: Iterator[Batch]) -> list[Array]:
         filler = Filler(estimate.design, targets=False)
-        parts = []
-        for whole in batches:
-            batch = whole.where((whole.table.start + whole.positions()) % stride == 0)
+        samples = []
+        for unsampled in batches:
+            batch = unsampled.where((unsampled.table.start + unsampled.positions()) % stride == 0)
             predicted = rowwise.on_batch(estimate, filler, output, batch)[0]
-            parts.append(
+            samples.append(
                 np.stack([predicted, batch.evaluate(response), selection.weights_of(batch)])
             )
-        return parts
+        return samples
 
     size = block_rows(estimate.design.layout.numbers_per_row, fit.rows.size_hint)
     gathered: list[Array] = fit.rows.reduce(task, parallel.extend, size)
@@ -159,7 +178,10 @@ def refit(estimator: Estimator, pose: Pose, rows: Rows) -> Estimate:
 
 
 def validation_of(scheme: Scheme | str, folds: FoldFits, rows: Rows, design: Design) -> Validation:
-    """Collect the folds of some rows into one record, with θ under the names of a design."""
+    """Collect the fitted folds of some rows into one record.
+
+    `design` is that of the fit to all rows, and gives the coefficients' names and order.
+    """
     fits = [fit for *_, fit in folds]
     deferred = _DeferredResults(folds, rows, design)
     losses = np.array([fit.score.loss for fit in fits])
@@ -183,7 +205,10 @@ def validation_of(scheme: Scheme | str, folds: FoldFits, rows: Rows, design: Des
 
 
 def _areas(scores: Sequence[scoring.Score], by_row: bool) -> Array | None:
-    """Return each fold's AUC, if there is one. Folds of one row all get that of them together."""
+    """Return each fold's area under the ROC curve (AUC), or None unless the fit is binomial.
+
+    With `by_row`, each fold is one row and has no AUC, so all get that of the rows together.
+    """
     rankings = [score.ranking for score in scores if score.ranking is not None]
     if len(rankings) < len(scores):
         return None
@@ -222,14 +247,14 @@ class _DeferredResults:
             return backtest.predictions(self._backtests, self.rows)
         keys = list(dict.fromkeys(split.keys for split, *_ in self.folds))
         # The task may travel to a cluster's workers, so it must not refer to the rows.
-        parts = [
+        fold_models = [
             (keys.index(split.keys), fit.rows.selection, fit.estimate, fit.fallback)
             for split, _, fit in self.folds
         ]
 
         def task(table: Table) -> Array:
             out = np.full((len(keys), table.size), np.nan)
-            for column, selection, estimate, fallback in parts:
+            for column, selection, estimate, fallback in fold_models:
                 keep = selection.mask(table)
                 values = rowwise.predicted(estimate, fallback, table, keep)
                 np.copyto(out[column], values, where=keep)
@@ -247,10 +272,10 @@ class _DeferredResults:
         stride = sum(fit.score.tested for *_, fit in self.folds) // _SAMPLED_ROWS + 1
         self.rows.count()  # after which each table knows where it starts
         jobs = [partial(_sample_of_fold, fit, stride) for *_, fit in self.folds]
-        parts = []
-        for some in parallel.slices(len(jobs), FOLDS_A_PASS):
-            parts += passes.run_sharing_passes(jobs[some], self.rows.lazy)
-        return np.hstack(parts)
+        samples = []
+        for group in parallel.slices(len(jobs), FOLDS_A_PASS):
+            samples += passes.run_sharing_passes(jobs[group], self.rows.lazy)
+        return np.hstack(samples)
 
     def by_horizon(self) -> pd.DataFrame:
         """Return a backtest's errors at each horizon."""
@@ -266,37 +291,45 @@ class _DeferredResults:
         self.rows.source.check_unchanged()
         if not self.rows.source.shares_memory:
             return
-        scores = [each.score() for each in self._backtests] or [
+        scores = [forecasts.score() for forecasts in self._backtests] or [
             scoring.score_rows(fit.estimate, fit.rows, fit.fallback) for *_, fit in self.folds
         ]
         self._check_squares(self.folds, np.array([score.sums.ssr for score in scores]))
 
     @cached_property
     def _second_pass(self) -> tuple[Array, list[Estimate]]:
-        """Each fold's Σw|r| and its estimate in its own basis, from passes that they share."""
+        """Each fold's Σw|r| over its test rows, and its estimate in its own basis.
+
+        A fold that was solved from sums of Grams has neither yet. Both need the rows, so they are
+        found together, in passes that the folds share.
+        """
         self.rows.source.check_unchanged()
         absolutes = np.array([fit.score.absolute for *_, fit in self.folds])
         estimates = [fit.estimate for *_, fit in self.folds]
         summed_now = np.isnan(absolutes)
 
         def sum_errors(group: list[int]) -> None:
+            """Fill in Σw|r| for some folds, by their numbers, which have one split and design."""
             folds = [self.folds[i] for i in group]
             keys = folds[0][0].keys
             tests = np.array([fold.test for _, fold, _ in folds])
             tested = np.logical_or.reduce(tests)
             rows = self.rows if tested.all() else self.rows.where(KeyFilter(keys, tested))
-            own = [fit.estimate for *_, fit in folds]
-            absolutes[group], squares = scoring.error_sums(own, rows, keys, tests.argmax(axis=0))
+            group_estimates = [fit.estimate for *_, fit in folds]
+            absolutes[group], squares = scoring.error_sums(
+                group_estimates, rows, keys, tests.argmax(axis=0)
+            )
             self._check_squares(folds, squares)
 
-        def fit_again(i: int, again: Callable[[], Estimate]) -> None:
+        def fit_again(i: int, refit_fold: Callable[[], Estimate]) -> None:
+            """Replace fold i's estimate by a refit, after checking that its rows are unchanged."""
             split, fold, fit = self.folds[i]
-            tests_every_row = np.any([each.test for each in split.folds], axis=0).all()
+            tests_every_row = np.any([other.test for other in split.folds], axis=0).all()
             if not (tests_every_row and summed_now.all()):  # else `sum_errors` checks these rows
                 train = self.rows.where(KeyFilter(split.keys, fold.train))
                 unchanged.check_estimate(fit.estimate, train)
             with in_fold(fold):
-                estimates[i] = again()
+                estimates[i] = refit_fold()
 
         # Folds with one split and one design are evaluated together, unless in extended precision.
         alike: dict[tuple[Keys, int, int | None], list[int]] = {}
@@ -305,18 +338,18 @@ class _DeferredResults:
             alone = i if fit.estimate.regression.needs_extended_precision else None
             alike.setdefault((split.keys, id(fit.estimate.design), alone), []).append(i)
         jobs = [
-            partial(sum_errors, group[some])
+            partial(sum_errors, group[chunk])
             for group in alike.values()
-            for some in parallel.slices(len(group), FOLDS_A_PASS)
+            for chunk in parallel.slices(len(group), FOLDS_A_PASS)
         ]
         for i, (*_, fit) in enumerate(self.folds):
             if fit.refit:
                 jobs.append(partial(fit_again, i, fit.refit))
-        for some in parallel.slices(len(jobs), 2 * FOLDS_A_PASS):
-            passes.run_sharing_passes(jobs[some], self.rows.lazy)
+        for chunk in parallel.slices(len(jobs), 2 * FOLDS_A_PASS):
+            passes.run_sharing_passes(jobs[chunk], self.rows.lazy)
         return absolutes, estimates
 
-    def _check_squares(self, folds: FoldFits, found: Array) -> None:
-        """Raise unless the Σwr² found now on some folds' test rows are those of their scores."""
+    def _check_squares(self, folds: FoldFits, recomputed: Array) -> None:
+        """Raise unless the Σwr² just `recomputed` on some folds' test rows match their scores."""
         _, _, ssr, response = np.array([fit.score.sums for *_, fit in folds]).T
-        unchanged.check_squares(self.rows.source, found, ssr, response)
+        unchanged.check_squares(self.rows.source, recomputed, ssr, response)

@@ -1,4 +1,9 @@
-"""A fit's coefficients, absorbed effects and degrees of freedom, as labelled pandas objects."""
+"""A fit's coefficients, absorbed effects and degrees of freedom, as labelled pandas objects.
+
+θ is the coefficients. The estimate's `design` describes the model's columns: a term has one or more
+pieces, which are groups of columns, and a coding says how one factor gives its own. Absorbed
+effects are those of categories that are fitted without columns, such as those after `|`.
+"""
 
 import textwrap
 
@@ -41,7 +46,10 @@ def table(model: Model, names: pd.Index, alpha: float, exp: bool = False) -> pd.
 
 
 def interval(model: Model, alpha: float) -> dict[str, Array]:
-    """Return the `lower` and `upper` ends of each interval: θ ± t·se, or Anderson and Rubin's."""
+    """Return the `lower` and `upper` ends of each 1 − alpha confidence interval, θ ± t·se.
+
+    A coefficient with weak instruments gets Anderson and Rubin's interval in its place.
+    """
     half_width = model.half_widths(alpha)
     lower, upper = model.theta - half_width, model.theta + half_width
     weak = model.require_covariance("conf_int").anderson_rubin
@@ -56,6 +64,7 @@ def aliased_names(estimate: Estimate) -> list[str]:
 
 
 def _require_effects(model: Model, what: str) -> tuple[Coding, ...]:
+    """Return the categories after `|`, or raise an error that names `what` needs them."""
     if not model.estimate.design.effects:
         raise UnavailableError(f"{what} needs absorbed effects, as in y ~ x | firm + year.")
     return model.estimate.design.effects
@@ -66,10 +75,9 @@ def effects_by_level(model: Model) -> dict[str, pd.Series]:
     codings = _require_effects(model, "effects")
     all_levels = model.estimate.theta.levels
     assert all_levels is not None
+    by_effect = np.split(all_levels, model.estimate.design.level_starts[1:])
     effects = {}
-    for coding, values in zip(
-        codings, np.split(all_levels, model.estimate.design.level_starts[1:])
-    ):
+    for coding, values in zip(codings, by_effect):
         levels: pd.Index = coding.levels
         names = [describe(node) for node in crossed(coding.node)]
         if len(names) > 1:
@@ -116,8 +124,8 @@ def edf_by_term(model: Model) -> pd.Series:
 def penalised_terms(model: Model) -> pd.DataFrame:
     """Tabulate the number of `columns`, the `edf` and the `spread` of each penalised term.
 
-    The spread is the standard deviation of a `shrink` term's effects. It is NaN unless the term has
-    just one effect for each level.
+    The edf is its effective degrees of freedom. The spread is the standard deviation of a `shrink`
+    term's effects. It is NaN unless the term has just one effect for each level.
     """
     edf = edf_by_term(model)
     sigma2 = model.covariance.sigma2 if model.covariance else np.nan

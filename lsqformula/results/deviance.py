@@ -1,7 +1,11 @@
-"""Analysis of deviance: tests of a family's terms, and between its nested fits.
+"""Analysis of deviance: tests of a generalised linear model's terms, and between nested fits.
 
 With classical errors, the deviance that a term explains is its likelihood-ratio statistic. Robust
-errors allow for more variance than that statistic assumes, so they get Wald tests.
+errors allow for more variance than that statistic assumes, so they get Wald tests. A fit without a
+family, which is one by least squares, gets the plain analysis of variance.
+
+A term is tested after the earlier terms under type I, after all that do not contain it under type
+II, and after all others under type III.
 """
 
 from collections.abc import Sequence
@@ -39,6 +43,7 @@ def _explained(model: Model, typ: int) -> list[tuple[int, float]]:
 
     @cache
     def rank_and_deviance(dropped: frozenset[str]) -> tuple[int, float]:
+        """Refit without some terms."""
         smaller = submodels.without(estimate, dropped, problem) if dropped else estimate
         return smaller.regression.rank, smaller.deviance or 0.0
 
@@ -77,24 +82,32 @@ def between_fits(models: Sequence[Model]) -> pd.DataFrame:
 
 
 def _has_deviances(model: Model) -> bool:
+    """Return whether differences in deviance can be tested, as without penalty or constraint."""
     return not (model.estimate.design.penalised or model.estimate.constrained)
 
 
 def _is_classical(model: Model) -> bool:
+    """Return whether the model's standard errors are the classical ones, not robust."""
     return model.require_covariance("anova").kind == "nonrobust"
 
 
 def _test_deviances(
     table: pd.DataFrame, p_column: str, df: pd.Series, gains: pd.Series, model: Model
 ) -> None:
-    """Enter F = Δdeviance / (Δdf·φ) and its p-value. Where φ is known, df·F is χ²."""
+    """Write F = Δdeviance / (Δdf·φ) and its p-value into the table, for the dispersion φ.
+
+    `gains` holds each row's Δdeviance, and `df` its Δdf. Where φ is known, Δdf·F is χ².
+    """
     covariance = model.require_covariance("anova")
     table["F"] = gains / np.where(df > 0, df, np.nan) / covariance.sigma2
     table[p_column] = f_pvalue(np.asarray(df), covariance.df, table["F"].to_numpy())
 
 
 def _as_chi_squared(table: pd.DataFrame, df: pd.Series, prefix: str, model: Model) -> pd.DataFrame:
-    """Show F as χ² = df·F, if its denominator has infinite degrees of freedom."""
+    """Show F as χ² = df·F, if its denominator has infinite degrees of freedom.
+
+    `prefix` starts the name of the p-values' column, which is "PR" or "Pr" as in statsmodels.
+    """
     if np.isfinite(model.require_covariance("anova").df):
         return table
     names = {"F": "chi2", f"{prefix}(>F)": f"{prefix}(>Chi)"}

@@ -1,6 +1,11 @@
 """Checks on a least squares fit: influential rows, tests of the errors, and collinearity.
 
-Sums are taken over blocks, which are runs of rows of the design matrix with their response.
+A row has the weight w and the residual r. Sums are taken over blocks, which are runs of rows of the
+model matrix with their response, each with the `Batch` of data that it was made from. The
+estimate's `design` describes the columns, and a `Problem` is those columns on the training rows.
+
+With XᵀWX = RᵀR, the regression holds R⁻¹ as its `root`. A column is aliased if earlier ones span
+it. An absorbed category has no columns: its level means are subtracted from the others.
 """
 
 from collections.abc import Iterator
@@ -43,8 +48,12 @@ def influence(model: Model) -> Any:
     selection = rows.selection
     estimate = model.estimate
     df = model.df_resid()
+    family = estimate.family
+    total_deviance = model.deviance
+    dispersion = 1.0 if family and family.known_dispersion else model.dispersion
 
-    def measures(block: Block, batch: Batch) -> Array:
+    def under_least_squares(block: Block, batch: Batch) -> Array:
+        """Return the four measures for a block, with the axes (measures, rows)."""
         weights = selection.weights_of(batch)
         leverage = np.minimum(rowwise.leverages(estimate, block)[1] * weights, 1.0)
         complement = np.where(leverage < _FULL_LEVERAGE, 1 - leverage, np.nan)
@@ -55,6 +64,7 @@ def influence(model: Model) -> Any:
         return np.stack([leverage, standard, student, cooks])
 
     def under_family(block: Block, batch: Batch) -> Array:
+        """Return the same four, from each row's deviance and squared Pearson residual."""
         assert family is not None
         unit_leverage = rowwise.leverages(estimate, block)[1]
         fitted = fitted_rows.evaluate(estimate, block, batch)
@@ -65,16 +75,13 @@ def influence(model: Model) -> Any:
         score = family.score(fitted)
         deviance = weights * family.deviance(fitted)
         pearson = weights * score**2 / np.maximum(information, 1e-100) / complement
-        without_row = (total - deviance / complement) / (df - 1 or np.nan)
+        without_row = (total_deviance - deviance / complement) / (df - 1 or np.nan)
         student = (deviance + leverage * pearson) / (1 if family.known_dispersion else without_row)
         studentised = np.sign(score) * np.sqrt([deviance / complement / dispersion, student])
         cooks = pearson / dispersion * leverage / complement / estimate.parameters
         return np.stack([leverage, *studentised, cooks])
 
-    family = estimate.family
-    total = model.deviance
-    dispersion = 1.0 if family and family.known_dispersion else model.dispersion
-    output = measures if family is None else under_family
+    output = under_least_squares if family is None else under_family
 
     def task(table: Table) -> Array:
         return rowwise.on_training(estimate, output, table, selection, outputs=4)
@@ -230,9 +237,9 @@ def inflation_factors(model: Model, by: str) -> pd.Series | pd.DataFrame:
     model.require_unpenalised("vif")
     _require_unpenalised_likelihood(model, "vif")
     design = model.estimate.design
-    root, inverse_root, positions, collinear = _centred_roots(model)
+    sqrt_cross, sqrt_inverse, positions, collinear = _centred_roots(model)
     if by == "column":
-        factors = (root**2).sum(axis=0) * (inverse_root**2).sum(axis=0)
+        factors = (sqrt_cross**2).sum(axis=0) * (sqrt_inverse**2).sum(axis=0)
         values = np.full(len(design.names), np.inf)  # aliased columns stay infinite
         values[positions] = np.where(collinear, np.inf, factors)
         return pd.Series(values, design.names, name="vif").iloc[int(design.intercept) :]
@@ -249,8 +256,8 @@ def inflation_factors(model: Model, by: str) -> pd.Series | pd.DataFrame:
             columns = np.flatnonzero(is_predictor)
             df = design.absorbed_levels - 1
         # det(BᵀB) is the squared product of the diagonal of B's triangular factor.
-        diagonal = np.diag(np.linalg.qr(root[:, columns], mode="r"))
-        of_inverse = np.diag(np.linalg.qr(inverse_root[:, columns], mode="r"))
+        diagonal = np.diag(np.linalg.qr(sqrt_cross[:, columns], mode="r"))
+        of_inverse = np.diag(np.linalg.qr(sqrt_inverse[:, columns], mode="r"))
         factor = np.prod(diagonal * of_inverse) ** 2
         if has_aliased or collinear[columns].any():
             factor = np.inf
@@ -259,15 +266,16 @@ def inflation_factors(model: Model, by: str) -> pd.Series | pd.DataFrame:
 
 
 def _centred_roots(model: Model) -> tuple[Array, Array, Array, Array]:
-    """Return square roots B of S and of S⁻¹, each with BᵀB that matrix, for rescaled columns.
+    """Return square roots of the centred cross-products S and of S⁻¹, for rescaled columns.
 
-    Also return the columns' positions among the listed coefficients, and a mask of those that the
-    others and a constant span.
+    The square root of a matrix is a B for which BᵀB is that matrix, and has a column for each
+    predictor. Also return those predictors' positions among the coefficients, and a mask of those
+    that the others and a constant span.
     """
     estimate = model.estimate
     design = estimate.design
     regression = estimate.regression
-    r, r_inverse, _ = _triangular_factor(estimate)
+    of_cross, r_inverse, _ = _triangular_factor(estimate)  # R, before centring
     of_inverse = r_inverse.T
     positions = np.flatnonzero(~estimate.aliased)[int(estimate.baseline is not None) :]
     collinear = np.zeros(len(positions), bool)
@@ -275,11 +283,11 @@ def _centred_roots(model: Model) -> tuple[Array, Array, Array, Array]:
     if design.absorbed is not None and regression.absorber is not None:
         # R holds the variation within the absorbed levels. Add the variation between them.
         weights = regression.absorber.weights
-        level_means = regression.root.offsets @ r
+        level_means = regression.root.offsets @ of_cross
         deviations = level_means - weights @ level_means / weights.sum()
-        r = np.vstack([r, deviations * np.sqrt(weights)[:, None]])
+        of_cross = np.vstack([of_cross, deviations * np.sqrt(weights)[:, None]])
     elif design.intercept:
-        r = r[1:]  # the first row is the columns' projection on the constant
+        of_cross = of_cross[1:]  # the first row is the columns' projection on the constant
     elif not design.absorbed_levels:
         # Centre the columns all the same, as if the constant were one more of them. It has a
         # part in their span, in orthonormal coordinates, and a sum of squares outside it.
@@ -289,13 +297,13 @@ def _centred_roots(model: Model) -> tuple[Array, Array, Array, Array]:
         in_span = problem.gram.cross[0, 0, : design.layout.size] @ regression.root.matrix
         outside = 0.0 if model.has_constant else problem.solve(regression.kept, np.zeros(1)).ssr[0]
         on_columns = in_span @ of_inverse  # the constant's regression coefficients
-        means = in_span @ r / estimate.linear_sums.weight
+        means = in_span @ of_cross / estimate.linear_sums.weight
         if outside:
             of_inverse = np.vstack([of_inverse, on_columns / np.sqrt(outside)])
         else:
             collinear = np.abs(on_columns) > _IN_RELATION * np.linalg.norm(in_span)
-        r = np.vstack([r - np.outer(in_span, means), np.sqrt(outside) * means])
-    return r, of_inverse, positions, collinear
+        of_cross = np.vstack([of_cross - np.outer(in_span, means), np.sqrt(outside) * means])
+    return of_cross, of_inverse, positions, collinear
 
 
 def _triangular_factor(estimate: Estimate) -> tuple[Array, Array, Array]:

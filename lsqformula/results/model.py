@@ -1,4 +1,13 @@
-"""A fitted model and its statistics. What needs more work is computed on first use."""
+"""A fitted model and its statistics. What needs more work is computed on first use.
+
+The `estimate` holds the coefficients θ, and its `design` describes their columns. The `problem`
+holds the training rows and their Gram, the weighted cross-products of the columns [1 X y]. The
+target is the response y, less any offset. A row has the weight w and the residual r, and `ssr` is
+Σwr². A family is the response's distribution in a generalised linear model.
+
+A fact is a statistic that needs the problem. It is stored once computed, so that a saved model,
+which has no rows, can still give it.
+"""
 
 import math
 from collections.abc import Callable
@@ -30,7 +39,7 @@ from lsqformula.solving.problem import Problem
 # Shares of a sum of squares that only rounding leaves.
 SPANNED = 1e-22  # of a constant that the columns span
 CONSTANT = 1e-30  # of a response that never varies
-# These facts come from a pass over the rows' values, so edited rows must be noticed first.
+# These facts read the rows' values again, so edited rows must be noticed first.
 _FACTS_OF_VALUES = {
     "log_weights",
     "log_likelihood",
@@ -68,6 +77,7 @@ class Model:
 
     @cached_property
     def validation(self) -> Validation | None:
+        """The cross-validation, if any. One that was put off as costly is run now."""
         if callable(self.validate) and self.problem is not None:
             unchanged.check_estimate(self.estimate, self.problem.rows)
         return self.validate() if callable(self.validate) else self.validate
@@ -75,8 +85,8 @@ class Model:
     def require_problem(self, what: str, check_residuals: bool = True) -> Problem:
         """Return the training problem, or raise if its rows are gone or were edited.
 
-        Checking the residuals takes a pass over a large frame that is shared with the caller. Code
-        that reads only the Gram, or checks them itself, skips it.
+        Checking the residuals means reading all of a large frame that is shared with the caller.
+        Code that reads only the Gram, or checks them itself, skips that.
         """
         if self.problem is None:
             raise UnavailableError(
@@ -104,11 +114,13 @@ class Model:
         return ""
 
     def require_covariance(self, what: str) -> Covariance:
+        """Return the covariance of θ, or raise if the method has none, as under the lasso."""
         if self.covariance is None:
             raise self._no_formula(what)
         return self.covariance
 
     def require_unpenalised(self, what: str) -> None:
+        """Refuse a fit that has smooth terms or random effects."""
         if self.estimate.design.penalised:
             raise UnavailableError(
                 f"{what} has no valid formula with s() or shrink() terms. Judge them by fit.edf, "
@@ -123,6 +135,7 @@ class Model:
         return self.ordinary or not np.isnan(self.covariance.sigma2)
 
     def require_sigma(self, what: str) -> Covariance:
+        """Return the covariance, or raise unless the errors have an estimated variance σ²."""
         if not self.has_sigma:
             raise self._no_formula(what)
         return self.require_covariance(what)
@@ -133,7 +146,7 @@ class Model:
         return self.covariance is not None and not np.isnan(self.covariance.sigma2)
 
     def require_variances(self, what: str) -> float:
-        """Return that scale, for a fit that has random effects."""
+        """Return σ² or the dispersion. Raise if there is none, or there are no random effects."""
         random_effects.require_terms(self.estimate, what)
         if not self.has_variances:
             raise self._no_formula(what)
@@ -150,6 +163,7 @@ class Model:
             raise self._no_formula(what)
 
     def _no_formula(self, what: str) -> UnavailableError:
+        """Make the error for a result, named by `what`, that this model's method cannot give."""
         return UnavailableError(
             f"{what} has no valid formula under {self.method}. Judge the model with cv=, or fit by "
             "plain least squares."
@@ -210,7 +224,12 @@ class Model:
         """The target's sum of squares about the absorbed effects, or NaN without any."""
         if not self.estimate.design.effects:
             return np.nan
-        return float(self.fact("within_squares", lambda p: float(p.solve(np.zeros(0)).ssr[0])))
+
+        def within(problem: Problem) -> float:
+            """Regress the target on no columns, which leaves only the effects."""
+            return float(problem.solve(np.zeros(0)).ssr[0])
+
+        return float(self.fact("within_squares", within))
 
     @property
     def level_counts(self) -> list[Array]:
@@ -243,7 +262,10 @@ class Model:
 
     @property
     def calibration(self) -> Calibration | None:
-        """How its out-of-fold errors vary with the prediction, if it has enough of them."""
+        """How the out-of-fold errors vary with the prediction, for calibrated intervals.
+
+        It is None without enough such errors, and for a yes-or-no response.
+        """
         validation = self.validation
         if validation is None or validation.sample is None or self.yes_or_no:
             return self.facts.get("calibration")
@@ -263,7 +285,10 @@ class Model:
 
     @property
     def residual_quadrature(self) -> Array | None:
-        """The points and weights that stand for the residuals of a transformed response."""
+        """Points and weights that summarise the residuals of a transformed response, or None.
+
+        Averaging over them turns a prediction of log(y), say, into a mean of y: Duan's smearing.
+        """
         estimate = self.estimate
         transformed = isinstance(estimate.design.responses[0].node, Call)
         if self.problem is None or estimate.family or not transformed:
@@ -279,6 +304,7 @@ class Model:
 
     @property
     def mse(self) -> float:
+        """The mean squared error Σwr² / Σw."""
         return self.estimate.sums.ssr / self.estimate.sums.weight
 
     @property
@@ -333,10 +359,17 @@ class Model:
 
     @property
     def _log_likelihood(self) -> float:
+        """The family's log-likelihood at the fit, given any random effects."""
         return float(self.fact("log_likelihood", partial(submodels.log_likelihood, self.estimate)))
 
     @property
     def _marginal_likelihood(self) -> Array:
+        """−2 times the marginal log-likelihood of a mixed model, and its number of parameters.
+
+        The first leaves out Σ log w, or a family's log-likelihood at the fit, which `likelihood`
+        adds.
+        """
+
         def find(problem: Problem) -> Array:
             return marginal_likelihood(problem, self.estimate, self.recipe[1].estimator.constraints)
 
@@ -357,6 +390,7 @@ class Model:
         )
 
     def df_resid(self, what: str = "df_resid") -> float:
+        """Return the rows less the parameters. Raise if the method has no covariance."""
         self.require_covariance(what)
         return self.estimate.sums.rows - self.estimate.parameters
 
@@ -369,7 +403,11 @@ class Model:
         return 1 - df_total / df * (1 - self.rsquared) if df else np.nan
 
     def likelihood(self, what: str) -> tuple[float, float, float]:
-        """Return the log-likelihood, AIC and BIC."""
+        """Return the log-likelihood, AIC and BIC.
+
+        It is the marginal likelihood with random effects, the family's under a family, and
+        otherwise the normal one.
+        """
         estimate = self.estimate
         sums = estimate.sums
         if self.sampled:
@@ -391,14 +429,17 @@ class Model:
         self.require_sigma(what)
         if estimate.instrumented:
             raise self._no_formula(what)
-        count, log_weights = estimate.parameters, self.log_weights
-        if estimate.log_determinant is not None:  # R's arima counts σ²
-            count, log_weights = count + 1, -estimate.log_determinant
-        llf, aic, bic = likelihood(sums.ssr, sums.rows, count, log_weights)
+        count = estimate.parameters
+        log_precisions = self.log_weights
+        if estimate.log_determinant is not None:  # under ARIMA errors
+            count += 1  # R's arima counts σ²
+            log_precisions = -estimate.log_determinant
+        llf, aic, bic = likelihood(sums.ssr, sums.rows, count, log_precisions)
         return float(llf), float(aic), float(bic)
 
     @cached_property
     def theta(self) -> Array:
+        """All the coefficients, in the order of their names, with NaN for any not determined."""
         return self.estimate.joined(self.estimate.theta)
 
     @property
@@ -409,6 +450,7 @@ class Model:
 
     @cached_property
     def bse(self) -> Array:
+        """The standard error of each coefficient."""
         errors = self.require_covariance("A standard error").standard_errors(self.estimate)
         return self.estimate.joined(errors)
 
@@ -428,6 +470,7 @@ class Model:
 
     @cached_property
     def pvalues(self) -> Array:
+        """Each coefficient's two-sided p-value; under weak instruments, Anderson and Rubin's."""
         anderson_rubin = self.require_covariance("A p-value").anderson_rubin
         return with_pvalue(anderson_rubin, two_sided(self.df, self.tvalues))
 
@@ -437,7 +480,11 @@ class Model:
         return t_quantile(self.df, alpha) * self.bse
 
     def cov_params(self) -> Array:
-        """Return the covariance of the listed coefficients, NaN where a variance is undefined."""
+        """Return the covariance of the coefficients that have columns, NaN where it is undefined.
+
+        It is L·M·Lᵀ. M, the meat, is the covariance in orthonormal coordinates, and the loadings L
+        turn those into θ.
+        """
         covariance = self.require_covariance("cov_params")
         loadings = root_loadings(self.estimate).listed
         loadings[np.isnan(covariance.standard_errors(self.estimate).listed)] = np.nan

@@ -13,6 +13,7 @@ class NotedTable(pd.DataFrame):  # type: ignore[misc]
 
     @property
     def _constructor(self) -> type["NotedTable"]:
+        """The class that pandas gives to frames derived from this one."""
         return NotedTable
 
     def __repr__(self) -> str:

@@ -1,8 +1,9 @@
-"""Where each term of a formula is found in a design.
+"""Where each term of a formula is found in a `Design`, which describes a model's columns.
 
-A term, such as `g:x`, is made of one or more of the design's pieces. Its coefficients have
-positions in `design.all_names`, and its columns have other positions in a block, which is a run
-of rows of the design matrix as the solver holds it.
+A term, such as `g:x`, is made of one or more of the design's pieces. A piece is a group of columns,
+and has a coding for each of its factors, which says how that factor becomes numbers. A term's
+coefficients have positions in `design.all_names`. Its columns have other positions in a block,
+which is some rows of the model matrix as the solver holds them.
 """
 
 from lsqformula.formula.coding import Coding

@@ -1,4 +1,7 @@
-"""The record of a cross-validation: each fold's sizes, errors and coefficients."""
+"""The record of a cross-validation: each fold's sizes, errors and coefficients.
+
+A row has the weight w, the response y and the residual r. θ is the coefficients.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,7 +22,7 @@ _BLOCK_CELLS = 1 << 22
 class Validation:
     """Arrays with a row for each fold. `train` and `test` hold the count, Σw, Σwr² and Σwy².
 
-    What would need another pass over the rows is given as a function, and computed on first use.
+    What would need the rows to be read again is given as a function, and computed on first use.
     """
 
     scheme: str
@@ -40,18 +43,22 @@ class Validation:
 
     @cached_property
     def by_horizon(self) -> pd.DataFrame | None:
+        """A backtest's errors at each forecast horizon, or None if this is not a backtest."""
         return self.horizons() if callable(self.horizons) else self.horizons
 
     @cached_property
     def absolute(self) -> Array:
+        """Each fold's Σw|r| over its test rows."""
         return self.absolutes() if callable(self.absolutes) else self.absolutes
 
     @cached_property
     def theta(self) -> Array:
+        """The coefficients, with the axes (folds, coefficients)."""
         return self.thetas() if callable(self.thetas) else self.thetas
 
     @property
     def rms(self) -> float:
+        """The root mean square error over all test rows."""
         return pooled_rms(self.test)
 
     @property
@@ -74,20 +81,26 @@ class Validation:
 
     @property
     def spread(self) -> Array:
-        """Each coefficient's least and greatest value across folds, and its standard deviation."""
+        """Each coefficient's least value, greatest value and standard deviation across the folds.
+
+        The shape is (3, coefficients).
+        """
         if self.known_spread is not None:
             return self.known_spread
         return np.array([self._across_folds(name) for name in ("min", "max", "std")])
 
     def _across_folds(self, statistic: str) -> Array:
-        """Return a statistic of each coefficient, a few at a time, as the folds may be many."""
+        """Return a statistic of each coefficient across the folds, by its name in pandas.
+
+        It takes a few coefficients at a time, to limit memory when there is a fold for each row.
+        """
         folds, width = self.theta.shape
-        blocks = parallel.slices(width, _BLOCK_CELLS // folds + 1)
-        frames = (pd.DataFrame(self.theta[:, some]) for some in blocks)
+        slices = parallel.slices(width, _BLOCK_CELLS // folds + 1)
+        frames = (pd.DataFrame(self.theta[:, columns]) for columns in slices)
         return np.concatenate([getattr(frame, statistic)().to_numpy(float) for frame in frames])
 
     def pooled(self) -> "Validation":
-        """Return the folds as one row, which holds nothing of any single row of data."""
+        """Return the folds summed into one, so that a saved model holds no single row's values."""
 
         def total(values: Array) -> Array:
             return values.sum(axis=0, keepdims=True)
@@ -116,7 +129,7 @@ class Validation:
 
     @property
     def counts(self) -> tuple[int, int, int]:
-        """Over all folds: the test rows that were scored, the unseen among them, and the rest."""
+        """How many test rows were scored, were scored though unseen, and were not scored."""
         scored = int(self.test[:, 0].sum())
         return scored, int(self.unseen.sum()), int(self.tested.sum()) - scored
 
@@ -141,6 +154,6 @@ class Validation:
 
 
 def pooled_rms(sums: Array) -> float:
-    """Return the RMS √(Σwr²/Σw) over all folds, from their `Sums`."""
+    """Return the RMS √(Σwr²/Σw) over all folds. `sums` has each one's count, Σw, Σwr² and Σwy²."""
     _, weight, ssr, _ = sums.sum(axis=0)
     return float(np.sqrt(ssr / weight)) if weight else np.nan

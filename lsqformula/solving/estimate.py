@@ -1,7 +1,13 @@
-"""A regression read back through its design, as the coefficients that users see.
+"""An `Estimate`: the solver's regression, read back as the coefficients θ that users see.
 
-The solver sees blocks: rows of [1 X y] whose columns have been shifted and scaled. Its `residual`
-is a combination of those columns: −θ on the predictors, and 1 on the response.
+The solver sees block columns: those of [1 X y], shifted and scaled for accuracy, and in an order of
+its own. The `design` describes them, and its `positions` give each coefficient's block column. The
+regression's `residual` is a combination of those columns: −θ on the predictors, and 1 on the
+response. A target is a response column, less any offset.
+
+A category with very many levels is absorbed: it has no columns, and a combination holds its effects
+as `offsets`. The coefficients that do have columns are called listed. A column is aliased if it is
+a linear combination of earlier ones, and so has no coefficient.
 """
 
 from dataclasses import dataclass, field, replace
@@ -31,18 +37,26 @@ class Sums(NamedTuple):
 
     @classmethod
     def of(cls, design: Design, gram: Gram, ssr: float, which: int = -1) -> "Sums":
-        """Read the sums from a Gram, in which target number `which` is the response."""
-        y, cross = design.layout.targets[which], gram.cross[0]
+        """Read the sums from a Gram, which is the weighted cross-products of the block columns.
+
+        Target number `which` is the response. Its shift is undone, so that Σwy² is of the user's y.
+        """
+        y = design.layout.targets[which]
+        cross = gram.cross[0]
         shift = design.shift[y]
         squares = cross[y, y] + shift * (2 * cross[0, y] + shift * cross[0, 0])
         return cls(int(gram.count[0]), float(cross[0, 0]), float(ssr), float(squares))
 
     def merge(self, other: "Sums") -> "Sums":
+        """Return the sums over the rows of both."""
         return Sums(self.rows + other.rows, *(a + b for a, b in zip(self[1:], other[1:])))
 
 
 class Loadings(NamedTuple):
-    """Linear functions of θ: of the listed coefficients, and of the absorbed levels' ones."""
+    """Values for each listed coefficient and each absorbed level, along the first axis of each.
+
+    They may be θ itself, its standard errors, or how it depends on some other coordinates.
+    """
 
     listed: Array
     levels: Array | None
@@ -50,7 +64,7 @@ class Loadings(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """What an estimator found. The regression's combinations are of the design's block columns."""
+    """What an estimator found: the coefficients, their sums of squares, and how it found them."""
 
     design: Design
     regression: Regression
@@ -59,7 +73,7 @@ class Estimate:
     notes: tuple[str, ...] = ()  # sentences for the summary
     loss: Loss | None = None  # of a fit by reweighting, at the scale that it found
     deviance: float | None = None  # under a family, whose `sums` are on the response's scale
-    working_sums: Sums | None = None  # of its last working problem; `ssr` is Pearson's statistic
+    working_sums: Sums | None = None  # of its last reweighted fit; `ssr` is Pearson's statistic
     quantile: float | None = None  # the quantile that was fitted, in place of the mean
     elastic_net: ElasticNetResult | None = None
     reml: RemlResult | None = None
@@ -82,7 +96,10 @@ class Estimate:
 
     @property
     def linear_sums(self) -> Sums:
-        """The sums of the least squares problem whose coordinates the regression has."""
+        """The sums of the least squares problem that gave the regression.
+
+        Under a family, that is the last reweighted one.
+        """
         return self.working_sums or self.sums
 
     @property
@@ -99,16 +116,22 @@ class Estimate:
 
     @cached_property
     def baseline(self) -> int | None:
-        """The absorbed category's baseline: the first level with rows, if its own has none."""
-        piece, absorber = self.design.absorbed, self.regression.absorber
+        """The absorbed level whose effect is the intercept, or None if there is no such level.
+
+        That is the level which the category's coding omits, or if it has no rows, the first that
+        has.
+        """
+        piece = self.design.absorbed
+        absorber = self.regression.absorber
         if piece is None or absorber is None:
             return None
         if not (self.design.intercept and self.design.absorbs_constant):
             return None
-        picks, weights = piece.codings[0].picks, absorber.weights
+        picks = piece.codings[0].picks  # the levels that have coefficients, in increasing order
+        weights = absorber.weights
         assert picks is not None
-        own = int(np.count_nonzero(picks == np.arange(len(picks))))
-        return own if weights[own] else int(np.argmax(weights > 0))
+        omitted = int(np.count_nonzero(picks == np.arange(len(picks))))
+        return omitted if weights[omitted] else int(np.argmax(weights > 0))
 
     @property
     def parameters(self) -> float:
@@ -128,22 +151,27 @@ class Estimate:
 
     @property
     def coordinates(self) -> int:
-        """How many orthonormal coordinates a covariance has; the baseline's mean is one."""
+        """How many orthonormal coordinates the covariance is held in.
+
+        There is one for each direction in which θ is free, and one for the baseline level's mean.
+        """
         return len(self.regression.root) + (self.baseline is not None)
 
     def loadings(self, combination: Combination, low: Array | None = None) -> Loadings:
-        """Rewrite combinations of a block's shifted columns as coefficients of the design's own.
+        """Rewrite combinations of the block columns as coefficients of the user's own columns.
 
-        Absorbed levels become differences from the baseline, whose effect joins the intercept.
+        The results have a column for each combination. Absorbed levels become differences from the
+        baseline, whose effect joins the intercept. `low` may hold further digits of the
+        combinations.
         """
         design = self.design
         matrix = combination.matrix
         if not (design.shifted_columns or design.centred_powers or design.absorbed_levels):
             return Loadings(matrix.take(design.positions, axis=0), None)
 
-        own = _unshifted(design, matrix, low)
-        listed = own[design.positions]
-        constant = own[0]
+        unshifted = _unshifted(design, matrix, low)
+        listed = unshifted[design.positions]
+        constant = unshifted[0]
         levels = None if combination.offsets is None else -combination.offsets
         if levels is not None and self.baseline is not None:
             constant, levels = constant + levels[self.baseline], levels - levels[self.baseline]
@@ -183,49 +211,55 @@ class Estimate:
         """Return θ by the listed names of another design, with NaN for names that it lacks."""
         if self.design is design or self.design.names == design.names:
             return self.theta.listed
-        found = dict(zip(self.design.all_names, self.joined(self.theta)))
-        return np.array([found.get(name, np.nan) for name in design.names])
+        by_name = dict(zip(self.design.all_names, self.joined(self.theta)))
+        return np.array([by_name.get(name, np.nan) for name in design.names])
 
-    def joined(self, parts: Loadings) -> Array:
+    def joined(self, values: Loadings) -> Array:
         """Merge listed and absorbed values into one array, in the order of their names."""
-        if parts.levels is None:
-            return parts.listed
-        return self.design.in_order_of_names(parts.listed, parts.levels)
+        if values.levels is None:
+            return values.listed
+        return self.design.in_order_of_names(values.listed, values.levels)
 
 
 def _unshifted(design: Design, matrix: Array, low: Array | None) -> Array:
-    """Convert coefficients of a block's shifted and scaled columns to those of the originals.
+    """Convert coefficients of the shifted and scaled block columns to those of the originals.
 
-    Beyond scaling, that changes only the constant, and centred powers by the binomial theorem.
-    Those sums cancel, so they use extended precision if `low` has further digits of `matrix`.
+    `matrix` is (block columns, combinations). Beyond scaling, the conversion changes only the
+    constant, and centred powers by the binomial theorem. Those sums cancel, so they use extended
+    precision if `low` has further digits of `matrix`.
     """
 
     def combine(columns: Array, weights: Array) -> Array:
+        """Return `weights @ matrix[columns]`."""
         if low is None:
             return weights @ matrix[columns]
         head, tail = product(weights[None], matrix[columns])
         return (head + (tail + weights @ low[columns]))[0]
 
     scale = design.scale
-    own = matrix * scale[:, None]
+    unshifted = matrix * scale[:, None]
     to_constant = -design.shift * scale
     to_constant[0] = 1.0
     involved = {0, *design.shifted_columns}
     # Raw powers may be fitted as powers of x − c. `change` expands those in 1, x, x², ...
-    for part, change in design.centred_powers:
-        columns = np.arange(part.start, part.stop)
+    for span, change in design.centred_powers:
+        columns = np.arange(span.start, span.stop)
         involved.update(columns.tolist())
-        constant, *powers = (weights * scale[part] for weights in change)
-        to_constant[part] += constant
+        constant, *powers = (weights * scale[span] for weights in change)
+        to_constant[span] += constant
         for k, column in enumerate(columns):
-            own[column] = combine(columns[k:], powers[k][k:])
+            unshifted[column] = combine(columns[k:], powers[k][k:])
     columns = np.array(sorted(involved))
-    own[0] = combine(columns, to_constant[columns])
-    return own
+    unshifted[0] = combine(columns, to_constant[columns])
+    return unshifted
 
 
 def misplaces_powers(design: Design, regression: Regression) -> bool:
-    """Return whether a power is aliased before a kept one, which a shift cannot express."""
+    """Return whether a polynomial has an aliased power below one that is kept.
+
+    Raw powers are fitted as powers of x − c. Expanding a kept (x − c)³ would then give a
+    coefficient to an aliased x², so the caller must fit again without centring.
+    """
     for columns, _ in design.centred_powers if len(regression.aliased) else ():
         aliased = np.isin(np.arange(columns.start, columns.stop), regression.aliased)
         if (aliased[:-1] > aliased[1:]).any():

@@ -1,7 +1,10 @@
-"""Finding the column or term to blame when a Gram or a prediction is not finite.
+"""Finding the column or term to blame when a fit's sums, or a prediction, are not finite.
 
-An infinity or NaN in any row spoils the sums that it enters, so a fit checks only those sums. The
-rows are searched afterwards, and only to write the error.
+An infinity or NaN in any row spoils the sums that it enters, so a fit checks only its Gram, which
+is the cross-products of its columns. The rows are searched afterwards, and only to write the error.
+
+A `Design` describes a model's columns. Each of its codings has the expression (`node`) for one
+factor of the formula, and a `Batch` is some rows on which to evaluate those.
 """
 
 from collections import Counter
@@ -30,8 +33,10 @@ def count_non_finite(design: Design, batch: Batch, targets: bool = True) -> Coun
 
     Without `targets`, the responses are not looked at, as new rows need not have them.
     """
-    parts = [*(design.responses if targets else ()), *design.offsets]
-    terms = dict(parts) | {c.name: c.node for c in design.codings if c.levels is None}
+    named = [*(design.responses if targets else ()), *design.offsets]
+    terms = dict(named) | {
+        coding.name: coding.node for coding in design.codings if coding.levels is None
+    }
     counts = Counter[Culprit]()
     for name in column_names(*terms.values()):
         if design.kinds[name] == "number":

@@ -1,7 +1,9 @@
-"""Passes over the rows of a fit under a `Loss`: their sums, medians and covariance.
+"""Statistics of the rows of a fit under a `Loss`: their sums, medians and covariance.
 
-A block is some rows of [1 X y], as arrays. A `residual` is a combination of those columns: −θ on
-the predictors, and 1 on the response.
+A `Problem` is a model's columns [1 X y] on some rows. It reads them in blocks of arrays, each with
+the `Batch` of data that it was made from. A block's target column is the response less any offset,
+and less the constant `shift` that keeps it near zero. `FittedRows` holds each row's response y,
+linear predictor η, residual y − η and weight w.
 """
 
 import operator
@@ -31,6 +33,7 @@ def evaluate(estimate: Estimate, block: Block, batch: Batch) -> FittedRows:
     """Return a block's rows under an estimate, and leave their fitted values in its target.
 
     The fitted values are computed directly, since y − r would lose their digits beside an outlier.
+    They are minus the residuals of a block that has no target.
     """
     design = estimate.design
     target, last = design.layout.targets[[0, -1]]  # the two differ by any offset
@@ -52,42 +55,52 @@ def evaluate(estimate: Estimate, block: Block, batch: Batch) -> FittedRows:
 
 
 def for_workers(estimate: Estimate) -> Estimate:
-    """Return an estimate without its absorber, whose solver is too large to send in each pass."""
+    """Return an estimate without the solver of its fixed effects, for a cluster's workers.
+
+    That solver is large, and evaluating rows does not need it.
+    """
     return replace(estimate, regression=replace(estimate.regression, absorber=None))
 
 
 def total(problem: Problem, estimate: Estimate, values: Callable[[FittedRows], Array]) -> Array:
-    """Return the sum over all blocks of what a function gives for each one's rows."""
+    """Return the sum of `values(rows)` over all blocks, by reading the rows once."""
     return total_of_blocks(problem, estimate, lambda rows, _: values(rows))
 
 
 def total_of_blocks(
     problem: Problem, estimate: Estimate, values: Callable[[FittedRows, Block], Array]
 ) -> Array:
-    """Return `total` for a function that also takes the block."""
+    """Return the sum of `values(rows, block)` over all blocks, by reading the rows once."""
     estimate = for_workers(estimate)
 
     @np.errstate(all="ignore")
     def task(pairs: Iterator[tuple[Block, Batch]]) -> Array:
-        each = (values(evaluate(estimate, block, batch), block) for block, batch in pairs)
-        return reduce(operator.add, each)
+        by_block = (values(evaluate(estimate, block, batch), block) for block, batch in pairs)
+        return reduce(operator.add, by_block)
 
     return problem.reduce_pairs(task, operator.add)
 
 
 def median(problem: Problem, estimate: Estimate, values: Callable[[FittedRows], Array]) -> float:
-    """Return the exact median of what a function gives for the rows, or NaN if it gives nothing."""
+    """Return the exact median of `values(rows)` over all blocks, or NaN if there are no values.
+
+    They are held in memory, unless they come from a large source that is read in partitions.
+    """
 
     def gather(summary: Callable[[Array], Any]) -> list[Any]:
+        """Read the rows once, and return a summary of each block's values."""
+
         def task(pairs: Iterator[tuple[Block, Batch]]) -> list[Any]:
             return [summary(values(evaluate(estimate, *pair))) for pair in pairs]
 
         return problem.reduce_pairs(task, parallel.extend)
 
     if problem.rows.lazy and problem.gram.count[0] > _HELD:
-        return two_pass_quantiles(lambda one: [gather(*one)], 1, np.array([0.5]))[0].item()
-    found = np.concatenate(gather(np.asarray))
-    return float(np.median(found, overwrite_input=True)) if len(found) else np.nan
+        return two_pass_quantiles(lambda summaries: [gather(*summaries)], 1, np.array([0.5]))[
+            0
+        ].item()
+    all_values = np.concatenate(gather(np.asarray))
+    return float(np.median(all_values, overwrite_input=True)) if len(all_values) else np.nan
 
 
 def metric_of(loss: Loss) -> Metric:
@@ -97,6 +110,7 @@ def metric_of(loss: Loss) -> Metric:
 
 @np.errstate(all="ignore")
 def _total_test_loss(estimate: Estimate, test: Predictions) -> float:
+    """Return the total loss of some test rows, at the scale that the training fit found."""
     assert estimate.loss is not None
     rows = FittedRows(test.observed, test.on_link_scale(estimate), test.residuals, test.weights)
     return float(estimate.loss.test_loss(rows).sum())

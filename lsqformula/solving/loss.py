@@ -1,7 +1,8 @@
 """The loss: the part of a model that says what a miss on one row costs.
 
-A loss knows arrays only. The loop in estimators/reweighting.py minimises the sum of its deviances,
-by a weighted least squares fit for each step. To add one, see estimators/losses/.
+A row has a response y, a linear predictor η = xᵀθ, a residual r = y − η and a weight w. Its loss is
+called its deviance, d. A loss knows arrays only. The loop in estimators/reweighting.py minimises
+Σw·d, by a weighted least squares fit for each step. To add one, see estimators/losses/.
 """
 
 from abc import ABC, abstractmethod
@@ -37,8 +38,8 @@ class Expansion(NamedTuple):
     """Each row's loss to second order in η, as a step of Newton's method needs it."""
 
     loss: Array  # the deviance, from which any part that does not depend on η may be left out
-    score: Array
-    curvature: Array
+    score: Array  # −½·∂d/∂η
+    curvature: Array  # ½·∂²d/∂η²
 
 
 # Gives the exact median, over all the rows of a fit, of a function of some of them.
@@ -101,8 +102,13 @@ class Loss(ABC):
         return linear_predictor
 
     def scale(self, median: Median) -> float:
-        """Return the size of a typical residual, against which the loop judges a step."""
-        return median(lambda rows: (sizes := weighted_sizes(rows))[sizes > 0])
+        """Return the median of the √w·|r| that are not zero, by which the loop judges a step."""
+
+        def positive_sizes(rows: FittedRows) -> Array:
+            sizes = weighted_sizes(rows)
+            return sizes[sizes > 0]
+
+        return median(positive_sizes)
 
     def with_scale(self, scale: float) -> Self:
         """Return the loss to use at this scale of the residuals, if it depends on one."""

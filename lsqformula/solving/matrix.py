@@ -1,7 +1,11 @@
-"""The design matrix, written out in full.
+"""The model matrix, written out in full.
 
-A fit needs only blocks of it. The whole is for `design()`, which hands it to the user, and for
-rolling windows.
+A fit needs only a few of its rows at a time. The whole is for `design()`, which hands it to the
+user, and for rolling windows.
+
+A `Design` describes the matrix's columns, and a `Filler` computes them from a `Table` of data. They
+are called block columns, and are in this order: the constant, the predictors, and the targets,
+which are the responses less any offset.
 """
 
 import numpy as np
@@ -21,7 +25,7 @@ from lsqformula.solving.faults import count_non_finite, non_finite_error
 def whole_matrix(
     design: Design, table: Table, positions: Array | None = None, columns: Array | None = None
 ) -> Array:
-    """Evaluate a dense design on a table, as a (block columns, rows) array.
+    """Evaluate a design with no sparse columns on a table, as a (block columns, rows) array.
 
     `positions` picks some of the rows, and `columns` some of the block columns, in any order.
     """
@@ -31,14 +35,14 @@ def whole_matrix(
     check_limit(count * width, limits.MATRIX_CELLS, what, "fit needs no matrix.")
     out = np.empty((width if columns is None else len(columns), count))
 
-    def fill(part: slice) -> None:
-        batch = table.rows(part if positions is None else positions[part])
-        dense = Filler(design)(batch, out[:, part] if columns is None else None)[0]
+    def fill(rows: slice) -> None:
+        batch = table.rows(rows if positions is None else positions[rows])
+        dense = Filler(design)(batch, out[:, rows] if columns is None else None)[0]
         if not np.isfinite(dense).all():
             raise non_finite_error(count_non_finite(design, table.rows(positions)))
         if columns is not None:
             for row, column in zip(out, columns):
-                row[part] = dense[column]
+                row[rows] = dense[column]
 
     parallel.each(fill, parallel.slices(count, block_rows(width, 4 * count)))
     return out
@@ -55,8 +59,8 @@ def frames(design: Design, rows: Rows) -> tuple[pd.Series | pd.DataFrame, pd.Dat
     if positions is not None:
         index = index[positions if order is None else order[positions]]
     out = whole_matrix(design, rows.head, positions)
-    first = design.layout.targets[0]
+    first_target = design.layout.targets[0]
     names = [name for name, _ in design.responses]
-    y = pd.DataFrame(out[first : first + len(names)].T, index, names, copy=False)
-    X = pd.DataFrame(out[1 - design.intercept : first].T, index, design.names, copy=False)
+    y = pd.DataFrame(out[first_target : first_target + len(names)].T, index, names, copy=False)
+    X = pd.DataFrame(out[1 - design.intercept : first_target].T, index, design.names, copy=False)
     return (y if len(names) > 1 else y[names[0]]), X

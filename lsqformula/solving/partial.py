@@ -4,8 +4,10 @@ By the Frisch-Waugh-Lovell theorem, a penalty need only see those remainders, an
 coefficients follow from them. The free columns are solved first, by the main solver and with any
 effects absorbed, so they keep their usual accuracy and their usual test of rank.
 
-A regression holds combinations of the columns of [1 X y]. Its `residual` gives y − Xθ, and its
-`root` gives an orthonormal basis of the span of X.
+The free columns are those without a penalty, and the further ones are those to be partialled. A
+regression holds combinations of the block columns, which are those of [1 X y]. Its `residual` gives
+y − Xθ, and its `root` gives an orthonormal basis of the span of X. An absorbed category has no
+columns: its level means, called effects, are subtracted from the others.
 """
 
 from dataclasses import dataclass
@@ -37,17 +39,20 @@ class Partialled:
 
     @classmethod
     def of(cls, problem: Problem, free: Regression, basis: sparse.csc_array) -> Self:
-        """Compute the products from a problem's Gram."""
+        """Compute the products from a problem's Gram, which is its columns' cross-products.
+
+        `free` is the regression on the free columns, and `basis` defines the further ones.
+        """
         size = problem.shape.columns
-        rows = basis.T @ problem.gram.cross[0, :size, :size]
-        cross = basis.T @ rows.T
+        with_columns = basis.T @ problem.gram.cross[0, :size, :size]
+        cross = basis.T @ with_columns.T
         squares = cross.diagonal().copy()
-        others = free.root.beside(free.residual)
-        products = rows @ others.matrix
+        free_and_residual = free.root.beside(free.residual)
+        products = with_columns @ free_and_residual.matrix
         effects = None
         if free.absorber is not None:
             level_sums = problem.gram.sums[0, :, :size] @ basis
-            products -= level_sums.T @ others.offsets
+            products -= level_sums.T @ free_and_residual.offsets
             effects = free.absorber.project(cross, level_sums)
         return cls(free, basis, squares, cross, products[:, :-1], products[:, -1], effects)
 
@@ -69,9 +74,9 @@ class Partialled:
         )
 
     def combination(self, on_free: Array, on_further: Array) -> Combination:
-        """Return, in a block's columns, some weighted sums of the free basis and the further ones.
+        """Return weighted sums of the free basis and the further columns, in the block columns.
 
-        Each argument has a column of weights for each sum.
+        `on_free` is (rank, sums) and `on_further` is (q, sums).
         """
         offsets = None if self.effects is None else self.effects @ on_further
         return Combination(self.basis @ on_further, offsets) - self.free.root.mixed(-on_free)

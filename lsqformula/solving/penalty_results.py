@@ -1,4 +1,9 @@
-"""What an estimate records about its penalty: the weights that were used, and what follows."""
+"""What an estimate records about its penalty: the weights λ that were used, and what follows.
+
+Ridge and the lasso have weights that are given or cross-validated. Restricted maximum likelihood
+(REML) chooses those of smooth terms and random effects. A piece is a group of a term's columns, and
+is known here by its position among all of the model's pieces.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,17 +26,18 @@ class ElasticNetResult:
 
 
 class Components(NamedTuple):
-    """The parameters of the random terms' covariances: each log λ, and each shear.
+    """The parameters of the random terms' covariances, which Satterthwaite's formula needs.
 
-    Let c be the covariances, over σ², of one level's effects with some function of θ. A parameter
-    lowers that function's variance at the rate weight·Σ(aᵀc)(bᵀc), summed over the levels.
+    They are each log λ, and each shear, which correlates two of a level's effects. Let c be the
+    covariances, over σ², of one level's effects with some function of θ. A parameter lowers that
+    function's variance at the rate weight·Σ(aᵀc)(bᵀc), summed over the levels.
     """
 
-    pieces: tuple[int, ...]  # the first of each parameter's term
-    weights: Array
+    pieces: tuple[int, ...]  # for each parameter, the first piece of its term
+    weights: Array  # (parameters,), as is `drifts`
     drifts: Array  # ∂ log σ² / ∂ parameter
     inverse: Array  # the inverse of the information on the parameters
-    df: float  # what σ² would have if the parameters were known
+    df: float  # the degrees of freedom that σ² would have if the parameters were known
     pairs: tuple[Array, ...] = ()  # a and b. Older files have none, and their rate is weight·Σcᵀc.
 
 

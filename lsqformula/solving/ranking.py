@@ -16,15 +16,21 @@ _MOST_HELD, _GRID, _FARTHEST = 1 << 19, 2.0**-12, 30.0
 
 
 class Ranking(NamedTuple):
-    """Parts of the rows, each an array of their linear predictors, successes and failures."""
+    """What the AUC needs of some rows, in a form that merges with that of other rows.
+
+    Each of `parts` is a (3, rows) array: the linear predictors, the weights of successes, and the
+    weights of failures.
+    """
 
     parts: tuple[Array, ...]
 
     @classmethod
     def of(cls, linear_predictor: Array, shares: Array, weights: Array) -> "Ranking":
+        """Record some rows, whose responses are 0, 1 or the `shares` of successes among trials."""
         return cls((np.stack([linear_predictor, weights * shares, weights * (1 - shares)]),))
 
     def merge(self, other: "Ranking") -> "Ranking":
+        """Return the ranking of the rows of both. If they are too many, sum them on a fine grid."""
         both = Ranking(self.parts + other.parts)
         if sum(part.shape[1] for part in both.parts) <= _MOST_HELD:
             return both
@@ -36,7 +42,10 @@ class Ranking(NamedTuple):
 
     @property
     def area(self) -> float:
-        """The AUC, or NaN unless there are both successes and failures."""
+        """The AUC, or NaN unless there are both successes and failures.
+
+        Each success counts the failures below it, and half of those that tie with it.
+        """
         values, *weights = np.hstack(self.parts)
         _, ranks = np.unique(values, return_inverse=True)
         successes, failures = (np.bincount(ranks, weight) for weight in weights)

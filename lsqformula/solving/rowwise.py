@@ -1,11 +1,13 @@
 """Applying an estimate to rows, block by block, for results that have a value for each row.
 
 An `Output` computes such a result on one block: predictions, residuals or leverages, say. The
-functions here fill the blocks and run it, and give NaN wherever the estimate has no answer: for a
-level that it has not seen, or for a row that its aliased columns leave undetermined.
+functions here fill the blocks and run it. They give NaN wherever the estimate has no answer: for a
+level that it has not seen, or for a row that breaks a linear relation which held among the training
+rows' columns.
 
-A block is some rows of [1 X y], as arrays. A `residual` is a combination of those columns: −θ on
-the predictors, and 1 on the response.
+A `Table` holds rows of data, and a `Batch` is a few of them. A `Filler` turns a batch into a block,
+which is those rows of [1 X y] as a (columns, rows) array. The estimate's `design` describes the
+columns. Its targets are the responses, less any offset and a constant `shift`.
 """
 
 from collections.abc import Callable, Sequence
@@ -80,12 +82,12 @@ def on_table(
 
     def run(span: slice) -> None:
         filler = Filler(design, targets)
-        for part in parallel.slices(span.stop, size, span.start):
-            batch = table.rows(part)
+        for rows in parallel.slices(span.stop, size, span.start):
+            batch = table.rows(rows)
             if keep is not None:
-                batch = batch.where(keep[part])
-                if batch.size < part.stop - part.start:
-                    out[:, part] = np.nan
+                batch = batch.where(keep[rows])
+                if batch.size < rows.stop - rows.start:
+                    out[:, rows] = np.nan
             out[:, batch.at] = on_batch(estimate, filler, output, batch)
 
     parallel.each(run, parallel.slices(table.size, _BLOCKS_A_TASK * size))
@@ -95,7 +97,10 @@ def on_table(
 def on_training(
     estimate: Estimate, output: Output, table: Table, selection: Selection, outputs: int
 ) -> Array:
-    """Return `output` for the rows that were fitted. It may use their responses and coordinates."""
+    """Return `output` for the rows of a table that were fitted, and NaN for the others.
+
+    The blocks hold the responses, and leave room for the output to compute `leverages`.
+    """
     keep = selection.mask(table)
     extra = len(estimate.regression.root)
     return on_table(estimate, output, table, outputs=outputs, targets=True, keep=keep, extra=extra)
@@ -109,7 +114,8 @@ def complete(table: Table, inputs: Sequence[Node]) -> Array | None:
 
 def predictions(estimate: Estimate) -> Output:
     """Return the output that gives the linear predictor η, which for least squares is ŷ."""
-    design, regression = estimate.design, estimate.regression
+    design = estimate.design
+    regression = estimate.regression
     target = design.layout.targets[0]
     shift = design.shift[target]
 
@@ -142,9 +148,10 @@ def residuals(estimate: Estimate) -> Output:
 
 
 def leverages(estimate: Estimate, block: Block) -> tuple[Array, Array]:
-    """Return a block's rows in orthonormal coordinates, and xᵀ(XᵀWX)⁻¹x for each row.
+    """Return R⁻ᵀx for a block's rows, where XᵀWX = RᵀR, and each row's xᵀ(XᵀWX)⁻¹x.
 
-    That is the row's leverage at unit weight, and includes the part due to absorbed levels.
+    The first is the rows in orthonormal coordinates, with the axes (rank, rows). The second is a
+    row's leverage at unit weight, and includes that due to any fixed effects.
     """
     regression = estimate.regression
     coordinates = regression.coordinates(block)

@@ -2,8 +2,8 @@
 
 A fit does not copy a large frame, so a write to the NumPy array behind it would reach any result
 that is computed later. The fit's own residual sum of squares Σwr² is the check, and costs the fit
-nothing: a later pass that finds another sum raises. Rows that the fit copied need no check, and a
-lazy source checks its own passes.
+nothing: a later reading of the rows that finds another sum raises. Rows that the fit copied need no
+check, and a lazy source, such as a file, checks itself each time that it is read.
 """
 
 from collections.abc import Iterator
@@ -20,14 +20,14 @@ from lsqformula.solving import rowwise
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 
-# A residual norm from a Gram and one from the rows agree to this share of that norm, plus this
+# The fit's residual norm and one from the rows agree to this share of that norm, plus this
 # share of the response's norm, which is all that is left of a nearly exact fit.
 _OF_RESIDUALS = 1e-9
 _OF_RESPONSE = 1e-13
 
 
 def check_estimate(estimate: Estimate, rows: Rows) -> None:
-    """Raise if an estimate's training rows no longer give its Σwr². This takes a pass."""
+    """Raise if an estimate's training rows no longer give its Σwr². This reads them once."""
     if not rows.source.shares_memory:
         return
     rows.source.check_unchanged()
@@ -37,12 +37,15 @@ def check_estimate(estimate: Estimate, rows: Rows) -> None:
     def sum_squares(pairs: Iterator[tuple[Block, Batch]]) -> float:
         return sum(_squares(residuals(block, batch)[0], block.weights) for block, batch in pairs)
 
-    found = Problem(estimate.design, rows).reduce_pairs(sum_squares, float.__add__)
-    _check_rows(rows, found, estimate.residual_squares, estimate.sums.response)
+    recomputed = Problem(estimate.design, rows).reduce_pairs(sum_squares, float.__add__)
+    _check_rows(rows, recomputed, estimate.residual_squares, estimate.sums.response)
 
 
 def check_residuals(rows: Rows, residuals: Array, ssr: float, response: float) -> None:
-    """Raise unless residuals that are at hand, one for each row of `rows.head`, give `ssr`."""
+    """Raise unless some residuals that are already computed give the fit's Σwr², `ssr`.
+
+    There is one for each row in memory, used or not. `response` is the fit's Σwy².
+    """
     if not rows.source.shares_memory:
         return
     selection = rows.selection
@@ -56,9 +59,9 @@ def check_residuals(rows: Rows, residuals: Array, ssr: float, response: float) -
 
 
 def check_squares(
-    source: Source, found: float | Array, fitted: float | Array, response: float | Array
+    source: Source, recomputed: float | Array, fitted: float | Array, response: float | Array
 ) -> None:
-    """Raise unless the Σwr² `found` now is the `fitted` one, to within rounding.
+    """Raise unless a `recomputed` Σwr² is the `fitted` one, to within rounding.
 
     `response` is Σwy², which sets the rounding of a nearly exact fit. All three may be means in
     place of sums, or arrays with an entry for each fold or group.
@@ -67,14 +70,17 @@ def check_squares(
         return
     source.check_unchanged()
     tolerance = _OF_RESIDUALS * np.sqrt(fitted) + _OF_RESPONSE * np.sqrt(response)
-    if not np.all(np.abs(np.sqrt(found) - np.sqrt(fitted)) <= tolerance):
+    if not np.all(np.abs(np.sqrt(recomputed) - np.sqrt(fitted)) <= tolerance):
         raise edited_error("The rows no longer give the fit's residuals. An array behind them")
 
 
-def _check_rows(rows: Rows, found: float, fitted: float, response: float) -> None:
-    """Call `check_squares`. If it fails, drop what the pass cached, so that an undo is enough."""
+def _check_rows(rows: Rows, recomputed: float, fitted: float, response: float) -> None:
+    """Call `check_squares`, and if it fails, drop the values that were cached from edited rows.
+
+    The fit then works again as soon as the caller undoes the edit.
+    """
     try:
-        check_squares(rows.source, found, fitted, response)
+        check_squares(rows.source, recomputed, fitted, response)
     except DataError:
         rows.head.clear_cache()
         raise
