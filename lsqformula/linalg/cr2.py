@@ -28,8 +28,8 @@ from lsqformula.linalg.precise import Array
 SINGULAR = 1e-6
 # Added to a Gram's diagonal, as a share of it, so that a singular one has a Cholesky factor.
 _JITTER = 1e-12
-# Within this distance of I, so many terms of the series for B^(−1/2) leave an error below 1e-14.
-_NEAR, _TERMS = 0.03, 8
+# B^(−1/2) is found by iteration if B is within this distance of I, and to this accuracy.
+_NEAR, _ACCURACY = 0.4, 1e-12
 # Degrees of freedom are found for so many numbers at a time.
 _CELLS = 1_000_000
 
@@ -50,6 +50,7 @@ class ClusterMoments:
     signs: Array
     basis: Array | None = None  # these coordinates in terms of the estimate's, if they are fewer
     rest_df: float | None = None  # of the variance that these clusters and coordinates leave out
+    outside_df: float | None = None  # of a function outside the basis, after `restricted`
 
     @parallel.cached_property
     def pooled(self) -> "ClusterMoments":
@@ -67,6 +68,25 @@ class ClusterMoments:
 
         own, across, doubled = map(mixtures, (self.own, self.across, self.doubled))
         return replace(self, own=own, across=across, doubled=doubled)
+
+    def restricted(self, basis: Array, outside_df: float) -> "ClusterMoments":
+        """Keep only the moments of functions in the span of some orthonormal columns.
+
+        That takes far less room. Any other function then gets the cautious `outside_df`.
+        """
+        change = self.narrowed(basis.T)
+        mean, own, doubled = (change @ p @ change.T for p in (self.mean, self.own, self.doubled))
+        across = self.across @ change.T
+        return ClusterMoments(
+            mean, own, across, doubled, self.signs, basis, self.rest_df, outside_df
+        )
+
+    def are_outside(self, loadings: Array) -> Array:
+        """Return a mask of the rows of loadings whose moments `restricted` has dropped."""
+        if self.outside_df is None:
+            return np.zeros(len(loadings), bool)
+        inside = np.square(self.narrowed(loadings)).sum(axis=1)
+        return inside < (1 - SINGULAR) * np.square(loadings).sum(axis=1)
 
     def narrowed(self, loadings: Array) -> Array:
         """Rewrite loadings on the estimate's coordinates as loadings on these."""
@@ -161,27 +181,44 @@ def adjust(grams: Array, tested: int, weighted: bool, local: int = 0) -> Adjuste
 
 
 def _whiten(b: Array, a: Array) -> tuple[Array, Array, Array]:
-    """Return B^(−1/2)·A, and AᵀA within the range of B, and about the least eigenvalue of B.
+    """Return B^(−1/2)·A, and AᵀA within the range of B, and a bound on B's least eigenvalue.
 
-    Among many clusters, most have B near I. There the binomial series reaches full precision in a
-    tenth of the time that eigenvectors take.
+    Most clusters have B near I, where an iteration is several times quicker than eigenvectors. The
+    others need them, since B may be singular. Its pseudo-inverse is then taken.
     """
     gap = np.eye(b.shape[-1]) - b
-    near = np.linalg.matrix_norm(gap) < _NEAR
-    whitened, kept, least = np.empty(a.shape), a.copy(), np.ones(near.shape)
-    gap, first = gap[near], a[near]
-    series = first
-    for power in range(_TERMS, 0, -1):
-        series = gap @ series
-        series *= 1 - 0.5 / power
-        series += first
-    whitened[near] = series
+    distance = np.sqrt(np.einsum("...ij,...ij->...", gap, gap))
+    far = distance > _NEAR
+    gap[far] = distance[far] = 0.0
+    whitened = _inverse_root_times(gap, a, distance.max(initial=0.0))
+    own = np.ascontiguousarray(a.mT) @ a
+    least = 1 - distance
 
-    values, vectors = np.linalg.eigh(b[~near])
-    kept[~near] = projected = vectors.mT @ a[~near] * (values > SINGULAR)[..., None]
-    whitened[~near] = vectors @ (projected / np.sqrt(np.maximum(values, SINGULAR))[..., None])
-    least[~near] = values.min(axis=-1, initial=1.0)
-    return whitened, kept.mT @ kept, least
+    values, vectors = np.linalg.eigh(b[far])
+    in_range = vectors.mT @ a[far] * (values > SINGULAR)[..., None]
+    whitened[far] = vectors @ (in_range / np.sqrt(np.maximum(values, SINGULAR))[..., None])
+    own[far] = in_range.mT @ in_range
+    least[far] = values.min(axis=-1, initial=1.0)
+    return whitened, own, least
+
+
+def _inverse_root_times(gap: Array, a: Array, distance: float) -> Array:
+    """Return (I − E)^(−1/2)·A for symmetric matrices E, the `gap`, of norm at most `distance`.
+
+    T = I + E/2 + 3E²/8 begins the binomial series, so T·(I − E)·T is I less a gap of norm under
+    ‖E‖³. Repeating this is the third-order form of the Newton-Schulz iteration.
+    """
+    identity = np.eye(gap.shape[-1])
+    while True:
+        step = gap @ gap
+        step *= 0.375
+        step += gap / 2
+        step += identity
+        a = step @ a
+        distance = distance**3 * (5 / 8 + 15 / 64 * distance + 9 / 64 * distance**2)
+        if not distance > _ACCURACY:
+            return a
+        gap = identity - step @ (identity - gap) @ step
 
 
 def _equivalent_rows(grams: Array) -> tuple[Array, Array]:

@@ -2,6 +2,8 @@
 
 `att` is Sun and Abraham's (2021) interaction-weighted estimator: the mean of the coefficients of
 `sunab`, each weighted by its cell's rows. As in fixest, those weights are taken as known.
+A cell is one cohort in one period. A piece is the columns of one term of the formula, and a coding
+is those of one of its factors.
 """
 
 import operator
@@ -24,8 +26,12 @@ from lsqformula.results.model import Model
 from lsqformula.results.noted import noted
 from lsqformula.results.terms import term_names
 from lsqformula.rows.rows import Rows
+from lsqformula.solving import degrees
+from lsqformula.solving.cluster_plan import span
+from lsqformula.solving.covariance import root_loadings
 
 _BATCH_ROWS = 1 << 18
+_MANY_CELLS = 100
 _IN_NULL_VECTOR = 1e-6  # a smaller share of a null vector is rounding
 
 
@@ -46,7 +52,27 @@ def checked(model: Model) -> Model:
     if sunab is None or model.problem is None:
         return model
     shares = _cell_shares(sunab.codings[0], model.problem.rows)
-    return replace(model, facts=model.facts | {"cell_shares": shares})
+    return _with_fewer_moments(replace(model, facts=model.facts | {"cell_shares": shares}), sunab)
+
+
+def _with_fewer_moments(model: Model, sunab: Piece) -> Model:
+    """Drop what CR2's degrees of freedom need for single cells, if the cells are many.
+
+    That is clusters × cells² numbers, and would fill a saved file. `att` and the other terms keep
+    their own degrees of freedom. Each cell gets the least of any cell's, which is cautious.
+    """
+    covariance, estimate = model.covariance, model.estimate
+    if covariance is None or covariance.moments is None or sunab.width <= _MANY_CELLS:
+        return model
+    of_coefficients = root_loadings(estimate).listed
+    is_cell = np.zeros(len(of_coefficients), bool)
+    is_cell[estimate.design.places_of(sunab)] = True
+    has_error = np.isfinite(covariance.standard_errors(estimate).listed)
+    df = degrees.of_functions(estimate, covariance, of_coefficients[is_cell & has_error])
+    averages = (_averages(model, sunab, by)[0].loadings for by in ("period", "cohort"))
+    basis = span(np.vstack([of_coefficients[~is_cell], *averages]))
+    moments = covariance.moments.restricted(basis, float(np.min(df, initial=covariance.df)))
+    return replace(model, covariance=replace(covariance, moments=moments))
 
 
 def _check_cohorts_are_given(model: Model, piece: Piece) -> None:
@@ -86,16 +112,17 @@ def _check_identified(model: Model) -> None:
     for piece in candidates:
         if piece is design.absorbed:
             continue
-        own = involved[design.places_of(piece)]
-        if piece in with_sunab and own.any():
+        in_piece = involved[design.places_of(piece)]
+        if piece in with_sunab and in_piece.any():
+            label = piece.labels[in_piece.any(axis=1).argmax()]
             raise DataError(
-                f"The data cannot identify {piece.labels[own.any(axis=1).argmax()]}. Each period "
+                f"The data cannot identify {label}. Each period "
                 "needs units that are never treated, each cohort its reference period, and no "
                 "other term may mark the treatment. If all units are treated in the end, keep the "
                 "rows before the last cohort starts, which makes it the control."
             )
         # One column alone, such as that of the never treated, distorts no other.
-        if ((own.sum(axis=0) > 1) & ~involved[numeric].any(axis=0)).any():
+        if ((in_piece.sum(axis=0) > 1) & ~involved[numeric].any(axis=0)).any():
             raise DataError(
                 f"The data cannot identify the event study {piece.term}: the other effects can "
                 "mimic a trend or shift in its coefficients, so any pre-trend would be arbitrary. "
@@ -133,17 +160,25 @@ def _cell_shares(coding: Coding, rows: Rows) -> Array:
 
 def att(model: Model, by: str | None, alpha: float) -> pd.DataFrame:
     """Tabulate the average effect on the treated: overall, by period or by cohort."""
-    design = model.estimate.design
-    piece = sunab_piece(design)
+    piece = sunab_piece(model.estimate.design)
     if piece is None:
         raise UnavailableError(
             "att needs one sunab term, in no interaction, as in "
             "y ~ sunab(start, year) | unit + year."
         )
     by = None if by is None else one_of(by, "by", ("period", "cohort"))
+    averages, labels = _averages(model, piece, by)
+    estimates = Estimates.of(model, averages)
+    table = estimates.table(model, labels.rename(by), alpha)
+    return noted(table, mean_rows.scale_note(model, None), estimates.note(model))
+
+
+def _averages(model: Model, piece: Piece, by: str | None) -> tuple[LinearFunctions, pd.Index]:
+    """Return the weighted means of the cells' coefficients that `att` tabulates, and the labels."""
+    design = model.estimate.design
     coding = piece.codings[0]
     cells = adoption.cells_of(coding).iloc[coding.picked]
-    cells = cells.assign(period=adoption.whole(cells["period"]), overall="ATT")
+    cells = cells.apply(adoption.whole).assign(overall="ATT")
     counted = np.flatnonzero((cells["period"] >= 0) | (by == "period"))
     keys, labels = pd.factorize(cells[by or "overall"].iloc[counted], sort=True)
     shares = model.facts["cell_shares"][counted]
@@ -152,9 +187,7 @@ def att(model: Model, by: str | None, alpha: float) -> pd.DataFrame:
     positions = design.positions[design.places_of(piece)][counted]
     columns[keys, positions] = shares / np.bincount(keys, shares)[keys]
     rows = MeanRows(columns * design.scale * piece.scale, np.zeros(len(labels)))
-    estimates = Estimates.of(model, LinearFunctions.at_rows(model, rows))
-    table = estimates.table(model, labels.rename(by), alpha)
-    return noted(table, mean_rows.scale_note(model, None), estimates.note(model))
+    return LinearFunctions.at_rows(model, rows), labels
 
 
 def reference_periods(design: Design) -> list[float]:

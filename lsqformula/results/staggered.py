@@ -5,7 +5,7 @@ effects negatively, and can miss their average by any amount (Goodman-Bacon, 202
 """
 
 from collections.abc import Iterator
-from itertools import permutations
+from itertools import permutations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -27,9 +27,10 @@ _MOST_CATEGORIES = 3  # only the largest are tried as the units and the periods
 
 
 class _Panel(NamedTuple):
-    """One way to read a model as a panel: a 0/1 column, the units, and the periods."""
+    """One way to read a model as a panel: a column of two values, the units, and the periods."""
 
     treated: Coding
+    treated_code: int  # which of 0 and 1, or of the first and second level, means treated
     unit: Coding
     time: Node
     labels: Coding | None  # whose order is that of time, if the periods are not numbers or dates
@@ -41,14 +42,20 @@ class _Panel(NamedTuple):
         """
         ends = np.full((2, self.unit.level_count), -np.inf)
         for batch in batches:
-            values = batch.evaluate(self.treated.node)
+            values = _values(self.treated, batch)
             times = self.labels.codes(batch) if self.labels else batch.evaluate(self.time)
             units = self.unit.codes(batch)
             for state, sign in ((0, 1.0), (1, -1.0)):
-                np.maximum.at(ends[state], units[values == state], sign * times[values == state])
+                in_state = values == (self.treated_code if state else 1 - self.treated_code)
+                np.maximum.at(ends[state], units[in_state], sign * times[in_state])
             if not np.isin(values, (0, 1)).all():
                 ends[:] = np.nan
         return ends
+
+
+def _values(treated: Coding, batch: Batch) -> Array:
+    """Return a batch's values of a number, or the positions of its levels of a category."""
+    return treated.codes(batch) if treated.level_count else batch.evaluate(treated.node)
 
 
 def caution(model: Model) -> str:
@@ -67,7 +74,7 @@ def caution(model: Model) -> str:
 
 
 def _readings(design: Design, rows: Rows) -> Iterator[_Panel]:
-    """Yield each 0/1 column with each pair of categories, trying the largest as the units first."""
+    """Yield each two-valued column with each pair of categories, the largest as units first."""
     alone = [piece for piece in design.pieces if not piece.penalised]
     categories = [*design.effects, *(piece.codings[0] for piece in alone if piece.is_category)]
     categories = sorted((c for c in categories if c.level_count > 2), key=lambda c: -c.level_count)
@@ -78,16 +85,17 @@ def _readings(design: Design, rows: Rows) -> Iterator[_Panel]:
         treated = piece.codings[0]
         if piece.width > 1 or len(piece.codings) > 1 or treated.level_count not in (0, 2):
             continue
-        if sample.table.kind(treated.node) != "number":
+        if not treated.level_count and sample.table.kind(treated.node) != "number":
             continue
-        if not np.isin(sample.evaluate(treated.node), (0, 1)).all():
+        if not np.isin(_values(treated, sample), (0, 1)).all():
             continue
-        for unit, period in permutations(categories[:_MOST_CATEGORIES], 2):
+        codes = (1, 0) if treated.level_count else (1,)  # either label may be the treatment
+        for code, (unit, period) in product(codes, permutations(categories[:_MOST_CATEGORIES], 2)):
             for time in crossed(period.node):  # as the year in region^year
                 if sample.table.kind(time) not in dtypes.LABELS:
-                    yield _Panel(treated, unit, time, None)
+                    yield _Panel(treated, code, unit, time, None)
                 elif time is period.node:
-                    yield _Panel(treated, unit, time, period)
+                    yield _Panel(treated, code, unit, time, period)
 
 
 def _is_staggered(panel: _Panel, rows: Rows) -> bool:

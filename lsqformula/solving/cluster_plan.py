@@ -11,11 +11,13 @@ working model then takes weights as inverse variances, as it does under a family
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from lsqformula.formula.coding import Coding
+from lsqformula.formula.terms import adoption
 from lsqformula.linalg.precise import Array
 from lsqformula.rows.labels import Labels
 from lsqformula.solving import effects
@@ -28,6 +30,9 @@ from lsqformula.solving.problem import Problem
 _ROWS_A_CLUSTER = 250
 # So many clusters are always adjusted one by one, as long as their Grams hold so many numbers.
 _CLUSTERS, _CELLS = 2_000, 1_000_000
+# The Grams may hold as many numbers as there are rows, up to this. So may those of `sunab` on few
+# clusters, since its many columns are what is tested, and each may rest on just two of them.
+_MOST_CELLS = 4_000_000
 # With more clusters, so many of the greatest leverage are.
 _LEADING = 250
 # Past this many columns, large categories give up their places in the Grams.
@@ -44,9 +49,9 @@ class Marginal(NamedTuple):
     edf: float  # the degrees of freedom that they spend
 
 
-def exact_clusters(rows: int | Array, width: int) -> Array:
-    """Return how many clusters can each have a Gram of this width."""
-    cells = np.clip(rows, _CELLS, 4 * _CELLS)
+def exact_clusters(rows: int | Array, width: int, least_cells: int = _CELLS) -> Array:
+    """Return how many clusters can each have a Gram of this width, in a fit of so many rows."""
+    cells = np.clip(rows, least_cells, _MOST_CELLS)
     return np.minimum(np.maximum(_CLUSTERS, rows // _ROWS_A_CLUSTER), cells // (width + 1) ** 2)
 
 
@@ -138,9 +143,12 @@ class ClusterLayout:
         design = self.estimate.design
         rows = self.estimate.sums.rows
         full = len(self.estimate.regression.root)
+        staggered = adoption.pieces_of(design)
+        cells = _MOST_CELLS if staggered and self.count <= _LEADING else _CELLS
+        affordable = partial(exact_clusters, rows, least_cells=cells)
 
         def fits(width: int) -> bool:
-            return bool(self.count <= exact_clusters(rows, width))
+            return bool(self.count <= affordable(width))
 
         levels = len(self.crossed_levels)
         budget = _CROSSED_PRODUCTS // (10 if self.count > _LEADING else 1)
@@ -155,11 +163,16 @@ class ClusterLayout:
         width = full if basis is None else basis.shape[1]
         if fits(width):
             return Plan(basis, self.count)
-        omits = width > _WIDEST and design.layout.size > design.layout.dense
+        omitted = [
+            np.arange(start, start + piece.width)
+            for piece, start, is_sparse in design.layout.placed
+            if is_sparse and piece not in staggered
+        ]
+        omits = width > _WIDEST and bool(omitted)
         if omits:
-            basis = self._basis_without(np.arange(design.layout.dense, design.layout.size))
+            basis = self._basis_without(np.concatenate([*omitted, self.lone_columns]))
             width = full if basis is None else basis.shape[1]
-        most = self.count if fits(width) else min(_LEADING, int(exact_clusters(rows, width)))
+        most = self.count if fits(width) else min(_LEADING, int(affordable(width)))
         return Plan(basis, most, omits_columns=omits)
 
     def _basis_without(self, columns: Array) -> Array | None:
@@ -169,7 +182,7 @@ class ClusterLayout:
         """
         if not len(columns) and self.scored is self.estimate:
             return None
-        return _span(np.delete(self.scored.regression.root.matrix, columns, axis=0))
+        return span(np.delete(self.scored.regression.root.matrix, columns, axis=0))
 
     def unknown(self, directions: Array) -> Meat | None:
         """Return the classical covariance of all that single clusters determine, if they do any.
@@ -181,7 +194,7 @@ class ClusterLayout:
             return None
         inner = directions @ directions.T
         if len(self.lone_columns):
-            others = _span(np.delete(estimate.regression.root.matrix, self.lone_columns, axis=0))
+            others = span(np.delete(estimate.regression.root.matrix, self.lone_columns, axis=0))
             lone = np.zeros_like(inner)
             lone[: len(others), : len(others)] = np.eye(len(others)) - others @ others.T
             directions = directions - lone @ directions  # which may repeat those columns
@@ -195,7 +208,7 @@ class ClusterLayout:
         return Meat(inner, None, variances)
 
 
-def _span(rows: Array) -> Array:
+def span(rows: Array) -> Array:
     """Return orthonormal columns that span some rows, whatever their units."""
     sizes = np.abs(rows).max(axis=1, initial=0.0)
     _, values, vt = np.linalg.svd(rows[sizes > 0] / sizes[sizes > 0, None], full_matrices=False)

@@ -28,6 +28,10 @@ _LONE, _LONE_IF_SPREAD = 0.999, 0.9
 # The share of a coefficient's variance that may lie in such directions, if they are exact.
 _TRACE = 1e-4
 _NEARLY_LONE_SHARE = 0.1  # borne where a leverage is only near 1, and so may not be lone at all
+# Up to this many columns, adding each row's products in place beats sorting the rows by cluster.
+_WIDEST_SCATTERED = 6
+# A sort pays if it gives each cluster so many rows. So many numbers may be held to gather them.
+_ROWS_A_PRODUCT, _HELD_CELLS = 32, 1_000_000
 LONE_REASON = (
     "a single cluster determines the estimate, as when only one is treated, so nothing shows how "
     "much it varies between clusters"
@@ -194,8 +198,10 @@ def grams_by_cluster(
     def merge(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
         return first[0] + second[0], first[1] + second[1]
 
-    # Long blocks and runs give each cluster's Gram enough rows to pay for adding to it.
-    return problem.reduce_pairs(task, merge, width // 3, 32 * len(chosen) * width, groups)
+    # Long runs of blocks give each cluster's Gram enough rows to pay for adding to it.
+    return problem.reduce_pairs(
+        task, merge, width // 3, _ROWS_A_PRODUCT * len(chosen) * width, groups
+    )
 
 
 @np.errstate(all="ignore")  # a group without a fit gives NaN
@@ -209,24 +215,48 @@ def _sum_grams(
 ) -> tuple[Array, Array]:
     """Return the Gram of each cluster that has a place, and every cluster's total weight."""
     count = int(places.max()) + 1
+    totals = np.zeros(len(places))
+
+    def rows_of_chosen_clusters() -> Iterator[tuple[Array, Array]]:
+        for block, batch in blocks:
+            keys = batch.of(clusters.of(batch.table)).astype(np.intp)
+            columns, weights = columns_of(block), block.weights
+            totals[:] += np.bincount(keys, weights, len(totals))
+            keys = places.take(keys)
+            if count < len(places):
+                wanted = np.flatnonzero(keys >= 0)
+                keys, columns = keys[wanted], columns.take(wanted, axis=1)
+                weights = None if weights is None else weights[wanted]
+            if weights is not None:
+                if weighted:
+                    columns[width // 2 : -1] *= weights
+                else:
+                    columns *= np.sqrt(weights)
+            yield columns, keys
+
+    sizes = np.zeros(count, np.int64)
+    if width <= _WIDEST_SCATTERED:
+        lower = np.zeros((width, width, count)).transpose(2, 0, 1)
+        for columns, keys in rows_of_chosen_clusters():
+            products.scatter(sizes, lower, columns, keys)
+        return np.ascontiguousarray(lower + np.tril(lower, -1).mT), totals
     grams = np.zeros((count, width, width))
-    sizes, totals = np.zeros(count, np.int64), np.zeros(len(places))
-    for block, batch in blocks:
-        keys = batch.of(clusters.of(batch.table)).astype(np.intp)
-        columns, weights = columns_of(block), block.weights
-        totals += np.bincount(keys, weights, len(totals))
-        keys = places.take(keys)
-        if count < len(places):
-            wanted = np.flatnonzero(keys >= 0)
-            keys, columns = keys[wanted], columns.take(wanted, axis=1)
-            weights = None if weights is None else weights[wanted]
-        if weights is not None:
-            if weighted:
-                columns[width // 2 : -1] *= weights
-            else:
-                columns *= np.sqrt(weights)
+    fewest_rows = min(_ROWS_A_PRODUCT * count, _HELD_CELLS // width)
+    for columns, keys in _joined(rows_of_chosen_clusters(), fewest_rows):
         products.add_by_key(sizes, grams, columns, keys)
     return grams, totals
+
+
+def _joined(pairs: Iterator[tuple[Array, Array]], fewest: int) -> Iterator[tuple[Array, ...]]:
+    """Join consecutive pairs of (columns, keys) until each but the last has the `fewest` rows."""
+    held: list[tuple[Array, Array]] = []
+    for pair in pairs:
+        held.append(pair)
+        if sum(len(keys) for _, keys in held) >= fewest:
+            yield pair if len(held) == 1 else tuple(map(np.hstack, zip(*held)))
+            held = []
+    if held:
+        yield tuple(map(np.hstack, zip(*held)))
 
 
 def _crossed_coordinates(problem: Problem, crossed: Array) -> Combination:

@@ -110,7 +110,9 @@ def _bell_mccaffrey(
             total += levels.variances(unit.levels) / sizes**2
         rest = np.maximum(total - mean, 0)
         mean, spread = mean + rest, spread + rest**2 / moments.rest_df
-    return np.where(spread > 0, np.maximum(mean**2 / spread, 1), covariance.df)
+    df = np.where(spread > 0, np.maximum(mean**2 / spread, 1), covariance.df)
+    df[moments.are_outside(loadings)] = moments.outside_df or np.nan
+    return df
 
 
 def of_joint_test(
@@ -139,6 +141,8 @@ def _hotelling(estimate: Estimate, covariance: Covariance, loadings: Array, rank
     assert moments is not None
     # Take q orthonormal statements, and then scale them so that their expected covariance is I.
     loadings = np.linalg.svd(loadings / np.abs(loadings).max(axis=1)[:, None], False)[2][:rank]
+    if moments.are_outside(loadings).any():
+        return moments.outside_df or np.nan
     narrowed = moments.narrowed(loadings)
     adjusted = total = narrowed @ moments.mean @ narrowed.T
     if moments.rest_df is not None:

@@ -139,10 +139,14 @@ def test_the_summary_gives_the_average_effect(panel):
         "treated + C(unit) + C(year)",
         "treated | unit + half^year",
         "treated | unit + label",
+        "law | unit + year",
+        "phase | unit + year",
     ],
 )
 def test_the_summary_notices_staggered_adoption(panel, right, tmp_path):
     panel = panel.assign(half=panel["unit"] > 18, label="FY" + panel["year"].astype(str))
+    panel["law"] = np.where(panel["treated"], "yes", "no")
+    panel["phase"] = np.where(panel["treated"], "after", "before")
     fit = panel.lsq.fit(f"y ~ {right}")
     fit.save(tmp_path / "model.json")
     for each in (fit, lsq.load(tmp_path / "model.json")):
@@ -224,3 +228,25 @@ def test_event_plots(panel):
         assert ax.lines[-1].get_xydata().tolist() == [[-1, 0]]
     plain = panel.lsq.fit("y ~ i(since, ref=c(-1, -1000)) | unit + year")
     assert plain.plot.coefficients(keep="since").get_xlim()[0] > -9
+
+
+def test_many_cells_keep_the_degrees_of_freedom_of_a_small_cohort(tmp_path):
+    """A cohort's effect is the difference of two groups' mean changes, for which CR2 is Welch's."""
+    starts = np.repeat([6.0, 10, 14, 18, 22, np.inf], [2, 4, 4, 4, 4, 32])
+    unit, year = np.indices((50, 30)).reshape(2, -1)
+    rows = pd.DataFrame({"unit": unit, "year": year, "start": starts[unit]})
+    rows["y"] = np.random.default_rng(0).normal(size=len(rows))
+    fit = rows.lsq.fit("y ~ sunab(start, year) | unit + year", cluster="unit")
+
+    y = rows["y"].to_numpy().reshape(50, 30)
+    change = y[:, 6:].mean(axis=1) - y[:, 5]
+    variance = change[:2].var(ddof=1) / 2 + change[18:].var(ddof=1) / 32
+    df = (1 / 2 + 1 / 32) ** 2 / (1 / 2**2 + 1 / 32**2 / 31)
+    by_cohort = fit.att(by="cohort")
+    assert by_cohort.index.tolist() == [6, 10, 14, 18, 22] and by_cohort.index.dtype.kind == "i"
+    close(by_cohort.loc[6, ["std_err", "df"]], [variance**0.5, df], 1e-6)
+    close(fit.test("sunab(start, year)[cohort 6, period 3]").df_denom, df, 1e-6)
+
+    fit.save(tmp_path / "model.json")
+    close(lsq.load(tmp_path / "model.json").att(by="cohort"), by_cohort)
+    assert (tmp_path / "model.json").stat().st_size < 20e6

@@ -64,9 +64,9 @@ def _since_adoption(cohorts: pd.Index, periods: pd.Index) -> Array:
     return np.where((cohorts == 0) & (periods.min() > 0), -np.inf, elapsed)
 
 
-def whole(periods: pd.Series) -> pd.Series:
-    """Return some periods as integers, if they all are."""
-    return periods if (periods % 1).any() else periods.astype(int)
+def whole(times: pd.Series) -> pd.Series:
+    """Return some cohorts or periods as integers, if they are floats that are all whole."""
+    return times.astype(int) if times.dtype.kind == "f" and (times % 1 == 0).all() else times
 
 
 def _factor(name: str, node: Call, learner: FactorLearner) -> Factor:
@@ -90,7 +90,7 @@ def _factor(name: str, node: Call, learner: FactorLearner) -> Factor:
         cells["period"].where(cells["period"] < 0).groupby(cells["cohort"]).transform("max")
     )
     if last_before.isna().any():
-        always = cells["cohort"][last_before.isna()].unique().tolist()
+        always = whole(cells["cohort"][last_before.isna()]).unique().tolist()
         raise DataError(
             f"The cohorts {listing(always)} have no row before their treatment, so nothing shows "
             f"its effect. Leave those units out; or if they were never treated, set {cohort} to "
