@@ -17,7 +17,7 @@ from lsqformula.solving.cluster_plan import Marginal
 from lsqformula.solving.contributions import EstimateScorer
 from lsqformula.solving.covariance import Covariance, Meat, StandardErrors, root_loadings
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.fixed_b import FixedB
+from lsqformula.solving.fixed_b import FixedB, persistence
 from lsqformula.solving.problem import Problem
 
 # An eigenvalue further below zero than this share of the meat is not rounding.
@@ -51,7 +51,7 @@ def robust(
     if asked.kind == "cluster":
         found = _clustered(problem, estimate, asked, found, barred, marginal)
         has_z = asked.correction == "CR1" and problem.dispersion is not None  # as in fixest's feglm
-        return replace(found, df=np.inf) if has_z and found.df else found
+        return replace(found, df=np.inf) if has_z and found.df and not asked.sampled else found
     if asked.kind == "DK":
         return _driscoll_kraay(problem, estimate, asked.maxlags, found)
     if asked.kind == "HAC":
@@ -132,10 +132,11 @@ def _newey_west(
     problem: Problem, estimate: Estimate, lags: int, plain: Covariance, as_fixest: bool
 ) -> Covariance:
     """Return the HAC covariance. fixest corrects it for small samples, and statsmodels does not."""
-    meat = serial.newey_west(problem, EstimateScorer(estimate), lags)
-    rows = estimate.sums.rows
-    fixed_b = FixedB.of(lags, rows, 1.0 if as_fixest else rows / plain.df)
-    found = replace(plain, kind=f"HAC, {lags} lags", meat=meat, fixed_b=fixed_b)
+    sums = serial.newey_west_meats(problem, EstimateScorer(estimate), lags)
+    rows, width = estimate.sums.rows, len(estimate.regression.root)
+    shortfall = persistence(lags, rows, width, sums.ratio(width))
+    fixed_b = FixedB.of(lags, rows, shortfall if as_fixest else shortfall * rows / plain.df)
+    found = replace(plain, kind=f"HAC, {lags} lags", meat=sums.meat, fixed_b=fixed_b)
     if not as_fixest:
         return found
     periods = serial.Periods.of_rows(problem.rows, estimate.sums.rows)
@@ -156,8 +157,9 @@ def _driscoll_kraay(
         raise DataError(
             f"maxlags={lags} needs more than the {periods.count} times here. Use fewer."
         )
-    meat = serial.driscoll_kraay(problem, EstimateScorer(estimate), periods, lags)
-    found = replace(found, meat=meat, fixed_b=FixedB.of(lags, periods.count))
+    sums = serial.driscoll_kraay(problem, EstimateScorer(estimate), periods, lags)
+    shortfall = persistence(lags, periods.count, 1, sums.ratio(len(estimate.regression.root)))
+    found = replace(found, meat=sums.meat, fixed_b=FixedB.of(lags, periods.count, shortfall))
     return _corrected_for_periods(found, estimate.sums.rows, periods.count)
 
 

@@ -51,15 +51,33 @@ class Periods:
         return table.cached(self, lambda: numbers[clock.moments])
 
 
-def driscoll_kraay(problem: Problem, scorer: Scorer, periods: Periods, lags: int) -> Meat:
+class SerialMeat(NamedTuple):
+    """A meat with lags, and the coordinates' meat without any. Their ratio shows persistence."""
+
+    meat: Meat
+    without_lags: Array  # (coordinates, coordinates), after an axis of groups if there are any
+
+    @np.errstate(all="ignore")
+    def ratio(self, coordinates: int) -> float:
+        """Return the ratio of the traces of one fit's meats, over its first `coordinates`."""
+        meats = self.meat.inner, self.without_lags
+        return float(np.divide(*(meat.diagonal()[:coordinates].sum() for meat in meats)))
+
+
+def driscoll_kraay(problem: Problem, scorer: Scorer, periods: Periods, lags: int) -> SerialMeat:
     """Return Σₜᵤ w(t - u)·sₜsᵤᵀ, where sₜ sums the contributions of period t."""
     distances = np.arange(-lags, lags + 1)
     shape = periods.count, periods.count
     kernel = sparse.diags_array(_bartlett(distances, lags), offsets=distances, shape=shape)
-    return meats.sum_by_key(problem, scorer, [periods])[0].meat(kernel)
+    sums = meats.sum_by_key(problem, scorer, [periods])[0]
+    return SerialMeat(sums.meat(kernel), sums.inner @ sums.inner.T)
 
 
 def newey_west(problem: Problem, scorer: Scorer, lags: int) -> Meat:
+    return newey_west_meats(problem, scorer, lags).meat
+
+
+def newey_west_meats(problem: Problem, scorer: Scorer, lags: int) -> SerialMeat:
     """Return Σᵢⱼ w(tᵢ - tⱼ)·sᵢsⱼᵀ over the pairs of rows that share a series.
 
     The rows come in order of series and time. Each block adds the pairs within it, and keeps the
@@ -85,24 +103,28 @@ class _Ends(NamedTuple):
 
 
 @np.errstate(all="ignore")  # a group without a fit gives NaN
-def _sum_run(scorer: Scorer, lags: int, blocks: Blocks) -> tuple[Meat, _Ends]:
-    total = MeatSum(scorer)
+def _sum_run(scorer: Scorer, lags: int, blocks: Blocks) -> tuple[SerialMeat, _Ends]:
+    """Sum the pairs of rows within a run of consecutive blocks, and return the run's ends too."""
+    total, without_lags = MeatSum(scorer), MeatSum(scorer)
     ends = None
     for block, batch in blocks:
         scores = _with_times(contributions.of_block(scorer, block), batch)
         _add_pairs(total, scores, lags)
+        without_lags.add_squares(Contributions(scores.inner, groups=scores.groups))
         block_ends = _Ends.of(scores, scores, lags)
         ends = block_ends if ends is None else _join(total, ends, block_ends, lags)
     assert ends is not None
-    return total.meat(), ends
+    return SerialMeat(total.meat(), without_lags.meat().inner), ends
 
 
 def _merge_runs(
-    scorer: Scorer, lags: int, first: tuple[Meat, _Ends], second: tuple[Meat, _Ends]
-) -> tuple[Meat, _Ends]:
+    scorer: Scorer, lags: int, first: tuple[SerialMeat, _Ends], second: tuple[SerialMeat, _Ends]
+) -> tuple[SerialMeat, _Ends]:
+    """Add the results of two adjacent runs, and the pairs of rows that straddle them."""
     straddling = MeatSum(scorer)
     ends = _join(straddling, first[1], second[1], lags)
-    return first[0].plus(second[0]).plus(straddling.meat()), ends
+    meat = first[0].meat.plus(second[0].meat).plus(straddling.meat())
+    return SerialMeat(meat, first[0].without_lags + second[0].without_lags), ends
 
 
 def _join(total: MeatSum, first: _Ends, second: _Ends, lags: int) -> _Ends:

@@ -1,8 +1,10 @@
 """Robust variances that are only rounding, and serial errors against statsmodels."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from references import close, ols
+from scipy.signal import lfilter
 
 import lsqformula as lsq
 
@@ -63,3 +65,14 @@ def test_serial_errors_take_fixed_b_critical_values(frame, lags, critical):
     fit = frame.lsq.fit("y ~ x", cov_type="HAC", maxlags=lags)
     close((fit.conf_int()["upper"] - fit.theta) / fit.bse, [critical] * 2, 0.015)
     close(fit.test(f"x = {fit.conf_int().loc['x', 'lower']:.17f}").pvalue, 0.05)
+
+
+def test_too_few_lags_are_made_up_for():
+    """The mean of an AR(1) series with ρ = 0.6 has 4 times the variance of independent rows'."""
+    y = lfilter([1.0], [1.0, -0.6], np.random.default_rng(0).normal(size=20_000))
+    true_half_width = 1.96 * np.sqrt(4 * y.var() / len(y))
+    rows = pd.DataFrame({"y": y, "t": range(len(y))})
+    for options in ({"cov_type": "HAC"}, {"cov_type": "DK", "time": "t"}):
+        fit = rows.lsq.fit("y ~ 1", maxlags=2, **options)
+        assert 1.96 * fit.bse.item() < 0.75 * true_half_width
+        close((fit.conf_int()["upper"] - fit.theta).item() / true_half_width, 1, 0.03)

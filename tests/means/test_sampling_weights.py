@@ -105,3 +105,11 @@ def test_a_model_without_errors_is_refused_with_the_remedy(options):
     with pytest.raises(lsq.OptionError, match=r"^sampling_weights= .* same column as weights="):
         data.lsq.fit("y ~ x", sampling_weights="w", **options)
     assert np.isfinite(data.lsq.fit("y ~ x", weights="w", **options).theta).all()
+
+
+def test_cr1_under_a_family_has_t_on_the_sampled_clusters():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame({"x": random.normal(size=200), "y": random.random(200) < 0.5})
+    data = data.assign(w=random.uniform(1, 3, 200), psu=np.arange(200) % 8)
+    options = {"sampling_weights": "w", "cluster": "psu", "cov_type": "CR1"}
+    assert data.lsq.fit("y ~ x", family="binomial", **options).test("x").df_denom == 7
