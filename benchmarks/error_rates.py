@@ -39,7 +39,7 @@ def noise(random, rows, names="dxy"):
 def skewed(random):
     """A lognormal regressor, and errors whose spread grows with it."""
     d = np.exp(random.normal(size=100))
-    return pd.DataFrame({"d": d, "y": random.normal(size=100) * np.sqrt(d)})
+    return pd.DataFrame({"d": d, "y": random.normal(size=100) * np.sqrt(d), "row": range(100)})
 
 
 def survey(random):
@@ -174,6 +174,8 @@ UNEQUAL = [5, 8, 12, 15, 20, 28, 40, 55, 90, 180]
 STATES = np.geomspace(2, 130, 50).round().astype(int)  # a range like that of the US states
 BY_G = {"cluster": "g"}
 TWO_WAYS = {"cluster": ["g", "t"]}
+BOOTSTRAP = {"cov_type": "bootstrap"}
+ARMA = {"errors": lsq.arima(1, 0, 1), "time": "t"}
 FIVE = "y ~ 1 | d ~ z0 + z1 + z2 + z3 + z4"
 SM, PF, ALL = ("statsmodels",), ("pyfixest",), ("d", "x", "z")
 
@@ -189,6 +191,7 @@ DESIGNS = [
     Design("the same, a new row's interval", lambda r: noise(r, 20), "y ~ d + x", peers=(),
            ask=predicted("prediction")),
     Design("unequal variances, HC3", skewed, "y ~ d", {"cov_type": "HC3"}),
+    Design("the same, each row a cluster", skewed, "y ~ d", {"cluster": "row"}, peers=()),
     Design("sampling weights", survey, "y ~ d", {"sampling_weights": "w"}),
     Design("an imputed confounder", confounded, "y ~ d + holed", {"missing": "impute"}, peers=()),
     Design("Huber's loss", lambda r: noise(r, 50), "y ~ d + x", {"loss": "huber"}, peers=()),
@@ -222,6 +225,8 @@ DESIGNS = [
     Design("two-way clusters, 30 by 6", common_shocks(30, 6, 0), "y ~ d", TWO_WAYS),
     Design("five weak instruments, F near 3", instrumented(5, 2), FIVE, peers=PF),
     Design("the same, 30 clusters", instrumented(5, 2), FIVE, BY_G, peers=PF),
+    Design("five weak instruments, a mean's interval", instrumented(5, 2), FIVE, peers=(),
+           ask=predicted("confidence")),
     Design("one instrument, F near 10", instrumented(1, 9), "y ~ 1 | d ~ z0", peers=PF),
     Design("one instrument, F near 50", instrumented(1, 49), "y ~ 1 | d ~ z0", peers=PF),
     Design("Newey-West, 30 times, independent, 3 lags", series(30, 0), "y ~ d", hac(3), peers=SM),
@@ -240,6 +245,16 @@ DESIGNS = [
            peers=(), ask=forecast(1, 0.7), slow=True),
     Design("forecast from a lag, 100 times, 6 steps", series(100, 0.7), "y ~ lag(y)", {"time": "t"},
            peers=(), ask=forecast(6, 0.7), slow=True),
+    Design("forecast with ARMA(1, 1) errors, 100 times, 1 step", series(100, 0.7), "y ~ 1", ARMA,
+           peers=(), ask=forecast(1, 0.7), slow=True),
+    Design("forecast with ARMA(1, 1) errors, 100 times, 6 steps", series(100, 0.7), "y ~ 1", ARMA,
+           peers=(), ask=forecast(6, 0.7), slow=True),
+    Design("bootstrap, 50 rows", lambda r: noise(r, 50), "y ~ d + x", BOOTSTRAP, peers=(),
+           slow=True),
+    Design("bootstrap, 10 unequal clusters", clustered(UNEQUAL, 5), "y ~ d", BOOTSTRAP | BY_G,
+           peers=(), slow=True),
+    Design("bootstrap, 50 states, 5 treated", clustered(STATES, 5), "y ~ d", BOOTSTRAP | BY_G,
+           peers=(), slow=True),
     *(Design(*parts, peers=(), ask=ask, slow=True)
       for *parts, ask in error_rates_of_averages.DESIGNS),
 ]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from lsqformula.fitting.importance import importance
 from lsqformula.results import (
+    delta_method,
     diagnostics,
     event_studies,
     explain,
@@ -53,7 +54,7 @@ class FitQuestions:
         >>> fit.estimate("-beds / area")["estimate"].round(2).tolist()
         [0.16]
         """
-        return wald.delta_method(self._model, functions, alpha)
+        return delta_method.estimate(self._model, functions, alpha)
 
     def means(
         self,

@@ -110,8 +110,8 @@ class Grid:
         self._combinations([*self.asked, *others], self.design.layout.size)  # checks the limit
 
         def combinations(names: Sequence[str]) -> list[dict[str, pd.Index]]:
-            each = ([self.values[n][[i]] for i in range(len(self.values[n]))] for n in names)
-            return [dict(zip(names, chosen)) for chosen in itertools.product(*each)]
+            choices = ([self.values[n][[i]] for i in range(len(self.values[n]))] for n in names)
+            return [dict(zip(names, chosen)) for chosen in itertools.product(*choices)]
 
         within = combinations(others)
         return [[cell | other for other in within] for cell in combinations(self.asked)]
@@ -125,7 +125,7 @@ class Grid:
             *(node for _, node in design.offsets),
         )
         others = {n: v for n, v in self.values.items() if n in read and n not in self.asked}
-        averaged = [name for name, values in others.items() if len(values) > 1]
+        averaged = [self._averaged(name) for name, values in others.items() if len(values) > 1]
         if self.over_rows:
             averaged.insert(0, the_rows(model))
         else:
@@ -140,6 +140,13 @@ class Grid:
             clauses.append("with random effects at 0")
         text = "; ".join(clauses)
         return text and f"{text[0].upper()}{text[1:]}."
+
+    def _averaged(self, name: str) -> str:
+        """Name a predictor that is averaged over: with the caller's values, or as its category."""
+        if name in self.named:
+            return f"{name} ({_first_few([short(value) for value in self.values[name]])})"
+        codings = (c for c in self.design.categories if c.node == Column(name))
+        return next(codings).name if name in self.derived else name
 
     def mean_rows(self) -> MeanRows:
         """Return each cell's row of the design matrix, averaged over the other predictors."""
@@ -269,7 +276,7 @@ def short(value: object) -> str:
         return f"{value:%Y-%m-%d}"
     if isinstance(value, float) and value % 1:
         return f"{value:.4g}" if abs(value) < 1_000 else f"{value:.1f}"
-    return str(value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _first_few(items: Sequence[str]) -> str:

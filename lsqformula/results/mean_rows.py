@@ -26,6 +26,7 @@ from lsqformula.results import prediction, wald
 from lsqformula.results.model import Model
 from lsqformula.solving import degrees
 from lsqformula.solving.covariance import Covariance, Meat
+from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.links import Link
 
 # A row is not estimable if its product with a null vector exceeds this share of the summands.
@@ -170,9 +171,10 @@ class LinearFunctions(NamedTuple):
         response_shift = design.shift[design.layout.targets[0]]
         values = response_shift * constant - evaluate(regression.residual)[:, 0] + rows.offset
         loadings = np.zeros((len(values), estimate.coordinates))
-        loadings[:, : len(regression.root)] = evaluate(regression.root)
+        root = _root_without_pinned(estimate)
+        loadings[:, : len(root)] = evaluate(root)
         if estimate.restricted:
-            summand_sizes = np.abs(rows.columns) @ np.abs(regression.root.matrix)
+            summand_sizes = np.abs(rows.columns) @ np.abs(root.matrix)
             loadings = wald.zero_if_cancelled(loadings, summand_sizes)
         tolerances = _NOT_ESTIMABLE * np.abs(rows.columns) @ np.abs(regression.null.matrix)
         tolerances += np.outer(constant, regression.slack)
@@ -207,6 +209,18 @@ class LinearFunctions(NamedTuple):
             levels=levels,
             sampling=None if sampling is None else sampling[first] - sampling[second],
         )
+
+
+def _root_without_pinned(estimate: Estimate) -> Combination:
+    """Return the fit's root, with zeros for the rounding in coefficients that constraints fix."""
+    design, root = estimate.design, estimate.regression.root
+    # The intercept, and powers that were centred, are mixtures of several of the root's rows.
+    pinned = [i for i in estimate.pinned if i or not design.intercept]
+    if not pinned or design.centred_powers:
+        return root
+    matrix = root.matrix.copy()
+    matrix[design.positions[pinned]] = 0.0
+    return Combination(matrix, root.offsets)
 
 
 def _at_shares_of_rows(model: Model, constant: Array) -> LevelWeights:
@@ -278,12 +292,20 @@ class Estimates(NamedTuple):
         )
 
     def note(self, model: Model) -> str:
-        """Say why there are no tests; or give t's degrees of freedom, if they are not a column."""
-        if self.has_errors and model.untestable:
-            return model.untestable
-        if np.ndim(self.df) or not np.isfinite(self.df):
+        """Say why any errors or tests are missing, and give t's df if they are not a column."""
+        covariance = model.covariance
+        if covariance is None:
             return ""
-        return f"t has {round(float(self.df), 1):,.10g} degrees of freedom."
+        if not self.has_errors:
+            return "Absorbed effects have no robust errors, so means have none. pairs has them."
+        if model.untestable:
+            return model.untestable
+        sentences = []
+        if covariance.reason and (np.isnan(self.errors) & ~self.not_estimable).any():
+            sentences.append(f"Where an error is NaN, {covariance.reason}.")
+        if not np.ndim(self.df) and np.isfinite(self.df):
+            sentences.append(f"t has {round(float(self.df), 1):,.10g} degrees of freedom.")
+        return " ".join(sentences)
 
     def table(self, model: Model, index: pd.Index, alpha: float) -> pd.DataFrame:
         """Tabulate the estimates with their t tests, and warn of any that are not estimable."""

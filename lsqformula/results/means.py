@@ -13,7 +13,7 @@ import pandas as pd
 from lsqformula import parallel
 from lsqformula.errors import OptionError, check_limit, name_list, one_of
 from lsqformula.linalg.precise import Array
-from lsqformula.results import row_averages, tukey, wald
+from lsqformula.results import row_averages, tukey, weak_first_stage
 from lsqformula.results.grid import Grid
 from lsqformula.results.mean_rows import Estimates, LinearFunctions, link_for, scale_note
 from lsqformula.results.model import Model
@@ -58,6 +58,17 @@ def on_grid(model: Model, grid: Grid, alpha: float, scale: str = "response") -> 
     functions = _on_link_scale(model, grid, link)
     estimates = Estimates.of(model, functions, are_means=True)
     table = estimates.table(model, grid.index, alpha)
+    errors = estimates.note(model)
+    covariance = model.covariance
+    if estimates.has_errors and covariance is not None and covariance.anderson_rubin is not None:
+        t = t_quantile(estimates.df, alpha)
+        below, above = weak_first_stage.reach(
+            model.estimate, covariance, functions.loadings, estimates.errors, t, alpha
+        )
+        table = table.assign(
+            p=np.nan, lower=estimates.values - below, upper=estimates.values + above
+        )
+        errors += " The first stage is weak, so p is NaN, and intervals build on Anderson-Rubin's."
     if link is not None or model.estimate.family is None:
         for name in table.columns.intersection(["estimate", "lower", "upper"]):
             table[name] = model.estimate.mean(table[name].to_numpy())
@@ -65,7 +76,7 @@ def on_grid(model: Model, grid: Grid, alpha: float, scale: str = "response") -> 
     if link is not None and estimates.has_errors:
         table["std_err"] *= link.derivative(functions.values)
         scales += f" Tests and intervals are made on the {link.name} scale."
-    return noted(table, grid.description(model), scales, estimates.note(model))
+    return noted(table, grid.description(model), scales, errors.strip())
 
 
 def _on_link_scale(model: Model, grid: Grid, link: Link | None) -> LinearFunctions:
@@ -123,9 +134,9 @@ def pairs(
         df = np.broadcast_to(np.minimum(estimates.df, _NORMAL_DF), count)
         table = _adjust_for_multiplicity(table, len(family_starts), adjust, df, alpha)
         notes.append(f"Adjusted by {adjust.capitalize()}'s method for {means_per_family:,} means.")
-    if is_tested:
-        # Pairs that are all multiples of one coefficient make one test, which needs no adjustment.
-        wald.use_anderson_rubin(model, table, alpha)
+    # Pairs that are all multiples of one coefficient make one test, which needs no adjustment.
+    involved = weak_first_stage.is_moved_by(model, grid.asked[len(within) :])
+    notes.append(weak_first_stage.replace_tests(model, table, alpha, involved))
     if is_ratio:
         table = _exponentiated(table)
         family = model.estimate.family

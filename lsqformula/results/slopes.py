@@ -22,7 +22,7 @@ from lsqformula.formula.fill import Filler
 from lsqformula.formula.terms import derivatives, short_floats, smooths
 from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.precise import EPS, Array
-from lsqformula.results import mean_rows, row_averages, wald
+from lsqformula.results import mean_rows, row_averages, weak_first_stage
 from lsqformula.results.grid import Grid, the_rows
 from lsqformula.results.mean_rows import Estimates
 from lsqformula.results.model import Model
@@ -74,12 +74,14 @@ def slopes(
         table = pd.concat(tables, keys=names, names=["column"])
     else:
         table = pd.concat(tables)
-    if "p" in table:
-        wald.use_anderson_rubin(model, table, alpha)
+    moved = [weak_first_stage.is_moved_by(model, [name]) for name in names]
+    involved = np.repeat(moved, list(map(len, tables)))
+    weak = weak_first_stage.replace_tests(model, table, alpha, involved)
     named = [*keys, *(at or ())]
     at_zero = any(mean_rows.stays_at_zero(p, named) for p in model.estimate.design.pieces)
     averaged = f"Averaged over {the_rows(model)}{'; with random effects at 0' * at_zero}."
-    return noted(table, averaged, mean_rows.scale_note(model, link), results[0][0].note(model))
+    errors = Estimates.concatenated([estimates for estimates, _ in results]).note(model)
+    return noted(table, averaged, mean_rows.scale_note(model, link), errors, weak)
 
 
 def _of_column(
@@ -87,7 +89,7 @@ def _of_column(
 ) -> tuple[Estimates, pd.Index]:
     """Return one column's average marginal effects and their labels, from one pass."""
     rows = model.require_problem("slopes").rows
-    rows = rows.requiring([Column(each) for each in (name, *keys)])  # where none was imputed
+    rows = rows.requiring([Column(column) for column in (name, *keys)])  # where none was imputed
     groups = Labels.learn(rows, keys) if keys else None
     sample = rows.sample_rows(SAMPLE_ROWS).evaluate(Column(name))
     spread = sample.std() or np.abs(sample).max() or 1.0
@@ -102,10 +104,10 @@ def _of_column(
         derivative=partial(_derivative, name, steps),
         groups=groups,
     )
-    labels = [each.index for each in (grid, groups) if each is not None]
+    labels = [cells.index for cells in (grid, groups) if cells is not None]
     index = labels[0] if labels else pd.Index([name], name="column")
     if len(labels) == 2:
-        cells, within = (each.to_frame(index=False) for each in labels)
+        cells, within = (label.to_frame(index=False) for label in labels)
         index = pd.MultiIndex.from_frame(cells.merge(within, how="cross"))
     return Estimates.of(model, functions), index
 

@@ -1,4 +1,4 @@
-"""Wald tests and standard errors for functions of the coefficients, such as Rθ.
+"""Wald tests and standard errors for linear functions Rθ of the coefficients θ.
 
 The covariance of θ is never formed, since that would square the condition number. It is kept as
 A·M·Aᵀ. The "meat" M is the covariance of the solution's orthonormal coordinates, and the "loadings"
@@ -39,7 +39,6 @@ _REPEATED = 1e-14  # a singular value of statements that repeat each other
 _CONTRADICTED = 1e-7  # the part of Rθ - r that no θ could produce
 _SINGULAR = 1e-13  # an eigenvalue of a covariance that cannot support all the statements
 _CANCELLED = 1e-11  # the loadings of a function that constraints fix
-_SAME_MULTIPLE = 1e-7  # a slope is a numerical derivative, and so has fewer digits
 
 
 class JointTest(NamedTuple):
@@ -297,28 +296,6 @@ def t_table(values: Array, errors: Array, df: Any, index: Any, alpha: float) -> 
     return pd.DataFrame(columns, index)
 
 
-def use_anderson_rubin(
-    model: Model, table: pd.DataFrame, alpha: float, linear: Array | bool = True
-) -> Array:
-    """Give Anderson and Rubin's p and interval to the multiples c·β of a weakly instrumented β.
-
-    Those are the rows of a `t_table` that are `linear` in β, and whose estimate and standard error
-    are the same multiple of β's own. Return a mask of them.
-    """
-    weak = model.require_covariance("A test").anderson_rubin
-    if weak is None or model.untestable:
-        return np.zeros(len(table), bool)
-    with np.errstate(all="ignore"):
-        multiples = table["estimate"].to_numpy() / model.theta[weak.position]
-        ratios = table["std_err"].to_numpy() / np.abs(multiples * model.bse[weak.position])
-    found = linear & (np.abs(ratios - 1) < _SAME_MULTIPLE)
-    if found.any():
-        table.loc[found, "p"] = weak.pvalue()
-        ends = np.outer(multiples[found], weak.interval(alpha))
-        table.loc[found, ["lower", "upper"]] = np.sort(ends)
-    return found
-
-
 def cluster_count(model: Model) -> int | None:
     """Return the number of clusters, in the way that has fewest, or None without clusters."""
     covariance = model.covariance
@@ -332,7 +309,7 @@ def test(model: Model, text: str | Iterable[str]) -> Test:
     covariance = model.require_covariance("A test")
     statements = _read_equalities(model, text)
     texts = [statement.text for statement in statements]
-    contrasts = Contrasts.from_mappings(model, [each.weights for each in statements])
+    contrasts = Contrasts.from_mappings(model, [s.weights for s in statements])
     targets = np.array([statement.value for statement in statements])
     errors = contrasts.standard_errors()
     if model.estimate.restricted and (errors == 0).any():
@@ -386,42 +363,6 @@ def _read_equalities(model: Model, text: str | Iterable[str]) -> list[hypotheses
                 "can be tested whole, by itself. Judge others by fit.edf, fit.importance() or cv=."
             )
     return statements
-
-
-def delta_method(model: Model, text: str | Iterable[str], alpha: float) -> pd.DataFrame:
-    """Estimate functions f(θ), each with the variance ∇fᵀ·Cov(θ)·∇f of its linearisation."""
-    functions = hypotheses.functions(text, model.estimate.design.all_names, model.theta)
-    gradients = Contrasts.from_mappings(model, [function.gradient for function in functions])
-    for function, gradient in zip(functions, gradients.weights):
-        if not np.isfinite([function.value, *gradient]).all():
-            raise FormulaError(
-                f"{function.text!r} is undefined at the fitted coefficients, or has no derivative "
-                "there. Check their signs in fit.theta."
-            )
-    values = np.array([function.value for function in functions])
-    index = [function.text for function in functions]
-    if model.covariance is None:
-        return pd.DataFrame({"estimate": values}, index)
-    if model.untestable:
-        warn(model.untestable)
-    table = t_table(values, gradients.standard_errors(), gradients.df(), index, alpha)
-    weak = model.covariance.anderson_rubin
-    if weak is not None and weak.position in gradients.involved:
-        on_weak = gradients.weights[:, gradients.involved.index(weak.position)]
-        # A multiple of β follows it to −2β. 1/β and |β| do not, though their errors scale alike.
-        moved = model.theta.copy()
-        moved[weak.position] *= -2
-        there = hypotheses.functions(index, model.estimate.design.all_names, moved)
-        linear = np.isclose([each.value for each in there], -2 * values, _SAME_MULTIPLE, 0)
-        invalid = (on_weak != 0) & ~use_anderson_rubin(model, table, alpha, linear)
-        if invalid.any():
-            table.loc[invalid, ["p", "lower", "upper"]] = np.nan
-            name = model.estimate.design.all_names[weak.position]
-            warn(
-                f"The first stage is weak, so only multiples of {name} have a p and an interval. "
-                f"For a function of {name} alone, apply it to the interval from conf_int()."
-            )
-    return table
 
 
 def overall_f_test(model: Model) -> tuple[float, float]:

@@ -187,6 +187,7 @@ def root_loadings(estimate: Estimate) -> Loadings:
         Combination(root.matrix) if estimate.design.effects else root
     )
     listed = extended(estimate, listed, np.arange(len(listed)) == 0)
+    listed[list(estimate.pinned)] = 0.0  # a coefficient that constraints fix has only rounding
     return Loadings(listed, None if levels is None else extended(estimate, levels, -1.0))
 
 

@@ -147,3 +147,22 @@ def test_a_test_that_covers_the_interaction_has_no_such_note(frame):
 def test_refusals(frame, ask, words):
     with pytest.raises(lsq.LsqError, match=words):
         ask(frame.lsq.fit("y ~ g + x + log(z) | firm"))
+
+
+def test_the_note_names_chosen_values_and_computed_categories():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame(random.normal(size=(90, 3)), columns=list("xzy")).assign(g=list("abc") * 30)
+    fit = data.lsq.fit("y ~ g + cut(x, 2) + z")
+    assert (
+        "Averaged over cut(x, 2), z (0, 1.5)." in fit.pairs("g", at={"z": [0, 1.5]}).attrs["note"]
+    )
+    absorbed = data.lsq.fit("y ~ z | g", cov_type="HC1")
+    assert "so means have none" in absorbed.means("z", at={"z": [0, 1]}).attrs["note"]
+
+
+def test_a_slope_that_a_constraint_fixes_has_no_test():
+    random = np.random.default_rng(0)
+    data = pd.DataFrame(random.normal(size=(90, 3)), columns=list("xzy")).assign(g=list("abc") * 30)
+    fit = data.lsq.fit("y ~ x + g + z", constraints="x = 0.3")
+    for table in (fit.slopes("x"), fit.estimate("2 * x"), fit.pairs("x", at={"x": [0, 1]})):
+        assert table["std_err"].item() == 0 and np.isnan(table["p"].item())
