@@ -22,6 +22,7 @@ from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.solving import fitted_rows, working
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.family import Family
 from lsqformula.solving.loss import FittedRows, Loss
 from lsqformula.solving.problem import Problem
 
@@ -72,28 +73,26 @@ def minimise(
     scale = loss.scale(partial(fitted_rows.median, problem, start))
     choosing = penalty.depends_on_response
     most_choices = penalty.most_choices(problem)
+    patient = _may_be_held_back(penalty, constraints)
     current = replace(start, loss=loss)
-    earlier: Estimate | None = None  # where the last step began, unless it was halved
-    earlier_loss = np.inf
+    earlier = nearby  # where the last step began, unless it was halved
     if nearby is not None:
         solution = penalty.near(problem, current).fit(nearby.problem, constraints)
         if nearby.reaches(solution.estimate):
             return solution, nearby
-        earlier = nearby.at
-        earlier_loss = nearby.loss
         current = replace(solution.estimate, loss=loss)
     for count in range(_MOST_STEPS):
-        step = None if earlier is None else _between(earlier, current)
+        step = None if earlier is None else _between(earlier.at, current)
         expanded, measures = working.expand(problem, current, step, tolerance, choosing)
-        size = np.inf if step is None else measures.largest / scale
+        size = np.inf
         if earlier is not None and step is not None:
-            in_doubt = expanded is None or (size > _SAFE and not measures.loss <= earlier_loss)
-            if in_doubt and (share := _safe_share(problem, earlier, step)) < 1:
-                current = _moved(earlier, step, share)
+            size = measures.largest / scale
+            in_doubt = expanded is None or _may_have_risen(size, earlier.loss, measures.loss)
+            if in_doubt and (share := _safe_share(problem, earlier.at, step)) < 1:
+                current = _moved(earlier.at, step, share)
                 earlier = None
                 continue
             if size > tolerance:
-                patient = bool(constraints) or type(penalty) is not Penalty
                 separation.check(problem, current, step, measures, count, patient)
         if expanded is None:
             break
@@ -101,19 +100,38 @@ def minimise(
         solution = penalty.near(problem, current).fit(expanded, constraints)
         if step is not None:
             separation.check_rank(problem, current, step, solution.estimate)
-        last = Expanded(expanded, current, measures.loss)
+        earlier = Expanded(expanded, current, measures.loss)
+        if size <= tolerance and not _weights_lag(loss, solution.penalty, choosing):
+            return solution, earlier
+        if nearby is not None and earlier.reaches(solution.estimate):
+            return solution, earlier
         if choosing and (size <= _WEIGHTS_SETTLED or count >= most_choices):
             penalty = solution.penalty
             choosing = False
-        elif not choosing and (size <= tolerance or (nearby and last.reaches(solution.estimate))):
-            return solution, last
-        earlier = current
-        earlier_loss = measures.loss
         current = replace(solution.estimate, loss=loss)
     raise DataError(
         f"The {loss.name} fit did not converge. Some terms may predict the response almost "
         "perfectly, or have extreme values. Transform or drop them, or add ridge=1."
     )
+
+
+def _may_have_risen(size: float, loss_before: float, loss_after: float) -> bool:
+    """Return whether a step may have raised the objective: a long one that lowered no loss."""
+    return size > _SAFE and not loss_after <= loss_before
+
+
+def _weights_lag(loss: Loss, penalty: Penalty, choosing: bool) -> bool:
+    """Return whether a penalty that is still `choosing` its weights settles more slowly than θ.
+
+    It does under Fisher scoring, and where Laplace's approximation moves with each step.
+    """
+    keeps_pace = isinstance(loss, Family) and loss.canonical and not penalty.integrated.edf
+    return choosing and not keeps_pace
+
+
+def _may_be_held_back(penalty: Penalty, constraints: Constraints) -> bool:
+    """Return whether anything but the loss could stop steps that look like separation."""
+    return bool(constraints) or type(penalty) is not Penalty
 
 
 def _between(earlier: Estimate, later: Estimate) -> Combination:

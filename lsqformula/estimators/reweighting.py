@@ -123,11 +123,15 @@ class Loop:
             solution, _ = newton.minimise(
                 problem, family, penalty, self.constraints, start, tolerance
             )
+            # REML finds its weights only to a tolerance, which could keep the parameter circling.
+            if turn and penalty.depends_on_response:
+                moved = majorising.distance(problem, start, solution.estimate)
+                penalty = solution.penalty if moved <= _WEIGHTS_SETTLED else penalty
             start = replace(solution.estimate, loss=family)
-            total = partial(fitted_rows.total, problem, start)
-            refitted = (
-                family.refitted(total, solution.penalty.integrated) if family.refits else family
-            )
+            refitted = family
+            if family.refits:
+                total = partial(fitted_rows.total, problem, start)
+                refitted = family.refitted(total, solution.penalty.integrated)
             if refitted is family or (self.rough and turn):
                 return glm.finished(problem, family, solution, self.constraints)
             family = refitted
