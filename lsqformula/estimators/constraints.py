@@ -9,6 +9,8 @@ A `Statement` is one parsed constraint, Σ weights·θ ≥ value or = value, and
 with equality. A `Design` describes a fit's columns. Related fits, such as folds or a search's
 candidates, share the constraints but may differ in their columns. An aliased column is a linear
 combination of earlier ones, so the data do not determine its coefficient.
+
+A `Problem` is a design on some rows. A design's pieces are the groups of columns of its terms.
 """
 
 from collections.abc import Collection, Iterable, Sequence

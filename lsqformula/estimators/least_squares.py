@@ -10,8 +10,9 @@ Such a model has four parts, which are chosen independently:
 For the squares, one solve and one projection give the fit. Any other loss repeats them in the loop
 of reweighting.py.
 
-A `Problem` is a model's columns on some rows. Its Gram is their weighted cross-products, from which
-least squares is solved. A family is a loss that comes from a distribution, as in a GLM.
+A `Design` describes a model's columns, and a `Problem` is a design on some rows. Its Gram is the
+columns' weighted cross-products, from which least squares is solved. A family is a loss that comes
+from a distribution, as in a generalised linear model.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping

@@ -6,7 +6,8 @@ differences. The `Tangent` at a point is the linear regression of the residuals 
 R and Qᵀr for J = QR. The Levenberg-Marquardt method steps from one to the next, and a `Descent`
 records where it ended.
 
-A `Problem` is a model's columns on some rows. Its Gram is their weighted cross-products.
+A `Problem` is a model's columns on some rows. Its `design` describes the columns, and its Gram is
+their weighted cross-products.
 """
 
 import math
@@ -71,6 +72,7 @@ class Nonlinear(Estimator):
 
     @classmethod
     def from_keywords(cls, **given: Any) -> Estimator:
+        """Check that `start=` gives each parameter a finite number, and make the estimator."""
         start = given["start"]
         if not (isinstance(start, Mapping | pd.Series) and len(start)):
             raise OptionError(

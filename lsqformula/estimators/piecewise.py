@@ -4,9 +4,9 @@ All three have piecewise-linear losses, which `linalg.piecewise` minimises exact
 coordinates for θ in which the columns are orthogonal, and a least squares regression gives those:
 its `root` is R⁻¹, for XᵀWX = RᵀR.
 
-A `Problem` is a model's columns [1 X y] on some rows. It reads them in blocks, and its Gram is
-their weighted cross-products. A `residual` is not a vector of rows, but the `Combination` of the
-columns that gives one: −θ on the predictors, and 1 on the response.
+A `Problem` is a model's columns [1 X y], as its `design` lays them out, on some rows. It reads them
+in blocks, and its Gram is their weighted cross-products. A `residual` is not a vector of rows, but
+the `Combination` of the columns that gives one: −θ on the predictors, and 1 on the response.
 """
 
 from collections.abc import Iterator

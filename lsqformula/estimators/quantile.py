@@ -1,8 +1,9 @@
 """Quantile regression (Koenker and Bassett, 1978), and least absolute deviations as its median.
 
 The loss is minimised in coordinates (`space`) in which the columns are orthogonal. A `Problem` is a
-model's columns [1 X y] on some rows. It reads them in blocks, and its Gram is their weighted
-cross-products. A regression's `residual` holds the weights on those columns that give y − Xθ.
+model's columns [1 X y], as its `design` lays them out, on some rows. It reads them in blocks, and
+its Gram is their weighted cross-products. A regression's `residual` holds the weights on those
+columns that give y − Xθ.
 """
 
 import operator

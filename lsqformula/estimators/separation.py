@@ -6,8 +6,9 @@ Anderson, 1984). Newton's method then takes that same step for ever, once all el
 each step is itself tested as such a direction, when the rows are next read, and no linear program
 is needed.
 
-A `step` holds the change in each column's coefficient as its `matrix`, and the change in each
-absorbed level's effect as its `offsets`. A `design` describes the model's columns and terms.
+A `step` holds the change in each column's coefficient as its `matrix`. An absorbed category has no
+columns, and the changes in its levels' effects are the step's `offsets`. A `design` describes the
+model's columns, in pieces that each belong to a term, and a `Problem` is a design on some rows.
 """
 
 from collections.abc import Callable

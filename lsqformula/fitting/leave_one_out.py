@@ -151,7 +151,7 @@ def _press(
     In these coordinates XᵀWr is zero and XᵀWX is the identity, apart from the terms of a ridge
     penalty. A row is inexact if these formulas lose their digits.
     """
-    regression = full.regression
+    regression = full.regression  # whose `root` is R⁻¹
     penalty_root = np.zeros((0, len(regression.root)))  # P, such that XᵀWX = I − PᵀP
     gradient = np.zeros(len(regression.root))  # XᵀWr
     if ridge:
@@ -160,6 +160,7 @@ def _press(
         gradient = np.sqrt(ridge) * full.theta.listed[penalised] @ penalty_root
 
     def output(block: Block, _: Batch) -> Array:
+        """Return each row's r, h, qᵀ(XᵀWX)q and qᵀ(XᵀWr), with the axes (4, rows)."""
         coordinates, leverage = rowwise.leverages(full, block)
         quadratic = leverage - ((penalty_root @ coordinates) ** 2).sum(axis=0)
         linear = gradient @ coordinates
@@ -200,11 +201,12 @@ def _thetas_by_downdating(
     `refitted` gives θ for the folds in which that formula is inexact.
     """
     loadings = root_loadings(full).listed  # R⁻¹, where XᵀWX = RᵀR; `coordinates` gives R⁻ᵀx
-    absorber = full.regression.absorber
+    absorber = full.regression.absorber  # of a large category, which is fitted without columns
     by_row = np.zeros(rows.head.size)
     by_row[positions] = steps
 
     def output(block: Block, batch: Batch) -> Array:
+        """Return θ without each of a block's rows, with the axes (coefficients, rows)."""
         coordinates = full.regression.coordinates(block)
         if absorber is not None and full.baseline is not None:
             # The intercept is the reference level's effect, whose mean is one more coordinate.

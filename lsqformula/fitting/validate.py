@@ -114,7 +114,8 @@ def fit_fold(
 ) -> FoldFit:
     """Fit a fold, unless its `estimate` is given, and score its predictions or its backtest.
 
-    `aliased` is the number of columns that are aliased on all rows.
+    `aliased` is the number of columns that earlier ones span on all rows. A fold that loses more
+    than those may not determine its test rows, and so needs a fallback.
     """
     train = held_out.train
     rows = held_out.rows
@@ -253,6 +254,7 @@ class _DeferredResults:
         ]
 
         def task(table: Table) -> Array:
+            """Predict each of a table's rows from the folds that test it, as (splits, rows)."""
             out = np.full((len(keys), table.size), np.nan)
             for column, selection, estimate, fallback in fold_models:
                 keep = selection.mask(table)

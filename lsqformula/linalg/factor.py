@@ -71,6 +71,7 @@ class _DenseGram:
     """A dense Cholesky factorisation of AᵀA for a tall A, with A's rank and null space."""
 
     def __init__(self, tall: Array | sparse.csr_array, eps: float) -> None:
+        """Factor AᵀA as a regression with no response. `eps` is the relative rounding in A."""
         count, width = tall.shape
         self._rows = ArrayRows(tall)
         first_gram = self._rows.gram()

@@ -209,6 +209,7 @@ class _ScaledGram:
     """
 
     def __init__(self, system: System, gram: Gram) -> None:
+        """Take the system's columns, add its penalty, subtract any level means, and scale."""
         self.gram = gram
         self.size = len(system.rounding.relative)  # the number of the matrix's own columns
         self.width = len(system.columns)

@@ -35,6 +35,7 @@ class SparseGram:
     """
 
     def __init__(self, tall: sparse.csr_array, norms: Array) -> None:
+        """Choose between iterating and factoring by one trial solve, then find the null space."""
         self.norms = norms
         self._tall = tall
         self._scale = 1 / np.where(norms > 0, norms, np.inf)

@@ -111,7 +111,7 @@ def edf_by_term(model: Model) -> pd.Series:
     intercept = ["Intercept"] if design.intercept else []
     edf = dict.fromkeys(intercept + term_names(design), 0.0)
     for term, aliased in zip(design.terms, estimate.aliased):
-        edf[term] += not aliased
+        edf[term] += not aliased  # a column that earlier ones span spends nothing
     if design.absorbed is not None and estimate.regression.absorber is not None:
         edf[design.absorbed.term] += estimate.regression.absorber.rank - design.intercept
     for i, effect in enumerate(design.effects):  # those after the first repeat the constant

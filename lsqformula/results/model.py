@@ -221,7 +221,7 @@ class Model:
 
     @property
     def within_squares(self) -> float:
-        """The target's sum of squares about the absorbed effects, or NaN without any."""
+        """The target's sum of squares about the fixed effects after `|`, or NaN without any."""
         if not self.estimate.design.effects:
             return np.nan
 
@@ -271,6 +271,7 @@ class Model:
             return self.facts.get("calibration")
 
         def learn(_: Problem) -> Calibration | None:
+            """Fit the calibration to a sample of the out-of-fold predictions."""
             assert validation.sample is not None
             predictions, responses, weights = validation.sample()
             if len(predictions) < FEWEST_ROWS:

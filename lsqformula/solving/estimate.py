@@ -121,7 +121,7 @@ class Estimate:
         That is the level which the category's coding omits, or if it has no rows, the first that
         has.
         """
-        piece = self.design.absorbed
+        piece = self.design.absorbed  # the description of that category
         absorber = self.regression.absorber
         if piece is None or absorber is None:
             return None

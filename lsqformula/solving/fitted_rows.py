@@ -1,9 +1,9 @@
 """Statistics of the rows of a fit under a `Loss`: their sums, medians and covariance.
 
-A `Problem` is a model's columns [1 X y] on some rows. It reads them in blocks of arrays, each with
-the `Batch` of data that it was made from. A block's target column is the response less any offset,
-and less the constant `shift` that keeps it near zero. `FittedRows` holds each row's response y,
-linear predictor η, residual y − η and weight w.
+A `Problem` is a model's columns [1 X y], as its `design` lays them out, on some rows. It reads them
+in blocks of arrays, each with the `Batch` of data that it was made from. A block's target column is
+the response less any offset, and less the constant `shift` that keeps it near zero. `FittedRows`
+holds each row's response y, linear predictor η, residual y − η and weight w.
 """
 
 import operator

@@ -36,6 +36,7 @@ def whole_matrix(
     out = np.empty((width if columns is None else len(columns), count))
 
     def fill(rows: slice) -> None:
+        """Write a slice of the rows into the result, or raise if a value is not finite."""
         batch = table.rows(rows if positions is None else positions[rows])
         dense = Filler(design)(batch, out[:, rows] if columns is None else None)[0]
         if not np.isfinite(dense).all():

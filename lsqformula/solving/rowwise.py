@@ -81,6 +81,7 @@ def on_table(
     size = block_rows(design.layout.numbers_per_row + extra, table.size)
 
     def run(span: slice) -> None:
+        """Fill in the results for one thread's span of the rows, a block at a time."""
         filler = Filler(design, targets)
         for rows in parallel.slices(span.stop, size, span.start):
             batch = table.rows(rows)

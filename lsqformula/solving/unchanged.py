@@ -27,7 +27,10 @@ _OF_RESPONSE = 1e-13
 
 
 def check_estimate(estimate: Estimate, rows: Rows) -> None:
-    """Raise if an estimate's training rows no longer give its Σwr². This reads them once."""
+    """Raise if an estimate's training rows no longer give its Σwr².
+
+    This reads them once, in blocks of the model's columns, unless the fit has a copy of its own.
+    """
     if not rows.source.shares_memory:
         return
     rows.source.check_unchanged()

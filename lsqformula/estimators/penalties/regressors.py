@@ -97,6 +97,7 @@ class FromGram(Regressors):
     """The regressors as read from the Gram, which is the usual case and reads no rows."""
 
     def __init__(self, problem: Problem, penalised: Penalised) -> None:
+        """Regress y on the free columns, partial them out of the others, and scale what remains."""
         self._problem = problem
         design = problem.design
         columns = penalised.columns
@@ -180,6 +181,7 @@ class FromMatrix(Regressors):
     """The regressors as rows, for fewer rows than columns and only an intercept left free."""
 
     def __init__(self, problem: Problem, penalised: Penalised) -> None:
+        """Weight the rows by √w, centre them if there is an intercept, and scale the columns."""
         self._problem = problem
         self._columns = penalised.columns
         design = problem.design
