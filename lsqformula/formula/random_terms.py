@@ -42,6 +42,11 @@ class RandomTerm:
         return " + ".join(dict.fromkeys(piece.term for piece in self.pieces))
 
     @property
+    def is_bracket(self) -> bool:
+        """Whether it was written in lme4's spelling, and not with `shrink`."""
+        return self.name.startswith("(")
+
+    @property
     def in_brackets(self) -> str:
         """The term in lme4's spelling, whichever way it was written."""
         names = (":".join(coding.name for coding in piece.codings) for piece in self.variables)
@@ -154,7 +159,7 @@ def to_absorb(terms: Sequence[RandomTerm], least: int, scan: Scan) -> list[Rando
         """Tell whether each level of one term lies in a single level of another."""
         if inner.categories > outer.categories:
             return True
-        in_brackets = inner.name.startswith("(") and outer.name.startswith("(")
+        in_brackets = inner.is_bracket and outer.is_bracket
         is_large = inner.levels > outer.levels and outer.levels * outer.width >= least
         return in_brackets and is_large and _lies_within(inner.groups[0], outer.groups[0], scan)
 

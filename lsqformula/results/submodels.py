@@ -7,8 +7,6 @@ of these reads the rows again.
 from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
-
 from lsqformula.estimators import glm
 from lsqformula.estimators.constraints import Constraints
 from lsqformula.estimators.penalties.base import Penalty
@@ -16,6 +14,7 @@ from lsqformula.estimators.reweighting import Loop
 from lsqformula.formula.design import Design
 from lsqformula.solving import fitted_rows
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.laplace import best_dispersion
 from lsqformula.solving.problem import Problem, with_origin
 
 
@@ -42,10 +41,10 @@ def _refit(estimate: Estimate, design: Design, problem: Problem) -> Estimate:
 
 
 def log_likelihood(estimate: Estimate, problem: Problem) -> float:
-    """Return a fit's log-likelihood. An unknown dispersion is the mean deviance, as in R."""
+    """Return a fit's log-likelihood, given any random effects that it predicts."""
     family = estimate.family
-    assert family is not None and estimate.deviance is not None
-    dispersion = np.float64(estimate.deviance / estimate.sums.weight)
+    assert family is not None
+    dispersion = best_dispersion(estimate)
     return float(
         fitted_rows.total(
             problem, estimate, lambda rows: family.log_likelihood(rows, dispersion).sum()

@@ -100,3 +100,14 @@ class Laplace(NamedTuple):
         cross = system.cross.copy()
         cross[-1, :-1] = cross[:-1, -1] = cross[-1, :-1] - pull[: len(cross) - 1] / 2
         return replace(system, cross=cross, tilt=tilt - pull)
+
+
+def best_dispersion(estimate: Estimate) -> float:
+    """Return the dispersion at which a family's likelihood is taken, if it is not known.
+
+    That is the mean deviance, as in R. Random effects follow some of the noise, so where they are
+    integrated out their penalty θᵀΛθ is added, as it is to the squares of a normal response.
+    """
+    assert estimate.deviance is not None
+    penalty = estimate.reml.penalty_value if estimate.reml and estimate.design.random_terms else 0.0
+    return np.float64((estimate.deviance + penalty) / estimate.sums.weight)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import linalg, optimize, stats
+from scipy import linalg, optimize, special, stats
 
 import lsqformula as lsq
 from lsqformula.formula import design
@@ -210,6 +210,7 @@ def test_spellings(written, terms):
         ("(x | pair)", "no more rows than effects"),
         ("(x + I(2 * x) | a)", "linearly dependent"),
         ("(1 | a) + (x | a)", "cannot be told from the other random effects"),
+        ("f + (1 | f)", "already fit every level of 'f'"),
         ("(f || a)", r"does not split a category. Write \(f \| a\), or \(1 \| a/f\)"),
         ("(C(a):f | c)", "correlated effects for each level"),
     ],
@@ -218,6 +219,24 @@ def test_refusals_name_the_cause(terms, message):
     rows = schools().assign(id=np.arange(300), pair=np.arange(300) // 2)
     with pytest.raises(lsq.LsqError, match=message):
         rows.lsq.fit(f"y ~ {terms}")
+
+
+@pytest.mark.parametrize("shape", [10, 30])
+def test_the_likelihood_of_a_gamma_model_is_near_that_by_quadrature(shape):
+    rng = np.random.default_rng(0)
+    y = np.exp(rng.normal(0, 0.6, (100, 1))) * rng.gamma(shape, 1 / shape, (100, 3))
+    nodes, weights = np.polynomial.hermite_e.hermegauss(80)
+
+    def minus_llf(values):
+        intercept, spread, log_shape = values
+        scales = np.exp(intercept + spread * nodes - log_shape)
+        by_group = stats.gamma.logpdf(y[..., None], np.exp(log_shape), scale=scales).sum(axis=1)
+        return -special.logsumexp(by_group, axis=1, b=weights / weights.sum()).sum()
+
+    best = optimize.minimize(minus_llf, [0, 0.6, np.log(shape)])
+    rows = pd.DataFrame({"g": np.arange(100).repeat(3), "y": y.ravel()})
+    fit = rows.lsq.fit("y ~ (1 | g)", family="gamma")
+    assert fit.llf == pytest.approx(-best.fun, abs=1)
 
 
 def test_the_summary_says_when_a_variance_is_at_zero():

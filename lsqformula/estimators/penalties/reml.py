@@ -27,7 +27,7 @@ from lsqformula.solving import variance_components, working
 from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.family import Integrated
-from lsqformula.solving.laplace import Laplace
+from lsqformula.solving.laplace import Laplace, best_dispersion
 from lsqformula.solving.mixed import MixedModel, ordinary_fit
 from lsqformula.solving.mixed_basis import PenalisedBasis
 from lsqformula.solving.penalty_results import RemlResult
@@ -145,7 +145,7 @@ class Reml(Penalty):
         if self.quasi:
             system = replace(system, dispersion=None)
         if self.log_weights is None:
-            _check_noise_is_left(model)
+            _check_variances_are_determined(model)
             trial = reml.choose(system, model.smooths, start=_start(model, self.start))
         else:
             trial = reml.RemlFit(system, self.log_weights, model.in_system(self.axes))
@@ -201,12 +201,23 @@ def marginal_likelihood(problem: Problem, estimate: Estimate, constraints: Const
         criterion = reml.choose(system, start=_start(model, result)).criterion
         return np.array([criterion + system.df * (1 + np.log(2 * np.pi / system.df)), count])
     trial = reml.RemlFit(system, result.log_weights, model.in_system(result.axes))
-    prior = result.penalty_value * trial.precision
+    prior = result.penalty_value / (1 if family.known_dispersion else best_dispersion(estimate))
     return np.array([prior + trial.integrated.log_determinant, count])
 
 
-def _check_noise_is_left(model: MixedModel) -> None:
-    """Refuse random effects that could fit every row, unless the noise's variance is known."""
+def _check_variances_are_determined(model: MixedModel) -> None:
+    """Refuse random effects that cannot be told from the fixed effects, or from noise.
+
+    The first holds for terms in brackets. A spanned `shrink` term, which a search may write, just
+    gets no effects. The second is no fault if the noise's variance is known.
+    """
+    for term in model.problem.design.random_terms:
+        if term.is_bracket and term not in model.terms:
+            raise DataError(
+                f"The variance of {term.name} cannot be estimated, since the fixed effects already "
+                f"fit every level of {term.group_name!r} (it has {term.levels:,}). Remove the "
+                "term, or the fixed effects that tell those levels apart."
+            )
     for term in model.terms if model.system.dispersion is None else ():
         if model.grams.fits_every_row(term):
             groups = term.group_name
