@@ -19,7 +19,7 @@ from lsqformula.formula.evaluate import Batch, Table
 from lsqformula.formula.expression import Column, Const, Node, column_names, describe
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
-from lsqformula.results import smearing, unpredictable
+from lsqformula.results import smearing, unpredictable, weak_first_stage
 from lsqformula.results.calibration import FEWEST_ROWS, Calibration
 from lsqformula.results.forecast.back_transform import VALUE, BackTransform
 from lsqformula.results.forecast.new_rows import open_rows
@@ -291,9 +291,14 @@ class _Uncertainty(NamedTuple):
             variance += covariance.sigma2 * added[None]
         if self.alpha is not None:
             df = degrees.of_rows(estimate, covariance, block, added)
-            half_width = t_quantile(df, self.alpha) * np.sqrt(variance)
-            columns.append(estimate.mean(linear_predictor - half_width))
-            columns.append(estimate.mean(linear_predictor + half_width))
+            errors, t = np.sqrt(variance), t_quantile(df, self.alpha)
+            below = above = t * errors
+            if covariance.anderson_rubin is not None and self.weight is None:
+                below, above = weak_first_stage.reach_of_rows(
+                    estimate, covariance, block, errors, t, self.alpha
+                )
+            columns.append(estimate.mean(linear_predictor - below))
+            columns.append(estimate.mean(linear_predictor + above))
         return np.stack(columns)
 
 

@@ -15,7 +15,7 @@ from lsqformula.solving import clusters, meats, serial
 from lsqformula.solving.cluster_plan import exact_clusters
 from lsqformula.solving.contributions import Contributions, FittedBlock
 from lsqformula.solving.covariance import OF_RESPONSE, StandardErrors
-from lsqformula.solving.fixed_b import FixedB
+from lsqformula.solving.fixed_b import FixedB, persistence
 
 # Clusters are adjusted in batches of about this many numbers.
 _CELLS = 500_000
@@ -45,6 +45,10 @@ class _GroupScorer:
         predictors, residuals = self._factors.predictors_and_residuals(columns, indices)
         leverage = self._factors.leverage(predictors, indices) if with_leverage else None
         return FittedBlock(Contributions(predictors, groups=groups), residuals, leverage)
+
+    def traces(self, meat: Array) -> Array:
+        """Return the trace of each group's meat, in that group's orthonormal coordinates."""
+        return self._factors.sandwich_variances(meat, np.eye(self.width)).sum(axis=0)
 
     def orthonormal_columns(self, copies: int, block: Block) -> Array:
         """Return some copies of a block's orthonormal coordinates, and then its residuals."""
@@ -97,8 +101,10 @@ def _meat_and_df(
     rows, df = fits.table.nobs, fits.table.df
     if asked.kind == "HAC":
         lags = asked.maxlags or 0
-        fixed_b = FixedB.of(lags, rows, rows / df).df()
-        return serial.newey_west(problem, scorer, lags).inner, np.fmin(df, fixed_b)
+        meat, without_lags = serial.newey_west_meats(problem, scorer, lags)
+        ratio = scorer.traces(meat.inner) / scorer.traces(without_lags)
+        shortfall = rows / df * persistence(lags, rows, rows - df, ratio)
+        return meat.inner, np.fmin(df, FixedB.of(lags, rows, shortfall).df())
     if asked.kind == "cluster":
         ways = meats.learn_clusters(problem.rows, asked, scorer.groups)
         meat, counts = meats.clustered(meats.sum_by_key(problem, scorer, ways), ways, scorer.groups)
