@@ -22,6 +22,14 @@ def survey(rows, skew):
     return draw
 
 
+def clustered_survey(random):
+    """A yes or no in 20 sampled clusters, which differ in its rate, in z and in their weights."""
+    g = np.arange(600) // 30
+    z, y, log_weight = random.normal(0, 0.7, (3, 20))[:, g] + random.normal(0, 0.5, (3, 600))
+    yes = y > random.logistic(size=600)
+    return pd.DataFrame({"g": g, "z": z, "yes": yes, "w": np.exp(log_weight)})
+
+
 def propensity(random):
     """Treatment depends on x, which also moves y. The weights are the inverse probabilities."""
     x, noise = random.normal(size=(2, 500))
@@ -84,6 +92,8 @@ DESIGNS = [
      coefficient("z")),
     ("sampling weights, standardised pair", survey(500, 0.83), "y ~ d * x", SAMPLED, pair),
     ("the same, logistic", survey(500, 0.83), "yes ~ d * x", SAMPLED | BINOMIAL, pair),
+    ("sampling weights, logistic, 20 clusters", clustered_survey, "yes ~ z",
+     SAMPLED | BINOMIAL | {"cluster": "g"}, coefficient("z")),
     ("inverse-probability weights", propensity, "y ~ d", SAMPLED, coefficient("d")),
     ("logistic, difference of risks", outcomes, "yes ~ d + x + z", BINOMIAL, pair),
     ("logistic, average slope", outcomes, "yes ~ d + x + z", BINOMIAL, slope),

@@ -182,7 +182,7 @@ class TwoStage(Estimator):
         second = estimate.second_stage
         problem = problem.with_design(second.design)
         if asked.kind == "bootstrap":
-            found = bootstrap.refitted(self.fit, problem, estimate, asked)
+            found = bootstrap.refitted(self.fit, problem, estimate, asked, second)
         else:
             found = sandwich.robust(
                 problem, second, asked, Covariance.classical(estimate), estimate

@@ -28,8 +28,8 @@ def _degrees_of_freedom(model: Model, covariance: Covariance) -> str:
         df = min(covariance.fixed_b.df(), covariance.df)
         return f"To match fixed-b critical values, t has {df:,.1f} degrees of freedom."
     clusters = wald.cluster_count(model)
-    if clusters is None:
-        return ""
+    if clusters is None:  # a bootstrap of clusters has the moments too
+        return "t has Bell and McCaffrey's degrees of freedom." if covariance.moments else ""
     if covariance.moments is not None:
         return f"With {clusters:,} clusters, t has Bell and McCaffrey's degrees of freedom."
     which = " in the smaller set" if " and " in covariance.kind else ""  # of two ways

@@ -29,6 +29,7 @@ from lsqformula.linalg.block import Block, Sparse
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import UNRESOLVED, Regression
 from lsqformula.rows.labels import Labels
+from lsqformula.solving import clusters
 from lsqformula.solving.covariance import Covariance, Meat, StandardErrors
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
@@ -118,7 +119,7 @@ def least_squares(problem: Problem, estimate: Estimate, asked: StandardErrors) -
         task, lambda a, b: (a[0] + b[0], a[1] + b[1]), width, 10 * levels
     )
     draws = list(map(_solve_resample, triangles, sums.T))
-    return _covariance_of_draws(draws, estimate, units, asked)
+    return _with_df(_covariance_of_draws(draws, estimate, units, asked), problem, estimate, units)
 
 
 def _resampled_grams(
@@ -146,8 +147,8 @@ def _resampled_grams(
                 present, places = np.unique(block.levels[part], return_inverse=True)
                 cells = places, np.arange(len(places))
                 shape = len(present), len(places)
-                for own, column in zip(sums, (weights[part], *weighted[:, part])):
-                    own[present] += csr_array((column, cells), shape) @ counts
+                for by_level, column in zip(sums, (weights[part], *weighted[:, part])):
+                    by_level[present] += csr_array((column, cells), shape) @ counts
     return total, sums
 
 
@@ -168,12 +169,17 @@ def _solve_resample(triangle: Array, sums: Array) -> _Draw:
 
 
 def refitted(
-    fit: Callable[[Problem], Estimate], problem: Problem, estimate: Estimate, asked: StandardErrors
+    fit: Callable[[Problem], Estimate],
+    problem: Problem,
+    estimate: Estimate,
+    asked: StandardErrors,
+    second_stage: Estimate | None = None,
 ) -> Covariance:
     """Bootstrap any estimator, by calling its `fit` on each resample.
 
     A resample that has no fit is skipped. In the others, directions that have become aliased are
-    recorded as lost, and count as no change.
+    recorded as lost, and count as no change. With instruments, the `second_stage` says how much
+    each cluster weighs.
     """
     units = _Units.of(problem, asked)
     regression = estimate.regression
@@ -188,15 +194,30 @@ def refitted(
     draws = []
     for resample in range(RESAMPLES):
         with suppress(DataError):
-            found = fit(problem.reweighted(partial(_resample_block, units, resample)))
-            change = np.nan_to_num(found.theta.listed) - estimate.theta.listed
-            newly = ~np.isin(found.regression.aliased, regression.aliased)
-            null = found.loadings(found.regression.null.pick(newly)).listed
+            refit = fit(problem.reweighted(partial(_resample_block, units, resample)))
+            change = np.nan_to_num(refit.theta.listed) - estimate.theta.listed
+            newly = ~np.isin(refit.regression.aliased, regression.aliased)
+            null = refit.loadings(refit.regression.null.pick(newly)).listed
             lost = np.linalg.qr(to_coordinates @ null[kept])[0]
             step = to_coordinates @ change[kept]
-            means = _change_in_levels(regression, found.regression, step)
+            means = _change_in_levels(regression, refit.regression, step)
             draws.append(_Draw(step - lost @ (step @ lost), lost, means))
-    return _covariance_of_draws(draws, estimate, units, asked)
+    covariance = _covariance_of_draws(draws, estimate, units, asked)
+    return _with_df(covariance, problem, second_stage or estimate, units)
+
+
+def _with_df(
+    covariance: Covariance, problem: Problem, estimate: Estimate, units: _Units
+) -> Covariance:
+    """Give a bootstrap of clusters the degrees of freedom of CR2.
+
+    If few clusters carry a coefficient, its variance is as noisy as any clustered one, and t on
+    G − 1 degrees of freedom rejects too often. A curve has no fixed columns to find them from.
+    """
+    if units.clusters is None or covariance.df < 1 or estimate.linearised:
+        return covariance
+    cr2 = clusters.bias_reduced(problem, estimate, units.clusters, covariance)
+    return replace(covariance, moments=cr2.moments)
 
 
 def _change_in_levels(before: Regression, after: Regression, step: Array) -> Array:
@@ -229,8 +250,8 @@ def _covariance_of_draws(
     whatever rests on them has no standard error.
     """
     plain = Covariance.classical(estimate)
-    clusters = "".join(f" of {'^'.join(way)}" for way in asked.ways)
-    kind = f"bootstrap, {len(draws)} resamples{clusters}"
+    of_clusters = "".join(f" of {'^'.join(way)}" for way in asked.ways)
+    kind = f"bootstrap, {len(draws)} resamples{of_clusters}"
     df = plain.df if units.clusters is None else units.clusters.count - 1
     if len(draws) < (1 - _MOST_LOST) * RESAMPLES or df < 1:
         reason = "there is too little to resample" if df < 1 else "too many resamples have no fit"

@@ -244,3 +244,17 @@ def test_too_many_statements_for_the_clusters():
 def test_cr2_needs_one_way(options, message):
     with pytest.raises(lsq.OptionError, match=message):
         PANEL.lsq.fit("y ~ x", **options)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"), [("y ~ x", {}), ("y ~ x", {"loss": "absolute"}), ("y ~ 1 | x ~ z", {})]
+)
+def test_a_bootstrap_of_clusters_has_the_degrees_of_freedom_of_cr2(formula, options, monkeypatch):
+    monkeypatch.setattr("lsqformula.solving.bootstrap.RESAMPLES", 12)
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(210, 3)), columns=list("zuy")).eval("x = z + u / 9")
+    rows["g"] = np.repeat(np.arange(20), np.arange(1, 21))
+    fit = rows.lsq.fit(formula, cluster="g", cov_type="bootstrap", **options)
+    df = rows.lsq.fit(formula, cluster="g").test("x").df_denom
+    close(fit.test("x").df_denom, df)
+    assert df < 15 and "Bell and McCaffrey's" in " ".join(str(fit.summary()).split())
