@@ -1,4 +1,4 @@
-"""Two-stage least squares, from one factorisation of the Gram.
+"""Two-stage least squares, from one factorisation of the Gram, the matrix of cross-products.
 
 Factor the columns in the order X (exogenous), Z (instruments), D (endogenous), y. In the
 orthonormal basis that this gives, what X leaves of D and y has coordinates [Π; V] and [π; v]: the
@@ -6,7 +6,7 @@ upper ones lie along Z, and the lower ones along the first stage's residuals. So
 and every statistic of the fit is arithmetic on those few numbers.
 
 A regression holds combinations of the columns of [1 X y]. Its `residual` gives y − Xθ, and its
-`root` gives an orthonormal basis of the span of X.
+`root` gives an orthonormal basis of the span of X. A block column is a position in [1 X y].
 """
 
 from dataclasses import dataclass, fields, replace
@@ -45,8 +45,8 @@ class Instrumented(Estimate):
     reduced_form: ReducedForm | None = None  # if there is one endogenous column
 
     def detached(self) -> Estimate:
-        own = {field.name: getattr(self, field.name) for field in fields(Estimate)}
-        return Estimate(**own).detached()
+        inherited = {field.name: getattr(self, field.name) for field in fields(Estimate)}
+        return Estimate(**inherited).detached()
 
 
 class _Stages(NamedTuple):
@@ -145,15 +145,15 @@ class TwoStage(Estimator):
         weights[kept, :-1] = inverse
         weights[kept, -1] = -inverse @ (along.T @ coordinates[:count, -1])
         weights[-1, -1] = 1.0
-        found = remainders.mixed(weights)
+        root_and_residual = remainders.mixed(weights)
         exogenous = full.root.pick(slice(before))
         lost = [d[j] for j in range(len(d)) if j not in kept]
         of_x, of_d = np.flatnonzero(np.isin(full.aliased, x)), np.isin(full.aliased, lost)
         regression = replace(
             full,
-            residual=found.pick(slice(-1, None)),
+            residual=root_and_residual.pick(slice(-1, None)),
             ssr=full.ssr + ((coordinates @ weights[:, -1]) ** 2).sum(),
-            root=exogenous.beside(found.pick(slice(-1))),
+            root=exogenous.beside(root_and_residual.pick(slice(-1))),
             kept=np.array([*full.kept[:before], *(d[j] for j in kept)], np.intp),
             aliased=np.array([*full.aliased[of_x], *lost], np.intp),
             null=full.null.pick(of_x).beside(remainders.mixed(relations)),
@@ -178,17 +178,18 @@ class TwoStage(Estimator):
         return tuple(notes)
 
     def covariance(self, problem: Problem, estimate: Estimate, asked: StandardErrors) -> Covariance:
+        """Return the second stage's covariance, with Anderson and Rubin's test if it is needed."""
         assert isinstance(estimate, Instrumented) and estimate.second_stage is not None
         second = estimate.second_stage
         problem = problem.with_design(second.design)
         if asked.kind == "bootstrap":
-            found = bootstrap.refitted(self.fit, problem, estimate, asked, second)
+            covariance = bootstrap.refitted(self.fit, problem, estimate, asked, second)
         else:
-            found = sandwich.robust(
+            covariance = sandwich.robust(
                 problem, second, asked, Covariance.classical(estimate), estimate
             )
         form = estimate.reduced_form
-        return found if form is None else with_strength(problem, form, asked, found)
+        return covariance if form is None else with_strength(problem, form, asked, covariance)
 
 
 def first_stage_fs(tests: dict[str, float]) -> list[float]:
@@ -204,9 +205,9 @@ def _factor_stages(problem: Problem, x: list[int], z: list[int], d: list[int]) -
     # of a kept column is nothing, and that of an aliased one is its relation.
     chosen = np.equal.outer(full.aliased, d).astype(float)
     left = full.null.mixed(chosen).beside(full.residual)
-    own = np.equal.outer(full.kept[before:], [*d, -1])
+    is_itself = np.equal.outer(full.kept[before:], [*d, -1])
     beyond = full.root.pick(slice(before, None))
-    coefficients = own - left.matrix[full.kept[before:]]
+    coefficients = is_itself - left.matrix[full.kept[before:]]
     coordinates = scipy.linalg.solve_triangular(beyond.matrix[full.kept[before:]], coefficients)
     remainders = left - beyond.mixed(-coordinates)
     # These rows are known exactly, and rounding in them would tie θ to the instruments.
@@ -257,12 +258,12 @@ def _diagnostic_tests(
     df = rows - estimate.regression.rank
     tests: dict[str, Any] = {}
     for name, column in zip(names, d.T):
-        own = f"[{name}]" if len(names) > 1 else ""
+        suffix = f"[{name}]" if len(names) > 1 else ""
         first_df = df + len(kept) - count
-        moved, rest = (np.linalg.norm(part) for part in np.split(column, [count]))
+        moved, rest = (np.linalg.norm(half) for half in np.split(column, [count]))
         f = (moved / rest) ** 2 * first_df / count if rest > _NOTHING * moved else np.inf
-        tests[f"first_stage_f{own}"] = f
-        tests[f"first_stage_f_pvalue{own}"] = scipy.special.fdtrc(count, first_df, f)
+        tests[f"first_stage_f{suffix}"] = f
+        tests[f"first_stage_f_pvalue{suffix}"] = scipy.special.fdtrc(count, first_df, f)
 
     def unexplained(columns: Array, target: Array) -> Any:
         return ((target - columns @ _regress(columns, target)) ** 2).sum()
@@ -296,8 +297,8 @@ def _narrowed(regression: Regression, columns: Array) -> Regression:
     # In reverse, so that a column that is listed twice keeps its first new position.
     place[columns[::-1]] = np.arange(len(columns))[::-1]
     residual, root, null = (
-        Combination(part.matrix[columns], part.offsets)
-        for part in (regression.residual, regression.root, regression.null)
+        Combination(combination.matrix[columns], combination.offsets)
+        for combination in (regression.residual, regression.root, regression.null)
     )
     kept, aliased = place[regression.kept], place[regression.aliased]
     return replace(regression, residual=residual, root=root, null=null, kept=kept, aliased=aliased)

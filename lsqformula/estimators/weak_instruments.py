@@ -1,4 +1,9 @@
-"""The strength of a first stage under the fit's own covariance, and the remedy if it is weak."""
+"""The strength of a first stage under the fit's own covariance, and the remedy if it is weak.
+
+d is the one endogenous column, and y the response. The coordinates of a fit are orthonormal
+combinations of its columns, in which XᵀWX is the identity. The meat is the covariance of those
+coordinates, and loadings are weights on them.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -41,7 +46,7 @@ class ReducedForm(NamedTuple):
 
 
 def with_strength(
-    problem: Problem, form: ReducedForm, asked: StandardErrors, found: Covariance
+    problem: Problem, form: ReducedForm, asked: StandardErrors, of_fit: Covariance
 ) -> Covariance:
     """Add to a fit's covariance its effective F, and Anderson and Rubin's test if that is small.
 
@@ -55,10 +60,10 @@ def with_strength(
     residual_df = estimate.sums.rows - estimate.parameters
     bound = strong_from(len(d))
     if residual_df <= 0:
-        return found
+        return of_fit
     is_clear = np.mean(d**2) * residual_df > _BEYOND_DOUBT * bound * form.products[0, 0]
     if is_clear and asked.kind.startswith(("nonrobust", "HC")):
-        return found
+        return of_fit
     loadings = np.eye(estimate.coordinates)[-len(d) :]
 
     def meat_of(covariance: Covariance) -> Array:
@@ -69,12 +74,12 @@ def with_strength(
     if np.isnan(first.variances(estimate, loadings, lone_share=first.lone_share or 0.0)).any():
         # The instruments have no errors, as if each is a cluster. Only the classical F is left.
         if np.mean(d**2) * residual_df >= bound * form.products[0, 0]:
-            return found
+            return of_fit
         meats = np.full((3, len(d), len(d)), np.nan)
-        return replace(found, anderson_rubin=AndersonRubin(form.position, y, d, meats, 1.0, 0.0))
-    found = replace(found, effective_f=float(d @ d / np.trace(of_d)))
+        return replace(of_fit, anderson_rubin=AndersonRubin(form.position, y, d, meats, 1.0, 0.0))
+    of_fit = replace(of_fit, effective_f=float(d @ d / np.trace(of_d)))
     if d @ d >= bound * np.trace(of_d):
-        return found
+        return of_fit
 
     # The meat is a quadratic in the mixture, so one more mixture gives its cross term.
     of_y = meat_of(form.covariance(problem, asked, np.array([0.0, 1.0])))
@@ -82,4 +87,4 @@ def with_strength(
     of_both = meat_of(form.covariance(problem, asked, np.array([-unit, 1.0])))
     meats = np.stack([of_y, (of_both - of_y) / unit - unit * of_d, of_d])
     factor, df = degrees.of_joint_test(estimate, first, loadings, len(d))
-    return replace(found, anderson_rubin=AndersonRubin(form.position, y, d, meats, factor, df))
+    return replace(of_fit, anderson_rubin=AndersonRubin(form.position, y, d, meats, factor, df))

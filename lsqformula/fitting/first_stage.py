@@ -1,4 +1,8 @@
-"""The first stage of a fit with instruments: each endogenous column on all the exogenous ones."""
+"""The first stage of a fit with instruments: each endogenous column on all the exogenous ones.
+
+A design describes the columns of the design matrix. Its pieces are the columns of one term each,
+and a piece's codings are the columns of its factors.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,6 +34,7 @@ class _FirstStage(LeastSquares):
     def covariance(
         self, problem: Problem, estimate: Estimate, asked: StandardErrors
     ) -> Covariance | None:
+        """Return the covariance that was asked for, with the corrections of a fit with a bar."""
         if asked.kind == "bootstrap":
             return super().covariance(problem, estimate, asked)
         return sandwich.robust(problem, estimate, asked, Covariance.classical(estimate), estimate)
@@ -47,24 +52,26 @@ def models(model: Model) -> dict[str, Model]:
     effects = " + ".join(coding.name for coding in model.estimate.design.effects)
     text = " + ".join(right) + (f" | {effects}" if effects else "")
     first = replace(formula, terms=terms, offsets=(), endogenous=(), instruments=())
-    plain = replace(options, estimator=_FirstStage(), cv=None)
+    first_options = replace(options, estimator=_FirstStage(), cv=None)
     return {
-        d.name: fit_rows(replace(first, text=f"{d.name} ~ {text}", responses=(d,)), rows, plain)
+        d.name: fit_rows(
+            replace(first, text=f"{d.name} ~ {text}", responses=(d,)), rows, first_options
+        )
         for d in _columns(model, roles.endogenous)
     }
 
 
 def tests(model: Model, stages: dict[str, Model]) -> pd.Series:
     """Return the fit's own tests, and each first stage's Wald F under the fit's covariance."""
-    found = dict(model.estimate.instrument_tests or {})
+    statistics = dict(model.estimate.instrument_tests or {})
     for name, stage in stages.items():
-        own = f"[{name}]" if len(stages) > 1 else ""
+        suffix = f"[{name}]" if len(stages) > 1 else ""
         is_instrument = np.isin(stage.estimate.design.terms, model.recipe[1].estimator.instruments)
         chosen = np.flatnonzero(is_instrument & ~stage.estimate.aliased)
         test = wald.Contrasts.each_of(stage, chosen.tolist()).joint_test()
-        found[f"first_stage_wald{own}"] = test.fvalue
-        found[f"first_stage_wald_pvalue{own}"] = test.pvalue
-    return pd.Series(found, name="diagnostics", dtype=float)
+        statistics[f"first_stage_wald{suffix}"] = test.fvalue
+        statistics[f"first_stage_wald_pvalue{suffix}"] = test.pvalue
+    return pd.Series(statistics, name="diagnostics", dtype=float)
 
 
 def _columns(model: Model, terms: tuple[str, ...]) -> Iterator[Named]:

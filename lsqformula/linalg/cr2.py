@@ -9,8 +9,9 @@ residuals of cluster g have the covariance
 CR2 replaces the cluster's score Aᵀr by AᵀB^(−1/2)r, which makes the meat unbiased under that model.
 Without weights, A = X and B = I − XXᵀ.
 
-All of this depends on the rows only through their cross-products. So the Cholesky factor of a
-cluster's Gram stands in for its rows, and no matrix is larger than that Gram.
+All of this depends on the rows only through their matrix of cross-products, or Gram. So the
+Cholesky factor of a cluster's Gram stands in for its rows, and no matrix is larger than that Gram.
+The loadings of a linear function of the coefficients are its weights on the coordinates.
 
 Every function takes any number of leading axes, for a batch of fits.
 """
@@ -45,7 +46,7 @@ class ClusterMoments:
 
     mean: Array  # Σg Pgg
     own: Array  # Pgg, with the axes (clusters, coordinates, coordinates)
-    across: Array  # Fg
+    across: Array  # Fg, with the axes (clusters, len(signs), coordinates)
     doubled: Array  # Fgᵀ·diag(signs)·Fg, which a sum over all pairs counts in place of Pgg
     signs: Array
     basis: Array | None = None  # these coordinates in terms of the estimate's, if they are fewer
@@ -66,8 +67,8 @@ class ClusterMoments:
             triangle = np.linalg.qr(stack.reshape(len(stack), -1), mode="r")
             return np.reshape(triangle, (-1, *stack.shape[1:]))
 
-        own, across, doubled = map(mixtures, (self.own, self.across, self.doubled))
-        return replace(self, own=own, across=across, doubled=doubled)
+        p_gg, across, doubled = map(mixtures, (self.own, self.across, self.doubled))
+        return replace(self, own=p_gg, across=across, doubled=doubled)
 
     def restricted(self, basis: Array, outside_df: float) -> "ClusterMoments":
         """Keep only the moments of functions in the span of some orthonormal columns.
@@ -75,10 +76,10 @@ class ClusterMoments:
         That takes far less room. Any other function then gets the cautious `outside_df`.
         """
         change = self.narrowed(basis.T)
-        mean, own, doubled = (change @ p @ change.T for p in (self.mean, self.own, self.doubled))
+        mean, p_gg, doubled = (change @ p @ change.T for p in (self.mean, self.own, self.doubled))
         across = self.across @ change.T
         return ClusterMoments(
-            mean, own, across, doubled, self.signs, basis, self.rest_df, outside_df
+            mean, p_gg, across, doubled, self.signs, basis, self.rest_df, outside_df
         )
 
     def are_outside(self, loadings: Array) -> Array:
@@ -98,15 +99,15 @@ class ClusterMoments:
         spreads = np.empty(means.shape)
         *batch, count, height, _ = self.across.shape
         step = _CELLS // (math.prod(batch) * height * (count + height) + 1) + 1
-        for some in parallel.slices(loadings.shape[-2], step):
-            rows = loadings[..., some, :]
-            own, doubled = (
+        for chosen in parallel.slices(loadings.shape[-2], step):
+            rows = loadings[..., chosen, :]
+            within, doubled = (
                 np.square((_times_each(stack, rows) @ rows[..., None])[..., 0]).sum(axis=-1)
                 for stack in (self.own, self.doubled)
             )
             across = _times_each(self.across, rows)
             pairs = np.square(across.mT @ across) @ self.signs @ self.signs
-            spreads[..., some] = own + pairs - doubled
+            spreads[..., chosen] = within + pairs - doubled
         return means, spreads
 
     def total_variance(self, loadings: Array) -> float:
@@ -115,7 +116,7 @@ class ClusterMoments:
         With Pgh now that of the functions, this is Σgh tr(Pgh·Pgh) + tr(Pgh)² (Tipton and
         Pustejovsky 2015).
         """
-        own, doubled = (
+        within, doubled = (
             wishart_variance(loadings @ stack @ loadings.T) for stack in (self.own, self.doubled)
         )
         height = len(self.signs)
@@ -127,7 +128,7 @@ class ClusterMoments:
             )
             sums = (products * (products + products.mT)) @ self.signs @ self.signs
             pairs += 2 * sums.sum() - sums[0]
-        return float(own + pairs - doubled)
+        return float(within + pairs - doubled)
 
 
 def wishart_variance(matrices: Array) -> float:
@@ -155,7 +156,8 @@ def adjust(grams: Array, tested: int, weighted: bool, local: int = 0) -> Adjuste
 
     `grams` holds each cluster's cross-products of [X r], or if `weighted` of [X A r]. It is
     overwritten. With weights, the last `local` columns of X are effects within each cluster, which
-    no other cluster shares.
+    no other cluster shares. Its axes are (clusters, columns, columns). The code writes B as
+    I + U·diag(signs)·Uᵀ, where without weights U = X and every sign is −1.
     """
     rows, residuals = _equivalent_rows(grams)
     within = np.eye(rows.shape[-2])
@@ -173,9 +175,9 @@ def adjust(grams: Array, tested: int, weighted: bool, local: int = 0) -> Adjuste
     else:
         u = a = rows
         signs = np.full(rows.shape[-1], -1.0)
-    adjusted, own, least = _whiten(within + u * signs @ u.mT, a[..., :tested])
+    adjusted, p_gg, least = _whiten(within + u * signs @ u.mT, a[..., :tested])
     across = u.mT @ adjusted
-    moments = ClusterMoments(own.sum(axis=-3), own, across, across.mT * signs @ across, signs)
+    moments = ClusterMoments(p_gg.sum(axis=-3), p_gg, across, across.mT * signs @ across, signs)
     scores = (residuals[..., None, :] @ adjusted)[..., 0, :]
     return Adjusted(scores, moments, least.min(axis=-1, initial=1.0))
 
@@ -191,15 +193,15 @@ def _whiten(b: Array, a: Array) -> tuple[Array, Array, Array]:
     far = distance > _NEAR
     gap[far] = distance[far] = 0.0
     whitened = _inverse_root_times(gap, a, distance.max(initial=0.0))
-    own = np.ascontiguousarray(a.mT) @ a
+    p_gg = np.ascontiguousarray(a.mT) @ a
     least = 1 - distance
 
     values, vectors = np.linalg.eigh(b[far])
     in_range = vectors.mT @ a[far] * (values > SINGULAR)[..., None]
     whitened[far] = vectors @ (in_range / np.sqrt(np.maximum(values, SINGULAR))[..., None])
-    own[far] = in_range.mT @ in_range
+    p_gg[far] = in_range.mT @ in_range
     least[far] = values.min(axis=-1, initial=1.0)
-    return whitened, own, least
+    return whitened, p_gg, least
 
 
 def _inverse_root_times(gap: Array, a: Array, distance: float) -> Array:

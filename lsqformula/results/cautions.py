@@ -1,4 +1,8 @@
-"""Warnings about a fit that is right, but may not be what was meant."""
+"""Warnings about a fit that is right, but may not be what was meant.
+
+A column is aliased if earlier ones span it. `loadings` rewrites combinations of the fit's shifted
+columns as combinations of its coefficients.
+"""
 
 from collections.abc import Iterator
 
@@ -66,10 +70,10 @@ def _dependencies(estimate: Estimate, most: int) -> Iterator[tuple[str, list[str
     null_vectors, on_levels = estimate.loadings(regression.null.pick(slice(most)))
     scales = np.abs(estimate.loadings(regression.root).listed).max(axis=1, initial=0.0)
     for k, column in enumerate(regression.aliased[:most]):
-        own = int(np.argmax(design.positions == column))
+        position = int(np.argmax(design.positions == column))
         shares = np.abs(null_vectors[:, k]) / np.where(scales > 0, scales, np.inf)
         involved = shares > 1e-6 * shares.max()
-        involved[own] = False
+        involved[position] = False
         above_rounding = involved & (shares > regression.slack[k] * np.sqrt(estimate.sums.weight))
         # Where rounding caused the aliasing it can drown every share, and then rules none out.
         if above_rounding.any() or not estimate.aliasing_cause:
@@ -77,4 +81,4 @@ def _dependencies(estimate: Estimate, most: int) -> Iterator[tuple[str, list[str
         terms = [design.terms[i] for i in np.flatnonzero(involved)]
         if on_levels is not None and np.abs(on_levels[:, k]).max() > regression.slack[k]:
             terms.insert(0, " + ".join(coding.name for coding in design.absorbed_codings))
-        yield design.names[own], list(dict.fromkeys(terms))
+        yield design.names[position], list(dict.fromkeys(terms))

@@ -24,6 +24,7 @@ def describe(model: Model) -> str:
 
 
 def _degrees_of_freedom(model: Model, covariance: Covariance) -> str:
+    """Say where t's degrees of freedom come from, if the errors are clustered or serial."""
     if covariance.fixed_b is not None:
         df = min(covariance.fixed_b.df(), covariance.df)
         return f"To match fixed-b critical values, t has {df:,.1f} degrees of freedom."

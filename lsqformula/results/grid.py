@@ -5,6 +5,11 @@ is held at its mean. A mean over the grid is taken term by term, each over its o
 so the whole grid is never built. Effects of `shrink` stay at 0 unless the groups are named.
 
 A grid `over_rows` has only the predictors that the caller named. The others keep each row's values.
+
+A cell is one combination of the predictors that were asked for. A design describes the columns of
+the design matrix. Its pieces are the columns of one term each, and a piece's codings are the
+columns of its factors. A nest is a term such as a/b, in which each level of a has its own levels of
+b. A batch is some rows of the data, and its block is those rows of [1 X y] as arrays.
 """
 
 import itertools
@@ -392,10 +397,10 @@ def _checked_values(design: Design, name: str, given: Any) -> pd.Index:
                 )
             return coding.levels[codes]
     wanted = design.kinds[name]
-    found = dtypes.kind_of(pd.Series(values), name)
-    if wanted in ("date", "zoned") and found == "text":
+    kind = dtypes.kind_of(pd.Series(values), name)
+    if wanted in ("date", "zoned") and kind == "text":
         return pd.DatetimeIndex(values)
-    if wanted not in dtypes.LABELS and found != wanted.replace("zoned", "date"):
+    if wanted not in dtypes.LABELS and kind != wanted.replace("zoned", "date"):
         raise OptionError(f"at= must give {dtypes.NOUNS[wanted]} for {name!r}, not {given!r}.")
     return values
 
@@ -409,6 +414,7 @@ class _Survey(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, weights: Array) -> "_Survey":
+        """Summarise some rows' values, leaving out those that are missing."""
         present = ~np.isnan(values)
         values = values[present]
         weights = weights[present]
@@ -449,12 +455,14 @@ def _typical_values(model: Model, names: Sequence[str], what: str) -> dict[str, 
 
     surveys = rows.reduce(task, merge, _BATCH_ROWS) if numeric else []
     means = {
-        name: in_column_type(np.array([found.total]) / found.weight, rows.head, name)
-        for name, found in zip(numeric, surveys)
-        if len(found.distinct) != 2
+        name: in_column_type(np.array([seen_values.total]) / seen_values.weight, rows.head, name)
+        for name, seen_values in zip(numeric, surveys)
+        if len(seen_values.distinct) != 2
     }
     seen = distinct_values(rows, [Column(name) for name in names if name not in means])
-    return means | {column_names(node)[0]: found.levels() for node, found in seen.items()}
+    return means | {
+        column_names(node)[0]: seen_values.levels() for node, seen_values in seen.items()
+    }
 
 
 def in_column_type(numbers: Array, table: Table, name: str) -> pd.Index:

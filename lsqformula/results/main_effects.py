@@ -2,6 +2,9 @@
 
 In `y ~ d * g`, the coefficient of d is its effect where the columns of g are zero, which is at g's
 baseline. A reader who takes its test for one of the average effect is misled, so results say so.
+
+A design describes the columns of the design matrix. Its pieces are the columns of one term each,
+and a piece's codings are the columns of its factors.
 """
 
 from collections.abc import Collection, Sequence
@@ -28,8 +31,8 @@ def where_tested(design: Design, positions: Collection[int] | None = None) -> st
     chosen = None if positions is None else set(positions)
     tested = [
         term
-        for term, own in positions_by_term(design).items()
-        if own and (chosen is None or not chosen.isdisjoint(own))
+        for term, of_term in positions_by_term(design).items()
+        if of_term and (chosen is None or not chosen.isdisjoint(of_term))
     ]
     if chosen is not None:
         crossed = [piece for piece in crossed if piece.term not in tested]
@@ -54,9 +57,9 @@ def numbers_held(design: Design, booleans: Collection[str]) -> str:
 
 def _places(design: Design, term: str, interactions: Sequence[Piece]) -> str:
     """Describe where the other factors are zero, in the interactions that contain a term."""
-    own = {coding.name for coding in codings_of(design, term)}
-    above = (piece for piece in interactions if own < {coding.name for coding in piece.codings})
-    others = (coding for piece in above for coding in piece.codings if coding.name not in own)
+    factors = {coding.name for coding in codings_of(design, term)}
+    above = (piece for piece in interactions if factors < {coding.name for coding in piece.codings})
+    others = (coding for piece in above for coding in piece.codings if coding.name not in factors)
     return " and ".join(list(dict.fromkeys(filter(None, map(_where_zero, others))))[:_MOST_TERMS])
 
 

@@ -5,6 +5,12 @@ their average row. Those rows keep the centring of the fit's blocks (runs of row
 matrix), so its accuracy carries over. A result is estimable only if its row is orthogonal to the
 null vector of every aliased column. A result that is not linear in θ, as under a family, has its
 gradient in place of that row, which is the delta method.
+
+The coordinates of a fit are orthonormal combinations of its columns, in which XᵀWX is the identity.
+The fit's `root` is the matrix that turns its columns into them. A linear function of the
+coefficients θ has loadings, which are its weights on those coordinates. An absorbed category has no
+columns: the mean of each of its levels is subtracted instead. A piece is the columns of one term,
+and a cell is one row of the result.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,7 +31,7 @@ from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction, wald
 from lsqformula.results.model import Model
 from lsqformula.solving import degrees
-from lsqformula.solving.covariance import Covariance, Meat
+from lsqformula.solving.covariance import Meat
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.links import Link
 
@@ -101,9 +107,9 @@ class MeanRows(NamedTuple):
         return cls(columns, np.bincount(cells, weights * offset, count), levels)
 
     @classmethod
-    def stacked(cls, parts: Sequence["MeanRows"]) -> "MeanRows":
+    def stacked(cls, runs: Sequence["MeanRows"]) -> "MeanRows":
         """Join the cells of several results of `summed`."""
-        columns, offsets, levels = zip(*parts)
+        columns, offsets, levels = zip(*runs)
         joined = None
         if levels[0] is not None:
             joined = LevelWeights.of_matrix(sparse.vstack([w.mixtures for w in levels], "csr"))
@@ -226,7 +232,7 @@ def _root_without_pinned(estimate: Estimate) -> Combination:
 def _at_shares_of_rows(model: Model, constant: Array) -> LevelWeights:
     """Weight each level of the effects by its rows. A family's absorber has working weights."""
     design = model.estimate.design
-    counts = {id(c.levels): found for c, found in zip(design.categories, model.level_counts)}
+    counts = {id(c.levels): count for c, count in zip(design.categories, model.level_counts)}
     shares = [counts[id(c.levels)] / counts[id(c.levels)].sum() for c in design.effects]
     mixture = sparse.csr_array(np.concatenate(shares)[None])
     return LevelWeights(sparse.csr_array(constant[:, None]), mixture)
@@ -251,7 +257,7 @@ class Estimates(NamedTuple):
         """
         estimate = model.estimate
         covariance = model.covariance
-        multiple = None if covariance is None else _classical_multiple(covariance)
+        multiple = None if covariance is None else covariance.classical_multiple
         if estimate.design.effects and are_means and multiple is None:
             covariance = None
         variances = np.full(len(functions.values), np.nan)
@@ -279,9 +285,9 @@ class Estimates(NamedTuple):
         )
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Estimates"]) -> "Estimates":
+    def concatenated(cls, runs: Sequence["Estimates"]) -> "Estimates":
         """Join the estimates of several runs of functions."""
-        values, errors, df, not_estimable, to_blame, has_errors = zip(*parts)
+        values, errors, df, not_estimable, to_blame, has_errors = zip(*runs)
         return cls(
             values=np.concatenate(values),
             errors=np.concatenate(errors),
@@ -326,11 +332,6 @@ class Estimates(NamedTuple):
         if np.ndim(self.df):
             table["df"] = np.where(np.isnan(self.errors), np.nan, self.df)
         return table
-
-
-def _classical_multiple(covariance: Covariance) -> float | None:
-    """Return c if the covariance is c·(XᵀWX)⁻¹, as the classical one and Huber's are."""
-    return covariance.sigma2 if covariance.kind == "nonrobust" else covariance.multiple
 
 
 def _variances_of_effects(model: Model, functions: LinearFunctions) -> Array:

@@ -2,6 +2,10 @@
 
 A mean is over a reference grid, as in R's emmeans, or over the fit's own rows. Under a family, the
 grid is averaged on the link's scale, and the rows on the response's.
+
+A cell is one combination of the predictors that were asked for. η is the linear predictor and μ the
+mean response. `LinearFunctions` holds each result's value and its gradient in the coefficients,
+from which its standard error follows.
 """
 
 from collections.abc import Iterable, Mapping

@@ -9,6 +9,10 @@ design matrix with η = zᵀθ, and the inverse link μ, these are the quantitie
 Without a family μ(η) = η, and the averages are linear in θ. Under sampling weights the rows stand
 for a population, so an average also varies with which rows were drawn. That variance is added, as
 in `svypredmeans` of R's survey package.
+
+A batch is some rows of the data, and its block is those rows of [1 X y] as arrays. A pass reads
+every batch once. A setting gives one value to each of some predictors, and a cell, which is one row
+of the result, averages over some settings.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -174,13 +178,15 @@ class _Pass:
         gradients = []
         for k, settings in enumerate(self.cells):
             shares = weights / len(settings)
-            parts = []
+            of_summands = []
             for setting in settings:
                 values, summands = self._evaluate(self._with_setting(batch, setting))
                 vectors[:, k] += shares * values
                 for rows, block, offset in (summand.times(shares) for summand in summands):
-                    parts.append(MeanRows.summed(self.design, block, offset, groups[rows], count))
-            gradients.append(reduce(MeanRows.plus, parts))
+                    of_summands.append(
+                        MeanRows.summed(self.design, block, offset, groups[rows], count)
+                    )
+            gradients.append(reduce(MeanRows.plus, of_summands))
 
         spread = np.zeros(())
         if self.clusters is not None:
@@ -191,6 +197,7 @@ class _Pass:
         return _Sums(gradients, _sum_by(groups, count, vectors), spread)
 
     def _with_setting(self, batch: Batch, setting: Setting) -> Batch:
+        """Return a batch with some columns set to one value in every row."""
         if not setting:
             return batch
         columns = {name: value.repeat(batch.size) for name, value in setting.items()}
@@ -209,12 +216,12 @@ class _Pass:
             return linear, summands
         if self.derivative is None:
             return link.mean(linear), [summands[0].times(link.derivative(linear))]
-        own = self._rows(batch)
-        eta = self._linear([own], batch.size)
-        first = link.derivative(eta)
-        second = link.derivative(eta + _LINK_STEP) - link.derivative(eta - _LINK_STEP)
-        second /= 2 * _LINK_STEP
-        return first * linear, [*(s.times(first) for s in summands), own.times(second * linear)]
+        z = self._rows(batch)
+        eta = self._linear([z], batch.size)
+        slope = link.derivative(eta)
+        curvature = link.derivative(eta + _LINK_STEP) - link.derivative(eta - _LINK_STEP)
+        curvature /= 2 * _LINK_STEP
+        return slope * linear, [*(s.times(slope) for s in summands), z.times(curvature * linear)]
 
     def _rows(self, batch: Batch) -> Summand:
         """Return a batch's rows of the design matrix."""

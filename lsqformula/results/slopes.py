@@ -3,6 +3,9 @@
 Since η = zᵀθ for a row z of the design matrix, ∂η/∂x = (∂z/∂x)ᵀθ. This module finds ∂z/∂x by
 central differences, which serve for every term, and for the caller's own functions too.
 `row_averages` then takes the mean, on the response's scale under a family.
+
+A batch is some rows of the data, and a block is those rows of the design matrix. Its dense columns
+are arrays. Its sparse ones, as of categories and splines, are a position and a value for each row.
 """
 
 from collections.abc import Iterable, Mapping
@@ -185,6 +188,7 @@ def _central_difference(design: Design, name: str, batch: Batch, step: float) ->
     design = design.rewritten(lambda node: smooths.extended(short_floats.unrounded(node, name)))
 
     def evaluate_at(moved: Array) -> tuple[Array, tuple[Sparse, ...]]:
+        """Return the rows at moved values of x, as `_Difference.values` and `.sparse`."""
         rows = ChangedTable(batch, {name: moved}).rows()
         block = block_of(Filler(design, targets=False), rows)
         mixed = sum(mixture[at] * values for at, values in block.sparse if values is not None)

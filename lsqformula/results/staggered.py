@@ -2,6 +2,9 @@
 
 Its coefficient compares late adopters with those already treated, among others. So it weights some
 effects negatively, and can miss their average by any amount (Goodman-Bacon, 2021).
+
+A batch is some rows of the data, and a pass reads them all. A piece is the columns of one term, and
+a coding those of one factor.
 """
 
 from collections.abc import Iterator
@@ -65,8 +68,8 @@ def caution(model: Model) -> str:
     if _FACT not in model.facts:
         design = model.estimate.design
         rows = model.problem.rows
-        found = (panel for panel in _readings(design, rows) if _is_staggered(panel, rows))
-        panel = next(found, None)
+        staggered = (panel for panel in _readings(design, rows) if _is_staggered(panel, rows))
+        panel = next(staggered, None)
         if panel is None:
             return ""
         model.facts[_FACT] = _sentence(panel)
@@ -113,6 +116,7 @@ def _is_staggered(panel: _Panel, rows: Rows) -> bool:
 
 
 def _sentence(panel: _Panel) -> str:
+    """Write the caution, with the call that gives an average effect."""
     unit = describe(panel.unit.node)
     time = describe(panel.time)
     return (

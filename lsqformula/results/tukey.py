@@ -52,6 +52,7 @@ def survival(t: Array, k: float, df: Array) -> Array:
     """Return the chance that the largest t between k equal means exceeds each t, on its df."""
 
     def of_block(rows: slice) -> Array:
+        """Integrate over s for some of the values of t."""
         block_t = t[rows, None]
         block_df = df[rows, None]
         # Each row gets an even grid in log s that covers its density.
@@ -76,6 +77,8 @@ def quantiles(alpha: float, k: float, df: Array) -> Array:
     from scipy.optimize import brentq  # slow to import
 
     def quantile(df: float) -> float:
+        """Find the quantile for one df by Brent's method, below Bonferroni's bound."""
+
         def excess(t: float) -> float:
             return float(survival(np.array([t]), k, np.array([df]))[0]) - alpha
 

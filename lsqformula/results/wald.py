@@ -3,6 +3,9 @@
 The covariance of θ is never formed, since that would square the condition number. It is kept as
 A·M·Aᵀ. The "meat" M is the covariance of the solution's orthonormal coordinates, and the "loadings"
 A say how each coefficient depends on them. So Rθ has loadings R·A, and covariance (RA)·M·(RA)ᵀ.
+
+An absorbed category has no columns: the mean of each of its levels is subtracted instead. Its
+levels' means are further coordinates.
 """
 
 from collections.abc import Iterable

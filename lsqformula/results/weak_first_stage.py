@@ -3,6 +3,9 @@
 The estimate of β is then far from normal, so t is unsound for anything that involves it. A multiple
 of β takes Anderson and Rubin's test and interval. A mean or prediction gets an interval that is
 built from theirs. Any other function of β has neither.
+
+The coordinates of a fit are orthonormal combinations of its columns, in which XᵀWX is the identity.
+A linear function of the coefficients θ has loadings, which are its weights on those coordinates.
 """
 
 from collections.abc import Collection

@@ -8,6 +8,10 @@ As with every covariance, the draws are in the estimate's orthonormal coordinate
 
 A regression holds combinations of the columns of [1 X y]. Its `residual` gives y − Xθ, and its
 `root` gives an orthonormal basis of the span of X.
+
+A Gram is a matrix of cross-products, such as XᵀX. A batch is some rows of the data, and its block
+is those rows of [1 X y] as arrays. An absorbed category has no columns: the mean of each of its
+levels is subtracted instead.
 """
 
 import math
@@ -140,14 +144,14 @@ def _resampled_grams(
         weights = np.ones(batch.size) if block.weights is None else block.weights
         weighted = values * weights
         numbers = units.numbers(batch)
-        for part in parallel.slices(batch.size, max(_CELLS // max(total.shape), 256)):
-            counts = _multiplicities(numbers[part], quartets)
-            total += counts.T @ (values[first, part] * weighted[second, part]).T
+        for rows in parallel.slices(batch.size, max(_CELLS // max(total.shape), 256)):
+            counts = _multiplicities(numbers[rows], quartets)
+            total += counts.T @ (values[first, rows] * weighted[second, rows]).T
             if block.levels is not None:
-                present, places = np.unique(block.levels[part], return_inverse=True)
+                present, places = np.unique(block.levels[rows], return_inverse=True)
                 cells = places, np.arange(len(places))
                 shape = len(present), len(places)
-                for by_level, column in zip(sums, (weights[part], *weighted[:, part])):
+                for by_level, column in zip(sums, (weights[rows], *weighted[:, rows])):
                     by_level[present] += csr_array((column, cells), shape) @ counts
     return total, sums
 
@@ -249,18 +253,20 @@ def _covariance_of_draws(
     Directions and levels that too many resamples left undetermined are marked as unknown, so that
     whatever rests on them has no standard error.
     """
-    plain = Covariance.classical(estimate)
+    classical = Covariance.classical(estimate)
     of_clusters = "".join(f" of {'^'.join(way)}" for way in asked.ways)
     kind = f"bootstrap, {len(draws)} resamples{of_clusters}"
-    df = plain.df if units.clusters is None else units.clusters.count - 1
+    df = classical.df if units.clusters is None else units.clusters.count - 1
     if len(draws) < (1 - _MOST_LOST) * RESAMPLES or df < 1:
         reason = "there is too little to resample" if df < 1 else "too many resamples have no fit"
-        return replace(plain, kind=kind, df=df, meat=plain.meat.times(np.nan), reason=reason)
+        return replace(
+            classical, kind=kind, df=df, meat=classical.meat.times(np.nan), reason=reason
+        )
     steps, lost, means = zip(*draws)
     levels, scarce = _scaled_deviations(np.array(means))
     inner = _scaled_deviations(np.array(steps))[0]
     # The mean projection onto the lost directions says how often each direction was lost.
-    shares, directions = np.linalg.eigh(sum(part @ part.T for part in lost) / len(draws))
+    shares, directions = np.linalg.eigh(sum(basis @ basis.T for basis in lost) / len(draws))
     often = directions[:, shares > _MOST_LOST]
     unknown = often @ often.T
     if estimate.baseline is not None:  # whose mean is the last coordinate
@@ -271,11 +277,13 @@ def _covariance_of_draws(
     if len(scarce):
         meat = Meat(meat.inner, levels.T @ inner, (levels**2).sum(axis=0))
         lacking = Meat(unknown, None, scarce)
-    found = replace(plain, kind=kind, df=df, meat=meat, reason="the resamples all give one fit")
+    covariance = replace(
+        classical, kind=kind, df=df, meat=meat, reason="the resamples all give one fit"
+    )
     if not (often.size or scarce.any()):
-        return found
+        return covariance
     reason = "they rest on so few rows or clusters that many resamples lack them"
-    return replace(found, unknown=lacking, reason=reason)
+    return replace(covariance, unknown=lacking, reason=reason)
 
 
 def _scaled_deviations(draws: Array) -> tuple[Array, Array]:

@@ -8,6 +8,13 @@ Where that is too much, one rule gives "approximate CR2": what gets no place in 
 as CR1 corrects it, on one fewer degrees of freedom than it has clusters. That may be the crossing
 effects, the levels of large categories, or all but the clusters of greatest leverage. The
 working model then takes weights as inverse variances, as it does under a family or a penalty.
+
+A Gram is a matrix of cross-products, such as XᵀX. The coordinates of a fit are orthonormal
+combinations of its columns, in which XᵀWX is the identity. The fit's `root` is the matrix that
+turns its columns into them. An absorbed category has no columns: the mean of each of its levels is
+subtracted instead. An effect crosses the clusters if a level of it has rows in several, and a
+column or level is lone if all its rows lie in one. A batch is some rows of the data, and its block
+is those rows of [1 X y] as arrays. Its sparse columns are the indicators of categories.
 """
 
 from dataclasses import dataclass

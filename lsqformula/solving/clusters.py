@@ -1,6 +1,12 @@
 """The CR2 covariance of one fit: the passes that give its clusters' Grams, and their assembly.
 
 `linalg.cr2` has the method, and `cluster_plan` chooses which clusters and columns the Grams hold.
+
+A Gram is a matrix of cross-products, such as XᵀX. The coordinates of a fit are orthonormal
+combinations of its columns, in which XᵀWX is the identity. The fit's `root` is the matrix that
+turns its columns into them. A batch is some rows of the data, and its block is those rows of [1 X
+y] as arrays. A cluster's score is its sum of wᵢrᵢxᵢ, and the meat is the sum of the scores' outer
+products. An effect crosses the clusters if a level of it has rows in several.
 """
 
 import operator
@@ -42,10 +48,14 @@ def bias_reduced(
     problem: Problem,
     estimate: Estimate,
     clusters: Labels,
-    found: Covariance,
+    covariance: Covariance,
     marginal: Marginal | None = None,
 ) -> Covariance:
-    """Fill in the CR2 meat of the covariance `found`, with its moments and what it cannot give."""
+    """Return `covariance` with the CR2 meat, and the moments that give its degrees of freedom.
+
+    Scores start as CR1's. For the clusters that get a Gram, the adjusted scores replace them on the
+    `tested` coordinates, which `basis` spans. What a single cluster determines is marked unknown.
+    """
     layout = ClusterLayout.of(problem, estimate, clusters, marginal)
     plan = layout.plan()
     sums, chosen = _unadjusted_scores(problem, clusters, layout, plan)
@@ -56,31 +66,31 @@ def bias_reduced(
     tested = basis.shape[1]
     basis = np.pad(basis, ((0, len(sums.inner) - coordinates), (0, 0)))  # a baseline's mean
     # The degrees of freedom of effects and levels that are partialled out across the clusters.
-    spread = 0.0 if plan.crossed_columns else layout.crossed_df
+    partialled_df = 0.0 if plan.crossed_columns else layout.crossed_df
     if plan.omits_columns:
-        spread += coordinates - tested - len(layout.lone_columns)
-    lone, lone_share = _lone_directions(grams, tested, plan, spread > 0)
+        partialled_df += coordinates - tested - len(layout.lone_columns)
+    lone, lone_share = _lone_directions(grams, tested, plan, partialled_df > 0)
     scores, moments, _ = cr2.adjust(grams, tested, plan.weighted, plan.local)
-    if spread:
+    if partialled_df:
         # The effects' leverage is the cluster's share of the weight, or their share of the rows.
-        by_rows = 1 + spread / layout.residual_df
+        by_rows = 1 + partialled_df / layout.residual_df
         by_weight = 1 / np.maximum(1 - weights[chosen] / weights.sum(), cr2.SINGULAR)
         scores *= np.sqrt(np.maximum(by_weight, by_rows))[:, None]
     sums.inner[:, chosen] += basis @ (scores.T - basis.T @ sums.inner[:, chosen])
 
     left_out = clusters.count - len(chosen)
-    approximate = bool(spread or left_out or plan.omits_columns)
+    approximate = bool(partialled_df or left_out or plan.omits_columns)
     if approximate or estimate.design.penalised:
         moments = replace(moments, rest_df=float(max((left_out or clusters.count) - 1, 1)))
     if plan.basis is not None or len(basis) > coordinates:
         moments = replace(moments, basis=basis)
     approximate |= layout.has_weights and not plan.weighted
-    kind = f"{found.kind}, {'approximate ' * approximate}CR2"
-    found = replace(found, kind=kind, meat=sums.meat(), moments=moments)
+    kind = f"{covariance.kind}, {'approximate ' * approximate}CR2"
+    covariance = replace(covariance, kind=kind, meat=sums.meat(), moments=moments)
     unknown = layout.unknown(basis @ lone)
     if unknown is None:
-        return found
-    return replace(found, unknown=unknown, lone_share=lone_share, reason=LONE_REASON)
+        return covariance
+    return replace(covariance, unknown=unknown, lone_share=lone_share, reason=LONE_REASON)
 
 
 def _unadjusted_scores(
@@ -104,26 +114,30 @@ def _unadjusted_scores(
 
 
 def with_lone_marked(
-    problem: Problem, estimate: Estimate, clusters: Labels, leverage: Array, found: Covariance
+    problem: Problem, estimate: Estimate, clusters: Labels, leverage: Array, covariance: Covariance
 ) -> Covariance:
     """Mark in a two-way covariance what single clusters of one way determine.
 
     `leverage` is each cluster's total, which bounds its leverage in any one direction.
     """
     if leverage.max() < 0.5 and estimate.design.absorbed is None:
-        return found
-    one_way = bias_reduced(problem, estimate, clusters, found)
+        return covariance
+    one_way = bias_reduced(problem, estimate, clusters, covariance)
     if one_way.unknown is None:
-        return found
+        return covariance
     return replace(
-        found,
-        unknown=one_way.unknown if found.unknown is None else found.unknown.plus(one_way.unknown),
-        lone_share=max(found.lone_share or 0.0, one_way.lone_share or 0.0),
+        covariance,
+        unknown=one_way.unknown
+        if covariance.unknown is None
+        else covariance.unknown.plus(one_way.unknown),
+        lone_share=max(covariance.lone_share or 0.0, one_way.lone_share or 0.0),
         reason=f"{LONE_REASON}; or else the two-way variance is negative",
     )
 
 
-def _lone_directions(grams: Array, tested: int, plan: Plan, spread: bool) -> tuple[Array, float]:
+def _lone_directions(
+    grams: Array, tested: int, plan: Plan, are_partialled: bool
+) -> tuple[Array, float]:
     """Return as columns the directions in which one cluster has all the leverage.
 
     They are eigenvectors of the cluster's XᵀWX with an eigenvalue of 1. Also return the share of a
@@ -131,7 +145,7 @@ def _lone_directions(grams: Array, tested: int, plan: Plan, spread: bool) -> tup
     """
     width = (grams.shape[-1] - 1) // (1 + plan.weighted)
     leverages = grams[:, : width - plan.local, -1 - width : -1 - plan.local]
-    bound = _LONE_IF_SPREAD if spread else _LONE
+    bound = _LONE_IF_SPREAD if are_partialled else _LONE
     values, vectors = np.linalg.eigh(leverages[np.linalg.trace(leverages) > bound])
     directions = vectors.mT[values > bound].T[:tested]
     matters = np.square(directions).sum(axis=0) > cr2.SINGULAR**2
@@ -142,7 +156,11 @@ def _lone_directions(grams: Array, tested: int, plan: Plan, spread: bool) -> tup
 def _grams_of_plan(
     problem: Problem, clusters: Labels, chosen: Array, layout: ClusterLayout, plan: Plan
 ) -> tuple[Array, Array]:
-    """Return the chosen clusters' Grams as `cr2.adjust` takes them, and all clusters' weights."""
+    """Return the chosen clusters' Grams as `cr2.adjust` takes them, and all clusters' weights.
+
+    The Grams are of [X r], or of [X WX r] under a weighted plan. X holds the tested coordinates,
+    then those of any crossing effects, and then those of the effects within each cluster.
+    """
     estimate, scored = layout.estimate, layout.scored
     regression = estimate.regression
     roots = [regression.root, scored.regression.root]
@@ -218,6 +236,7 @@ def _sum_grams(
     totals = np.zeros(len(places))
 
     def rows_of_chosen_clusters() -> Iterator[tuple[Array, Array]]:
+        """Yield each block's weighted columns and its rows' places, and add up `totals`."""
         for block, batch in blocks:
             keys = batch.of(clusters.of(batch.table)).astype(np.intp)
             columns, weights = columns_of(block), block.weights
@@ -266,11 +285,11 @@ def _crossed_coordinates(problem: Problem, crossed: Array) -> Combination:
     leaves a Schur complement whose eigenvectors give the basis.
     """
     count = problem.design.absorbed_levels
-    products = problem.reduce(partial(_level_products, count, crossed), operator.add)
-    totals = products[:, -1]
-    means = products[:, :-1] / np.where(totals > 0, totals, np.inf)[:, None]
+    level_gram = problem.reduce(partial(_level_products, count, crossed), operator.add)
+    totals = level_gram[:, -1]
+    means = level_gram[:, :-1] / np.where(totals > 0, totals, np.inf)[:, None]
     means[crossed] = 0.0
-    schur = products[crossed, :-1] - products[:, :-1].T @ means
+    schur = level_gram[crossed, :-1] - level_gram[:, :-1].T @ means
     scale = 1 / np.sqrt(np.where(totals > 0, totals, np.inf))[crossed, None]
     values, vectors = np.linalg.eigh(scale * schur * scale.T)
     root = scale * vectors[:, values > 1e-10] / np.sqrt(values[values > 1e-10])

@@ -2,6 +2,10 @@
 
 The sums in `meats` and `serial` see a fit only through `Scorer`. So the same code serves one fit,
 through `EstimateScorer`, and thousands of groups' fits at once.
+
+The coordinates of a fit are orthonormal combinations of its columns, in which XᵀWX is the identity.
+A batch is some rows of the data, and its block is those rows of [1 X y] as arrays. A pass reads all
+the blocks once, in runs that threads share.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,9 +44,10 @@ class Contributions(NamedTuple):
         return self.inner.shape[1]
 
     def take(self, rows: Array | slice) -> "Contributions":
-        return Contributions._make(None if part is None else part[..., rows] for part in self)
+        return Contributions._make(None if field is None else field[..., rows] for field in self)
 
     def followed_by(self, other: "Contributions") -> "Contributions":
+        """Return these rows and then the other's."""
         pairs = zip(self, other)
         return Contributions._make(
             None if first is None else np.concatenate([first, second], axis=-1)
@@ -94,6 +99,7 @@ class EstimateScorer:
         )
 
     def evaluate(self, block: Block, with_leverage: bool = False) -> FittedBlock:
+        """Return a block's coordinates and residuals, and on request its leverages."""
         estimate = self.estimate
         regression = estimate.regression
         residuals = regression.residuals(block)[0]

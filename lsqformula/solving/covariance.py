@@ -3,6 +3,11 @@
 There the classical covariance is σ² times the identity, and a robust one is a sum over rows.
 With an absorbed category, each level's mean is a further coordinate. Only its variance and its
 covariance with the others are held; the baseline's mean also joins the others, as the last.
+
+The coordinates are combinations of the columns in which XᵀWX is the identity, and the fit's `root`
+is the matrix that makes them. A linear function of the coefficients θ has loadings, which are its
+weights on those coordinates. The meat is the coordinates' covariance, so the function has the
+variance lᵀ·meat·l. A block is some rows of the design matrix.
 """
 
 from dataclasses import dataclass
@@ -59,11 +64,11 @@ class Meat(NamedTuple):
 
     def plus(self, other: "Meat", factor: float = 1.0) -> "Meat":
         """Return self + factor · other, where a part that is None counts as zero."""
-        parts = (
+        sums = (
             None if b is None else factor * b if a is None else a + factor * b
             for a, b in zip(self, other)
         )
-        return Meat._make(parts)
+        return Meat._make(sums)
 
     def times(self, factor: float) -> "Meat":
         return Meat(np.zeros(())).plus(self, factor)
@@ -107,6 +112,11 @@ class Covariance:
         sigma2 = estimate.sums.ssr / df if df > 0 else np.nan
         return cls("nonrobust", df, sigma2, unit_meat(estimate).times(sigma2))
 
+    @property
+    def classical_multiple(self) -> float | None:
+        """The c for which this is c·(XᵀWX)⁻¹, as the classical and Huber's are; or else None."""
+        return self.sigma2 if self.kind == "nonrobust" else self.multiple
+
     def variances(
         self,
         estimate: Estimate,
@@ -118,23 +128,27 @@ class Covariance:
         total = self.meat.variances(loadings, levels)
         if self.kind == "nonrobust":
             return total
-        plain = unit_meat(estimate).variances(loadings, levels)
+        classical = unit_meat(estimate).variances(loadings, levels)
         sums, inner = estimate.sums, self.meat.inner
         terms = np.abs(loadings) @ np.sqrt(np.abs(inner if inner.ndim == 1 else inner.diagonal()))
         rounding = _OF_CLASSICAL * sums.ssr + OF_RESPONSE * sums.response
         if np.isnan(self.sigma2):  # under another loss, one outlier may be all of those squares
             rounding = _OF_TYPICAL * sums.rows * (estimate.typical_response or 0.0) ** 2
-        undefined = (total <= _OF_TERMS * terms**2 + plain * rounding / sums.rows) & (plain > 0)
+        undefined = (total <= _OF_TERMS * terms**2 + classical * rounding / sums.rows) & (
+            classical > 0
+        )
         if self.unknown is not None:
             borne = 1e-12 if self.lone_share is None else lone_share
-            share = self.unknown.variances(loadings, levels) / np.where(plain > 0, plain, 1.0)
+            share = self.unknown.variances(loadings, levels) / np.where(
+                classical > 0, classical, 1.0
+            )
             undefined |= share > borne
             total = total / (1 - np.minimum(share, borne))
         return np.where(undefined, np.nan, np.maximum(total, 0))
 
     def of_rows(self, estimate: Estimate, block: Block) -> Array:
         """Return the variance of each row's prediction."""
-        multiple = self.sigma2 if self.kind == "nonrobust" else self.multiple
+        multiple = self.classical_multiple
         if estimate.design.effects and multiple is None:
             raise UnavailableError(
                 f"With errors {self.kind}, absorbed effects have no covariance, so predictions "
@@ -144,8 +158,8 @@ class Covariance:
         if multiple is not None:
             return multiple * leverage
         if estimate.design.absorbs_random:  # whose own part is as the model has it
-            own = leverage - np.einsum("ij,ij->j", coordinates, coordinates)
-            return self.variances(estimate, coordinates.T) + self.sigma2 * own
+            of_level = leverage - np.einsum("ij,ij->j", coordinates, coordinates)
+            return self.variances(estimate, coordinates.T) + self.sigma2 * of_level
         return self.variances(estimate, extended(estimate, coordinates.T, 0.0), block.levels)
 
     def standard_errors(self, estimate: Estimate) -> Loadings:
@@ -216,6 +230,7 @@ def statistic_name(df: float | Array) -> str:
 
 
 def checked_alpha(alpha: Any) -> float:
+    """Return a significance level, or raise `OptionError` if it is not one."""
     if not (isinstance(alpha, float) and 0 < alpha < 1):
         raise OptionError(
             f"alpha must lie between 0 and 1, such as 0.05 for a 95% interval, not {alpha!r}."

@@ -7,6 +7,12 @@ Most covariances have one number, `Covariance.df`, which is infinite for z tests
 - random effects give each function Satterthwaite's, from `satterthwaite`.
 
 Where two apply, the smaller is taken.
+
+The coordinates of a fit are orthonormal combinations of its columns, in which XᵀWX is the identity.
+A linear function of the coefficients θ has loadings, which are its weights on those coordinates.
+Arrays of loadings have the axes (functions, coordinates). An absorbed category has no columns: the
+mean of each of its levels is subtracted instead. A block is some rows of the design matrix, and a
+piece is the columns of one term.
 """
 
 from collections.abc import Mapping
@@ -53,10 +59,10 @@ def of_coefficients(estimate: Estimate, covariance: Covariance) -> Any:
         return df
     listed, levels = root_loadings(estimate)
     if levels is not None:
-        own = LevelWeights.one_each(np.arange(len(levels)), len(levels))
-        levels = _of_sandwich(estimate, covariance, levels, own)
-    found = estimate.joined(Loadings(_of_sandwich(estimate, covariance, listed), levels))
-    return np.minimum(df, found)
+        indicators = LevelWeights.one_each(np.arange(len(levels)), len(levels))
+        levels = _of_sandwich(estimate, covariance, levels, indicators)
+    of_cr2 = estimate.joined(Loadings(_of_sandwich(estimate, covariance, listed), levels))
+    return np.minimum(df, of_cr2)
 
 
 def of_rows(estimate: Estimate, covariance: Covariance, block: Block, added: Added) -> Any:
@@ -86,8 +92,8 @@ def _of_sandwich(
         df = _bell_mccaffrey(estimate, covariance, loadings, levels)
     if not added:
         return df
-    own = covariance.meat.variances(loadings)
-    share = np.nan_to_num(own / (own + covariance.sigma2 * sum(added.values())))
+    variance = covariance.meat.variances(loadings)
+    share = np.nan_to_num(variance / (variance + covariance.sigma2 * sum(added.values())))
     return 1 / (share**2 / df + (1 - share) ** 2 / covariance.df)
 
 

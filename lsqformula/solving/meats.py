@@ -5,6 +5,10 @@ itself for heteroskedasticity, and the cluster for clustering. `serial` adds the
 that are near in time.
 
 Every function serves one fit or many. For many, the meat has a leading axis of groups.
+
+Here xᵢ is in orthonormal coordinates, in which XᵀWX is the identity. A batch is some rows of the
+data, and its block is those rows of [1 X y] as arrays. An absorbed category has no columns: the
+mean of each of its levels is subtracted instead.
 """
 
 from collections.abc import Sequence
@@ -80,6 +84,7 @@ class MeatSum:
         np.add.at(self._levels, left.levels, weighted * right.on_level * same_level)
 
     def meat(self) -> Meat:
+        """Return the sums so far, as symmetric matrices."""
         if self._scatter:  # which fills only the lower triangles
             for row in range(1, self._inner.shape[1]):
                 self._inner[:, :row, row] = self._inner[:, row, :row]
@@ -98,7 +103,7 @@ class IndependentMeat(NamedTuple):
     undefined: Meat | None
 
     def merge(self, other: "IndependentMeat") -> "IndependentMeat":
-        undefined = [part for part in (self.undefined, other.undefined) if part is not None]
+        undefined = [half for half in (self.undefined, other.undefined) if half is not None]
         meat = self.meat.plus(other.meat)
         return IndependentMeat(meat, reduce(Meat.plus, undefined) if undefined else None)
 
@@ -199,15 +204,15 @@ def _sum_by_key(
                 np.add.at(sums, indices, row)
             if scorer.levels:
                 level_entries.append((scores.on_level, scores.levels, row_keys))
-    found = []
+    by_keying = []
     for keys, total, level_entries in zip(keyings, totals, entries):
         on_levels = None
         if scorer.levels:  # a sparse matrix sums the entries that share a cell
             values, levels, row_keys = map(np.concatenate, zip(*level_entries))
             on_levels = sparse.csr_array((values, (levels, row_keys)), (scorer.levels, keys.count))
         leverage = total[-1] if with_leverage else None
-        found.append(KeySums(total[: scorer.width], on_levels, leverage))
-    return found
+        by_keying.append(KeySums(total[: scorer.width], on_levels, leverage))
+    return by_keying
 
 
 # Clusters
@@ -236,16 +241,16 @@ def clustered(
     add their meats and subtract that of their intersection (Cameron, Gelbach and Miller 2011).
     Each of the three has its own G unless there is a `common_count`, and the least is returned.
     """
-    parts, counts = [], []
+    signed_meats, counts = [], []
     for way, sign, sums in zip(ways, (1, 1, -1), by_way):
         if groups is None:
             meat = sums.meat()
             count = np.array(common_count or way.count)
         else:
             meat, count = _meat_by_group(sums, way, groups)
-        parts.append(times_each(meat, sign * count / (count - 1)))
+        signed_meats.append(times_each(meat, sign * count / (count - 1)))
         counts.append(count)
-    return reduce(Meat.plus, parts), np.min(counts, axis=0)
+    return reduce(Meat.plus, signed_meats), np.min(counts, axis=0)
 
 
 def groups_of(clusters: Labels, groups: Labels) -> Array:

@@ -28,6 +28,7 @@ def with_effective_df(covariance: Covariance | None, rows: Rows) -> Covariance |
     unit = weights_of(rows.sample_rows(1))[0]  # so that fourth powers stay within range
 
     def task(batches: Iterator[Batch]) -> Array:
+        """Return Σw² and Σw⁴ over some batches of rows."""
         sums = np.zeros(2)
         for batch in batches:
             squares = np.square(weights_of(batch) / unit)

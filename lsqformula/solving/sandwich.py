@@ -4,6 +4,9 @@ In the fit's orthonormal coordinates the bread is the identity, so the covarianc
 which `meats` or `serial` sums in one further pass. This module adds the small-sample corrections
 and the degrees of freedom. Those follow statsmodels, or fixest if the formula has a bar. CR2, the
 default for one way of clustering, is left to `clusters`.
+
+A bar is the `|` before absorbed effects or instruments. A way is one column, or combination of
+columns, to cluster by. The loadings of a coefficient are its weights on the coordinates.
 """
 
 from dataclasses import replace
@@ -32,52 +35,56 @@ def robust(
     problem: Problem,
     estimate: Estimate,
     asked: StandardErrors,
-    plain: Covariance,
+    classical: Covariance,
     barred: Estimate | None = None,
     marginal: Marginal | None = None,
 ) -> Covariance:
-    """Return the covariance that was `asked` for, in place of the classical one, `plain`.
+    """Return the covariance that was `asked` for, in place of the `classical` one.
 
     A formula with instruments has a bar but may have no effects. Its caller passes the estimate
     that is reported as `barred`, so that fixest's rules apply, and the second stage as `estimate`.
     A mixed model whose random effects lie within the clusters passes its `marginal` form.
     """
     residual_df = estimate.sums.rows - estimate.parameters
-    if asked.kind == "nonrobust" or min(plain.df, residual_df) <= 0:
-        return plain
+    if asked.kind == "nonrobust" or min(classical.df, residual_df) <= 0:
+        return classical
     if barred is None and estimate.design.effects:
         barred = estimate
-    found = replace(plain, df=residual_df, reason=_ONLY_ROUNDING)
+    covariance = replace(classical, df=residual_df, reason=_ONLY_ROUNDING)
     if asked.kind == "cluster":
-        found = _clustered(problem, estimate, asked, found, barred, marginal)
+        covariance = _clustered(problem, estimate, asked, covariance, barred, marginal)
         has_z = asked.correction == "CR1" and problem.dispersion is not None  # as in fixest's feglm
-        return replace(found, df=np.inf) if has_z and found.df and not asked.sampled else found
+        return (
+            replace(covariance, df=np.inf)
+            if has_z and covariance.df and not asked.sampled
+            else covariance
+        )
     if asked.kind == "DK":
-        return _driscoll_kraay(problem, estimate, asked.maxlags, found)
+        return _driscoll_kraay(problem, estimate, asked.maxlags, covariance)
     if asked.kind == "HAC":
-        return _newey_west(problem, estimate, asked.maxlags or 0, found, barred is not None)
-    return _heteroskedastic(problem, estimate, asked.kind, found)
+        return _newey_west(problem, estimate, asked.maxlags or 0, covariance, barred is not None)
+    return _heteroskedastic(problem, estimate, asked.kind, covariance)
 
 
 def _heteroskedastic(
-    problem: Problem, estimate: Estimate, kind: str, plain: Covariance
+    problem: Problem, estimate: Estimate, kind: str, classical: Covariance
 ) -> Covariance:
     """Return one of HC0 to HC3, for independent rows of unequal variance."""
     meat, undefined = meats.independent(problem, EstimateScorer(estimate), kind)
     if kind == "HC1":
-        meat = meat.times(estimate.sums.rows / plain.df)
-    found = replace(plain, kind=kind, meat=meat)
-    if undefined is None or not any(part is not None and part.any() for part in undefined):
-        return found
+        meat = meat.times(estimate.sums.rows / classical.df)
+    covariance = replace(classical, kind=kind, meat=meat)
+    if undefined is None or not any(field is not None and field.any() for field in undefined):
+        return covariance
     reason = f"{kind} is undefined on rows of leverage 1, which any fit matches"
-    return replace(found, unknown=undefined, reason=reason)
+    return replace(covariance, unknown=undefined, reason=reason)
 
 
 def _clustered(
     problem: Problem,
     estimate: Estimate,
     asked: StandardErrors,
-    plain: Covariance,
+    classical: Covariance,
     barred: Estimate | None,
     marginal: Marginal | None,
 ) -> Covariance:
@@ -86,34 +93,38 @@ def _clustered(
     ways = meats.learn_clusters(problem.rows, asked)
     fewest, name = min((way.count, name) for way, name in zip(ways, names))
     kind = f"clustered by {' and '.join(names)}"
-    found = replace(plain, kind=kind, df=fewest - 1, clusters=fewest)
+    covariance = replace(classical, kind=kind, df=fewest - 1, clusters=fewest)
     if fewest < 2:
-        return _single_cluster(found, problem.rows, f"cluster={name!r}")
+        return _single_cluster(covariance, problem.rows, f"cluster={name!r}")
     if asked.is_cr2:
-        return clusters.bias_reduced(problem, estimate, ways[0], found, marginal)
+        return clusters.bias_reduced(problem, estimate, ways[0], covariance, marginal)
 
     # An effect that lies within the clusters costs no degrees of freedom: they allow for it.
     nested = effects.nested_in(estimate.design.effects, ways[: len(names)], problem.rows)
-    residual_df = plain.df + sum(coding.level_count - 1 for coding in nested)
+    residual_df = classical.df + sum(coding.level_count - 1 for coding in nested)
     residual_df += marginal.edf if marginal else 0.0
     scorer = EstimateScorer(marginal.estimate if marginal else estimate)
     sums = meats.sum_by_key(problem, scorer, ways, with_leverage=asked.correction is None)
     meat, _ = meats.clustered(sums, ways, common_count=fewest if barred else None)
-    found = replace(found, meat=meat.times((estimate.sums.rows - 1) / residual_df))
+    covariance = replace(covariance, meat=meat.times((estimate.sums.rows - 1) / residual_df))
     if len(names) == 1:
-        return found
-    found = replace(found, reason="the two-way clustered variance is negative, or only rounding")
+        return covariance
+    covariance = replace(
+        covariance, reason="the two-way clustered variance is negative, or only rounding"
+    )
     for way, way_sums in zip(ways[:2], sums):
         if way_sums.leverage is not None:
-            found = clusters.with_lone_marked(problem, estimate, way, way_sums.leverage, found)
-    return _semidefinite(found, barred) if barred else found
+            covariance = clusters.with_lone_marked(
+                problem, estimate, way, way_sums.leverage, covariance
+            )
+    return _semidefinite(covariance, barred) if barred else covariance
 
 
-def _semidefinite(found: Covariance, estimate: Estimate) -> Covariance:
+def _semidefinite(covariance: Covariance, estimate: Estimate) -> Covariance:
     """Set the negative eigenvalues of θ's covariance to zero (Cameron, Gelbach and Miller 2011)."""
-    inner = found.meat.inner
+    inner = covariance.meat.inner
     if not len(inner) or np.linalg.eigvalsh(inner)[0] >= -_NEGATIVE * np.abs(inner).max():
-        return found
+        return covariance
     loadings = root_loadings(estimate).listed
     varies = ~estimate.aliased & loadings.any(axis=1)
     varies[list(estimate.pinned)] = False
@@ -124,54 +135,56 @@ def _semidefinite(found: Covariance, estimate: Estimate) -> Covariance:
     norms = np.linalg.norm(loadings, axis=1, keepdims=True)
     negative = vectors * np.sqrt(np.maximum(-values, 0))
     deficit = np.linalg.lstsq(loadings / norms, negative / norms)[0]
-    kind = f"{found.kind}, negative eigenvalues zeroed"
-    return replace(found, kind=kind, meat=Meat(inner + deficit @ deficit.T))
+    kind = f"{covariance.kind}, negative eigenvalues zeroed"
+    return replace(covariance, kind=kind, meat=Meat(inner + deficit @ deficit.T))
 
 
 def _newey_west(
-    problem: Problem, estimate: Estimate, lags: int, plain: Covariance, as_fixest: bool
+    problem: Problem, estimate: Estimate, lags: int, classical: Covariance, as_fixest: bool
 ) -> Covariance:
     """Return the HAC covariance. fixest corrects it for small samples, and statsmodels does not."""
     sums = serial.newey_west_meats(problem, EstimateScorer(estimate), lags)
     rows, width = estimate.sums.rows, len(estimate.regression.root)
     shortfall = persistence(lags, rows, width, sums.ratio(width))
-    fixed_b = FixedB.of(lags, rows, shortfall if as_fixest else shortfall * rows / plain.df)
-    found = replace(plain, kind=f"HAC, {lags} lags", meat=sums.meat, fixed_b=fixed_b)
+    fixed_b = FixedB.of(lags, rows, shortfall if as_fixest else shortfall * rows / classical.df)
+    covariance = replace(classical, kind=f"HAC, {lags} lags", meat=sums.meat, fixed_b=fixed_b)
     if not as_fixest:
-        return found
+        return covariance
     periods = serial.Periods.of_rows(problem.rows, estimate.sums.rows)
-    return _corrected_for_periods(found, estimate.sums.rows, periods.count)
+    return _corrected_for_periods(covariance, estimate.sums.rows, periods.count)
 
 
 def _driscoll_kraay(
-    problem: Problem, estimate: Estimate, lags: int | None, plain: Covariance
+    problem: Problem, estimate: Estimate, lags: int | None, classical: Covariance
 ) -> Covariance:
     """Return Driscoll and Kraay's covariance. T periods get T^¼ lags by default, as in fixest."""
     periods = serial.Periods.of_rows(problem.rows, estimate.sums.rows)
     if lags is None:
         lags = int(periods.count**0.25)
-    found = replace(plain, kind=f"Driscoll-Kraay, {lags} lags")
+    covariance = replace(classical, kind=f"Driscoll-Kraay, {lags} lags")
     if periods.count < 2:
-        return _single_cluster(found, problem.rows, "time=")
+        return _single_cluster(covariance, problem.rows, "time=")
     if lags >= periods.count:  # the scores sum to zero, so more lags only shrink the variance
         raise DataError(
             f"maxlags={lags} needs more than the {periods.count} times here. Use fewer."
         )
     sums = serial.driscoll_kraay(problem, EstimateScorer(estimate), periods, lags)
     shortfall = persistence(lags, periods.count, 1, sums.ratio(len(estimate.regression.root)))
-    found = replace(found, meat=sums.meat, fixed_b=FixedB.of(lags, periods.count, shortfall))
-    return _corrected_for_periods(found, estimate.sums.rows, periods.count)
+    covariance = replace(
+        covariance, meat=sums.meat, fixed_b=FixedB.of(lags, periods.count, shortfall)
+    )
+    return _corrected_for_periods(covariance, estimate.sums.rows, periods.count)
 
 
-def _corrected_for_periods(found: Covariance, rows: int, periods: int) -> Covariance:
+def _corrected_for_periods(covariance: Covariance, rows: int, periods: int) -> Covariance:
     """Apply fixest's factor T/(T - 1)·(n - 1)/(n - k), which counts T periods as clusters."""
-    correction = periods / (periods - 1 or np.nan) * (rows - 1) / found.df
-    return replace(found, df=periods - 1, meat=found.meat.times(correction))
+    correction = periods / (periods - 1 or np.nan) * (rows - 1) / covariance.df
+    return replace(covariance, df=periods - 1, meat=covariance.meat.times(correction))
 
 
-def _single_cluster(found: Covariance, rows: Rows, option: str) -> Covariance:
+def _single_cluster(covariance: Covariance, rows: Rows, option: str) -> Covariance:
     """Refuse a single cluster or period. One group or fold gets NaN, so as not to stop the rest."""
     if rows.already_checked:
         reason = f"{option} has one value in its rows"
-        return replace(found, df=0, meat=found.meat.times(np.nan), reason=reason)
+        return replace(covariance, df=0, meat=covariance.meat.times(np.nan), reason=reason)
     raise DataError(f"{option} has one value in all the rows used. Clustering needs at least two.")

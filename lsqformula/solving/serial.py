@@ -3,6 +3,10 @@
 Contributions that lie d steps apart are multiplied with Bartlett's weight 1 - d/(L + 1), up to L
 lags. Newey and West (1987) pair the rows of each series. Driscoll and Kraay (1998) first sum the
 rows of each period, which allows for correlation between series too.
+
+A contribution is a row's score sᵢ = wᵢrᵢxᵢ, in coordinates in which XᵀWX is the identity. A batch
+is some rows of the data, and its block is those rows of [1 X y] as arrays. A run is some
+consecutive blocks, which one thread sums.
 """
 
 from dataclasses import dataclass
@@ -71,10 +75,6 @@ def driscoll_kraay(problem: Problem, scorer: Scorer, periods: Periods, lags: int
     kernel = sparse.diags_array(_bartlett(distances, lags), offsets=distances, shape=shape)
     sums = meats.sum_by_key(problem, scorer, [periods])[0]
     return SerialMeat(sums.meat(kernel), sums.inner @ sums.inner.T)
-
-
-def newey_west(problem: Problem, scorer: Scorer, lags: int) -> Meat:
-    return newey_west_meats(problem, scorer, lags).meat
 
 
 def newey_west_meats(problem: Problem, scorer: Scorer, lags: int) -> SerialMeat:

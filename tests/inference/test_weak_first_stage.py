@@ -47,3 +47,12 @@ def test_a_pair_that_moves_more_than_the_weak_column_has_no_test():
     assert np.isnan(pairs.loc["0 a - 1 b", "p"]) and "only multiples of d" in pairs.attrs["note"]
     close(pairs.loc["0 a - 1 a", "p"], fit.pvalues["d"])
     close(fit.pairs("h")["p"].item(), fit.pvalues["h[T.b]"])
+
+
+def test_a_confidence_interval_of_a_prediction_is_that_of_the_mean():
+    fit = simulated(0.2).lsq.fit("y ~ x | d ~ z", cluster="g")
+    rows = {"x": [1, 1], "d": [-3, 2]}
+    means = fit.means("d", at={"d": [-3, 2], "x": 1})
+    close(fit.predict(rows, interval="confidence")[ENDS], means[ENDS])
+    new_rows = fit.predict(rows, interval="prediction")
+    close(new_rows[ENDS].mean(axis=1), new_rows["prediction"])

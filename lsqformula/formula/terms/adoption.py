@@ -5,6 +5,8 @@ each period but a reference, so its effects are measured against the never treat
 `treated` column would also compare late adopters with early ones, whose effects may still grow.
 
 The factor is one category, whose levels are the cells (cohort, period) that have rows.
+
+A coding is the columns of one factor, and a piece those of one term of the design matrix.
 """
 
 from dataclasses import replace
@@ -27,6 +29,7 @@ _CELLS = "adoption"
 
 
 def _typed(_: Preview, cohort: Node, period: Node, ref_c: Node = NONE, ref_p: Node = NONE) -> Node:
+    """Check the arguments of a `sunab` call, and rewrite it as a factor of cells."""
     constant = [isinstance(node, Const) for node in (cohort, period, ref_c, ref_p)]
     if constant != [False, False, True, True]:
         raise FormulaError(
