@@ -13,9 +13,9 @@ from lsqformula.linalg.precise import Array
 _SHIFT = 0.02
 _FEW_ZEROS, _MANY_ZEROS = 0.02, 0.25  # as shares of a series
 _OUTLIER = 6.0  # in median absolute changes, each of which is about a standard deviation
-# The half-lives of several seasons, as multiples of a lone one's. The shortest comes round
-# so often that it remembers more. A week of hours has many values, and follows the weather.
-_SHORTEST, _LONGER = 4.0, 0.6
+# Half-lives, as multiples of a lone season's. Days and weeks come round so often that their
+# patterns can remember many cycles. A second daily pattern then follows the last few days.
+_LASTING, _RECENT = 4.0, 0.7
 
 
 class Scale(NamedTuple):
@@ -63,7 +63,11 @@ class Adjusted(NamedTuple):
 
 
 def adjust(y: Array, periods: Sequence[float], horizon: int) -> Adjusted:
-    """Transform and clean some series, and take out each season in turn, from the shortest."""
+    """Transform and clean some series, and take out each season in turn, from the shortest.
+
+    `y` has a row for each series. A week's pattern holds the mean shape of its days, so a second
+    daily pattern is fitted to what remains, as one more step of backfitting.
+    """
     scale = Scale.of(y)
     values = scale.apply(y)
     intermittent = row_means(np.where(np.isnan(y), np.nan, y == 0)) > _MANY_ZEROS
@@ -71,9 +75,12 @@ def adjust(y: Array, periods: Sequence[float], horizon: int) -> Adjusted:
     patterns = np.empty((len(periods), len(y), y.shape[1] + horizon))
     for i, period in enumerate(periods):
         is_lone_or_year = len(periods) == 1 or period % 1 != 0
-        patience = 1.0 if is_lone_or_year else _LONGER if i else _SHORTEST
-        patterns[i] = seasons.pattern(values, period, horizon, patience)
+        patterns[i] = seasons.pattern(values, period, horizon, 1.0 if is_lone_or_year else _LASTING)
         values = values - patterns[i, :, : y.shape[1]]
+    if len(periods) > 1 and periods[1] % 1 == 0:
+        recent = seasons.pattern(values, periods[0], horizon, _RECENT)
+        patterns[0] += recent
+        values = values - recent[:, : y.shape[1]]
     return Adjusted(scale, values, patterns)
 
 
