@@ -15,6 +15,7 @@ from lsqformula.linalg.precise import Array
 
 Axes: TypeAlias = Any  # matplotlib's
 
+ROW_GAP = 0.06  # between rows of panels, as a share of the height; it parts titles from labels
 MOST_LABELS = 40  # along one axis
 _MOST_POINTS = 20_000
 _STRIPS = 2_000  # that a long line is cut into
@@ -34,7 +35,8 @@ def new_axes(
     if ax is not None:
         return ax
     pyplot = require("matplotlib.pyplot", "plot")
-    _, axes = pyplot.subplots(rows, columns, figsize=size, layout="constrained")
+    figure, axes = pyplot.subplots(rows, columns, figsize=size, layout="constrained")
+    figure.get_layout_engine().set(hspace=ROW_GAP)
     return axes
 
 

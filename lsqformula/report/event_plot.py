@@ -20,7 +20,7 @@ def plot(model: Model, ax: Axes) -> Axes:
     ax.xaxis.get_major_locator().set_params(integer=table.index.dtype.kind == "i")
     title = "Effect on the treated" + (", with 95% intervals" if "upper" in table else "")
     response = model.estimate.design.responses[0].name
-    return drawing.label_axes(ax, title, "periods since adoption", response)
+    return drawing.label_axes(ax, title, "periods since adoption", f"effect on {response}")
 
 
 def summary_parts(model: Model) -> list[TextTable]:

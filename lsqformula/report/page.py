@@ -19,6 +19,11 @@ from lsqformula.results.model import Model
 
 _MOST_BARS = 25
 _EXAMPLE_ROWS = 4
+_ROUNDING = 1e-9  # an importance below this share of the largest is shown as 0
+_KEY = (
+    "<p><small>theta (θ) holds the coefficients. RMS is the root mean square of the errors. edf is "
+    "the effective degrees of freedom of a penalised term, about 1 for a straight line.</small></p>"
+)
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222;
   max-width: 60rem; margin: 2rem auto; padding: 0 1rem; }
@@ -37,7 +42,7 @@ def page(model: Model) -> str:
     """Return the page, with each plot that the model has the folds or the rows for."""
     summary = fit_summary.of_fit(model)
     penalised = model.estimate.design.penalised
-    sections = [summary.to_html()]
+    sections = [summary.to_html(), _KEY]
     if penalised and model.problem is not None:
         sections += _by_term(model)
     else:
@@ -71,6 +76,7 @@ def _image(
 ) -> str:
     """Draw on a new figure, which pyplot never sees, and return it as an <img> holding a PNG."""
     figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    figure.get_layout_engine().set(hspace=drawing.ROW_GAP)
     draw(figure.subplots(down, across))
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=100, metadata={"Software": None})
@@ -90,7 +96,8 @@ def _by_term(model: Model) -> list[str]:
     batch = model.require_problem("The report").rows.sample_rows(_EXAMPLE_ROWS)
     contributions = explain.of_batch(model.estimate, batch).T
     contributions.loc["prediction"] = model.estimate.mean(contributions.sum().to_numpy())
-    written = {term: number(value, 4) for term, value in importances.items()}
+    is_rounding = importances.abs() < _ROUNDING * importances.abs().max()
+    written = {term: number(value, 4) for term, value in importances.mask(is_rounding, 0).items()}
     rows = [
         [term, written.get(term, ""), *(number(value, 4) for value in contributions.loc[term])]
         for term in (*importances.index, *contributions.index.drop(importances.index))

@@ -351,7 +351,7 @@ def error_by_penalty(model: Model, ax: Axes) -> Axes:
         top.set_xticks(marked[name], marked["size"])
         top.minorticks_off()
         top.set_xlabel("coefficients kept")
-    return drawing.label_axes(ax, "Test error by penalty", name, measure)
+    return drawing.label_axes(ax, "Test error by penalty", f"{name} penalty (λ)", measure)
 
 
 def error_by_candidate(choice: Choice, ax: Axes) -> Axes:

@@ -11,6 +11,7 @@ of a large category that has no column.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -28,9 +29,9 @@ from lsqformula.report.sql_syntax import (
     NULL,
     ZERO,
     added,
-    at_least_zero,
     computed_once,
     literal,
+    with_names,
 )
 from lsqformula.results.forecast.back_transform import VALUE, BackTransform
 from lsqformula.results.model import Model
@@ -43,6 +44,8 @@ _MEANS = {
     "logit": "(0.5 + 0.5 * TANH({0} / 2))",
     "cloglog": "(2 - 2 / (1 + TANH(EXP({0}) / 2)))",
 }
+# Beyond so many characters, a subquery saves a database more time than it costs.
+_LONG = 30_000
 # How far a determined row may be from zero along the null vector of several absorbed effects.
 _SLACK_OF_EFFECTS = 1e-6
 # The slack of a column of zeros is 0, but the polynomials that stand for a spline are rounded.
@@ -82,15 +85,26 @@ def _left_side(estimate: Estimate, dialect: str) -> str:
         raise UnavailableError(
             "There is no SQL for a fit with errors=, since it reads earlier rows. Use predict."
         )
-    prediction = _mean(estimate, writer, added(list(_addends(estimate, writer))))
+    prediction = _mean(estimate, writer, _linear_predictor(estimate, writer))
     conditions = " AND ".join(_conditions(estimate, writer))
     return f"CASE WHEN {conditions} THEN {prediction} END" if conditions else prediction
+
+
+def _linear_predictor(estimate: Estimate, writer: Writer) -> str:
+    """Write η. Curves and categories repeat their inputs, so a long η names each in a subquery."""
+    eta = added(list(_addends(estimate, writer)))
+    if len(eta) <= _LONG:
+        return eta
+    names: dict[str, str] = {}
+    eta = added(list(_addends(estimate, replace(writer, names=names))))
+    return with_names(eta, names, writer.dialect)
 
 
 def _mean(estimate: Estimate, writer: Writer, eta: str) -> str:
     """Write the prediction on the response's scale, from the SQL for the linear predictor."""
     if estimate.nonnegative:
-        return at_least_zero(eta, writer.dialect)
+        floored = "CASE WHEN {0} < 0 THEN 0e0 ELSE {0} END".format
+        return floored(eta) if len(eta) <= _LONG else computed_once(eta, floored, writer.dialect)
     if estimate.family is None:
         return eta
     link = estimate.family.link_name

@@ -116,6 +116,8 @@ class Writer:
     kinds: Mapping[str, Kind]
     may_be_boolean: bool = True  # whether a column of numbers may be one of true and false
     written: Mapping[Node, str] = field(default_factory=dict)  # SQL for made-up columns
+    # If given, each input of a curve or category is written as a name, and entered here by its SQL.
+    names: dict[str, str] | None = None
 
     # Numbers
 
@@ -150,8 +152,20 @@ class Writer:
         return self._test_of_labels(node)
 
     def continuous(self, node: Node) -> str:
-        """Write the input of a curve, whose only column cannot be a boolean and so is short."""
-        return replace(self, may_be_boolean=len(column_names(node)) > 1).number(node)
+        """Write the input of a curve. If that reads just one column, it is not of booleans."""
+        writer = replace(self._in_full, may_be_boolean=len(column_names(node)) > 1)
+        return self._named(writer.number(node))
+
+    @property
+    def _in_full(self) -> "Writer":
+        """The writer of what a name stands for, which cannot read other names."""
+        return replace(self, names=None)
+
+    def _named(self, sql: str) -> str:
+        """Return the name for some SQL, or the SQL itself if this writer gives no names."""
+        if self.names is None:
+            return sql
+        return self.names.setdefault(sql, f'"(input {len(self.names) + 1})"')
 
     def normal_cdf(self, z: str) -> str:
         """Write Φ(z) from `_normal_tail`, since only PostgreSQL has the error function."""
@@ -286,7 +300,7 @@ class Writer:
             assert isinstance(args[0], Call)
             numbered = enumerate(map(case, constant_value(args[1])), 1)
             whens = [(literal(number), sql) for number, sql in numbered]
-            return _case(self._interval(args[0], ZERO), whens, other, missing)
+            return _case(self._named(self._in_full._interval(args[0], ZERO)), whens, other, missing)
         if name == "combinations":
             return self._by_cell(args, cases, other, missing)
         if isinstance(node, Const):
@@ -315,14 +329,14 @@ class Writer:
         is_labels = isinstance(node, Column) and self.kinds.get(node.name) in LABELS
         if all(map(_is_exact_number, cases)) and (cases or not is_labels):
             whens = [(literal(x), sql) for level, sql in cases.items() for x in _readings(level)]
-            return _case(self.number(node), whens, other, missing)
+            return _case(self._named(self._in_full.number(node)), whens, other, missing)
         if cases and not is_labels and all(isinstance(x, datetime.date) for x in cases):
             stamps = (literal(pd.Timestamp(level).value // 1000) for level in cases)
-            key = self.number(call("microseconds", node))
+            key = self._named(self._in_full.number(call("microseconds", node)))
             return _case(key, list(zip(stamps, cases.values())), other, missing)
         if not isinstance(node, Column):
             raise no_sql(node)
-        key = f"CAST({quoted_name(node.name, self.dialect)} AS TEXT)"
+        key = self._named(f"CAST({quoted_name(node.name, self.dialect)} AS TEXT)")
         texts = quoted_texts(map(str, cases), self.dialect)
         return _case(key, list(zip(texts, cases.values())), other, missing)
 

@@ -5,7 +5,7 @@ a function takes the dialect. NULL stands for a missing value.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lsqformula.errors import UnavailableError, require
@@ -54,16 +54,15 @@ def horner(coefficients: Sequence[str], x: str) -> str:
     return sql
 
 
-def at_least_zero(x: str, dialect: str) -> str:
-    """Write max(x, 0), which is NULL where x is, with one copy of x since that may be long."""
-    if dialect == "sqlite":
-        return f"MAX({x}, {ZERO})"
-    # GREATEST skips a NULL, so a number that no prediction reaches carries it through.
-    return f"NULLIF(GREATEST(COALESCE({x}, 1e308), {ZERO}), 1e308)"
+def with_names(sql: str, names: Mapping[str, str], dialect: str) -> str:
+    """Write an expression that reads others by name. `names` has the name of each other's SQL."""
+    if not names:
+        return sql
+    columns = ", ".join(f"{value} AS {name}" for value, name in names.items())
+    fence = " OFFSET 0" if dialect == "postgres" else ""  # or its planner would copy them back in
+    return f'(SELECT {sql} FROM (SELECT {columns}{fence}) AS "(row)")'
 
 
 def computed_once(x: str, function: Callable[[str], str], dialect: str) -> str:
-    """Write a function that reads a long expression x many times, by naming x in a subquery."""
-    name = '"(value)"'
-    fence = " OFFSET 0" if dialect == "postgres" else ""  # or its planner would copy x back in
-    return f'(SELECT {function(name)} FROM (SELECT {x} AS {name}{fence}) AS "(row)")'
+    """Write a function that reads a long expression x several times, by naming x in a subquery."""
+    return with_names(function('"(value)"'), {x: '"(value)"'}, dialect)

@@ -253,6 +253,8 @@ def _draw_curves(ax: Axes, effect: TermEffect, x: Input, by: Sequence[Input]) ->
             ax.fill_between(x.values[rows], lower, upper, color=colour, alpha=0.25, lw=0)
     _label(ax, effect, x.name, len(lines) if by else 0)
     drawing.tidy_dates(ax, x.values)
+    if x.values.dtype.kind == "f" and not (x.values % 1).any():
+        ax.xaxis.get_major_locator().set_params(integer=True)
 
 
 def _draw_levels(ax: Axes, effect: TermEffect, x: Input, by: Sequence[Input]) -> None:

@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import tempfile
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import duckdb
 import numpy as np
@@ -15,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lsqformula as lsq
+from lsqformula.report import sql
 
 pytest.importorskip("sqlglot")
 ODD = "a\"b'; --{0}"
@@ -233,6 +235,8 @@ def automatic():
 def test_the_formulas_that_auto_writes(run, automatic):
     *_, floored = (check(run, fit, None) for fit in automatic)
     assert floored.min() == 0 < floored.max()
+    with mock.patch.object(sql, "_LONG", 0):
+        check(run, automatic[-1], None)
 
 
 NUMBERS = st.sampled_from(["x", "z", "k", "t", "log(k)", "abs(x)", "I(x * z)", "asinh(z / 0.1)"])
@@ -247,10 +251,11 @@ TERMS = st.lists(CURVES | LEVELS, min_size=1, max_size=2, unique=True).map(":".j
 
 @pytest.mark.filterwarnings("ignore::lsqformula.LsqWarning")
 @settings(max_examples=30)
-@given(st.lists(TERMS, min_size=1, max_size=3), st.sampled_from(["drop", "impute"]))
-def test_any_formula(run, terms, missing):
+@given(st.lists(TERMS, min_size=1, max_size=3), st.sampled_from(["drop", "impute"]), st.booleans())
+def test_any_formula(run, terms, missing, as_if_long):
     fit = lsq.fit(f"y ~ {' + '.join(terms)}", TRAIN, missing=missing)
-    check(run, fit)
+    with mock.patch.object(sql, "_LONG", 0 if as_if_long else sql._LONG):
+        check(run, fit)
 
 
 def test_what_has_no_sql_is_refused_by_name():
