@@ -66,7 +66,7 @@ class MixedModel:
         self.ordinary = ordinary or ordinary_fit(problem)
         free = self.ordinary.regression
         self._rank = len(free.root)
-        self.basis = basis or PenalisedBasis.of(problem.design, problem.gram.cross[0, 0])
+        self.basis = basis or PenalisedBasis.of(problem.design, problem.gram.cross[0])
         self.grams = LevelGrams.of(problem)
         self._partialled = Partialled.of(self.grams.problem, free, self.basis.columns)
         if basis is None:

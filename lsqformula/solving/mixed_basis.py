@@ -25,7 +25,7 @@ from lsqformula.formula.terms.smooths import has_own_ranges, input_of, is_curve
 from lsqformula.linalg import smoothing
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.smoothing import Margin
-from lsqformula.solving import free_lines
+from lsqformula.solving import free_lines, orthogonal
 
 # Separate curves for up to this many levels each get their own smoothness.
 _OWN_SMOOTHNESS = 20
@@ -39,13 +39,14 @@ class PenalisedBasis(NamedTuple):
     pieces: Array  # the number of the design's piece that each combination belongs to
 
     @classmethod
-    def of(cls, design: Design, totals: Array) -> "PenalisedBasis":
-        """Build the basis. `totals` holds the block columns' sums, by which curves are centred."""
-        parts = list(_parts(design, totals))
+    def of(cls, design: Design, gram: Array) -> "PenalisedBasis":
+        """Build the basis from the block columns' cross-products. Their sums centre the curves."""
+        parts = list(_parts(design, gram[0]))
         patterns = linalg.block_diag(np.zeros((0, 0)), *(part.patterns for part in parts))
         numbers = [design.pieces.index(part.piece) for part in parts]
         pieces = np.repeat(np.array(numbers, int), [part.basis.shape[1] for part in parts])
-        return cls(_side_by_side(parts, design.layout.size), patterns, pieces)
+        columns = orthogonal.separated(design, gram, _side_by_side(parts, design.layout.size))
+        return cls(columns, patterns, pieces)
 
     def take(self, kept: Array) -> "PenalisedBasis":
         """Return some of the combinations, without the penalties that are left with none."""
