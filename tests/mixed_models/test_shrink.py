@@ -176,7 +176,8 @@ def test_a_stream_equals_the_frame_even_where_knots_come_from_a_sample(frame, mo
 
 
 def test_a_saved_fit_predicts_and_prints_the_same(frame, tmp_path, either_way):
-    fit, new = frame.lsq.fit(EVERY_KIND, cluster="firm"), frame[:9].assign(g="new", many=-1)
+    formula = "y ~ s(x, k=5) + s(x, z, k=9) + s(z, by=g, k=4) + shrink(many) + k"
+    fit, new = frame.lsq.fit(formula, cluster="firm"), frame[:9].assign(g="new", many=-1)
     fit.save(tmp_path / "fit.json")
     loaded = lsq.load(tmp_path / "fit.json")
     assert loaded.predict(new, interval="prediction").equals(
