@@ -29,7 +29,16 @@ from lsqformula.data.dtypes import Array, Kind
 from lsqformula.errors import FormulaError, check_limit
 from lsqformula.formula import random_terms
 from lsqformula.formula.coding import Coding, Piece
-from lsqformula.formula.expression import Column, Named, Node, call, describe, inputs, sparse_form
+from lsqformula.formula.expression import (
+    Column,
+    Named,
+    Node,
+    call,
+    column_names,
+    describe,
+    inputs,
+    sparse_form,
+)
 from lsqformula.formula.random_terms import RandomTerm
 from lsqformula.formula.scanning import Scan
 from lsqformula.formula.terms import polynomials
@@ -230,6 +239,11 @@ class Design:
     def predictors(self) -> list[Node]:
         """The expressions that a prediction evaluates."""
         return [*(coding.node for coding in self.codings), *(node for _, node in self.offsets)]
+
+    @cached_property
+    def predictor_columns(self) -> list[str]:
+        """The columns of the data that a prediction reads."""
+        return column_names(*self.predictors)
 
     @cached_property
     def predictor_inputs(self) -> list[Node]:

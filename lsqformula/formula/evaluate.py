@@ -191,11 +191,12 @@ class Table:
         if values.ndim != 1:  # the parameter of a nonlinear fit is a single number
             return pd.DataFrame(values.T) if values.ndim else values
         absent = self.missing(*expression.inputs(node))
-        series = pd.Series(values if absent is None else np.where(absent, np.nan, values))
-        present = series.dropna()
+        values = values if absent is None else np.where(absent, np.nan, values)
+        series = pd.Series(values)
+        present = values[~np.isnan(values)]
         if not (self.is_whole(node) and np.isfinite(present).all()) or (present % 1).any():
             return series
-        if (present.abs() >= EXACT_INTEGERS).any():
+        if (np.abs(present) >= EXACT_INTEGERS).any():
             return pd.Series(self.rows().integers(node)).where(series.notna()).infer_objects()
         if term_of(node).test:
             return series.astype("boolean" if series.hasnans else bool)

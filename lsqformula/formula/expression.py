@@ -356,5 +356,6 @@ def describe(node: Node, inner: bool = False) -> str:
         name = function if isinstance(function, str) else function.name or "expression"
         return f"{name}({', '.join(map(describe, node.args))})"
     is_operator = not shown.endswith(")") and " " in shown
-    text = shown.format(*(describe(arg, not shown[0].isalpha()) for arg in node.args))
+    written = node.args[: shown.count("{")]  # later ones may be long lists of levels or knots
+    text = shown.format(*(describe(arg, not shown[0].isalpha()) for arg in written))
     return f"({text})" if is_operator and inner else text

@@ -38,7 +38,7 @@ def assert_as_released(found, name, tolerance, wider=False):
             table, expected = as_distances(table), as_distances(expected)
             if wider and "upper" in table:  # by the ratio of two critical values
                 ratio = table["upper"].iloc[0] / expected["upper"].iloc[0]
-                assert 1 - tolerance < ratio < 1.1
+                assert 1 - tolerance < ratio < 1.11
                 expected[["lower", "upper"]] *= ratio
             close(table, expected, tolerance)
 

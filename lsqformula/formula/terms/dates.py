@@ -219,9 +219,10 @@ def _checked_dates(series: pd.Series, part: str) -> pd.Series:
 
 def _number_part(part: str, series: pd.Series) -> pd.Series:
     """Return a part such as the month, as integers even where some dates are missing."""
-    dates = _checked_dates(series, part)
-    values = getattr(dates.dt, _PARTS[part]).mask(dates.isna())
-    return values.astype("Int64") if values.dtype.kind == "f" else values
+    dates = _checked_dates(series, part).array
+    values = pd.Series(getattr(dates, _PARTS[part]), series.index, name=series.name)
+    absent = dates.isna()
+    return values.mask(absent).astype("Int64") if absent.any() else values
 
 
 def _name_part(part: str, series: pd.Series) -> pd.Series:
@@ -279,6 +280,8 @@ def _as_date(text: pd.Series) -> pd.Series:
     if dtypes.kind_of(text, str(text.name)) == "date":  # as a forecast's future times are
         return dtypes.as_dates(text)
     dates = _parsed(text)
+    if not dates.array.isna().any():
+        return dates
     unread = text[dates.isna() & text.notna() & (text != "")]
     if len(unread):
         raise DataError(

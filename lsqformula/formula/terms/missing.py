@@ -45,7 +45,9 @@ def _learn_median(x: Statistics, is_complete: bool) -> Node:
 
 def _as_level(series: pd.Series) -> pd.Series:
     """Replace missing labels by the level "(missing)"."""
-    absent = series.isna() | (series != series).fillna(False)  # Arrow's NaN is no null
+    absent = np.asarray(series.array.isna())
+    if series.dtype.kind == "f" or isinstance(series.dtype, pd.ArrowDtype):  # its NaN is no null
+        absent = absent | (series != series).to_numpy(bool, na_value=False)
     if not absent.any():
         return series
     if not isinstance(series.dtype, pd.CategoricalDtype):
