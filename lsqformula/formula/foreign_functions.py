@@ -10,7 +10,7 @@ _FUNCTIONS = (
     ("IQR", "Write (quantile(x, 0.75) - quantile(x, 0.25))."),
     (
         "Error",
-        "Write shrink(block) for each stratum, as in shrink(b) + shrink(interaction(b, plot)).",
+        "Write (1 | block) for each stratum, as in (1 | block/plot).",
     ),
     ("l L", "Write lag(x, 1)."),
     ("d", "Write diff(x, 1)."),
