@@ -1,6 +1,7 @@
 """From a response to a fitted model, with the whole search repeated in each fold."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from lsqformula.data.progress import with_progress
 from lsqformula.data.sources import Source
-from lsqformula.errors import OptionError
+from lsqformula.errors import DataError, OptionError
 from lsqformula.estimators import separation
 from lsqformula.fitting import validate
 from lsqformula.fitting.auto import choose, notes
@@ -18,14 +19,20 @@ from lsqformula.fitting.auto.task import Task
 from lsqformula.fitting.fit import fit, pose
 from lsqformula.fitting.folds import in_fold
 from lsqformula.fitting.options import Options
+from lsqformula.formula.design import Design
+from lsqformula.formula.expression import column_names
+from lsqformula.linalg.precise import Array
 from lsqformula.results import calibration
 from lsqformula.results.forecast.calibrated import with_spread
 from lsqformula.results.model import Model
+from lsqformula.rows.later import LaterDates
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, KeyFilter, LeaveOneOut, Scheme, Split
 from lsqformula.solving import scoring
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import HeldOut
+
+_MANY_ROWS = 4_000
 
 
 def auto(
@@ -61,51 +68,77 @@ def auto(
     notes.warn_of_giveaways(built)
     scheme = fitted_options.scheme([formula])
     if scheme is None:
-        return _calibrated_by_search(model, built) if model.calibrated else model
+        return _calibrated_without_folds(model, task, built, later)
     folds = [(split, fold) for split in scheme.splits(rows) for fold in split.folds]
-    fits = [
-        (split, fold, _search_in_fold(task, split, fold, scheme))
-        for split, fold in with_progress(folds, len(folds), "Validating", " folds")
-    ]
+    fits = []
+    for split, fold in with_progress(folds, len(folds), "Validating", " folds"):
+        with in_fold(fold):
+            searched = choose.formula_for(task, (KeyFilter(split.keys, fold.train),))
+            fits.append((split, fold, _fit_in_fold(task, searched, split, fold, scheme)))
     nested = validate.validation_of(f"{scheme}, nested", fits, task.rows, model.estimate.design)
     return replace(model, validate=nested)
 
 
-def _search_in_fold(task: Task, split: Split, fold: Fold, scheme: Scheme) -> validate.FoldFit:
-    """Choose and fit a formula on a fold's training rows, and score its test rows."""
-    train = KeyFilter(split.keys, fold.train)
-    test = KeyFilter(split.keys, fold.test)
-    with in_fold(fold):
-        built = choose.formula_for(task, (train,))
-        formula = built.options.bind(built.text, task.source, task.scope)
-        options = built.options.for_formula(formula)
-        rows = options.rows(task.source, formula)
-        problem = pose(formula, options, rows.where(train))
-        estimate = separation.tolerated(partial(options.estimator.fit, problem))
-        if built.floored:
-            estimate = _floored(estimate, problem.rows)
-        held_out = HeldOut(problem, rows.where(test))
-        scheme = scheme.for_formulas([formula])
-        fitted = validate.fit_fold(options.estimator, held_out, scheme, estimate=estimate)
+def _fit_in_fold(
+    task: Task, built: Built, split: Split, fold: Fold, scheme: Scheme
+) -> validate.FoldFit:
+    """Fit a formula on a fold's training rows, and score its test rows."""
+    formula = built.options.bind(built.text, task.source, task.scope)
+    options = built.options.for_formula(formula)
+    rows = options.rows(task.source, formula)
+    problem = pose(formula, options, rows.where(KeyFilter(split.keys, fold.train)))
+    estimate = separation.tolerated(partial(options.estimator.fit, problem))
+    if built.floored:
+        estimate = _floored(estimate, problem.rows)
+    held_out = HeldOut(problem, rows.where(KeyFilter(split.keys, fold.test)))
+    scheme = scheme.for_formulas([formula])
+    fitted = validate.fit_fold(options.estimator, held_out, scheme, estimate=estimate)
     if task.picks_family:  # each fold picks its own, so their deviances do not add up
         return fitted._replace(score=fitted.score._replace(loss=np.nan))
     return fitted
 
 
-def _calibrated_by_search(model: Model, built: Built) -> Model:
-    """Return a model that has no folds, with intervals from the search's leave-one-out errors."""
+def _calibrated_without_folds(
+    model: Model, task: Task, built: Built, later: LaterDates | None
+) -> Model:
+    """Return a model that was fitted without `cv=`, with the errors that calibrate its intervals.
+
+    Those are the search's leave-one-out errors. But a formula that follows the dates predicts the
+    next ones far worse than that, so it is tested on `later` dates if there are enough of them.
+    """
     family = model.estimate.family
-    if built.tested is None or (family and family.is_probability):
+    if not model.calibrated or built.tested is None or (family and family.is_probability):
         return model
     predictions, responses, weights = built.tested
+    if later and set(column_names(later.dates)) & set(model.recipe[0].columns):
+        with suppress(DataError):  # the earlier rows may be too few for this formula
+            on_later = _predict_later_dates(task, built, later, model.estimate.design)
+            if len(on_later[0]) >= calibration.FEWEST_ROWS:
+                predictions, responses, weights = on_later
     if len(predictions) < calibration.FEWEST_ROWS:
         return model
     if built.floored:
         predictions = np.maximum(predictions, 0.0)
     if model.sampled:  # a new row then has the mean weight, whatever its own
         weights = np.full(len(weights), weights.mean())
-    found = calibration.Calibration.of(predictions, responses, weights)
-    return replace(model, facts=model.facts | {"calibration": found})
+    learned = calibration.Calibration.of(predictions, responses, weights)
+    return replace(model, facts=model.facts | {"calibration": learned})
+
+
+def _predict_later_dates(
+    task: Task, built: Built, later: LaterDates, design: Design
+) -> tuple[Array, Array, Array]:
+    """Predict each of the last two quarters of the rows from earlier dates, with the formula held.
+
+    Return the predictions, responses and weights. With many rows, the last quarter is enough.
+    """
+    scheme = replace(later, k=2)
+    (split,) = scheme.splits(task.rows)
+    folds = split.folds[-1:] if task.rows.count_used() > _MANY_ROWS else split.folds
+    fits = [(split, fold, _fit_in_fold(task, built, split, fold, scheme)) for fold in folds]
+    sample = validate.validation_of(str(scheme), fits, task.rows, design).sample
+    assert sample is not None
+    return sample()
 
 
 def _floored(estimate: Estimate, rows: Rows) -> Estimate:

@@ -41,10 +41,10 @@ def read(given: object, offer: Formula, offered: Sequence[tuple[str, Node]]) -> 
 
 def applied(inputs: Sequence[Input], directions: Mapping[str, str]) -> list[Input]:
     """Return the inputs with one for each such column: a curve that has its direction."""
-    found = [x for x in inputs if x.column not in directions]
+    directed = [x for x in inputs if x.column not in directions]
     for name, direction in directions.items():
         for x in [x for x in inputs if x.column == name][:1]:  # a date's other parts repeat
             if x.labelled:
                 raise OptionError(f"monotone= needs numbers, but {name!r} is a category.")
-            found.append(replace(x, curve=True, codes=None, direction=direction))
-    return found
+            directed.append(replace(x, curve=True, codes=None, direction=direction, alone=True))
+    return directed

@@ -58,6 +58,7 @@ class Input:
     compressed: str | None = None  # its text on a logarithmic scale, if it has a long tail
     bends: bool = False  # whether the response is nearer to a line in that than in itself
     direction: str | None = None  # "increasing" or "decreasing", if the caller asked for that
+    alone: bool = False  # whether it may join no interaction
 
     def on_scale(self, is_linear: bool) -> "Input":
         """Compress any long tail, unless the link `is_linear` and the response is straight in it.
@@ -325,8 +326,9 @@ def calendar(name: str, dated: Named, batch: Batch) -> Iterator[Input]:
         season = part(f"{text}.dt.dayofyear", curve=True, period=366)
         yield part(f"{text}.dt.month", curve=False) if monthly else season
     if span > 90 and not monthly:
-        day = f"{text}.dt.day"
-        yield part(day, curve=True, codes=part(day, curve=False))
+        # Crossed with anything, it would all but name single dates, whose rows share their errors.
+        day = part(f"{text}.dt.day", curve=False, alone=True)
+        yield replace(day, curve=True, codes=day)
     if span > 7 and not monthly and dates.day_of_week.nunique() > 1:
         yield part(f"{text}.dt.weekday", curve=False)
     if span > 1 and dates.hour.nunique() > 1:
@@ -335,4 +337,5 @@ def calendar(name: str, dated: Named, batch: Batch) -> Iterator[Input]:
     if span > 2 * 365 and dates.day_of_week.nunique() > 1 and not monthly:
         # Holidays fall on a date, or on a weekday such as the fourth Thursday of November.
         for cell in (f"{text}.dt.day", f"{text}.dt.weekday, ({text}.dt.day + 6) // 7"):
-            yield part(f"interaction({text}.dt.month, {cell})", curve=False, doubtful=True)
+            holidays = f"interaction({text}.dt.month, {cell})"
+            yield part(holidays, curve=False, doubtful=True, alone=True)

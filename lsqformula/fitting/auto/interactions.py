@@ -37,8 +37,7 @@ def search(
     have `room` columns in all.
     """
     columns = trials.columns
-    free = (x for x in ranked if not x.direction)  # an interaction could turn a monotone curve back
-    inputs = [x for x in free if x.curve or columns.distinct(x) <= WIDEST // 2]
+    inputs = [x for x in ranked if not x.alone and (x.curve or columns.distinct(x) <= WIDEST // 2)]
     pairs = len(inputs) ** 2 // 2
     inputs = _shortlist(trials, fit, inputs)
     bases: dict[tuple[Input, ...], Array] = {(x,): trials.sketch(fit, x) for x in inputs}
