@@ -7,7 +7,6 @@ import pandas as pd
 import wrapt
 
 from lsqformula.api import calls
-from lsqformula.api.calls import AutoKeywords
 from lsqformula.api.comparison import Comparison
 from lsqformula.api.fit import Fit
 from lsqformula.api.fits import Fits
@@ -16,7 +15,14 @@ from lsqformula.data.misread import quoted
 from lsqformula.data.sources import open_source
 from lsqformula.errors import whole_number
 from lsqformula.fitting.many import capm, rolling
-from lsqformula.fitting.options import FitKeywords, Keywords, Options, RowKeywords, refuse_bars
+from lsqformula.fitting.options import (
+    AutoKeywords,
+    FitKeywords,
+    Keywords,
+    Options,
+    RowKeywords,
+    refuse_bars,
+)
 from lsqformula.formula.learn import Learner
 from lsqformula.solving import matrix
 
@@ -24,7 +30,11 @@ _ROW_OPTIONS = tuple(RowKeywords.__annotations__)
 
 
 class Accessor:
-    """Least squares on a frame. It holds nothing but the frame."""
+    """Least squares on a frame. It holds nothing but the frame.
+
+    `fit`, `compare`, `tune`, `select`, `fit_by` and `forecaster` call the functions of those names
+    with this frame as the data, and share their docstrings.
+    """
 
     def __init__(self, frame: Any) -> None:
         self._frame = frame

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from types import FrameType
-from typing import Any, TypedDict, Unpack, cast
+from typing import Any, Unpack, cast
 
 from lsqformula.api.comparison import Comparison
 from lsqformula.api.fit import Fit
@@ -18,7 +18,7 @@ from lsqformula.fitting.auto import build
 from lsqformula.fitting.forecaster.build import ForecasterModel
 from lsqformula.fitting.many import groups, responses
 from lsqformula.fitting.many.collection import Collection
-from lsqformula.fitting.options import FitKeywords, Keywords, Options, refuse_bars
+from lsqformula.fitting.options import AutoKeywords, FitKeywords, Keywords, Options, refuse_bars
 from lsqformula.fitting.search import listed, stepwise
 from lsqformula.results.model import Model
 from lsqformula.storage import files
@@ -150,7 +150,9 @@ def _with_models(candidates: Any) -> Any:
         return dict(zip(candidates, _with_models(candidates.values())))
     if isinstance(candidates, str) or not isinstance(candidates, Iterable):
         return candidates
-    return [each._model if isinstance(each, Fit) else each for each in candidates]
+    return [
+        candidate._model if isinstance(candidate, Fit) else candidate for candidate in candidates
+    ]
 
 
 def tune(
@@ -250,7 +252,11 @@ def with_cautions(fits: Collection) -> Fits:
 
 
 def caller_scope(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the names that a formula may use: `context=`, then the caller's locals and globals."""
+    """Return the names that a formula may use: `context=`, then the caller's locals and globals.
+
+    The caller is the first frame of the stack that lies outside this package and scikit-learn. So a
+    formula can call the user's functions, as in R.
+    """
     context = options.get("context")
     if context is not None and not isinstance(context, Mapping):
         raise OptionError("context= must be a dict from names to functions or constants.")
@@ -265,23 +271,6 @@ def caller_scope(options: Mapping[str, Any]) -> Mapping[str, Any]:
     return ChainMap(*layers, frame.f_globals)
 
 
-class AutoKeywords(TypedDict, total=False):
-    """The options of `fit` that `auto` takes too."""
-
-    weights: Any
-    freq_weights: Any
-    sampling_weights: Any
-    family: str | None
-    link: str | None
-    cov_type: str | None
-    cluster: Any
-    maxlags: int | None
-    time: Any
-    panel: Any
-    step: Any
-    context: Mapping[str, Any] | None
-
-
 def auto(
     response: str,
     data: Any,
@@ -292,8 +281,8 @@ def auto(
 ) -> Fit:
     """Build a formula of curves, shrunken categories and interactions from the data, and fit it.
 
-    The result is that of ``fit(formula, data, missing="impute")``. Its summary says which columns
-    were left out, and why.
+    Missing values are imputed, and prediction intervals are calibrated. Its summary says which
+    columns were left out, and why.
 
     Parameters
     ----------
@@ -302,6 +291,8 @@ def auto(
         consider, such as ``"log(price) ~ area + zip"``.
     cv : int, str or scheme, optional
         As for `fit`. Each fold repeats the whole search on its training rows.
+    family, link : str, optional
+        As for `fit`. By default the family is chosen from the response; "gaussian" is squares.
     monotone : dict, optional
         Columns in which the prediction may only rise or fall, as in ``{"income": "increasing"}``.
     time : str, optional

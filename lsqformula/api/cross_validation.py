@@ -151,19 +151,25 @@ class PooledValidation:
 
 
 def _loss(validation: Validation) -> float:
+    """Return the mean test loss, or raise for least squares, which has only its RMS."""
     if validation.losses is None:
         raise UnavailableError("loss needs family= or loss=. For least squares, read rms.")
     return validation.loss
 
 
 def _auc(validation: Validation) -> float:
+    """Return the mean area under the ROC curve, or raise unless the response is yes or no."""
     if validation.aucs is None:
         raise UnavailableError("auc needs family='binomial'.")
     return validation.auc
 
 
 def pool_groups(fits: Collection) -> PooledValidation:
-    """Validate every group, and sum each one's errors over its own folds."""
+    """Validate every group, and sum each one's errors over its own folds.
+
+    The result is held as a validation in which each group takes the place of a fold. `train` and
+    `test` have a row for each group, with its row count, Σw, Σwr² and Σwy².
+    """
     count = len(fits.index)
     scheme = "no folds"
     # A group without folds keeps these values, by which all its rows count as unscored.

@@ -66,6 +66,7 @@ class Solution:
 
     @cached_property
     def _residual_norms(self) -> Array:
+        """The Euclidean norm of `A @ x - b`, for each right-hand side."""
         return np.linalg.norm(self._factorization.matrix @ self._x - self._b, axis=0)
 
     def _per_right_side(self, values: Array) -> Any:
@@ -143,15 +144,15 @@ class Factor:
         sides = values.reshape(rows, -1).copy()
         labels = b.columns if isinstance(b, pd.DataFrame) else None
         try:
-            found = self._factorization.solve(sides)
+            solutions = self._factorization.solve(sides)
         except NotConverged as error:
             raise _unsolvable(error) from None
-        x = (found[:, 0] if values.ndim == 1 else found).copy()
+        x = (solutions[:, 0] if values.ndim == 1 else solutions).copy()
         if x.ndim == 1 and self._columns is not None:
             x = pd.Series(x, self._columns, name=getattr(b, "name", None))
         elif self._columns is not None or labels is not None:
             x = pd.DataFrame(x, self._columns, labels)
-        return Solution(x, self._factorization, found, sides, labels)
+        return Solution(x, self._factorization, solutions, sides, labels)
 
     def __repr__(self) -> str:
         return f"<Factor of shape {self._factorization.matrix.shape}, rank {self.rank}>"

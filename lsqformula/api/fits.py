@@ -1,4 +1,8 @@
-"""`Fits`: the result of many fits of one formula, by group, window or response."""
+"""`Fits`: the result of many fits of one formula, by group, window or response.
+
+The `Collection` behind it holds the results as arrays with an entry for each fit, and makes one
+fit's full `Model` only when that is asked for.
+"""
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator

@@ -169,7 +169,11 @@ def to_numbers(series: pd.Series, kind: Kind, name: str) -> Array:
 
 
 def as_dates(series: pd.Series) -> pd.Series:
-    """Convert any column of dates to pandas' own datetime dtype."""
+    """Convert any column of dates to pandas' own datetime dtype.
+
+    It may hold Python's dates, periods or Arrow's times. Python's dates with a time zone go to UTC
+    if their zones differ.
+    """
     if series.dtype == object:
         series = series.where(series.notna(), pd.NaT).infer_objects()
     if isinstance(series.dtype, pd.PeriodDtype):
@@ -216,7 +220,11 @@ def zone_of(dates: pd.Series) -> Any:
 
 
 def factorize(series: pd.Series, name: str) -> Coded:
-    """Encode a column as integer codes and its distinct values, in the cheapest way it allows."""
+    """Encode a column as integer codes and its distinct values, in the cheapest way it allows.
+
+    Integers in a narrow range are their own codes, and a `category` has codes already. Anything
+    else is hashed.
+    """
     dtype = series.dtype
     if dtype.kind in "iu" and len(series):
         integers = to_numbers(series, "number", name)

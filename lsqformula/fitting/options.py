@@ -40,18 +40,23 @@ from lsqformula.solving import cov_types
 from lsqformula.solving.covariance import StandardErrors
 
 
-class RowKeywords(TypedDict, total=False):
-    """The options that say which rows are used, and what a formula's names mean."""
+class _CommonKeywords(TypedDict, total=False):
+    """The options of every call: the rows' times, and what a formula's names mean."""
 
     time: Any
     panel: Any
     step: Any
-    missing: str
     context: Mapping[str, Any] | None
 
 
-class Keywords(RowKeywords, total=False):
-    """Every option of `fit` but `cv`. The docstring of `lsq.fit` says what each one means."""
+class RowKeywords(_CommonKeywords, total=False):
+    """The options that say which rows are used, and what a formula's names mean."""
+
+    missing: str
+
+
+class AutoKeywords(_CommonKeywords, total=False):
+    """The options of `fit` that `auto` takes too."""
 
     weights: Any
     freq_weights: Any
@@ -61,6 +66,11 @@ class Keywords(RowKeywords, total=False):
     cov_type: str | None
     cluster: Any
     maxlags: int | None
+
+
+class Keywords(RowKeywords, AutoKeywords, total=False):
+    """Every option of `fit` but `cv`. The docstring of `lsq.fit` says what each one means."""
+
     lasso: float | str | None
     ridge: float | str | None
     standardize: bool | None

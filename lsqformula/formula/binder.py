@@ -169,7 +169,11 @@ class Binder:
         return stateful.unlearned(node) if has_state else expression.folded(node)
 
     def _method(self, tree: ast.Call, args: Sequence[Node], options: Mapping[str, Node]) -> Node:
-        """Bind `x.name(...)`, whose arguments are already bound."""
+        """Bind `x.name(...)`, whose arguments are already bound.
+
+        A method that has a built-in equal, such as `.abs()` or `.mean()`, is bound to that. Any
+        other is left to pandas, as a snippet.
+        """
         assert isinstance(tree.func, ast.Attribute)
         name = tree.func.attr
         receiver = tree.func.value

@@ -139,7 +139,11 @@ def widened(values: Values) -> Values:
 
 
 def _as_pandas(result: Any, size: int) -> Values:
-    """Convert what a function returned to a Series or a frame of numbers, indexed from 0."""
+    """Convert what a function returned to a Series or a frame of numbers, indexed from 0.
+
+    It must have a value for each of `size` rows. A scalar is repeated, and a dict of columns
+    becomes a frame. A result that was reordered, as by a sort, is put back by its index.
+    """
     if type(result) is not pd.Series:
         result = getattr(result, "__wrapped__", result)  # formulaic's transforms wrap theirs
     if isinstance(result, Mapping):

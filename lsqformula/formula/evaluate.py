@@ -440,7 +440,11 @@ class Batch(NamedTuple):
         return values
 
     def integers(self, node: Node) -> Any:
-        """Return the values as Python's numbers, in which integers neither round nor overflow."""
+        """Return the values as Python's numbers, in which integers neither round nor overflow.
+
+        This is the slow, exact twin of `evaluate`, for integers past 2⁵³ such as times in
+        nanoseconds. The result is an array of objects, with NaN where a value is missing.
+        """
         if isinstance(node, Const):
             value = node.value
             if value is None or isinstance(value, tuple):

@@ -100,7 +100,11 @@ class _Values:
         return self._known[key]
 
     def numbers(self, coding: Coding) -> Array:
-        """Return a coding's values, of shape (columns, rows) and in any numeric dtype."""
+        """Return a coding's values, of shape (columns, rows) and in any numeric dtype.
+
+        A category gives its contrasts' values or its indicators. A number or a basis is evaluated
+        once, however many terms hold it.
+        """
         if coding.matrix is not None:
             return coding.matrix.take(self.codes(coding), axis=1)
         if coding.levels is not None:

@@ -154,7 +154,10 @@ def normalised(text: str) -> str:
 
 
 def spellings(name: str) -> list[str]:
-    """Return a name's normalised spellings: one for each order of an interaction's factors."""
+    """Return a name's normalised spellings: one for each order of an interaction's factors.
+
+    So a user may type `b:a` for `a:b`. A colon inside brackets belongs to its factor.
+    """
     if ":" not in name:
         return [normalised(name)]
     factors = [""]
@@ -170,7 +173,11 @@ def spellings(name: str) -> list[str]:
 
 
 def _tokens(text: str, known: dict[str, int], names: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield Python tokens, in which coefficient i is `ci`, each with the text that it came from."""
+    """Yield Python tokens, in which coefficient i is `ci`, each with the text that it came from.
+
+    At each place it tries a function's call, then the longest name of a coefficient, then a number
+    or symbol. `known` maps each spelling of a name to its position in `names`.
+    """
     longest = max(map(len, known), default=0)
     at = 0
     while at < len(text):

@@ -108,7 +108,11 @@ class _Rewriter:
         return replace(formula, factors=tuple(factors), effects=effects)
 
     def _filled(self, node: Node, use: _Use) -> Node:
-        """Fill the missing values of an expression, as near to its columns as possible."""
+        """Fill the missing values of an expression, as near to its columns as possible.
+
+        So `log(x)` becomes the log of the filled x. `use` says whether the value serves as a number
+        or a category. A call that handles gaps itself, such as `isna(x)`, is left alone.
+        """
         if isinstance(node, Const) or (isinstance(node, Column) and node.name in self._kept):
             return node
         term = term_of(node)

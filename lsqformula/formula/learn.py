@@ -62,6 +62,7 @@ class Learner(Generic[S]):
     def __init__(
         self, formulas: Sequence[Formula], scan: S, centre: bool = True, guess: bool = False
     ) -> None:
+        """Run the first four of the module's steps, for every part of every formula."""
         self._reduced: dict[Named, tuple[Coding, ...]] = {}
         self._pieces: dict[tuple[str, tuple[Coding, ...], float], Piece] = {}
         factors = list({f.factors[i]: None for f in formulas for i in f.used})

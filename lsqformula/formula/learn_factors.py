@@ -64,7 +64,11 @@ class ExpressionLearner:
         return self._learned.setdefault(node, node)
 
     def _learn(self, node: Call) -> Node:
-        """Call the `learn` of a node's Term. The node's arguments are already learned."""
+        """Call the `learn` of a node's Term. The node's arguments are already learned.
+
+        It gets a `Statistics` for each argument that is a column, and the value of each constant.
+        Only its first `term.reads` arguments may be columns.
+        """
         term = term_of(node)
         assert term.learn
         by_row = [not isinstance(arg, Const) for arg in node.args]
@@ -172,7 +176,11 @@ class FactorLearner:
 
 
 def numeric_factor(name: str, node: Node, sample: Batch) -> Factor:
-    """Return the factor of a learned expression that gives one column of numbers, or several."""
+    """Return the factor of a learned expression that gives one column of numbers, or several.
+
+    One `sample` row shows how many columns there are. If they sum to 1, as a full set of B-splines
+    does, the factor can drop the first to stand beside an intercept.
+    """
     if isinstance(node, Const):
         raise FormulaError("It is the same in every row. Remove it.")
     values = sample.stored(node)

@@ -74,7 +74,11 @@ class Expander:
         self._operators = _ROperators(formula, self.factors)
 
     def terms(self, tokens: Sequence[syntax.Token]) -> tuple[Product, ...]:
-        """Return the terms of one part, lowest degree first and without the intercept."""
+        """Return the terms of one part, lowest degree first and without the intercept.
+
+        formulaic expands the tokens. Each of its terms is then turned into the positions of its
+        factors, and the product of any numbers in it. The intercept is noted in `self.intercept`.
+        """
         brackets = [token for token in tokens if token.kind == "random"]
         self._brackets |= {token: list(self._random_effects(token)) for token in brackets}
         parser = fp.FormulaParser(self._operators)
@@ -134,7 +138,12 @@ class Expander:
         return ":".join(words)
 
     def _translated(self, tokens: Sequence[syntax.Token]) -> Iterator[fp.Token]:
-        """Yield formulaic's tokens for ours, checking that operands and operators alternate."""
+        """Yield formulaic's tokens for ours, checking that operands and operators alternate.
+
+        Each round reads one operand, with any signs and opening brackets before it and any closing
+        brackets and powers after it, and then one operator. `sums` tracks whether the operand is
+        being subtracted, which decides what a 0 or a 1 does to the intercept.
+        """
         ahead = deque([*tokens, syntax.Token("end", "", tokens[-1].start, 0)])
         sums = [_Sum(removed=False)]  # the whole part, then each open bracket
         while True:

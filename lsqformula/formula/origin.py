@@ -23,7 +23,11 @@ _EXTREME = 1e60
 
 @np.errstate(all="ignore")
 def with_origin(design: Design, sample: Batch) -> Design:
-    """Return the design with a shift and scale for each column that a sample shows to need them."""
+    """Return the design with a shift and scale for each column that a sample shows to need them.
+
+    A response is never scaled, so one whose squares would overflow is refused. Columns are shifted
+    only if an intercept or absorbed levels can take the shift up.
+    """
     layout = design.layout
     shift = np.zeros(layout.size)
     scale = np.ones(layout.size)

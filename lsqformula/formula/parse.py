@@ -147,7 +147,11 @@ def names_in(formula: str) -> set[str]:
 
 @lru_cache(maxsize=512)
 def expand(formula: str, dot: tuple[str, ...] = ()) -> Expansion:
-    """Expand the right side into terms. `.` stands for the columns in `dot`."""
+    """Expand the right side into terms. `.` stands for the columns in `dot`.
+
+    The terms come in order: the intercept, the ordinary ones, the endogenous ones and the
+    instruments. Absorbed effects span the constant, so they always bring the intercept's term.
+    """
     main, absorbed, sides = _parts(formula)
     effects = tuple(_effects(formula, absorbed))
     expander = operators.Expander(formula, dot)

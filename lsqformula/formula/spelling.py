@@ -145,7 +145,11 @@ class _Translation:
         self.code = _PIECES.sub(self._replacement, _RANGE.sub(_as_range, source))
 
     def _replacement(self, match: re.Match[str]) -> str:
-        """Return the Python for one match of `_PIECES`."""
+        """Return the Python for one match of `_PIECES`.
+
+        Strings stay as they are. `stats::` and the L of `2L` are dropped, a name that Python would
+        reject gets an alias, and R's operators become Python's.
+        """
         if match["package"] or match["integer"]:
             return match["integer"] or ""
         if match["keyword"]:  # R's Boundary.knots= is the parameter Boundary_knots

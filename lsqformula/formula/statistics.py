@@ -204,7 +204,11 @@ class Statistics:
         raise DataError("No value lies between its bounds. Widen lower_bound= and upper_bound=.")
 
     def _distinct(self, within: Callable[[Array], Array]) -> Array:
-        """Return the sorted distinct values among those that `within` keeps."""
+        """Return the sorted distinct values among those that `within` keeps.
+
+        Each block's distinct values are merged as they come, so memory grows with the distinct
+        values and not with the rows.
+        """
         node = self.node
         lazy = self.scan.lazy
 

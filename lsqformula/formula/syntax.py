@@ -55,7 +55,11 @@ class Token(NamedTuple):
 
 
 def tokenize(formula: str) -> list[Token]:
-    """Split a formula into operators and factors. A call, with all that follows it, is one."""
+    """Split a formula into operators and factors. A call, with all that follows it, is one.
+
+    A name takes in any calls, subscripts and attributes after it. When a bracket closes, its tokens
+    are joined into one if they form a test such as `(x > 0)`, or random effects.
+    """
     tokens: list[Token] = []
     opened: list[int] = []  # the positions in `tokens` of the brackets that are open
     at = 0

@@ -38,7 +38,11 @@ class ForwardFolds(Scheme):
     or_fewer: bool = False  # whether `k` was our choice, and so gives way to few rows
 
     def for_formulas(self, formulas: Sequence[Formula]) -> Scheme:
-        """Note whether the formulas lag their response, and how far a response leads."""
+        """Note whether the formulas lag their response, and how far a response leads.
+
+        A lag makes each test a forecast one step ahead. A lead widens the gap, so that no training
+        row's response lies in a test set.
+        """
         responses = [node for formula in formulas for _, node in formula.responses]
         response_columns = {name for node in responses for name in column_names(node)}
         parts = [part for formula in formulas for node in formula.nodes for part in walk(node)]

@@ -149,7 +149,11 @@ class Rows:
 
     @cached_property
     def _example(self) -> Table:
-        """A table with some rows in use: the head, or else a sample of a later partition."""
+        """A table with some rows in use: the head, or else a sample of a later partition.
+
+        It shows the types of columns and expressions. If no partition has a row in use, this raises
+        the error that says why.
+        """
         selection = self.selection
         if selection.sample(self.head, 1).size:
             return self.head

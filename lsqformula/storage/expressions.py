@@ -206,7 +206,11 @@ def read_node(
 
 
 def _checked(node: Call) -> Call:
-    """Refuse a call that no learned formula could hold, or that would do unbounded work."""
+    """Refuse a call that no learned formula could hold, or that would do unbounded work.
+
+    A file may come from anyone. So it can call only known functions, with the right number of
+    arguments, and with no more knots or columns than a formula could have asked for.
+    """
     name = node.function
     term = expression.term_of(node)
     compute = expression.row_function(node)

@@ -38,7 +38,11 @@ T = TypeVar("T")
 
 
 def without_rows(model: Model) -> Model:
-    """Return the model as it is saved: with the sums that it needs, and nothing of any one row."""
+    """Return the model as it is saved: with the sums that it needs, and nothing of any one row.
+
+    Results that need the rows are computed first, and kept. Then the rows, the folds of single rows
+    and the arguments that the user's functions saw are dropped.
+    """
     staggered.caution(model)  # which keeps it among the facts
     model = _with_history(model)
     model = model.detached() if model.problem else model
@@ -199,7 +203,11 @@ class ModelReader(Reader):
         return record
 
     def _design(self, saved: Saved) -> Design:
-        """Rebuild a design, whose codings share their levels and are referred to by number."""
+        """Rebuild a design, whose codings share their levels and are referred to by number.
+
+        The shifts and scales were saved in coefficient order, and are spread over the block
+        columns. Only a dense column can be shifted, so the design is made dense if need be.
+        """
         saved, record = dict(saved), super().record
         levels: list[pd.Index] = list(map(read_index, saved.pop("levels")))
         codings = [

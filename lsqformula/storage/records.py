@@ -128,7 +128,11 @@ class Reader:
 
 
 def is_of(value: Any, hint: Any) -> bool:
-    """Return whether a value has the type of an annotation, checking containers item by item."""
+    """Return whether a value has the type of an annotation, checking containers item by item.
+
+    This is how a loaded field is checked. An annotation that cannot be checked, such as `Any`,
+    passes. An int passes for a float, and text does not pass for a sequence.
+    """
     origin, arguments = get_origin(hint) or hint, get_args(hint)
     if origin in (Union, types.UnionType):
         return any(is_of(value, option) for option in arguments)

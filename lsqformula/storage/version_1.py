@@ -220,7 +220,11 @@ def _with_time(model: Model, old: Saved) -> Model:
 
 
 def _calendar(old: Saved, month_ends: bool) -> Calendar:
-    """Convert format 1's calendar, which has one grid for all series and counts trading rows."""
+    """Convert format 1's calendar, which has one grid for all series and counts trading rows.
+
+    Today's calendar gives each series its own origin on a grid of steps. The old file has either a
+    regular grid, or trading days, or only an order of rows.
+    """
     first = _read_index(old["first"])
     last = _read_index(old["last"])
     spacing = old["spacing"]

@@ -71,7 +71,11 @@ class PandasNotes:
 
 
 def _to_series(column: Any, field: Any) -> pd.Series:
-    """Convert an Arrow column to pandas, without a copy where its type allows."""
+    """Convert an Arrow column to pandas, without a copy where its type allows.
+
+    Plain numbers become NumPy arrays, dictionaries become categories, and times become pandas' own.
+    The rest, such as text and integers with nulls, stay in Arrow's memory.
+    """
     if pa.types.is_run_end_encoded(column.type):
         column = require("pyarrow.compute", "arrow").run_end_decode(column)
     if pa.types.is_decimal(column.type) and not column.type.scale:  # whole numbers, if they fit
@@ -259,7 +263,11 @@ def _check_dataset(dataset: Any, names: Collection[str]) -> None:
 
 
 def _check_int96(fragment: Any, names: Collection[str]) -> None:
-    """Refuse dates in Spark's old form that the dataset's nanoseconds would wrap around."""
+    """Refuse dates in Spark's old form that the dataset's nanoseconds would wrap around.
+
+    INT96 can hold any year, but nanoseconds reach only from 1677 to 2262. So such a column is read
+    again in microseconds, to see whether it fits.
+    """
     schema = fragment.physical_schema
     in_nanoseconds = {f.name for f in schema if f.name in names and f.type == pa.timestamp("ns")}
     if not (in_nanoseconds and hasattr(fragment, "metadata")):

@@ -37,6 +37,10 @@ class _ChunkReader:
         self.preview = preview
 
     def __call__(self, names: Collection[str]) -> Iterator[Frame]:
+        """Yield one pass over the named columns: the paused one, or else a new one.
+
+        A new pass must start with the rows that the first did.
+        """
         resumed = bool(self._paused)
         with closing(self._paused.pop() if resumed else self._call()) as frames:
             first = self.preview

@@ -87,7 +87,11 @@ class Partitioned(Source):
         return sum(self._sizes)
 
     def reduce(self, task: Callable[[Frame], T], merge: Callable[[T, T], T]) -> T:
-        """Run `task` on each partition, and merge the results in a tree, in their order."""
+        """Run `task` on each partition, and merge the results in a tree, in their order.
+
+        Each task also gives its partition's fingerprint, and the pass is refused if those differ
+        from the last pass's. Only the small results leave the workers.
+        """
 
         # Our errors travel as results, since a worker would log one that a guess expects.
         def on_part(part: Any, number: int, start: int) -> tuple[T, list[Fingerprint]] | LsqError:

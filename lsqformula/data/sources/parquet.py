@@ -114,7 +114,11 @@ class Parquet(Sequential):
         return len(self.numbering)
 
     def _pieces(self) -> list[_Piece]:
-        """Divide each file's row groups into pieces of about a partition's size."""
+        """Divide each file's row groups into pieces of about a partition's size.
+
+        A piece is the work of one thread. It never spans two files, and empty row groups are
+        skipped.
+        """
         pieces = []
         start = 0
         for file in self.files:
@@ -131,7 +135,11 @@ class Parquet(Sequential):
         return pieces
 
     def _read(self, piece: _Piece, rows: int = PARTITION_ROWS) -> Generator[Frame, None, None]:
-        """Yield a piece in partitions of at most so many `rows`, or fewer if they are wide."""
+        """Yield a piece in partitions of at most so many `rows`, or fewer if they are wide.
+
+        Only the selected columns are read, and the file's keys are added as constant columns. A
+        file that has changed since its footer was read is an error.
+        """
         file, row_groups, start = piece
         wanted = [*self.columns, *self.notes.index_columns]
         stored = [name for name in wanted if name not in file.keys]

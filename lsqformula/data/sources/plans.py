@@ -87,7 +87,10 @@ def _serialised(query: Any) -> bytes:
 
 
 def check_no_empty_file(query: Any) -> None:
-    """Refuse a scan of a local Parquet file of zero bytes, which polars skips without a word."""
+    """Refuse a scan of a local Parquet file of zero bytes, which polars skips without a word.
+
+    Such a file is usually a failed write, so the fit would silently lack its rows.
+    """
     scans = _SCAN.findall(query.explain(optimized=False))
     firsts = [Path(path) for path, _ in scans if Path(path).is_file()]
     if not firsts:

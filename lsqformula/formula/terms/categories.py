@@ -71,7 +71,11 @@ def unmarked(node: Node) -> Node:
 
 
 def _factor(name: str, node: Call, learner: FactorLearner) -> Factor:
-    """Code C(...): in full as indicators, and beside an intercept by its contrasts."""
+    """Code C(...): in full as indicators, and beside an intercept by its contrasts.
+
+    The levels are first put in the user's order. A matrix of contrasts has the same columns with an
+    intercept or without.
+    """
     data = node.args[0]
     contrast, given_levels, spans_intercept, base, first = map(constant_value, node.args[1:])
     levels = learner.levels(data)

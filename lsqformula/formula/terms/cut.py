@@ -52,7 +52,11 @@ def _typed(
 def _learn(
     x: Statistics, breaks: Any, labels: Any, include_lowest: Any, right: Any, digits: Any
 ) -> Node:
-    """Fix the edges, which are given or else divide the range evenly, and name the intervals."""
+    """Fix the edges, which are given or else divide the range evenly, and name the intervals.
+
+    Even intervals get infinite outer edges, though their names show R's finite ones. A fitted value
+    that lies in no interval is an error, where R would drop its row.
+    """
     low, high = x.moments.low, x.moments.high
     if isinstance(breaks, expression.SEQUENCES):
         shown = edges = np.sort(np.asarray(breaks, float))

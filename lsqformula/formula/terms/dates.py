@@ -51,7 +51,11 @@ def kind_of_arguments(table: Table, node: Call, first: int = 0) -> Kind:
 
 
 def operation(name: str, data: Preview, a: Node, b: Node) -> Node | None:
-    """Bind an operator or comparison of dates or spans. Return None if plain days will do."""
+    """Bind an operator or comparison of dates or spans. Return None if plain days will do.
+
+    Both sides go to whole microseconds, which are exact. A date plus or minus a span is a date, and
+    any other sum, difference or remainder is a span.
+    """
     both_constant = isinstance(a, Const) and isinstance(b, Const)
     if (expression.is_number(a) or expression.is_number(b)) and not both_constant:
         return None

@@ -43,7 +43,11 @@ def _factor(
     contrasts: Node = NONE,
     spans_intercept: Node = expression.ONE,
 ) -> Node:
-    """Bind R's factor() to C(). Only `labels=` needs a node of its own inside that."""
+    """Bind R's factor() to C(). Only `labels=` needs a node of its own inside that.
+
+    `exclude=NULL` makes a missing value a level. A second argument that is no list of levels is
+    taken for contrasts, as in C().
+    """
     if exclude == NONE:
         x = call("missing.level", unmarked(x))
     elif pd.isna(constant_value(exclude)) is not True:

@@ -61,7 +61,11 @@ def as_fitted(data: Preview, node: Node) -> Node:
 
 
 def _as_category(series: pd.Series, levels: Sequence[object], ordered: bool) -> pd.Series:
-    """Return a `category` column with the given levels first, and then any others."""
+    """Return a `category` column with the given levels first, and then any others.
+
+    It gives new rows the categories that the fit had. If those are `ordered`, a new value has no
+    place among them, and is an error.
+    """
     known = recoding.as_index(levels)
 
     def matched(values: pd.Index) -> list[object]:

@@ -119,7 +119,11 @@ def _is_among(series: pd.Series, values: tuple[object, ...]) -> pd.Series:
 
 
 def _connective(name: str, symbol: str, decisive: bool) -> Term:
-    """Return the Term of `&` or `|`. One side alone decides it by being `decisive`."""
+    """Return the Term of `&` or `|`. One side alone decides it by being `decisive`.
+
+    That is true for `|` and false for `&`. The answer is then known even if the other side is
+    missing.
+    """
     ufunc = getattr(np, name)
 
     def typed(_: Preview, a: Node, b: Node, /) -> Node:

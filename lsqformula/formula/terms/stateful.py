@@ -35,7 +35,11 @@ def unlearned(node: Call) -> Call:
 
 
 def _learn(x: Statistics, function_and_keys: tuple[Foreign, tuple[str, ...]], *others: Any) -> Node:
-    """Call the function once on whole columns, and return a call with the state it filled."""
+    """Call the function once on whole columns, and return a call with the state it filled.
+
+    `x` and any other columns arrive as `Statistics`, and constants as their values. The rows that
+    have all of them are gathered into memory, since the function cannot learn from parts.
+    """
     function, keys = function_and_keys
     args = (x, *others)
     nodes = [arg.node if isinstance(arg, Statistics) else constant(arg) for arg in args]
