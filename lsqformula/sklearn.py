@@ -54,10 +54,15 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined,misc]
 
     @property
     def _columns(self) -> Any:
+        """The names of the columns of X in the fit."""
         return getattr(self, "feature_names_in_", [f"x{i}" for i in range(self.n_features_in_)])
 
     def _fit(self, frame: pd.DataFrame, y: Any, sample_weight: Any, **fixed: Any) -> None:
-        """Set `fit_`, with the parameters and some `fixed` options."""
+        """Fit the formula with the estimator's parameters as options, and store it as `fit_`.
+
+        `fixed` holds options that are not parameters, such as a classifier's family. If `y` is
+        None, the frame holds the response.
+        """
         given = self.get_params(deep=False) | fixed
         options = {name: value for name, value in given.items() if value is not None}
         formula = parser.as_text(options.pop("formula"))
@@ -109,9 +114,11 @@ class _Estimator(_base.BaseEstimator):  # type: ignore[name-defined,misc]
             frame[name] = y
             return formula, frame
         # Scores compare predictions with y, so y must be on the left side's scale.
-        own = Accessor(frame.reset_index(drop=True)).design(f"{left} ~ 1", context=self.context)[0]
+        left_values = Accessor(frame.reset_index(drop=True)).design(
+            f"{left} ~ 1", context=self.context
+        )[0]
         values = y.codes if isinstance(y, pd.Categorical) else y
-        if not np.allclose(own, values[own.index], rtol=1e-6, atol=0):
+        if not np.allclose(left_values, values[left_values.index], rtol=1e-6, atol=0):
             raise DataError(
                 f"y must hold the values of the left side, {name}. Pass those, or use "
                 "TransformedTargetRegressor."
@@ -362,6 +369,7 @@ class FormulaClassifier(_Classifier):
         self._keep(locals())
 
     def _fitted(self, formula: str, frame: pd.DataFrame, options: dict[str, Any]) -> Fit:
+        """Fit, and again with a ridge if separated classes leave no finite coefficients."""
         try:
             return calls.fit(formula, frame, **options)
         except SeparationError as error:

@@ -1,4 +1,8 @@
-"""Which coefficients a table or plot shows: by default, or as `keep=` and `drop=` pick them."""
+"""Which coefficients a table or plot shows: by default, or as `keep=` and `drop=` pick them.
+
+A design describes the model matrix, and a piece is one term's columns in it. An absorbed category
+has no columns, so its coefficients are in `design.all_names` but not in `design.names`.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,16 +35,16 @@ def summary_lines(design: Design, kept: Array | None = None) -> Iterator[tuple[s
     listed_start = start  # in `names`, which lacks the absorbed category
     sunab = sunab_piece(design)
     for piece in design.pieces:
-        own = np.arange(piece.width)
+        listed = np.arange(piece.width)
         if kept is not None:
-            own = own[kept[start : start + piece.width]]
+            listed = listed[kept[start : start + piece.width]]
         is_absorbed = piece in design.absorbed_pieces
-        is_long = len(own) > (0 if is_absorbed or piece is sunab else LONG_CATEGORY)
+        is_long = len(listed) > (0 if is_absorbed or piece is sunab else LONG_CATEGORY)
         if not piece.penalised:
             if is_long and any(coding.levels is not None for coding in piece.codings):
-                yield f"{piece.term} ({len(own):,} coefficients)", None
+                yield f"{piece.term} ({len(listed):,} coefficients)", None
             else:
-                yield from ((design.names[listed_start + i], start + i) for i in own.tolist())
+                yield from ((design.names[listed_start + i], start + i) for i in listed.tolist())
         start += piece.width
         listed_start += 0 if is_absorbed else piece.width
 
@@ -72,7 +76,7 @@ def matching(
         for term, positions in positions_by_term(design).items():
             for spelling in spellings(term):
                 by_spelling.setdefault(spelling, []).extend(design.all_names[i] for i in positions)
-    found = []
+    matched = []
     for pattern in name_list(patterns, f"{option}="):
         picked = by_spelling.get(normalised(pattern))
         if picked is None:
@@ -81,5 +85,5 @@ def matching(
         if not picked:
             hint = nearest(pattern, names[:2_000])
             raise OptionError(f"{option}={pattern!r} matches no coefficient or term. {hint}")
-        found += picked
-    return list(dict.fromkeys(found))
+        matched += picked
+    return list(dict.fromkeys(matched))

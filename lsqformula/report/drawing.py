@@ -124,10 +124,10 @@ def line_with_band(ax: Axes, x: Array, y: Array, half_width: Array) -> Any:
         starts = width * np.arange(len(strips))
         rows = np.unique(np.append(starts + np.array(extremes), len(y) - 1))
     (line,) = ax.plot(x[rows], y[rows], lw=1)
-    some = slice(None, None, stride(len(x), _STRIPS))
-    lower = y[some] - half_width[some]
-    upper = y[some] + half_width[some]
-    ax.fill_between(x[some], lower, upper, alpha=0.2, lw=0, color=line.get_color())
+    band_rows = slice(None, None, stride(len(x), _STRIPS))
+    lower = y[band_rows] - half_width[band_rows]
+    upper = y[band_rows] + half_width[band_rows]
+    ax.fill_between(x[band_rows], lower, upper, alpha=0.2, lw=0, color=line.get_color())
     tidy_dates(ax, x)
     return line
 

@@ -1,6 +1,9 @@
 """The effect plot: adjusted means along one predictor, with their intervals, over the data.
 
 A number is drawn as a curve and a category as points, with a line for each level of `by=`.
+
+The grid holds the combinations of predictors at which means are estimated. The batch is the rows
+that the fit used, and the design describes its terms.
 """
 
 import textwrap

@@ -38,7 +38,7 @@ class Outcomes(NamedTuple):
         if len(edges) > count:
             edges = np.quantile(self.predicted, np.arange(1, count) / count)
         _, bins = np.unique(np.searchsorted(edges, self.predicted), return_inverse=True)
-        return np.array([np.bincount(bins, each) for each in values])
+        return np.array([np.bincount(bins, by_row) for by_row in values])
 
 
 def calibration(ax: Axes, rows: Outcomes, sampled: bool, title: str = "Calibration") -> Axes:
@@ -64,8 +64,8 @@ def roc_curve(ax: Axes, rows: Outcomes) -> None:
     observed, predicted, w = rows
     counts = pd.DataFrame({"false": w * (1 - observed), "true": w * observed})
     above = counts.groupby(-predicted).sum().cumsum().to_numpy()
-    some = np.vstack([[0, 0], above[:: drawing.stride(len(above), _ROC_POINTS)], above[-1]])
-    ax.plot(*(some / above[-1]).T, color=DATA)
+    corners = np.vstack([[0, 0], above[:: drawing.stride(len(above), _ROC_POINTS)], above[-1]])
+    ax.plot(*(corners / above[-1]).T, color=DATA)
     ax.plot([0, 1], [0, 1], color="grey", lw=0.8, ls=":")
     title = f"ROC curve, AUC {Ranking.of(predicted, observed, w).area:.3f}"
     drawing.label_axes(ax, title, "false positive rate", "true positive rate")
@@ -89,10 +89,10 @@ def variance_function(ax: Axes, rows: Outcomes, family: Family, dispersion: floa
     count, *sums = rows.binned(
         np.ones(len(w)), predicted, w * (observed - predicted) ** 2, family.variance(predicted)
     )
-    mean, found, assumed = np.array(sums) / count
-    ax.plot(mean, found, "o", color=DATA, label="observed")
+    mean, observed_variance, assumed = np.array(sums) / count
+    ax.plot(mean, observed_variance, "o", color=DATA, label="observed")
     ax.plot(mean, dispersion * assumed, ".-", color=MODEL, lw=1, label="the family's")
-    if 0 < 30 * mean[0] < mean[-1] and found.all():
+    if 0 < 30 * mean[0] < mean[-1] and observed_variance.all():
         ax.set(xscale="log", yscale="log")
     else:
         ax.set_ylim(bottom=0)

@@ -1,4 +1,8 @@
-"""The summary of one fit: its rows, coefficients, goodness of fit and errors, then its folds."""
+"""The summary of one fit: its rows, coefficients, goodness of fit and errors, then its folds.
+
+θ is the vector of coefficients. The design describes the model matrix, and a piece is one term's
+columns in it. edf is the effective degrees of freedom that a penalised term spends.
+"""
 
 from collections import Counter
 
@@ -160,8 +164,11 @@ def _penalised_table(model: Model, listed: set[str]) -> TextTable:
         for term, name, columns, edf in zip(terms, table.index, table["columns"], table["edf"])
         if term in listed
     }
-    headers = list(dict.fromkeys(header for own in cells.values() for header in own))
-    rows = [[name, *(own.get(header, "") for header in headers)] for name, own in cells.items()]
+    headers = list(dict.fromkeys(header for by_header in cells.values() for header in by_header))
+    rows = [
+        [name, *(by_header.get(header, "") for header in headers)]
+        for name, by_header in cells.items()
+    ]
     return TextTable(["penalised term", *headers], rows)
 
 
@@ -171,10 +178,10 @@ def _smooth_test(model: Model, term: str) -> dict[str, str]:
     if model.covariance is None or model.untestable or reml is None or term not in reml.smooths:
         return {}
     try:
-        found = smooth_tests.of_term(model, term)
+        test = smooth_tests.of_term(model, term)
     except LimitError:
         return {}
-    name, statistic = "F", found.fvalue
-    if np.isinf(found.df_denom):
-        name, statistic = "chi-squared", found.df_num * found.fvalue
-    return {"ref df": f"{found.df_num:.2f}", name: number(statistic, 4), "p": p_value(found.pvalue)}
+    name, statistic = "F", test.fvalue
+    if np.isinf(test.df_denom):
+        name, statistic = "chi-squared", test.df_num * test.fvalue
+    return {"ref df": f"{test.df_num:.2f}", name: number(statistic, 4), "p": p_value(test.pvalue)}

@@ -1,4 +1,8 @@
-"""Plots of a fit's residuals, of its coefficients, and of its training and test error."""
+"""Plots of a fit's residuals, of its coefficients, and of its training and test error.
+
+A design describes a fit's model matrix, a piece is one term's columns in it, and a coding is one
+factor's. θ is the vector of coefficients, and λ the weight of a lasso or ridge penalty.
+"""
 
 from collections.abc import Iterable
 from typing import Any

@@ -2,6 +2,9 @@
 
 It has three blocks of rows: coefficients over their standard errors, Yes or No for each fixed or
 random effect with the spreads of the random ones, and statistics.
+
+A design describes a fit's model matrix. A piece is one term's columns in it, which are products of
+those of its codings, one for each factor.
 """
 
 import re
@@ -111,8 +114,8 @@ class _Format(NamedTuple):
         """Write the average effect of a `sunab` term as a coefficient is written."""
         if event_studies.sunab_piece(model.estimate.design) is None:
             return "", ""
-        found = event_studies.att(model, None, 0.05).iloc[0]
-        return self._estimate(found["estimate"], found.get("std_err"), found.get("p", np.nan))
+        effect = event_studies.att(model, None, 0.05).iloc[0]
+        return self._estimate(effect["estimate"], effect.get("std_err"), effect.get("p", np.nan))
 
     @np.errstate(over="ignore")
     def _estimate(

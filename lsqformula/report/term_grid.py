@@ -2,6 +2,9 @@
 
 A saved model knows the levels of its categories and the knots of its curves. The knots lie at
 quantiles of the input, so points spread evenly among them are about as dense as the rows were.
+
+A design describes the model matrix. A piece is a term's columns in it, which are products of those
+of its codings, one for each factor. A node is an expression, such as the input of a curve.
 """
 
 import math
@@ -66,20 +69,20 @@ class Grid(NamedTuple):
         for node, count in counts.items():
             axes[node] = np.arange(min(count, MOST_LINES if numbers else math.inf), dtype=int)
         mesh = np.meshgrid(*axes.values(), indexing="ij")
-        return cls(design, term, {node: each.ravel() for node, each in zip(axes, mesh)})
+        return cls(design, term, {node: values.ravel() for node, values in zip(axes, mesh)})
 
     def inputs(self) -> list[Input]:
         """Return the term's inputs at each point, with dates as dates."""
-        found = {}
+        by_node = {}
         for coding in terms.codings_of(self.design, self.term):
             node = _input_node(coding)
             values = self.points[node]
             if coding.levels is not None:
-                found[node] = Input(describe(node), values, coding.levels)
+                by_node[node] = Input(describe(node), values, coding.levels)
             else:
                 dated = _is_date(node, self.design)
-                found[node] = Input(name_of(node), dtypes.dates_at(values) if dated else values)
-        return list(found.values())
+                by_node[node] = Input(name_of(node), dtypes.dates_at(values) if dated else values)
+        return list(by_node.values())
 
     def columns(self) -> Array:
         """Return the term's columns of the model matrix, of the shape (points, columns)."""

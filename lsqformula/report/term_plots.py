@@ -6,6 +6,9 @@ A saved model has no rows, so its terms are drawn on a grid, without residuals.
 
 Under a family, terms add up on the link's scale, so they are drawn there. The residuals are then
 the working ones, (y − μ)·dη/dμ.
+
+A design describes the model matrix, and a block is some rows of that as arrays. A coding is the
+columns of one factor of a term. An absorbed category has an effect for each level, but no columns.
 """
 
 import math
@@ -111,14 +114,14 @@ def _at_rows(model: Model, names: Sequence[str]) -> Iterator[TermEffect]:
         elif design.absorbed is not None and term == design.absorbed.term:
             values, variances = _of_absorbed_levels(model, np.asarray(block.levels))
         else:
-            own = columns.get(term, [])
-            selector = np.zeros((design.layout.size, len(own)))
-            selector[own, np.arange(len(own))] = 1.0
+            term_columns = columns.get(term, [])
+            selector = np.zeros((design.layout.size, len(term_columns)))
+            selector[term_columns, np.arange(len(term_columns))] = 1.0
             z = Combination(selector).of(block).T  # sparse columns are written out
-            values, variances = _of_columns(model, z, own)
+            values, variances = _of_columns(model, z, term_columns)
         values = values - values.mean()
         inputs = (_input_of(coding, batch, values) for coding in terms.codings_of(design, term))
-        distinct = list({each.name: each for each in inputs}.values())
+        distinct = list({x.name: x for x in inputs}.values())
         yield _effect(model, term, distinct, values, variances)._replace(residuals=residuals)
 
 
@@ -129,8 +132,10 @@ def _on_grid(model: Model, grid: Grid) -> TermEffect:
     if design.absorbed is not None and grid.term == design.absorbed.term:
         values, variances = _of_absorbed_levels(model, inputs[0].values)
     else:
-        own = terms.block_columns_by_term(design)[grid.term]
-        values, variances = _of_columns(model, grid.columns() * design.scale[own], own)
+        term_columns = terms.block_columns_by_term(design)[grid.term]
+        values, variances = _of_columns(
+            model, grid.columns() * design.scale[term_columns], term_columns
+        )
     return _effect(model, grid.term, inputs, values - values.mean(), variances)
 
 
@@ -211,14 +216,14 @@ def draw(effects: Sequence[TermEffect], axes: Axes) -> None:
     """Draw one term on each of some axes, in the way that suits its inputs. Hide the rest."""
     axes = np.ravel(axes)
     for effect, ax in zip(effects, axes):
-        numbers = [each for each in effect.inputs if each.levels is None]
-        categories = [each for each in effect.inputs if each.levels is not None]
+        numbers = [x for x in effect.inputs if x.levels is None]
+        categories = [x for x in effect.inputs if x.levels is not None]
         if len(numbers) > 1:
             _draw_surface(ax, effect, *numbers[:2])
         elif numbers:
             _draw_curves(ax, effect, numbers[0], categories)
         else:
-            widest, *others = sorted(categories, key=lambda each: -len(np.unique(each.values)))
+            widest, *others = sorted(categories, key=lambda x: -len(np.unique(x.values)))
             _draw_levels(ax, effect, widest, others)
         ax.set_title(drawing.plain_text(textwrap.fill(effect.term, 40, max_lines=2)), fontsize=10)
         ax.tick_params(labelsize=8)
@@ -231,10 +236,14 @@ def _lines(by: Sequence[Input], count: int) -> Iterator[tuple[str, Array, str]]:
     if not by:
         yield "", np.arange(count), drawing.MODEL
         return
-    cells = pd.Series(np.arange(count)).groupby([each.values for each in by]).indices
+    cells = pd.Series(np.arange(count)).groupby([category.values for category in by]).indices
     commonest = sorted(cells.values(), key=lambda rows: -len(rows))[:MOST_LINES]
     for i, rows in enumerate(commonest):
-        levels = (each.levels[each.values[rows[0]]] for each in by if each.levels is not None)
+        levels = (
+            category.levels[category.values[rows[0]]]
+            for category in by
+            if category.levels is not None
+        )
         label = drawing.short_text(", ".join(map(str, levels)))
         yield label, rows, drawing.PALETTE[i % len(drawing.PALETTE)]
 

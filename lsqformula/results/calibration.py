@@ -36,7 +36,10 @@ class Calibration(NamedTuple):
 
     @classmethod
     def of(cls, predictions: Array, responses: Array, weights: Array) -> "Calibration":
-        """Learn from out-of-fold predictions. An error of weight w counts as √w times itself."""
+        """Learn from out-of-fold predictions. An error of weight w counts as √w times itself.
+
+        Each argument has a value for each tested row.
+        """
         order = predictions.argsort(kind="stable")
         predictions = predictions[order]
         errors = (responses[order] - predictions) * np.sqrt(weights[order])
@@ -77,7 +80,7 @@ class Calibration(NamedTuple):
 
 
 def _bins(predictions: Array, least_rows: int) -> tuple[Array, list[slice]]:
-    """Cut sorted predictions into bins of about equal counts. Return their medians, and them.
+    """Cut sorted predictions into bins of about equal counts. Return their medians and slices.
 
     Equal predictions stay together, so a cut that would leave a bin too small is left out.
     """
@@ -92,11 +95,15 @@ def _bins(predictions: Array, least_rows: int) -> tuple[Array, list[slice]]:
 
 
 def _size_at(predictions: Array, knots: Array, sizes: Array) -> Array:
-    """Interpolate the size of an error. Past the last knots, it goes on growing if it grew."""
-    found = np.interp(predictions, knots, sizes)
+    """Return the typical size of an error at each prediction, from the `sizes` at some `knots`.
+
+    Past an outer knot, a size that grew from the middle knot to that one goes on at the same
+    slope, so that an unusually large prediction gets a wider interval. Otherwise it stays level.
+    """
+    interpolated = np.interp(predictions, knots, sizes)
     middle = (len(knots) - 1) / 2
     for end, inner in ((0, int(np.ceil(middle))), (-1, int(middle))):
         if sizes[end] > sizes[inner]:
             beyond = (predictions - knots[end]) / (knots[end] - knots[inner])
-            found += (sizes[end] - sizes[inner]) * np.maximum(beyond, 0.0)
-    return found
+            interpolated += (sizes[end] - sizes[inner]) * np.maximum(beyond, 0.0)
+    return interpolated

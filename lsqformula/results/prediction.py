@@ -119,7 +119,7 @@ def _require_calibration(model: Model) -> Calibration:
 def quadrature_for(
     model: Model, back_transform: BackTransform | None, original: Any
 ) -> Array | None:
-    """Return the residuals to average over, if `original` asks for a transformed mean."""
+    """Return the residuals and weights that original="mean" averages over, or else None."""
     if not isinstance(original, str) or back_transform is None:
         return None
     name, response = model.estimate.design.responses[0]
@@ -140,14 +140,18 @@ def _on_original_scale(
     quadrature: Array | None,
     table: Table,
 ) -> Array:
-    """Undo the response's transform on a table's predictions, and on any bounds."""
+    """Undo the response's transform on a table's predictions, and on any bounds.
+
+    The result has the shape (outputs, rows). Given a `quadrature`, whose two rows are residuals r
+    and their weights, the prediction is the weighted mean of the undone ŷ + r.
+    """
     rows = np.arange(table.size)
     band = predict(table)
-    found = back_transform.band(table, rows, band)
+    original = back_transform.band(table, rows, band)
     if quadrature is not None:
         undone = (back_transform.values(table, rows, band[0] + r) for r in quadrature[0])
-        found[0] = sum(weight * values for weight, values in zip(quadrature[1], undone))
-    return found
+        original[0] = sum(weight * values for weight, values in zip(quadrature[1], undone))
+    return original
 
 
 def _require_spread(model: Model) -> None:
@@ -258,6 +262,7 @@ class _Uncertainty(NamedTuple):
         return np.vstack([centre, *bounds])
 
     def _weights(self, batch: Batch) -> Array:
+        """Return the weight w of each new row, whose variance is σ²/w."""
         assert self.weight is not None
         weights = batch.evaluate(self.weight)
         if np.any(weights < 0):

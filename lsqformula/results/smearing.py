@@ -41,6 +41,7 @@ def residual_quadrature(estimate: Estimate, problem: Problem) -> Array:
     count = min(_POINTS, estimate.sums.rows // _ROWS_A_POINT + 1)
 
     def merge(first: Array, second: Array) -> Array:
+        """Condense two quadratures into one with the same moments as both together."""
         points, weights = np.hstack([first, second])
         return _gauss_quadrature(points, weights, count)
 

@@ -2,6 +2,9 @@
 
 The causes are a term that is undefined there, a level that the fit did not see, and a row that is
 not estimable: one outside the row space of the fit's design matrix.
+
+A batch is some rows of a table of data. The design describes the model matrix, and a coding is one
+factor's columns in it. A row's code is the position of its level among the fit's, or negative.
 """
 
 from collections import Counter

@@ -6,6 +6,10 @@ further level that stands for that mean, and each term gets the columns that thi
 
 A `residual` here is not a vector of rows, but the combination of columns that gives one: −θ on the
 predictors, and 1 on the response.
+
+A design describes the model matrix. A piece is one term's columns in it, which are products of
+those of its codings, one for each factor. A Gram holds the columns' cross-products. An absorbed
+category has no columns, and its levels' effects are a combination's `offsets`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -44,9 +48,9 @@ class MeanLevels:
         ]
         kept = dict(zip(original.pieces, pieces))
         added = [
-            (start, *found)
+            (start, *piece_and_means)
             for piece, start, _ in original.layout.placed
-            for found in self._mean_pieces(kept[piece])
+            for piece_and_means in self._mean_pieces(kept[piece])
         ]
         design = replace(
             original,
@@ -64,8 +68,8 @@ class MeanLevels:
         for piece, start, _ in layout.placed:
             self._moved[start : start + piece.width] = starts[kept[piece]] + np.arange(piece.width)
         # The map moves each coefficient there, and gives a mean level the mean of its levels'.
-        own = np.arange(len(self._moved))
-        entries = [(np.ones(len(own)), self._moved, own)]
+        original_columns = np.arange(len(self._moved))
+        entries = [(np.ones(len(original_columns)), self._moved, original_columns)]
         for start, piece, means in added:
             columns = start + means.col
             entries.append(
@@ -74,9 +78,9 @@ class MeanLevels:
         values, new, old = map(np.concatenate, zip(*entries))
         self._map = sparse.csr_array((values, (new, old)), (design.layout.size, layout.size))
         shift = np.zeros(design.layout.size)
-        shift[self._moved] = original.shift[own]
+        shift[self._moved] = original.shift[original_columns]
         scale = np.ones(design.layout.size)
-        scale[self._moved] = original.scale[own]
+        scale[self._moved] = original.scale[original_columns]
         self.design = design.with_origin(shift, scale)
 
     def _recoded(self, coding: Coding) -> Coding:
@@ -106,13 +110,13 @@ class MeanLevels:
             codings = []
             means = sparse.eye_array(1)
             for coding, is_mean in zip(piece.codings, at_mean):
-                own = sparse.eye_array(coding.width)
+                averaging = sparse.eye_array(coding.width)
                 if is_mean:
                     shares = self._shares[id(coding.levels)]
-                    own = sparse.coo_array(shares[None, coding.picks])
+                    averaging = sparse.coo_array(shares[None, coding.picks])
                     coding = replace(coding, picks=np.array([len(shares)]))
                 codings.append(coding)
-                means = sparse.kron(own, means, "coo")  # the first factor varies fastest
+                means = sparse.kron(averaging, means, "coo")  # the first factor varies fastest
             yield replace(piece, codings=tuple(codings)), means
 
     def carry(self, combination: Combination) -> Combination:
@@ -121,11 +125,11 @@ class MeanLevels:
         original = self._original
         parts: list[Array] = []
         if offsets is not None:  # a category's mean level comes after its own
-            for coding, own in zip(
+            for coding, by_level in zip(
                 original.absorbed_codings, np.split(offsets, original.level_starts[1:])
             ):
                 shares = self._shares.get(id(coding.levels))
-                parts += [own] if shares is None else [own, shares @ own]
+                parts += [by_level] if shares is None else [by_level, shares @ by_level]
             offsets = np.vstack(parts)
         return Combination(self._map @ combination.matrix, offsets)
 
@@ -171,11 +175,11 @@ def mean_levels(
     if all(complete) and design is not full:
         return None
     lacking = [
-        not (coding.shrunk or (whole and found.all()))
-        for coding, whole, found in zip(design.categories, complete, counts())
+        not (coding.shrunk or (whole and level_rows.all()))
+        for coding, whole, level_rows in zip(design.categories, complete, counts())
     ]
     chosen = compress(zip(design.categories, counts()), lacking)
-    shares = {id(coding.levels): found / found.sum() for coding, found in chosen}
+    shares = {id(coding.levels): level_rows / level_rows.sum() for coding, level_rows in chosen}
     return MeanLevels(design, shares) if shares else None
 
 
@@ -220,11 +224,15 @@ def keeps_coding(design: Design, counts: Sequence[Array]) -> bool:
     Without its baseline, or under contrasts, a category would be coded anew. And categories decide
     rank in the order of their sizes, which must stay the same.
     """
-    lacking = {id(coding.levels): found == 0 for coding, found in zip(design.categories, counts)}
+    lacking = {
+        id(coding.levels): level_rows == 0 for coding, level_rows in zip(design.categories, counts)
+    }
     for piece in (piece for piece in design.pieces if piece is not design.absorbed):
         for coding in (coding for coding in piece.codings if coding.levels is not None):
             absent = lacking[id(coding.levels)]
             if absent.sum() > (absent[coding.picks].sum() if coding.indicators else 0):
                 return False
-    before, after = np.array([(-len(found), -np.count_nonzero(found)) for found in counts]).T
+    before, after = np.array(
+        [(-len(level_rows), -np.count_nonzero(level_rows)) for level_rows in counts]
+    ).T
     return bool((before.argsort(kind="stable") == after.argsort(kind="stable")).all())

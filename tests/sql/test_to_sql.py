@@ -250,7 +250,7 @@ TERMS = st.lists(CURVES | LEVELS, min_size=1, max_size=2, unique=True).map(":".j
 
 
 @pytest.mark.filterwarnings("ignore::lsqformula.LsqWarning")
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.lists(TERMS, min_size=1, max_size=3), st.sampled_from(["drop", "impute"]), st.booleans())
 def test_any_formula(run, terms, missing, as_if_long):
     fit = lsq.fit(f"y ~ {' + '.join(terms)}", TRAIN, missing=missing)

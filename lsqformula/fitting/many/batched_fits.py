@@ -6,6 +6,10 @@ turns the batched solver's results into coefficients, standard errors, R² and p
 Block columns are those of the design's working matrix: a constant, the predictors and the response,
 each shifted and scaled. The solver's `combinations` are weights on them. The last gives the
 residual y − Xθ, so it holds −θ.
+
+A Gram is the matrix of weighted cross-products of the constant, the predictors and the response.
+A design describes those columns, and a block is some rows of them as arrays. A column is aliased in
+a fit if earlier ones span it there. The solver's `root` is R⁻¹, where RᵀR is the Gram.
 """
 
 from abc import ABC, abstractmethod
@@ -208,14 +212,14 @@ class BatchedFits(ABC):
 
         def predict_block(block: Block, batch: Batch) -> Array:
             """Return each row's prediction or residual under its own fit, or NaN if unsure."""
-            own_fits = batch.of(fits)
+            row_fits = batch.of(fits)
             shifted = grouped.dense_columns(block, design.layout.size, columns)
             original = shifted / scale + shift
-            rms = self.table.rms.take(own_fits)
+            rms = self.table.rms.take(row_fits)
             values = 0 * rms  # NaN where there is no fit
             magnitudes = np.zeros(len(rms))
             for place, row in self.reported:
-                term = self.table.theta[row].take(own_fits)
+                term = self.table.theta[row].take(row_fits)
                 term[np.isnan(term)] = 0  # an aliased coefficient
                 term *= original[place]
                 values += term
@@ -223,7 +227,7 @@ class BatchedFits(ABC):
             if nan_on_cancellation:
                 values[magnitudes > CANCELLATION * (np.abs(values) + rms)] = np.nan
             if self.any_singular:  # a row must be orthogonal to its fit's null vector
-                terms = self.null_vectors.take(own_fits, axis=1) * shifted[: len(self.predictors)]
+                terms = self.null_vectors.take(row_fits, axis=1) * shifted[: len(self.predictors)]
                 allowed = SLACK_OF_ROW + _NULL_VECTOR_ERROR * np.abs(terms).sum(axis=0)
                 values[np.abs(terms.sum(axis=0)) > allowed] = np.nan
             if residual:
@@ -232,7 +236,7 @@ class BatchedFits(ABC):
             return (values + offset)[None]
 
         sparse_width = design.layout.size - design.layout.dense
-        found = rowwise.on_table(
+        predictions = rowwise.on_table(
             self.pooled, predict_block, data, targets=residual, keep=keep, extra=sparse_width
         )
-        return np.where(np.isinf(found[0]), np.nan, found[0])
+        return np.where(np.isinf(predictions[0]), np.nan, predictions[0])

@@ -147,6 +147,7 @@ class Collection:
             raise type(error)(f"In the group {self.key(number)!r}: {error}") from None
 
     def rsquared(self) -> Array:
+        """Return each fit's R², which saved fits hold and the subclasses may compute."""
         assert self.known_rsquared is not None
         return self.known_rsquared
 
@@ -163,8 +164,8 @@ class Collection:
     ) -> Iterator[tuple[int, Model]]:
         """Yield those of some fits that exist. Unless `validated`, they may lack their folds."""
         self._require_models()
-        found = ((number, self.known.get(number)) for number in numbers)
-        return ((number, model) for number, model in found if model is not None)
+        pairs = ((number, self.known.get(number)) for number in numbers)
+        return ((number, model) for number, model in pairs if model is not None)
 
     def all_models(self) -> Iterator[tuple[int, Model]]:
         """Yield every fit that exists, with its folds."""
@@ -214,5 +215,6 @@ def _no_rows(what: str) -> UnavailableError:
 
 
 def require_one_response(formula: Formula, call: str) -> None:
+    """Refuse a formula with several responses, naming the public `call` that cannot take it."""
     if len(formula.responses) > 1:
         raise OptionError(f"{call} takes one response. Call it for each.")

@@ -1,4 +1,10 @@
-"""Robust standard errors for a batch of groups, each equal to those of a separate fit."""
+"""Robust standard errors for a batch of groups, each equal to those of a separate fit.
+
+The variances are the sandwich (XᵀX)⁻¹·M·(XᵀX)⁻¹, whose meat M sums outer products of the scores
+xᵢrᵢ. They are computed in each group's orthonormal coordinates R⁻ᵀx, where RᵀR = XᵀX, and
+`loadings` turn those into coefficients. A block is some rows of [1 X y] as arrays, and a Gram their
+cross-products. CR2 is the clustered covariance of Bell and McCaffrey (2002).
+"""
 
 from functools import partial
 
@@ -72,10 +78,10 @@ def store(
     scorer = _GroupScorer(fits, factors, groups)
     loadings = factors.loadings(fits.undo_shifts)
     if asked.is_cr2:
-        variances, each, df = _bias_reduced(fits, scorer, loadings.mT, asked)
+        variances, df_by_predictor, df = _bias_reduced(fits, scorer, loadings.mT, asked)
         places, rows = map(list, zip(*fits.reported))
         fits.table = table = table._replace(df=np.empty(table.bse.shape))
-        table.df[rows] = each[places]
+        table.df[rows] = df_by_predictor[places]
     else:
         meat, df = _meat_and_df(fits, scorer, asked)
         table.df[:] = df
@@ -148,21 +154,21 @@ def _bias_reduced(
 
     def fill_batch(batch: tuple[slice, int]) -> None:
         """Write the results of some groups, given a slice of `chosen` and the clusters in each."""
-        some, count = batch
-        own = owners[chosen[some]][::count]
-        stacked = np.nan_to_num(grams[some]).reshape(len(own), count, width + 1, width + 1)
+        span, count = batch
+        members = owners[chosen[span]][::count]
+        stacked = np.nan_to_num(grams[span]).reshape(len(members), count, width + 1, width + 1)
         scores, moments, least_variance = cr2.adjust(stacked, scorer.width, weighted)
-        found = np.square(loadings[own] @ scores.mT).sum(axis=-1)
-        variances[:, own] = np.where(least_variance < _SUSPECT, np.nan, found.T)
+        adjusted = np.square(loadings[members] @ scores.mT).sum(axis=-1)
+        variances[:, members] = np.where(least_variance < _SUSPECT, np.nan, adjusted.T)
         # Satterthwaite's degrees of freedom do not depend on scale, so avoid any overflow.
-        sizes = np.abs(loadings[own]).max(axis=-1, keepdims=True, initial=1e-300)
-        mean, spread = moments.of_functions(loadings[own] / sizes)
+        sizes = np.abs(loadings[members]).max(axis=-1, keepdims=True, initial=1e-300)
+        mean, spread = moments.of_functions(loadings[members] / sizes)
         satterthwaite = np.divide(mean**2, spread, where=spread > 0, out=mean)
-        coefficient_df[:, own] = np.maximum(satterthwaite, 1).T
+        coefficient_df[:, members] = np.maximum(satterthwaite, 1).T
 
     batches = []
     for count, start, size in zip(*np.unique(counts[owners[chosen]], True, return_counts=True)):
-        for some in parallel.slices(size // count, _CELLS // (count * width**2) + 1):
-            batches.append((slice(start + some.start * count, start + some.stop * count), count))
+        for span in parallel.slices(size // count, _CELLS // (count * width**2) + 1):
+            batches.append((slice(start + span.start * count, start + span.stop * count), count))
     parallel.each(fill_batch, batches)
     return variances, coefficient_df, df

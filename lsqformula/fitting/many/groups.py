@@ -2,6 +2,10 @@
 
 Least squares on a design that all groups share is solved as a batch. Any other model is fitted one
 group at a time, and so is the odd group for which the batch is not good enough.
+
+A design is the description of the model's columns, with their levels and knots. Groups go by
+number, which is their position in the result's index. A lazy source, such as Parquet files, is read
+one partition at a time, and a chunk is the rows of some whole groups that fit in memory together.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,10 +78,12 @@ def fit_by(formula: Formula, source: Source, options: Options, is_chunk: bool = 
     options = replace(options, estimator=options.estimator.among(lambda: [design]))
     fitter = SeparateFitter(formula, source, options, labels, table.nobs.copy())
     parts = list(_fit_unbatched(fitter, np.flatnonzero(unbatched).tolist(), batch_each_chunk))
-    own = dict.fromkeys(name for part in parts for name in part.names)
+    separate_names = dict.fromkeys(name for part in parts for name in part.names)
     all_names = names
-    if own and (formula.instruments or not own.keys() <= set(names)):
-        all_names = list(dict.fromkeys([*(name for name in names if name in own), *own]))
+    if separate_names and (formula.instruments or not separate_names.keys() <= set(names)):
+        all_names = list(
+            dict.fromkeys([*(name for name in names if name in separate_names), *separate_names])
+        )
     if all_names != names:
         table = FitTable.empty(len(all_names), labels.count)._replace(nobs=table.nobs)
     rsquared = np.full(labels.count, np.nan)
@@ -116,14 +122,14 @@ def _fit_unbatched(
     fitter: SeparateFitter, groups: list[int], batch_each_chunk: bool
 ) -> Iterator[_Part]:
     """Fit some groups one at a time, or as one batch for each chunk that comes into memory."""
-    for chunk, own_groups in fitter.chunks(groups):
+    for chunk, chunk_groups in fitter.chunks(groups):
         if batch_each_chunk and not chunk.source.lazy:
             with suppress(DataError):  # as when the chunk is one group, and too small
                 fits = fit_by(fitter.formula, chunk.source, fitter.options, is_chunk=True)
                 numbers = fitter.labels.index.get_indexer(fits.index)
                 yield _Part(numbers, fits.names, fits.table, fits.rsquared(), fits.has_errors)
                 continue
-        for group in own_groups:
+        for group in chunk_groups:
             model = chunk.try_fit(group, validated=False)
             if model is not None:
                 table = FitTable.of(model.estimate, model.covariance, not model.untestable)
@@ -153,12 +159,14 @@ class Groups(Collection):
     known_with_folds: dict[int, Model | None] = field(default_factory=dict)
 
     def rsquared(self) -> Array:
+        """Return each group's R²: from the batch, or from its own fit if it had one."""
         self.fitter.source.check_unchanged()
         if self.batch is None:
             return super().rsquared()
         return np.where(self.unbatched, super().rsquared(), self.batch.rsquared())
 
     def model(self, number: int) -> Model:
+        """Fit one group in full, and check that its rows still give the table's RMS."""
         self.fitter.source.check_unchanged()
         model = self.fitter.fit(number)
         self.table.check_refit(number, model.estimate, self.fitter.source)
@@ -166,8 +174,8 @@ class Groups(Collection):
 
     def _refit(self, numbers: list[int], validated: bool) -> Iterator[tuple[int, Model]]:
         """Yield the whole fits of some groups, each checked against the table."""
-        for chunk, own_groups in self.fitter.chunks(numbers):
-            for number in own_groups:
+        for chunk, chunk_groups in self.fitter.chunks(numbers):
+            for number in chunk_groups:
                 model = chunk.try_fit(number, validated)
                 if model is not None:
                     self.table.check_refit(number, model.estimate, self.fitter.source)
@@ -190,8 +198,8 @@ class Groups(Collection):
         if with_folds and 0 < len(failures) == np.count_nonzero(self.table.nobs):
             number, error = next(iter(failures.items()))
             raise type(error)(f"No group can be validated. In {self.key(number)!r}: {error}")
-        found = ((number, cache[number]) for number in numbers)
-        return ((number, model) for number, model in found if model is not None)
+        pairs = ((number, cache[number]) for number in numbers)
+        return ((number, model) for number, model in pairs if model is not None)
 
     def all_models(self) -> Iterator[tuple[int, Model]]:
         """Yield every fit with its rows and folds, and cache none."""
@@ -256,19 +264,21 @@ class Groups(Collection):
             if is_partition:
                 rows = replace(rows, source=frame, table=table_of(frame))
             ordered = self.labels.of(rows.head).astype(np.intp)
-            values, left = self._from_batch(rows.head, ordered, rows.selection.inputs, residual)
+            values, unpredicted = self._from_batch(
+                rows.head, ordered, rows.selection.inputs, residual
+            )
             if fitter.source.shares_memory:
-                self._check_batch(values, residual, ordered, np.unique(ordered[left]))
+                self._check_batch(values, residual, ordered, np.unique(ordered[unpredicted]))
             values = rows.in_caller_order(values)
-            numbers[~np.isin(numbers, ordered[left])] = -1  # the other groups are done
+            numbers[~np.isin(numbers, ordered[unpredicted])] = -1  # the other groups are done
         positions = routing.rows_by_key(numbers)
         parts = []
         for number, model in self.models(positions):
             if is_partition:  # the fit has let go of its rows, so it is lent these
-                own = fitter.options.rows(
+                group_rows = fitter.options.rows(
                     frame.take(positions[number]), fitter.formula, already_checked=True
                 )
-                model = replace(model, problem=Problem(model.estimate.design, own))
+                model = replace(model, problem=Problem(model.estimate.design, group_rows))
             parts.append((positions[number], prediction.fitted(model, residual)))
         return routing.assemble(parts, frame.index, values, "resid" if residual else "fitted")
 

@@ -1,4 +1,8 @@
-"""Several responses, as in `y + z ~ x`, each fitted on the rows that have them all."""
+"""Several responses, as in `y + z ~ x`, each fitted on the rows that have them all.
+
+The fits share a design, which describes the predictors' columns, and a Gram, which holds the
+cross-products of those and all the responses.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -52,7 +56,7 @@ def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses"
     table = FitTable.empty(len(names), count)
     for i, fit in enumerate(fits):
         table.put(np.array([i]), names, FitTable.of(*fit), fit[0].design.all_names)
-    found = Responses(
+    responses = Responses(
         formula=formula.text,
         unit="response",
         index=pd.Index([name for name, _ in formula.responses], name="response"),
@@ -67,10 +71,16 @@ def fit_responses(formula: Formula, rows: Rows, options: Options) -> "Responses"
         options=options,
     )
     if not (is_autoregression and formula.temporal):
-        return found
+        return responses
     # The responses' lags may be explosive together, though none is alone.
-    plain = replace(found, options=options.without_validation(), known={}) if options.cv else found
-    return replace(found, notes=tuple(stability.notes([model for _, model in plain.all_models()])))
+    plain = (
+        replace(responses, options=options.without_validation(), known={})
+        if options.cv
+        else responses
+    )
+    return replace(
+        responses, notes=tuple(stability.notes([model for _, model in plain.all_models()]))
+    )
 
 
 def _fit_one(formula: Formula, rows: Rows, options: Options, which: int) -> Model:

@@ -1,4 +1,10 @@
-"""`rolling`: a least squares fit for the window that ends at each row."""
+"""`rolling`: a least squares fit for the window that ends at each row.
+
+A design describes the model's columns, a piece is the columns of one term, and a block column is a
+column's position among the constant, the predictors and the response. A column is aliased if
+earlier ones span it. The clock gives each row's time, and `clock.edges` the row at which each
+series starts.
+"""
 
 import datetime
 from collections.abc import Sequence

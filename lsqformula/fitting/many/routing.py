@@ -167,16 +167,16 @@ def forecast_all(
     forecasts: dict[Hashable, pd.DataFrame] = {}
     failures: dict[Hashable, DataError] = {}
     for number, model in models_of.items():
-        own = futures.get(number), alpha, histories.get(number)
+        arguments = futures.get(number), alpha, histories.get(number)
         try:
             with fits.naming_group(number):
-                found = forecast([model], steps, *own, original, shared)
+                ahead = forecast([model], steps, *arguments, original, shared)
         except DataError as error:
             failures[fits.key(number)] = error
             continue
         # A key that is in panel= too would be in the index twice.
-        repeated = [name for name in found.index.names[:-1] if name in fits.index.names]
-        forecasts[fits.key(number)] = found.droplevel(repeated)
+        repeated = [name for name in ahead.index.names[:-1] if name in fits.index.names]
+        forecasts[fits.key(number)] = ahead.droplevel(repeated)
     if not forecasts:
         raise next(iter(failures.values()))
     if shared:
@@ -198,6 +198,6 @@ def _check_shared_future(
         has_times = stamps.date_index(future.index) is not None
     else:
         has_times = calendar.time in (*future.columns, *future.index.names)
-    starts = {found.index.get_level_values(-1)[0] for found in forecasts}
+    starts = {ahead.index.get_level_values(-1)[0] for ahead in forecasts}
     if calendar.timed and not has_times and len(starts) > 1:
         raise DataError(SHARED_NEEDS_TIMES)

@@ -105,13 +105,13 @@ class SeparateFitter:
         chunk_of_group = np.full(self.labels.count + 1, -1)
         chunk_of_group[chosen] = np.where(large, packed[-1] + large.cumsum(), packed)
         spilled = _SpilledRows(self.source, self.labels, chunk_of_group)
-        for chunk, own_groups in rows_by_key(chunk_of_group).items():
+        for chunk, chunk_groups in rows_by_key(chunk_of_group).items():
             source: Source
             if chunk <= packed[-1]:
                 source = concatenate(list(spilled.read(chunk)))
             else:
                 source = Stream(partial(spilled.read, chunk), self.source.columns)
-            yield replace(self, source=source), own_groups.tolist()
+            yield replace(self, source=source), chunk_groups.tolist()
 
 
 def _in_group(labels: Labels, group: int, frame: Frame) -> Array:

@@ -2,6 +2,10 @@
 
 Each result must equal a separate fit of the group's rows. So this module also decides when a design
 can be shared, and finds the odd group for which the batch is not good enough.
+
+A Gram is the matrix of weighted cross-products of the constant, the predictors and the response.
+A design describes those columns, and a piece is the columns of one term. A block column is a
+column's position in the Gram. A column is aliased in a group if earlier ones span it there.
 """
 
 from dataclasses import dataclass, replace
@@ -84,9 +88,9 @@ def solve(
         if is_raw and piece.width > 1:
             powers += range(start, start + piece.width)
 
-    def receive(some: Array | slice, solved: Solved) -> None:
-        fits.store(some, solved)
-        refit[some] = _powers_lose_digits(fits, powers, some, solved)
+    def receive(numbers: Array | slice, solved: Solved) -> None:
+        fits.store(numbers, solved)
+        refit[numbers] = _powers_lose_digits(fits, powers, numbers, solved)
 
     is_robust = options.errors.kind != "nonrobust"
     factors = grouped.KeyFactors(len(fits.columns), groups.count) if is_robust else None
@@ -119,19 +123,19 @@ def _may_alias_other_columns(fits: BatchedFits) -> Array:
     design = fits.problem.design
     gram = fits.problem.keyed
     leading = _leading_category(design)
-    found = np.zeros(len(gram.count), bool)
+    in_doubt = np.zeros(len(gram.count), bool)
     for piece, start, _ in design.layout.placed:
         if piece is leading or all(coding.levels is None for coding in piece.codings):
             continue
         columns = np.arange(start, start + piece.width)
         aliased = np.isnan(fits.table.theta[np.isin(design.positions, columns)])
         nonzero = gram.cross[:, columns, columns].T > 0
-        found |= (aliased & nonzero).any(axis=0)
-    return found & (gram.count > 1)
+        in_doubt |= (aliased & nonzero).any(axis=0)
+    return in_doubt & (gram.count > 1)
 
 
 def _powers_lose_digits(
-    fits: BatchedFits, powers: list[int], some: Array | slice, solved: Solved
+    fits: BatchedFits, powers: list[int], numbers: Array | slice, solved: Solved
 ) -> Array:
     """Mark which of some solved groups lose digits to the rounding of raw powers.
 
@@ -139,12 +143,12 @@ def _powers_lose_digits(
     power, or a huge uncentred variance inflation factor. A separate fit centres x first.
     """
     design = fits.problem.design
-    found = np.zeros(len(solved.ssr), bool)
+    loses_digits = np.zeros(len(solved.ssr), bool)
     for column in powers:
         place = fits.predictors.tolist().index(column)
         shift = design.shift[column] * design.scale[column]
-        squares = fits.problem.keyed.cross[some, column, column] + shift**2 * solved.weight
+        squares = fits.problem.keyed.cross[numbers, column, column] + shift**2 * solved.weight
         inflation = squares * (solved.root[:, place] ** 2).sum(axis=0)
-        found |= inflation > CANCELLATION**2
-        found |= ~solved.kept[place] & (fits.table.nobs[some] > place)
-    return found
+        loses_digits |= inflation > CANCELLATION**2
+        loses_digits |= ~solved.kept[place] & (fits.table.nobs[numbers] > place)
+    return loses_digits
