@@ -68,20 +68,23 @@ def computed(rows):
     return rows.compute() if hasattr(rows, "compute") else rows
 
 
-@pytest.mark.parametrize("kind", KINDS)
+MODELS = {
+    "plain": ("y ~ x + g", {"cv": 5, "weights": "w"}),
+    "learned": (LEARNED, {"cv": "h", "cluster": ["firm", "many"]}),
+    "ill-conditioned": (
+        "y ~ x + I(x + 1e-9 * z) + C(many)",
+        {"cov_type": "HAC", "maxlags": 3, "cv": lsq.forward(2)},
+    ),
+}
+
+
+# A glob differs from its folder only in how the files are found, which one model shows.
 @pytest.mark.parametrize(
-    ("formula", "options"),
-    [
-        ("y ~ x + g", {"cv": 5, "weights": "w"}),
-        (LEARNED, {"cv": "h", "cluster": ["firm", "many"]}),
-        (
-            "y ~ x + I(x + 1e-9 * z) + C(many)",
-            {"cov_type": "HAC", "maxlags": 3, "cv": lsq.forward(2)},
-        ),
-    ],
-    ids=["plain", "learned", "ill-conditioned"],
+    ("model", "kind"),
+    [(model, kind) for model in MODELS for kind in KINDS if kind != "glob" or model == "plain"],
 )
-def test_every_source_gives_the_same_fit(data, kind, formula, options, tmp_path, monkeypatch):
+def test_every_source_gives_the_same_fit(data, kind, model, tmp_path, monkeypatch):
+    formula, options = MODELS[model]
     monkeypatch.setattr(quantiles, "_THINNING", 4)
     source = source_of(kind, data, tmp_path)
     fit, expected = lsq.fit(formula, source, **options), data.lsq.fit(formula, **options)
