@@ -1,7 +1,9 @@
 """The Gram matrix ZᵀWZ of the columns Z = [1 X y], accumulated block by block.
 
-Its size does not depend on the number of rows, and it is all that least squares needs. One pass
-can give a Gram for each key, which is a row's fold or group.
+Its size does not depend on the number of rows, and it is all that least squares needs. A block is
+a run of rows of Z, as arrays, and a pass goes once over all the blocks. One pass can give a Gram
+for each key, which is a row's fold or group. An absorbed category has no columns in Z: the Gram
+holds each column's sum at each of its levels instead.
 
 Columns arrive shifted by one origin for all rows, so Grams merge by addition. They are never
 subtracted: one outlier would ruin the difference.
@@ -91,30 +93,39 @@ class Gram:
         Return None if the sum cancels so much that it amplifies rounding by more than `most`. The
         caller must then pass over the rows.
         """
-        value = self._quadratic_form(combination.matrix[:, 0], combination.offsets, most)
+
+        def if_accurate(form: Combination) -> float | None:
+            (value,), (diagonal_terms,) = self.quadratic_forms(form)
+            return float(value) if value * most >= diagonal_terms else None
+
+        value = if_accurate(combination.pick(slice(1)))
         if value is not None or self.basis is None:
             return value
         # Written in the reorthogonalised columns, the same combination cancels far less.
         replaces, remainders = self.basis
         shares = np.linalg.solve(remainders.matrix[replaces], combination.matrix[replaces])
         rest = combination - remainders.mixed(shares)
-        return self._quadratic_form(np.concatenate([rest.matrix, shares])[:, 0], rest.offsets, most)
+        rewritten = Combination(np.concatenate([rest.matrix, shares]), rest.offsets)
+        return if_accurate(rewritten.pick(slice(1)))
 
-    def _quadratic_form(self, vector: Array, offsets: Array | None, most: float) -> float | None:
-        """Return vᵀGv − 2·aᵀSv + aᵀDa, or None if it is under 1/`most` of its diagonal terms.
+    def quadratic_forms(self, combinations: Combination) -> tuple[Array, Array]:
+        """Return Σwr² = vᵀGv − 2·aᵀSv + aᵀDa for each combination, and its diagonal terms.
 
-        G is the cross-products, S the sums by level, D the levels' weights and a their offsets.
+        G is the cross-products, S the sums by level and D the levels' weights. A combination has
+        the weights v on the columns and the offsets a. The sum has lost digits if it is far smaller
+        than its diagonal terms, which do not cancel.
         """
-        cross = self.cross[0, : len(vector), : len(vector)]
-        value = vector @ cross @ vector
-        diagonal_terms = vector**2 @ cross.diagonal()
+        matrix, offsets = combinations.matrix, combinations.offsets
+        size = len(matrix)
+        cross = self.cross[0, :size, :size]
+        squares = np.vecdot(matrix, cross @ matrix, axis=0)
+        diagonal_terms = cross.diagonal() @ matrix**2
         if offsets is not None:
-            sums = self.sums[0, :, : len(vector)]
-            offset = offsets[:, 0]
-            of_levels = offset**2 @ sums[:, 0]
-            value = value + of_levels - 2 * offset @ (sums @ vector)
-            diagonal_terms = diagonal_terms + of_levels
-        return float(value) if value * most >= diagonal_terms else None
+            sums = self.sums[0, :, :size]
+            of_levels = sums[:, 0] @ offsets**2
+            squares += of_levels - 2 * np.vecdot(offsets, sums @ matrix, axis=0)
+            diagonal_terms += of_levels
+        return squares, diagonal_terms
 
 
 def accumulate(matrix: Matrix, basis: Basis | None = None) -> Gram:

@@ -467,7 +467,8 @@ class HeldOut:
         if self.mean_levels is not None:
             residuals = self.mean_levels.carry(residuals)
         if self.merged is not None and self.train.design.has_one_level_a_row:
-            weight, squares = _squares_from_gram(self.test.gram, residuals)
+            weight = float(self.test.gram.cross[0, 0, 0])
+            squares = self.test.gram.quadratic_forms(residuals)[0].clip(min=0.0)
             # Large absorbed effects cancel in the Gram, and can take all its digits with them.
             between = 0.0 if residuals.offsets is None else np.square(residuals.offsets).max()
             if squares.min() >= _FEWEST_DIGITS * weight * between:
@@ -481,17 +482,6 @@ class HeldOut:
             lambda blocks: np.sum(list(map(of, blocks)), axis=0), np.add, len(residuals)
         )
         return float(sums[0]), sums[1:]
-
-
-def _squares_from_gram(gram: Gram, combinations: Combination) -> tuple[float, Array]:
-    """Return Σw and each combination's Σw·c², without a check that the sums keep their digits."""
-    matrix, offsets = combinations.matrix, combinations.offsets
-    size = len(matrix)
-    squares = np.einsum("ij,ij->j", matrix, gram.cross[0, :size, :size] @ matrix)
-    if offsets is not None:
-        sums = gram.sums[0, :, :size]
-        squares += np.einsum("ij,ij->j", offsets, sums[:, :1] * offsets - 2 * sums @ matrix)
-    return float(gram.cross[0, 0, 0]), np.maximum(squares, 0.0)
 
 
 class _ByKey(NamedTuple):

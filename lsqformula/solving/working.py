@@ -20,7 +20,7 @@ from lsqformula.linalg.absorb import CrossedAbsorber
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.gram import Gram
 from lsqformula.linalg.precise import Array
-from lsqformula.solving import fitted_rows
+from lsqformula.solving import fitted_rows, level_means
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.family import Family
 from lsqformula.solving.loss import FittedRows, Loss
@@ -36,6 +36,8 @@ _LOOSEST = 1e-4
 # The share of the way from y to its mean at which μ starts. Under the log link, a μ that is too
 # large comes down by at most 1 in η at each step, so amounts start nearer to y.
 _START_OF_PROBABILITIES, _START_OF_AMOUNTS = 1 / 2, 1 / 6
+# A mean that allows for the row's effects is a better guess than y itself.
+_START_BESIDE_EFFECTS = 0.8
 
 
 class Measures(NamedTuple):
@@ -96,15 +98,23 @@ def pseudo_data(problem: Problem, estimate: Estimate, loss: Loss) -> Problem:
 
 
 def near_responses(problem: Problem, family: Family, mean: float) -> Problem:
-    """Return the working problem that needs no fit: each μ is y, moved toward its mean."""
+    """Return the working problem that needs no fit: each μ is y, moved toward its mean.
+
+    Beside effects that is the mean at the row's own levels, which saves several steps.
+    """
     design = problem.design
     target, last = design.layout.targets[[0, -1]]
     share = _START_OF_PROBABILITIES if family.is_probability else _START_OF_AMOUNTS
+    by_level = None
+    if design.effects:
+        share = _START_BESIDE_EFFECTS
+        by_level = level_means.fit(problem, family)
 
     @np.errstate(all="ignore")
     def rewrite(block: Block, batch: Batch) -> Block:
         response = block.dense[last] + design.shift[last]
-        eta = family.link.of(response + share * (mean - response))
+        typical = mean if by_level is None else by_level.means(batch)
+        eta = family.link.of(response + share * (typical - response))
         block.dense[target] = eta if design.offset is None else eta - batch.evaluate(design.offset)
         weights = np.ones(batch.size) if block.weights is None else block.weights
         rows = FittedRows(response, eta, response - eta, weights)
