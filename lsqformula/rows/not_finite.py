@@ -14,7 +14,6 @@ from lsqformula.data.time.clock import Clock
 from lsqformula.formula import expression
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Call, Column, Node
-from lsqformula.formula.terms import LOOKBACK
 from lsqformula.rows.selection import Selection
 
 
@@ -49,7 +48,7 @@ def _operands(node: Node, is_lagged: bool = False) -> Iterator[tuple[Node, bool]
     """Yield what a term's sums, products and lags are made of, and whether each is under a lag."""
     if isinstance(node, Call) and expression.term_of(node).domain == "all":
         for child in expression.children(node):
-            yield from _operands(child, is_lagged or node.function in LOOKBACK)
+            yield from _operands(child, is_lagged or expression.reads_clock(node))
     elif expression.column_names(node):
         yield node, is_lagged
 

@@ -265,12 +265,15 @@ def _level_value(
 
 
 register(
-    TimeTerm("unbroken", shown="earlier steps", on_clock=_innovation_rows, warm_up=_warm_up),
+    TimeTerm(
+        "unbroken", shown="earlier steps", on_clock=_innovation_rows, warm_up=_warm_up, domain="all"
+    ),
     TimeTerm(
         "predictable",
         shown="earlier steps",
         on_clock=_innovation_rows,
         warm_up=_warm_up,
+        domain="all",
         check=lambda node: _has_sound_orders(constant_value(node.args[0])),
     ),
     TimeTerm(

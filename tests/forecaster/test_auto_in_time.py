@@ -97,3 +97,42 @@ def test_an_index_of_dates_gives_the_times(name):
     ahead = monthly(y).set_index("t").rename_axis(name)[::-1].lsq.auto("y").forecast(1)
     assert ahead["prediction"].item() == pytest.approx(y[-1], abs=2)
     assert ahead.index[0] == pd.Timestamp("2025")
+
+
+# Intervals
+
+
+def share_inside(ahead, actual):
+    return ((ahead["lower"] <= actual) & (actual <= ahead["upper"])).mean()
+
+
+def test_intervals_cover_series_whose_errors_grow_with_their_level(tmp_path):
+    y = 100 * np.exp((0.06 + 0.05 * normal((150, 26))).cumsum(axis=1))
+    df = pd.DataFrame(
+        {"id": np.arange(150).repeat(26), "t": np.tile(range(26), 150), "y": y.ravel()}
+    )
+    past, actual = df[df["t"] < 22], y[:, 22:].ravel()
+    fit = past.lsq.auto("y", time="t", panel="id")
+    assert 0.92 < share_inside(fit.forecast(4), actual) < 0.99
+    assert 0.72 < share_inside(fit.forecast(4, alpha=0.2), actual) < 0.88
+
+    fit.save(tmp_path / "model.json")
+    loaded = lsq.load(tmp_path / "model.json")
+    assert_allclose(loaded.forecast(30, history=df), fit.forecast(30, history=df))
+    # A series keeps its own width, wherever it comes in the history.
+    one = loaded.forecast(2, history=past[past["id"] == 7])
+    assert_allclose(one.loc[7], fit.forecast(2).loc[7])
+
+
+def test_intervals_of_a_right_model_stay_near_the_classical_ones():
+    df = pd.DataFrame({"t": range(3000), "y": lfilter([1], [1, -0.6], normal(3000))})
+    ahead = df.lsq.auto("y", time="t").forecast(40)
+    expected = 1.96 * np.sqrt((0.36 ** np.arange(40)).cumsum())
+    assert_allclose(ahead["upper"] - ahead["prediction"], expected, rtol=0.1)
+
+
+def test_intervals_follow_a_change_of_spread_and_stop_at_zero():
+    df = pd.DataFrame({"t": range(400), "y": normal(400) * np.repeat([1, 5], [300, 100])})
+    ahead = df.lsq.auto("y", time="t").forecast(3)
+    assert (ahead["upper"] - ahead["lower"]).between(0.8 * 19.6, 1.2 * 19.6).all()
+    assert df.abs().lsq.auto("y", time="t").forecast(3)["lower"].min() == 0

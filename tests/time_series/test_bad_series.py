@@ -61,6 +61,22 @@ def test_a_bad_value_under_a_difference_or_a_lag(formula, value, row):
     assert_frame_equal(found, df[df["s"] != "b"].lsq.fit(formula, **PANEL).forecast(2))
 
 
+def test_a_bad_value_among_the_steps_that_arima_errors_take_as_given():
+    df = CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index == 42, 0))
+    errors = lsq.arima(0, 0, 1, seasonal=(0, 1, 0, 4))
+    with pytest.warns(lsq.LsqWarning, match="'b' are left out"):
+        found = df.lsq.fit("log(y) ~ 1", errors=errors, **PANEL)
+    expected = df[df["s"] != "b"].lsq.fit("log(y) ~ 1", errors=errors, **PANEL)
+    assert_frame_equal(found.forecast(2), expected.forecast(2))
+
+
+def test_a_new_series_without_a_weight_is_named():
+    fit = CLEAN.assign(w=2.0).query("s < 'c'").lsq.fit(FORMULA, weights="w", **PANEL)
+    with pytest.warns(lsq.LsqWarning, match="'c' have no future weights"):
+        ahead = fit.forecast(1, history=CLEAN)
+    assert ahead["lower"].isna().tolist() == [False, False, True]
+
+
 def test_a_guarded_logarithm_keeps_its_series():
     fit = ending_in(0).lsq.fit("y ~ lag(np.where(y > 0, log(y), 0))", **PANEL)
     assert fit.nobs == 117

@@ -11,13 +11,15 @@ which go on rising when their input leaves its past range. The *later search*, i
 adds curves and shrunken categories beside the terms that are chosen here.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lsqformula.errors import LsqError
+from lsqformula.data.sources import Source
+from lsqformula.data.time.order import BAD_SERIES
+from lsqformula.errors import DataError, LsqError
 from lsqformula.fitting.auto.inputs import Input
 from lsqformula.fitting.fit import pose
 from lsqformula.fitting.forecaster.reading import calendar_periods
@@ -71,6 +73,24 @@ class Dynamics(NamedTuple):
     @property
     def has_intercept(self) -> bool:
         return "0" not in self.terms
+
+
+def without_bad_series(
+    response: str, source: Source, options: Options, scope: Mapping[str, Any]
+) -> Source:
+    """Return a panel without the series that a fit with lags would leave out, and warn of them.
+
+    One repeated time would otherwise cost every series its lags, and an infinite value its scale.
+    """
+    if not options.panel or source.lazy or options.freq_weights or options.estimator.family:
+        return source
+    try:
+        rows = options.rows(source, options.bind(f"{response} ~ trend()", source, scope))
+    except DataError:  # The fault is in most series. The search will meet it, and say so.
+        return source
+    if rows.order is None or BAD_SERIES not in rows.untimed:
+        return source
+    return source.select(list(source.columns)).first().take(np.sort(rows.order))
 
 
 def series_of(batch: Batch, response: Node) -> Ragged:

@@ -22,7 +22,7 @@ from lsqformula.data.time.stamps import DAY
 from lsqformula.errors import DataError, FormulaError, check_limit
 from lsqformula.formula import expression
 from lsqformula.formula.evaluate import Table
-from lsqformula.formula.expression import ONE, Call, Const, Node, call, constant_value
+from lsqformula.formula.expression import ONE, Call, Column, Const, Node, call, constant_value
 from lsqformula.formula.preview import Preview
 from lsqformula.formula.terms import LOOKBACK, Basis, Term, TimeTerm, register
 from lsqformula.formula.terms.arithmetic import all_whole, operation
@@ -102,6 +102,8 @@ def _steps(node: Call, calendar: Calendar) -> int:
 def in_steps(node: Node, calendar: Calendar) -> Node:
     """Return the expression with each span of time replaced by its number of steps."""
     if isinstance(node, Call) and node.function in LOOKBACK:
+        if isinstance(node.args[0], Column) and not expression.is_text(node.args[1]):
+            return node
         return call(str(node.function), in_steps(node.args[0], calendar), _steps(node, calendar))
     return expression.with_children(node, lambda child: in_steps(child, calendar))
 

@@ -37,7 +37,7 @@ FACT = "forecast_spread"  # the key of a model's `ForecastSpread` among its fact
 
 _NORMAL_SIZE = np.sqrt(2 / np.pi)  # E|e| for a standard normal error
 _LARGEST_ERROR = 10.0  # in units of σ; a larger one counts as this in a series' size
-_POWERS = np.linspace(0, 0.6, 5)  # that are averaged by their likelihoods
+_POWERS = np.linspace(0, 1, 9)  # that are averaged by their likelihoods
 _LEAST_LEVEL = 0.25  # as a share of the series' mean, so that no interval vanishes near zero
 # An error's weight in a series' size halves over this share of the series, or these steps if more.
 _HALF_LIFE_SHARE, _LEAST_HALF_LIFE = 1 / 8, 8
@@ -105,7 +105,7 @@ def _learn(model: Model) -> ForecastSpread:
     errors = np.where(np.isfinite(sigmas), np.abs(residuals[0]) / sigmas, np.nan)
 
     means = _means_by_series(clock, actual)
-    is_amount = (np.fmin.reduceat(actual, clock.edges[:-1]) >= 0) & (means > 0)
+    is_amount = np.fmin.reduceat(actual, clock.edges[:-1]) >= 0
     means = np.where(is_amount & isinstance(level, Column), means, np.nan)
     levels = _relative(actual - residuals[0], means[clock.series])
     power = _power(clock, errors, levels)
@@ -115,18 +115,23 @@ def _learn(model: Model) -> ForecastSpread:
     tested = _rows_to_test(clock, ~np.isnan(errors), ages, lengths)
     growth = _error_growth(feedback)
     forecasts = _past_forecasts(model, rows, tested, len(growth))
-    expected = growth[:, None] * (sigmas * sizes[clock.series])[tested]
+    # A past forecast is judged by the size that its series had at its origin.
+    origins = np.flatnonzero(tested) - np.arange(1, len(growth) + 1)[:, None]
+    origins = np.maximum(origins, clock.edges[clock.series[tested]])
+    expected = growth[:, None] * sigmas[tested] * sizes[origins]
     expected *= _relative(forecasts, means[clock.series[tested]]) ** power
     calibration = Calibration.of((np.abs(actual[tested] - forecasts) / expected).T, latest=0)
     # The fit has seen the later steps' values, so their errors may not narrow the interval.
     by_step = np.maximum(calibration.by_step, calibration.by_step[0])
-    by_step *= 1 + _OPTIMISM * len(sizes) / estimate.sums.rows
-    return ForecastSpread(sizes, means, power, calibration._replace(by_step=by_step))
+    by_step *= 1 + _OPTIMISM * len(means) / estimate.sums.rows
+    return ForecastSpread(
+        sizes[clock.edges[1:] - 1], means, power, calibration._replace(by_step=by_step)
+    )
 
 
 def _relative(levels: Array, means: Array) -> Array:
     """Return levels over the means of their series, or 1 where there is no mean."""
-    return np.where(np.isnan(means), 1.0, np.maximum(levels / means, _LEAST_LEVEL))
+    return np.where(np.isnan(means), 1.0, np.maximum(ratio(levels, means), _LEAST_LEVEL))
 
 
 def _sums_by_series(clock: Clock, values: Array) -> Array:
@@ -158,11 +163,16 @@ def _ages_and_lengths(clock: Clock, known: Array) -> tuple[Array, Array]:
 
 
 def _recent_sizes(clock: Clock, errors: Array, ages: Array, lengths: Array) -> Array:
-    """Return each series' discounted mean of its absolute errors, shrunk toward 1."""
+    """Return, at each row, the discounted mean of its series' errors so far, shrunk toward 1."""
     half_lives = np.maximum(lengths * _HALF_LIFE_SHARE, _LEAST_HALF_LIFE)
-    weights = 0.5 ** (ages / half_lives) * ~np.isnan(errors)
-    totals = _sums_by_series(clock, weights * errors.clip(max=_LARGEST_ERROR))
-    return (totals + _PRIOR_ERRORS) / (_sums_by_series(clock, weights) + _PRIOR_ERRORS)
+    weights = 0.5 ** (ages / half_lives)
+
+    def discounted_sums(values: Array) -> Array:
+        totals = np.append(0.0, (weights * values).cumsum())
+        return (totals[1:] - totals[clock.edges[clock.series]]) / weights
+
+    totals = discounted_sums(np.nan_to_num(errors.clip(max=_LARGEST_ERROR)))
+    return (totals + _PRIOR_ERRORS) / (discounted_sums(~np.isnan(errors)) + _PRIOR_ERRORS)
 
 
 def _rows_to_test(clock: Clock, fitted: Array, ages: Array, lengths: Array) -> Array:

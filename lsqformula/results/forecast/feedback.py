@@ -62,10 +62,10 @@ class Feedback:
         if self.process is not None:
             designs = [design.rewritten(filters.without_filters) for design in designs]
         designs = [design.rewritten(rewriter.rewrite) for design in designs]
-        self.inputs = list(rewriter.inputs)
+        self.inputs: list[Node] = list(rewriter.inputs)
         self._is_input = rewriter.inputs.__contains__
         # An input is no column of the data, so nothing may look for it there.
-        kinds: dict[str, Kind] = dict.fromkeys(column_names(*self.inputs), "empty")
+        kinds: dict[str, Kind] = {node.name: "empty" for node in rewriter.inputs}
         self.estimates = [
             replace(estimate, design=replace(design, kinds={**kinds, **design.kinds}))
             for estimate, design in zip(estimates, designs)
@@ -77,7 +77,11 @@ class Feedback:
         ]
         rows = [*rewriter.inputs.values(), *earlier]
         pairs = sorted({pair for row in rows for pair in row})
-        matrix = np.array([[row.get(pair, 0.0) for pair in pairs] for row in rows])
+        places = {pair: column for column, pair in enumerate(pairs)}
+        matrix = np.zeros((len(rows), len(pairs)))
+        for i, row in enumerate(rows):
+            for pair, weight in row.items():
+                matrix[i, places[pair]] = weight
         self.lag_pairs = np.array(pairs, int).reshape(-1, 2)
         self.weights = matrix[: len(self.inputs)]
         self.earlier = matrix[len(self.inputs) :]
@@ -160,10 +164,12 @@ class _InputRewriter:
     """Replaces the lags of responses in expressions by inputs, and collects those `inputs`."""
 
     def __init__(self, names: list[str], levels: list[Level], calendar: Calendar) -> None:
-        self.inputs: dict[Node, Weights] = {}
+        self.inputs: dict[Column, Weights] = {}
+        self._by_weights: dict[frozenset[tuple[tuple[int, int], float]], Node] = {}
         self._names = names
         self._levels = levels
         self._level_nodes = [level.node for level in levels]
+        self._level_texts = [expression.describe(level.node) for level in levels]
         self._level_sums = [as_sum(level.node) for level in levels]
         self._calendar = calendar
 
@@ -234,11 +240,10 @@ class _InputRewriter:
 
     def _input(self, weights: Weights) -> Node:
         """Return the input with these weights. A new one is named, for messages, by its lag."""
-        for node, known in self.inputs.items():
-            if known == weights:
-                return node
-        j, lag = max(weights)
-        name = f"lag({expression.describe(self._levels[j].node)}, {lag})"
-        node = Column(name, f"input {len(self.inputs)}")
-        self.inputs[node] = weights
-        return node
+        key = frozenset(weights.items())
+        if key not in self._by_weights:
+            j, lag = max(weights)
+            node = Column(f"lag({self._level_texts[j]}, {lag})", f"input {len(self.inputs)}")
+            self.inputs[node] = weights
+            self._by_weights[key] = node
+        return self._by_weights[key]

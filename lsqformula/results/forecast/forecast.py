@@ -84,6 +84,8 @@ def forecast(
         warn(f"The forecasts of {labels} are NaN. {ahead.complaint or failure}")
     if no_interval:
         warn(f"A forecast interval {no_interval}, so lower and upper are NaN.")
+    else:
+        _warn_of_missing_weights(models[0].weights, table, ahead, ~failed)
 
     rows = ahead.grid[:, past.length : past.length + steps].T.ravel()
     for j, transform in enumerate(originals):
@@ -277,6 +279,22 @@ def _why_no_interval(models: Sequence[Model], feedback: Feedback, ahead: Future)
     if first.weights is not None and first.weights not in ahead.given:
         return f"needs future values of the weights {first.weights!r}"
     return intervals.why_none(feedback, first.covariance)
+
+
+def _warn_of_missing_weights(
+    weights: str | None, table: Table, ahead: Future, forecast_made: Array
+) -> None:
+    """Name the series that have a forecast but no interval, for want of a future weight."""
+    if weights is None:
+        return
+    rows = ahead.grid[:, ahead.past.length : ahead.past.length + ahead.steps]
+    lacking = np.isnan(known_values(table, Column(weights))[rows]).any(axis=1) & forecast_made
+    if lacking.any() and ahead.past.calendar.panel:
+        labels = listing(ahead.past.calendar.labels[lacking].tolist())
+        warn(
+            f"The series {labels} have no future weights, so lower and upper are NaN. Give those, "
+            "or fit again with these series."
+        )
 
 
 def correlation(models: Sequence[Model]) -> Array:
