@@ -35,8 +35,9 @@ def open_rows(model: Model, source: Source, extra: list[str], more: Sequence[Nod
 
     The rows hold what the predictors read, the `extra` columns, and what `more` expressions read.
     """
-    nodes = [*model.estimate.design.predictors, *more]
-    names = [*column_names(*nodes), *extra]
+    design = model.estimate.design
+    nodes = [*design.predictors, *more]
+    names = list(dict.fromkeys([*design.predictor_columns, *column_names(*more), *extra]))
     if model.calendar is None or not any(calls(node, TEMPORAL) for node in nodes):
         for name in names:
             source = attach(source, name, "")[0]
