@@ -141,15 +141,21 @@ def ridge(X, y, new):
     return make_pipeline(columns, RidgeCV(np.logspace(-3, 4, 29))).fit(X, y).predict(new)
 
 
-def boosting(X, y, new):
-    from sklearn.ensemble import HistGradientBoostingRegressor
-
+def with_common_levels(X, new):
+    """Make categories of the labels in both frames, for scikit-learn's boosting."""
     for name in X.columns.drop(X.select_dtypes("number").columns):
         common = X[name].value_counts().index[:255]  # the most levels that it takes
         X, new = (
             d.assign(**{name: d[name].astype("category").cat.set_categories(common)})
             for d in (X, new)
         )
+    return X, new
+
+
+def boosting(X, y, new):
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    X, new = with_common_levels(X, new)
     return HistGradientBoostingRegressor(random_state=0).fit(X, y).predict(new)
 
 

@@ -119,3 +119,32 @@ def test_a_series_of_two_values_keeps_its_lags():
     on = np.cumsum(np.random.default_rng(0).random(200) < 0.1) % 2
     fit = pd.DataFrame({"t": np.arange(200), "y": on}).lsq.auto("y", time="t")
     assert "lag(y, 1)" in fit.formula and abs(fit.forecast(1).iloc[0, 0] - on[-1]) < 0.3
+
+
+def test_infinite_values_are_named():
+    d = noise(200, "xy").eval("y = y / 9 + x")
+    d.loc[0, "x"] = np.inf
+    with pytest.warns(lsq.LsqWarning, match="'x' has infinite values"):
+        fit = d.lsq.auto("y")
+    assert fit.predict(d)[0] == pytest.approx(fit.predict(d)[d["x"][1:].idxmax()])
+
+
+def test_without_folds_intervals_still_cover_later_dates():
+    """Twenty rows share each date's weather, so leaving one out barely tests a curve in dates."""
+    day = np.arange(160).repeat(20)
+    weather = np.convolve(noise(164, "u", 1)["u"], np.ones(5), "valid")
+    d = noise(len(day), "xy").assign(date=pd.Timestamp("2024") + pd.to_timedelta(day, "D"))
+    d["y"] += d["x"] + weather[day]
+    fit, later = d[day < 120].lsq.auto("y"), d[day >= 120]
+    found = fit.predict(later, interval="prediction")
+    assert later["y"].between(found["lower"], found["upper"]).mean() > 0.85
+    assert (found["upper"] - found["lower"]).mean() > 1.5 * 2 * 1.96 * fit.rms
+
+
+def test_a_measurement_gets_no_levels_for_a_slight_saving():
+    random = np.random.default_rng(0)
+    area = random.integers(1_000, 1_400, 4_000)
+    by_value = random.normal(0, 0.25, 1_400)[area]
+    d = pd.DataFrame({"area": area, "y": area / 100 + by_value + random.normal(size=4_000)})
+    assert d.lsq.auto("y").formula == "y ~ ss(area)"
+    assert "shrink(area)" in d.assign(y=d["y"] + 2 * by_value).lsq.auto("y").formula

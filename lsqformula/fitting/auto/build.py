@@ -65,7 +65,7 @@ def auto(
     )
     if task.timed:
         model = with_spread(model)
-    notes.warn_of_giveaways(built)
+    notes.warn_of_columns(built)
     scheme = fitted_options.scheme([formula])
     if scheme is None:
         return _calibrated_without_folds(model, task, built, later)

@@ -59,10 +59,9 @@ def formula_for(task: Task, filters: Sequence[Filter]) -> Built:
         if dynamics is None or dynamics.has_intercept:
             log_family = response.log_family(sample.response, least)
             chosen, mains = _best_link(chosen, in_sample, usable, log_family)
-            additive = mains.best_fit()
-            effects, tested = search.choose_terms(mains, additive)
+            effects, tested = search.choose_terms(mains)
             if len(task.offered) > 1 and not time_terms:
-                giveaways = search.giveaways(mains, additive)
+                giveaways = search.giveaways(mains)
         used = {x.column for effect in effects for x in effect.inputs}
         used |= set(chosen.bind(in_sample, ())[0].columns) if chosen.written else set()
         idle = {x.column: "no sign of an effect" for x in usable if x.column not in used}
@@ -71,7 +70,8 @@ def formula_for(task: Task, filters: Sequence[Filter]) -> Built:
         forecasts = task.timed or task.offer.temporal
         floored = least >= 0 and options.estimator.family is None and not forecasts
         text = chosen.text([*effects, *([] if dynamics else _trend_lines(task, effects, batch))])
-        return Built(text, options, floored, left_out | idle, giveaways, tested)
+        clipped = [x.column for x in usable if x.clipped and x.column in used]
+        return Built(text, options, floored, left_out | idle, giveaways, clipped, tested)
 
     if dynamics is None:
         return beside([])

@@ -58,6 +58,7 @@ class Input:
     compressed: str | None = None  # its text on a logarithmic scale, if it has a long tail
     bends: bool = False  # whether the response is nearer to a line in that than in itself
     direction: str | None = None  # "increasing" or "decreasing", if the caller asked for that
+    clipped: bool = False  # whether infinite values are taken as the nearest finite one
     alone: bool = False  # whether it may join no interaction
 
     def on_scale(self, is_linear: bool) -> "Input":
@@ -151,7 +152,6 @@ def read(
     inputs: list[Input] = []
     left_out = {}
     level_counts = {}  # for each category, the rows of each level
-    numbers = {}  # for each curve that is no date, its values
     for text, node in offered:
         name = node.name if isinstance(node, Column) else text
         try:
@@ -165,8 +165,6 @@ def read(
             else:
                 is_named = named or len(offered) == 1
                 x, date_parts = _numbers(text, name, node, counts, sample, is_named), []
-                if x.curve:
-                    numbers[x.text] = sample.batch.evaluate(node)
         except _LeftOut as reason:
             left_out[name] = str(reason)
         except (LsqError, TypeError):
@@ -181,7 +179,7 @@ def read(
         _lumped(x, level_counts[x.text], most[x.text], sample) if x.text in most else x
         for x in inputs
     ]
-    return _with_tails(inputs, numbers, sample.response), left_out
+    return inputs, left_out
 
 
 def _with_missing(x: Input, text: str, absent: Array, response: Array) -> Input:
@@ -257,7 +255,8 @@ def _numbers(
     if len(counts) <= 2:
         return Input(text, name, curve=False)
     values = sample.batch.evaluate(node)
-    finite = values[np.isfinite(values)]
+    is_finite = np.isfinite(values)
+    finite = values[is_finite]
     low, high = float(finite.min()), float(finite.max())
     whole = not (finite % 1).any()
     if whole and len(counts) == len(values) and not named:
@@ -268,27 +267,20 @@ def _numbers(
     codes = None
     if whole and len(counts) > 3 and _repeat(counts, sample):
         codes = _lumped(Input(text, name, False, doubtful=True), counts, _MOST_LEVELS[0], sample)
+    x = Input(text, name, curve=True, codes=codes)
     if np.isinf(values).any():
-        text = f"np.clip({text}, {low!r}, {high!r})"
-    return Input(text, name, curve=True, codes=codes)
+        x = replace(x, text=f"np.clip({text}, {low!r}, {high!r})", clipped=True)
+    return _with_compressed(x, finite, sample.response[is_finite])
 
 
-def _with_tails(inputs: list[Input], numbers: dict[str, Array], response: Array) -> list[Input]:
-    """Give each curve with a long tail its compressed form. `numbers` has their values, by text."""
-    texts, values = list(numbers), list(numbers.values())
-    units = {i: unit for i, unit in enumerate(map(tails.unit_of, values)) if unit is not None}
-    straighter = tails.straighter_if_compressed(values, units, response)
-    position_of = {texts[i]: i for i in units}
-
-    def with_tail(x: Input) -> Input:
-        if x.text not in position_of:
-            return x
-        i = position_of[x.text]
-        operand = x.text if x.text == quoted(x.column) else f"({x.text})"
-        text = f"asinh({x.text})" if units[i] == 1 else f"asinh({operand} / {units[i]:g})"
-        return replace(x, compressed=text, bends=i in straighter)
-
-    return list(map(with_tail, inputs))
+def _with_compressed(x: Input, values: Array, response: Array) -> Input:
+    """Give a curve its compressed form, if its finite `values` have a long tail."""
+    unit = tails.unit_of(values)
+    if unit is None:
+        return x
+    operand = x.text if x.text == quoted(x.column) else f"({x.text})"
+    text = f"asinh({x.text})" if unit == 1 else f"asinh({operand} / {unit:g})"
+    return replace(x, compressed=text, bends=tails.is_straighter_compressed(values, unit, response))
 
 
 def as_dates(text: str, node: Node, batch: Batch) -> Named | None:

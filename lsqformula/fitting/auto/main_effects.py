@@ -87,15 +87,21 @@ class MainEffects:
         return self.fit(mains)
 
     def beats(self, other: "MainEffects") -> bool:
-        """Return whether the first fit predicts clearly better than that under another link.
+        """Return whether these main effects predict clearly better than those under another link.
 
-        Judging the links this early means that only the winner's search goes on.
+        If the first fit is no better at all, the rest of this search is not worth its time.
         """
-        saved = other.first_fit.fit.misses**2 - self.first_fit.fit.misses**2
-        return z_score(saved) > _LINK_Z * self.trials.caution
 
+        def lead(ours: Additive, theirs: Additive) -> float:
+            return z_score(theirs.fit.misses**2 - ours.fit.misses**2)
+
+        if not lead(self.first_fit, other.first_fit) > 0:
+            return False
+        return lead(self.best_fit, other.best_fit) > _LINK_Z * self.trials.caution
+
+    @cached_property
     def best_fit(self) -> Additive:
-        """Return the fit of the main effects, with pooled slopes and codes where they help."""
+        """The fit of the main effects, with pooled slopes and codes where they help."""
         return self._with_codes(self._pooled_if_better(self._settled(self.first_fit)))
 
     def fit(self, mains: list[Effect], slopes: Sequence[Slopes] = ()) -> Additive:

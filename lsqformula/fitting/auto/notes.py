@@ -18,6 +18,7 @@ class Built(NamedTuple):
     floored: bool  # whether least squares' predictions are to be raised to zero
     left_out: dict[str, str]  # the reason, by column
     giveaways: dict[str, float]  # the share of the variance that each such column leaves
+    clipped: list[str]  # the columns whose infinite values count as the nearest finite one
     tested: tuple[Array, Array, Array] | None  # the search's leave-one-out predictions, y and w
 
 
@@ -45,13 +46,18 @@ def of(built: Built, scaled: bool) -> tuple[str, ...]:
         )
     notes += [_giveaway(name, share) for name, share in built.giveaways.items()]
     for reason in dict.fromkeys(built.left_out.values()):
-        names = [name for name, own in built.left_out.items() if own == reason]
+        names = [name for name, why in built.left_out.items() if why == reason]
         notes.append(f"Left out, {reason}: {listing(names, 40)}.")
     return tuple(notes)
 
 
-def warn_of_giveaways(built: Built) -> None:
-    """Warn of each column that is as good as a copy of the response."""
+def warn_of_columns(built: Built) -> None:
+    """Warn of each column that has infinite values, or is as good as a copy of the response."""
+    for name in built.clipped:
+        warn(
+            f"Column {name!r} has infinite values, which auto takes as the nearest finite one. If "
+            "they stand for missing values, write .replace([np.inf, -np.inf], np.nan)."
+        )
     for name, share in built.giveaways.items():
         if share < _COPY:
             warn(_giveaway(name, share))

@@ -33,8 +33,9 @@ class Found(NamedTuple):
     tested: tuple[Array, Array, Array]  # leave-one-out predictions, responses and weights
 
 
-def choose_terms(search: MainEffects, additive: Additive) -> Found:
-    """Keep the main effects of a fit that matter, and search for interactions beside them."""
+def choose_terms(search: MainEffects) -> Found:
+    """Keep the main effects that matter, and search for interactions beside them."""
+    additive = search.best_fit
     columns = search.columns
     least = _least_main_gain(additive)
     # The effects are judged again at the final bar, so that one of two twins clears it.
@@ -88,8 +89,9 @@ def _resize_curves(trials: Trials, additive: Additive) -> tuple[dict[Input, Effe
     return resized, fit
 
 
-def giveaways(search: MainEffects, additive: Additive) -> dict[str, float]:
+def giveaways(search: MainEffects) -> dict[str, float]:
     """Return the columns that alone all but give the response, with the share of variance left."""
+    additive = search.best_fit
     weights, response = search.columns.weights, search.columns.response
     total = weights @ (response - np.average(response, weights=weights)) ** 2
 
