@@ -118,12 +118,12 @@ class Gram:
         matrix, offsets = combinations.matrix, combinations.offsets
         size = len(matrix)
         cross = self.cross[0, :size, :size]
-        squares = np.vecdot(matrix, cross @ matrix, axis=0)
+        squares = np.vecdot(matrix.T, (cross @ matrix).T)
         diagonal_terms = cross.diagonal() @ matrix**2
         if offsets is not None:
             sums = self.sums[0, :, :size]
             of_levels = sums[:, 0] @ offsets**2
-            squares += of_levels - 2 * np.vecdot(offsets, sums @ matrix, axis=0)
+            squares += of_levels - 2 * np.vecdot(offsets.T, (sums @ matrix).T)
             diagonal_terms += of_levels
         return squares, diagonal_terms
 
