@@ -60,6 +60,9 @@ class Task:
         hidden = {name: None for name in TYPED.keys() - called if callable(scope.get(name))}
         scope = {**scope, **hidden} if hidden else scope
         task = cls._of_formula(text, source, _with_index_as_time(source, options), scope)
+        if task.timed:
+            sound = series.without_bad_series(task.response_text, source, task.options, scope)
+            task = task if sound is source else cls._of_formula(text, sound, task.options, scope)
         task.count_rows(())
         task = task._binomial_if_two_values()._with_scale_weights()
         task = replace(task, monotone=directions.read(monotone, task.offer, task.offered))
