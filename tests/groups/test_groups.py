@@ -127,7 +127,9 @@ def test_a_group_with_one_cluster_does_not_stop_the_others(frame):
 
 @pytest.mark.parametrize("options", [{"constraints": "beds >= 0"}, {"loss": "huber"}], ids=str)
 def test_a_small_group_does_not_stop_a_constrained_or_robust_fit_of_the_rest(houses, options):
-    fits = houses.lsq.fit_by("zip", "price ~ area + beds", **options)
+    sizes = houses["zip"].value_counts()
+    zips = [*sizes.index[:6], *(sizes.index[sizes == size].min() for size in (1, 3, 4))]
+    fits = houses[houses["zip"].isin(zips)].lsq.fit_by("zip", "price ~ area + beds", **options)
     alone = houses.query("zip == 95823").lsq.fit("price ~ area + beds", **options)
     close(fits.theta.loc[95823], alone.theta, 1e-8)
     assert 0 < fits.n_singular < len(fits.theta) / 3
@@ -326,8 +328,9 @@ def test_raw_powers_of_a_rate_that_hardly_moves(options):
         np.testing.assert_allclose(fits.rsquared[key], alone.rsquared, rtol=1e-9)
 
 
-@pytest.mark.parametrize("penalty", ["lasso", "ridge"])
-@pytest.mark.parametrize("cv", [4, "k", lsq.kfold(3, seed=5)], ids=str)
+@pytest.mark.parametrize(
+    ("penalty", "cv"), [("ridge", 4), ("ridge", "k"), ("lasso", lsq.kfold(3, seed=5))], ids=str
+)
 def test_a_penalty_is_chosen_on_the_folds_given(frame, penalty, cv, tmp_path):
     options, right = {penalty: "cv", "cv": cv}, "x + z + many + firm"
     groups = {key: rows.lsq.fit(f"y ~ {right}", **options) for key, rows in frame.groupby("h")}

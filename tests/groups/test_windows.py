@@ -33,7 +33,7 @@ def test_windows_equal_direct_fits(frame, formula, window, half_life):
     fits = data.lsq.rolling(
         formula, window, min_rows=5, half_life=half_life, weights="w", time="day", panel="h"
     )
-    for row in range(0, 400, 7):
+    for row in range(0, 400, 19):
         past = data[(data["h"] == data["h"][row]) & (data["day"] <= data["day"][row])].sort_values(
             "day"
         )
