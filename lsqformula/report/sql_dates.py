@@ -9,7 +9,7 @@ import datetime
 import pandas as pd
 
 from lsqformula.errors import UnavailableError
-from lsqformula.report.sql_syntax import literal, quoted_texts
+from lsqformula.report.sql_syntax import literal, quoted_text
 
 # Each part of a date, as EXTRACT and as SQLite's STRFTIME name it.
 _FIELDS = {
@@ -44,7 +44,7 @@ def local_time(since_1970: str, zone: datetime.tzinfo | str | None, dialect: str
         if offset is None:
             raise UnavailableError(f"SQLite does not know the time zone {zone}.")
         return f"DATETIME({since_1970}, 'unixepoch')"
-    (name,) = quoted_texts([str(zone) if offset is None else "UTC"], dialect)
+    name = quoted_text(str(zone) if offset is None else "UTC", dialect)
     return f"TIMEZONE({name}, TO_TIMESTAMP({since_1970}))"
 
 

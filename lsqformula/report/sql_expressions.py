@@ -39,7 +39,7 @@ from lsqformula.report.sql_syntax import (
     horner,
     literal,
     quoted_name,
-    quoted_texts,
+    quoted_text,
 )
 
 # The functions that are a template of their arguments. A value outside a function's domain gives
@@ -337,7 +337,7 @@ class Writer:
         if not isinstance(node, Column):
             raise no_sql(node)
         key = self._named(f"CAST({quoted_name(node.name, self.dialect)} AS TEXT)")
-        texts = quoted_texts(map(str, cases), self.dialect)
+        texts = (quoted_text(str(level), self.dialect) for level in cases)
         return _case(key, list(zip(texts, cases.values())), other, missing)
 
 

@@ -5,7 +5,8 @@ a function takes the dialect. NULL stands for a missing value.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from lsqformula.errors import UnavailableError, require
@@ -14,6 +15,7 @@ DIALECTS = "duckdb", "postgres", "sqlite"
 NULL = "CAST(NULL AS DOUBLE PRECISION)"
 ZERO, ONE = "0e0", "1e0"
 _LONGEST_SUM = 50
+_CACHED = 4_096  # quoted names and levels, which an interaction repeats many times
 
 
 def literal(value: Any) -> str:
@@ -27,16 +29,16 @@ def literal(value: Any) -> str:
     return f"({digits})" if value < 0 else digits
 
 
+@lru_cache(_CACHED)
 def quoted_name(name: str, dialect: str) -> str:
     """Write a column's name, so that no character in it is read as SQL."""
     return require("sqlglot", "sql").exp.to_identifier(name, quoted=True).sql(dialect)
 
 
-def quoted_texts(texts: Iterable[str], dialect: str) -> list[str]:
-    """Write some strings, so that no character in them is read as SQL."""
-    sqlglot = require("sqlglot", "sql")
-    generator = sqlglot.Dialect.get_or_raise(dialect).generator()
-    return [generator.sql(sqlglot.exp.Literal.string(text)) for text in texts]
+@lru_cache(_CACHED)
+def quoted_text(text: str, dialect: str) -> str:
+    """Write a string, so that no character in it is read as SQL."""
+    return require("sqlglot", "sql").exp.Literal.string(text).sql(dialect)
 
 
 def added(parts: Sequence[str]) -> str:

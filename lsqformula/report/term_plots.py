@@ -300,8 +300,7 @@ def _draw_surface(ax: Axes, effect: TermEffect, x: Input, y: Input) -> None:
     dots = ax.scatter(x.values, y.values, 16, effect.values, **style)
     bar = ax.figure.colorbar(dots, ax=ax, fraction=0.05)
     bar.ax.tick_params(labelsize=8)
-    if effect.link:
-        bar.set_label(f"effect on the {effect.link} scale", fontsize=8)
+    bar.set_label(f"effect on the {effect.link} scale" if effect.link else "effect", fontsize=8)
     drawing.label_axes(ax, "", x.name, y.name)
     _crop_outliers(ax.set_xlim, x.values)
     _crop_outliers(ax.set_ylim, y.values)

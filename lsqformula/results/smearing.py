@@ -12,7 +12,7 @@ misses the observed one, the points are all moved by the amount that makes the t
 A block is some rows of the design matrix, and a batch is the same rows of the data.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 import numpy as np
@@ -67,7 +67,7 @@ def _shift_to_total(estimate: Estimate, problem: Problem, points: Array, weights
     response = estimate.design.responses[0].node
     if not (isinstance(response, Call) and response.function in _LOG_OF_BASE):
         return 0.0
-    log_of_base = _LOG_OF_BASE[response.function]
+    log_of_base = _LOG_OF_BASE[str(response.function)]
     factor = weights @ np.exp(log_of_base * points)
     residuals = rowwise.residuals(estimate)
 
@@ -81,7 +81,8 @@ def _shift_to_total(estimate: Estimate, problem: Problem, points: Array, weights
     def task(pairs: Iterator[tuple[Block, Batch]]) -> Array:
         return reduce(np.add, (sums(*pair) for pair in pairs))
 
-    observed, expected, variance = problem.reduce_pairs(task, np.add)
+    add: Callable[[Array, Array], Array] = np.add
+    observed, expected, variance = problem.reduce_pairs(task, add)
     misses = (observed - expected) ** 2 > _CLEAR_MISS**2 * variance
     return float(np.log(observed / expected) / log_of_base) if misses else 0.0
 
