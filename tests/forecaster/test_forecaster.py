@@ -318,6 +318,7 @@ def test_polars_an_index_and_a_panel_of_two_columns(shops):
         (lambda df: forecaster(df.assign(y=np.nan)), lsq.DataError, "No row has"),
         (lambda df: forecaster(df.assign(y=np.inf)), lsq.DataError, "infinite"),
         (lambda df: forecaster(pd.concat([df, df])), lsq.DataError, "panel="),
+        (lambda df: forecaster(df.assign(t="1981 Q1")), lsq.DataError, "pd.PeriodIndex"),
         (lambda df: forecaster(df, 0), lsq.OptionError, "horizon"),
         (lambda df: forecaster(df, 10**6), lsq.LimitError, "horizon"),
         (lambda df: forecaster(df, seasons="12"), lsq.OptionError, "seasons="),

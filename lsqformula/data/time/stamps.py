@@ -40,9 +40,13 @@ def as_times(series: pd.Series, name: str, gaps_matter: bool = True) -> pd.Index
         ) from error
     unread = times.isna() & text.notna()
     if unread.any():
+        example = text[unread].iloc[0]
+        remedy = f"pd.to_datetime(df[{name!r}], format=...)"
+        if re.fullmatch(r"\d{4}[- ]?Q[1-4]", str(example)):  # No format has a code for quarters.
+            remedy = f"pd.PeriodIndex(df[{name!r}].str.replace(' ', ''), freq='Q')"
         raise DataError(
             f"The time column {name!r} holds text that is not an ISO 8601 date, such as "
-            f"{text[unread].iloc[0]!r}. Convert it with pd.to_datetime(df[{name!r}], format=...)."
+            f"{example!r}. Convert it with {remedy}."
         )
     return pd.DatetimeIndex(times)
 
