@@ -37,7 +37,7 @@ def replace_tests(
     A row is a multiple c·β if it is `linear` in β, and its estimate and standard error are the same
     multiple of β's own. The other rows get NaN. If there are any, return a sentence that says why.
     """
-    weak = model.covariance and model.covariance.anderson_rubin
+    weak = model.covariance.anderson_rubin if model.covariance else None
     if weak is None or model.untestable:
         return ""
     with np.errstate(all="ignore"):
@@ -58,7 +58,7 @@ def replace_tests(
 
 def is_moved_by(model: Model, columns: Collection[str]) -> bool:
     """Tell whether a weakly instrumented term reads any of these columns of the data."""
-    weak = model.covariance and model.covariance.anderson_rubin
+    weak = model.covariance.anderson_rubin if model.covariance else None
     if weak is None:
         return False
     design = model.estimate.design
