@@ -108,7 +108,7 @@ def _as_chi_squared(table: pd.DataFrame, df: pd.Series, prefix: str, model: Mode
 
     `prefix` starts the name of the p-values' column, which is "PR" or "Pr" as in statsmodels.
     """
-    if np.isfinite(model.require_covariance("anova").df):
+    if np.isfinite(model.require_covariance("anova").df) or np.isfinite(model.df).any():
         return table
     names = {"F": "chi2", f"{prefix}(>F)": f"{prefix}(>Chi)"}
     return table.assign(F=table["F"] * df).rename(columns=names)

@@ -50,7 +50,8 @@ def unbounded(model: MixedModel, trial: RemlFit) -> str | None:
 def of(model: MixedModel, trial: RemlFit) -> Components | None:
     """Return the variance components that are not zero. Smoothness counts as known.
 
-    They serve only for the degrees of freedom of t, so a known σ², with its z tests, has none.
+    They serve only for the degrees of freedom of t. A family that fixes σ² needs them too, since z
+    tests of a treatment that varies only between a few groups would reject too often.
     """
     system = model.system
     variances = [parameter for k in range(len(system.terms)) for parameter in system.variances(k)]
@@ -60,7 +61,7 @@ def of(model: MixedModel, trial: RemlFit) -> Components | None:
         for parameter in variances + system.shears
         if axis_edf[parameter.term][parameter.j] > reml.NO_EFFECT
     ]
-    if system.dispersion is not None or not live:
+    if not live:
         return None
     curves = (p for p in model.problem.design.pieces if p.penalised and not is_random(p))
     # The edf of the curves count their free lines again.
@@ -73,11 +74,18 @@ def of(model: MixedModel, trial: RemlFit) -> Components | None:
     return Components(
         pieces=tuple(model.terms[parameter.term].numbers[0] for parameter in live),
         weights=np.array([trial.weights_of(k)[i] * (1 if i == j else 2) for k, i, j, _ in live]),
-        drifts=derivatives.sizes[[parameter.number for parameter in live]] / system.df,
+        drifts=_drifts(trial, live),
         inverse=inverse * np.outer(scale, scale),
         df=float(df),
         pairs=tuple(to_axes[k][[i, j]] for k, i, j, _ in live),
     )
+
+
+def _drifts(trial: RemlFit, live: list[Parameter]) -> Array:
+    """Return ∂ log σ² / ∂ parameter for the `live` parameters, which is 0 if σ² is known."""
+    system = trial.system
+    sizes = trial.derivatives.sizes[[parameter.number for parameter in live]]
+    return sizes / system.df if system.dispersion is None else np.zeros(len(live))
 
 
 def _information(trial: RemlFit, derivatives: Derivatives, live: list[Parameter]) -> Array:
@@ -91,8 +99,8 @@ def _information(trial: RemlFit, derivatives: Derivatives, live: list[Parameter]
     average = derivatives.information[np.ix_(numbers, numbers)]
     curvature = derivatives.curvature[np.ix_(numbers, numbers)]
     if sum(term.places.size for term in system.terms) <= _FEW_EFFECTS:
-        sizes = derivatives.sizes[numbers]
-        expected = trial.expected_information(live) - np.outer(sizes, sizes) / system.df
+        through_noise = np.outer(derivatives.sizes[numbers], _drifts(trial, live))
+        expected = trial.expected_information(live) - through_noise
         observed = 2 * average - expected + curvature
         if np.linalg.eigvalsh(observed)[0] > 0:
             return observed
