@@ -138,8 +138,8 @@ def _numbers_or_dates_message(
 def units_message(levels: pd.Index, name: str) -> str | None:
     """Return a message if nearly all of a column's levels are numbers with one unit, as 12 kg."""
     values = _some_levels(levels)
-    matches = [found for value in values if (found := _WITH_UNIT.fullmatch(_folded(value)))]
-    units = Counter(found[1] for found in matches)
+    matches = [match for value in values if (match := _WITH_UNIT.fullmatch(_folded(value)))]
+    units = Counter(match[1] for match in matches)
     if max(units.values(), default=0) <= 0.9 * len(values):
         return None
     return (
@@ -195,7 +195,7 @@ def normalised_spelling(value: object) -> str:
     text = str(value)
     if not text.isalnum() or not text.isascii():
         text = unicodedata.normalize("NFKD", text).strip()
-        text = _STRAY.sub(lambda found: found[1] or "", text) or text
+        text = _STRAY.sub(lambda match: match[1] or "", text) or text
     return "".join(text.casefold().split())
 
 

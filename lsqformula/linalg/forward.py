@@ -4,7 +4,9 @@ A penalised fit's hat matrix is Q'Q, for a Q with about as many rows as the fit 
 degrees of freedom. With the earlier penalties held fixed, a new term is a small regression on
 what Q leaves of its columns, and it only adds rows to Q. Single precision is enough to choose by.
 
-A gain is a fall in the REML criterion, which is −2 times the restricted log likelihood.
+Q and any set of columns are arrays of the shape (columns, rows of data), and a Gram is the matrix
+of such columns' cross-products. A gain is a fall in the REML criterion, which is −2 times the
+restricted log likelihood, and edf means effective degrees of freedom.
 """
 
 from dataclasses import dataclass, replace
@@ -96,11 +98,11 @@ class PenalisedFit:
         penalties, whose weights REML chooses. The Gram for that is of what Q leaves of the columns.
         """
         columns = columns * self.root_weights
-        known = columns @ self.basis.T
+        overlaps = columns @ self.basis.T
         along = columns @ self.residuals.astype(np.float32)
-        own = columns @ columns.T
+        gram = columns @ columns.T
         cross = np.empty((len(columns) + 1,) * 2)
-        cross[:-1, :-1] = own - known @ known.T + np.diag(_JITTER * own.diagonal())
+        cross[:-1, :-1] = gram - overlaps @ overlaps.T + np.diag(_JITTER * gram.diagonal())
         cross[-1, :-1] = cross[:-1, -1] = along
         cross[-1, -1] = squares = self.squares
         df = len(self.residuals) - 1
@@ -111,7 +113,7 @@ class PenalisedFit:
             return None
         live = chosen.root[:, chosen.live(LIVE)]
         mixes = np.column_stack([chosen.theta, live]).T.astype(np.float32)
-        overlap = mixes @ known
+        overlap = mixes @ overlaps
         fitted, added = np.split(mixes @ columns - overlap @ self.basis, [1])
         after = self.extended(Extension(added, overlap[1:], fitted[0], chosen))
         return Addition(*self.saving_by(after), chosen.edf.sum(), after)
@@ -161,16 +163,19 @@ class PenalisedFit:
         """Estimate the gain of the interaction of each `left` set of columns with each `right` one.
 
         Each product is scored as if it were orthogonal to all else, which takes two matrix
-        products for all the pairs.
+        products for all the pairs. The result is (left sets, right sets).
         """
         residuals = self._robust_residuals
-        a, b = np.concatenate(left), np.concatenate(right)
-        squares = (a * (residuals * np.sqrt(self._weights)) @ b.T).astype(float) ** 2
+        lefts, rights = np.concatenate(left), np.concatenate(right)
+        squares = (lefts * (residuals * np.sqrt(self._weights)) @ rights.T).astype(float) ** 2
         # Halfway to the variance that allows for unequal errors, which is too noisy by itself.
-        variances = (a**2 * (self._weights * (1 + residuals**2) / 2) @ (b**2).T).astype(float)
-        heights, widths = [len(each) for each in left], [len(each) for each in right]
+        variances = (lefts**2 * (self._weights * (1 + residuals**2) / 2) @ (rights**2).T).astype(
+            float
+        )
+        heights, widths = [len(columns) for columns in left], [len(columns) for columns in right]
 
         def by_pair(operation: np.ufunc, values: Array) -> Array:
+            """Reduce a value for each pair of columns to one for each pair of sets."""
             values = operation.reduceat(values, np.cumsum([0, *heights[:-1]]), axis=0)
             return operation.reduceat(values, np.cumsum([0, *widths[:-1]]), axis=1)
 

@@ -1,14 +1,17 @@
 """The test error that adding or removing columns would bring to a regression, from its Grams.
 
 A stepwise search factors its present model afresh at each step, and then tries every move from that
-one factor. Let G be the training Gram, K the columns in the fit, and r the residual as a
-combination of all columns: 1 on y, and −θ on K. Each move changes r along a few directions.
+one Cholesky factor. A move adds or removes some columns, and a Gram is the matrix of weighted
+cross-products of all the columns and y, over some rows. Let G be the training Gram, K the columns
+in the fit, and r the residual as a combination of all columns: 1 on y, and −θ on K. Each move
+changes r along a few directions.
 
 - The direction d of a column is what remains of it after its regression on the (other) columns of
   K. Adding the column moves r by −d·(dᵀGr)/(dᵀGd), by the Frisch–Waugh–Lovell theorem.
 - Removing it moves r along d until its own coefficient is zero.
 
-The sum of squares on the test rows is then rᵀTr, where T is the test Gram.
+The sum of squares on the test rows is then rᵀTr, where T is the test Gram. A move's amplification
+is the factor by which it magnifies the Gram's rounding. A `root` is an R with RRᵀ = G[K, K]⁻¹.
 
 As in any fit, a column that earlier ones span is aliased, and has a coefficient of zero. The test
 rows need not obey the same relation, so it matters which column of a relation is left out. The
@@ -51,8 +54,11 @@ class GramPair:
     def __init__(
         self, train: Array, test: Array, ridge: Array, lengths: Array, theta0: Array
     ) -> None:
-        """`lengths` are the columns' norms from before any absorbed levels were taken out, and
-        `ridge` holds their ridge weights. `theta0` has a last entry of zero."""
+        """Scale two (p, p) Grams, whose columns have an entry in each of the other arguments.
+
+        `lengths` are the columns' norms from before any absorbed levels were taken out, and
+        `ridge` holds their ridge weights. `theta0` has a last entry of zero.
+        """
         scale = 1 / np.where(lengths > 0, lengths, 1.0)
         self.train = train * np.outer(scale, scale)
         self.test = test * np.outer(scale, scale)
@@ -289,10 +295,10 @@ def _factor(cross: Array, growth: Array) -> tuple[Array, Array]:
 
 def _first_independent(rows: Array) -> Array:
     """Return the rows that the rows before them do not span, by Gaussian elimination."""
-    found = []
+    independent = []
     while len(large := np.flatnonzero((np.abs(rows) > _UNINVOLVED).any(axis=1))):
         row = rows[large[0]]
         pivot = np.abs(row).argmax()
         rows = rows - np.outer(rows[:, pivot], row / row[pivot])
-        found.append(large[0])
-    return np.array(found, np.intp)
+        independent.append(large[0])
+    return np.array(independent, np.intp)

@@ -1,7 +1,8 @@
 """Each term's contribution to each prediction: its columns times their coefficients.
 
 With the intercept, offsets and absorbed effects, the contributions sum to the linear predictor.
-A batch is some rows of the data, and its block is those rows of the design matrix.
+A design says which columns each term has. A batch is some rows of the data, and its block is their
+values in those columns. An absorbed category has an effect for each level, but no columns.
 """
 
 from typing import Any
@@ -90,8 +91,10 @@ def _shares_by_column(design: Design) -> tuple[list[str], Array]:
     read += [[node] for _, node in design.offsets]
     read += [[effect.node] for effect in design.effects]
     owners = [list(column_names(*nodes)) or [name] for name, nodes in zip(_headings(design), read)]
-    names = list(dict.fromkeys(name for own in owners for name in own))
-    return names, np.array([[(name in own) / len(own) for own in owners] for name in names])
+    names = list(dict.fromkeys(name for columns_read in owners for name in columns_read))
+    return names, np.array(
+        [[(name in columns_read) / len(columns_read) for columns_read in owners] for name in names]
+    )
 
 
 def _output(estimate: Estimate) -> rowwise.Output:
@@ -101,8 +104,10 @@ def _output(estimate: Estimate) -> rowwise.Output:
     columns = terms.block_columns_by_term(design)
     matrix = np.zeros((design.layout.size, len(names)))  # combines a block's columns by term
     for i, term in enumerate(names):
-        own = columns.get(term, [])
-        matrix[own, i] = -estimate.regression.residual.matrix[own, 0]  # y - Xθ weights X by -θ
+        positions = columns.get(term, [])
+        matrix[positions, i] = -estimate.regression.residual.matrix[
+            positions, 0
+        ]  # y - Xθ weights X by -θ
     # A block's columns are shifted. Column 0 is the constant, which gives each term its shift back.
     if design.intercept:
         matrix[0] -= estimate.loadings(Combination(matrix)).listed[0]

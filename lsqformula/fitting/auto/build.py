@@ -138,7 +138,8 @@ def _predict_later_dates(
     fits = [(split, fold, _fit_in_fold(task, built, split, fold, scheme)) for fold in folds]
     sample = validate.validation_of(str(scheme), fits, task.rows, design).sample
     assert sample is not None
-    return sample()
+    predictions, responses, weights = sample()
+    return predictions, responses, weights
 
 
 def _floored(estimate: Estimate, rows: Rows) -> Estimate:

@@ -90,7 +90,7 @@ def _sampled(task: Task, filters: Sequence[Filter], count: int) -> tuple[Task, S
     The sample is copied into memory, unless lags would need the rows that a copy leaves out.
     """
     share = float(np.clip(count / 10, *_SEARCH_ROWS)) / count
-    in_sample = (*filters, _Share(share))
+    in_sample: Sequence[Filter] = (*filters, _Share(share))
     if task.rows.head.clock:
         return task, in_sample
     task.rows.count()  # after which every partition knows the numbers of its rows

@@ -1,8 +1,10 @@
 """A penalised fit under a family, to which the search can add terms without refitting it all.
 
-It is the last weighted least squares problem of Fisher scoring, held as in linalg/forward.py. In
-the coordinates of Q, the Gram QQᵀ and the penalty P sum to the identity, so Q alone gives P.
-That is enough to take further steps, with every penalty's weight held.
+It is the last weighted least squares problem of Fisher scoring, called the working problem. As in
+linalg/forward.py, `basis` is a Q of the shape (columns, rows), and QᵀQ is its hat matrix.
+In the coordinates of Q, the cross-products QQᵀ and the penalty P sum to the identity, so Q alone
+gives P. That is enough to take further steps with every penalty's weight held, and without the
+formula's columns, which estimators/newton.py reads again at each step. η is the linear predictor.
 
 A row's leave-one-out prediction is one Newton step away from the fit (Rahnama Rad and Maleki,
 2020), and a term is judged by the deviance of those predictions.
@@ -60,6 +62,7 @@ class FamilyFit(PenalisedFit):
         return fit._in_units(fit.unit * float(fit.residuals @ fit.residuals) / df)
 
     def _in_units(self, unit: float) -> "FamilyFit":
+        """Return the same fit, with its residuals scaled by another dispersion."""
         ratio = self.unit / unit
         residuals = self.residuals * ratio**0.5
         return replace(self, residuals=residuals, squares=self.squares * ratio, unit=unit)
@@ -88,11 +91,13 @@ class FamilyFit(PenalisedFit):
 
     @property
     def misses(self) -> Array:
+        """Each response less its leave-one-out mean, times the root of the user's weight."""
         rows = self._left_out
         return (rows.response - self.family.mean(rows.linear_predictor)) * np.sqrt(rows.weights)
 
     @property
     def criterion(self) -> float:
+        """The leave-one-out deviance, on the scale of a chi-squared statistic."""
         return float(np.sum(self.errors**2)) if self.family.known_dispersion else super().criterion
 
     @property
@@ -112,7 +117,11 @@ class FamilyFit(PenalisedFit):
 
     @np.errstate(over="ignore", invalid="ignore")
     def _converged(self, gradient: Array) -> "FamilyFit":
-        """Take steps of Fisher scoring, each halved until it lowers the penalised deviance."""
+        """Take steps of Fisher scoring, each halved until it lowers the penalised deviance.
+
+        `gradient` is Pθ, for the present coefficients θ in the coordinates of Q. A step s raises
+        the penalty by s·(2Pθ + Ps). The fit that is returned has a Q for its new weights.
+        """
         family, rows = self.family, self.rows
         gram = (self.basis @ self.basis.T).astype(float)
         penalty = np.eye(len(gram)) * (1 + _JITTER) - gram
@@ -130,9 +139,12 @@ class FamilyFit(PenalisedFit):
             change = step.astype(np.float32) @ columns
             for share in 0.5 ** np.arange(_MOST_HALVINGS):
                 moved = rows.moved(share * change)
-                found = rows.weights @ family.deviance(moved)
-                if found + share * step @ (2 * gradient + share * penalty @ step) <= deviance:
-                    rows, deviance = moved, found
+                moved_deviance = rows.weights @ family.deviance(moved)
+                if (
+                    moved_deviance + share * step @ (2 * gradient + share * penalty @ step)
+                    <= deviance
+                ):
+                    rows, deviance = moved, moved_deviance
                     gradient = gradient + share * penalty @ step
                     break
         inverse = linalg.solve_triangular(lower, np.eye(len(lower)), lower=True)

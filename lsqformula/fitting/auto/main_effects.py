@@ -223,7 +223,8 @@ class MainEffects:
 
         The likeliest is tried first. One that is too wide for a trial needs a whole new fit.
         """
-        present = [x for effect in (*additive.mains, *additive.slopes) for x in effect.inputs]
+        present = [effect.inputs[0] for effect in additive.mains]
+        present += [x for slopes in additive.slopes for x in slopes.inputs]
         candidates = list(dict.fromkeys([*(x.codes for x in present if x.codes), *self._doubtful]))
         count = len(candidates)
         measurements = {x.codes for x in additive.clear_inputs(least_gain(count))} if count else ()

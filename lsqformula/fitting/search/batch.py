@@ -1,7 +1,11 @@
 """Small least squares and ridge candidates, solved together across candidates and folds.
 
-Each is a sub-block of a shared Gram. A grid of a hundred small candidates would otherwise spend
-longer in Python's calls than in its pass over the rows.
+A Gram is the matrix of weighted cross-products of the columns [1 X y] over some rows, and each
+candidate's is part of a shared one. A grid of a hundred small candidates would otherwise spend
+longer in Python's calls than in reading the rows.
+
+A problem is a model's columns on one fold's training rows, or on all rows, and its design says what
+those columns are. A stack is an array with a small system for each entry of its last axis.
 """
 
 from collections.abc import Sequence
@@ -31,33 +35,40 @@ def solve_candidates(
 
     Each problem comes with its training and test Grams, and each candidate's columns in them. A
     candidate's ridge weight is None if its estimator is of another kind. The sums are NaN for
-    what a batch cannot solve, or leaves in doubt.
+    what a batch cannot solve, or leaves in doubt. Each result is (candidates, problems).
     """
     rank = np.zeros((len(ridges), len(problems)), int)
     train, test = np.full((2, *rank.shape), np.nan)
     solvable = [
-        (i, k, own, ridge)
+        (i, k, positions, ridge)
         for k, problem in enumerate(problems)
         if not problem.design.absorbed_levels
-        for i, (own, ridge) in enumerate(zip(columns[k], ridges))
-        if own is not None and len(own) <= _WIDEST
+        for i, (positions, ridge) in enumerate(zip(columns[k], ridges))
+        if positions is not None and len(positions) <= _WIDEST
         if ridge is not None and not (ridge and grams[k][0].basis)
     ]
-    width = max((len(own) for _, _, own, _ in solvable), default=0) + 1
+    width = max((len(positions) for _, _, positions, _ in solvable), default=0) + 1
     step = _CELLS // width**2
-    for some in (solvable[start : start + step] for start in range(0, len(solvable), step)):
+    for jobs in (solvable[start : start + step] for start in range(0, len(solvable), step)):
         by_problem: dict[int, list[tuple[Array, float]]] = {}
-        for _, k, own, ridge in some:
-            by_problem.setdefault(k, []).append((own, ridge))
-        stacks = [_stack(problems[k], grams[k], own, width) for k, own in by_problem.items()]
-        where = tuple(np.array([pair[:2] for pair in some]).T)
-        found = _solve(*(np.concatenate(parts, axis=-1) for parts in zip(*stacks)))
-        rank[where], train[where], test[where] = found
+        for _, k, positions, ridge in jobs:
+            by_problem.setdefault(k, []).append((positions, ridge))
+        stacks = [
+            _stack(problems[k], grams[k], positions, width) for k, positions in by_problem.items()
+        ]
+        where = tuple(np.array([pair[:2] for pair in jobs]).T)
+        solved = _solve(*(np.concatenate(parts, axis=-1) for parts in zip(*stacks)))
+        rank[where], train[where], test[where] = solved
     return rank, train, test
 
 
 def _solve(train: Array, test: Array, ridge: Array, noise: Array) -> tuple[Array, Array, Array]:
-    """Solve a stack of training Grams, and score each solution on both of its Grams."""
+    """Solve a stack of training Grams, and score each solution on both of its Grams.
+
+    `train` and `test` are (width, width, systems), with the response last. `ridge` and `noise` are
+    (width, systems): each column's penalty, and the size of its rounding. Return each system's rank
+    and its training and test Σwr², which are NaN if rounding leaves them in doubt.
+    """
     width, _, count = train.shape
     # The batched solver keeps its column 0 for a constant. Here it is not fitted, and is 1.
     cross = np.zeros((width + 1, width + 1, count))
@@ -89,7 +100,7 @@ def _stack(
     train, test = grams
     design = problem.design
     system = problem.system(targets=design.layout.targets[:1])
-    own = design.layout.size
+    width_of_design = design.layout.size
     size = train.cross.shape[1]  # the design's own columns, then any of a better-conditioned basis
     index = np.full((width, len(candidates)), size)
     index[-1] = system.targets
@@ -100,10 +111,10 @@ def _stack(
     padded = np.zeros((2, size + 1, size + 1))
     padded[:, :size, :size] = train.cross[0], test.cross[0]
     penalty, noise = np.zeros((2, size + 1))
-    penalty[:own] = problem.ridge(1.0)
-    noise[:own] = system.rounding.norms(train)
+    penalty[:width_of_design] = problem.ridge(1.0)
+    noise[:width_of_design] = system.rounding.norms(train)
     if train.basis is not None:
-        noise[own:size] = noise[:own] @ np.abs(train.basis.columns.matrix)
+        noise[width_of_design:size] = noise[:width_of_design] @ np.abs(train.basis.columns.matrix)
     cells = index[:, None] * (size + 1) + index
     ridges = [ridge for _, ridge in candidates]
     return padded[0].take(cells), padded[1].take(cells), penalty[index] * ridges, noise[index]

@@ -1,4 +1,10 @@
-"""Scoring many candidate models on the same rows and folds, from Grams that they share."""
+"""Scoring many candidate models on the same rows and folds, from Grams that they share.
+
+A design says which columns a formula has, and a Gram is the matrix of their weighted cross-products
+with the constant and the response. A union is one design with the columns of many candidates, so
+that one pass, or reading of the rows, gives the Grams of them all. Candidates of one kind can share
+a union. A Problem is a design on some rows, and a `HeldOut` is a fold's with its test rows.
+"""
 
 import copy
 from collections.abc import Hashable, Iterator, Sequence
@@ -66,7 +72,7 @@ class CandidateScores(NamedTuple):
         return CandidateScores(self.rank[candidates], self.ssr[candidates], *tables)
 
 
-class _Family(NamedTuple):
+class _Kind(NamedTuple):
     """What candidates must have in common for one union of designs to hold them."""
 
     shares_grams: bool
@@ -81,7 +87,7 @@ class SharedFolds:
     unions: dict[Design, Union]  # by the design of a Problem: that of all rows, or a fold's own
 
     @cached_property
-    def each(self) -> list[tuple[Split, Fold, HeldOut]]:
+    def with_grams(self) -> list[tuple[Split, Fold, HeldOut]]:
         """Every fold, with its Grams accumulated by passes that the folds share."""
 
         def accumulate(held_out: HeldOut) -> HeldOut:
@@ -92,7 +98,7 @@ class SharedFolds:
 
     @property
     def held_outs(self) -> list[HeldOut]:
-        return [held_out for *_, held_out in self.each]
+        return [held_out for *_, held_out in self.with_grams]
 
 
 class FoldScorer:
@@ -126,7 +132,7 @@ class FoldScorer:
         assert scheme is not None
         self.scheme = scheme
         self._splits = scheme.splits(self.rows.for_testing)
-        self._shared: dict[_Family, SharedFolds] = {}
+        self._shared: dict[_Kind, SharedFolds] = {}
         self._outer: tuple[FoldScorer, int] | None = None  # the scorer and fold that this is within
         self._nested = False  # whether the rows are a fold's, so that some folds may be empty
 
@@ -147,11 +153,13 @@ class FoldScorer:
 
     def score(self, candidates: Sequence[Candidate]) -> CandidateScores:
         """Fit each candidate on all rows and on each fold, and return its errors."""
-        family_of = {formula: self._family(formula) for formula in formulas_of(candidates)}
-        members: dict[_Family, list[int]] = {}
+        kind_of = {formula: self._kind(formula) for formula in formulas_of(candidates)}
+        members: dict[_Kind, list[int]] = {}
         for i, candidate in enumerate(candidates):
-            members.setdefault(family_of[candidate.formula], []).append(i)
-        parts = [self._score_family([candidates[i] for i in own]) for own in members.values()]
+            members.setdefault(kind_of[candidate.formula], []).append(i)
+        parts = [
+            self._score_kind([candidates[i] for i in positions]) for positions in members.values()
+        ]
         given_order = np.argsort(np.concatenate(list(members.values())))
         return CandidateScores.concatenate(parts).take(given_order)
 
@@ -170,33 +178,33 @@ class FoldScorer:
     # The Grams that candidates share
 
     def shared(self, candidates: Sequence[Candidate]) -> SharedFolds:
-        """Return the folds of a union that holds some candidates of one family.
+        """Return the folds of a union that holds some candidates of one kind.
 
-        The family's last union is used again if it has all their columns.
+        The kind's last union is used again if it has all their columns.
         """
         formulas = formulas_of(candidates)
-        family = self._family(formulas[0])
-        known = self._shared.get(family)
+        kind = self._kind(formulas[0])
+        known = self._shared.get(kind)
         if known is not None:
             union = known.unions[known.folds.problem.design]
             if all(union.columns(formula) is not None for formula in formulas):
                 return known
         if self._outer is None:
-            self._shared[family] = self._new_folds(formulas, family)
+            self._shared[kind] = self._new_folds(formulas, kind)
         else:
             scorer, fold = self._outer
             outer = scorer.shared(candidates)
             inner = outer.folds.within(outer.held_outs[fold].train)
-            self._shared[family] = SharedFolds(inner, outer.unions)
-        return self._shared[family]
+            self._shared[kind] = SharedFolds(inner, outer.unions)
+        return self._shared[kind]
 
-    def _family(self, formula: Formula) -> _Family:
+    def _kind(self, formula: Formula) -> _Kind:
         design = self._learner.design(formula, self._storage)
         absorbed = design.absorbed_key
         fixed_parts = formula.nodes[0], design.intercept, absorbed, design.offsets
-        return _Family(shares_grams(formula, self._strictest), fixed_parts)
+        return _Kind(shares_grams(formula, self._strictest), fixed_parts)
 
-    def _new_folds(self, formulas: Sequence[Formula], family: _Family) -> SharedFolds:
+    def _new_folds(self, formulas: Sequence[Formula], kind: _Kind) -> SharedFolds:
         """Build the union of some formulas on all rows, and return its folds."""
         wanted = formulas if self._largest is None else [*formulas, self._largest]
         unions: dict[Design, Union] = {}
@@ -204,7 +212,7 @@ class FoldScorer:
         def pose_union(learner: Learner[Rows], splits: Sequence[Split]) -> Problem:
             union = Union(learner, formulas, self._storage, self._largest)
             unions[union.design] = union
-            keys = splits[0].keys if splits and family.shares_grams else None
+            keys = splits[0].keys if splits and kind.shares_grams else None
             inner = self._options.inner_scheme(formulas)
             problem = Problem(union.design, union.rows, keys, FoldPlan(splits, scheme=inner))
             if self._span_only:
@@ -221,7 +229,7 @@ class FoldScorer:
             return train.has_every_level or unions[train.design].keeps_codings(wanted, train)
 
         whole = pose_union(self._learner, self._splits)
-        shared = family.shares_grams
+        shared = kind.shares_grams
         folds = Folds(
             whole, self._splits, pose_fold, shared, self._span_only, accepts, self._nested
         )
@@ -229,8 +237,8 @@ class FoldScorer:
 
     # Fitting candidates on those Grams
 
-    def _score_family(self, candidates: Sequence[Candidate]) -> CandidateScores:
-        """Score candidates of one family: in batches, and one by one where a batch cannot."""
+    def _score_kind(self, candidates: Sequence[Candidate]) -> CandidateScores:
+        """Score candidates of one kind: in batches, and one by one where a batch cannot."""
         shared = self.shared(candidates)
         whole = shared.folds.problem
         held_outs = shared.held_outs
@@ -245,15 +253,18 @@ class FoldScorer:
         )
         if self.scheme.backtests:  # which need each candidate's own estimate
             train_ssr[:] = test_ssr[:] = np.nan
-        train_weight, test_weight = np.array([[g.cross[0, 0, 0] for g in two] for two in grams]).T
+        train_weight, test_weight = np.array(
+            [[gram.cross[0, 0, 0] for gram in pair] for pair in grams]
+        ).T
         test = ScoreTable.of_squares(test_weight[:-1], test_ssr[:, :-1])
 
         def fit_alone(i: int, k: int) -> None:
+            """Fit candidate i on fold k, or past the folds on all rows, and enter its scores."""
             held_out = held_outs[k] if k < len(held_outs) else None
-            naming = nullcontext() if held_out is None else in_fold(shared.each[k][1])
+            naming = nullcontext() if held_out is None else in_fold(shared.with_grams[k][1])
             with naming, suppress(InfeasibleError, separation.SeparationError):
-                found = self._fit_alone(candidates[i], unions[k], problems[k], held_out)
-                rank[i, k], train_ssr[i, k], score = found
+                fitted = self._fit_alone(candidates[i], unions[k], problems[k], held_out)
+                rank[i, k], train_ssr[i, k], score = fitted
                 if score is not None:
                     test.put(i, k, score)
 
@@ -290,16 +301,17 @@ class FoldScorer:
         if gram_serves and index is not None and estimate.design is part.design:
             residual = union.widened(estimate.regression.residual, index)
             return rank, ssr, scoring.score_gram(held_out, residual)
-        own = HeldOut(part, held_out.rows)
-        score = validate.fit_fold(estimator, own, scheme, estimate=estimate).score
+        its_fold = HeldOut(part, held_out.rows)
+        score = validate.fit_fold(estimator, its_fold, scheme, estimate=estimate).score
         # A hole before a row can leave it no forecast, through no fault of the candidate.
         comparable = score.sums.rows == score.tested or (scheme.horizons and score.sums.rows)
         return rank, ssr, score if comparable else None
 
     def _fit_in_fold(self, candidate: Candidate, k: int) -> tuple[Split, Fold, validate.FoldFit]:
+        """Fit a candidate on the training rows of fold k, and score it on the test rows."""
         formula, estimator = candidate
         shared = self.shared([candidate])
-        split, fold, held_out = shared.each[k]
+        split, fold, held_out = shared.with_grams[k]
         union = shared.unions[held_out.train.design]
         with in_fold(fold):
             part, _ = union.part(held_out.train, formula, estimator.chooses)
@@ -328,22 +340,22 @@ class FoldScorer:
     @property
     def tested(self) -> int:
         """How many test rows there are, over all folds."""
-        return sum(int(held_out.grams[1].count[0]) for held_out in self._first_family.held_outs)
+        return sum(int(held_out.grams[1].count[0]) for held_out in self._first_kind.held_outs)
 
     @property
     def used(self) -> int:
         """How many rows the candidates share."""
-        return int(self._first_family.folds.problem.gram.count[0])
+        return int(self._first_kind.folds.problem.gram.count[0])
 
     @property
     def response_rms(self) -> float:
         """The RMS of the response itself, against which an error may be mere rounding."""
-        problem = self._first_family.folds.problem
+        problem = self._first_kind.folds.problem
         sums = Sums.of(problem.design, problem.gram, 0.0)
         return float(np.sqrt(sums.response / sums.weight))
 
     @property
-    def _first_family(self) -> SharedFolds:
+    def _first_kind(self) -> SharedFolds:
         return next(iter(self._shared.values()))
 
 
@@ -363,8 +375,8 @@ def _check_columns(problem: Problem) -> None:
         pairs = ((Combination(total).of(block)[0], block.weights) for block in blocks)
         return float(sum(c @ (c if w is None else c * w) for c, w in pairs))
 
-    found = problem.reduce(sum_squares, float.__add__)
-    unchanged.check_squares(problem.rows.source, found, scales @ cross @ scales, len(columns))
+    squares = problem.reduce(sum_squares, float.__add__)
+    unchanged.check_squares(problem.rows.source, squares, scales @ cross @ scales, len(columns))
 
 
 class LeaveOneOutScorer:

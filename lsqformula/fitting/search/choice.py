@@ -3,7 +3,9 @@
 The winner's own folds flatter it, since it won on them. So each fold makes the whole choice again
 from its training rows, and its test rows score that choice.
 
-An input is an expression (a `Node`) that a row must have a value of, to be used by a formula.
+A candidate is a formula with its estimator, and a scorer gives candidates' errors on the folds of a
+scheme. An input is an expression (a `Node`) that a row must have a value of, to be used by a
+formula. A design says which columns a formula has.
 """
 
 from collections.abc import Callable, Sequence, Set
@@ -294,11 +296,11 @@ def _check_shared_rows(
     if largest is not None:
         formulas = [largest.with_terms((), "The model without terms")]
     for formula in formulas:
-        own = bare.requiring(formula.known_inputs).count_used()
-        if 2 * shared < own:
+        usable = bare.requiring(formula.known_inputs).count_used()
+        if 2 * shared < usable:
             worst = sorted(missing, key=missing.__getitem__, reverse=True)
             raise DataError(
-                f"{formula.text!r} could use {own:,} rows, but all the candidates share only "
+                f"{formula.text!r} could use {usable:,} rows, but all the candidates share only "
                 f"{shared:,}, as {listing(worst, 3)} have missing values. Pass missing='impute', "
                 "leave those columns out, or drop the incomplete rows first."
             )
@@ -338,9 +340,9 @@ def _family_criteria(candidate: Candidate, rows: Rows, options: Options) -> tupl
     formula, estimator = candidate
     penalised = estimator.chooses or estimator.codes_every_level
     if estimator.family is not None and not (penalised or options.sampled):
-        own = replace(options, estimator=estimator, cv=None)
+        unvalidated = replace(options, estimator=estimator, cv=None)
         with suppress(UnavailableError):
-            return fit_rows(formula, rows, own).likelihood("aic")[1:]
+            return fit_rows(formula, rows, unvalidated).likelihood("aic")[1:]
     return np.nan, np.nan
 
 

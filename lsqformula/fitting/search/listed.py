@@ -1,4 +1,8 @@
-"""Choosing among listed formulas (`compare`), or among the points of a grid (`tune`)."""
+"""Choosing among listed formulas (`compare`), or among the points of a grid (`tune`).
+
+A candidate is a formula with its estimator, and a scorer gives candidates' errors on the folds. A
+fit's recipe is the formula and options that it was made with. `scope` holds the caller's variables.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -43,7 +47,12 @@ def _choose_among(
     }
 
     def strategy(scorer: Scorer, unused: Set[Node]) -> Tried:
-        able = [i for i, (own, _) in enumerate(candidates) if unused.isdisjoint(own.known_inputs)]
+        """Score the candidates that need none of the `unused` inputs."""
+        able = [
+            i
+            for i, (offered, _) in enumerate(candidates)
+            if unused.isdisjoint(offered.known_inputs)
+        ]
         tried = [candidates[i] for i in able]
         scores = scorer.score(tried)
         if len(distinct_metrics) > 1:  # the candidates have only the RMS in common
@@ -52,7 +61,7 @@ def _choose_among(
 
     choice = choose(rows, options, candidates, strategy, rule)
     infeasible = choice.table["train_rms"].isna()
-    may_separate = [bool(e.family) and not e.terms for _, e in candidates]
+    may_separate = [bool(method.family) and not method.terms for _, method in candidates]
     separated = infeasible & np.array(may_separate, bool)
     if separated.any():
         names = listing(labels[separated].tolist(), 3)
@@ -77,11 +86,19 @@ def clock_options(candidates: object) -> dict[str, Any]:
         candidates = list(candidates.values())
     if not isinstance(candidates, list):  # which `compare` refuses
         return {}
-    recipes = [each.recipe for each in candidates if isinstance(each, Model) and each.recipe]
+    recipes = [
+        candidate.recipe
+        for candidate in candidates
+        if isinstance(candidate, Model) and candidate.recipe
+    ]
     if not recipes:
         return {}
-    _, own = recipes[0]
-    return {"time": own.time, "panel": list(own.panel) or None, "step": own.step}
+    _, fitted_with = recipes[0]
+    return {
+        "time": fitted_with.time,
+        "panel": list(fitted_with.panel) or None,
+        "step": fitted_with.step,
+    }
 
 
 def _candidate_of(model: Model, source: Source, options: Options) -> Candidate:
@@ -90,17 +107,19 @@ def _candidate_of(model: Model, source: Source, options: Options) -> Candidate:
         raise OptionError(
             f"The saved fit {model.formula!r} cannot be fitted to folds. Fit it again."
         )
-    formula, own = model.recipe
+    formula, fitted_with = model.recipe
     for name in "time", "panel", "step", "weights", "freq_weights":
-        if getattr(own, name) != getattr(options, name):
+        if getattr(fitted_with, name) != getattr(options, name):
             raise OptionError(
-                f"The fit {model.formula!r} has {name}={getattr(own, name)!r}, but the comparison "
-                f"has {getattr(options, name)!r}. Give every fit and compare the same."
+                f"The fit {model.formula!r} has {name}={getattr(fitted_with, name)!r}, but the "
+                f"comparison has {getattr(options, name)!r}. Give every fit and compare the same."
             )
     if absent := [name for name in formula.columns if name not in source.columns]:
         raise DataError(f"The fit {model.formula!r} reads {listing(absent)}. Add that to the data.")
-    replace(options, keywords={}).estimating(own.keywords)  # which refuses what does not combine
-    return Candidate(formula, own.estimator)
+    replace(options, keywords={}).estimating(
+        fitted_with.keywords
+    )  # which refuses what does not combine
+    return Candidate(formula, fitted_with.estimator)
 
 
 def _label(candidate: str | Model) -> str:
@@ -145,16 +164,16 @@ def compare(
     if isinstance(formulas, Mapping):
         pairs = list(formulas.items())
     else:
-        pairs = [(_label(each), each) for each in formulas]
+        pairs = [(_label(given), given) for given in formulas]
     _check_count(len(pairs))
-    texts = [each for _, each in pairs if not isinstance(each, Model)]
+    texts = [given for _, given in pairs if not isinstance(given, Model)]
     bound = (
-        Candidate(own.bind(text, source, scope), own.estimator)
-        for text, own in zip(texts, _options_of_each(texts, source, options, scope))
+        Candidate(its_options.bind(text, source, scope), its_options.estimator)
+        for text, its_options in zip(texts, _options_of_each(texts, source, options, scope))
     )
     candidates = [
-        _candidate_of(each, source, options) if isinstance(each, Model) else next(bound)
-        for _, each in pairs
+        _candidate_of(given, source, options) if isinstance(given, Model) else next(bound)
+        for _, given in pairs
     ]
     scheme = options.scheme(formulas_of(candidates)) if original else None
     if scheme is not None:
@@ -202,14 +221,16 @@ def tune(
     for point in points:
         named = dict(zip(grid, point))
         settings = {name: value for name, value in named.items() if name not in ESTIMATOR_KEYWORDS}
-        own = options.estimating({name: named[name] for name in named.keys() - settings})
+        point_options = options.estimating({name: named[name] for name in named.keys() - settings})
         # Points that differ only in the weight of a penalty share one formula, and so one design.
         key = tuple(id(named[name]) for name in named if name not in PENALTY_WEIGHT_KEYWORDS)
-        key += (own.estimator.codes_every_level,)
+        key += (point_options.estimator.codes_every_level,)
         if key not in formulas:
             shown = ", ".join(f"{name} = {value}" for name, value in settings.items())
-            formulas[key] = replace(own.bind(text, source, {**scope, **settings}), settings=shown)
-        candidates.append(Candidate(formulas[key], own.estimator))
+            formulas[key] = replace(
+                point_options.bind(text, source, {**scope, **settings}), settings=shown
+            )
+        candidates.append(Candidate(formulas[key], point_options.estimator))
     names = list(grid)
     # A list cannot be a label, so it becomes a tuple.
     keys = [tuple(tuple(v) if isinstance(v, list | np.ndarray) else v for v in p) for p in points]

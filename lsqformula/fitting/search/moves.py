@@ -1,7 +1,11 @@
 """Scoring all the moves of a stepwise search from one factor of its present model in each fold.
 
-This turns terms into columns of the shared Grams, for the algebra in `linalg/stepwise.py`. It
-serves least squares and plain ridge.
+A move adds or removes some terms. This file turns terms into columns of the shared Grams, for the
+algebra in `linalg/stepwise.py`. It serves least squares and plain ridge.
+
+A Gram is the matrix of weighted cross-products of [1 X y] over some rows, and a factor is its
+Cholesky factor. A design says which columns a formula has, in pieces that each belong to a term.
+The union is the design that has the columns of every candidate.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -39,7 +43,10 @@ class MoveScorer:
         def fit(problem: Problem, test: Gram, means: MeanLevels | None) -> _FoldModel:
             return _FoldModel(problem, test, means, shared.unions[problem.design], largest, terms)
 
-        self._folds = [fit(h.train, h.grams[1], h.mean_levels) for h in shared.held_outs]
+        self._folds = [
+            fit(held_out.train, held_out.grams[1], held_out.mean_levels)
+            for held_out in shared.held_outs
+        ]
         self._whole = fit(whole, whole.gram, None)
 
     @parallel.single_threaded_blas()  # many small products, which threads would only slow
@@ -110,6 +117,10 @@ class _FoldModel:
         largest: Candidate,
         terms: Collection[Product],
     ) -> None:
+        """Factor the model with `terms`, from a fold's training `problem` and its `test` Gram.
+
+        `means` predicts the levels that only the test rows have.
+        """
         full, estimator = largest
         train = problem.gram
         design = union.design_of(full)
@@ -133,10 +144,12 @@ class _FoldModel:
         theta0 = np.zeros(len(index))
         if not (estimator.ridge_weight or design.absorbed):
             # For a nearly exact fit, the solver has added the column y − Xθ₀, which replaces y.
-            replaced, columns, found = usable_basis(problem.system(index[:-1], index[-1:]), train)
-            if columns is not None and found[-1] != index[-1]:
+            replaced, columns, solved_columns = usable_basis(
+                problem.system(index[:-1], index[-1:]), train
+            )
+            if columns is not None and solved_columns[-1] != index[-1]:
                 theta0[:-1] = -columns.matrix[index[:-1], replaced.argmax()]
-                index[-1] = found[-1]
+                index[-1] = solved_columns[-1]
         train_cross = train.cross[0][np.ix_(index, index)]
         test_cross = test.cross[0][np.ix_(index, index)]
         lengths = np.sqrt(train_cross.diagonal() + ridge)

@@ -1,4 +1,9 @@
-"""Forward selection and backward elimination of a formula's terms, by their test error."""
+"""Forward selection and backward elimination of a formula's terms, by their test error.
+
+A candidate is a formula with its estimator, and a scorer gives candidates' errors on the folds. A
+term is a `Product` of factors, and a move adds or removes one. An input is an expression that a row
+must have a value of, to be used by a formula.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -36,6 +41,7 @@ def select(
     rows, [largest] = prepare(source, options, [Candidate(full, options.estimator)])
 
     def strategy(scorer: Scorer, unused: Set[Node]) -> Tried:
+        """Follow the whole path, among the terms that need none of the `unused` inputs."""
         subsets = every.without(unused) if unused else every
         path = _Path(subsets, largest._replace(formula=subsets.full), scorer, forward)
         steps = list(with_progress(path.steps(), len(subsets.terms) + 1, "Selecting", " steps"))
@@ -71,9 +77,9 @@ class _Subsets:
             self.texts[term] = ":".join([*scale, *written])
         factors = {term: set(term.factors) for term in self.terms}
         self._margins = {
-            term: {other for other in self.terms if factors[other] < own}
-            for term, own in factors.items()
-            if len(own) > 1
+            term: {other for other in self.terms if factors[other] < its_factors}
+            for term, its_factors in factors.items()
+            if len(its_factors) > 1
         }
         self._indicators: dict[Product, list[Product]] = {}
         for indicator, terms in self._served_by.items():

@@ -1,6 +1,9 @@
 """One design that holds the columns of many, so that each one's Gram is part of one Gram.
 
-A block column is a column's number in a design's Gram. A piece is a run of one term's columns.
+A design says which columns a formula has, and a Gram is the matrix of their weighted cross-products
+with the constant and the response. A block column is a column's number in that Gram, and a piece is
+a run of one term's columns. An absorbed category has no columns, but sums for each level. A Problem
+is a design on some rows, and a learner makes designs by finding levels and knots in those rows.
 """
 
 from collections.abc import Hashable, Sequence
@@ -61,13 +64,15 @@ class Union:
     def columns(self, formula: Formula) -> Array | None:
         """Return a formula's block columns in the union, or None if the union lacks some."""
         design = self.design_of(formula)
-        own, absorbed = ([p.term for p in each.absorbed_pieces] for each in (design, self.design))
-        if own != absorbed:
+        absorbed_alone, absorbed = (
+            [p.term for p in either.absorbed_pieces] for either in (design, self.design)
+        )
+        if absorbed_alone != absorbed:
             return None
-        found = [0] if design.intercept and not design.absorbs_constant else []
+        positions = [0] if design.intercept and not design.absorbs_constant else []
         for piece in _own_pieces(design):
-            found += self._columns_of_piece(piece)
-        return None if -1 in found else np.array(list(dict.fromkeys(found)), np.intp)
+            positions += self._columns_of_piece(piece)
+        return None if -1 in positions else np.array(list(dict.fromkeys(positions)), np.intp)
 
     def _columns_of_piece(self, piece: Piece) -> list[int]:
         """Return the union's block column for each of a piece's, or -1 where it has none."""
