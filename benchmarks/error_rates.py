@@ -63,6 +63,19 @@ def clustered(sizes, treated):
     return draw
 
 
+def costs(random):
+    rows = noise(random, 50)
+    return rows.assign(y=random.gamma(2, np.exp(rows["x"] / 2)))
+
+
+def ten_groups(random):
+    """Five of ten groups of 30 are treated, and their effects on the link's scale have SD 0.8."""
+    g = np.arange(10).repeat(30)
+    effects = random.normal(0, 0.8, 10)[g]
+    yes = random.logistic(size=len(g)) < effects
+    return pd.DataFrame({"g": g, "d": g % 2, "yes": yes, "count": random.poisson(np.exp(effects))})
+
+
 def autoregressive(random, rho, *shape):
     """Stationary AR(1) series of unit variance, along the last axis."""
     values = random.normal(size=shape)
@@ -200,6 +213,13 @@ DESIGNS = [
     Design("a confounder in a smooth", curved, "y ~ d + s(x)", peers=(), slow=True),
     Design("logistic, 200 rows", counts, "yes ~ d + x", {"family": "binomial"}, peers=SM),
     Design("overdispersed Poisson", counts, "y ~ d + x", {"family": "poisson"}, peers=SM),
+    Design("the same, negative binomial", counts, "y ~ d + x", {"family": "negative_binomial"},
+           peers=(), slow=True),
+    Design("gamma, 50 rows", costs, "y ~ d + x", {"family": "gamma"}, peers=()),
+    Design("logistic, random intercepts, 10 groups", ten_groups, "yes ~ d + (1 | g)",
+           {"family": "binomial"}, peers=(), slow=True),
+    Design("Poisson, random intercepts, 10 groups", ten_groups, "count ~ d + (1 | g)",
+           {"family": "poisson"}, peers=(), slow=True),
     Design("50 equal clusters", clustered([20] * 50, 25), "y ~ d", BY_G),
     Design("10 unequal clusters", clustered(UNEQUAL, 5), "y ~ d", BY_G),
     Design("the same, joint test of three", clustered(UNEQUAL, 5), "y ~ d + x + z", BY_G, ALL, SM),

@@ -19,7 +19,7 @@ _SHORT_SLICE = 128
 # Stacks are padded, which costs wide columns more than the calls do.
 _LONG, _LONG_IF_WIDE = 2_048, 256
 # Scattering a product takes this many times as long as one in BLAS, and a call as so many rows.
-_SCATTER_COST, _CALL_ROWS = 25, 2_000
+_SCATTER_COST, _CALL_ROWS = 80, 2_000
 # Up to so many sparse entries in a row are always scattered.
 _FEW_ENTRIES = 18
 

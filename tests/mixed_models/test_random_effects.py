@@ -272,3 +272,20 @@ def test_five_percent_tests_reject_five_percent_of_true_hypotheses():
         pvalues.append(rows.lsq.fit("y ~ age + treated + (age | g)").pvalues[1:])
     rejected = (np.array(pvalues) < 0.05).mean(axis=0)
     assert ((rejected > 0.015) & (rejected < 0.1)).all()  # three standard errors
+
+
+def test_a_treatment_of_whole_groups_is_judged_on_the_groups_under_a_family(tmp_path):
+    """With large counts, the groups' log means are nearly normal, and a t test of them is exact."""
+    random = np.random.default_rng(0)
+    g = np.arange(10).repeat(10)
+    y = random.poisson(np.exp(6 + random.normal(0, 0.8, 10)[g]))
+    rows = pd.DataFrame({"g": g, "treated": g % 2, "y": y})
+    fit = rows.lsq.fit("y ~ treated + (1 | g)", family="poisson")
+    means = rows.groupby("g").mean().lsq.fit("log(y) ~ treated")
+    assert_allclose(fit.theta["treated"], means.theta["treated"], atol=2e-3)
+    # Maximum likelihood divides by the ten groups, where least squares divides by eight.
+    assert_allclose(fit.bse["treated"], means.bse["treated"] * np.sqrt(8 / 10), 1e-2)
+    fit.save(tmp_path / "model.json")
+    for model in fit, lsq.load(tmp_path / "model.json"):
+        assert 7 < model.test("treated = 0").df_denom < 10
+    assert list(fit.anova().columns) == ["df", "df_denom", "F", "PR(>F)"]
