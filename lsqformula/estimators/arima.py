@@ -3,6 +3,10 @@
 The model is y = xᵀβ + u, where u follows the process of `linalg.arima`. The fit maximises the exact
 likelihood, or minimises the conditional sum of squares (CSS); `linalg.arima_likelihood` has both.
 The fitted values are predictions one step ahead, and the residuals are their errors.
+
+A *stack* is a set of series with the same length and holes. A *root* is a matrix R for which σ²·RRᵀ
+is the covariance of the coefficients. The *linearised* model is the linear one whose columns are
+the derivatives of the prediction by each coefficient.
 """
 
 from collections.abc import Sequence
@@ -173,10 +177,10 @@ class Arima(Estimator):
             return LeastSquares().covariance(problem, estimate, asked)
         weights = filters.weight_of_rows(estimate.design)
         weighted = problem.reweighted(lambda b, rows: b._replace(weights=rows.evaluate(weights)))
-        found = LeastSquares().covariance(weighted, estimate, asked)
-        if found is None or found.kind != "nonrobust":
-            return found
-        return replace(found, meat=found.meat.times(found.df / estimate.sums.rows))
+        covariance = LeastSquares().covariance(weighted, estimate, asked)
+        if covariance is None or covariance.kind != "nonrobust":
+            return covariance
+        return replace(covariance, meat=covariance.meat.times(covariance.df / estimate.sums.rows))
 
 
 class _Series:
@@ -205,7 +209,7 @@ class _Series:
         rows = table.rows()
         present = ~np.isnan(rows.evaluate(self.complete))
         evaluated = map(rows.evaluate, (*self.columns, self.target))
-        values = np.array([np.broadcast_to(each, table.size) for each in evaluated], float)
+        values = np.array([np.broadcast_to(column, table.size) for column in evaluated], float)
         if not (np.isfinite(values) | ~present).all():
             raise faults.non_finite_error(faults.count_non_finite(regression, rows.where(present)))
         used = problem.rows.selection.mask(table)
@@ -307,17 +311,21 @@ class _Series:
 
         f·σ² is the variance of a row's residual.
         """
-        parts = []
+        by_stack = []
         squares = 0.0
-        for own, stack in replace(self.likelihood, stacks=self.stacks).filters(process):
+        for error_filter, stack in replace(self.likelihood, stacks=self.stacks).filters(process):
             columns = stack.differences[:-1]
             errors = stack.differences[-1] - np.tensordot(beta, columns, 1)
             errors *= not self.is_fitted_exactly
-            by_process = [own.derivative(errors, k) for k in range(len(process.coefficients))]
-            matrix = np.array([*map(own.errors, columns), *by_process, own.errors(errors)])
+            by_process = [
+                error_filter.derivative(errors, k) for k in range(len(process.coefficients))
+            ]
+            matrix = np.array(
+                [*map(error_filter.errors, columns), *by_process, error_filter.errors(errors)]
+            )
             squares += float((stack.counted(matrix[-1]) ** 2).sum())
-            parts.append(stack.counted(own.standardised(matrix)))
-        return np.hstack(parts), squares
+            by_stack.append(stack.counted(error_filter.standardised(matrix)))
+        return np.hstack(by_stack), squares
 
     def estimate(self, process: Process, names: list[str], root: Array | None) -> Estimate:
         """Return the estimate under a process, as the linear model of `_linearised`.

@@ -94,7 +94,11 @@ class Steps:
 
         def task(batches: Iterator[Batch]) -> Array:
             return np.sum(
-                [[_squared_changes(own, batch) for own in trees] for batch in batches], axis=0
+                [
+                    [_squared_changes(ladder_trees, batch) for ladder_trees in trees]
+                    for batch in batches
+                ],
+                axis=0,
             )
 
         with np.errstate(all="ignore"):

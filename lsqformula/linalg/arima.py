@@ -225,9 +225,11 @@ def from_reflections(reflections: Array) -> tuple[Array, Array]:
 
 def to_reflections(coefficients: Array) -> Array | None:
     """Undo `from_reflections`, or return None if a root lies on or inside the unit circle."""
-    found = np.array(coefficients, float)
-    for k in reversed(range(len(found))):
-        if not abs(found[k]) < 1:
+    reflections = np.array(coefficients, float)
+    for k in reversed(range(len(reflections))):
+        if not abs(reflections[k]) < 1:
             return None
-        found[:k] = (found[:k] - found[k] * found[:k][::-1]) / (1 - found[k] ** 2)
-    return found
+        reflections[:k] = (reflections[:k] - reflections[k] * reflections[:k][::-1]) / (
+            1 - reflections[k] ** 2
+        )
+    return reflections

@@ -185,6 +185,7 @@ class ExactFilter(Filter):
         return variances
 
     def errors(self, differences: Array) -> Array:
+        """Return K⁻¹z: by a banded solve until K is steady, and then by the moving average."""
         z = self.process.autoregression.times(differences)
         size = len(self.variances)
         if not size:
@@ -199,6 +200,7 @@ class ExactFilter(Filter):
         return average.solve(np.concatenate([average.times(first), z[..., size:]], axis=-1))
 
     def _expected_z(self, differences: Array, counts: Array, steps: int) -> Array:
+        """Return the known errors' part in each later z, through K. The axes are (count, step)."""
         errors = self.errors(differences)
         width = self.process.orders.bandwidth
         ahead = np.zeros((len(counts), steps))
@@ -258,6 +260,7 @@ class BackcastFilter(ConditionalFilter):
     """
 
     def _expected_z(self, differences: Array, counts: Array, steps: int) -> Array:
+        """Return the expected z after each count of differences, with the axes (count, step)."""
         orders = self.process.orders
         q, period = orders.q, orders.period
         _, ma, _, sma = orders.split(self.process.coefficients)

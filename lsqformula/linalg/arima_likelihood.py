@@ -4,6 +4,8 @@ Let r be the one-step errors of y - Xβ under a process, and f·σ² their varia
 best, maximising the likelihood of n errors is minimising Σr²/f · (Πf)^(1/n). For a given process
 that is generalised least squares in β, so only the process's coefficients are searched for.
 Conditional least squares is the case in which every f is 1.
+
+A *filter* turns a series into its errors r. A *Gram* is the matrix XᵀX of some columns.
 """
 
 from collections.abc import Iterator, Sequence
@@ -80,12 +82,14 @@ class Likelihood:
     def profile(self, process: Process) -> Profile:
         """Return the best β under a process, by the normal equations of the scaled errors."""
         log_determinant = 0.0
-        parts = []
-        for own, stack in self.filters(process):
-            parts.append(stack.counted(own.standardised(own.errors(stack.differences))))
-            counts = stack.used[:, : len(own.variances)].sum(axis=0)
-            log_determinant += float(counts @ np.log(own.variances))
-        errors = parts[0] if len(parts) == 1 else np.hstack(parts)
+        by_stack = []
+        for error_filter, stack in self.filters(process):
+            by_stack.append(
+                stack.counted(error_filter.standardised(error_filter.errors(stack.differences)))
+            )
+            counts = stack.used[:, : len(error_filter.variances)].sum(axis=0)
+            log_determinant += float(counts @ np.log(error_filter.variances))
+        errors = by_stack[0] if len(by_stack) == 1 else np.hstack(by_stack)
         columns, residuals = errors[:-1], errors[-1]
         gram = columns @ columns.T
         beta = np.zeros(0)
@@ -114,8 +118,8 @@ class Likelihood:
             if len(places) and (is_average or self.exact):
                 part = slice(places[0], places[-1] + 1)
                 reflections = point[part] if is_average else -np.tanh(point[part])
-                found, slopes = from_reflections(reflections)
-                coefficients[part] = found if is_average else -found
+                polynomial, slopes = from_reflections(reflections)
+                coefficients[part] = polynomial if is_average else -polynomial
                 jacobian[part, part] = slopes if is_average else slopes * (1 - reflections**2)
         return Process(self.orders, coefficients, self.exact), jacobian
 
@@ -161,18 +165,22 @@ class Likelihood:
             for stack in self.stacks
             if not len(stack.holes) and stack.used[:, lags:].any()
         ]
-        found = replace(self, exact=False, stacks=stacks)
+        conditional = replace(self, exact=False, stacks=stacks)
         coefficients = sum(self.orders.counts) + len(self.stacks[0].differences)
-        return found if found.count >= max(2 * coefficients, self.count // 2) else None
+        return conditional if conditional.count >= max(2 * coefficients, self.count // 2) else None
 
     def _search(self, start: Array, distance: float, last_step: float = 0.0) -> newton.Minimum:
+        """Minimise Σr²/f · (Πf)^(1/n) by Newton's method, to within `distance` standard errors.
+
+        The search also ends after a step that is shorter than `last_step`.
+        """
         count = self.count
 
         @np.errstate(all="ignore")
         def squares(point: Array) -> float:
             with suppress(np.linalg.LinAlgError):  # as when a filter wipes out a column
-                found = self.profile(self.process_at(point)[0])
-                value = found.ssr * np.exp(found.log_determinant / count)
+                profile = self.profile(self.process_at(point)[0])
+                value = profile.ssr * np.exp(profile.log_determinant / count)
                 return value if np.isfinite(value) else np.inf
             return np.inf
 
@@ -187,16 +195,16 @@ class Likelihood:
         """
         process, jacobian = self.process_at(minimum.point)
         with suppress(np.linalg.LinAlgError):
-            found = self.profile(process)
-            count = len(found.beta)
-            hessian = minimum.hessian / 2 * found.ssr / minimum.value
+            profile = self.profile(process)
+            count = len(profile.beta)
+            hessian = minimum.hessian / 2 * profile.ssr / minimum.value
             of_point = np.linalg.inv(np.linalg.cholesky(hessian)).T
             slopes = np.zeros((count, len(hessian)))
             for k, move in enumerate(newton.INCREMENT * np.eye(len(hessian)) if count else ()):
                 above, below = (self.process_at(minimum.point + m)[0] for m in (move, -move))
                 change = self.profile(above).beta - self.profile(below).beta
                 slopes[:, k] = change / (2 * newton.INCREMENT)
-            of_beta = np.linalg.inv(np.linalg.cholesky(found.gram)).T
+            of_beta = np.linalg.inv(np.linalg.cholesky(profile.gram)).T
             root = np.block([[of_beta, slopes @ of_point], [0 * slopes.T, jacobian @ of_point]])
             return root if np.isfinite(root).all() else None
         return None

@@ -179,20 +179,20 @@ def _expected_values(table: Table, node: Call) -> Array:
     for run in runs_of(table, complete, wanted):
         if run.length <= max(process.given, not process.exact):  # CSS predicts no lone row
             continue
-        own = filter_of(process, run.length, run.holes)
+        error_filter = filter_of(process, run.length, run.holes)
         differences = process.orders.difference(series[run.filled])
-        found = np.full(run.length, np.nan)
-        later = found[process.given :]
+        by_step = np.full(run.length, np.nan)
+        later = by_step[process.given :]
         if by == _PREDICTION:
-            later[:] = series[run.filled][process.given :] - own.errors(differences)
+            later[:] = series[run.filled][process.given :] - error_filter.errors(differences)
         elif by == _WEIGHT:
             later[:] = 1.0
-            later[: len(own.variances)] /= own.variances
+            later[: len(error_filter.variances)] /= error_filter.variances
         else:
-            later[:] = own.derivative(differences, by)
+            later[:] = error_filter.derivative(differences, by)
         if process.exact and len(run.holes):
             later[~is_predictable(process.orders, run.length, run.holes)] = np.nan
-        values[run.rows] = found[run.steps]
+        values[run.rows] = by_step[run.steps]
     return values
 
 

@@ -16,6 +16,7 @@ CALLS = {
     "panel": lambda df: df.lsq.fit(FORMULA, **PANEL).forecast(2),
     "groups": lambda df: df.lsq.fit_by("s", FORMULA, time="t").forecast(2),
     "history": lambda df: CLEAN[CLEAN.t < 30].lsq.fit(FORMULA, **PANEL).forecast(2, history=df),
+    "auto": lambda df: df.lsq.auto("y", **PANEL).forecast(2),
     "forecaster": lambda df: df.lsq.forecaster("y", 2, **PANEL).forecast(),
     "forecaster's history": lambda df: lsq.forecaster("y", 2, CLEAN, **PANEL).forecast(history=df),
 }
@@ -31,6 +32,7 @@ def ending_in(value):
         *((call, REPEATED, "more than once") for call in CALLS),
         *((call, ending_in(y), "infinite") for call in ("panel", "groups") for y in (0, np.inf)),
         ("history", ending_in(0), "infinite"),
+        ("auto", ending_in(np.inf), "infinite"),
         ("forecaster", ending_in(np.inf), "infinite"),
         ("forecaster's history", ending_in(np.inf), "infinite"),
     ],

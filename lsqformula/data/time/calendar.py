@@ -1,4 +1,8 @@
-"""What is known of each series' time, apart from its rows. A fit keeps it to place new rows."""
+"""What is known of each series' time, apart from its rows. A fit keeps it to place new rows.
+
+Rows are sorted by series and time, and series i has those from `edges[i]` up to `edges[i + 1]`. A
+*doubt* is the message to raise if anything counts steps that the times leave open.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -97,17 +101,18 @@ class Calendar:
         if self.doubt:
             raise DataError(self.doubt)
         wanted = Span.of(span, "A lag")
-        own = self.span
-        if own is None:
+        step_span = self.span
+        if step_span is None:
             raise OptionError(
                 f"{span!r} is a span of time, which needs dates at one fixed step, such as "
                 "step='h', in every series and group. Give a number of steps instead."
             )
-        if not wanted.is_multiple_of(own):
+        if not wanted.is_multiple_of(step_span):
             raise OptionError(
-                f"{span!r} is not a whole number of steps of {str(own)!r}. Give a number of steps."
+                f"{span!r} is not a whole number of steps of {str(step_span)!r}. Give a number "
+                "of steps."
             )
-        return wanted.size // own.size
+        return wanted.size // step_span.size
 
     def __str__(self) -> str:
         """Say what a step is, in a sentence for the summary."""
@@ -216,8 +221,8 @@ def month_days(step: Step, times: pd.Index, edges: Array, usual: int) -> Array:
     """Return the day of the month on which each series will go on: its own, or else `usual`."""
     if step.unit != "month" or not len(times):
         return np.zeros(len(edges) - 1, np.int64)
-    found = days_of_month(times, edges, usual)
-    return np.where(found < 0, usual, found)
+    kept_days = days_of_month(times, edges, usual)
+    return np.where(kept_days < 0, usual, kept_days)
 
 
 def _widest_gap(times: pd.Index, edges: Array, timed: bool) -> float:

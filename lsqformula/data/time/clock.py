@@ -1,4 +1,8 @@
-"""Rows in time order, series by series: where lags come from, and what counts the steps."""
+"""Rows in time order, series by series: where lags come from, and what counts the steps.
+
+A *step* is the unit of a series' time, and a *hole* is a step without a row. A *timeline* is one
+array with a place for every step, holes included, on which a lag is a plain shift.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -140,12 +144,12 @@ class Clock:
         results = []
         for start, stop in pairwise(self.edges):
             at = steps[start:stop] - steps[start]
-            own = list(args)
+            series_args = list(args)
             what = "With its holes, a series has {} steps"
             check_limit(at[-1], limits.STREAMED_DISTINCT, what, "Use lag(), or another step=.")
             for i in columns:
-                own[i] = args[i].iloc[start:stop].set_axis(at).reindex(range(at[-1] + 1))
-            results.append(run(own).iloc[at])
+                series_args[i] = args[i].iloc[start:stop].set_axis(at).reindex(range(at[-1] + 1))
+            results.append(run(series_args).iloc[at])
         return pd.concat(results, ignore_index=True)
 
 

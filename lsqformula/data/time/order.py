@@ -1,4 +1,9 @@
-"""Putting a source's rows in time order, or checking that they are."""
+"""Putting a source's rows in time order, or checking that they are.
+
+A `Clock` gives each sorted row its series and its step. Rows are sorted by series and time, and
+series i has those from `edges[i]` up to `edges[i + 1]`. A *doubt* is the message to raise if
+anything counts steps that the times leave open.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -185,11 +190,11 @@ def _repeated_time_message(clock: Clock) -> str:
     if not repeats.any():
         return ""
     first, second = clock.times[repeats.argmax() :][:2]
-    found = f"{first} and {second} in one step"
+    repeat = f"{first} and {second} in one step"
     if first == second:
-        found = f"the time {first} more than once"
+        repeat = f"the time {first} more than once"
     return (
-        f"{clock.calendar.time or 'The index'!r} has {found} in one series. If the frame stacks "
+        f"{clock.calendar.time or 'The index'!r} has {repeat} in one series. If the frame stacks "
         "several series, name their column with panel=; otherwise drop or average the repeats."
     )
 

@@ -5,6 +5,10 @@ there may be unseen steps between the fit's rows and the new ones. A series whos
 fit is uncertain is marked *unplaced*: its lags still work among its own rows, but `trend()` and
 the like raise. If rows seem to be missing among the new ones, the clock gets a doubt, and nothing
 may count steps.
+
+Rows are sorted by series and time, and series i has those from `edges[i]` up to `edges[i + 1]`.
+`in_fit` is each new series' position in the `fitted` calendar, or -1. A *doubt* is the message to
+raise if anything counts steps that the times leave open.
 """
 
 from dataclasses import replace
@@ -118,22 +122,22 @@ def _extend_observed_times(times: pd.Index, step: Step) -> tuple[Step, bool, str
 
     They do if they overlap them, or follow after a gap that the fit also had.
     """
-    own = np.unique(stamps.instants(times))
+    new_times = np.unique(stamps.instants(times))
     seen = step.listed
-    if step.withheld and own[0] < seen[step.withheld]:
-        earlier = own[own < seen[step.withheld]]
+    if step.withheld and new_times[0] < seen[step.withheld]:
+        earlier = new_times[new_times < seen[step.withheld]]
         # A saved model can place rows before its last ones only if they have all of those times.
         if len(earlier) != step.withheld or earlier[0] != seen[0]:
-            return replace(step, listed=own, withheld=None), False, _WITHHELD
+            return replace(step, listed=new_times, withheld=None), False, _WITHHELD
         seen = np.append(earlier, seen[step.withheld :])
         step = replace(step, withheld=None)
-    later = own[own > seen[-1]]
-    joined = bool(np.isin(own[own <= seen[-1]], seen).all())
-    if len(later) and seen[-1] not in own:
+    later = new_times[new_times > seen[-1]]
+    joined = bool(np.isin(new_times[new_times <= seen[-1]], seen).all())
+    if len(later) and seen[-1] not in new_times:
         joined &= bool(np.isclose(np.diff(seen), later[0] - seen[-1], rtol=1e-9, atol=0).any())
-    listed = np.append(seen, later) if joined else np.union1d(seen, own)
-    if not joined and len(later) == len(own):
-        listed = own
+    listed = np.append(seen, later) if joined else np.union1d(seen, new_times)
+    if not joined and len(later) == len(new_times):
+        listed = new_times
     return replace(step, listed=listed), joined, ""
 
 

@@ -3,6 +3,10 @@
 Times that are regular but for holes get that grid, and irregular times are counted as rows. Where
 both readings are plausible and would give different fits, no guess is made: the result carries a
 doubt, which becomes an error as soon as something needs to count steps.
+
+Rows are sorted by series and time, and series i has those from `edges[i]` up to `edges[i + 1]`. A
+*tick* is a time as a number in the step's unit, such as months or microseconds. A *hole* is a step
+without a row.
 """
 
 from dataclasses import replace
@@ -52,10 +56,10 @@ def find_step(times: pd.Index, edges: Array) -> Inferred:
         months_apart = unit == "wall" and gaps[gaps > 0].min() > 25 * DAY
         if months_apart and days_of_month(times, edges).min() >= 0:  # each series keeps to a day
             unit = "month"
-    found = _on_grid(unit, times, edges)
-    if not found and unit == "instant":  # as 00:00 and 12:00 local time are, through summer time
-        found = _on_grid("wall", times, edges)
-    return found or _within_months(times, edges) or _near_grid(times, edges)
+    inferred = _on_grid(unit, times, edges)
+    if not inferred and unit == "instant":  # as 00:00 and 12:00 local time are, through summer time
+        inferred = _on_grid("wall", times, edges)
+    return inferred or _within_months(times, edges) or _near_grid(times, edges)
 
 
 def _ambiguous(times: pd.Index, problem: str, step: Step) -> Inferred:

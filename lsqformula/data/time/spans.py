@@ -26,9 +26,9 @@ class Span(NamedTuple):
     def of(cls, value: object, what: str) -> "Span":
         """Read text or a timedelta. `what` names it in the error."""
         span = cls(0, 0)
-        if isinstance(value, str) and (found := _IN_MONTHS.fullmatch(value)):
-            letter = next(filter(None, found.groups()[1:]))[0].lower()
-            span = cls(int(found[1] or 1) * _MONTHS_IN[letter], 0)
+        if isinstance(value, str) and (match := _IN_MONTHS.fullmatch(value)):
+            letter = next(filter(None, match.groups()[1:]))[0].lower()
+            span = cls(int(match[1] or 1) * _MONTHS_IN[letter], 0)
         elif isinstance(value, str | datetime.timedelta | np.timedelta64):
             span = cls(0, _fixed_length(value))
         if span.size <= 0:

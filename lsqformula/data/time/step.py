@@ -1,4 +1,7 @@
-"""One step of time: how times become whole numbers of steps, and steps become times again."""
+"""One step of time: how times become whole numbers of steps, and steps become times again.
+
+Rows are sorted by series and time, and series i has those from `edges[i]` up to `edges[i + 1]`.
+"""
 
 import datetime
 import numbers
@@ -229,14 +232,14 @@ def days_of_month(times: pd.Index, edges: Array, preferred: int = LAST_DAY) -> A
     months = stamps.months_of(wall)
     dates = (wall // DAY).astype("M8[D]")
     latest = np.maximum.reduceat((dates - day_in_month(months, 1)).view(np.int64) + 1, edges[:-1])
-    found = np.full(len(latest), -1)
+    kept_days = np.full(len(latest), -1)
     for days in (preferred, LAST_DAY, latest, LAST_WEEKDAY, FIRST_WEEKDAY):
-        each = segments.by_row(np.broadcast_to(days, len(found)), edges)
-        fits = np.logical_and.reduceat(day_in_month(months, each) == dates, edges[:-1])
-        found = np.where((found < 0) & fits, days, found)
-        if found.min() >= 0:
+        row_days = segments.by_row(np.broadcast_to(days, len(kept_days)), edges)
+        fits = np.logical_and.reduceat(day_in_month(months, row_days) == dates, edges[:-1])
+        kept_days = np.where((kept_days < 0) & fits, days, kept_days)
+        if kept_days.min() >= 0:
             break
-    return found
+    return kept_days
 
 
 def named_step(value: Any, times: pd.Index) -> tuple[Step, int]:

@@ -2,6 +2,9 @@
 
 Every series is cut short by the same number of steps, and everything is fitted again to what
 remains. That is done at several origins, and at more of them if the series are few.
+
+A *member* is one of the simple models whose forecasts are averaged. An *origin* is the last step
+that a forecast may read.
 """
 
 from typing import Any, NamedTuple
@@ -80,9 +83,10 @@ def _trials(ensemble: Ensemble, series: Ragged, cut: int) -> list[_Trials]:
     steps = np.arange(ensemble.horizon)
 
     def trial(block: Array, forecasts: Forecasts) -> _Trials:
-        found = dict(zip(refitted.names, forecasts.members))
+        """Set the forecasts of the series at the positions `block` beside what followed."""
+        by_name = dict(zip(refitted.names, forecasts.members))
         absent = np.full((len(block), len(steps)), np.nan)
-        members = np.array([found.get(name, absent) for name in ensemble.names])
+        members = np.array([by_name.get(name, absent) for name in ensemble.names])
         later = series.values[past.stops[block, None] + steps.clip(max=cut - 1)]
         y = past.take(block).matrix(ensemble.window)
         has_past = (~np.isnan(y)).sum(axis=1, keepdims=True) > 0
@@ -116,7 +120,7 @@ def _judged(ensemble: Ensemble, trials: _Trials, origins: int, series: int) -> B
     forecasts = {"forecaster": combined, **dict(zip(ensemble.names, members))}
     forecasts |= dict(zip(["naive", "seasonal naive"][: 1 + (ensemble.cycle > 1)], trials.naive))
     table = pd.DataFrame.from_dict(
-        {name: _measures(found, trials, None) for name, found in forecasts.items()}, "index"
+        {name: _measures(values, trials, None) for name, values in forecasts.items()}, "index"
     )
     shares = (weights / weights.sum(axis=0)).mean(axis=1)
     table.insert(0, "weight", pd.Series(shares, ensemble.names))
@@ -136,8 +140,10 @@ def _weights(prior: Array, trials: _Trials) -> Array:
     errors = ratio(np.abs(trials.actual - members), trials.naive_error, np.nan)
     together = ratio(np.abs(trials.actual - average(members, prior)), trials.naive_error, np.nan)
     known = ~np.isnan(errors)
-    own, beside = (np.where(known, each, 0).sum(axis=(1, 2)) for each in (errors, together))
-    return prior / ratio(own, beside, 1.0).clip(0.1, 10)[:, None] ** _SHARPNESS
+    of_members, of_average = (
+        np.where(known, sizes, 0).sum(axis=(1, 2)) for sizes in (errors, together)
+    )
+    return prior / ratio(of_members, of_average, 1.0).clip(0.1, 10)[:, None] ** _SHARPNESS
 
 
 def _measures(forecasts: Array, trials: _Trials, axis: int | None) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""From a frame to a fitted forecaster, and from that to a frame of forecasts."""
+"""From a frame to a fitted forecaster, and from that to a frame of forecasts.
+
+A *member* is one of the simple models whose forecasts are averaged. The `Ensemble` holds what the
+members share, and a `Ragged` holds series of unequal lengths.
+"""
 
 import numbers
 from collections.abc import Iterable
@@ -108,15 +112,15 @@ def forecast(model: ForecasterModel, alpha: float, history: Source | None) -> pd
         return table(model, calendar, model.ends, alpha)
     _check_size(newer.calendar, model.ensemble.horizon)
     ends = newer.after(calendar, model.ends).ends(model.ensemble.window)
-    found = table(model, newer.calendar, ends, alpha)
+    ahead = table(model, newer.calendar, ends, alpha)
     in_fit = calendar.find(newer.calendar.labels)
     others = np.setdiff1d(np.arange(len(model.ends)), in_fit)
     if len(others):
         rest = table(model, calendar.select(others), model.ends.take(others), alpha)
-        found = pd.concat([found, rest])
+        ahead = pd.concat([ahead, rest])
     # The fit's series keep their order, and new ones follow.
     places = np.append(np.where(in_fit < 0, len(model.ends), in_fit), others)
-    return found.iloc[places.repeat(model.ensemble.horizon).argsort(kind="stable")]
+    return ahead.iloc[places.repeat(model.ensemble.horizon).argsort(kind="stable")]
 
 
 def table(model: ForecasterModel, calendar: Calendar, ends: Ragged, alpha: float) -> pd.DataFrame:
@@ -127,6 +131,7 @@ def table(model: ForecasterModel, calendar: Calendar, ends: Ragged, alpha: float
     band = np.empty((len(ends), horizon, len(BAND)))
 
     def fill(block: Array, forecasts: Forecasts) -> None:
+        """Average the members for the series at the positions `block`, and write their bounds."""
         members, scale, variation = forecasts
         prediction = average(members, model.backtest.weights)
         centre = scale.apply(prediction)

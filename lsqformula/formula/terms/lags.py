@@ -119,6 +119,7 @@ def _timeline(table: Table, node: Node, steps: int) -> Timeline:
     reach = max(clock.reach, abs(steps))
 
     def spread() -> Timeline:
+        """Evaluate the expression, with NaN only where one of its inputs is missing."""
         values = table.rows().evaluate(node)
         if np.ndim(values) != 1:
             raise FormulaError(

@@ -1,4 +1,9 @@
-"""Series made ready for the members: on a common scale, without gross outliers or seasons."""
+"""Series made ready for the members: on a common scale, without gross outliers or seasons.
+
+A *member* is one of the simple models whose forecasts are averaged. Each series is a row of a
+matrix, with its last value in the last column and NaN where it has none. A *period* is the number
+of steps in one cycle of a season.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""All the members together: fitted to some series, run on any, and averaged."""
+"""All the members together: fitted to some series, run on any, and averaged.
+
+A *member* is one of the simple models whose forecasts are averaged. Some smooth each series alone,
+and the regressions are fitted to all series at once. A *block* is a set of series of like lengths,
+which are worked on as the rows of one matrix.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -56,16 +61,22 @@ class Ensemble(NamedTuple):
     def names(self) -> list[str]:
         """The members. Steps as short as days have a further one, which ignores the last blip."""
         recent = [CYCLE_MEAN] * (len(self.periods) > 1)
-        return [*levels.NAMES, *recent, *(lags.NAMES[each.seasonal] for each in self.regressions)]
+        return [
+            *levels.NAMES,
+            *recent,
+            *(lags.NAMES[regression.seasonal] for regression in self.regressions),
+        ]
 
     def fitted_to(self, series: Ragged) -> "Ensemble":
         """Return the ensemble with the regressions that these series have enough rows for."""
         width = min(self.window, series.lengths.max())
         sample = series.take(series.sample(_TRAINING_CELLS // (width + self.horizon)))
         adjusted = adjust(sample.matrix(width), self.periods, self.horizon)
-        found = (lags.fit(adjusted, self.periods, self.horizon, kind) for kind in (False, True))
+        regressions = (
+            lags.fit(adjusted, self.periods, self.horizon, kind) for kind in (False, True)
+        )
         typical = spread.variation(adjusted.values, self.horizon).typical()
-        return self._replace(regressions=tuple(filter(None, found)), typical=typical)
+        return self._replace(regressions=tuple(filter(None, regressions)), typical=typical)
 
     def prior_weights(self) -> Array:
         """Return each member's weight at each step, before any backtest.
@@ -73,10 +84,10 @@ class Ensemble(NamedTuple):
         With rows enough, the regressions together weigh as much as the other members.
         """
         weights = np.ones((len(self.names), self.horizon))
-        own = len(self.names) - len(self.regressions)
-        for row, regression in zip(weights[own:], self.regressions):
+        smoothers = len(self.names) - len(self.regressions)
+        for row, regression in zip(weights[smoothers:], self.regressions):
             rows = np.pad(regression.rows, (0, self.horizon - len(regression.rows)))
-            row *= rows / (rows + _HALF_TRUST) * own / len(self.regressions)
+            row *= rows / (rows + _HALF_TRUST) * smoothers / len(self.regressions)
         return weights
 
     def run(self, series: Ragged, use: Callable[[Array, Forecasts], T]) -> list[T]:
@@ -89,6 +100,7 @@ class Ensemble(NamedTuple):
         return parallel.each(forecast, blocks)
 
     def _forecasts(self, y: Array) -> Forecasts:
+        """Run every member on a matrix that has a row for each series, ending at its last value."""
         adjusted = adjust(y, self.periods, self.horizon)
         scale = adjusted.scale
         season = adjusted.patterns[:, :, y.shape[1] :].sum(axis=0)
@@ -102,8 +114,8 @@ class Ensemble(NamedTuple):
         low, high = np.fmin.reduce(y, axis=1)[:, None], np.fmax.reduce(y, axis=1)[:, None]
         room = (high - low) * np.sqrt(np.arange(1, self.horizon + 1))
         for regression in self.regressions:
-            found = scale.undo(lags.forecasts(regression, adjusted, self.periods, self.horizon))
-            members.append(found.clip(low - room, high + room))
+            pooled = scale.undo(lags.forecasts(regression, adjusted, self.periods, self.horizon))
+            members.append(pooled.clip(low - room, high + room))
         return Forecasts(np.array(members), scale, spread.variation(adjusted.values, self.horizon))
 
 

@@ -8,6 +8,9 @@ and none can compound.
 The first member reads the seasonally adjusted series. Its coefficients vary with how rough and how
 volatile a series is. The second reads the series with its short seasons left in, and has the
 earlier values at the target's own point of each cycle among its columns.
+
+A *member* is one of the simple models whose forecasts are averaged. A *Gram* is the matrix XᵀWX of
+a regression's columns.
 """
 
 from collections.abc import Sequence
@@ -109,23 +112,23 @@ class _Rows:
         """Return the columns that every step uses, each as a row. The last is the constant."""
         data = self._data
         count = 3 if data.periods else min(max(data.cycle + 1, 6), _MOST_LAGS)
-        found = [self._at(data.z, -k) for k in range(count)] + [self._at(data.level)]
+        columns = [self._at(data.z, -k) for k in range(count)] + [self._at(data.level)]
         if data.cycle >= _MOST_LAGS:
-            found += [self._at(trailing_means(data.z, data.cycle * k // 2)) for k in (1, 4, 14)]
+            columns += [self._at(trailing_means(data.z, data.cycle * k // 2)) for k in (1, 4, 14)]
         for period, profile in data.profiles:
             means = trailing_means(profile, data.cycle)
-            found += [self._at(profile, -period), self._at(means), self._at(means, -period)]
+            columns += [self._at(profile, -period), self._at(means), self._at(means, -period)]
         drift = self._scaled(self._at(data.drift), 0)
-        return np.vstack([self._scaled(np.array(found), self.base), drift, np.ones_like(drift)])
+        return np.vstack([self._scaled(np.array(columns), self.base), drift, np.ones_like(drift)])
 
     def own(self, steps: Array) -> Array:
         """Return the latest values at each target's point of a cycle. Axes: step, column, row."""
         data = self._data
         ahead = steps[:, None]
-        found = [self._scaled(self._at(x, -(-ahead % m)), self.base) for m, x in data.profiles]
-        found += [self._scaled(self._at(x, -(-ahead % data.cycle)), 0) for x in data.surprises]
-        shape = len(found), len(steps), len(self.unit)
-        return np.array(found, np.float32).reshape(shape).swapaxes(0, 1)
+        columns = [self._scaled(self._at(x, -(-ahead % m)), self.base) for m, x in data.profiles]
+        columns += [self._scaled(self._at(x, -(-ahead % data.cycle)), 0) for x in data.surprises]
+        shape = len(columns), len(steps), len(self.unit)
+        return np.array(columns, np.float32).reshape(shape).swapaxes(0, 1)
 
     def traits(self) -> Array:
         """Return the logarithms of the unit, and of the roughness and the step size beside it."""
@@ -206,9 +209,11 @@ def _solve(shared: Array, rest: Array, counts: Array, weights: Array) -> Array:
     return np.linalg.solve(grams[:, :-1, :-1], grams[:, :-1, -1:])[:, :, 0]
 
 
-def _predict(theta: Array, shared: Array, own: Array) -> Array:
+def _predict(theta: Array, shared: Array, by_step: Array) -> Array:
     """Return the scaled predictions, with a row for each step."""
-    return theta[:, : len(shared)] @ shared + np.einsum("sc,scr->sr", theta[:, len(shared) :], own)
+    return theta[:, : len(shared)] @ shared + np.einsum(
+        "sc,scr->sr", theta[:, len(shared) :], by_step
+    )
 
 
 def forecasts(
@@ -226,6 +231,6 @@ def forecasts(
         shared = _varying(shared, rows.traits(), regression.trait_means, regression.trait_scales)
     steps = len(regression.theta)
     scaled = _predict(regression.theta, shared, rows.own(np.arange(1, steps + 1)))
-    found = np.full((len(data.z), horizon), np.nan)
-    found[series, :steps] = (scaled * rows.unit + rows.base).T
-    return found + data.removed
+    ahead = np.full((len(data.z), horizon), np.nan)
+    ahead[series, :steps] = (scaled * rows.unit + rows.base).T
+    return ahead + data.removed

@@ -9,6 +9,9 @@ series' least squares line then gives the Theta method (Assimakopoulos and Nikol
 the form of Hyndman and Billah, 2003). Without the drift it is Gardner and McKenzie's (1985) damped
 trend. Nothing is optimised: every point of a grid of α, β and φ runs at once, and their forecasts
 are averaged by their likelihoods.
+
+A *member* is one of the simple models whose forecasts are averaged. Each series is a row of a
+matrix, with its last value in the last column and NaN where it has none.
 """
 
 from itertools import product
@@ -51,14 +54,14 @@ def forecasts(x: Array, horizon: int) -> Array:
     likelihood = -(~np.isnan(x)).sum(axis=1) / 2 * np.log(loss + 1e-9, dtype=float)
     steps = np.arange(1, horizon + 1)
     damped_steps = (phi.astype(float) ** steps).cumsum(axis=1)
-    found = np.empty((len(NAMES), len(x), horizon))
+    ahead = np.empty((len(NAMES), len(x), horizon))
     for i in range(len(NAMES)):
-        own = member[:, 0] == i
-        weights = np.exp(likelihood[own] - likelihood[own].max(axis=0))
+        runs = member[:, 0] == i
+        weights = np.exp(likelihood[runs] - likelihood[runs].max(axis=0))
         weights /= weights.sum(axis=0)
-        found[i] = (weights * level[own]).sum(axis=0)[:, None] + drift[own][0, :, None] * steps
-        found[i] += (weights * trend[own]).T @ damped_steps[own]
-    return found * unit[:, None] + last
+        ahead[i] = (weights * level[runs]).sum(axis=0)[:, None] + drift[runs][0, :, None] * steps
+        ahead[i] += (weights * trend[runs]).T @ damped_steps[runs]
+    return ahead * unit[:, None] + last
 
 
 def _smooth(x: Array, drift: Array, trend: Array) -> tuple[Array, Array, Array]:

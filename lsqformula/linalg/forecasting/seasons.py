@@ -1,4 +1,9 @@
-"""Seasonal patterns: finding their period, and estimating them by discounted least squares."""
+"""Seasonal patterns: finding their period, and estimating them by discounted least squares.
+
+Each series is a row of a matrix, with its last value in the last column and NaN where it has none.
+A *period* is the number of steps in one cycle of a season. A *harmonic* is one term of the discrete
+Fourier transform of a cycle.
+"""
 
 import numpy as np
 

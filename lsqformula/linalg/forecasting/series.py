@@ -61,8 +61,8 @@ class Ragged:
     def matrix(self, width: int) -> Array:
         """Return the last `width` steps of each series, or fewer if no series has so many."""
         back = np.arange(min(width, self.lengths.max()), 0, -1)
-        found = self.values[(self.stops[:, None] - back).clip(0)]
-        return np.where(back <= self.lengths[:, None], found, np.nan)
+        values = self.values[(self.stops[:, None] - back).clip(0)]
+        return np.where(back <= self.lengths[:, None], values, np.nan)
 
     def blocks(self, cells: int, width: int, extra: int) -> list[Array]:
         """Group series of like lengths, so that each group's matrix has about so many cells.
@@ -81,12 +81,12 @@ class Ragged:
 
 def lagged(x: Array, steps: int) -> Array:
     """Return each value so many steps earlier, or NaN. Negative steps look ahead."""
-    found = np.full(x.shape, np.nan)
+    shifted = np.full(x.shape, np.nan)
     if steps > 0:
-        found[:, steps:] = x[:, :-steps]
+        shifted[:, steps:] = x[:, :-steps]
     else:
-        found[:, : max(x.shape[1] + steps, 0)] = x[:, -steps:]
-    return found
+        shifted[:, : max(x.shape[1] + steps, 0)] = x[:, -steps:]
+    return shifted
 
 
 def ratio(top: Array, bottom: Array, otherwise: float = 0.0) -> Array:

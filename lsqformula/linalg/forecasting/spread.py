@@ -4,6 +4,9 @@ A series' variation at step h is the RMS of its past changes over h steps, on it
 Backtest errors are divided by it, and pooled over series. Their size by step and their quantiles
 then turn any series' variation into an interval, much as in conformal prediction. Where there are
 few errors, both are pulled toward a t distribution that is as wide as the variation.
+
+The *working scale* is the logarithm for a positive series, and otherwise its own. Each series is a
+row of a matrix, with its last value in the last column and NaN where it has none.
 """
 
 from typing import NamedTuple

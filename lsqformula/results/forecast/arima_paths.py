@@ -1,4 +1,8 @@
-"""Forecasts under ARIMA errors: the regression's own path plus the expected path of its errors."""
+"""Forecasts under ARIMA errors: the regression's own path plus the expected path of its errors.
+
+An *origin* is the last step that a forecast may read. A *run* is one series laid out step by step,
+and a *filter* turns it into its one-step errors. `window` is as in `Paths`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -70,14 +74,14 @@ class ArimaPaths(Paths):
             runs = whole
         order = self._origins.argsort()
         ordered = self._origins[order]
-        found = []
+        with_origins = []
         for run in runs:
             origins = order[slice(*ordered.searchsorted([run.rows.start, run.rows.stop]))]
             counts = run.steps[self._origins[origins] - run.rows.start] + 1
             enough = counts >= self._process.given
             if enough.any():
-                found.append((run, origins[enough], counts[enough]))
-        return found
+                with_origins.append((run, origins[enough], counts[enough]))
+        return with_origins
 
     def _forecasts(self, theta: Array, make: Callable[..., Filter] = filter_of) -> Array:
         """Return the forecasts that these coefficients give, with the axes (step, origin)."""
@@ -88,20 +92,20 @@ class ArimaPaths(Paths):
         steps = len(self.rows)
         ahead = np.full(self.rows.shape, np.nan)
         for run, origins, counts in self._runs:
-            own = make(process, run.length, run.holes)
-            ahead[:, origins] = own.forecast(errors[run.filled], counts, steps).T
+            error_filter = make(process, run.length, run.holes)
+            ahead[:, origins] = error_filter.forecast(errors[run.filled], counts, steps).T
         return regression[self.rows] + ahead
 
     @cached_property
     def levels(self) -> Array:
         """The forecasts, with the axes (step, response, origin)."""
-        found = self._forecasts(self._theta)
+        forecasts = self._forecasts(self._theta)
         for run, origins, counts in self._runs:
             has_early_hole = (run.holes < self._process.orders.differenced).any()
             for origin, count in zip(origins, counts) if has_early_hole else ():
-                unknown = never_seen(self._process.orders, count, run.holes, len(found))
-                found[unknown, origin] = np.nan
-        return found[:, None]
+                unknown = never_seen(self._process.orders, count, run.holes, len(forecasts))
+                forecasts[unknown, origin] = np.nan
+        return forecasts[:, None]
 
     def variances(self, covariance: Covariance) -> Array:
         """Return the variance of the errors to come, plus θ̂'s part by the delta method.
@@ -114,8 +118,8 @@ class ArimaPaths(Paths):
         of_shocks[:] = (process.impulse_response(steps) ** 2).cumsum()[:, None]
         for run, origins, counts in self._runs if process.exact else ():
             if len(counts) == 1:  # A backtest has too many origins for this.
-                own = ExactFilter(process, run.length, run.holes)
-                of_shocks[:, origins[0]] = own.forecast_variances(steps)
+                error_filter = ExactFilter(process, run.length, run.holes)
+                of_shocks[:, origins[0]] = error_filter.forecast_variances(steps)
         # θ is moved along each of the orthonormal coordinates in which its covariance is held.
         increment = _INCREMENT * np.sqrt(covariance.sigma2)
         make = ExactFilter if process.exact else ConditionalFilter
@@ -127,7 +131,9 @@ class ArimaPaths(Paths):
             except np.linalg.LinAlgError:  # the move passed the edge of stationarity
                 return 100 * change(move / 100)
 
-        moves = [change(increment * each) for each in root_loadings(self._estimate).listed.T]
+        moves = [
+            change(increment * direction) for direction in root_loadings(self._estimate).listed.T
+        ]
         jacobian = np.reshape(moves, (len(moves), self.rows.size)).T / (increment or 1.0)
         meat = covariance.meat
         if covariance.kind == "nonrobust":  # on the residual degrees of freedom, as in `predict`

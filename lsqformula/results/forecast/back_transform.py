@@ -1,4 +1,7 @@
-"""Predictions on the scale of the response's own column, for `original=True`."""
+"""Predictions on the scale of the response's own column, for `original=True`.
+
+A *level* is the response with any differences summed: log(y), for the response diff(log(y)).
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -39,27 +42,27 @@ class BackTransform(NamedTuple):
         """Solve a response for its first column, or refuse one that has no inverse."""
         name, node = response
         column = Column(next(iter(column_names(node)), ""))
-        found = solve_for(node, column, VALUE)
-        if found is None:
+        inverse = solve_for(node, column, VALUE)
+        if inverse is None:
             raise UnavailableError(
                 f"original=True cannot undo the response {name}. It undoes logs, roots, "
                 "differences and arithmetic. Leave it out, and undo the result yourself."
             )
-        return cls(column, found)
+        return cls(column, inverse)
 
     @classmethod
     def of_levels(cls, feedback: Feedback) -> list["BackTransform"]:
         """Return the back-transforms for forecasts, whose differences have been summed already."""
-        found = [
+        transforms = [
             cls.of(Named(name, level.node)) for name, level in zip(feedback.names, feedback.levels)
         ]
-        for name, original in zip(feedback.names, found):
+        for name, original in zip(feedback.names, transforms):
             if any(lags_of(original.node, level.column) for level in feedback.levels):
                 raise UnavailableError(
                     f"original=True cannot undo the response {name} over several steps. Write it "
                     "as a difference, such as diff(log(y))."
                 )
-        return found
+        return transforms
 
     @property
     def reads(self) -> list[Node]:
@@ -69,9 +72,9 @@ class BackTransform(NamedTuple):
     def values(self, table: Table, rows: Array, predictions: Array) -> Array:
         """Back-transform the predictions for some rows of a table."""
         view = TableView(table, rows, {VALUE: predictions})
-        found = view.rows().evaluate(self.node)
+        undone = view.rows().evaluate(self.node)
         absent = view.missing(*self.reads)
-        return found if absent is None else np.where(absent, np.nan, found)
+        return undone if absent is None else np.where(absent, np.nan, undone)
 
     def applied(self, predict: Callable[[Table], Array], table: Table) -> Array:
         """Predict every row of a table with `predict`, and back-transform the result."""
@@ -82,11 +85,11 @@ class BackTransform(NamedTuple):
 
         A bound that passes a pole of the transform, as 1/y has at zero, becomes infinite.
         """
-        found = np.array([self.values(table, rows, values) for values in band])
-        if len(found) == 1:
-            return found
-        centre = found[0]
-        lower, upper = np.sort(found[1:], axis=0)  # a falling transform swaps them
+        undone = np.array([self.values(table, rows, values) for values in band])
+        if len(undone) == 1:
+            return undone
+        centre = undone[0]
+        lower, upper = np.sort(undone[1:], axis=0)  # a falling transform swaps them
         # Past a pole, both bounds lie on one side. The nearer is then the only finite one.
         sides = [lower > centre, upper < centre]
         low = np.select(sides, [-np.inf, upper], lower)

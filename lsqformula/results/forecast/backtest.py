@@ -2,6 +2,9 @@
 
 This is evaluation on a rolling origin. Each test row is forecast from the origin h steps before it,
 for each horizon h, with the fold's θ and the true responses up to that origin.
+
+A *level* is the response with any differences summed: log(y), for the response diff(log(y)). A
+*block* is the forecasts from as many origins as fit in memory at once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -70,6 +73,7 @@ class Backtest:
 
     @cached_property
     def _feedback(self) -> Feedback:
+        """The estimate as a recursion on its forecasts, unless a term would see their future."""
         feedback = Feedback([self.fallback or self.estimate], clock_of(self.batch.table).calendar)
         read = feedback.unlagged_columns(feedback.estimates[0].design.predictors)
         if self.scheme.horizons and set(column_names(feedback.levels[0].node)) <= set(read):
@@ -133,13 +137,15 @@ class Backtest:
             is_origin[:-horizon] |= test_rows[horizon:] >= 0
         origins = np.flatnonzero(is_origin)
         columns = max(feedback.estimates[0].design.layout.size, len(feedback.lag_pairs))
-        for some in parallel.slices(len(origins), CELLS // ((depth + steps) * columns) + 1):
-            window = timeline.line[origins[some, None] + np.arange(1 - depth, steps + 1)]
+        for chunk in parallel.slices(len(origins), CELLS // ((depth + steps) * columns) + 1):
+            window = timeline.line[origins[chunk, None] + np.arange(1 - depth, steps + 1)]
             paths = paths_of(feedback, table, window)
             bounds: Sequence[Array | float] = _NO_BOUNDS
             if covariance is not None:
-                bounds = [each[horizons - 1, 0] for each in self._bounds(paths, window, covariance)]
-            rows = test_rows[origins[some] + horizons[:, None]]
+                bounds = [
+                    bound[horizons - 1, 0] for bound in self._bounds(paths, window, covariance)
+                ]
+            rows = test_rows[origins[chunk] + horizons[:, None]]
             yield self._block(rows.clip(0), rows >= 0, paths.levels[horizons - 1, 0], bounds)
 
     def _bounds(self, paths: Paths, window: Array, covariance: Covariance) -> tuple[Array, Array]:

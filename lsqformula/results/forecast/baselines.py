@@ -62,7 +62,7 @@ def baselines(model: Model, lags: int | Iterable[int]) -> pd.DataFrame:
         common &= np.isfinite(errors_of(lag))
     table = []
     for errors in map(errors_of, names):
-        own = np.isfinite(errors) & (weights > 0)
-        table.append([*mse_and_count(errors, own), *mse_and_count(errors, common)])
+        predicted = np.isfinite(errors) & (weights > 0)
+        table.append([*mse_and_count(errors, predicted), *mse_and_count(errors, common)])
     columns = ["mse", "nobs", "common_mse", "common_nobs"]
     return pd.DataFrame(table, pd.Index(names.values(), name="predictor"), columns)

@@ -187,15 +187,15 @@ class _InputRewriter:
             j = self._level_nodes.index(node.args[0])  # a lag of a level is an input as it stands
             return self._input({(j, expression.constant_value(node.args[1])): 1.0})
         lags = [lags_of(node, level.column) for level in self._levels]
-        if not any(lag > 0 for found in lags for lag in found):
+        if not any(lag > 0 for of_level in lags for lag in of_level):
             return node
         parts = as_sum(node)
         weights: Weights = {}
         for j, level in enumerate(self._levels):
             deepest = expression.reach(node) - expression.reach(level.node)
             candidates = sorted(lag for lag in lags[j] if 0 < lag <= deepest)
-            parts, found = self._split_off_lags(parts, j, candidates)
-            weights |= found
+            parts, of_response = self._split_off_lags(parts, j, candidates)
+            weights |= of_response
         rest = responses.combined(*(({self._rewrite_part(p): 1.0}, m) for p, m in parts.items()))
         return responses.as_node({self._input(weights): 1.0, **rest} if weights else rest)
 
@@ -230,13 +230,13 @@ class _InputRewriter:
         level = self._levels[j]
         (lag,) = lags_of(part, level.column)
         lagged_level = responses.shifted(level.node, lag)
-        found = responses.solve_for(lagged_level, part, self._input({(j, lag): 1.0}))
-        if found is None or lags_of(found, level.column):
+        inverse = responses.solve_for(lagged_level, part, self._input({(j, lag): 1.0}))
+        if inverse is None or lags_of(inverse, level.column):
             raise UnavailableError(
                 f"A forecast cannot recover the lagged column from the response {self._names[j]}. "
                 "Lag the whole response, or compute it as a column first."
             )
-        return with_children(found, self._rewrite_sum)
+        return with_children(inverse, self._rewrite_sum)
 
     def _input(self, weights: Weights) -> Node:
         """Return the input with these weights. A new one is named, for messages, by its lag."""

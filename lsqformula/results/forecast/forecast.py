@@ -1,4 +1,11 @@
-"""A forecast: the values of the next steps and their intervals, or why there are none."""
+"""A forecast: the values of the next steps and their intervals, or why there are none.
+
+A *level* is the response with any differences summed: log(y), for the response diff(log(y)). An
+*input* is a made-up column that holds a weighted sum of earlier levels, such as a lag; `Feedback`
+is the model rewritten to read those. A `History` holds the end of each series, a `Future` the steps
+to come, and `Paths` the forecasts along them. A *lead-in* is the past steps that a path runs
+through, to predict the holes among them.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -69,8 +76,8 @@ def forecast(
         why, undetermined = _diagnose(paths, ahead)
         if not (no_interval or np.isnan(paths.levels[lead_in:]).all()):
             lower, upper = _bounds(models, paths, past.calendar.labels[series], alpha)
-        found = np.stack([paths.levels, lower, upper], axis=2)[lead_in:]
-        band[..., series] = np.where(undetermined[:, None, None], np.nan, found)
+        with_bounds = np.stack([paths.levels, lower, upper], axis=2)[lead_in:]
+        band[..., series] = np.where(undetermined[:, None, None], np.nan, with_bounds)
         failure = why or failure
     infinite = np.isinf(band[0, :, 0]).any(axis=0)
     if infinite.any():

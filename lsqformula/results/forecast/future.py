@@ -154,8 +154,12 @@ class Future:
         keys = clock.calendar.panel
         labels = self._calendar.labels
         if keys and keys != self._calendar.panel:
-            own = [column for column in self._panel_columns() if column.name in keys]
-            labels = own[0] if len(own) == 1 else pd.Index(zip(*own), object, tupleize_cols=False)
+            shared_keys = [column for column in self._panel_columns() if column.name in keys]
+            labels = (
+                shared_keys[0]
+                if len(shared_keys) == 1
+                else pd.Index(zip(*shared_keys), object, tupleize_cols=False)
+            )
         series = clock.calendar.find(labels) if len(clock.times) else np.full(len(labels), -1)
         starts, stops = np.append(clock.edges[:-1], 0), np.append(clock.edges[1:], 0)
         return starts[series], stops[series]

@@ -1,4 +1,8 @@
-"""The end of each series, which is all that forecasts and later rows need of a fit's rows."""
+"""The end of each series, which is all that forecasts and later rows need of a fit's rows.
+
+A *design* is a formula with its learned levels and knots. The *reach* of its lags is the most steps
+back that they read, and a *hole* is a step that lacks a row or a value.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -127,19 +131,19 @@ class History:
         in_fit = self.calendar.find(newer.calendar.labels)
         order = count + np.arange(len(in_fit))  # of this history's series and then the newer ones
         if (in_newer < 0).any():
-            own = np.where(in_newer < 0, np.arange(count), count + in_newer)
-            order = np.append(own, order[in_fit < 0])
+            latest = np.where(in_newer < 0, np.arange(count), count + in_newer)
+            order = np.append(latest, order[in_fit < 0])
         length = max(self.length, newer.length)
         ahead = max(self.ahead, newer.ahead)
         clock = lags.clock_of(rows)
         series_of_rows = newer.calendar.find(clock.calendar.labels)[clock.series]
-        constants = {name: take_or_missing(each, in_fit) for name, each in self.constants.items()}
+        constants = {name: take_or_missing(held, in_fit) for name, held in self.constants.items()}
         for name in constants.keys() & rows.columns.keys():
             values = pd.concat([constants[name], rows.columns[name]], ignore_index=True)
             by_series = values.groupby(np.append(np.arange(len(in_fit)), series_of_rows))
-            found = by_series.first().where(by_series.nunique() == 1)
-            constants[name] = found.drop(-1, errors="ignore")
-        each = np.arange(count)[:, None], np.arange(len(in_fit))[:, None]
+            agreed = by_series.first().where(by_series.nunique() == 1)
+            constants[name] = agreed.drop(-1, errors="ignore")
+        by_series_rows = np.arange(count)[:, None], np.arange(len(in_fit))[:, None]
         unplaced = [
             np.zeros(len(part.calendar.labels), bool) if part.unplaced is None else part.unplaced
             for part in (self, newer)
@@ -153,7 +157,7 @@ class History:
             _stacked(
                 self.later, newer.later, self.later_rows(ahead), newer.later_rows(ahead), order
             ),
-            _stacked(self.constants, constants, *each, order),
+            _stacked(self.constants, constants, *by_series_rows, order),
         )
 
 
@@ -168,12 +172,12 @@ def _stacked(
 
     Each array of rows has, for each series of its set, the positions to take from the columns.
     """
-    found = {}
+    columns = {}
     for name in first.keys() | second.keys():
         in_first = np.vstack([first_rows, np.full_like(second_rows, -1)])[order]
         in_second = np.vstack([np.full_like(first_rows, -1), second_rows])[order]
-        found[name] = first_present([(first.get(name), in_first), (second.get(name), in_second)])
-    return dict(sorted(found.items()))
+        columns[name] = first_present([(first.get(name), in_first), (second.get(name), in_second)])
+    return dict(sorted(columns.items()))
 
 
 def longest_hole(reach: int) -> int:
@@ -258,9 +262,9 @@ def of_model(model: Model) -> History:
     designs = [model.estimate.design]
 
     def from_rows(problem: Problem) -> History:
-        found = History.of(problem.rows.head, designs, model.weights)
+        past = History.of(problem.rows.head, designs, model.weights)
         # Series of one row each show no column to be constant.
-        return found if found.calendar.counts.max() > 1 else replace(found, constants={})
+        return past if past.calendar.counts.max() > 1 else replace(past, constants={})
 
     return model.fact("history", from_rows)
 

@@ -8,6 +8,12 @@ step's predictors along the forecast. The error h steps ahead is then exactly
 so the shocks e and the error of θ̂ both compound through one recursion. Only ψ is unknown. Least
 squares understates how long errors persist in a short series, and the variance grows faster than
 in proportion to that, so ψ comes from lag coefficients that are raised by about their bias.
+
+An *origin* is the last step that a forecast may read. A *level* is the response with any
+differences summed: log(y), for the response diff(log(y)). An *input* is a made-up column that holds
+a weighted sum of earlier levels, such as a lag; `Feedback` is the model rewritten to read those.
+`Paths` holds the forecasts from many origins. A *loading* is the multiple of an independent error
+of variance one.
 """
 
 from collections.abc import Sequence
@@ -59,7 +65,7 @@ def variances(
     ]
     in_reach = feedback.lag_pairs[:, 1] < steps
     if not in_reach.any():  # no forecast is read as a lag, so no error compounds
-        of_theta = np.stack([(each**2).sum(axis=2) for each in loadings], axis=1)
+        of_theta = np.stack([(of_response**2).sum(axis=2) for of_response in loadings], axis=1)
         return of_theta + (sigmas[:, None] * shock_scales[:, None]) ** 2
 
     jacobians = paths.jacobians.copy()
@@ -90,17 +96,17 @@ def variances(
         # Every shock has the same impulse response ψ, so their variance is σ²·Σψ².
         impulse = np.zeros((*theta_errors.shape[:3], 1))
         impulse[0] = sigmas[:, None, None]
-        found = propagate(np.concatenate([impulse, theta_errors], axis=3))
-        of_shocks = _sum_squares(found[..., :count]).cumsum(axis=0)
-        return of_shocks + _sum_squares(found[..., count:])
+        propagated = propagate(np.concatenate([impulse, theta_errors], axis=3))
+        of_shocks = _sum_squares(propagated[..., :count]).cumsum(axis=0)
+        return of_shocks + _sum_squares(propagated[..., count:])
     # Otherwise each step's shock is a column of its own.
     total = _sum_squares(propagate(theta_errors))
     shock_scales = np.broadcast_to(shock_scales, (steps, origins))
     shocked = np.flatnonzero(~paths.observed.all(axis=(1, 2)))
-    for some in parallel.slices(len(shocked), CELLS // (steps * origins) + 1):
-        start = shocked[some.start]
-        units = np.arange(start, steps)[:, None] == shocked[some]
-        shocks = np.nan_to_num(units[:, None] * shock_scales[shocked[some]].T)
+    for chunk in parallel.slices(len(shocked), CELLS // (steps * origins) + 1):
+        start = shocked[chunk.start]
+        units = np.arange(start, steps)[:, None] == shocked[chunk]
+        shocks = np.nan_to_num(units[:, None] * shock_scales[shocked[chunk]].T)
         shocks = shocks[:, None] * sigmas[:, None, None] * ~paths.observed[start:, ..., None]
         total[start:] += _sum_squares(propagate(shocks, start))
     return np.where(np.isnan(shock_scales)[:, None], np.nan, total)
@@ -192,24 +198,27 @@ def _theta_loadings(
     rank = len(regression.root)
     inner = covariance.meat.inner  # θ̂'s covariance in orthonormal coordinates, or its diagonal
     is_diagonal = inner.ndim == 1
-    root = np.sqrt(inner[:rank, None]) if is_diagonal else _square_root(inner[:rank, :rank]).T
+    factor = np.sqrt(inner[:rank, None]) if is_diagonal else _square_root(inner[:rank, :rank]).T
 
     def output(block: Block, batch: Batch) -> Array:
+        """Return the loadings of some rows of the design matrix, with the axes (i, row)."""
         coordinates = regression.coordinates(block)
-        found = root * coordinates if is_diagonal else root @ coordinates
+        loadings = factor * coordinates if is_diagonal else factor @ coordinates
         if regression.absorber is not None:
             # The rest is the error of the absorbed effects, which stays with a series.
-            rest = covariance.of_rows(estimate, block) - (found**2).sum(axis=0)
-            found = np.vstack([found, np.sqrt(rest.clip(0))])
+            rest = covariance.of_rows(estimate, block) - (loadings**2).sum(axis=0)
+            loadings = np.vstack([loadings, np.sqrt(rest.clip(0))])
         if estimate.family is None:
-            return found
-        return found * estimate.family.link.derivative(rowwise.predictions(estimate)(block, batch))
+            return loadings
+        return loadings * estimate.family.link.derivative(
+            rowwise.predictions(estimate)(block, batch)
+        )
 
     table, complete = paths.table_at(rows.ravel(), inputs)
     outputs = rank + (regression.absorber is not None)
     free = Estimate(estimate.design, regression.unrestricted(), estimate.sums)
-    found = rowwise.on_table(free, output, table, outputs=outputs, keep=complete, extra=rank)
-    return found.T.reshape(*rows.shape, outputs)
+    by_row = rowwise.on_table(free, output, table, outputs=outputs, keep=complete, extra=rank)
+    return by_row.T.reshape(*rows.shape, outputs)
 
 
 def _bias_correction(paths: Paths, j: int, covariance: Covariance, loadings: Array) -> Array:

@@ -1,4 +1,9 @@
-"""New rows for a fitted time series model: their place in time, and their lags into the fit."""
+"""New rows for a fitted time series model: their place in time, and their lags into the fit.
+
+A `Calendar` says where each of the fit's series starts and ends, and a `Clock` gives each row its
+series and step. A series is *unplaced* if its distance from the fit's rows is unknown. A *doubt* is
+the message to raise if anything counts steps that the times leave open.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -56,7 +61,7 @@ def open_rows(model: Model, source: Source, extra: list[str], more: Sequence[Nod
 def newer_history(models: Sequence[Model], data: object) -> History:
     """Return the end of each series, after the rows that a forecast was given as `history=`."""
     model = models[0]
-    designs = [each.estimate.design for each in models]
+    designs = [response_model.estimate.design for response_model in models]
     nodes = history.expressions_of(designs)
     responses = [design.responses[0].node for design in designs]
     names = history.lagged_columns(designs) + column_names(*responses)
@@ -77,13 +82,15 @@ def newer_history(models: Sequence[Model], data: object) -> History:
     newer = History.of(table, designs, model.weights)
     warn_of_series_without_response(clock_of(table).calendar, newer.calendar, model.calendar)
     # Responses may end at different times in the fit, which is no matter if no series stays there.
-    own = models if model.calendar.panel else models[:1]
-    return History.joined([history.of_model(each) for each in own]).updated(newer, rows.head)
+    staying = models if model.calendar.panel else models[:1]
+    return History.joined([history.of_model(response_model) for response_model in staying]).updated(
+        newer, rows.head
+    )
 
 
-def warn_of_series_without_response(wanted: Calendar, *found: Calendar) -> None:
+def warn_of_series_without_response(wanted: Calendar, *present: Calendar) -> None:
     """Warn of the series of one calendar that none of some others has."""
-    absent = np.all([calendar.find(wanted.labels) < 0 for calendar in found], axis=0)
+    absent = np.all([calendar.find(wanted.labels) < 0 for calendar in present], axis=0)
     if absent.any():
         labels = listing(wanted.labels[absent].tolist())
         warn(f"The series {labels} are left out, as none of their rows has a response.")

@@ -3,6 +3,10 @@
 If the model is linear in its lags, the levels obey the recursion yₕ = cₕ + Σₖ aₕₖ·yₕ₋ₖ. The
 constants c and the coefficients a are then read off the fitted model once, and the recursion runs
 on arrays. Any other model is evaluated afresh at each step.
+
+An *origin* is the last step that a forecast may read. A *level* is the response with any
+differences summed: log(y), for the response diff(log(y)). An *input* is a made-up column that holds
+a weighted sum of earlier levels, such as a lag; `Feedback` is the model rewritten to read those.
 """
 
 from dataclasses import replace
@@ -57,9 +61,9 @@ class Paths:
         for step in np.flatnonzero(~self.observed[:stepwise].all(axis=(1, 2))):
             now = feedback.depth + step
             past = state[now - lags, responses]
-            found = self._predict(self.rows[step], _weighted_sums(feedback.weights, past))
-            found += _weighted_sums(feedback.earlier, past)
-            np.copyto(state[now], found, where=~self.observed[step])
+            predicted = self._predict(self.rows[step], _weighted_sums(feedback.weights, past))
+            predicted += _weighted_sums(feedback.earlier, past)
+            np.copyto(state[now], predicted, where=~self.observed[step])
         if feedback.linear:
             constants, jacobians = self._linear_form
             state[feedback.depth + stepwise :] = constants[stepwise:]
@@ -86,8 +90,8 @@ class Paths:
         """
         if self.feedback.linear:
             return self._linear_form[1]
-        found = self._finite_differences(self.rows.ravel(), self.inputs)
-        return found.reshape(*self.rows.shape, *found.shape[1:])
+        derivatives = self._finite_differences(self.rows.ravel(), self.inputs)
+        return derivatives.reshape(*self.rows.shape, *derivatives.shape[1:])
 
     def lag_coefficients(self, jacobians: Array) -> Array:
         """Turn derivatives of predictions by inputs into those of levels by earlier levels."""
@@ -123,13 +127,13 @@ class Paths:
             return np.zeros((len(rows), len(self.feedback.levels), 0))
         # Each row is predicted as it is, and then once more with each input moved.
         increments = self.increment * np.eye(count, count + 1, 1)
-        parts = []
-        for some in parallel.slices(len(rows), CELLS // count**2 + 1):
-            moved = (inputs[:, some, None] + increments[:, None]).reshape(count, -1)
-            found = self._predict(rows[some].repeat(count + 1), moved)
-            found = found.reshape(len(found), -1, count + 1).transpose(1, 0, 2)
-            parts.append((found[..., 1:] - found[..., :1]) / self.increment)
-        return np.concatenate(parts)
+        by_chunk = []
+        for chunk in parallel.slices(len(rows), CELLS // count**2 + 1):
+            moved = (inputs[:, chunk, None] + increments[:, None]).reshape(count, -1)
+            predicted = self._predict(rows[chunk].repeat(count + 1), moved)
+            predicted = predicted.reshape(len(predicted), -1, count + 1).transpose(1, 0, 2)
+            by_chunk.append((predicted[..., 1:] - predicted[..., :1]) / self.increment)
+        return np.concatenate(by_chunk)
 
     @cached_property
     def _linear_form(self) -> tuple[Array, Array]:

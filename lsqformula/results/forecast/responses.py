@@ -2,6 +2,8 @@
 
 Expressions are compared as sums of multiples, with every lag moved onto the columns. So
 `diff(log(y))`, `log(y) - log(lag(y))` and `log(y / lag(y))` are one response.
+
+A *part* is a summand that is itself no sum, such as log(lag(y)).
 """
 
 import math
@@ -40,13 +42,13 @@ def lags_of(node: Node, column: str) -> set[int]:
     """Return every number of steps back at which an expression reads a column."""
     if not isinstance(node, Call):
         return {0} if node == Column(column) else set()
-    found = set().union(*(lags_of(child, column) for child in expression.children(node)))
-    if not (found and expression.reads_clock(node)):
-        return found
+    lags = set().union(*(lags_of(child, column) for child in expression.children(node)))
+    if not (lags and expression.reads_clock(node)):
+        return lags
     if node.function in ("lag", "lead"):
-        return {lag + _steps_back(node) for lag in found}
+        return {lag + _steps_back(node) for lag in lags}
     window = range(1, constant_value(node.args[1]) + 1)  # of a moving average
-    return {lag + back for lag in found for back in window}
+    return {lag + back for lag in lags for back in window}
 
 
 def combined(*parts: tuple[Sum, float]) -> Sum:

@@ -2,6 +2,11 @@
 
 Levels that obey yₜ = cₜ + Σₖ Aₖ·yₜ₋ₖ are explosive if det(I − Σₖ Aₖ·zᵏ) has a root inside the unit
 circle. The Schur-Cohn test decides that without finding the roots.
+
+A *level* is the response with any differences summed: log(y), for the response diff(log(y)). An
+*input* is a made-up column that holds a weighted sum of earlier levels, such as a lag; `Feedback`
+is the model rewritten to read those. A model is *time-invariant* if it is linear in those, with the
+same coefficients in every row.
 """
 
 from collections.abc import Sequence

@@ -55,12 +55,12 @@ class TableView(Table):
         return self.base.codes(node, levels)[self.at]
 
     def masks(self, nodes: Sequence[Node]) -> list[Array | None]:
-        own = [node for node in nodes if self._reads_given(node)]
-        found = dict(zip(own, super().masks(own)))
-        others = [node for node in nodes if node not in found]
+        from_given = [node for node in nodes if self._reads_given(node)]
+        by_node = dict(zip(from_given, super().masks(from_given)))
+        others = [node for node in nodes if node not in by_node]
         for node, mask in zip(others, self.base.masks(others)):
-            found[node] = mask[self.at] if mask is not None and mask[self.at].any() else None
-        return [found[node] for node in nodes]
+            by_node[node] = mask[self.at] if mask is not None and mask[self.at].any() else None
+        return [by_node[node] for node in nodes]
 
     def depends_on_other_rows(self, node: Node) -> bool:
         if self._reads_given(node):
