@@ -179,7 +179,10 @@ def test_a_column_that_is_constant_in_each_series_needs_no_future(shops, tmp_pat
         assert_frame_equal(model.forecast(2, history=shops[["id", "t", "y"]]), expected)
     newer = pd.concat([shops, shops[100:].assign(id="d")], ignore_index=True)
     newer.loc[49, "size"] = 3.0  # so it is no longer constant in 'a'
-    with pytest.warns(lsq.LsqWarning, match="'a' are NaN.*future values of 'size'"):
+    with (
+        pytest.warns(lsq.LsqWarning, match="'d' have no future weights"),
+        pytest.warns(lsq.LsqWarning, match="'a' are NaN.*future values of 'size'"),
+    ):
         ahead = fit.forecast(2, history=newer[newer["t"] >= "2019"])["prediction"]
     close(ahead[2:], expected["prediction"].iloc[[2, 3, 4, 5, 4, 5]])
     shops.loc[20, "size"] = 3.0
