@@ -160,7 +160,9 @@ class MainEffects:
             candidates = [x for x in inputs if mains.get(x) != Effect.of(x)]
             before = fit
             for x in self._rank_by_residuals(fit, candidates)[:TRIALS_A_ROUND]:
-                has_room = self.columns.total_width(mains.values()) < room
+                # A fit with a direction for every row has no residuals left to judge by.
+                has_room = len(fit.basis) < self._rows
+                has_room &= self.columns.total_width(mains.values()) < room
                 trial = self.trials.add(fit, Effect.of(x), least) if has_room else None
                 if trial and trial.z > least_z:
                     fit = trial.fit
