@@ -92,7 +92,8 @@ def _information(trial: RemlFit, derivatives: Derivatives, live: list[Parameter]
     """Return the Hessian of the REML criterion in the `live` parameters, those not at zero.
 
     The average information is the mean of the observed and the expected, which gives the observed.
-    Where that is dear to find, or not positive definite, the average stands for it.
+    Where that is dear to find, or not positive definite, the average stands for it. A family that
+    fixes σ² takes the expected, since its variances are not at REML's optimum.
     """
     system = trial.system
     numbers = [parameter.number for parameter in live]
@@ -101,6 +102,8 @@ def _information(trial: RemlFit, derivatives: Derivatives, live: list[Parameter]
     if sum(term.places.size for term in system.terms) <= _FEW_EFFECTS:
         through_noise = np.outer(derivatives.sizes[numbers], _drifts(trial, live))
         expected = trial.expected_information(live) - through_noise
+        if system.dispersion is not None:
+            return expected + curvature
         observed = 2 * average - expected + curvature
         if np.linalg.eigvalsh(observed)[0] > 0:
             return observed
