@@ -64,6 +64,13 @@ def predict(rows):
     }
 
 
+@job("calls", 1)
+def predict_auto(rows):
+    sales = lsqformula.datasets.load("house_sales")
+    fit, new = sales.lsq.auto("price"), sales.head(rows)
+    return {"ours": lambda: fit.predict(new).iloc[0]}
+
+
 @job("calls", *SIZES)
 def fit_and_resid(rows):
     data = numbers(rows, 8)

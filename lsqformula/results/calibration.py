@@ -4,6 +4,9 @@ The rows are sorted by their out-of-fold prediction. Narrow bins give the size o
 each prediction. Wide bins then give the quantiles of the errors over that size. Both are joined by
 straight lines. This is a locally weighted form of cross-conformal prediction (Lei, G'Sell, Rinaldo,
 Tibshirani and Wasserman, 2018), and assumes only that new rows are like the tested ones.
+
+A formula that follows the dates misses by more after the last one than among them. Its calibration
+then has a second, from folds that go forward, and each new row's date says which one applies.
 """
 
 from typing import NamedTuple
@@ -12,6 +15,8 @@ import numpy as np
 import scipy  # loads scipy.special on first use
 
 from lsqformula.errors import UnavailableError
+from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.expression import Node
 from lsqformula.linalg.precise import Array
 
 # A size needs few rows, and a tail's quantile needs many.
@@ -33,12 +38,18 @@ class Calibration(NamedTuple):
     lower: Array  # (tails, knots), as is `upper`: quantiles of the errors over their size
     upper: Array
     never_negative: bool
+    later: "Calibration | None" = None  # for the rows whose `dates` are after `last_day`
+    dates: Node | None = None
+    last_day: float | None = None  # in days since 1970
 
     @classmethod
-    def of(cls, predictions: Array, responses: Array, weights: Array) -> "Calibration":
+    def of(
+        cls, predictions: Array, responses: Array, weights: Array, drifting: bool = False
+    ) -> "Calibration":
         """Learn from out-of-fold predictions. An error of weight w counts as √w times itself.
 
-        Each argument has a value for each tested row.
+        Each argument has a value for each tested row. If the errors are `drifting`, as those of
+        later dates are, the next ones may lean the other way, so each counts with both signs.
         """
         order = predictions.argsort(kind="stable")
         predictions = predictions[order]
@@ -52,8 +63,11 @@ class Calibration(NamedTuple):
         knots, wide = _bins(predictions, _ROWS_FOR_QUANTILES)
         tails = _TAILS[_TAILS * (min(len(errors[rows]) for rows in wide) + 1) >= 1]
         # A new error falls below the kth of m others with the chance k/(m + 1).
+        by_bin = [
+            np.append(errors[rows], -errors[rows]) if drifting else errors[rows] for rows in wide
+        ]
         lower, upper = (
-            np.column_stack([np.quantile(errors[rows], levels, method="weibull") for rows in wide])
+            np.column_stack([np.quantile(binned, levels, method="weibull") for binned in by_bin])
             for levels in (tails, 1 - tails)
         )
         return cls(size_knots, sizes, knots, tails, lower, upper, bool(responses.min() >= 0))
@@ -65,6 +79,18 @@ class Calibration(NamedTuple):
                 f"The test rows are too few to calibrate an interval with alpha={alpha:g}. Use "
                 f"alpha={2 * self.tails[0]:g} or more."
             )
+        if self.later is not None:
+            self.later.check(alpha)
+
+    def bounds_of_rows(
+        self, batch: Batch, predictions: Array, weights: Array, alpha: float
+    ) -> Array:
+        """Return `bounds` for some rows of the data, as (2, rows), each as its date requires."""
+        bounds = np.array(self.bounds(predictions, weights, alpha))
+        if self.later is None or self.dates is None:
+            return bounds
+        is_later = batch.evaluate(self.dates) > self.last_day
+        return np.where(is_later, self.later.bounds(predictions, weights, alpha), bounds)
 
     def bounds(self, predictions: Array, weights: Array, alpha: float) -> list[Array]:
         """Return the lower and upper ends of the 1 − alpha interval about each prediction."""

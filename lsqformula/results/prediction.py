@@ -258,7 +258,7 @@ class _Uncertainty(NamedTuple):
             centre = self._replace(alpha=None, weight=None)._from_covariance(estimate, block, batch)
         else:
             centre = rowwise.means(estimate)(block, batch)
-        bounds = self.calibration.bounds(centre[0], self._weights(batch), self.alpha)
+        bounds = self.calibration.bounds_of_rows(batch, centre[0], self._weights(batch), self.alpha)
         return np.vstack([centre, *bounds])
 
     def _weights(self, batch: Batch) -> Array:
