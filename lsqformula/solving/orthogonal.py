@@ -44,7 +44,7 @@ def separated(design: Design, gram: Array, basis: sparse.csc_array) -> sparse.cs
         for piece, start in placed
         if len(piece.codings) == 1 and _can_take_over(piece) and piece not in correlated
     }
-    rewrite = sparse.eye_array(basis.shape[0], format="lil")
+    changes = []
     for piece, start in placed:
         codings = piece.codings
         has_mains = all(_input(coding) in mains for coding in codings)
@@ -53,14 +53,25 @@ def separated(design: Design, gram: Array, basis: sparse.csc_array) -> sparse.cs
         span = slice(start, start + piece.width)
         projections = _projections(gram[span, span], codings)
         given_up = sum(_functions_of(coding, codings) @ projections[coding] for coding in codings)
-        rewrite[span, span] = np.eye(piece.width) - given_up
+        change = np.zeros((basis.shape[0], piece.width))  # for each of the piece's columns
+        change[span] = -given_up
         for coding, moved in projections.items():
             main, main_span = mains[_input(coding)]
             if is_curve(coding):
                 moved = _in_other_splines(coding, main) @ moved
             totals = gram[0, main_span]
-            rewrite[main_span, span] = moved - totals @ moved / totals.sum()  # with its mean kept
-    return sparse.csc_array(rewrite.tocsr() @ basis)
+            change[main_span] = moved - totals @ moved / totals.sum()  # with its mean kept
+        changes.append(_product(change, basis[span]))
+    return sparse.csc_array(sum(changes, basis))
+
+
+def _product(left: Array, right: sparse.csc_array) -> sparse.coo_array:
+    """Multiply a matrix with many zero rows by one with many zero columns, as dense blocks."""
+    rows = np.flatnonzero(left.any(axis=1))
+    columns = np.flatnonzero(np.diff(right.indptr))
+    block = left[rows] @ right[:, columns].toarray()
+    places = rows.repeat(len(columns)), np.tile(columns, len(rows))
+    return sparse.coo_array((block.ravel(), places), (len(left), right.shape[1]))
 
 
 def _can_take_over(main: Piece) -> bool:

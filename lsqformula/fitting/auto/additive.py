@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lsqformula.fitting.auto.family_fit import FamilyFit, working_rows
+from lsqformula.fitting.auto.family_fit import FamilyFit, fixes_dispersion, working_rows
 from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.formula.coding import Piece
 from lsqformula.formula.evaluate import Batch
@@ -64,7 +64,7 @@ class WorkingPoint:
             block.dense[design.layout.targets] = response - offset
             return block._replace(weights=weights)
 
-        known = self.is_fit and self.family.known_dispersion
+        known = self.is_fit and fixes_dispersion(self.family)
         return problem.reweighted(rewrite, 1.0 if known else None)
 
 

@@ -28,6 +28,11 @@ _FARTHEST = 5.0  # how far leaving a row out may move its η
 _JITTER = 1e-5
 
 
+def fixes_dispersion(family: Family) -> bool:
+    """Return whether φ is taken as 1. For counts, extra spread would then pass for bends."""
+    return family.known_dispersion and not family.may_be_overdispersed(False)
+
+
 def working_rows(family: Family, rows: FittedRows) -> tuple[Array, Array]:
     """Return each row's weight in Fisher scoring, and its working residual (y − μ)·dη/dμ."""
     curvature = family.fisher_weights(rows)
@@ -56,7 +61,7 @@ class FamilyFit(PenalisedFit):
             rows,
         )
         fit = start._converged(start._gradient)
-        if family.known_dispersion:
+        if fixes_dispersion(family):
             return fit._in_units(1.0)
         df = max(len(fit.residuals) - fit.leverage.sum(), 1.0)
         return fit._in_units(fit.unit * float(fit.residuals @ fit.residuals) / df)
@@ -98,7 +103,7 @@ class FamilyFit(PenalisedFit):
     @property
     def criterion(self) -> float:
         """The leave-one-out deviance, on the scale of a chi-squared statistic."""
-        return float(np.sum(self.errors**2)) if self.family.known_dispersion else super().criterion
+        return float(np.sum(self.errors**2)) if fixes_dispersion(self.family) else super().criterion
 
     @property
     def _gradient(self) -> Array:

@@ -48,9 +48,9 @@ _MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no tellin
 # A number whose curve has a clear effect is probably a measurement. Hundreds of levels for it are
 # slow and hard to read, and leave no room for its interactions, so they must save this much.
 _MEASUREMENT_SAVING = 0.05
-# The log link must save this many standard errors of squared error, since least squares is simpler
-# and will gain more from interactions.
-_LINK_Z = 1.0
+# The log link must save this many standard errors of squared error. Least squares is simpler, will
+# gain more from interactions, and errs far less on a new row that is extreme in several inputs.
+_LINK_Z = 2.0
 _FAMILY_ROUNDS = 2  # of converging under the penalties, and choosing them again
 
 
@@ -89,13 +89,13 @@ class MainEffects:
     def beats(self, other: "MainEffects") -> bool:
         """Return whether these main effects predict clearly better than those under another link.
 
-        If the first fit is no better at all, the rest of this search is not worth its time.
+        If the first fit has under half of that lead, the rest of this search is not worth its time.
         """
 
         def lead(ours: Additive, theirs: Additive) -> float:
             return z_score(theirs.fit.misses**2 - ours.fit.misses**2)
 
-        if not lead(self.first_fit, other.first_fit) > 0:
+        if not lead(self.first_fit, other.first_fit) > _LINK_Z / 2:
             return False
         return lead(self.best_fit, other.best_fit) > _LINK_Z * self.trials.caution
 
