@@ -1,6 +1,6 @@
 """From a response to a fitted model, with the whole search repeated in each fold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,9 +20,10 @@ from lsqformula.fitting.fit import fit, pose
 from lsqformula.fitting.folds import in_fold
 from lsqformula.fitting.options import Options
 from lsqformula.formula.design import Design
+from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import column_names
 from lsqformula.linalg.precise import Array
-from lsqformula.results import calibration
+from lsqformula.results.calibration import FEWEST_ROWS, Calibration
 from lsqformula.results.forecast.calibrated import with_spread
 from lsqformula.results.model import Model
 from lsqformula.rows.later import LaterDates
@@ -67,8 +68,10 @@ def auto(
         model = with_spread(model)
     notes.warn_of_columns(built)
     scheme = fitted_options.scheme([formula])
+    if later and not set(column_names(later.dates)) & set(formula.columns):
+        later = None  # the formula does not follow the dates
     if scheme is None:
-        return _calibrated_without_folds(model, task, built, later)
+        return _with_calibration(model, task, built, later)
     folds = [(split, fold) for split in scheme.splits(rows) for fold in split.folds]
     fits = []
     for split, fold in with_progress(folds, len(folds), "Validating", " folds"):
@@ -76,7 +79,9 @@ def auto(
             searched = choose.formula_for(task, (KeyFilter(split.keys, fold.train),))
             fits.append((split, fold, _fit_in_fold(task, searched, split, fold, scheme)))
     nested = validate.validation_of(f"{scheme}, nested", fits, task.rows, model.estimate.design)
-    return replace(model, validate=nested)
+    model = replace(model, validate=nested)
+    goes_forward = later is not None and isinstance(cv, LaterDates)
+    return _with_calibration(model, task, built, later) if goes_forward else model
 
 
 def _fit_in_fold(
@@ -98,31 +103,50 @@ def _fit_in_fold(
     return fitted
 
 
-def _calibrated_without_folds(
-    model: Model, task: Task, built: Built, later: LaterDates | None
-) -> Model:
-    """Return a model that was fitted without `cv=`, with the errors that calibrate its intervals.
+def _with_calibration(model: Model, task: Task, built: Built, later: LaterDates | None) -> Model:
+    """Return a model with intervals that are calibrated on the search's leave-one-out errors.
 
-    Those are the search's leave-one-out errors. But a formula that follows the dates predicts the
-    next ones far worse than that, so it is tested on `later` dates if there are enough of them.
+    A formula that follows the dates predicts the next ones far worse than that. So rows after its
+    last date use the errors on `later` dates: those of the model's folds, if it has any.
     """
     family = model.estimate.family
     if not model.calibrated or built.tested is None or (family and family.is_probability):
         return model
-    predictions, responses, weights = built.tested
-    if later and set(column_names(later.dates)) & set(model.recipe[0].columns):
-        with suppress(DataError):  # the earlier rows may be too few for this formula
-            on_later = _predict_later_dates(task, built, later, model.estimate.design)
-            if len(on_later[0]) >= calibration.FEWEST_ROWS:
-                predictions, responses, weights = on_later
-    if len(predictions) < calibration.FEWEST_ROWS:
+
+    def learned(tested: Iterable[Array], drifting: bool) -> Calibration | None:
+        predictions, responses, weights = tested
+        if len(predictions) < FEWEST_ROWS:
+            return None
+        if built.floored:
+            predictions = np.maximum(predictions, 0.0)
+        if model.sampled:  # a new row then has the mean weight, whatever its own
+            weights = np.full(len(weights), weights.mean())
+        return Calibration.of(predictions, responses, weights, drifting)
+
+    calibration = learned(built.tested, drifting=False)
+    if calibration is None:
         return model
-    if built.floored:
-        predictions = np.maximum(predictions, 0.0)
-    if model.sampled:  # a new row then has the mean weight, whatever its own
-        weights = np.full(len(weights), weights.mean())
-    learned = calibration.Calibration.of(predictions, responses, weights)
-    return replace(model, facts=model.facts | {"calibration": learned})
+    if later is not None:
+        with suppress(DataError):  # the earlier rows may be too few for this formula
+            sample = model.validation and model.validation.sample
+            design = model.estimate.design
+            on_later = sample() if sample else _predict_later_dates(task, built, later, design)
+            calibration = calibration._replace(
+                later=learned(on_later, drifting=True),
+                dates=later.dates,
+                last_day=_last_day(task.rows, later),
+            )
+    return replace(model, facts=model.facts | {"calibration": calibration})
+
+
+def _last_day(rows: Rows, later: LaterDates) -> float:
+    """Return the latest of the rows' dates, in days since 1970."""
+
+    def latest(batches: Iterator[Batch]) -> float:
+        days = (np.fmax.reduce(batch.evaluate(later.dates), initial=-np.inf) for batch in batches)
+        return float(max(days, default=-np.inf))
+
+    return rows.reduce(latest, max, 1 << 18)
 
 
 def _predict_later_dates(
