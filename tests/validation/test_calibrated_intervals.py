@@ -130,3 +130,26 @@ def test_totals_are_right_where_the_spread_of_the_logs_varies(response, small_bl
 def test_a_reciprocal_has_no_mean():
     with pytest.raises(lsq.UnavailableError, match="median"):
         costs(50, 0).lsq.fit("I(1 / y) ~ x").predict(original="mean")
+
+
+@pytest.mark.parametrize("cv", [None, 2])
+def test_auto_covers_rows_among_its_dates_and_widens_after_them(cv, tmp_path):
+    def drawn(days, seed):
+        random = np.random.default_rng(seed)
+        x = random.normal(size=len(days))
+        y = 3 * x + 8 * np.sin(days / 40) + random.normal(size=len(days))
+        return pd.DataFrame(
+            {"x": x, "y": y, "day": pd.Timestamp("2024") + pd.to_timedelta(days, "D")}
+        )
+
+    drawn(np.arange(1_200) // 3, 0).lsq.auto("y", cv=cv).save(tmp_path / "fit.json")
+    fit = lsq.load(tmp_path / "fit.json")
+    for days, low, high in (
+        (np.arange(3_000) % 400, 0.91, 0.985),
+        (400 + np.arange(500) % 50, 0.85, 1),
+    ):
+        new = drawn(days, 1)
+        band = fit.predict(new, interval="prediction")
+        covered = new["y"].between(band["lower"], band["upper"])
+        fifths = covered.groupby(pd.qcut(band["prediction"], 5), observed=True).mean()
+        assert fifths.between(low, high).all(), fifths
