@@ -137,10 +137,7 @@ def _with_time(
     table = sample.batch.table
     keys = [key for key in options.panel if key in task.source.columns]
     key_inputs = [Input(quoted(key), key, curve=False) for key in keys]
-    time = [] if name is None else [Input(quoted(name), name, curve=True, dated=True)]
-    date_parts: list[Input] = []
-    if name and (dates := inputs.as_dates(quoted(name), Column(name), sample.batch)):
-        time[0], *date_parts = inputs.calendar(name, dates, sample.batch)
+    time, date_parts = _inputs_of_time(name, sample.batch)
     drivers = [x for x in usable if x.column not in (name, *keys) and not x.direction]
     usable = list({x.text: x for x in (*usable, *key_inputs, *date_parts)}.values())
     if options.estimator.family is not None:
@@ -162,6 +159,17 @@ def _with_time(
     if name is None and not dynamics.terms:  # only such a term makes an index count as time
         dynamics = dynamics._replace(terms=[f"lag({task.response_text}, 1)"])
     return [x for x in usable if x.text not in dynamics.withheld], dynamics
+
+
+def _inputs_of_time(name: str | None, batch: Batch) -> tuple[list[Input], list[Input]]:
+    """Return a list with the input for the time column, if any, and the parts of its calendar."""
+    if name is None:
+        return [], []
+    dates = inputs.as_dates(quoted(name), Column(name), batch)
+    if dates is None:
+        return [Input(quoted(name), name, curve=True, dated=True)], []
+    time, *date_parts = inputs.calendar(name, dates, batch)
+    return [time], date_parts
 
 
 def _trend_lines(task: Task, effects: Sequence[Effect | Slopes], batch: Batch) -> list[str]:
