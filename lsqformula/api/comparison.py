@@ -67,7 +67,7 @@ class Comparison:
         return plots.error_by_candidate(self._choice, drawing.new_axes(ax))
 
     def summary(self) -> Summary:
-        """Return the report to print or export."""
+        """Return the candidates' test errors and the choice among them, to print or export."""
         return summaries.of_choice(self._choice)
 
     def __getstate__(self) -> dict[str, Any]:

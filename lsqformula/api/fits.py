@@ -264,7 +264,7 @@ class Fits:
         return plots.coefficients_across_fits(self._fits, names, key, drawing.new_axes(ax))
 
     def summary(self) -> Summary:
-        """Return the report to print or export."""
+        """Return each fit's rows, RMS and coefficients, with any cautions, to print or export."""
         return summaries.of_many(self._fits)
 
     def __repr__(self) -> str:

@@ -46,7 +46,7 @@ class Schur:
         return len(self.weights)
 
     def times(self, vector: Array) -> Array:
-        """Return S·vector."""
+        """Return S·vector, which is all that conjugate gradients need of S."""
         core, border = self._core_and_border
         size = core.shape[0]
         product = vector[size:] @ border

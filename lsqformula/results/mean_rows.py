@@ -123,7 +123,7 @@ class MeanRows(NamedTuple):
         return MeanRows(self.columns + other.columns, self.offset + other.offset, levels)
 
     def times(self, factors: Array) -> "MeanRows":
-        """Multiply each cell by a number."""
+        """Multiply each cell by its own factor, as the chain rule or a mean's divisor needs."""
         levels = _scaled(self.levels, factors)
         return MeanRows(self.columns * factors[:, None], self.offset * factors, levels)
 

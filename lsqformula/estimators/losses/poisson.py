@@ -36,7 +36,7 @@ class Poisson(Family):
         return Expansion(2 * (mean - y * eta), y - mean, mean)
 
     def deviance(self, rows: FittedRows) -> Array:
-        """Return 2·(y·log(y/μ) − y + μ)."""
+        """Return each row's deviance 2·(y·log(y/μ) − y + μ), where 0·log 0 is 0."""
         y, eta = rows.response, rows.linear_predictor
         log_ratio = np.log(np.where(y > 0, y, 1.0)) - eta
         return 2 * np.maximum(y * (log_ratio - 1) + np.exp(eta), 0.0)

@@ -193,7 +193,10 @@ class TimeSearch:
 
     @property
     def _length(self) -> int:
-        """The length of the shorter series, whose lags must exist."""
+        """The lower quartile of the series' lengths, which caps the lags, seasons and windows.
+
+        Three series in four then have every lag, and a few short ones do not limit the rest.
+        """
         return int(np.quantile(self.series.lengths, 0.25))
 
     @property

@@ -170,7 +170,10 @@ def curves_in(piece: Piece) -> list[Curve]:
 
 
 def is_cautious(piece: Piece) -> bool:
-    """Return whether a piece holds a curve of `ss`."""
+    """Return whether a piece holds the shrunken smooth `ss`, which is called cautious.
+
+    Unlike `s`, it is made to predict: REML may shrink its line away too, and it gets no test.
+    """
     return any(curve.cautious for curve in curves_in(piece))
 
 

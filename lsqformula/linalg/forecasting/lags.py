@@ -170,6 +170,7 @@ def fit(
         return None
     rows = _Rows(data, series, origins)
     shared = rows.shared()
+    # Rows whose lags are extreme count for less from the start, so that none has great leverage.
     weights = 1 / np.sqrt(1 + (shared[:-2] ** 2).mean(axis=0))
     means = scales = np.empty(0)
     if len(np.unique(series)) >= _FEWEST_SERIES:
