@@ -148,3 +148,11 @@ def test_a_measurement_gets_no_levels_for_a_slight_saving():
     d = pd.DataFrame({"area": area, "y": area / 100 + by_value + random.normal(size=4_000)})
     assert d.lsq.auto("y").formula == "y ~ ss(area)"
     assert "shrink(area)" in d.assign(y=d["y"] + 2 * by_value).lsq.auto("y").formula
+
+
+def test_the_extra_spread_of_counts_does_not_pass_for_bends():
+    d = noise(1_000, "ab").assign(g=["u", "v"] * 500)
+    mean = np.exp(1.5 + 0.7 * d["a"] + 0.5 * (d["g"] == "u"))
+    random = np.random.default_rng(0)
+    fit = d.assign(y=random.poisson(random.gamma(1, mean))).lsq.auto("y", family="poisson")
+    assert fit.edf.sum() < 8 and np.log(fit.predict(d) / mean).abs().mean() < 0.1

@@ -82,14 +82,15 @@ class Reml(Penalty):
 
         Overdispersion would pass for bends in a curve. So where errors are robust to it, REML
         estimates the dispersion, as under mgcv's quasi families. Beside random effects, which
-        model that spread themselves, it stays at 1, as in glmer.
+        model that spread themselves, it stays at 1, as in glmer, unless there is an `ss`.
         """
         family = estimate.family
         if self.log_weights is not None or estimate.reml is None or family is None:
             return self
         design = problem.design
         if any(map(is_cautious, design.pieces)):  # for prediction, the working problem's is enough
-            return replace(self, start=estimate.reml)
+            quasi = family.may_be_overdispersed(False) and not self.trusts_family
+            return replace(self, start=estimate.reml, quasi=quasi)
         is_plain = all(is_random(piece) for piece in design.pieces if piece.penalised)
         laplace = None
         has_random = any(coding.shrunk for coding in design.codings)
