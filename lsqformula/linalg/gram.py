@@ -23,7 +23,7 @@ from lsqformula.linalg.precise import Array
 # How much a result may amplify the Gram's rounding before the rows are consulted again.
 AMPLIFICATION = 1e5
 # A block is as large as this allows, since each NumPy call hands the interpreter lock over.
-_FEWEST_CELLS, _MOST_CELLS = 150_000, 1_200_000
+_FEWEST_CELLS, _MOST_CELLS = 300_000, 1_200_000
 # Rows are sorted by key into a second block, which is quick while a column and both blocks stay
 # in cache.
 _SORTED_ROWS, _SORTED_CELLS = 60_000, 700_000

@@ -130,7 +130,9 @@ class PathSearch:
     def _test(self, folds: Sequence[HeldOut], candidates: list[PenaltyWeights]) -> ScoreTable:
         """Return each candidate's score on each fold."""
         if self.loss is None:
-            weights, ssr = zip(*(self._test_squares(fold, candidates) for fold in folds))
+            # Only products with the whole matrix are long enough for threads to overlap.
+            of_fold = partial(self._test_squares, candidates=candidates)
+            weights, ssr = zip(*parallel.each(of_fold, folds, serial=not self.net.by_matrix))
             return ScoreTable.of_squares(np.array(weights), np.column_stack(ssr))
         jobs = [partial(self._test_loss, fold, candidates) for fold in folds]
         return ScoreTable.of(list(zip(*passes.run_sharing_passes(jobs, folds[0].rows.lazy))))
