@@ -62,14 +62,7 @@ class Grid(NamedTuple):
             or (absorbed and (design.absorbs_random or len(codings) > 1))
         ):
             return None
-        axes: dict[Node, Array] = {}
-        for node in numbers:
-            shares = np.linspace(0, 1, _STEPS[len(numbers) - 1])
-            axes[node] = np.interp(shares, np.linspace(0, 1, len(knots[node])), knots[node])
-        for node, count in counts.items():
-            axes[node] = np.arange(min(count, MOST_LINES if numbers else math.inf), dtype=int)
-        mesh = np.meshgrid(*axes.values(), indexing="ij")
-        return cls(design, term, {node: values.ravel() for node, values in zip(axes, mesh)})
+        return cls(design, term, _points({node: knots[node] for node in numbers}, counts))
 
     def inputs(self) -> list[Input]:
         """Return the term's inputs at each point, with dates as dates."""
@@ -100,6 +93,21 @@ class Grid(NamedTuple):
         if is_curve(coding):
             return curve_of(coding.node).columns(values)[coding.picked]
         return values[None]
+
+
+def _points(knots: dict[Node, Array], counts: dict[Node, int]) -> dict[Node, Array]:
+    """Return each input's values on a grid, given the numbers' knots and the categories' sizes.
+
+    Numbers are spaced as their knots are, so the points are densest where the rows were.
+    """
+    axes: dict[Node, Array] = {}
+    for node, of_node in knots.items():
+        shares = np.linspace(0, 1, _STEPS[len(knots) - 1])
+        axes[node] = np.interp(shares, np.linspace(0, 1, len(of_node)), of_node)
+    for node, count in counts.items():
+        axes[node] = np.arange(min(count, MOST_LINES if knots else math.inf), dtype=int)
+    mesh = np.meshgrid(*axes.values(), indexing="ij")
+    return {node: values.ravel() for node, values in zip(axes, mesh)}
 
 
 def _input_node(coding: Coding) -> Node:

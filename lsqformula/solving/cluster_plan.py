@@ -150,8 +150,7 @@ class ClusterLayout:
         design = self.estimate.design
         rows = self.estimate.sums.rows
         full = len(self.estimate.regression.root)
-        staggered = adoption.pieces_of(design)
-        cells = _MOST_CELLS if staggered and self.count <= _LEADING else _CELLS
+        cells = _MOST_CELLS if adoption.pieces_of(design) and self.count <= _LEADING else _CELLS
         affordable = partial(exact_clusters, rows, least_cells=cells)
 
         def fits(width: int) -> bool:
@@ -170,17 +169,26 @@ class ClusterLayout:
         width = full if basis is None else basis.shape[1]
         if fits(width):
             return Plan(basis, self.count)
-        omitted = [
-            np.arange(start, start + piece.width)
-            for piece, start, is_sparse in design.layout.placed
-            if is_sparse and piece not in staggered
-        ]
+        omitted = self._large_categories()
         omits = width > _WIDEST and bool(omitted)
         if omits:
             basis = self._basis_without(np.concatenate([*omitted, self.lone_columns]))
             width = full if basis is None else basis.shape[1]
         most = self.count if fits(width) else min(_LEADING, int(affordable(width)))
         return Plan(basis, most, omits_columns=omits)
+
+    def _large_categories(self) -> list[Array]:
+        """Return the columns of each category that may give up its place in the Grams.
+
+        Those of `sunab` keep theirs, since they are what is tested.
+        """
+        design = self.estimate.design
+        staggered = adoption.pieces_of(design)
+        return [
+            np.arange(start, start + piece.width)
+            for piece, start, is_sparse in design.layout.placed
+            if is_sparse and piece not in staggered
+        ]
 
     def _basis_without(self, columns: Array) -> Array | None:
         """Return an orthonormal basis of the loadings of all coefficients but those of `columns`.
