@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from lsqformula.errors import listing
 from lsqformula.estimators.losses.negative_binomial import NegativeBinomial
 from lsqformula.fitting.many.collection import Collection
 from lsqformula.fitting.search.choice import Choice
@@ -10,6 +11,7 @@ from lsqformula.formula.design import Design
 from lsqformula.linalg.precise import Array
 from lsqformula.report.coefficients import LONG_CATEGORY, shown_by_default
 from lsqformula.report.document import Summary, TextTable, number
+from lsqformula.results.forecast import stability
 from lsqformula.results.validation import Validation, pooled_rms
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.family import Family
@@ -17,6 +19,7 @@ from lsqformula.solving.family import Family
 _MOST_ROWS = 20
 _MOST_CANDIDATES = 200
 _MOST_FOLD_COLUMNS = 5
+_MOST_CHECKED_SERIES = 1_000  # since each takes a whole fit
 _OMITTED_UNDER_FAMILY = "train_relative", "test_relative", "test_mae"  # to make room for the loss
 
 
@@ -123,7 +126,7 @@ def of_many(many: Collection) -> Summary:
     frame = pd.DataFrame(values.T, many.index, ["rms", *shown])
     frame.insert(0, "nobs", results.nobs, allow_duplicates=True)
     table = _frame_table(frame, _heading(frame) or many.unit)
-    parts: list[str | TextTable] = [table, *many.cautions, *many.notes]
+    parts: list[str | TextTable] = [table, *many.cautions, *many.notes, *_explosive_groups(many)]
     if len(shown) < len(many.names):
         parts.append(f"{len(many.names) - len(shown):,} more coefficients are in .theta.")
     if many.validated:
@@ -134,6 +137,19 @@ def of_many(many: Collection) -> Summary:
             "is determined."
         )
     return Summary(f"{len(many.index):,} fits by {many.unit}: {many.formula}", parts)
+
+
+def _explosive_groups(many: Collection) -> list[str]:
+    """Return a sentence that names the groups whose forecasts run away, if any do."""
+    count = len(many.index)
+    if not many.are_series:
+        return []
+    if count > _MOST_CHECKED_SERIES:
+        return ["Whether a group's lags are explosive is in fits[key].summary()."]
+    keys = [many.key(i) for i, model in many.models(range(count)) if stability.notes([model])]
+    if not keys:
+        return []
+    return [f"The lags of {listing(keys)} are explosive: their forecasts run away ever faster."]
 
 
 def _frame_table(

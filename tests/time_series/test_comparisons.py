@@ -83,3 +83,14 @@ def test_a_unit_root_is_not_explosive(formula, options, explosive, tmp_path):
     fit.save(tmp_path / "model.json")
     for model in fit, lsq.load(tmp_path / "model.json"):
         assert ("explosive" in str(model.summary())) == explosive
+
+
+def test_the_summary_of_groups_names_those_that_are_explosive(tmp_path):
+    series = {"calm": normal(70), "runaway": 1.1 ** np.arange(70) + normal(70) / 10}
+    data = pd.DataFrame(series).rename_axis("t").reset_index().melt("t", None, "id", "y")
+    fits = data.lsq.fit_by("id", "y ~ lag(y)", time="t")
+    fits.save(tmp_path / "fits.json")
+    for found in fits, lsq.load(tmp_path / "fits.json"):
+        assert "The lags of 'runaway' are explosive" in str(found.summary())
+    calm = data.query("id == 'calm'").lsq.fit_by("id", "y ~ lag(y)", time="t")
+    assert "explosive" not in str(calm.summary())

@@ -15,6 +15,7 @@ from lsqformula.formula.expression import Column
 from lsqformula.formula.formula import Formula
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
+from lsqformula.results.forecast import history
 from lsqformula.results.model import Model
 from lsqformula.rows.labels import Labels
 from lsqformula.solving import degrees, unchanged
@@ -123,6 +124,11 @@ class Collection:
     def undetermined(self) -> int:
         """The number of fits with a coefficient that their rows do not determine."""
         return int(np.isnan(self.table.theta).any(axis=0).sum())
+
+    @property
+    def are_series(self) -> bool:
+        """Whether the fits are of groups in time, each of which may have forecasts."""
+        return self.unit == "group" and any(m and history.is_timed(m) for m in self.known.values())
 
     @cached_property
     def labels(self) -> Labels:

@@ -158,6 +158,11 @@ class Groups(Collection):
     unbatched: Array  # a mask of the groups whose results did not come from `batch`
     known_with_folds: dict[int, Model | None] = field(default_factory=dict)
 
+    @property
+    def are_series(self) -> bool:
+        """Whether the formula or the options speak of time, which needs no group's whole fit."""
+        return bool(self.fitter.formula.temporal or self.fitter.options.time)
+
     def rsquared(self) -> Array:
         """Return each group's R²: from the batch, or from its own fit if it had one."""
         self.fitter.source.check_unchanged()
