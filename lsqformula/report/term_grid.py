@@ -95,7 +95,7 @@ class Grid(NamedTuple):
         return values[None]
 
 
-def _points(knots: dict[Node, Array], counts: dict[Node, int]) -> dict[Node, Array]:
+def _points(knots: dict[Node, tuple[float, ...]], counts: dict[Node, int]) -> dict[Node, Array]:
     """Return each input's values on a grid, given the numbers' knots and the categories' sizes.
 
     Numbers are spaced as their knots are, so the points are densest where the rows were.
