@@ -163,11 +163,24 @@ def auto(X, y, new):
     return lsq.auto("response", X.assign(response=y)).predict(new, unseen="mean")
 
 
-def score(method, X, y):
-    """The test RMS, and the seconds that the three folds took."""
-    folds, began = np.random.default_rng(0).permutation(len(y)) % 3, time.perf_counter()
-    errors = [y[folds == k] - method(X[folds != k], y[folds != k], X[folds == k]) for k in range(3)]
-    return np.sqrt(np.mean(np.concatenate(errors) ** 2)), time.perf_counter() - began
+def three_folds(rows):
+    """The fold, 0 to 2, of each of so many rows."""
+    return np.random.default_rng(0).permutation(rows) % 3
+
+
+def rms(y, predictions):
+    return np.sqrt(np.mean((y - predictions) ** 2))
+
+
+def score(method, X, y, error=rms):
+    """The test error, and the seconds that the three folds took."""
+    folds = three_folds(len(y))
+    predictions = np.empty(len(y))
+    began = time.perf_counter()
+    for k in range(3):
+        predictions[folds == k] = method(X[folds != k], y[folds != k], X[folds == k])
+    seconds = time.perf_counter() - began
+    return error(y, predictions), seconds
 
 
 def table(sets):

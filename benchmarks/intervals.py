@@ -8,6 +8,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+from accuracy import three_folds
 
 import lsqformula as lsq
 
@@ -44,7 +45,7 @@ def load(package, name, response):
 
 def splits(data, count):
     """Yield the training and test rows of the first so many folds."""
-    folds = np.random.default_rng(0).permutation(len(data)) % 3
+    folds = three_folds(len(data))
     return ((data[folds != k], data[folds == k]) for k in range(count))
 
 
