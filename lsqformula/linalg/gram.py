@@ -162,8 +162,8 @@ def of_blocks(shape: Shape, basis: Basis | None, blocks: Iterator[Block]) -> Gra
     width = len(dense_at)
     count = np.zeros(shape.keys, np.int64)
     scatter = 4 * shape.keys > block_rows(width, 0, shape.keys)  # too few rows a key to sort
-    if scatter:  # which goes entry by entry, so the keys of one entry lie together in memory
-        cross = np.zeros((width, width, shape.keys)).transpose(2, 0, 1)
+    if scatter:
+        cross = products.zeros_for_scatter(shape.keys, width)
     else:
         cross = np.zeros((shape.keys, width, width))
     sparse_half = np.zeros((shape.keys, size, size)) if shape.dense < shape.columns else None
@@ -184,9 +184,8 @@ def of_blocks(shape: Shape, basis: Basis | None, blocks: Iterator[Block]) -> Gra
         else:
             add = products.scatter if scatter else products.add_by_key
             add(count, cross, block.dense, block.keys)
-    if scatter:  # which filled only the lower triangles
-        for row in range(1, width):
-            cross[:, :row, row] = cross[:, row, :row]
+    if scatter:
+        products.finish_scatter(cross)
     if sparse_half is not None:
         whole = products.finish_sparse(sparse_half)
         whole[:, dense_at[:, None], dense_at] = cross

@@ -106,6 +106,20 @@ def _take_rows(columns: Array, rows: Array) -> Array:
     return columns.take(rows, axis=1, mode="wrap")  # the quickest mode; all are in range
 
 
+def zeros_for_scatter(keys: int, width: int) -> Array:
+    """Return (keys, width, width) zeros in which the keys of one entry lie together in memory.
+
+    That suits `scatter`, which goes entry by entry.
+    """
+    return np.zeros((width, width, keys)).transpose(2, 0, 1)
+
+
+def finish_scatter(totals: Array) -> None:
+    """Make symmetric, in place, the matrices whose lower triangles `scatter` has filled."""
+    for row in range(1, totals.shape[1]):
+        totals[:, :row, row] = totals[:, row, :row]
+
+
 def scatter(count: Array, totals: Array, columns: Array, keys: Array) -> None:
     """Add each key's rows to `count`, and their products to the lower triangle of `totals[key]`.
 

@@ -255,10 +255,11 @@ def _sum_grams(
 
     sizes = np.zeros(count, np.int64)
     if width <= _WIDEST_SCATTERED:
-        lower = np.zeros((width, width, count)).transpose(2, 0, 1)
+        grams = products.zeros_for_scatter(count, width)
         for columns, keys in rows_of_chosen_clusters():
-            products.scatter(sizes, lower, columns, keys)
-        return np.ascontiguousarray(lower + np.tril(lower, -1).mT), totals
+            products.scatter(sizes, grams, columns, keys)
+        products.finish_scatter(grams)
+        return np.ascontiguousarray(grams), totals
     grams = np.zeros((count, width, width))
     fewest_rows = min(_ROWS_A_PRODUCT * count, _HELD_CELLS // width)
     for columns, keys in _joined(rows_of_chosen_clusters(), fewest_rows):
