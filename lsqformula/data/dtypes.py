@@ -316,7 +316,7 @@ def positions(values: pd.Index, levels: pd.Index) -> Array:
         plain = levels.astype(object) if isinstance(levels, pd.IntervalIndex) else levels
         with _LOOKUP:
             where = plain.get_indexer(values)
-    unmatched = np.flatnonzero(where < 0)
+    (unmatched,) = (where < 0).nonzero()
     if not len(unmatched):
         return where
     others = values[unmatched]

@@ -69,12 +69,7 @@ class Layout(NamedTuple):
     targets: Array  # the columns of what is regressed
     dense: int  # how many columns are written out, with the constant and the targets
     size: int  # how many there are in all
-
-    @property
-    def numbers_per_row(self) -> int:
-        """About how many numbers a block holds for each row. An entry is a column and a value."""
-        pieces = (piece for piece, _, sparse in self.placed if sparse)
-        return self.dense + 2 * sum(math.prod(map(_entries, piece.codings)) for piece in pieces)
+    numbers_per_row: int  # about how many a block holds. An entry is a column and a value.
 
 
 def _entries(coding: Coding) -> int:
@@ -273,7 +268,9 @@ class Design:
             placed.append(Placed(piece, next_column[is_sparse], is_sparse))
             next_column[is_sparse] += piece.width
         size = next_column[True] + any(sparse)
-        return Layout(tuple(placed), np.arange(first_target, dense), dense, size)
+        entries = sum(math.prod(map(_entries, p.piece.codings)) for p in placed if p.sparse)
+        targets = np.arange(first_target, dense)
+        return Layout(tuple(placed), targets, dense, size, dense + 2 * entries)
 
     def _check_width(self, pieces: Sequence[Piece]) -> None:
         """Refuse more columns than the Gram may have."""

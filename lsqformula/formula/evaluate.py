@@ -293,12 +293,15 @@ class Table:
 
         def translate() -> tuple[Array, pd.Index]:
             codes, values, _ = self.coded(node)
-            same = values is levels or (isinstance(values, pd.RangeIndex) and values.equals(levels))
-            if not same:
+            is_range = isinstance(values, pd.RangeIndex) and len(values) == len(levels)
+            if not (values is levels or (is_range and values.equals(levels))):
                 lookup = dtypes.positions(values, levels)
-                if not np.array_equal(lookup, np.arange(len(values))):
-                    lookup = np.append(np.where(lookup < 0, UNSEEN, lookup), MISSING)
-                    codes = lookup.astype(dtypes.code_type(len(levels)))[codes]
+                if (lookup != np.arange(len(lookup))).any():
+                    # The last place serves the code -1, which a row without a value has.
+                    recoded = np.empty(len(lookup) + 1, dtypes.code_type(len(levels)))
+                    recoded[:-1] = np.where(lookup < 0, UNSEEN, lookup)
+                    recoded[-1] = MISSING
+                    codes = recoded[codes]
             return codes, levels  # holding the levels keeps their id in the key unique
 
         return self.cached(("codes", node, id(levels)), translate)[0]

@@ -201,10 +201,10 @@ def _entries(piece: Piece, values: _Values, start: int, spare: int) -> list[Entr
         """Return one coding's entries, with its column k at `origin + k * stride`."""
         nonzeros = values.entries(coding)
         if not (coding.indicators or (sparse_form(coding.node) and not coding.penalised)):
-            return [(origin + at * stride, row) for at, row in nonzeros]
+            return [(origin + (at if stride == 1 else at * stride), row) for at, row in nonzeros]
         assert coding.picks is not None
         columns = np.full(coding.level_count or int(coding.picks[-1]) + 2, spare, np.intp)
-        columns[coding.picks] = origin + np.arange(coding.width) * stride
+        columns[coding.picks] = np.arange(origin, origin + coding.width * stride, stride)
         return [(columns.take(at, mode="clip"), row) for at, row in nonzeros]
 
     first, *others = piece.codings

@@ -92,9 +92,10 @@ class Combination:
         values, low = product(on_dense, block.dense) if precise else (on_dense @ block.dense, None)
         if block.sparse and len(self) >= _MANY:
             values += (sparse_rows(block.sparse, len(self.matrix)) @ self.matrix).T
-        else:
+        elif block.sparse:
+            by_column = np.ascontiguousarray(self.matrix)  # or each `take` would copy it
             for columns, scale in block.sparse:
-                entries = self.matrix[columns].T
+                entries = by_column.take(columns, axis=0).T
                 values += entries if scale is None else entries * scale
         if self.offsets is not None and block.levels is not None:
             for levels, scale in level_entries(block):

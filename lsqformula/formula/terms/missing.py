@@ -45,8 +45,11 @@ def _learn_median(x: Statistics, is_complete: bool) -> Node:
 
 def _as_level(series: pd.Series) -> pd.Series:
     """Replace missing labels by the level "(missing)"."""
+    dtype = series.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "biu":  # which cannot hold a missing value
+        return series
     absent = np.asarray(series.array.isna())
-    if series.dtype.kind == "f" or isinstance(series.dtype, pd.ArrowDtype):  # its NaN is no null
+    if dtype.kind == "f" or isinstance(dtype, pd.ArrowDtype):  # its NaN is no null
         absent = absent | (series != series).to_numpy(bool, na_value=False)
     if not absent.any():
         return series

@@ -49,18 +49,20 @@ def nonzero_b_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array
         first = (x >= inner[:, None]).sum(axis=0, dtype=np.uint8).astype(np.intp)
     else:
         first = inner.searchsorted(x, "right")
-    past_knot = [x - knots[degree - j :].take(first) for j in range(degree)]
+    columns = first + np.arange(degree + 1)[:, None]
+    past_knots = knots[1:].take(columns[:-1])  # the `degree` knots to the left of each x
+    np.subtract(x, past_knots, out=past_knots)
     values = np.zeros((degree + 1, len(x)))
     values[0] = 1.0
-    for d in range(degree):
-        spans = knots[d + 1 :] - knots[: -d - 1]
+    for d in range(1, degree + 1):  # the d splines of degree d - 1 give those of degree d
+        spans = knots[d:] - knots[:-d]
         spans[spans == 0] = np.inf  # so that ω = 0 between tied knots
-        for j in range(d, -1, -1):
-            share = past_knot[d - j] / spans[degree - d + j :].take(first)
-            share *= values[j]
-            values[j + 1] += share
-            values[j] -= share
-    return first + np.arange(degree + 1)[:, None], values
+        shares = spans[degree - d + 1 :].take(columns[:d])
+        np.divide(past_knots[-d:], shares, out=shares)
+        shares *= values[:d]
+        values[:d] -= shares
+        values[1 : d + 1] += shares
+    return columns, values
 
 
 def dense(columns: Array, values: Array, width: int) -> Array:
