@@ -23,7 +23,7 @@ from lsqformula.formula.terms.lags import clock_of
 from lsqformula.linalg.forecasting.series import ratio
 from lsqformula.linalg.forecasting.spread import Calibration
 from lsqformula.linalg.precise import Array
-from lsqformula.results.forecast import history, stability
+from lsqformula.results.forecast import history
 from lsqformula.results.forecast.backtest import Backtest
 from lsqformula.results.forecast.feedback import Feedback
 from lsqformula.results.forecast.paths import run_recursion
@@ -193,7 +193,7 @@ def _error_growth(feedback: Feedback) -> Array:
         return np.ones(1)
     impulse = np.zeros((feedback.depth + _STEPS, 1, 1, 1))
     impulse[feedback.depth] = 1.0
-    coefficients = stability.lag_coefficients(feedback)[None, None]
+    coefficients = feedback.lag_coefficients(feedback.slopes)[None, None]
     psi = run_recursion(coefficients, feedback.lag_pairs, impulse).ravel()
     return np.sqrt((psi**2).cumsum())
 

@@ -20,6 +20,8 @@ from lsqformula.formula.design import Design
 from lsqformula.formula.expression import Call, Column, Node, column_names, with_children
 from lsqformula.formula.terms.lags import in_steps
 from lsqformula.linalg.arima import Process
+from lsqformula.linalg.precise import Array
+from lsqformula.parallel import cached_property
 from lsqformula.results.forecast import responses
 from lsqformula.results.forecast.responses import Level, Sum, as_sum, lags_of
 from lsqformula.solving import filters
@@ -111,6 +113,46 @@ class Feedback:
                 f"{steps} or more."
             )
 
+    @cached_property
+    def other_inputs(self) -> list[Node]:
+        """What a row must hold for a prediction, besides the `inputs` that a forecast fills."""
+        needed = (node for estimate in self.estimates for node in estimate.design.predictor_inputs)
+        return [node for node in dict.fromkeys(needed) if not self._is_input(node)]
+
+    @cached_property
+    def slopes(self) -> Array:
+        """A time-invariant model's multiple of each input, with the axes (response, input)."""
+        places = {node: i for i, node in enumerate(self.inputs)}
+        slopes = np.zeros((len(self.estimates), len(places)))
+        for j, estimate in enumerate(self.estimates if places else ()):
+            for node, coefficient in self._columns_with_inputs(estimate):
+                for part, multiple in as_sum(node).items():
+                    if part in places:
+                        slopes[j, places[part]] += coefficient * multiple
+        return slopes
+
+    def _columns_with_inputs(self, estimate: Estimate) -> list[tuple[Node, float]]:
+        """Return the offset and the columns that read inputs, each with its coefficient.
+
+        An aliased coefficient counts as zero.
+        """
+        design = estimate.design
+        theta = np.zeros(design.layout.size)
+        theta[design.positions] = np.nan_to_num(estimate.theta.listed)
+        parts = [] if design.offset is None else [(design.offset, 1.0)]
+        for piece, start, _ in design.layout.placed:
+            node = piece.codings[0].node
+            if self.reads_inputs(node):
+                picked = piece.codings[0].picked if expression.is_stacked(node) else ()
+                side_by_side = expression.children(node)
+                columns = [side_by_side[k] for k in picked] or [node]
+                parts += zip(columns, piece.scale * theta[start:])
+        return parts
+
+    def lag_coefficients(self, jacobians: Array) -> Array:
+        """Turn derivatives of predictions by inputs into those of levels by earlier levels."""
+        return jacobians @ self.weights + self.earlier
+
     def reads_inputs(self, node: Node) -> bool:
         """Return whether an expression depends on an earlier level of a response."""
         return any(map(self._is_input, expression.walk(node)))
@@ -143,7 +185,7 @@ class Feedback:
         # A made-up column has a tag, which sets it apart from the data's column of that name.
         names = [n.name for n in nodes if isinstance(n, Column) and n == Column(n.name)]
         for node in nodes:
-            if not expression.looks_back(node):
+            if isinstance(node, Call) and not expression.looks_back(node):
                 names += self.unlagged_columns(expression.children(node))
         return list(dict.fromkeys(names))
 

@@ -65,50 +65,56 @@ def variances(
     ]
     in_reach = feedback.lag_pairs[:, 1] < steps
     if not in_reach.any():  # no forecast is read as a lag, so no error compounds
-        of_theta = np.stack([(of_response**2).sum(axis=2) for of_response in loadings], axis=1)
+        of_theta = np.stack([(of_response**2).sum(axis=1) for of_response in loadings], axis=1)
         return of_theta + (sigmas[:, None] * shock_scales[:, None]) ** 2
 
     jacobians = paths.jacobians.copy()
     for j, covariance in enumerate(covariances):
         correction = _bias_correction(paths, j, covariance, loadings[j])
         jacobians[:, :, j] += correction[: len(jacobians), : jacobians.shape[1]]
-    coefficients = np.nan_to_num(paths.lag_coefficients(jacobians)[..., in_reach])
+    coefficients = np.nan_to_num(feedback.lag_coefficients(jacobians)[..., in_reach])
     lag_pairs = feedback.lag_pairs[in_reach]
     depth = int(lag_pairs[:, 1].max())
-    theta_errors = np.stack(loadings, axis=1)
     if paths.lead_in:  # A level that was observed has no error.
         coefficients = coefficients * ~paths.observed.swapaxes(1, 2)[..., None]
-        theta_errors[paths.observed] = 0.0
+        loadings = [
+            np.where(paths.observed[:, j, None], 0.0, of_response)
+            for j, of_response in enumerate(loadings)
+        ]
     mixing = _square_root(correlation)
     count = len(covariances)
 
-    def propagate(errors: Array, start: int = 0) -> Array:
+    def propagate(errors: Sequence[Array], start: int = 0) -> Array:
         """Pass columns of errors, from step `start` on, through the lags.
 
-        The responses' errors are correlated, so each column becomes `count` independent ones.
+        Each response has loadings with the axes (step, column, origin). The responses' errors are
+        correlated, so each column becomes `count` independent ones.
         """
-        state = np.zeros((depth + len(errors), count, *errors.shape[2:], count))
-        state[depth:] = errors[..., None] * mixing[:, None, None, :]
+        state = np.zeros((depth + steps - start, count, errors[0].shape[1], count, origins))
+        for j, of_response in enumerate(errors):
+            np.multiply(of_response[:, :, None], mixing[j, :, None], out=state[depth:, j])
+        state = state.reshape(len(state), count, -1, origins)
         later = coefficients if len(coefficients) == 1 else coefficients[start:]
-        return run_recursion(later, lag_pairs, state.reshape(*state.shape[:3], -1))
+        return run_recursion(later, lag_pairs, state)
 
     if coefficients.shape[:2] == (1, 1) and weights is None and family is None:
         # Every shock has the same impulse response ψ, so their variance is σ²·Σψ².
-        impulse = np.zeros((*theta_errors.shape[:3], 1))
-        impulse[0] = sigmas[:, None, None]
-        propagated = propagate(np.concatenate([impulse, theta_errors], axis=3))
-        of_shocks = _sum_squares(propagated[..., :count]).cumsum(axis=0)
-        return of_shocks + _sum_squares(propagated[..., count:])
+        impulses = np.zeros((count, steps, 1, origins))
+        impulses[:, 0] = sigmas[:, None, None]
+        propagated = propagate([np.hstack(both) for both in zip(impulses, loadings)])
+        of_shocks = _sum_squares(propagated[:, :, :count]).cumsum(axis=0)
+        return of_shocks + _sum_squares(propagated[:, :, count:])
     # Otherwise each step's shock is a column of its own.
-    total = _sum_squares(propagate(theta_errors))
+    total = _sum_squares(propagate(loadings))
     shock_scales = np.broadcast_to(shock_scales, (steps, origins))
     shocked = np.flatnonzero(~paths.observed.all(axis=(1, 2)))
     for chunk in parallel.slices(len(shocked), CELLS // (steps * origins) + 1):
         start = shocked[chunk.start]
         units = np.arange(start, steps)[:, None] == shocked[chunk]
-        shocks = np.nan_to_num(units[:, None] * shock_scales[shocked[chunk]].T)
-        shocks = shocks[:, None] * sigmas[:, None, None] * ~paths.observed[start:, ..., None]
-        total[start:] += _sum_squares(propagate(shocks, start))
+        shocks = np.nan_to_num(units[..., None] * shock_scales[shocked[chunk]])
+        unknown = ~paths.observed[start:, :, None]
+        by_response = [shocks * sigmas[j] * unknown[:, j] for j in range(count)]
+        total[start:] += _sum_squares(propagate(by_response, start))
     return np.where(np.isnan(shock_scales)[:, None], np.nan, total)
 
 
@@ -175,8 +181,8 @@ def weights_along(paths: Paths, column: str | None) -> Array | None:
 
 
 def _sum_squares(errors: Array) -> Array:
-    """Return the variance of a sum of independent errors, whose loadings are on the last axis."""
-    return np.einsum("hjoc,hjoc->hjo", errors, errors)
+    """Return the variance of a sum of independent errors, which has a column for each of them."""
+    return np.einsum("hjco,hjco->hjo", errors, errors)
 
 
 def _square_root(matrix: Array) -> Array:
@@ -192,7 +198,7 @@ def _theta_loadings(
 ) -> Array:
     """Write each prediction's error xᵀ(θ̂ − θ) as Σ lᵢzᵢ, for independent z of variance one.
 
-    Return the loadings l for some rows with these inputs, with the axes (step, origin, i).
+    Return the loadings l for some rows with these inputs, with the axes (step, i, origin).
     """
     regression = estimate.regression
     rank = len(regression.root)
@@ -218,7 +224,7 @@ def _theta_loadings(
     outputs = rank + (regression.absorber is not None)
     free = Estimate(estimate.design, regression.unrestricted(), estimate.sums)
     by_row = rowwise.on_table(free, output, table, outputs=outputs, keep=complete, extra=rank)
-    return by_row.T.reshape(*rows.shape, outputs)
+    return by_row.reshape(outputs, *rows.shape).swapaxes(0, 1)
 
 
 def _bias_correction(paths: Paths, j: int, covariance: Covariance, loadings: Array) -> Array:
@@ -237,17 +243,17 @@ def _bias_correction(paths: Paths, j: int, covariance: Covariance, loadings: Arr
     loadings = loadings[first:]
     slopes = paths.jacobians[0 if feedback.time_invariant else first :, :, j]
     if feedback.time_invariant:  # one complete row tells the same as any other
-        one = np.isfinite(loadings[0]).all(axis=1).argmax(keepdims=True)
+        one = np.isfinite(loadings[0]).all(axis=0).argmax(keepdims=True)
         rows = rows[:1, one]
         inputs = inputs[:, one]
-        loadings = loadings[:1, one]
+        loadings = loadings[:1, :, one]
     # ρ is a prediction's derivative along the direction, so its error is that of the loadings.
     moved_inputs = inputs + paths.increment * direction[:, None]
     moved = _theta_loadings(paths, estimate, covariance, rows, moved_inputs)
     # A persistence that varies is judged by its mean over the steps so far.
     counts = np.arange(1, len(rows) + 1)[:, None]
     errors = np.nan_to_num((moved - loadings) / paths.increment).cumsum(axis=0)
-    variance = (errors**2).sum(axis=2) / counts**2
+    variance = (errors**2).sum(axis=1) / counts**2
     persistence = np.nan_to_num(slopes @ direction).cumsum(axis=0) / counts
     gap = unit_root - persistence
     codings = estimate.design.codings

@@ -69,18 +69,25 @@ class Paths:
             state[feedback.depth + stepwise :] = constants[stepwise:]
             later = jacobians if feedback.time_invariant else jacobians[stepwise:]
             run_recursion(
-                self.lag_coefficients(later), feedback.lag_pairs, state[stepwise:, ..., None]
+                feedback.lag_coefficients(later), feedback.lag_pairs, state[stepwise:, :, None]
             )
         return state[feedback.depth :]
 
     @cached_property
+    @np.errstate(all="ignore")
     def inputs(self) -> Array:
         """The feedback's inputs along the paths, with the axes (input, step × origin)."""
         _ = self.levels  # which completes the state
-        responses, lags = self.feedback.lag_pairs.T
-        steps = self.feedback.depth + np.arange(len(self.rows)) - lags[:, None]
-        past = self._state[steps, responses[:, None]].reshape(len(lags), self.rows.size)
-        return _weighted_sums(self.feedback.weights, past)
+        feedback = self.feedback
+        steps = len(self.rows)
+        # An input is a sum of a few shifted copies of the state, so only those are read.
+        inputs = np.zeros((len(feedback.inputs), *self.rows.shape))
+        responses, lags = feedback.lag_pairs.T.tolist()
+        for i, pair in np.argwhere(feedback.weights).tolist():
+            start = feedback.depth - lags[pair]
+            past = self._state[start : start + steps, responses[pair]]
+            inputs[i] += feedback.weights[i, pair] * past
+        return inputs.reshape(len(inputs), self.rows.size)
 
     @cached_property
     def jacobians(self) -> Array:
@@ -93,16 +100,10 @@ class Paths:
         derivatives = self._finite_differences(self.rows.ravel(), self.inputs)
         return derivatives.reshape(*self.rows.shape, *derivatives.shape[1:])
 
-    def lag_coefficients(self, jacobians: Array) -> Array:
-        """Turn derivatives of predictions by inputs into those of levels by earlier levels."""
-        return jacobians @ self.feedback.weights + self.feedback.earlier
-
     def table_at(self, rows: Array, inputs: Array) -> tuple[Table, Array]:
         """Return a table of some rows with these inputs, and a mask of its complete rows."""
         table = TableView(self.table, rows, dict(zip(self.feedback.inputs, inputs)))
-        designs = [estimate.design for estimate in self.feedback.estimates]
-        needed = dict.fromkeys(node for design in designs for node in design.predictor_inputs)
-        absent = table.missing(*(node for node in needed if node not in table.given))
+        absent = table.missing(*self.feedback.other_inputs)
         complete = (rows >= 0) & np.isfinite(inputs).all(axis=0)
         return table, complete if absent is None else complete & ~absent
 
@@ -143,8 +144,7 @@ class Paths:
         zeros = np.zeros((len(self.feedback.inputs), len(rows)))
         constants = self._predict(rows, zeros)
         if self.feedback.time_invariant:
-            one = [np.argmax(np.isfinite(constants).all(axis=0))]  # any complete row
-            jacobians = self._finite_differences(rows[one], zeros[:, one])[None]
+            jacobians = self.feedback.slopes[None, None]
         else:
             jacobians = self._finite_differences(rows, zeros)[places]
         return constants[:, places].transpose(1, 0, 2), jacobians
@@ -152,16 +152,17 @@ class Paths:
 
 def _weighted_sums(weights: Array, values: Array) -> Array:
     """Return `weights @ values`, where a missing value spoils only the sums that weight it."""
-    missing = ~np.isfinite(values)
-    if not missing.any():
+    finite = np.isfinite(values)
+    if finite.all():
         return weights @ values
+    missing = ~finite
     return np.where(np.abs(weights) @ missing > 0, np.nan, weights @ np.where(missing, 0, values))
 
 
 def run_recursion(coefficients: Array, lag_pairs: Array, state: Array) -> Array:
     """Run yₕ += Σₖ aₕₖ·yₕ₋ₖ forward in place, and return the steps that were updated.
 
-    `state` has the axes (step, response, origin, column), and begins with as many given steps as
+    `state` has the axes (step, response, column, origin), and begins with as many given steps as
     the longest lag in `lag_pairs`. The coefficients a have the axes (step, origin, response, lag
     pair), of which the first two have length one if a never changes.
     """
@@ -171,14 +172,21 @@ def run_recursion(coefficients: Array, lag_pairs: Array, state: Array) -> Array:
         return state
     count = state.shape[1]
     flat = state.reshape(len(state) * count, -1)  # a row for each step and response
-    sources = (np.arange(depth, len(state))[:, None] - lags) * count + responses
+    # Each step reads a window of the rows before it. If it reads them all, they need no copy.
+    places = (depth - lags) * count + responses
+    order = places.argsort()
+    places = places[order]
+    coefficients = coefficients.take(order, axis=3)
+    reads_all = len(places) == depth * count
+    windows = (flat[start : start + depth * count] for start in range(0, len(flat), count))
+    pasts = windows if reads_all else (window.take(places, 0) for window in windows)
     ahead = flat.reshape(len(state), count, -1)[depth:]
     if coefficients.shape[:2] == (1, 1):
         constant = coefficients[0, 0]
-        for now, rows in zip(ahead, sources):
-            now += constant.dot(flat.take(rows, 0))
+        for now, past in zip(ahead, pasts):
+            now += constant.dot(past)
     else:
-        for now, rows, current in zip(ahead, sources, coefficients):
-            past = flat.take(rows, 0).reshape(len(lag_pairs), *state.shape[2:])
-            now += np.einsum("ojp,poc->joc", current, past).reshape(count, -1)
+        for now, past, current in zip(ahead, pasts, coefficients):
+            by_origin = past.reshape(len(lag_pairs), *state.shape[2:])
+            now += np.einsum("ojp,pco->jco", current, by_origin).reshape(count, -1)
     return state[depth:]

@@ -16,15 +16,12 @@ import numpy as np
 
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.errors import LsqError
-from lsqformula.formula import expression
 from lsqformula.linalg.arima import to_reflections
-from lsqformula.linalg.precise import Array
 from lsqformula.results.forecast import history
 from lsqformula.results.forecast.feedback import Feedback
 from lsqformula.results.forecast.future import Future
 from lsqformula.results.forecast.history import History
 from lsqformula.results.forecast.paths import Paths
-from lsqformula.results.forecast.responses import as_sum
 from lsqformula.results.forecast.tables import known_values
 from lsqformula.results.model import Model
 from lsqformula.solving.estimate import Estimate
@@ -92,36 +89,9 @@ def is_explosive(estimates: Sequence[Estimate], calendar: Calendar) -> bool:
     if process is None:
         responses, lags = feedback.lag_pairs.T
         polynomials[0] = np.eye(count)
-        polynomials[lags, :, responses] = -lag_coefficients(feedback).T
+        polynomials[lags, :, responses] = -feedback.lag_coefficients(feedback.slopes).T
     else:
         polynomials[:, 0, 0] = process.autoregression.coefficients
     shrinking = (1 + _TOLERANCE / max(depth, 10)) ** -np.arange(len(polynomials), dtype=float)
     on_circle = np.linalg.det(np.fft.fft(polynomials * shrinking[:, None, None], axis=0))
     return to_reflections(np.fft.ifft(on_circle).real[1:]) is None
-
-
-def lag_coefficients(feedback: Feedback) -> Array:
-    """Return a time-invariant model's multiple of each earlier level: (response, lag pair)."""
-    slopes = np.array([_slopes(feedback, estimate) for estimate in feedback.estimates])
-    return slopes @ feedback.weights + feedback.earlier
-
-
-def _slopes(feedback: Feedback, estimate: Estimate) -> Array:
-    """Return the multiple of each input in the prediction of a time-invariant model."""
-    design = estimate.design
-    theta = np.zeros(design.layout.size)
-    theta[design.positions] = np.nan_to_num(estimate.theta.listed)
-    parts = [] if design.offset is None else [(design.offset, 1.0)]
-    for piece, start, _ in design.layout.placed:
-        node = piece.codings[0].node
-        if feedback.reads_inputs(node):
-            picked = piece.codings[0].picked if expression.is_stacked(node) else ()
-            columns = [expression.children(node)[k] for k in picked] or [node]
-            parts += zip(columns, piece.scale * theta[start:])
-    places = {node: i for i, node in enumerate(feedback.inputs)}
-    slopes = np.zeros(len(places))
-    for node, coefficient in parts:
-        for part, multiple in as_sum(node).items():
-            if part in places:
-                slopes[places[part]] += coefficient * multiple
-    return slopes
