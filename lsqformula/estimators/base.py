@@ -87,7 +87,7 @@ class Estimator(ABC):
 
     @property
     def chooses(self) -> bool:
-        """Whether it chooses a setting, such as λ, by cross-validation on `problem.folds()`.
+        """Whether it chooses a setting, such as λ, by cross-validation on `folds_of(problem)`.
 
         The first reading of the rows then gives a Gram for each fold.
         """

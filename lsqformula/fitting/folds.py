@@ -27,7 +27,8 @@ from lsqformula.rows.labels import count_by_key
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, KeyFilter, Split
 from lsqformula.solving import unseen
-from lsqformula.solving.problem import HeldOut, Problem
+from lsqformula.solving.held_out import HeldOut, fold_of
+from lsqformula.solving.problem import Problem
 
 T = TypeVar("T")
 # Learns a design on some rows, and returns its Problem. The splits are folds within those rows.
@@ -116,7 +117,7 @@ class Folds:
         """
         if not self.shared:
             return None
-        held_out = whole.held_out(split, fold)
+        held_out = fold_of(whole, split, fold)
         train = held_out.train
         with in_fold(fold):
             exact = train.has_every_level or (

@@ -33,7 +33,7 @@ from lsqformula.results.terms import block_columns_by_term
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import LeaveOneOut
 from lsqformula.solving import scoring
-from lsqformula.solving.problem import HeldOut
+from lsqformula.solving.held_out import HeldOut
 
 # Directions that a penalty has shrunk to below this share of the term's largest are left alone.
 _SHRUNK_AWAY = 1e-8

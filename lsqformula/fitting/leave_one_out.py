@@ -29,7 +29,8 @@ from lsqformula.rows.splits import LeaveOneOut
 from lsqformula.solving import rowwise, unchanged, unseen
 from lsqformula.solving.covariance import root_loadings
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.problem import HeldOut, Problem
+from lsqformula.solving.held_out import HeldOut
+from lsqformula.solving.problem import Problem
 
 # The formulas lose their digits if a row leaves less than this share of 1 − w·h, or of Σwr².
 _MARGIN = 1e-5

@@ -39,7 +39,8 @@ from lsqformula.rows.splits import Fold, KeyFilter, Keys, LeaveOneOut, Scheme, S
 from lsqformula.solving import rowwise, scoring, unchanged
 from lsqformula.solving.covariance import StandardErrors
 from lsqformula.solving.estimate import Estimate, misplaces_powers
-from lsqformula.solving.problem import HeldOut, Problem
+from lsqformula.solving.held_out import HeldOut
+from lsqformula.solving.problem import Problem
 from lsqformula.solving.ranking import Ranking
 
 # A fold's estimate keeps `root`, the square root of its inverse Gram, only if that has fewer

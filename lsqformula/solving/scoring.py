@@ -27,7 +27,8 @@ from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Keys
 from lsqformula.solving import rowwise, unseen
 from lsqformula.solving.estimate import Estimate, Sums
-from lsqformula.solving.problem import HeldOut, Problem
+from lsqformula.solving.held_out import HeldOut
+from lsqformula.solving.problem import Problem
 from lsqformula.solving.ranking import Ranking
 
 # Test errors within this share of each other differ by rounding alone.

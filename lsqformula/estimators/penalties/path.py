@@ -24,8 +24,9 @@ from lsqformula.linalg.precise import Array
 from lsqformula.rows import passes
 from lsqformula.solving import fitted_rows, scoring, working
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.held_out import HeldOut, folds_of, folds_without_grams
 from lsqformula.solving.loss import Loss
-from lsqformula.solving.problem import HeldOut, Problem
+from lsqformula.solving.problem import Problem
 from lsqformula.solving.scoring import Score, ScoreTable
 
 Weight = float | Literal["cv"]
@@ -90,13 +91,13 @@ class PathSearch:
         computing them together lets a lazy source share that pass.
         """
         if self.net.by_matrix and self.loss is None:
-            return problem.folds_without_grams()
+            return folds_without_grams(problem)
 
         def with_test_gram(held_out: HeldOut) -> HeldOut:
             _ = held_out.test.gram  # which is cached on first use
             return held_out
 
-        jobs = [partial(with_test_gram, held_out) for held_out in problem.folds()]
+        jobs = [partial(with_test_gram, held_out) for held_out in folds_of(problem)]
         return passes.run_sharing_passes(jobs, problem.rows.lazy)
 
     def _scaled_under_loss(self, problem: Problem, scaled: Scaled, sizes: Array) -> Scaled:

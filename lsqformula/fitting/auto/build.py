@@ -31,7 +31,7 @@ from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, KeyFilter, LeaveOneOut, Scheme, Split
 from lsqformula.solving import scoring
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.problem import HeldOut
+from lsqformula.solving.held_out import HeldOut
 
 _MANY_ROWS = 4_000
 

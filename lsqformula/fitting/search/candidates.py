@@ -36,7 +36,8 @@ from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, Split
 from lsqformula.solving import scoring, unchanged
 from lsqformula.solving.estimate import Estimate, Sums
-from lsqformula.solving.problem import FoldPlan, HeldOut, Problem
+from lsqformula.solving.held_out import HeldOut
+from lsqformula.solving.problem import FoldPlan, Problem
 from lsqformula.solving.scoring import Score, ScoreTable
 
 

@@ -45,7 +45,7 @@ from lsqformula.results.model import Model
 from lsqformula.results.validation import Validation
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, KeyFilter, KFold, LeaveOneOut, Scheme, Split
-from lsqformula.solving.problem import HeldOut
+from lsqformula.solving.held_out import HeldOut
 
 # Choosing again for each row left out would take N² fits, so that choice is tested on folds.
 _FOLDS_AROUND_ONE_OUT = 10
