@@ -1,6 +1,7 @@
 site_name: lsqformula
 site_description: Least squares from R-style formulas
 theme: readthedocs
+extra_css: [site.css]
 use_directory_urls: false
 hooks: [docs/site_hooks.py]
 exclude_docs: |
