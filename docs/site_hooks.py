@@ -11,6 +11,7 @@ ROOT = DOCS.parent
 # Pages that live outside docs/, and their names in the site.
 ADOPTED = {ROOT / "README.md": "index.md", ROOT / "datasets/README.md": "datasets.md"}
 LINK = re.compile(r"\[([^\]\n]+)\]\(([\w./-]+)(#[\w-]+)?\)")
+TABLE_ROW = re.compile(r"^\|.*", re.MULTILINE)
 
 
 def on_config(config):
@@ -33,7 +34,7 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, page, **_):
-    """Links that work in the repository, as they must read in the site."""
+    """Rewrite the links and tables that suit the repository, so that they suit the site."""
 
     def in_site(link):
         text, target, anchor = link.groups("")
@@ -46,4 +47,10 @@ def on_page_markdown(markdown, page, **_):
             return f"[{text}]({os.path.relpath(path, DOCS)}{anchor})"
         return text  # a folder or source file, which the site does not hold
 
+    # GitHub needs a backslash before a bar in a table's code, and MkDocs would print it.
+    markdown = TABLE_ROW.sub(lambda row: _unescape_bars_in_code(row[0]), markdown)
     return LINK.sub(in_site, markdown)
+
+
+def _unescape_bars_in_code(row):
+    return re.sub(r"`[^`]*`", lambda code: code[0].replace(r"\|", "|"), row)
