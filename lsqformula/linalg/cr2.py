@@ -65,7 +65,7 @@ class ClusterMoments:
             if not stack.size:
                 return stack
             triangle = np.linalg.qr(stack.reshape(len(stack), -1), mode="r")
-            return np.reshape(triangle, (-1, *stack.shape[1:]))
+            return _without_rounded_asymmetry(np.reshape(triangle, (-1, *stack.shape[1:])))
 
         p_gg, across, doubled = map(mixtures, (self.own, self.across, self.doubled))
         return replace(self, own=p_gg, across=across, doubled=doubled)
@@ -129,6 +129,17 @@ class ClusterMoments:
             sums = (products * (products + products.mT)) @ self.signs @ self.signs
             pairs += 2 * sums.sum() - sums[0]
         return float(within + pairs - doubled)
+
+
+def _without_rounded_asymmetry(stack: Array) -> Array:
+    """Make matrices exactly symmetric if only rounding keeps them from it. That halves a file.
+
+    Each Pgg is such a matrix, and without weights or omitted columns so is each Fg.
+    """
+    if stack.shape[-1] != stack.shape[-2]:
+        return stack
+    is_symmetric = np.abs(stack - stack.mT).max() <= _ACCURACY * np.abs(stack).max()
+    return (stack + stack.mT) / 2 if is_symmetric else stack
 
 
 def wishart_variance(matrices: Array) -> float:

@@ -20,6 +20,7 @@ from lsqformula.errors import ModelFileError
 Convert = Callable[[Any], Any]
 # A matrix with more rows and columns than this, such as a covariance, is written in base64: a bit
 # for each entry that is not zero, then their bytes. That is exact, and half the size of digits.
+# So is a stack of matrices with as many entries. Of symmetric ones, only a triangle is written.
 _SPELLED_OUT = 50
 _ARRAY_DTYPES = re.compile(r"bool|u?int\d+|float(16|32|64)|(datetime|timedelta)64\[\w+\]")
 
@@ -141,10 +142,10 @@ def write_array(array: Array) -> dict[str, Any]:
     """
     flat = array.ravel()
     saved = {"dtype": str(array.dtype), "shape": list(array.shape)}
-    if array.dtype == np.float64 and array.ndim == 2 and min(array.shape) > _SPELLED_OUT:
-        nonzero = flat != 0
-        parts = np.packbits(nonzero), flat[nonzero].astype("<f8")
-        return saved | {"packed": [base64.b64encode(part.tobytes()).decode() for part in parts]}
+    is_large_matrix = array.ndim == 2 and min(array.shape) > _SPELLED_OUT
+    is_large_stack = array.ndim == 3 and array.size > _SPELLED_OUT**2
+    if array.dtype == np.float64 and (is_large_matrix or is_large_stack):
+        return saved | _packed(array)
     values: list[Any] = (flat.view(np.int64) if flat.dtype.kind in "mM" else flat).tolist()
     if flat.dtype.kind == "f":
         for at in np.flatnonzero(~np.isfinite(flat)):
@@ -152,15 +153,33 @@ def write_array(array: Array) -> dict[str, Any]:
     return saved | {"values": values}
 
 
+def _packed(matrices: Array) -> dict[str, Any]:
+    """Write the nonzero entries of a matrix, or of a stack of them, in base64."""
+    is_symmetric = np.array_equal(matrices, matrices.mT)
+    flat = (np.triu(matrices) if is_symmetric else matrices).ravel()
+    nonzero = flat != 0
+    parts = np.packbits(nonzero), flat[nonzero].astype("<f8")
+    saved = {"packed": [base64.b64encode(part.tobytes()).decode() for part in parts]}
+    return {**saved, "symmetric": True} if is_symmetric else saved
+
+
+def _unpacked(saved: Any) -> Array:
+    """Rebuild what `_packed` wrote."""
+    marks, numbers = (base64.b64decode(part, validate=True) for part in saved["packed"])
+    nonzero = np.unpackbits(np.frombuffer(marks, np.uint8))[: math.prod(saved["shape"])]
+    flat = np.zeros(len(nonzero))
+    flat[nonzero.view(bool)] = np.frombuffer(numbers, "<f8")
+    matrices = flat.reshape(saved["shape"])
+    if saved.get("symmetric"):
+        matrices += np.triu(matrices, 1).mT
+    return matrices
+
+
 def read_array(saved: Any) -> Array:
     """Rebuild an array from `write_array`."""
     check(_ARRAY_DTYPES.fullmatch(saved["dtype"]), "an array has an unknown type")
     if "packed" in saved:
-        marks, numbers = (base64.b64decode(part, validate=True) for part in saved["packed"])
-        nonzero = np.unpackbits(np.frombuffer(marks, np.uint8))[: math.prod(saved["shape"])]
-        flat = np.zeros(len(nonzero))
-        flat[nonzero.view(bool)] = np.frombuffer(numbers, "<f8")
-        return flat.reshape(saved["shape"])
+        return _unpacked(saved)
     dtype = np.dtype(saved["dtype"])
     stored = np.int64 if dtype.kind in "mM" else dtype
     return np.fromiter(saved["values"], stored).view(dtype).reshape(saved["shape"])
