@@ -138,11 +138,14 @@ class Combination:
         return self.matrix.shape[1]
 
 
-def write_columns(block: Block, out: Array) -> None:
-    """Write a block's dense and sparse columns into `out`, a (columns, rows) array of zeros."""
-    out[: len(block.dense)] = block.dense
-    for columns, values in block.sparse:
-        out[columns, np.arange(len(columns))] = 1.0 if values is None else values
+def to_dense(block: Block, size: int, dense_at: Array | None = None) -> Array:
+    """Write out a block as a (size, rows) array. Its dense columns go first, or at `dense_at`."""
+    rows = np.arange(block.dense.shape[1])
+    out = np.zeros((size, len(rows)))
+    out[slice(len(block.dense)) if dense_at is None else dense_at] = block.dense
+    for columns, values in block.sparse:  # entries may share a column, such as the spare one
+        out[columns, rows] += 1.0 if values is None else values
+    return out
 
 
 def level_entries(block: Block) -> list[Sparse]:

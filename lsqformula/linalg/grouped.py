@@ -20,7 +20,7 @@ from lsqformula import parallel
 from lsqformula.linalg import batched
 from lsqformula.linalg.batched import Receiver, Solved, Systems
 from lsqformula.linalg.batched_basis import BasisChange
-from lsqformula.linalg.block import Block, Matrix, Shape, write_columns
+from lsqformula.linalg.block import Block, Matrix, Shape, to_dense
 from lsqformula.linalg.gram import Gram, accumulate
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import MOST_ROUNDS
@@ -37,11 +37,7 @@ def keys_of(block: Block) -> Array:
 
 def dense_columns(block: Block, width: int, columns: Array) -> Array:
     """Return a (columns, rows) copy of some of a block's `width` columns, dense or sparse."""
-    if not block.sparse:
-        return block.dense[columns]
-    whole = np.zeros((width, block.dense.shape[1]))
-    write_columns(block, whole)
-    return whole[columns]
+    return (to_dense(block, width) if block.sparse else block.dense)[columns]
 
 
 class KeyFactors:

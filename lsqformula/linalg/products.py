@@ -7,7 +7,7 @@ the Gram that a row belongs to.
 
 import numpy as np
 
-from lsqformula.linalg.block import Block, level_entries
+from lsqformula.linalg.block import Block, level_entries, to_dense
 from lsqformula.linalg.precise import Array
 
 # NumPy keeps the interpreter lock during a product of under 500 numbers, so threads would take
@@ -143,7 +143,7 @@ def add_sparse(half: Array, dense_at: Array, block: Block) -> None:
     entries = len(block.sparse)
     scatter_cost = entries**2 * (rows + _CALL_ROWS) * _SCATTER_COST
     if block.keys is None and entries > _FEW_ENTRIES and scatter_cost > size**2 * rows:
-        dense = to_dense(block, dense_at, size)
+        dense = to_dense(block, size, dense_at)
         half[0] += cross(dense if block.weights is None else dense * np.sqrt(block.weights)) / 2
         return
     flat = half.reshape(-1)
@@ -170,16 +170,6 @@ def finish_sparse(half: Array) -> Array:
     squares = whole[:, diagonal, diagonal]
     whole[:, diagonal, diagonal] = np.where(squares == 0, whole[:, :, 0], squares)
     return whole
-
-
-def to_dense(block: Block, dense_at: Array, size: int) -> Array:
-    """Write out a block as a (size, rows) array, with its dense columns at `dense_at`."""
-    rows = np.arange(block.dense.shape[1])
-    columns = np.zeros((size, len(rows)))
-    columns[dense_at] = block.dense
-    for where, values in block.sparse:
-        columns[where, rows] += 1.0 if values is None else values
-    return columns
 
 
 def add_level_sums(sums: Array, dense_at: Array, block: Block) -> None:

@@ -9,7 +9,7 @@ the blocks once, in runs that threads share.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -81,6 +81,9 @@ class Scorer(Protocol):
     def evaluate(self, block: Block, with_leverage: bool = False) -> FittedBlock:
         """Return a block's regressors and residuals, in arrays that the caller may overwrite."""
 
+    def traces(self, meat: Array) -> Any:
+        """Return the trace of the fit's meat, or of each group's, in orthonormal coordinates."""
+
 
 class EstimateScorer:
     """The `Scorer` of one fit, in the coordinates in which XᵀWX is the identity."""
@@ -115,6 +118,10 @@ class EstimateScorer:
             # Every contrast involves the reference level, so its mean is a coordinate too.
             inner = np.vstack([inner, on_level * (block.levels == estimate.baseline)])
         return FittedBlock(Contributions(inner, on_level, block.levels), residuals, leverage)
+
+    def traces(self, meat: Array) -> Any:
+        """Return a meat's trace, without the coordinate that a reference level's mean may add."""
+        return meat.diagonal()[: len(self.estimate.regression.root)].sum()
 
 
 def of_block(scorer: Scorer, block: Block) -> Contributions:

@@ -143,9 +143,10 @@ def _newey_west(
     problem: Problem, estimate: Estimate, lags: int, classical: Covariance, as_fixest: bool
 ) -> Covariance:
     """Return the HAC covariance. fixest corrects it for small samples, and statsmodels does not."""
-    sums = serial.newey_west_meats(problem, EstimateScorer(estimate), lags)
+    scorer = EstimateScorer(estimate)
+    sums = serial.newey_west_meats(problem, scorer, lags)
     rows, width = estimate.sums.rows, len(estimate.regression.root)
-    shortfall = persistence(lags, rows, width, sums.ratio(width))
+    shortfall = persistence(lags, rows, width, sums.ratio(scorer))
     fixed_b = FixedB.of(lags, rows, shortfall if as_fixest else shortfall * rows / classical.df)
     covariance = replace(classical, kind=f"HAC, {lags} lags", meat=sums.meat, fixed_b=fixed_b)
     if not as_fixest:
@@ -168,8 +169,9 @@ def _driscoll_kraay(
         raise DataError(
             f"maxlags={lags} needs more than the {periods.count} times here. Use fewer."
         )
-    sums = serial.driscoll_kraay(problem, EstimateScorer(estimate), periods, lags)
-    shortfall = persistence(lags, periods.count, 1, sums.ratio(len(estimate.regression.root)))
+    scorer = EstimateScorer(estimate)
+    sums = serial.driscoll_kraay(problem, scorer, periods, lags)
+    shortfall = persistence(lags, periods.count, 1, sums.ratio(scorer))
     covariance = replace(
         covariance, meat=sums.meat, fixed_b=FixedB.of(lags, periods.count, shortfall)
     )

@@ -11,7 +11,7 @@ consecutive blocks, which one thread sums.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -62,10 +62,9 @@ class SerialMeat(NamedTuple):
     without_lags: Array  # (coordinates, coordinates), after an axis of groups if there are any
 
     @np.errstate(all="ignore")
-    def ratio(self, coordinates: int) -> float:
-        """Return the ratio of the traces of one fit's meats, over its first `coordinates`."""
-        meats = self.meat.inner, self.without_lags
-        return float(np.divide(*(meat.diagonal()[:coordinates].sum() for meat in meats)))
+    def ratio(self, scorer: Scorer) -> Any:
+        """Return the ratio of the two meats' traces: a number, or one for each group."""
+        return scorer.traces(self.meat.inner) / scorer.traces(self.without_lags)
 
 
 def driscoll_kraay(problem: Problem, scorer: Scorer, periods: Periods, lags: int) -> SerialMeat:

@@ -22,7 +22,7 @@ from scipy import linalg, sparse
 from lsqformula import parallel
 from lsqformula.errors import DataError, listing
 from lsqformula.formula.design import Design
-from lsqformula.linalg.block import Block, Combination, write_columns
+from lsqformula.linalg.block import Block, Combination, to_dense
 from lsqformula.linalg.lasso import ColumnForm, GramForm
 from lsqformula.linalg.lasso_levels import Indicators
 from lsqformula.linalg.penalised import Scaled
@@ -269,8 +269,7 @@ def _write_out(problem: Problem) -> tuple[Array, Array]:
 
     def dense_copy(block: Block) -> Array:
         """Return a block's columns, followed by its weights."""
-        values = np.zeros((width + 1, block.dense.shape[1]))
-        write_columns(block, values)
+        values = to_dense(block, width + 1)
         values[-1] = 1.0 if block.weights is None else block.weights
         return values
 

@@ -107,10 +107,9 @@ def _meat_and_df(
     rows, df = fits.table.nobs, fits.table.df
     if asked.kind == "HAC":
         lags = asked.maxlags or 0
-        meat, without_lags = serial.newey_west_meats(problem, scorer, lags)
-        ratio = scorer.traces(meat.inner) / scorer.traces(without_lags)
-        shortfall = rows / df * persistence(lags, rows, rows - df, ratio)
-        return meat.inner, np.fmin(df, FixedB.of(lags, rows, shortfall).df())
+        sums = serial.newey_west_meats(problem, scorer, lags)
+        shortfall = rows / df * persistence(lags, rows, rows - df, sums.ratio(scorer))
+        return sums.meat.inner, np.fmin(df, FixedB.of(lags, rows, shortfall).df())
     if asked.kind == "cluster":
         ways = meats.learn_clusters(problem.rows, asked, scorer.groups)
         meat, counts = meats.clustered(meats.sum_by_key(problem, scorer, ways), ways, scorer.groups)
