@@ -87,13 +87,15 @@ def minimise(
         size = np.inf
         if earlier is not None and step is not None:
             size = measures.largest / scale
+            # This comes first, since a separating step soon gains less than the loss's rounding,
+            # and would then be halved for ever.
+            if size > tolerance:
+                separation.check(problem, current, step, measures, count, patient)
             in_doubt = expanded is None or _may_have_risen(size, earlier.loss, measures.loss)
             if in_doubt and (share := _safe_share(problem, earlier.at, step)) < 1:
                 current = _moved(earlier.at, step, share)
                 earlier = None
                 continue
-            if size > tolerance:
-                separation.check(problem, current, step, measures, count, patient)
         if expanded is None:
             break
 

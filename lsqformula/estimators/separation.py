@@ -19,6 +19,7 @@ import numpy as np
 from lsqformula.errors import DataError, listing
 from lsqformula.estimators import glm
 from lsqformula.linalg.block import Combination
+from lsqformula.linalg.precise import EPS
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.problem import Problem
 from lsqformula.solving.working import Measures
@@ -26,6 +27,9 @@ from lsqformula.solving.working import Measures
 # The largest move away from a bound that counts as none, as a share of the largest move of all.
 # The second allows for rounding, and applies from the step by which any real fit has converged.
 _EXACTLY, _NEARLY, _LATE_STEP = 1e-9, 1e-5, 40
+# A change in η that leaves it no digits. Once the separated rows have no weight, the slight pull of
+# Laplace's approximation moves them this far in a step, which shows that no penalty holds them.
+_UNCHECKED = 1 / EPS
 # A coefficient is named if it moves η by this share of what the leading one does.
 _NAMED = 0.2
 
@@ -62,9 +66,10 @@ def check(
 
     `measures` has the step's `largest` change in any row's η, and the largest that is `wrong`,
     which means not toward the row's bound. A penalty or a constraint may yet stop such steps. Under
-    those, be `patient`, and judge only late ones.
+    those, be `patient`, and judge only late or boundless ones.
     """
-    if estimate.family is None or (patient and count < _LATE_STEP):
+    may_yet_stop = patient and count < _LATE_STEP and measures.largest < _UNCHECKED
+    if estimate.family is None or may_yet_stop:
         return
     if measures.wrong <= (_EXACTLY if count < _LATE_STEP else _NEARLY) * measures.largest:
         raise _error(problem, estimate, step)

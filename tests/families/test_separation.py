@@ -49,13 +49,17 @@ def test_a_fit_raises_if_and_only_if_a_linear_program_finds_separation(seed, kin
             assert np.abs(design.T @ fit.resid).max() < 1e-9
 
 
-@pytest.fixture
-def rows():
-    random = np.random.default_rng(0)
+def draw(seed):
+    random = np.random.default_rng(seed)
     rows = pd.DataFrame({"x": random.normal(size=300), "g": random.choice(list("abc"), 300)})
     rows["h"] = random.integers(0, 5, 300)
     rows["y"] = (random.random(300) < special.expit(rows["x"])).astype(int)
     return rows
+
+
+@pytest.fixture
+def rows():
+    return draw(0)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,20 @@ def rows():
 def test_the_error_names_the_term(rows, formula, family, named):
     with pytest.raises(lsq.DataError, match=named):
         rows.lsq.fit(formula, family=family)
+
+
+@pytest.mark.parametrize(
+    ("seed", "formula", "options"),
+    [
+        (1, "I(y * (g != 'c')) ~ x + g", {"family": "poisson", "constraints": "x >= 0"}),
+        (7, "I(y * (g != 'c')) ~ x + g", {"lasso": 1, "unpenalised": "g"}),
+        (0, "I(y * (g != 'c')) ~ x + g + (1 | h)", {"link": "probit"}),
+        (0, "pmax(y, g == 'c') ~ x + g + (1 | h)", {"link": "cloglog"}),
+    ],
+)
+def test_a_penalty_or_bound_on_other_terms_does_not_hide_separation(seed, formula, options):
+    with pytest.raises(lsq.DataError, match="'g' predicts"):
+        draw(seed).lsq.fit(formula, **{"family": "binomial"} | options)
 
 
 @pytest.mark.parametrize("options", [{"ridge": 1}, {"ridge": 1e-5}, {"lasso": 0.01}])
