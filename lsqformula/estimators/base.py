@@ -52,6 +52,10 @@ class Estimator(ABC):
     def method(self) -> str | None:
         """How it departs from least squares, as in "ridge=10". Only for titles and messages."""
 
+    def method_on(self, design: Design) -> str | None:
+        """Return the `method` of a fit to some columns, which may say more."""
+        return self.method
+
     @property
     def ordinary(self) -> bool:
         """Whether it is ordinary least squares, with or without weights and effects."""

@@ -33,6 +33,7 @@ from lsqformula.solving import bootstrap, fitted_rows
 from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.family import Family
+from lsqformula.solving.laplace import is_unrestricted
 from lsqformula.solving.loss import Loss
 from lsqformula.solving.problem import Problem
 from lsqformula.solving.scoring import Metric
@@ -55,9 +56,18 @@ class LeastSquares(Estimator):
 
     @property
     def method(self) -> str | None:
+        return self._method(self.penalty.title)
+
+    def method_on(self, design: Design) -> str | None:
+        """Name the criterion that chose the variances, which under a family may not be REML."""
+        if self.family is not None and is_unrestricted(self.family, design):
+            return self._method("the Laplace approximation")
+        return self.method
+
+    def _method(self, penalty: str | None) -> str | None:
         loss = self.loss.title if self.loss else None
         constraints = "constraints" if self.constraints else None
-        return " and ".join(filter(None, (loss, self.penalty.title, constraints))) or None
+        return " and ".join(filter(None, (loss, penalty, constraints))) or None
 
     @property
     def ordinary(self) -> bool:

@@ -76,7 +76,7 @@ def complete(formula: Formula, options: Options, problem: Problem, estimate: Est
     model = Model(
         formula=formula.text,
         estimate=estimate,
-        method=estimator.method,
+        method=estimator.method_on(estimate.design),
         ordinary=estimator.ordinary,
         covariance=covariance,
         weights=options.weights,

@@ -4,6 +4,7 @@ matplotlib is optional, so it is imported only when a plot is drawn.
 """
 
 import math
+import textwrap
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ MOST_LABELS = 40  # along one axis
 _MOST_POINTS = 20_000
 _STRIPS = 2_000  # that a long line is cut into
 _LETTERS_PER_INCH = 12
+_REASON_WIDTH = 40  # the letters in a line of text that stands in for a plot
 # Paul Tol's colours, which colour-blind readers can tell apart.
 DATA = "#4477aa"
 MODEL = "#cc3311"
@@ -65,7 +67,8 @@ def legend(ax: Axes, handles: list[Any], labels: Any, title: str | None = None) 
 
 def leave_blank(ax: Axes, reason: str) -> Axes:
     """Write, in place of a plot, the reason that there is none."""
-    ax.text(0.5, 0.5, reason, ha="center", transform=ax.transAxes)
+    lines = textwrap.fill(reason, _REASON_WIDTH)
+    ax.text(0.5, 0.5, lines, ha="center", va="center", transform=ax.transAxes)
     ax.set_axis_off()
     return ax
 

@@ -135,10 +135,14 @@ def _influence(ax: Axes, model: Model) -> None:
     try:
         influence = diagnostics.influence(model)
     except UnavailableError:
-        drawing.leave_blank(ax, f"No valid formula under\n{model.method}")
+        reason = (
+            "Not drawn: leverage and Cook's distance are for least squares or a family, with no "
+            f"penalty or constraint. This fit is under {model.method}."
+        )
+        drawing.leave_blank(ax, reason)
         return
     except LimitError:
-        drawing.leave_blank(ax, "Too many absorbed levels")
+        drawing.leave_blank(ax, "Not drawn: the absorbed levels are too many to find leverages.")
         return
     leverage, _, student, cooks = influence.to_numpy().T
     drawing.scatter(ax, leverage, student)

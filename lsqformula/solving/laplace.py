@@ -24,15 +24,27 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import linalg
 
+from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch
+from lsqformula.formula.random_terms import is_random
 from lsqformula.linalg.block import Block, level_entries
 from lsqformula.linalg.precise import Array
 from lsqformula.linalg.reml_fit import MixedSystem
 from lsqformula.solving import fitted_rows, rowwise
 from lsqformula.solving.estimate import Estimate
-from lsqformula.solving.family import Integrated
+from lsqformula.solving.family import Family, Integrated
 from lsqformula.solving.mixed import MixedModel, ordinary_columns
 from lsqformula.solving.problem import Problem
+
+
+def is_unrestricted(family: Family, design: Design) -> bool:
+    """Return whether variances maximise the likelihood itself, as in glmer, and not REML's.
+
+    They do where the family fixes the dispersion, only random effects are penalised, and no fixed
+    effects are absorbed.
+    """
+    only_random = design.penalised and all(is_random(p) for p in design.pieces if p.penalised)
+    return bool(family.known_dispersion) and only_random and not design.absorbs_constant
 
 
 class Laplace(NamedTuple):
@@ -45,16 +57,16 @@ class Laplace(NamedTuple):
     integrated: Integrated  # for the determinant's slope in a parameter of the family
 
     @classmethod
-    def near(cls, problem: Problem, estimate: Estimate, restricted: bool) -> Self:
+    def near(cls, problem: Problem, estimate: Estimate) -> Self:
         """Find the slope in one reading of the rows, with the estimate's last working weights.
 
-        If `restricted`, the fixed effects are integrated out with the rest. Otherwise their part of
-        each leverage is removed, and the slope's pull on them is found too.
+        Under REML the fixed effects are integrated out with the rest. Otherwise their part of each
+        leverage is removed, and the slope's pull on them is found too.
         """
         family, root = estimate.family, estimate.regression.root
         assert family is not None
         size, levels = problem.shape.columns, problem.shape.levels
-        restricted = restricted or estimate.design.absorbs_constant
+        restricted = not is_unrestricted(family, estimate.design)
         fixed = np.zeros(0, int) if restricted else ordinary_columns(estimate.design)
         norms = np.abs(root.matrix[fixed]).max(axis=1, initial=1e-300)
         of_fixed = (root.matrix[fixed] / norms[:, None]).T

@@ -98,7 +98,7 @@ class Reml(Penalty):
         weighted = problem.rows.selection.weights is not None
         quasi = family.may_be_overdispersed(weighted) and not (self.trusts_family or has_random)
         if family.known_dispersion and (has_levels or estimate.sums.rows < _MANY_ROWS):
-            laplace = Laplace.near(problem, estimate, restricted=not is_plain)
+            laplace = Laplace.near(problem, estimate)
         # Curves' weights are found only roughly, and from a warm start they would never settle.
         return replace(
             self, laplace=laplace, quasi=quasi, start=estimate.reml if is_plain else None
