@@ -10,6 +10,8 @@ Examples
 8
 """
 
+from typing import TYPE_CHECKING
+
 from lsqformula import datasets
 from lsqformula.api import accessor as _accessor
 from lsqformula.api.calls import auto, compare, fit, fit_by, load, select, tune
@@ -31,6 +33,7 @@ from lsqformula.errors import (
     OptionError,
     UnavailableError,
 )
+from lsqformula.fitting import foreign_names as _foreign_names
 from lsqformula.report.document import Summary
 
 __version__ = "0.3.0"
@@ -72,3 +75,9 @@ __all__ = [
 ]
 
 _accessor.register()
+
+if not TYPE_CHECKING:  # so that a type checker still finds a misspelt name
+
+    def __getattr__(name: str) -> object:
+        """Answer a call from R or statsmodels, such as `lm`, with what to write here."""
+        raise _foreign_names.no_attribute_error("lsqformula", name, _foreign_names.CALLS, __all__)

@@ -14,6 +14,7 @@ from lsqformula.api.forecaster import Forecaster, forecaster
 from lsqformula.data.misread import quoted
 from lsqformula.data.sources import open_source
 from lsqformula.errors import whole_number
+from lsqformula.fitting.foreign_names import CALLS, Advised
 from lsqformula.fitting.many import capm, rolling
 from lsqformula.fitting.options import (
     AutoKeywords,
@@ -29,7 +30,7 @@ from lsqformula.solving import matrix
 _ROW_OPTIONS = tuple(RowKeywords.__annotations__)
 
 
-class Accessor:
+class Accessor(Advised, advice=CALLS):
     """Least squares on a frame. It holds nothing but the frame.
 
     `fit`, `compare`, `tune`, `select`, `fit_by` and `forecaster` call the functions of those names

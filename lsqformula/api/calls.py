@@ -16,6 +16,7 @@ from lsqformula.errors import OptionError, warn
 from lsqformula.fitting import fit as fitting
 from lsqformula.fitting.auto import build
 from lsqformula.fitting.forecaster.build import ForecasterModel
+from lsqformula.fitting.foreign_options import with_advice
 from lsqformula.fitting.many import groups, responses
 from lsqformula.fitting.many.collection import Collection
 from lsqformula.fitting.options import AutoKeywords, FitKeywords, Keywords, Options, refuse_bars
@@ -28,6 +29,7 @@ _LIBRARIES = ("lsqformula.", "sklearn.", "joblib.")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
 
+@with_advice
 def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeywords]) -> Fit:
     """Fit a formula by least squares, or under `family=` by reweighted least squares.
 
@@ -110,6 +112,7 @@ def fit(formula: str, data: Any, *, cv: Any = None, **options: Unpack[FitKeyword
     return cast(Fit, with_cautions(fits))
 
 
+@with_advice
 def compare(
     formulas: Iterable[str | Fit] | Mapping[Any, str | Fit],
     data: Any,
@@ -155,6 +158,7 @@ def _with_models(candidates: Any) -> Any:
     ]
 
 
+@with_advice
 def tune(
     formula: str,
     grid: Mapping[str, Iterable[Any]],
@@ -185,6 +189,7 @@ def tune(
     return Comparison(listed.tune(formula, grid, source, checked, caller_scope(options), rule))
 
 
+@with_advice
 def select(
     formula: str,
     data: Any,
@@ -220,6 +225,7 @@ def select(
     )
 
 
+@with_advice
 def fit_by(
     keys: Any, formula: str, data: Any, *, cv: Any = None, **options: Unpack[Keywords]
 ) -> Fits:
@@ -271,6 +277,7 @@ def caller_scope(options: Mapping[str, Any]) -> Mapping[str, Any]:
     return ChainMap(*layers, frame.f_globals)
 
 
+@with_advice
 def auto(
     response: str,
     data: Any,
@@ -310,6 +317,7 @@ def auto(
     return Fit(build.auto(response, source, checked, caller_scope(options), monotone))
 
 
+@with_advice
 def load(
     path: str | os.PathLike[str],
     *,

@@ -9,6 +9,7 @@ import pandas as pd
 from lsqformula.api.fit import Fit
 from lsqformula.api.fits import UnknownKey
 from lsqformula.errors import nearest
+from lsqformula.fitting.foreign_names import OF_COMPARISON, Advised
 from lsqformula.fitting.search.choice import Choice
 from lsqformula.parallel import cached_property
 from lsqformula.report import drawing, plots, summaries
@@ -16,7 +17,7 @@ from lsqformula.report.document import Summary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Advised, advice=OF_COMPARISON):
     """Candidates scored on the same rows and folds.
 
     Examples

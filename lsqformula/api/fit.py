@@ -9,7 +9,7 @@ The `Model` behind a fit is the frozen record of its estimate, its covariance an
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -20,7 +20,7 @@ from lsqformula.api.plotting import FitPlots
 from lsqformula.data.sources.frames import snapshot
 from lsqformula.errors import OptionError
 from lsqformula.fitting import first_stage
-from lsqformula.fitting.foreign_options import advice_for_result, with_advice
+from lsqformula.fitting.foreign_names import OF_ONE_FIT
 from lsqformula.parallel import cached_property
 from lsqformula.report import fit_summary, page, sql
 from lsqformula.report.document import Summary
@@ -33,7 +33,7 @@ from lsqformula.storage.models import without_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(FitStatistics, FitQuestions):
+class Fit(FitStatistics, FitQuestions, advice=OF_ONE_FIT):
     """A fitted model. It is immutable, and later edits to its frame do not change it.
 
     Statistics have statsmodels' names and meanings, once rows of zero weight and aliased columns
@@ -86,7 +86,6 @@ class Fit(FitStatistics, FitQuestions):
         """`fit.plot()` draws the diagnostic panel; its methods draw the other plots."""
         return FitPlots(self._model)
 
-    @with_advice
     def predict(
         self,
         data: Any = None,
@@ -202,7 +201,6 @@ class Fit(FitStatistics, FitQuestions):
         """
         return baselines(self._model, lags)
 
-    @with_advice
     def anova(self, *others: "Fit", typ: int | str = 1) -> pd.DataFrame:
         """Analyse the variance by term, or between this fit and others that nest with it.
 
@@ -284,15 +282,6 @@ class Fit(FitStatistics, FitQuestions):
         >>> query = f"SELECT {fit.to_sql('postgres')} AS prediction FROM houses"
         """
         return sql.of_model(self._model, dialect, original)
-
-    if not TYPE_CHECKING:  # so that a type checker still finds a misspelt name
-
-        def __getattr__(self, name: str) -> Any:
-            """Answer a name from R or statsmodels, such as `coef`, with what to read here."""
-            advice = advice_for_result(name)
-            if advice is None:
-                return object.__getattribute__(self, name)  # which raises Python's own error
-            raise AttributeError(f"A Fit has no {name!r}. {advice}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model with its folds computed, and with its rows if they are in memory."""

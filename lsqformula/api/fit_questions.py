@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from lsqformula.fitting.foreign_names import Advised
 from lsqformula.fitting.importance import importance
 from lsqformula.results import (
     delta_method,
@@ -22,7 +23,7 @@ from lsqformula.results.model import Model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FitQuestions:
+class FitQuestions(Advised):
     """The calls that ask something of a fitted model. Each hands its work to `results`."""
 
     _model: Model

@@ -9,7 +9,7 @@ import pandas as pd
 from lsqformula.errors import UnavailableError
 from lsqformula.estimators import penalties
 from lsqformula.estimators.losses.negative_binomial import NegativeBinomial
-from lsqformula.fitting.foreign_options import with_advice
+from lsqformula.fitting.foreign_names import Advised
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.report.coefficients import require_ratios
@@ -18,7 +18,7 @@ from lsqformula.results.model import Model
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FitStatistics:
+class FitStatistics(Advised):
     """A model's numbers, under statsmodels' names. Each is read from the `Model`, and labelled."""
 
     _model: Model
@@ -209,7 +209,6 @@ class FitStatistics:
         """Each λ that "cv" tried, with its number of non-zero coefficients and its test error."""
         return penalties.path_of(self._model.estimate)
 
-    @with_advice
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return confidence intervals for the coefficients, as `lower` and `upper`.
 

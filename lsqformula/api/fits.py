@@ -18,6 +18,7 @@ from lsqformula.api.fit import Fit, cached_result
 from lsqformula.data.sources import open_source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.errors import LsqError, OptionError, UnavailableError, nearest, one_of
+from lsqformula.fitting.foreign_names import OF_FITS, Advised
 from lsqformula.fitting.many import routing
 from lsqformula.fitting.many.collection import Collection
 from lsqformula.fitting.many.rolling import Rolling
@@ -36,7 +37,7 @@ class UnknownKey(LsqError, KeyError):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fits:
+class Fits(Advised, advice=OF_FITS):
     """A fit for each group, window or response. `fits[key]` is a group's or response's `Fit`.
 
     Examples

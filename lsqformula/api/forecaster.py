@@ -11,12 +11,15 @@ from lsqformula.data.sources import open_source
 from lsqformula.fitting.forecaster import build
 from lsqformula.fitting.forecaster.backtest import Backtest
 from lsqformula.fitting.forecaster.build import ForecasterModel
+from lsqformula.fitting.foreign_names import OF_FORECASTER, Advised
+from lsqformula.fitting.foreign_options import with_advice
 from lsqformula.fitting.options import Options
 from lsqformula.report import forecaster as report
 from lsqformula.report.document import Summary, number
 from lsqformula.storage import files
 
 
+@with_advice
 def forecaster(
     response: Any,
     horizon: int,
@@ -107,7 +110,7 @@ class ForecasterBacktest:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Forecaster:
+class Forecaster(Advised, advice=OF_FORECASTER):
     """An average of simple models for each series of a frame, as `forecaster` returns it.
 
     Examples

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lsqformula.fitting.foreign_names import Advised
 from lsqformula.report import effect_plot, event_plot, plots, series, term_plots
 from lsqformula.report.drawing import new_axes
 from lsqformula.results.model import Model
 
 
 @dataclass(frozen=True, repr=False)
-class FitPlots:
+class FitPlots(Advised):
     """A fit's plots. They need matplotlib; each takes `ax=` and returns what it drew on.
 
     Examples

@@ -45,6 +45,7 @@ def kfold(
     return folds if group is None else GroupFolds(folds, group)
 
 
+@with_advice
 def holdout(test: Any = 0.2, *, seed: int = 0) -> Scheme:
     """One test set.
 
@@ -77,6 +78,7 @@ def leave_one_out() -> Scheme:
     return LeaveOneOut()
 
 
+@with_advice
 def forward(k: int = 5, *, gap: int = 0, horizon: int | Iterable[int] | None = None) -> Scheme:
     """Cut time into k + 1 parts, and test each of the last k after training on earlier rows.
 
@@ -100,6 +102,7 @@ def forward(k: int = 5, *, gap: int = 0, horizon: int | Iterable[int] | None = N
     )
 
 
+@with_advice
 def quantile(q: float) -> Quantile:
     """Quantile regression, as a value for `loss=`: a share `q` of the rows lies below the fit.
 
@@ -114,6 +117,7 @@ def quantile(q: float) -> Quantile:
     return Quantile(float(q))
 
 
+@with_advice
 def svr(*, epsilon: float = 0.1, C: float = 1.0) -> SupportVectors:
     """Linear support vector regression, as a value for `loss=`.
 
@@ -129,6 +133,7 @@ def svr(*, epsilon: float = 0.1, C: float = 1.0) -> SupportVectors:
     return SupportVectors(non_negative(epsilon, "epsilon"), float(C))
 
 
+@with_advice
 def arima(
     p: int,
     d: int,

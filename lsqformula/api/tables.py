@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 
 from lsqformula.api.fit import Fit
 from lsqformula.errors import OptionError
+from lsqformula.fitting.foreign_options import with_advice
 from lsqformula.report import side_by_side as tables
 from lsqformula.report.document import Summary
 
 
+@with_advice
 def side_by_side(
     fits: Iterable[Fit] | Mapping[str, Fit],
     *,

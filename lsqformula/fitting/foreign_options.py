@@ -1,7 +1,7 @@
-"""Options and results that R, statsmodels and scikit-learn have, and what to write here instead."""
+"""Options that R, statsmodels and scikit-learn have, and what to write here instead."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -85,29 +85,18 @@ _ADVICE = (
     ("se_fit se.fit", "std_err", "Write std_err=True."),
     ("level", "alpha", "Write alpha=0.1 for 90% intervals."),
     ("type", "typ", "Write typ=3."),
+    ("h n_ahead n.ahead horizon periods", "steps", "Write the steps first, as in forecast(12)."),
+    ("h", "horizon", "Write horizon=."),
+    ("exog xreg newxreg newdata", "future", "Give the drivers' future values as future=."),
+    ("order seasonal_order", "d", "Write errors=lsq.arima(p, d, q, seasonal=(P, D, Q, period))."),
+    ("tau", "q", "Write lsq.quantile(0.9)."),
+    ("specs variables", "of", "Name the column first, as in fit.means('g') or fit.slopes('x')."),
+    ("test_size", "test", "Write lsq.holdout(0.2)."),
     ("test", "typ", "Leave it out: the model decides the test."),
     ("groups", "group", "Write group='g'."),
     ("n_splits v", "repeats", "Write the number of folds first, as in lsq.kfold(10)."),
     ("random_state", "seed", "Write seed=."),
     ("strata stratify", "repeats", "Folds are stratified under family='binomial', and only then."),
-)
-# The names of results elsewhere, and what to read on a `Fit`.
-_RESULTS = (
-    ("fit", "The model is already fitted: drop .fit(), and give its options to lsq.fit."),
-    ("coef coef_ coefficients intercept_ fe_params", "Read fit.theta."),
-    ("residuals", "Read fit.resid."),
-    ("fitted", "Read fit.fittedvalues."),
-    ("confint", "Call fit.conf_int()."),
-    ("vcov", "Call fit.cov_params()."),
-    ("tidy", "Call fit.table()."),
-    ("scale mse_resid", "Read fit.sigma ** 2, or under a family fit.dispersion."),
-    ("get_prediction", "Call fit.predict(new, interval='prediction')."),
-    ("f_test t_test wald_test", "Call fit.test('a = b'), or fit.estimate('a - b')."),
-    ("get_margeff", "Call fit.slopes('x')."),
-    ("get_influence", "Call fit.influence()."),
-    ("get_robustcov_results", "Fit again with cov_type='HC3' or cluster='g'."),
-    ("random_effects ranef fixef", "Read fit.effects."),
-    ("cov_re", "Read fit.variance_components."),
 )
 
 
@@ -115,31 +104,55 @@ def refuse_unknown(given: Iterable[str], allowed: Collection[str]) -> None:
     """Raise a TypeError that says what to write, if a call got an option that is not `allowed`."""
     for name in given:
         if name not in allowed:
-            raise TypeError(f"Unexpected keyword argument {name!r}. {advice_for(name, allowed)}")
+            raise TypeError(_unexpected(name, allowed))
 
 
-def advice_for(name: str, allowed: Collection[str]) -> str:
-    """Return what to write in place of an unknown option, in a call that takes those `allowed`."""
-    for names, needed, advice in _ADVICE:
-        if name in names.split() and (needed is None or needed in allowed):
-            return advice
-    return nearest(name, allowed, likeness=MISSPELT)
+def _unexpected(name: str, allowed: Collection[str]) -> str:
+    """Say what to write in place of an unknown option, in a call that takes those `allowed`."""
+    known = (
+        advice
+        for names, needed, advice in _ADVICE
+        if name in names.split() and (needed is None or needed in allowed)
+    )
+    advice = next(known, None) or nearest(name, allowed, likeness=MISSPELT)
+    return f"Unexpected keyword argument {name!r}. {advice}"
 
 
 def with_advice(call: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a public call, so that an unknown option gets advice and not Python's bare error."""
-    allowed = [
-        name for name in inspect.signature(call).parameters if name not in ("self", "others")
-    ]
+    """Decorate a public call, so that arguments that do not fit get advice, not Python's error."""
 
     @wraps(call)
     def checked(*args: P.args, **options: P.kwargs) -> T:
-        refuse_unknown(options, allowed)
-        return call(*args, **options)
+        try:
+            return call(*args, **options)
+        except TypeError:
+            advice = _advice_for_call(call, args, options)
+            if advice is None:  # the arguments fit, so the error arose within
+                raise
+        raise TypeError(advice)
 
     return checked
 
 
-def advice_for_result(name: str) -> str | None:
-    """Return what to read in place of another package's result, or None if it is unknown."""
-    return next((advice for names, advice in _RESULTS if name in names.split()), None)
+def _advice_for_call(
+    call: Callable[..., object], args: Sequence[object], options: Mapping[str, object]
+) -> str | None:
+    """Return what to write if some arguments do not suit a call, or None if they do."""
+    signature = inspect.signature(call)
+    parameters = [p for p in signature.parameters.values() if p.name != "self"]
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    named = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)  # which it checks by itself
+    usage = f"{call.__name__}({', '.join(positional)})"
+    is_on_frame = call.__qualname__.startswith("Accessor.")
+    if is_on_frame and ("data" in options or len(args) > 1 + len(positional)):
+        return f"The frame before .lsq is the data. Write df.lsq.{usage}, and name any option."
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        unknown = [name for name in options if name not in (*positional, *named)]
+        if unknown and not takes_any:
+            return _unexpected(unknown[0], [*positional, *named])
+        rest = ", and name any option" if named or takes_any else ""
+        return f"{str(error).capitalize()}. Write {usage}{rest}."
+    return None

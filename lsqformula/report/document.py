@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lsqformula.fitting.foreign_names import OF_SUMMARY, Advised
+
 _WIDTH = 100  # of plain text, in characters
 _WIDEST_CELL = 40
 _NARROWEST_LABEL = 18
@@ -57,7 +59,7 @@ def p_value(value: float, digits: int = 3) -> str:
 
 
 @dataclass(frozen=True, repr=False)
-class Summary:
+class Summary(Advised, advice=OF_SUMMARY):
     """A report that prints as text, displays as HTML in a notebook, and exports.
 
     Examples

@@ -48,9 +48,11 @@ def open_source(data: Any) -> Source:
         )
     if callable(data):
         return Chunks.of(data)
+    of_arrays = " For arrays, write lsq.factor(X).solve(y)." if isinstance(data, np.ndarray) else ""
     raise DataError(
         f"Cannot read data from a {type(data).__name__}. Pass a pandas, polars or Dask frame, an "
         "Arrow table or stream, a Parquet path, or a function that returns an iterator of frames."
+        + of_arrays
     )
 
 
