@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,26 @@ from lsqformula.linalg import gram
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Runs the whole suite in a process for each core, unless `-n` says otherwise.
+
+    Tests that are asked for by path or by `-k` stay in one process, which starts sooner.
+    """
+    whole = config.args_source is config.ArgsSource.TESTPATHS and not config.option.keyword
+    is_worker = hasattr(config, "workerinput")
+    if whole and not is_worker and getattr(config.option, "numprocesses", 0) is None:
+        config.option.numprocesses = "auto"
+        config.option.dist = "worksteal"
+        # The workers inherit this. With every core busy, BLAS's own threads would only wait.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from searching the imported libraries again and again."""
+    gc.freeze()
 
 
 @pytest.fixture

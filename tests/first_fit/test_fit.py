@@ -160,7 +160,8 @@ def test_a_late_missing_value_in_a_large_frame_is_left_out():
     assert "1 left out (1 missing x)" in str(fit.summary())
 
 
-def test_the_matrix_is_never_built():
+def test_the_matrix_is_never_built(monkeypatch):
+    monkeypatch.setenv("LSQFORMULA_THREADS", "2")  # each holds a block of its own
     random = np.random.default_rng(0)
     data = pd.DataFrame({"x": random.normal(size=1_000_000), "y": random.normal(size=1_000_000)})
     tracemalloc.start()

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pytest
 from references import close, same_fit
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import lsqformula as lsq
 from lsqformula.data import progress, quantiles
@@ -209,7 +209,14 @@ def test_progress_shows_only_on_a_terminal(data, terminal, capsys, monkeypatch):
         assert ("Reading" in capsys.readouterr().err) == terminal
 
 
-def test_an_interrupt_leaves_threads_as_they_were(data, small_blocks):
+@pytest.fixture
+def threaded_blas():
+    """Gives BLAS two threads, so that a limit of one would show if it were left behind."""
+    with threadpool_limits(2, "blas"):
+        yield
+
+
+def test_an_interrupt_leaves_threads_as_they_were(data, small_blocks, threaded_blas):
     def chunks():
         yield from parts(data)
         raise KeyboardInterrupt
@@ -221,7 +228,7 @@ def test_an_interrupt_leaves_threads_as_they_were(data, small_blocks):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("lsqformula")]
 
 
-def test_fits_from_several_threads(data, small_blocks):
+def test_fits_from_several_threads(data, small_blocks, threaded_blas):
     formulas, before = [f"y ~ g + poly(x, {d})" for d in range(1, 9)], threadpool_info()
     with ThreadPoolExecutor(4) as pool:
         fits = list(pool.map(lambda formula: data.lsq.fit(formula, cv=3), formulas))

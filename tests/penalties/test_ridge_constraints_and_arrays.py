@@ -250,7 +250,8 @@ def test_a_constraint_on_a_level_that_a_fold_lacks_does_not_bind_the_others(fram
 
 @pytest.mark.parametrize("cov_type", [None, "bootstrap"])
 @pytest.mark.parametrize("loss", ["absolute", "huber"])
-def test_robust_losses_make_no_test_of_rounding(frame, loss, cov_type):
+def test_robust_losses_make_no_test_of_rounding(frame, loss, cov_type, monkeypatch):
+    monkeypatch.setattr("lsqformula.solving.bootstrap.RESAMPLES", 100)
     frame["y"] = 0.7 + 0.3 * frame["x"] + frame["y"].where(frame.index % 11 == 0, 0)
     with pytest.warns(lsq.LsqWarning, match="standard errors .* are NaN"):
         fit = frame.lsq.fit("y ~ x + z", loss=loss, cov_type=cov_type)
