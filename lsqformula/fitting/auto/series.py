@@ -31,11 +31,12 @@ from lsqformula.formula.formula import Formula
 from lsqformula.formula.terms import LOOKBACK, shrink
 from lsqformula.formula.terms.lags import clock_of
 from lsqformula.linalg.forecasting import seasons
-from lsqformula.linalg.forecasting.series import Ragged, lagged, ratio, row_means
+from lsqformula.linalg.forecasting.series import Ragged, lagged, row_means
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.forecast import stability
 from lsqformula.results.forecast.backtest import Backtest
+from lsqformula.results.forecast.tables import means_by_series
 from lsqformula.rows.forward import ForwardFolds
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.estimate import Estimate
@@ -113,9 +114,7 @@ def scale_weights(batch: Batch, response: Node) -> Array | None:
     values[batch.positions()] = batch.evaluate(response)
     scales = np.zeros(len(clock.edges) - 1)
     for steps in (1, *(calendar_periods(clock.calendar, horizon=1) or ())[:1]):
-        changes = np.abs(values[:-1] - values[clock.earlier(int(steps))])
-        totals = np.add.reduceat(np.nan_to_num(changes), clock.edges[:-1])
-        means = ratio(totals, np.add.reduceat(~np.isnan(changes), clock.edges[:-1], dtype=int))
+        means = means_by_series(clock, np.abs(values[:-1] - values[clock.earlier(int(steps))]))
         scales = np.where(means > 0, means, scales)
     known = scales[(scales > 0) & np.isfinite(scales)]
     if not len(known):
@@ -191,7 +190,7 @@ class TimeSearch:
             scored.append((cost, choice))
         return min(scored, key=lambda pair: pair[0])[1]
 
-    @property
+    @cached_property
     def _length(self) -> int:
         """The lower quartile of the series' lengths, which caps the lags, seasons and windows.
 
@@ -199,7 +198,7 @@ class TimeSearch:
         """
         return int(np.quantile(self.series.lengths, 0.25))
 
-    @property
+    @cached_property
     def _response_node(self) -> Node:
         return self.bind([])[0].responses[0].node
 

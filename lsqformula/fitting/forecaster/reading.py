@@ -1,6 +1,5 @@
 """A frame's rows as series with a place for every step, and the seasons that their step implies."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from lsqformula.data.time.stamps import DAY
 from lsqformula.errors import DataError, listing, warn
 from lsqformula.linalg.forecasting.series import Ragged
 from lsqformula.linalg.precise import Array
+from lsqformula.results.forecast.history import last_rows
 from lsqformula.rows.columns import attach
 
 _NOT_IN_MEMORY = "A forecaster needs the rows in memory, to put them in order. Load the columns."
@@ -111,16 +111,13 @@ def _known(
     if not len(rows):
         return None
     series = clock.series[rows]
-    ends = rows[np.append(np.diff(series) != 0, True)]
+    ends, calendar = last_rows(clock, ~np.isnan(values))
     present = clock.series[ends]
     empty = clock.calendar.labels.delete(present)
     if fitted is not None:
         empty = empty[fitted.find(empty) < 0]
     if len(empty):
         warn(f"No row of {listing(empty.tolist())} has {response!r}, so there is no forecast.")
-    calendar = replace(
-        clock.calendar.select(present), last=clock.times[ends], counts=clock.steps[ends] + 1
-    )
     unplaced = np.zeros(len(ends), bool) if clock.unplaced is None else clock.unplaced[present]
     numbers = present.searchsorted(series) if len(present) < len(clock.edges) - 1 else series
     return Observations(calendar, numbers, clock.steps[rows], values[rows], unplaced)

@@ -28,7 +28,7 @@ from lsqformula.results.forecast.arima_paths import paths_of
 from lsqformula.results.forecast.back_transform import BackTransform
 from lsqformula.results.forecast.feedback import Feedback
 from lsqformula.results.forecast.paths import CELLS, Paths
-from lsqformula.results.forecast.tables import known_values, take_or_missing
+from lsqformula.results.forecast.tables import known_values, means_by_series, take_or_missing
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Scheme
 from lsqformula.solving import rowwise, scoring, unchanged
@@ -222,13 +222,10 @@ class Backtest:
         train = _as_batch(self.training)
         clock = clock_of(self.batch.table)
         change = call("subtract", self._target, call("lag", self._target, 1))
-        changes = np.abs(train.of(known_values(self.batch.table, change)))
-        known = np.isfinite(changes)
-        series = train.of(clock.series)[known]
-        count = len(clock.edges) - 1
-        sums = np.bincount(series, changes[known], count)
-        means = np.where(sums > 0, sums, np.nan) / np.bincount(series, minlength=count)
-        return means[clock.series]
+        changes = np.full(self.batch.table.size, np.nan)
+        changes[train.positions()] = np.abs(train.of(known_values(self.batch.table, change)))
+        means = means_by_series(clock, np.where(np.isfinite(changes), changes, np.nan))
+        return np.where(means > 0, means, np.nan)[clock.series]
 
 
 def _as_batch(rows: Rows) -> Batch:

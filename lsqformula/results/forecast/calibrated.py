@@ -27,7 +27,7 @@ from lsqformula.results.forecast import history
 from lsqformula.results.forecast.backtest import Backtest
 from lsqformula.results.forecast.feedback import Feedback
 from lsqformula.results.forecast.paths import run_recursion
-from lsqformula.results.forecast.tables import known_values
+from lsqformula.results.forecast.tables import known_values, means_by_series, sums_by_series
 from lsqformula.results.model import Model
 from lsqformula.rows.forward import ForwardFolds
 from lsqformula.rows.rows import Rows
@@ -104,7 +104,7 @@ def _learn(model: Model) -> ForecastSpread:
     sigmas = np.sqrt(model.covariance.sigma2 / rows.selection.weights_of(table.rows()))
     errors = np.where(np.isfinite(sigmas), np.abs(residuals[0]) / sigmas, np.nan)
 
-    means = _means_by_series(clock, actual)
+    means = means_by_series(clock, actual)
     is_amount = np.fmin.reduceat(actual, clock.edges[:-1]) >= 0
     means = np.where(is_amount & isinstance(level, Column), means, np.nan)
     levels = _relative(actual - residuals[0], means[clock.series])
@@ -134,22 +134,14 @@ def _relative(levels: Array, means: Array) -> Array:
     return np.where(np.isnan(means), 1.0, np.maximum(ratio(levels, means), _LEAST_LEVEL))
 
 
-def _sums_by_series(clock: Clock, values: Array) -> Array:
-    return np.add.reduceat(np.nan_to_num(values), clock.edges[:-1], dtype=float)
-
-
-def _means_by_series(clock: Clock, values: Array) -> Array:
-    return ratio(_sums_by_series(clock, values), _sums_by_series(clock, ~np.isnan(values)))
-
-
 def _power(clock: Clock, errors: Array, levels: Array) -> float:
     """Return the power of the level that the absolute errors grow with.
 
     Each of `_POWERS` is weighted by its likelihood, for Laplace errors with a scale in each series.
     """
-    means = np.array([_means_by_series(clock, errors / levels**power) for power in _POWERS])
+    means = np.array([means_by_series(clock, errors / levels**power) for power in _POWERS])
     varies = means[0] > 0
-    counts = _sums_by_series(clock, ~np.isnan(errors))
+    counts = sums_by_series(clock, ~np.isnan(errors))
     log_levels = np.log(levels[~np.isnan(errors) & varies[clock.series]]).sum()
     log_likelihoods = -np.log(means[:, varies]) @ counts[varies] - _POWERS * log_levels
     return float(np.average(_POWERS, weights=np.exp(log_likelihoods - log_likelihoods.max())))
@@ -159,7 +151,7 @@ def _ages_and_lengths(clock: Clock, known: Array) -> tuple[Array, Array]:
     """Return, for each row, how many `known` rows of its series come later, and how many in all."""
     totals = known.cumsum()
     ages = totals[clock.edges[1:] - 1][clock.series] - totals
-    return ages, _sums_by_series(clock, known)[clock.series]
+    return ages, sums_by_series(clock, known)[clock.series]
 
 
 def _recent_sizes(clock: Clock, errors: Array, ages: Array, lengths: Array) -> Array:
@@ -178,7 +170,7 @@ def _recent_sizes(clock: Clock, errors: Array, ages: Array, lengths: Array) -> A
 def _rows_to_test(clock: Clock, fitted: Array, ages: Array, lengths: Array) -> Array:
     """Mask the later half of each series' `fitted` rows, in a seeded sample of series if many."""
     recent = fitted & (ages < (lengths / 2).clip(_LEAST_TESTED, _MOST_TESTED))
-    counts = _sums_by_series(clock, recent)
+    counts = sums_by_series(clock, recent)
     order = np.random.default_rng(0).permutation(len(counts))
     chosen = order[counts[order].cumsum() <= _TESTED_IN_ALL]
     return recent & np.isin(clock.series, chosen)

@@ -59,11 +59,9 @@ class History:
         """Keep as much of the end of each series in `table` as the designs' forecasts read."""
         clock = lags.clock_of(table)
         observed = has_response(table, designs)
-        rows = np.flatnonzero(observed)
-        if not len(rows):
+        if not observed.any():
             raise DataError(f"No row has the response {designs[0].responses[0].name}. Add it.")
-        ends = rows[np.append(np.diff(clock.series[rows]) != 0, True)]
-        series = clock.series[ends]
+        ends, calendar = last_rows(clock, observed)
         needed = driver_columns(designs, clock.calendar, weights)
         drivers = {name: table.columns[name] for name in needed if name in table.columns}
         lagged = lagged_columns(designs)
@@ -75,10 +73,7 @@ class History:
             for name in (name for name in needed if name not in lagged):
                 column = drivers.get(name, pd.Series(np.nan, range(table.size)))
                 columns[name] = take_or_missing(column, holes)
-        calendar = replace(
-            clock.calendar.select(series), last=clock.times[ends], counts=clock.counted[ends] + 1
-        )
-        unplaced = None if clock.unplaced is None else clock.unplaced[series]
+        unplaced = None if clock.unplaced is None else clock.unplaced[clock.series[ends]]
         constants = {
             name: column.iloc[ends].reset_index(drop=True)
             for name, column in drivers.items()
@@ -161,6 +156,17 @@ class History:
         )
 
 
+def last_rows(clock: Clock, known: Array) -> tuple[Array, Calendar]:
+    """Return each series' last row in a mask, and the calendar in which the series end there.
+
+    A series with no such row is left out of both.
+    """
+    rows = np.flatnonzero(known)
+    ends = rows[np.append(np.diff(clock.series[rows]) != 0, True)]
+    calendar = clock.calendar.select(clock.series[ends])
+    return ends, replace(calendar, last=clock.times[ends], counts=clock.counted[ends] + 1)
+
+
 def _stacked(
     first: Mapping[str, pd.Series],
     second: Mapping[str, pd.Series],
@@ -239,8 +245,8 @@ def _later_rows(
     """Return how many steps the rows go on past some series' ends, and their values there."""
     if clock.calendar.timed and clock.calendar.step.unit == "rows":
         columns = {**columns, TIMES: pd.Series(clock.times)}
-    last_rows = clock.edges[clock.series[ends] + 1] - 1
-    ahead = min(int((clock.counted[last_rows] - clock.counted[ends]).max()), limits.FORECAST_STEPS)
+    finals = clock.edges[clock.series[ends] + 1] - 1
+    ahead = min(int((clock.counted[finals] - clock.counted[ends]).max()), limits.FORECAST_STEPS)
     if not (ahead and columns) or clock.doubt:
         return 0, {}
     rows = clock.window(ends, 1, ahead + 1).ravel()

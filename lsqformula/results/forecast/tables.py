@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 
 from lsqformula.data.dtypes import Array, Kind
+from lsqformula.data.time.clock import Clock
 from lsqformula.formula.evaluate import Table
 from lsqformula.formula.expression import Call, Column, Node, children, inputs, reads_clock
+from lsqformula.linalg.forecasting.series import ratio
 
 
 class TableView(Table):
@@ -107,3 +109,13 @@ def known_values(table: Table, node: Node) -> Array:
         return np.append(values if absent is None else np.where(absent, np.nan, values), np.nan)
 
     return table.cached(("known", node), compute)
+
+
+def sums_by_series(clock: Clock, values: Array) -> Array:
+    """Return the sum of each series' known values, given one value or NaN for each row."""
+    return np.add.reduceat(np.nan_to_num(values), clock.edges[:-1], dtype=float)
+
+
+def means_by_series(clock: Clock, values: Array) -> Array:
+    """Return the mean of each series' known values, or 0 if it has none."""
+    return ratio(sums_by_series(clock, values), sums_by_series(clock, ~np.isnan(values)))
