@@ -70,10 +70,10 @@ def test_errors_are_near_the_least_possible_and_intervals_cover(process):
     actual = y[:, 60:].ravel()
     best = y[:, 59].repeat(6) if process == "walk" else 0
     size = np.geomspace(1, 1000, 400).repeat(6)
-    errors = (model.forecast()["prediction"] - actual) / size
+    wide, narrow = model.forecast(), model.forecast(alpha=0.2)
+    errors = (wide["prediction"] - actual) / size
     assert np.mean(errors**2) < 1.15 * np.mean(((best - actual) / size) ** 2)
-    for alpha, low, high in [(0.05, 0.93, 0.97), (0.2, 0.77, 0.83)]:
-        ahead = model.forecast(alpha=alpha)
+    for ahead, low, high in [(wide, 0.93, 0.97), (narrow, 0.77, 0.83)]:
         assert low < ((ahead["lower"] <= actual) & (actual <= ahead["upper"])).mean() < high
 
 

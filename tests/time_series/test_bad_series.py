@@ -1,5 +1,7 @@
 """A bad series is named with its reason, and the others are forecast as they are without it."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,6 +24,11 @@ CALLS = {
 }
 
 
+@cache
+def without_b(call):
+    return CALLS[call](CLEAN[CLEAN["s"] != "b"])
+
+
 def ending_in(value):
     return CLEAN.assign(y=CLEAN["y"].mask(CLEAN.index == 79, value))
 
@@ -41,8 +48,7 @@ def test_a_bad_series_stops_no_other(call, df, reason):
     with pytest.warns(Warning) as caught:
         found = CALLS[call](df)
     assert any("'b'" in str(each.message) and reason in str(each.message) for each in caught)
-    expected = CALLS[call](CLEAN[CLEAN["s"] != "b"])
-    assert_frame_equal(found.loc[["a", "c"]], expected.loc[["a", "c"]])
+    assert_frame_equal(found.loc[["a", "c"]], without_b(call).loc[["a", "c"]])
 
 
 @pytest.mark.parametrize("row", [40, 60, 79])

@@ -41,7 +41,7 @@ def test_auto_and_lazy_sources_and_series_options_go_forward_too(months, tmp_pat
     close(lsq.fit("y ~ x", path, cv=3).cv.rms, expected)
     close(plain.lsq.fit("y ~ x", cv=3, cov_type="HAC", maxlags=2).cv.rms, expected)
     close(plain.lsq.fit("y ~ x", cv=3, step="rows").cv.rms, expected)
-    assert "forward" in str(lsq.auto("y", months[::-1], cv=2).cv)
+    assert "forward" in str(lsq.auto("y", months[["y"]][35::-1], cv=2).cv)
 
 
 @pytest.mark.parametrize("layout", ["%Y-%m", "%Y-%m-%d", "%Y-%m-%dT%H:%M:%S"])

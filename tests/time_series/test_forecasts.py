@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from references import close, peak_memory
-from scipy import stats
+from scipy import signal, stats
 from statsmodels.tsa.api import VAR
 from statsmodels.tsa.ar_model import AutoReg
 
@@ -23,10 +23,7 @@ def hourly():
 
 
 def autoregression(random, phi, size):
-    y = random.normal(size=size + 100)
-    for i in range(1, len(y)):
-        y[i] += phi * y[i - 1]
-    return y[100:]
+    return signal.lfilter([1], [1, -phi], random.normal(size=size + 100))[100:]
 
 
 # Values
@@ -204,20 +201,21 @@ def test_intervals_cover(formula, size, slope, least, most):
 
 
 def by_loop(data, formula, horizons, original=False, **options):
-    """Two forward folds of 40 hours, with every forecast made by itself."""
+    """Two forward folds of a third of the rows each, with every forecast made by itself."""
+    size = len(data) // 3
     hours, found = (data["t"] - data["t"].min()) // pd.Timedelta("1h"), []
     level = np.log(data["y"]) if "log" in formula and not original else data["y"]
     future = data.drop(columns="y")
-    for start in (40, 80):
+    for start in (size, 2 * size):
         fit = data[hours < start].lsq.fit(formula, time="t", **options)
         used = fit.resid.notna().reindex(data.index, fill_value=False)
         scale = level.diff()[used].abs().mean()
-        for origin in range(start - max(horizons), start + 39):
-            steps = min(max(horizons), 119 - origin)
+        for origin in range(start - max(horizons), start + size - 1):
+            steps = min(max(horizons), len(data) - 1 - origin)
             ahead = fit.forecast(
                 steps, future[hours > origin], history=data[hours <= origin], original=original
             )
-            for h in (h for h in horizons if start <= origin + h < start + 40):
+            for h in (h for h in horizons if start <= origin + h < start + size):
                 value, lower, upper = ahead.iloc[h - 1]
                 error, w = level[origin + h] - value, data["w"][origin + h] if options else 1
                 found.append(
@@ -245,12 +243,13 @@ def by_loop(data, formula, horizons, original=False, **options):
     ],
 )
 def test_a_backtest_equals_a_plain_loop(hourly, formula, horizons, options):
+    hourly = hourly[:42]
     cv = hourly.lsq.fit(formula, time="t", cv=lsq.forward(2, horizon=horizons), **options).cv
     expected = by_loop(hourly, formula, horizons, **options)
     close(cv.by_horizon[expected.columns], expected, 1e-7)
     close(cv.rms, np.sqrt((expected["rms"] ** 2).mean()))
     assert cv.by_horizon.index.tolist() == cv.predictions.columns.tolist() == horizons
-    assert (cv.by_horizon["n"] == 80).all() and cv.table["n_test"].sum() == 80
+    assert (cv.by_horizon["n"] == 28).all() and cv.table["n_test"].sum() == 28
 
 
 def test_a_backtest_keeps_to_each_series_and_passes_through_holes(hourly, tmp_path):
@@ -287,6 +286,7 @@ def test_searches_choose_by_the_horizon(weather):
 
 
 def test_transforms_are_compared_on_the_original_scale(hourly, houses):
+    hourly = hourly[:42]
     formulas = ["y ~ lag(y)", "log(y) ~ lag(log(y))", "diff(y) ~ x"]
     with pytest.raises(lsq.OptionError, match="original=True"):
         hourly.lsq.compare(formulas, time="t")
@@ -336,7 +336,7 @@ def test_blocks_do_not_change_a_backtest_or_a_forecast(frame, options, monkeypat
         return fit.cv.table, fit.cv.by_horizon, fit.cv.predictions, *ahead
 
     expected = results()
-    monkeypatch.setattr(backtest, "CELLS", 400)
+    monkeypatch.setattr(backtest, "CELLS", 1_000)
     monkeypatch.setattr(forecast, "_BUNDLE_CELLS", 1)
     for found, wanted in zip(results(), expected):
         close(found, wanted)

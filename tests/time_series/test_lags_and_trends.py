@@ -35,8 +35,11 @@ TIMES = {
 }
 
 
-@pytest.mark.parametrize("times", TIMES.values(), ids=TIMES)
-def test_terms_count_grid_steps_in_any_row_order(series, times, small_blocks, tmp_path):
+@pytest.mark.parametrize("kind", TIMES)
+def test_terms_count_grid_steps_in_any_row_order(series, kind, request, tmp_path):
+    if kind in ("integers", "hours"):  # Blocks meet the steps only after they have been counted.
+        request.getfixturevalue("small_blocks")
+    times = TIMES[kind]
     data, holes = series.assign(t=times(150)), [20, 21, 90]
     data.loc[50, "x"] = np.nan
     complete = by_hand(data.drop(holes).reindex(data.index))
