@@ -105,18 +105,17 @@ def least_squares(
     first: Tangent,
     bounds: Bounds,
     kinked: Sequence[int] = (),
-    radius: float = 0.0,
 ) -> Descent:
     """Minimise the sum of squares, from a `start` within the bounds whose tangent is `first`.
 
-    `radius` is the first trust radius Δ, which limits a step's effect on the fitted values. If it
-    is 0, Δ begins as ‖D·start‖, or as the norm of the residuals if that is 0 too.
+    The trust radius Δ limits a step's effect on the fitted values. It begins as ‖D·start‖, or as
+    the norm of the residuals if that is 0.
 
     The squares may have kinks along the `kinked` parameters, as where a knot meets a row. A minimum
     at a kink stalls the descent. The other parameters are then fitted with some of those held, and
     the result stands unless releasing them gains more.
     """
-    search = _descend(linearise, start, first, bounds, radius)
+    search = _descend(linearise, start, first, bounds)
     if not kinked:
         return search
     subsets = (held for size in range(len(kinked)) for held in combinations(kinked, size + 1))
@@ -138,12 +137,10 @@ def least_squares(
     return search
 
 
-def _descend(
-    linearise: Linearise, theta: Array, tangent: Tangent, bounds: Bounds, radius: float = 0.0
-) -> Descent:
+def _descend(linearise: Linearise, theta: Array, tangent: Tangent, bounds: Bounds) -> Descent:
     """Take trust region steps until θ is optimal, no step gains, or the steps run out."""
     scale = tangent.scales
-    radius = radius or float(np.linalg.norm(scale * theta)) or np.sqrt(tangent.ssr)
+    radius = float(np.linalg.norm(scale * theta)) or np.sqrt(tangent.ssr)
     current = _Subproblem(theta, tangent, scale, bounds)
     for _ in range(_MOST_STEPS):
         if current.is_optimal:

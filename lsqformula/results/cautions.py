@@ -12,6 +12,7 @@ from lsqformula.errors import listing
 from lsqformula.results.model import Model
 from lsqformula.solving.estimate import Estimate
 
+_MOST_ALIASED = 5  # that a warning names
 # What to do about aliased columns, by the kind of rounding that hid their difference, if any.
 _REMEDIES = {
     None: "The fitted values are unaffected; remove those terms to silence this.",
@@ -41,20 +42,20 @@ def cautions(model: Model) -> list[str]:
     return notes
 
 
-def aliasing(estimate: Estimate, most: int = 5) -> list[str]:
+def aliasing(estimate: Estimate) -> list[str]:
     """Return a list with the warning about aliased columns, or an empty one if there are none.
 
-    The warning says which terms each of the first `most` aliased columns depends on.
+    The warning says which terms each of the first few aliased columns depends on.
     """
     count = len(estimate.regression.aliased)
     if not count:
         return []
     clauses = [
         f"{name!r} depends on {listing(terms)}" if terms else f"{name!r} is zero in every row"
-        for name, terms in _dependencies(estimate, most)
+        for name, terms in _dependencies(estimate, _MOST_ALIASED)
     ]
-    if count > most:
-        clauses.append(f"and {count - most:,} more")
+    if count > _MOST_ALIASED:
+        clauses.append(f"and {count - _MOST_ALIASED:,} more")
     remedy = _REMEDIES[estimate.aliasing_cause]
     return [f"Aliased columns, whose coefficients are NaN: {'; '.join(clauses)}. {remedy}"]
 

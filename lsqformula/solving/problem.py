@@ -193,13 +193,17 @@ class Problem:
 
     def squares(self, combination: Combination) -> float:
         """Return Σw·c² for one combination c: from the Gram, or from the rows if that cancels."""
+        value = self.gram.squares(combination) if self.design.has_one_level_a_row else None
+        return self.squares_from_rows(combination, precise=True) if value is None else value
+
+    def squares_from_rows(self, combination: Combination, precise: bool = False) -> float:
+        """Return Σw·c² for one combination c, from a pass."""
 
         def task(blocks: Iterator[Block]) -> float:
-            values = ((combination.of(b, precise=True)[0], b.weights) for b in blocks)
+            values = ((combination.of(b, precise=precise)[0], b.weights) for b in blocks)
             return float(sum(c @ (c if w is None else c * w) for c, w in values))
 
-        value = self.gram.squares(combination) if self.design.has_one_level_a_row else None
-        return self.reduce(task, float.__add__) if value is None else value
+        return self.reduce(task, float.__add__)
 
     # Least squares on the Gram
 

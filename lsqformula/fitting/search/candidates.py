@@ -7,7 +7,7 @@ a union. A Problem is a design on some rows, and a `HeldOut` is a fold's with it
 """
 
 import copy
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,7 @@ from lsqformula.fitting.search.union import Union
 from lsqformula.formula.design import Design, Storage
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.learn import Learner
-from lsqformula.linalg.block import Block, Combination
+from lsqformula.linalg.block import Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.results.forecast.backtest import Backtest
@@ -371,12 +371,7 @@ def _check_columns(problem: Problem) -> None:
     scales = 1 / np.sqrt(np.where(cross.diagonal() > 0, cross.diagonal(), 1.0))
     total = np.zeros((design.layout.size, 1))
     total[columns, 0] = scales
-
-    def sum_squares(blocks: Iterator[Block]) -> float:
-        pairs = ((Combination(total).of(block)[0], block.weights) for block in blocks)
-        return float(sum(c @ (c if w is None else c * w) for c, w in pairs))
-
-    squares = problem.reduce(sum_squares, float.__add__)
+    squares = problem.squares_from_rows(Combination(total))
     unchanged.check_squares(problem.rows.source, squares, scales @ cross @ scales, len(columns))
 
 
