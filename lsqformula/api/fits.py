@@ -80,7 +80,7 @@ class Fits(Advised, advice=OF_FITS):
 
     @property
     def tvalues(self) -> pd.DataFrame:
-        """Each coefficient over its standard error; NaN in a fit that imputed a value."""
+        """Each coefficient over its standard error; NaN in a fit where it gives no valid p."""
         untested = np.isnan(np.atleast_2d(self._fits.table.df)).all(axis=0)
         return (self.theta / self.bse).mul(np.where(untested, np.nan, 1.0), axis=0)
 
@@ -88,7 +88,7 @@ class Fits(Advised, advice=OF_FITS):
     def pvalues(self) -> pd.DataFrame:
         """Two-sided p-values, each from its own fit's t distribution.
 
-        Under weak instruments that gives NaN, and `fits[key]` has Anderson and Rubin's p-value.
+        Under weak instruments that gives NaN, and `fits[key]` has the p-values that hold.
         """
         df = self._fits.table.df
         return self._by_fit("pvalues", lambda: two_sided(df, self.tvalues.to_numpy().T))

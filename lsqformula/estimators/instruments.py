@@ -42,7 +42,7 @@ class Instrumented(Estimate):
     """
 
     second_stage: Estimate | None = None
-    reduced_form: ReducedForm | None = None  # if there is one endogenous column
+    reduced_form: ReducedForm | None = None  # unless the first stages all fit exactly
 
     def detached(self) -> Estimate:
         inherited = {field.name: getattr(self, field.name) for field in fields(Estimate)}
@@ -92,9 +92,9 @@ class TwoStage(Estimator):
         tests = _diagnostic_tests(stages, kept, instrumented, estimate)
         reported, columns = self.reported(design)
         form = None
-        if len(kept) == 1 and np.isfinite(tests["first_stage_f"]):
+        if np.isfinite(first_stage_fs(tests)).any():
             position = reported.all_names.index(instrumented[0])
-            form = _reduced_form(stages, kept[0], position, estimate)
+            form = _reduced_form(stages, kept, position, estimate)
         return Instrumented(
             reported,
             _narrowed(estimate.regression, columns),
@@ -216,14 +216,16 @@ def _factor_stages(problem: Problem, x: list[int], z: list[int], d: list[int]) -
     return _Stages(full, before, count, coordinates, remainders, slack)
 
 
-def _reduced_form(stages: _Stages, column: int, position: int, estimate: Estimate) -> ReducedForm:
-    """Return the regressions of one column of D, and of y, on X and Z."""
+def _reduced_form(
+    stages: _Stages, kept: list[int], position: int, estimate: Estimate
+) -> ReducedForm:
+    """Return the regressions of some columns of D, and of y, on X and Z."""
     full, before, count, coordinates, remainders, _ = stages
-    both = np.array([column, -1])
+    both = np.array([*kept, -1])
     explained, left = np.split(coordinates[:, both], [count])
     instruments = full.root.pick(slice(before, before + count))
     products = left.T @ left
-    products[1, 1] += full.ssr[0]
+    products[-1, -1] += full.ssr[0]
     width = before + count
     regression = replace(full, root=full.root.pick(slice(width)), kept=full.kept[:width])
     residuals = remainders.pick(both) - instruments.mixed(explained)

@@ -85,6 +85,9 @@ def _without_invalid_tests(table: pd.DataFrame, models: Sequence[Model]) -> pd.D
         warn(reason)
         tests = table.columns.intersection(["F", "chi2", "PR(>F)", "Pr(>F)", "Pr(>Chi)"])
         return table.assign(**dict.fromkeys(tests, np.nan))
+    is_weak = any(model.covariance and model.covariance.weak for model in models)
+    if is_weak and "df" in table and (table["df"].drop("Residual", errors="ignore") > 1).any():
+        warn("The first stage is weak, so a term with several coefficients has no F.")
     return table
 
 

@@ -46,16 +46,8 @@ def table(model: Model, names: pd.Index, alpha: float, exp: bool = False) -> pd.
 
 
 def interval(model: Model, alpha: float) -> dict[str, Array]:
-    """Return the `lower` and `upper` ends of each 1 − alpha confidence interval, θ ± t·se.
-
-    A coefficient with weak instruments gets Anderson and Rubin's interval in its place.
-    """
-    half_width = model.half_widths(alpha)
-    lower, upper = model.theta - half_width, model.theta + half_width
-    weak = model.require_covariance("conf_int").anderson_rubin
-    if weak is not None and not np.isnan(half_width[weak.position]):
-        lower[weak.position], upper[weak.position] = weak.interval(alpha)
-    return {"lower": lower, "upper": upper}
+    """Return the `lower` and `upper` ends of each 1 − alpha confidence interval."""
+    return dict(zip(("lower", "upper"), model.interval(alpha)))
 
 
 def aliased_names(estimate: Estimate) -> list[str]:

@@ -29,7 +29,7 @@ def estimate(model: Model, text: str | Iterable[str], alpha: float) -> pd.DataFr
         return pd.DataFrame({"estimate": values}, index)
     if model.untestable:
         warn(model.untestable)
-    table = wald.t_table(values, gradients.standard_errors(), gradients.df(), index, alpha)
+    table = gradients.table(values, index, alpha)
     weak = model.covariance.anderson_rubin
     if weak is not None and weak.position in gradients.involved:
         involved = gradients.weights[:, gradients.involved.index(weak.position)] != 0

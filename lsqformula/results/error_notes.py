@@ -2,14 +2,10 @@
 
 import numpy as np
 
-from lsqformula.estimators.instruments import first_stage_fs
 from lsqformula.results import wald
 from lsqformula.results.model import Model
 from lsqformula.solving.anderson_rubin import strong_from
 from lsqformula.solving.covariance import Covariance
-
-# Stock, Wright and Yogo's (2002) rule of thumb for a first-stage F.
-_WEAK = 10
 
 
 def describe(model: Model) -> str:
@@ -41,12 +37,6 @@ def _degrees_of_freedom(model: Model, covariance: Covariance) -> str:
 
 def _instruments(model: Model, covariance: Covariance) -> str:
     """Say how strong the first stage is under these errors, and what follows if it is weak."""
-    strengths = first_stage_fs(model.estimate.instrument_tests or {})
-    if len(strengths) > 1 and min(strengths) < _WEAK:
-        return (
-            "A first stage is weak, so these tests may reject too often. With one endogenous "
-            "column they would be Anderson and Rubin's, which do not."
-        )
     sentences = []
     if covariance.effective_f is not None and covariance.kind != "nonrobust":
         sentences.append(f"The first stage's effective F is {covariance.effective_f:.4g}.")
@@ -58,9 +48,11 @@ def _instruments(model: Model, covariance: Covariance) -> str:
         f"The first stage is weak (F below {strong_from(len(test.of_response))}), so the p and "
         f"interval of {name} are Anderson and Rubin's, and do not follow from its t."
     )
+    if covariance.widens:
+        sentences.append("Those of the other coefficients are widened to match.")
     stretches = test.confidence_set(0.05)
     if np.isnan(test.pvalue()):
-        sentences.append("Both are NaN: these errors cannot support a test of the instruments.")
+        sentences.append("They are NaN: these errors cannot support a test of the instruments.")
     elif not stretches:
         sentences.append("That test rejects every value, so the instruments disagree.")
     elif len(stretches) > 1:

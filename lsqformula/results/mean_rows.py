@@ -28,9 +28,9 @@ from lsqformula.formula.terms import TEMPORAL
 from lsqformula.linalg.absorb import LevelWeights
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
-from lsqformula.results import prediction, wald
+from lsqformula.results import prediction, wald, weak_first_stage
 from lsqformula.results.model import Model
-from lsqformula.solving import degrees
+from lsqformula.solving import degrees, weak_functions
 from lsqformula.solving.covariance import Meat
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.links import Link
@@ -247,6 +247,7 @@ class Estimates(NamedTuple):
     not_estimable: Array  # a mask of the functions
     to_blame: Array  # a mask of the aliased columns that any of those depend on
     has_errors: bool
+    on_beta: Array  # how each moves with a weakly instrumented coefficient
 
     @classmethod
     def of(cls, model: Model, functions: LinearFunctions, are_means: bool = False) -> "Estimates":
@@ -262,9 +263,11 @@ class Estimates(NamedTuple):
             covariance = None
         variances = np.full(len(functions.values), np.nan)
         df = np.nan
+        on_beta = np.zeros(len(variances))
         if covariance is not None:
             levels = None if estimate.design.effects else functions.levels
             variances = _variances(model, functions.loadings, levels)
+            on_beta = weak_functions.on_beta(estimate, covariance, functions.loadings)
             added: dict[int | None, Array] = {}  # further variances, over σ²
             if estimate.design.effects and multiple is not None:
                 added[None] = _variances_of_effects(model, functions)
@@ -282,12 +285,13 @@ class Estimates(NamedTuple):
             not_estimable=not_estimable,
             to_blame=np.asarray(violated.any(axis=0)),
             has_errors=covariance is not None,
+            on_beta=on_beta,
         )
 
     @classmethod
     def concatenated(cls, runs: Sequence["Estimates"]) -> "Estimates":
         """Join the estimates of several runs of functions."""
-        values, errors, df, not_estimable, to_blame, has_errors = zip(*runs)
+        values, errors, df, not_estimable, to_blame, has_errors, on_beta = zip(*runs)
         return cls(
             values=np.concatenate(values),
             errors=np.concatenate(errors),
@@ -295,6 +299,7 @@ class Estimates(NamedTuple):
             not_estimable=np.concatenate(not_estimable),
             to_blame=np.any(to_blame, axis=0),
             has_errors=all(has_errors),
+            on_beta=np.concatenate(on_beta),
         )
 
     def note(self, model: Model) -> str:
@@ -327,6 +332,7 @@ class Estimates(NamedTuple):
         if not self.has_errors:
             return pd.DataFrame({"estimate": self.values}, index)
         table = wald.t_table(self.values, self.errors, self.df, index, alpha)
+        table = weak_first_stage.widen(model, table, self.on_beta, self.df, alpha)
         if model.untestable:
             table[table.columns.intersection(["t", "z", "p"])] = np.nan
         if np.ndim(self.df):

@@ -24,6 +24,7 @@ from lsqformula.results.model import Model
 from lsqformula.results.noted import noted
 from lsqformula.solving.covariance import t_quantile
 from lsqformula.solving.links import Link
+from lsqformula.solving.weak_functions import WeakFunctions
 
 Names = str | Iterable[str]
 _ADJUSTMENTS = ("tukey", "holm", "bonferroni", "none")
@@ -65,10 +66,9 @@ def on_grid(model: Model, grid: Grid, alpha: float, scale: str = "response") -> 
     errors = estimates.note(model)
     covariance = model.covariance
     if estimates.has_errors and covariance is not None and covariance.anderson_rubin is not None:
-        t = t_quantile(estimates.df, alpha)
-        below, above = weak_first_stage.reach(
-            model.estimate, covariance, functions.loadings, estimates.errors, t, alpha
-        )
+        below, above = WeakFunctions.of(
+            model.estimate, covariance, estimates.on_beta, estimates.errors, estimates.df
+        ).reach(alpha)
         table = table.assign(
             p=np.nan, lower=estimates.values - below, upper=estimates.values + above
         )
@@ -136,7 +136,13 @@ def pairs(
     is_tested = estimates.has_errors and not model.untestable
     if is_tested and adjust != "none" and means_per_family > 2:
         df = np.broadcast_to(np.minimum(estimates.df, _NORMAL_DF), count)
+        widens = model.require_covariance("pairs").widens  # then p does not follow from t
+        adjust = "bonferroni" if widens and adjust == "tukey" else adjust
         table = _adjust_for_multiplicity(table, len(family_starts), adjust, df, alpha)
+        if widens:
+            each = alpha * len(family_starts) / count
+            ends = weak_first_stage.widen(model, table, estimates.on_beta, df, each)
+            table = table.assign(lower=ends["lower"], upper=ends["upper"])
         notes.append(f"Adjusted by {adjust.capitalize()}'s method for {means_per_family:,} means.")
     # Pairs that are all multiples of one coefficient make one test, which needs no adjustment.
     involved = weak_first_stage.is_moved_by(model, grid.asked[len(within) :])

@@ -30,7 +30,7 @@ from lsqformula.results.likelihood import criteria, likelihood, log_weights
 from lsqformula.results.nesting import Nest, find_nests
 from lsqformula.results.validation import Validation
 from lsqformula.rows.selection import Tally
-from lsqformula.solving import degrees, unchanged
+from lsqformula.solving import degrees, unchanged, weak_functions
 from lsqformula.solving.anderson_rubin import with_pvalue
 from lsqformula.solving.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.solving.estimate import Estimate
@@ -110,6 +110,12 @@ class Model:
             return (
                 "Imputing biases coefficients, so t, p, F and the coefficients' intervals are NaN. "
                 "For valid ones, fit the complete rows with missing='drop'."
+            )
+        if self.covariance is not None and self.covariance.several_weak:
+            return (
+                "The instruments move some mixture of the endogenous columns only weakly "
+                f"(conditional F {self.covariance.effective_f:.3g}), so t, p, F and confidence "
+                "intervals would mislead, and are NaN. With one endogenous column they would hold."
             )
         return ""
 
@@ -472,13 +478,28 @@ class Model:
     @cached_property
     def pvalues(self) -> Array:
         """Each coefficient's two-sided p-value; under weak instruments, Anderson and Rubin's."""
-        anderson_rubin = self.require_covariance("A p-value").anderson_rubin
-        return with_pvalue(anderson_rubin, two_sided(self.df, self.tvalues))
+        covariance = self.require_covariance("A p-value")
+        pvalues = two_sided(self.df, self.tvalues)
+        if covariance.widens and not self.untestable:
+            weak = weak_functions.coefficients(self.estimate, covariance, self.bse, self.df)
+            pvalues = weak.pvalues(self.theta)
+        return with_pvalue(covariance.anderson_rubin, pvalues)
 
-    def half_widths(self, alpha: float) -> Array:
-        """Return t·se, half the width of each coefficient's 1 - alpha confidence interval."""
-        self.require_covariance("conf_int")
-        return t_quantile(self.df, alpha) * self.bse
+    def interval(self, alpha: float) -> tuple[Array, Array]:
+        """Return the ends of each coefficient's 1 - alpha confidence interval, θ ± t·se.
+
+        Under weak instruments they are Anderson and Rubin's, or build on those.
+        """
+        covariance = self.require_covariance("conf_int")
+        half_width = t_quantile(self.df, alpha) * self.bse
+        lower, upper = self.theta - half_width, self.theta + half_width
+        if covariance.widens and not self.untestable:
+            weak = weak_functions.coefficients(self.estimate, covariance, self.bse, self.df)
+            lower, upper = weak.interval(self.theta, alpha)
+        test = covariance.anderson_rubin
+        if test is not None and not np.isnan(half_width[test.position]):
+            lower[test.position], upper[test.position] = test.interval(alpha)
+        return lower, upper
 
     def cov_params(self) -> Array:
         """Return the covariance of the coefficients that have columns, NaN where it is undefined.

@@ -300,7 +300,7 @@ class _Uncertainty(NamedTuple):
             below = above = t * errors
             if covariance.anderson_rubin is not None and self.weight is None:
                 below, above = weak_first_stage.reach_of_rows(
-                    estimate, covariance, block, errors, t, self.alpha
+                    estimate, covariance, block, errors, df, self.alpha
                 )
             columns.append(estimate.mean(linear_predictor - below))
             columns.append(estimate.mean(linear_predictor + above))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy  # loads scipy.special on first use
 from scipy import sparse
 
 from lsqformula.errors import FormulaError, UnavailableError, check_limit, warn
@@ -21,10 +22,10 @@ from lsqformula.formula import hypotheses
 from lsqformula.linalg.absorb import LevelWeights
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
-from lsqformula.results import main_effects
+from lsqformula.results import main_effects, weak_first_stage
 from lsqformula.results.model import Model
 from lsqformula.results.terms import positions_by_term
-from lsqformula.solving import degrees, satterthwaite
+from lsqformula.solving import degrees, satterthwaite, weak_functions
 from lsqformula.solving.covariance import (
     Covariance,
     f_pvalue,
@@ -134,10 +135,19 @@ class Contrasts:
         covariance = self.model.require_covariance("A test")
         return degrees.of_functions(estimate, covariance, loadings, level_weights)
 
+    def table(self, values: Array, index: Any, alpha: float) -> pd.DataFrame:
+        """Tabulate the tests and intervals of some `values` that vary as these functions do."""
+        covariance = self.model.require_covariance("A test")
+        df = self.df()
+        table = t_table(values, self.standard_errors(), df, index, alpha)
+        on_beta = weak_functions.on_beta(self.model.estimate, covariance, self.factors[0])
+        return weak_first_stage.widen(self.model, table, on_beta, df, alpha)
+
     def joint_test(self, targets: Array | float = 0.0) -> JointTest:
         """Run the Wald test of Rθ = `targets`, on the degrees of freedom that suit these rows.
 
-        A weakly instrumented coefficient gets Anderson and Rubin's test, and only by itself.
+        A weakly instrumented coefficient gets Anderson and Rubin's test, and only by itself. Beside
+        it, one statement gets the F that its widened p implies, and several get none.
         """
         covariance = self.model.require_covariance("A test")
         df_denom = covariance.df
@@ -154,8 +164,14 @@ class Contrasts:
         if weak is not None and self.involved == [weak.position]:
             beta = float(np.ravel(targets)[0] / self.weights[0, 0])
             return JointTest(len(weak.of_response), weak.df, weak.fvalue(beta))
-        if weak is not None and weak.position in self.involved:
+        if weak is not None and (
+            weak.position in self.involved or (covariance.weak and df_num > 1)
+        ):
             return JointTest(df_num, df_denom, np.nan)
+        if covariance.widens:
+            p = self.table(self.values - targets, None, 0.05)["p"].iloc[0]
+            df = float(np.ravel(self.df())[0])
+            return JointTest(1, df, float(scipy.special.stdtrit(df, p / 2) ** 2))
         estimate = self.model.estimate
         if np.ndim(self.model.df) and (df_num == 1 or covariance.moments is None):
             # Fai and Cornelius's method combines the df of uncorrelated rotations of the rows.
@@ -318,7 +334,7 @@ def test(model: Model, text: str | Iterable[str]) -> Test:
     if model.estimate.restricted and (errors == 0).any():
         fixed = texts[(errors == 0).argmax()]
         raise UnavailableError(f"The constraints decide {fixed!r}. To test it, fit without them.")
-    one_by_one = t_table(contrasts.values - targets, errors, contrasts.df(), texts, 0.05)
+    one_by_one = contrasts.table(contrasts.values - targets, texts, 0.05)
     joint = contrasts.joint_test(targets)
     weak = covariance.anderson_rubin
     if model.untestable:
@@ -332,6 +348,8 @@ def test(model: Model, text: str | Iterable[str]) -> Test:
         elif len(statements) == 1 and not np.isnan(joint.fvalue):
             ends = np.sort(on_weak * weak.interval(0.05) - targets)
             one_by_one[["p", "lower", "upper"]] = joint.pvalue, *ends
+    elif covariance.weak and joint.df_num > 1:
+        warn("F is NaN: the first stage is weak, so statements can be tested only one at a time.")
     elif np.isnan(joint.fvalue) and not np.isnan(errors).any():
         warn(
             f"F is NaN: errors {covariance.kind} cannot support {joint.df_num} statements at once."

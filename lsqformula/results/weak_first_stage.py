@@ -1,14 +1,15 @@
 """Tests and intervals for results that rest on a weakly instrumented coefficient β.
 
 The estimate of β is then far from normal, so t is unsound for anything that involves it. A multiple
-of β takes Anderson and Rubin's test and interval. A mean or prediction gets an interval that is
-built from theirs. Any other function of β has neither.
+of β takes Anderson and Rubin's test and interval. A mean, a prediction or a function of the other
+coefficients gets an interval that is built from theirs. Any other function of β has neither.
 
 The coordinates of a fit are orthonormal combinations of its columns, in which XᵀWX is the identity.
 A linear function of the coefficients θ has loadings, which are its weights on those coordinates.
 """
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,11 +19,12 @@ from lsqformula.linalg.block import Block
 from lsqformula.linalg.precise import Array
 from lsqformula.results.model import Model
 from lsqformula.results.terms import codings_of
-from lsqformula.solving.covariance import Covariance, extended, root_loadings
+from lsqformula.solving import weak_functions
+from lsqformula.solving.covariance import Covariance, extended
 from lsqformula.solving.estimate import Estimate
+from lsqformula.solving.weak_functions import WeakFunctions
 
 _SAME_MULTIPLE = 1e-7  # a slope is a numerical derivative, and so has fewer digits
-_ROUNDING = 1e-14  # a smaller share of a variance is none
 
 
 def replace_tests(
@@ -53,7 +55,9 @@ def replace_tests(
         return ""
     table.loc[invalid, ["p", "lower", "upper"]] = np.nan
     name = model.estimate.design.all_names[weak.position]
-    return f"The first stage is weak, so only multiples of {name} have a p and an interval."
+    return (
+        f"The first stage is weak, so where {name} takes part, only multiples of {name} have a p."
+    )
 
 
 def is_moved_by(model: Model, columns: Collection[str]) -> bool:
@@ -67,43 +71,21 @@ def is_moved_by(model: Model, columns: Collection[str]) -> bool:
     return not set(read).isdisjoint(columns)
 
 
+def widen(model: Model, table: pd.DataFrame, on_beta: Array, df: Any, alpha: float) -> pd.DataFrame:
+    """Return a `wald.t_table` whose p and intervals allow for the error in β, if that is weak."""
+    covariance = model.covariance
+    if covariance is None or not covariance.widens:
+        return table
+    values, errors = table["estimate"].to_numpy(), table["std_err"].to_numpy()
+    functions = WeakFunctions.of(model.estimate, covariance, on_beta, errors, df)
+    lower, upper = functions.interval(values, alpha)
+    return table.assign(p=functions.pvalues(values), lower=lower, upper=upper)
+
+
 def reach_of_rows(
-    estimate: Estimate, covariance: Covariance, block: Block, errors: Array, t: Array, alpha: float
+    estimate: Estimate, covariance: Covariance, block: Block, errors: Array, df: Any, alpha: float
 ) -> tuple[Array, Array]:
-    """Return `reach` for the predictions of a block, which is some rows of the design matrix."""
+    """Return how far the intervals of a block's predictions reach below and above them."""
     loadings = extended(estimate, estimate.regression.coordinates(block).T, 0.0)
-    return reach(estimate, covariance, loadings, errors, t, alpha)
-
-
-def reach(
-    estimate: Estimate,
-    covariance: Covariance,
-    loadings: Array,
-    errors: Array,
-    t: Array,
-    alpha: float,
-) -> tuple[Array, Array]:
-    """Return how far the intervals of some linear functions reach below and above their estimates.
-
-    Each function has a row of `loadings` on the covariance's coordinates, a standard error, and a
-    critical value `t`. Write it as a + c·β, with c such that the estimates of a and β are
-    uncorrelated. On each side, the reach is the root of the summed squares of t·se(a) and of the
-    reach of c·β in Anderson and Rubin's interval. This is Zou and Donner's (2008) method of
-    variance estimates recovery, which would give back t·se if β's interval were symmetric.
-    """
-    weak = covariance.anderson_rubin
-    assert weak is not None
-    design = estimate.design
-    place = design.names.index(design.all_names[weak.position])
-    of_beta = root_loadings(estimate).listed[[place]]
-    weighted = covariance.meat.weighted(of_beta)[0]
-    variance_of_beta = of_beta[0] @ weighted
-    c = loadings @ weighted / variance_of_beta
-    from_beta = c**2 * variance_of_beta
-    of_a = t * np.sqrt(np.maximum(errors**2 - from_beta, 0))
-    ends = np.array(weak.interval(alpha)) - estimate.theta.listed[place]
-    with np.errstate(invalid="ignore"):  # 0·∞, in a function that does not rest on β
-        moves = np.where(from_beta <= _ROUNDING * errors**2, 0.0, c * ends[:, None])
-    below = np.maximum(-moves.min(axis=0), 0)
-    above = np.maximum(moves.max(axis=0), 0)
-    return np.hypot(of_a, below), np.hypot(of_a, above)
+    c = weak_functions.on_beta(estimate, covariance, loadings)
+    return WeakFunctions.of(estimate, covariance, c, errors, df).reach(alpha)

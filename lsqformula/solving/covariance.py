@@ -104,6 +104,9 @@ class Covariance:
     fixed_b: FixedB | None = None  # of serial errors, which gives theirs
     effective_f: float | None = None  # the strength of one first stage, under these errors
     anderson_rubin: AndersonRubin | None = None  # the test that replaces t, if that stage is weak
+    # Whether a first stage is weak, so that t is unsound for every coefficient. An older file has
+    # None, and keeps the tests that it was saved with.
+    weak: bool | None = None
 
     @classmethod
     def classical(cls, estimate: Estimate) -> "Covariance":
@@ -111,6 +114,16 @@ class Covariance:
         df = estimate.sums.rows - estimate.parameters
         sigma2 = estimate.sums.ssr / df if df > 0 else np.nan
         return cls("nonrobust", df, sigma2, unit_meat(estimate).times(sigma2))
+
+    @property
+    def widens(self) -> bool:
+        """Whether tests and intervals build on Anderson and Rubin's, as `weak_functions` says."""
+        return bool(self.weak) and self.anderson_rubin is not None
+
+    @property
+    def several_weak(self) -> bool:
+        """Whether several endogenous columns are weakly instrumented, which leaves no test."""
+        return bool(self.weak) and self.anderson_rubin is None
 
     @property
     def classical_multiple(self) -> float | None:

@@ -6,7 +6,7 @@ Most covariances have one number, `Covariance.df`, which is infinite for z tests
 - serial errors take those that match fixed-b critical values, from `fixed_b`;
 - random effects give each function Satterthwaite's, from `satterthwaite`.
 
-Where two apply, the smaller is taken.
+Where two apply, the smaller is taken. NaN stands for no valid test or interval.
 
 The coordinates of a fit are orthonormal combinations of its columns, in which XᵀWX is the identity.
 A linear function of the coefficients θ has loadings, which are its weights on those coordinates.
@@ -44,6 +44,8 @@ def of_functions(
     absorbed `levels`. For a prediction, `added` has further variances over σ²: of unseen levels, by
     the number of their piece, and of the new row's own error, under None.
     """
+    if covariance.several_weak:
+        return np.nan
     df = satterthwaite.of_functions(estimate, covariance, loadings, levels, added)
     if covariance.moments is None and covariance.fixed_b is None:
         return df
@@ -67,6 +69,8 @@ def of_coefficients(estimate: Estimate, covariance: Covariance) -> Any:
 
 def of_rows(estimate: Estimate, covariance: Covariance, block: Block, added: Added) -> Any:
     """Return the degrees of freedom of a block's predictions. `added` is as in `of_functions`."""
+    if covariance.several_weak and None not in added:  # a new row's own error keeps its interval
+        return np.nan
     df = satterthwaite.of_rows(estimate, covariance, block, added)
     if covariance.moments is None and covariance.fixed_b is None:
         return df

@@ -40,10 +40,14 @@ def test_equals_fixest(case):
         fit = lsq.fit(case["formula"], studies.load(case["data"]), **options)
     table = assert_same_table(fit, case)
     if options.get("cov_type") not in ("HAC", "DK"):  # which get fixed-b critical values
-        by_t = np.ones(len(table), bool)
-        if "Anderson" in str(fit.summary()):
-            by_t = table.index != plain(*fit.first_stage)
-        close(table["p"][by_t], np.array(case["p"])[by_t])
+        summary = " ".join(str(fit.summary()).split())
+        if "conditional F" in summary:
+            assert table["p"].isna().all()
+        elif "Anderson" in summary:
+            controls = table.index != plain(*fit.first_stage)
+            assert (table["p"][controls] >= np.array(case["p"])[controls] * (1 - 1e-8)).all()
+        else:
+            close(table["p"], case["p"])
     assert (fit.nobs, fit.df_resid) == (case["nobs"], case["df_resid"])
     if "first" not in case:  # fixest's R² is that of the second stage
         close([fit.rsquared, fit.rsquared_adj, fit.ssr], [case["r2"], case["ar2"], case["ssr"]])

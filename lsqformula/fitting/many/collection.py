@@ -59,9 +59,8 @@ class FitTable(NamedTuple):
             bse, df = np.full(len(theta), np.nan), np.nan
         else:
             bse = estimate.joined(covariance.standard_errors(estimate))
-            df = degrees.of_coefficients(estimate, covariance) if testable else np.nan
-            if (weak := covariance.anderson_rubin) is not None:  # whose t gives no valid p
-                df = np.where(np.arange(len(theta)) == weak.position, np.nan, df)
+            is_valid = testable and not covariance.weak
+            df = degrees.of_coefficients(estimate, covariance) if is_valid else np.nan
         sums = estimate.sums
         parts = theta, bse, np.sqrt(sums.ssr / sums.weight), sums.rows, df
         return cls(*(np.array(part)[..., None] for part in parts))
