@@ -228,7 +228,7 @@ def test_an_interrupt_leaves_threads_as_they_were(data, small_blocks, threaded_b
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("lsqformula")]
 
 
-def test_fits_from_several_threads(data, small_blocks, threaded_blas):
+def test_fits_from_several_threads(data, small_blocks):
     formulas, before = [f"y ~ g + poly(x, {d})" for d in range(1, 9)], threadpool_info()
     with ThreadPoolExecutor(4) as pool:
         fits = list(pool.map(lambda formula: data.lsq.fit(formula, cv=3), formulas))
