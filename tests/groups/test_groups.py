@@ -11,6 +11,17 @@ from lsqformula.fitting.many import separate
 pytestmark = pytest.mark.filterwarnings("ignore:Aliased")
 
 
+def in_table(fits, key, values):
+    """A separate fit's values as a table's row. Without a level, those on a baseline may go."""
+    values = values.reindex(fits.theta.columns)
+    of_levels = values.index.str.contains(r"\[[TS]\.")
+    if not values[of_levels].isna().any():
+        return values
+    interacts = values.index.str.startswith("x:").any()
+    on_baseline = of_levels | values.index.isin(["Intercept", "x" if interacts else ""])
+    return values.mask(on_baseline & fits.theta.loc[key].isna())
+
+
 def equals_separate_fits(data, keys, formula, **options):
     fits = data.lsq.fit_by(keys, formula, **options)
     assert list(fits) == [key for key, _ in data.groupby(keys)]
@@ -20,11 +31,11 @@ def equals_separate_fits(data, keys, formula, **options):
         except lsq.DataError:
             assert fits.theta.loc[key].isna().all()
             continue
-        close(fits.theta.loc[key], alone.theta.reindex(fits.theta.columns), 1e-8)
+        close(fits.theta.loc[key], in_table(fits, key, alone.theta), 1e-8)
         assert fits.nobs[key] == alone.nobs
         assert fits.rms[key] == pytest.approx(alone.rms, 1e-8, 1e-12)
         if "ridge" not in options:
-            close(fits.bse.loc[key], alone.bse.reindex(fits.theta.columns), 1e-8)
+            close(fits.bse.loc[key], in_table(fits, key, alone.bse), 1e-8)
         last = key
     same_fit(fits[last], alone)
     return fits
@@ -53,19 +64,19 @@ def with_gaps_and_times(frame):
 
 
 def equals_a_loop(fits, data, key, formula, tolerance=1e-8, **options):
-    names, new = fits.theta.columns, data.assign(x=data["x"] * 1.5 - 0.2)
+    new = data.assign(x=data["x"] * 1.5 - 0.2)
     predicted = computed(fits.predict(new, unseen="nan"))
     resid, fitted = computed(fits.resid), computed(fits.fittedvalues)
     for label, part in data.groupby(key):
         alone = part.lsq.fit(formula, **options)
-        close(fits.theta.loc[label], alone.theta.reindex(names), tolerance)
+        close(fits.theta.loc[label], in_table(fits, label, alone.theta), tolerance)
         close([fits.rsquared[label], fits.rms[label]], [alone.rsquared, alone.rms], tolerance)
         if "ridge" not in options:
-            close(fits.bse.loc[label], alone.bse.reindex(names), tolerance)
-            pvalues = alone.pvalues.reindex(names)
+            close(fits.bse.loc[label], in_table(fits, label, alone.bse), tolerance)
+            pvalues = in_table(fits, label, alone.pvalues)
             if formula.count("~") == 2 and "Anderson" in str(alone.summary()):
                 close(fits[label].pvalues, alone.pvalues, 100 * tolerance)
-                pvalues[list(alone.first_stage)] = np.nan  # which t cannot test
+                pvalues[:] = np.nan  # which t cannot test
             close(fits.pvalues.loc[label], pvalues, 100 * tolerance)
         close(resid[part.index], alone.resid, 100 * tolerance)
         close(fitted[part.index], alone.fittedvalues, tolerance)
@@ -138,12 +149,12 @@ def test_a_small_group_does_not_stop_a_constrained_or_robust_fit_of_the_rest(hou
 def test_a_group_without_the_baseline_keeps_only_constraints_on_differences(frame):
     frame.loc[(frame["h"] == "south") & (frame["g"] == "a"), "g"] = "b"
     south = frame.query("h == 'south'")
-    tied = frame.lsq.fit_by("h", "y ~ x + g", constraints="g[T.b] = g[T.c]").theta.loc["south"]
+    tied = frame.lsq.fit_by("h", "y ~ x + g", constraints="g[T.b] = g[T.c]")["south"].theta
     close(
         tied.dropna(),
         south.lsq.fit("y ~ x + g", constraints="g[T.c] = 0").theta[tied.dropna().index],
     )
-    free = frame.lsq.fit_by("h", "y ~ x + g", constraints="g[T.c] >= 5").theta.loc["south"]
+    free = frame.lsq.fit_by("h", "y ~ x + g", constraints="g[T.c] >= 5")["south"].theta
     close(free, south.lsq.fit("y ~ x + g").theta.reindex(free.index))
 
 

@@ -127,8 +127,11 @@ def test_a_window_that_lacks_the_baseline_takes_its_first_level(frame, formula, 
     fits = frame.lsq.rolling(formula, 40, weights=weights)
     for row in (90, 200, 399):
         alone = frame[row - 39 : row + 1].lsq.fit(formula, weights=weights)
-        close(fits.theta.iloc[row], alone.theta.reindex(fits.theta.columns), 1e-8)
-        close(fits.bse.iloc[row], alone.bse.reindex(fits.theta.columns), 1e-8)
+        # Its coefficients then mean something else than their columns do, and are left out.
+        shown = row == 90 or formula == "y ~ 0 + g + x"
+        for table, values in (fits.theta, alone.theta), (fits.bse, alone.bse):
+            close(table.iloc[row], values.reindex(table.columns) * (1 if shown else np.nan), 1e-8)
+        close(fits.fittedvalues.iloc[row], alone.fittedvalues.iloc[-1], 1e-8)
 
 
 def test_windows_forget_an_outlier_before_a_gap(frame):

@@ -19,7 +19,7 @@ import numpy as np
 from lsqformula.data.sources import Source
 from lsqformula.data.sources.frames import Frame
 from lsqformula.errors import DataError, UnavailableError
-from lsqformula.fitting.many import routing, shared_design
+from lsqformula.fitting.many import baselines, routing, shared_design
 from lsqformula.fitting.many.batched_fits import BatchedFits
 from lsqformula.fitting.many.collection import (
     SOLVER_SLACK,
@@ -90,6 +90,10 @@ def fit_by(formula: Formula, source: Source, options: Options, is_chunk: bool = 
     for part in parts:
         table.put(part.groups, all_names, part.table, part.names)
         rsquared[part.groups] = part.rsquared
+    on_baselines: tuple[str, ...] = ()
+    if not is_chunk:
+        presence = partial(baselines.in_groups, rows, labels)
+        table, on_baselines = baselines.comparable(table, all_names, design, presence)
     return Groups(
         formula=formula.text,
         unit="group",
@@ -99,7 +103,8 @@ def fit_by(formula: Formula, source: Source, options: Options, is_chunk: bool = 
         method=options.estimator.method,
         has_errors=options.estimator.ordinary or any(part.has_errors for part in parts),
         validated=options.cv is not None,
-        notes=_failure_notes(fitter, with_example=True),
+        notes=(*on_baselines, *_failure_notes(fitter, with_example=True)),
+        on_baselines=on_baselines,
         columns=tuple(source.columns),
         known_rsquared=rsquared,
         fitter=fitter,
@@ -156,6 +161,7 @@ class Groups(Collection):
     fitter: SeparateFitter
     batch: BatchedFits | None
     unbatched: Array  # a mask of the groups whose results did not come from `batch`
+    on_baselines: tuple[str, ...] = ()  # those of the notes that a file may hold as they are
     known_with_folds: dict[int, Model | None] = field(default_factory=dict)
 
     @property
@@ -213,7 +219,8 @@ class Groups(Collection):
     def without_rows(self) -> Collection:
         # The reason why a group has no fit may quote its values, which a file must not hold.
         record = super().without_rows()
-        return replace(record, notes=_failure_notes(self.fitter, with_example=False))
+        failures = _failure_notes(self.fitter, with_example=False)
+        return replace(record, notes=(*self.on_baselines, *failures))
 
     def prepare_to_predict(self, points_only: bool) -> None:
         """Fit in full, from one pass, every group whose rows the batch may not predict."""

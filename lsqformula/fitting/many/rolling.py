@@ -9,6 +9,7 @@ series starts.
 import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from lsqformula.data.time.spans import Span
 from lsqformula.data.time.stamps import without_periods
 from lsqformula.errors import OptionError, check_limit, non_negative, whole_number
 from lsqformula.estimators import registry
+from lsqformula.fitting.many import baselines
 from lsqformula.fitting.many.batched_fits import BatchedFits, pooled_fit
 from lsqformula.fitting.many.collection import Collection, FitTable, require_one_response
 from lsqformula.fitting.options import Options
@@ -80,6 +82,8 @@ def rolling(
     table.clear(np.flatnonzero(~ready))
     dropped = ~np.isin(design.positions, kept)
     table.theta[dropped] = table.bse[dropped] = np.nan
+    presence = partial(baselines.in_windows, rows, spans.weighted_starts)
+    table, notes = baselines.comparable(table, design.names, design, presence)
 
     cautions = aliasing(pooled) if dropped.any() else []
     if not ready.any():
@@ -96,6 +100,7 @@ def rolling(
         method=options.estimator.method,
         has_errors=not ridge,
         cautions=tuple(cautions),
+        notes=notes,
         batch=fits,
     )
 
