@@ -19,6 +19,7 @@ from lsqformula.data.dtypes import Array
 from lsqformula.errors import UnavailableError, one_of
 from lsqformula.formula.coding import Coding, Piece
 from lsqformula.formula.design import Design
+from lsqformula.formula.expression import Call, Column
 from lsqformula.linalg.absorb import CrossedAbsorber
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.solve import SLACK_OF_ROW
@@ -86,7 +87,7 @@ def _left_side(estimate: Estimate, dialect: str) -> str:
             "There is no SQL for a fit with errors=, since it reads earlier rows. Use predict."
         )
     prediction = _mean(estimate, writer, _linear_predictor(estimate, writer))
-    conditions = " AND ".join(_conditions(estimate, writer))
+    conditions = " AND ".join([*_conditions(estimate, writer), *_spellings(estimate, writer)])
     return f"CASE WHEN {conditions} THEN {prediction} END" if conditions else prediction
 
 
@@ -103,12 +104,21 @@ def _linear_predictor(estimate: Estimate, writer: Writer) -> str:
 def _mean(estimate: Estimate, writer: Writer, eta: str) -> str:
     """Write the prediction on the response's scale, from the SQL for the linear predictor."""
     if estimate.nonnegative:
-        floored = "CASE WHEN {0} < 0 THEN 0e0 ELSE {0} END".format
-        return floored(eta) if len(eta) <= _LONG else computed_once(eta, floored, writer.dialect)
+        eta = _limited(eta, "<", 0.0, writer)
+    if estimate.ceiling is not None:
+        eta = _limited(eta, ">", np.log(estimate.ceiling), writer)
     if estimate.family is None:
         return eta
     link = estimate.family.link_name
     return writer.normal_cdf(eta) if link == "probit" else _MEANS[link].format(eta)
+
+
+def _limited(eta: str, beyond: str, limit: float, writer: Writer) -> str:
+    """Write η, or a limit where η is `beyond` it. LEAST and GREATEST would hide a NULL."""
+    limited = (
+        f"CASE WHEN {{0}} {beyond} {literal(limit)} THEN {literal(limit)} ELSE {{0}} END".format
+    )
+    return limited(eta) if len(eta) <= _LONG else computed_once(eta, limited, writer.dialect)
 
 
 def _addends(estimate: Estimate, writer: Writer) -> Iterator[str]:
@@ -167,6 +177,22 @@ def _conditions(estimate: Estimate, writer: Writer) -> Iterator[str]:
             size = added([f"ABS({part})" for part in parts])
             missed = added([literal(constant), *parts])
             yield f"ABS({missed}) <= {allowed} + {literal(SLACK_OF_ROW)} * {size}"
+
+
+def _spellings(estimate: Estimate, writer: Writer) -> Iterator[str]:
+    """Yield the tests that a new level of `shrink` is not a known one in another case or spacing.
+
+    `predict` refuses such a level, whose effect of 0 would be wrong.
+    """
+    tests = {}
+    for coding in estimate.design.categories:
+        node = coding.node
+        if isinstance(node, Call) and node.function == "missing.level":
+            node = node.args[0]
+        if coding.shrunk and isinstance(node, Column) and coding.by_normalised_spelling:
+            assert coding.levels is not None
+            tests[node.name] = writer.respells_none(node, list(map(str, coding.levels)))
+    yield from tests.values()
 
 
 def _relation(

@@ -307,6 +307,17 @@ class Writer:
             return missing if pd.isna(node.value) else case(node.value)
         return self._by_value(node, cases, other, missing)
 
+    def respells_none(self, column: Column, levels: list[str]) -> str:
+        """Write a test that fails for text that differs from a level only by case or spaces."""
+        text = f"CAST({quoted_name(column.name, self.dialect)} AS TEXT)"
+        squeezed = dict.fromkeys(level.replace(" ", "").lower() for level in levels)
+        exact, loose = (
+            ", ".join(quoted_text(level, self.dialect) for level in spellings)
+            for spellings in (levels, squeezed)
+        )
+        is_unlike = f"LOWER(REPLACE({text}, ' ', '')) NOT IN ({loose})"
+        return f"({text} IS NULL OR {text} IN ({exact}) OR {is_unlike})"
+
     def _by_cell(self, parts: tuple[Node, ...], cases: Cases, other: str, missing: str) -> str:
         """Write a choice by a tuple of levels, one category at a time."""
         if not parts:

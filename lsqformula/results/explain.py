@@ -43,6 +43,8 @@ def contributions(model: Model, data: Any, by: str = "term") -> Any:
         headings, shares = _shares_by_column(design)
     if estimate.nonnegative:
         headings = [*headings, "(raised to 0)"]
+    if estimate.ceiling is not None:
+        headings = [*headings, "(lowered to the ceiling)"]
 
     def task(table: Table) -> Array:
         complete = rowwise.complete(table, design.predictor_inputs)
@@ -60,6 +62,9 @@ def contributions(model: Model, data: Any, by: str = "term") -> Any:
             out = shares @ out
         if estimate.nonnegative:
             out = np.vstack([out, np.maximum(-out.sum(axis=0), 0.0)])
+        if estimate.ceiling is not None:
+            total = out.sum(axis=0)
+            out = np.vstack([out, estimate.capped(total) - total])
         return out
 
     return rows.by_row(task, headings, design.kinds)

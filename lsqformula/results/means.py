@@ -75,7 +75,7 @@ def on_grid(model: Model, grid: Grid, alpha: float, scale: str = "response") -> 
         errors += " The first stage is weak, so p is NaN, and intervals build on Anderson-Rubin's."
     if link is not None or model.estimate.family is None:
         for name in table.columns.intersection(["estimate", "lower", "upper"]):
-            table[name] = model.estimate.mean(table[name].to_numpy())
+            table[name] = model.estimate.uncapped_mean(table[name].to_numpy())
     scales = scale_note(model, link)
     if link is not None and estimates.has_errors:
         table["std_err"] *= link.derivative(functions.values)

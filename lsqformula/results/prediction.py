@@ -274,7 +274,7 @@ class _Uncertainty(NamedTuple):
         """Return some rows' predictions, then any standard errors, then any interval's ends."""
         covariance = self.covariance
         assert covariance is not None
-        linear_predictor = rowwise.predictions(estimate)(block, batch)[0]
+        linear_predictor = estimate.capped(rowwise.predictions(estimate)(block, batch)[0])
         variance = covariance.of_rows(estimate, block)
         # A new level of a `shrink` term adds its prior variance. These are multiples of σ².
         added = unseen_variances(estimate, batch)
@@ -302,8 +302,8 @@ class _Uncertainty(NamedTuple):
                 below, above = weak_first_stage.reach_of_rows(
                     estimate, covariance, block, errors, df, self.alpha
                 )
-            columns.append(estimate.mean(linear_predictor - below))
-            columns.append(estimate.mean(linear_predictor + above))
+            columns.append(estimate.uncapped_mean(linear_predictor - below))
+            columns.append(estimate.uncapped_mean(linear_predictor + above))
         return np.stack(columns)
 
 

@@ -83,6 +83,7 @@ class Estimate:
     unscaled_ssr: float | None = None  # Σr², by which edited rows are noticed
     instrument_tests: dict[str, float] | None = None  # first-stage F, Sargan and Wu-Hausman
     nonnegative: bool = False  # whether predictions of least squares are raised to zero
+    ceiling: float | None = None  # under the log link, the most that it predicts
     constrained: bool = False  # whether equalities tie some coefficients
     linearised: bool = False  # whether the columns are a curve's derivatives at θ, not terms
     effective_parameters: float | None = None  # if they are fewer than the rank
@@ -107,9 +108,19 @@ class Estimate:
         """Σwr², as a pass over the training rows finds it."""
         return self.sums.ssr if self.unscaled_ssr is None else self.unscaled_ssr
 
-    @np.errstate(over="ignore")
+    def capped(self, linear_predictor: Array) -> Array:
+        """Lower the linear predictor to where it gives the ceiling, if there is one."""
+        if self.ceiling is None:
+            return linear_predictor
+        return np.minimum(linear_predictor, np.log(self.ceiling))
+
     def mean(self, linear_predictor: Array) -> Array:
         """Return the predictions for some values of the linear predictor."""
+        return self.uncapped_mean(self.capped(linear_predictor))
+
+    @np.errstate(over="ignore")
+    def uncapped_mean(self, linear_predictor: Array) -> Array:
+        """Return `mean` without its ceiling, which the end of an interval may pass."""
         if self.nonnegative:
             return np.maximum(linear_predictor, 0.0)
         return linear_predictor if self.loss is None else self.loss.mean(linear_predictor)

@@ -277,3 +277,13 @@ def test_the_response_on_its_original_scale(run, response, original):
     rows = TRAIN.assign(x=TRAIN["x"].abs())
     fit = lsq.fit(f"{response} ~ z + g", rows)
     assert check(run, fit, original=original).notna().sum() > 40
+
+
+@pytest.mark.parametrize("spell", [str.upper, " {}".format])
+def test_a_respelt_level_of_shrink_is_null_where_predict_refuses_it(run, spell):
+    rows = TRAIN.assign(g=TRAIN["g"].replace("rare", spell("rare")).replace("back\\", "x"))
+    fit = rows.lsq.fit("y ~ x + shrink(g)", missing="impute")
+    with pytest.raises(lsq.DataError, match="Spell it that way"):
+        fit.predict(NEW)
+    expected = fit.predict(NEW, unseen="mean").mask(NEW["g"] == "rare")
+    np.testing.assert_allclose(run(fit), expected, rtol=1e-9)

@@ -16,10 +16,12 @@ from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.formula.coding import Piece
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.fill import Filler
+from lsqformula.formula.terms.smooths import curves_in
 from lsqformula.linalg import reml
 from lsqformula.linalg.block import Block
 from lsqformula.linalg.forward import LIVE, PenalisedFit
 from lsqformula.linalg.precise import Array
+from lsqformula.linalg.solve import Regression
 from lsqformula.parallel import cached_property
 from lsqformula.solving.family import Family
 from lsqformula.solving.loss import FittedRows
@@ -85,6 +87,10 @@ class Additive:
     def _solution(self) -> reml.RemlFit:
         return reml.choose(self.model.system, rough=True)
 
+    @cached_property
+    def _regression(self) -> Regression:
+        return self.model.regression(self._solution, self._solution)
+
     @property
     def _pieces(self) -> list[Piece]:
         """The penalised pieces: those of the main effects, and then the slopes'."""
@@ -117,6 +123,14 @@ class Additive:
         pairs = zip(self.mains, self.gains(least))
         return {effect.inputs[0] for effect, gain in pairs if gain > least}
 
+    def curve_at(self, x: Input, values: Array) -> Array:
+        """Return an input's fitted curve at some values, up to a constant."""
+        piece = self._pieces[[effect.inputs[0] for effect in self.mains].index(x)]
+        design = self.model.problem.design
+        start = next(start for placed, start, _ in design.layout.placed if placed is piece)
+        theta = -self._regression.residual.matrix[:, 0] * design.scale
+        return theta[start : start + piece.width] @ curves_in(piece)[0].columns(values)
+
     @property
     def slopes_gain(self) -> float:
         """What the pooled slopes gain of the REML criterion."""
@@ -136,7 +150,7 @@ class Additive:
         batch = self.batch
         solution = self._solution
         problem = self.model.problem
-        regression = self.model.regression(solution, solution)
+        regression = self._regression
         block = block_of(Filler(problem.design), batch, problem.rows.selection.weights)
         if problem.rewrite is not None:
             block = problem.rewrite(block, batch)

@@ -1,12 +1,14 @@
 """From a response to a fitted model, with the whole search repeated in each fold."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy  # loads scipy.special on first use
 
 from lsqformula.data.progress import with_progress
 from lsqformula.data.sources import Source
@@ -15,6 +17,7 @@ from lsqformula.estimators import separation
 from lsqformula.fitting import validate
 from lsqformula.fitting.auto import choose, notes
 from lsqformula.fitting.auto.notes import Built
+from lsqformula.fitting.auto.response import largest
 from lsqformula.fitting.auto.task import Task
 from lsqformula.fitting.fit import fit, pose
 from lsqformula.fitting.folds import in_fold
@@ -22,6 +25,7 @@ from lsqformula.fitting.options import Options
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch
 from lsqformula.formula.expression import column_names
+from lsqformula.formula.fill import Filler
 from lsqformula.linalg.precise import Array
 from lsqformula.results.calibration import FEWEST_ROWS, Calibration
 from lsqformula.results.forecast.calibrated import with_spread
@@ -29,11 +33,9 @@ from lsqformula.results.model import Model
 from lsqformula.rows.later import LaterDates
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, KeyFilter, LeaveOneOut, Scheme, Split
-from lsqformula.solving import scoring
+from lsqformula.solving import rowwise, scoring
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.held_out import HeldOut
-
-_MANY_ROWS = 4_000
 
 
 def auto(
@@ -56,10 +58,11 @@ def auto(
     if later is not None and isinstance(cv, int):
         cv = replace(later, k=cv)
     fitted_options = replace(fitted_options, cv=cv)
+    estimate = _limited(model.estimate, built, rows)
     model = replace(
         model,
-        estimate=_floored(model.estimate, rows) if built.floored else model.estimate,
-        notes=notes.of(built, scaled=task.options.weights != options.weights),
+        estimate=estimate,
+        notes=notes.of(built, estimate.ceiling, scaled=task.options.weights != options.weights),
         recipe=(formula, fitted_options),
         searched=True,
         calibrated=not task.timed,
@@ -93,8 +96,7 @@ def _fit_in_fold(
     rows = options.rows(task.source, formula)
     problem = pose(formula, options, rows.where(KeyFilter(split.keys, fold.train)))
     estimate = separation.tolerated(partial(options.estimator.fit, problem))
-    if built.floored:
-        estimate = _floored(estimate, problem.rows)
+    estimate = _limited(estimate, built, problem.rows)
     held_out = HeldOut(problem, rows.where(KeyFilter(split.keys, fold.test)))
     scheme = scheme.for_formulas([formula])
     fitted = validate.fit_fold(options.estimator, held_out, scheme, estimate=estimate)
@@ -107,7 +109,7 @@ def _with_calibration(model: Model, task: Task, built: Built, later: LaterDates 
     """Return a model with intervals that are calibrated on the search's leave-one-out errors.
 
     A formula that follows the dates predicts the next ones far worse than that. So rows after its
-    last date use the errors on `later` dates: those of the model's folds, if it has any.
+    last date use the errors of refits on `later` dates.
     """
     family = model.estimate.family
     if not model.calibrated or built.tested is None or (family and family.is_probability):
@@ -128,25 +130,14 @@ def _with_calibration(model: Model, task: Task, built: Built, later: LaterDates 
         return model
     if later is not None:
         with suppress(DataError):  # the earlier rows may be too few for this formula
-            sample = model.validation and model.validation.sample
-            design = model.estimate.design
-            on_later = sample() if sample else _predict_later_dates(task, built, later, design)
+            tested = _predict_later_dates(task, built, later, model.estimate.design)
+            on_later = learned(tested, drifting=True)
             calibration = calibration._replace(
-                later=learned(on_later, drifting=True),
+                later=on_later and on_later._replace(never_negative=calibration.never_negative),
                 dates=later.dates,
-                last_day=_last_day(task.rows, later),
+                last_day=largest(task.rows, lambda batch: batch.evaluate(later.dates)),
             )
     return replace(model, facts=model.facts | {"calibration": calibration})
-
-
-def _last_day(rows: Rows, later: LaterDates) -> float:
-    """Return the latest of the rows' dates, in days since 1970."""
-
-    def latest(batches: Iterator[Batch]) -> float:
-        days = (np.fmax.reduce(batch.evaluate(later.dates), initial=-np.inf) for batch in batches)
-        return float(max(days, default=-np.inf))
-
-    return rows.reduce(latest, max, 1 << 18)
 
 
 def _predict_later_dates(
@@ -154,19 +145,39 @@ def _predict_later_dates(
 ) -> tuple[Array, Array, Array]:
     """Predict each of the last two quarters of the rows from earlier dates, with the formula held.
 
-    Return the predictions, responses and weights. With many rows, the last quarter is enough.
+    Return the predictions, responses and weights. The rows of a quarter share a drift, which is
+    so seen only twice. It is enlarged by as much as Student's t exceeds the normal at 95%.
     """
     scheme = replace(later, k=2)
     (split,) = scheme.splits(task.rows)
-    folds = split.folds[-1:] if task.rows.count_used() > _MANY_ROWS else split.folds
-    fits = [(split, fold, _fit_in_fold(task, built, split, fold, scheme)) for fold in folds]
-    sample = validate.validation_of(str(scheme), fits, task.rows, design).sample
-    assert sample is not None
-    predictions, responses, weights = sample()
+    widening = scipy.special.stdtrit(len(split.folds), 0.975) / scipy.special.ndtri(0.975)
+    quarters = []
+    for fold in split.folds:
+        fits = [(split, fold, _fit_in_fold(task, built, split, fold, scheme))]
+        sample = validate.validation_of(str(scheme), fits, task.rows, design).sample
+        assert sample is not None
+        predictions, responses, weights = sample()
+        drift = np.average(responses - predictions, weights=weights)
+        quarters.append((predictions, responses + (widening - 1) * drift, weights))
+    predictions, responses, weights = np.hstack(quarters)
     return predictions, responses, weights
 
 
-def _floored(estimate: Estimate, rows: Rows) -> Estimate:
-    """Return least squares with its predictions raised to zero, and the sums that follow."""
-    floored = replace(estimate, nonnegative=True)
-    return replace(floored, sums=scoring.score_rows(floored, rows).sums)
+def _limited(estimate: Estimate, built: Built, rows: Rows) -> Estimate:
+    """Return an estimate with any floor or ceiling, given the rows that it was fitted to.
+
+    The ceiling is the largest fitted value, rounded up to two digits, so it changes no fitted row.
+    """
+    if built.floored:
+        floored = replace(estimate, nonnegative=True)
+        return replace(floored, sums=scoring.score_rows(floored, rows).sums)
+    if not built.capped:
+        return estimate
+    means = rowwise.means(estimate)
+
+    def fitted(batch: Batch) -> Array:
+        return rowwise.on_batch(estimate, Filler(estimate.design, targets=False), means, batch)
+
+    most = largest(rows, fitted)
+    unit = 10.0 ** (math.floor(math.log10(most)) - 1)
+    return replace(estimate, ceiling=math.ceil(most / unit) * unit)

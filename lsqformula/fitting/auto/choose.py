@@ -47,6 +47,8 @@ def formula_for(task: Task, filters: Sequence[Filter]) -> Built:
     dynamics = None
     if task.timed:
         usable, dynamics = _with_time(task, filters, usable, sample, left_out)
+    else:
+        usable += inputs.shared_days(task.offered, sample)
     least = response.least_value(filtered(task.rows, filters), task.response_node)
 
     def beside(time_terms: list[str]) -> Built:
@@ -55,11 +57,13 @@ def formula_for(task: Task, filters: Sequence[Filter]) -> Built:
         chosen = replace(on_sample, written=[*added, *task.written])
         effects: list[Effect | Slopes] = []
         giveaways: dict[str, float] = {}
+        lines: list[str] = []
         tested = None
         if dynamics is None or dynamics.has_intercept:
             log_family = response.log_family(sample.response, least)
             chosen, mains = _best_link(chosen, in_sample, usable, log_family)
             effects, tested = search.choose_terms(mains)
+            lines = [] if dynamics else _trend_lines(task, batch, effects, mains)
             if len(task.offered) > 1 and not time_terms:
                 giveaways = search.giveaways(mains)
         used = {x.column for effect in effects for x in effect.inputs}
@@ -68,10 +72,14 @@ def formula_for(task: Task, filters: Sequence[Filter]) -> Built:
         options = replace(chosen.options, freq_weights=task.options.freq_weights)
         # Forecasts are worked out from residuals, which a floor would upset.
         forecasts = task.timed or task.offer.temporal
-        floored = least >= 0 and options.estimator.family is None and not forecasts
-        text = chosen.text([*effects, *([] if dynamics else _trend_lines(task, effects, batch))])
+        family = options.estimator.family
+        floored = least >= 0 and family is None and not forecasts
+        # A trend, an offset or a term of the user's own is meant to go past what has been seen.
+        goes_on = bool(lines or chosen.written or forecasts)
+        capped = family is not None and family.link_name == "log" and not goes_on
+        text = chosen.text([*effects, *lines])
         clipped = [x.column for x in usable if x.clipped and x.column in used]
-        return Built(text, options, floored, left_out | idle, giveaways, clipped, tested)
+        return Built(text, options, floored, capped, left_out | idle, giveaways, clipped, tested)
 
     if dynamics is None:
         return beside([])
@@ -172,16 +180,19 @@ def _inputs_of_time(name: str | None, batch: Batch) -> tuple[list[Input], list[I
     return [time], date_parts
 
 
-def _trend_lines(task: Task, effects: Sequence[Effect | Slopes], batch: Batch) -> list[str]:
-    """Return a straight line to go beside the curve along the dates on which the rows happened.
+def _trend_lines(
+    task: Task, batch: Batch, effects: Sequence[Effect | Slopes], mains: MainEffects
+) -> list[str]:
+    """Return a straight line to go beside the curve along the rows' dates, if its trend is steady.
 
     Past its last date, the curve stays level, and the line goes on at the mean slope of the past.
     """
     latest = inputs.latest_dates(task.offered, batch)
     columns = [quoted(task.options.time or ""), *([latest.name] if latest else [])]
     texts = {text for name in columns for text in (name, f"as_date({name})")}
-    mains = (effect.inputs[0] for effect in effects if len(effect.inputs) == 1)
-    return [x.text for x in mains if x.dated and x.text in texts and not x.direction]
+    kept = (effect.inputs[0] for effect in effects if len(effect.inputs) == 1)
+    times = [x for x in kept if x.dated and x.text in texts and not x.direction]
+    return [time.text for time in times if search.is_steady(mains, time)]
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class Input:
     direction: str | None = None  # "increasing" or "decreasing", if the caller asked for that
     clipped: bool = False  # whether infinite values are taken as the nearest finite one
     alone: bool = False  # whether it may join no interaction
+    passing: bool = False  # whether its levels never return, and so must crowd out no other term
 
     def on_scale(self, is_linear: bool) -> "Input":
         """Compress any long tail, unless the link `is_linear` and the response is straight in it.
@@ -302,6 +303,23 @@ def latest_dates(offered: Sequence[tuple[str, Node]], batch: Batch) -> Named | N
                 if np.isfinite(days).mean() > 0.5:
                     medians[Named(text, dates.node)] = np.nanmedian(days)
     return max(medians, key=medians.__getitem__, default=None)
+
+
+def shared_days(offered: Sequence[tuple[str, Node]], sample: Sample) -> list[Input]:
+    """Return the day on which a row happened as a category, if rows share their days.
+
+    Rows of one day share its weather, its news and so on. Without an effect for each day, which a
+    later day lacks, that would pass for an effect of the weekday or for a turn in the trend.
+    """
+    latest = latest_dates(offered, sample.batch)
+    if latest is None:
+        return []
+    counts = pd.Series(np.floor(sample.batch.evaluate(latest.node))).value_counts()
+    if not (len(counts) > _MOST_DATE_LEVELS and _repeat(counts, sample)):
+        return []
+    text = f"as_date({latest.name})" if is_parsed(latest.node) else latest.name
+    days = Input(f"{text}.dt.date", latest.name, curve=False, dated=True, passing=True)
+    return [replace(days, doubtful=True, alone=True, levels=int(_count_levels(counts, sample)))]
 
 
 def calendar(name: str, dated: Named, batch: Batch) -> Iterator[Input]:

@@ -48,9 +48,9 @@ _MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no tellin
 # A number whose curve has a clear effect is probably a measurement. Hundreds of levels for it are
 # slow and hard to read, and leave no room for its interactions, so they must save this much.
 _MEASUREMENT_SAVING = 0.05
-# The log link must save this many standard errors of squared error. Least squares is simpler, will
-# gain more from interactions, and errs far less on a new row that is extreme in several inputs.
-_LINK_Z = 2.0
+# The log link must save this many standard errors of squared error. Least squares is simpler, and
+# will gain more from interactions.
+_LINK_Z = 1.0
 _FAMILY_ROUNDS = 2  # of converging under the penalties, and choosing them again
 
 

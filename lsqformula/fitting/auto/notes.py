@@ -16,13 +16,14 @@ class Built(NamedTuple):
     text: str
     options: Options
     floored: bool  # whether least squares' predictions are to be raised to zero
+    capped: bool  # whether predictions under the log link are to have a ceiling
     left_out: dict[str, str]  # the reason, by column
     giveaways: dict[str, float]  # the share of the variance that each such column leaves
     clipped: list[str]  # the columns whose infinite values count as the nearest finite one
     tested: tuple[Array, Array, Array] | None  # the search's leave-one-out predictions, y and w
 
 
-def of(built: Built, scaled: bool) -> tuple[str, ...]:
+def of(built: Built, ceiling: float | None, scaled: bool) -> tuple[str, ...]:
     """Return the summary's sentences: how to fit the formula again, and what was left out."""
     options = built.options
     given = {
@@ -39,6 +40,8 @@ def of(built: Built, scaled: bool) -> tuple[str, ...]:
     notes = [f"auto built this formula. To fit it again, pass {shown}."]
     if built.floored:
         notes.append("The response was never negative, so a prediction below 0 is raised to 0.")
+    if ceiling is not None:
+        notes.append(f"Effects multiply, so a prediction above {ceiling:g} is lowered to that.")
     if scaled:
         notes.append(
             "The series differ in scale, so each has the weight 1 / scale², where its scale is its "

@@ -1,6 +1,6 @@
 """What the values of a response say about its family."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from lsqformula.formula.expression import Node
 from lsqformula.formula.levels import distinct_values
 from lsqformula.rows.rows import Rows
 
-_SAMPLE_ROWS, _BATCH_ROWS = 2_000, 1 << 20
+_SAMPLE_ROWS, _BATCH_ROWS = 2_000, 1 << 13
 # With a standard deviation under this share of its mean, a response's logarithm is nearly linear.
 _LEAST_VARIATION = 0.4
 
@@ -25,13 +25,19 @@ def two_values(rows: Rows, node: Node) -> list[Any] | None:
     return values if len(values) == 2 else None
 
 
+def largest(rows: Rows, values_of: Callable[[Batch], Array]) -> float:
+    """Return the largest of some values of the rows, from one pass. Missing ones are ignored."""
+
+    def in_batches(batches: Iterator[Batch]) -> float:
+        each = (np.fmax.reduce(values_of(batch), axis=None, initial=-np.inf) for batch in batches)
+        return float(max(each, default=-np.inf))
+
+    return rows.reduce(in_batches, max, _BATCH_ROWS)
+
+
 def least_value(rows: Rows, node: Node) -> float:
-    """Return the least response, from one pass."""
-
-    def least(batches: Iterator[Batch]) -> float:
-        return min((b.evaluate(node).min(initial=np.inf) for b in batches), default=np.inf)
-
-    return float(rows.reduce(least, min, _BATCH_ROWS))
+    """Return the least response."""
+    return -largest(rows, lambda batch: -batch.evaluate(node))
 
 
 def log_family(values: Array, least: float) -> str | None:

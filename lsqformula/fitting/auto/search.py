@@ -24,6 +24,7 @@ _LEAST_MAIN_SAVING = 5e-4  # the share of the loss that a main effect must save
 _LARGE, _PLAIN = 300, 5
 _GIVEAWAY = 0.01  # the share of the variance that a column leaves, if it gives the response away
 _SUSPECTS = 3  # so many of the strongest inputs are checked for that
+_PERIODS, _STEADY_Z = 8, 2.0
 
 
 class Found(NamedTuple):
@@ -47,7 +48,8 @@ def choose_terms(search: MainEffects) -> Found:
     ranked = [x for x in ranked if x in kept or x.codes not in kept]
     if additive.slopes:  # where weak numbers are worth keeping, so are weak categories
         kept.update(*(effect.inputs for effect in additive.in_use))
-    room = MOST_COLUMNS - additive.slope_count - columns.total_width(main_of[x] for x in kept)
+    lasting = (main_of[x] for x in kept if not x.passing)
+    room = MOST_COLUMNS - additive.slope_count - columns.total_width(lasting)
     crossed, fit = interactions.search(search.trials, fit, ranked, room)
     # An interaction hands its share of each input to the main effect, which needs columns for it.
     for x in {x for effect in crossed for x in effect.inputs}:
@@ -87,6 +89,20 @@ def _resize_curves(trials: Trials, additive: Additive) -> tuple[dict[Input, Effe
         if is_large and x.curve and not x.period and barely_bends:
             resized[x] = Effect.of(x, k=_PLAIN)
     return resized, fit
+
+
+def is_steady(search: MainEffects, time: Input) -> bool:
+    """Return whether the curve along time has kept to one direction, and so may be carried on.
+
+    It is taken as a random walk over some equal periods, whose mean step must be clear of zero.
+    Part of a season, or a level that wanders, has a mean slope too, but one that will not last.
+    """
+    additive = search.best_fit
+    if all(effect.inputs[0] != time for effect in additive.mains):
+        return False
+    times = search.columns.values[time]
+    steps = np.diff(additive.curve_at(time, np.linspace(times.min(), times.max(), _PERIODS + 1)))
+    return bool(abs(steps.mean()) > _STEADY_Z * steps.std(ddof=1) / math.sqrt(_PERIODS))
 
 
 def giveaways(search: MainEffects) -> dict[str, float]:

@@ -13,6 +13,8 @@ A term's width is its number of coefficients, and its edf is its effective degre
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from lsqformula.fitting.auto.inputs import Effect, Input
 from lsqformula.fitting.auto.term_columns import TermColumns
 from lsqformula.linalg.forward import Addition, PenalisedFit
@@ -69,7 +71,9 @@ class Trials:
         trial = self.add(fit, effect, self.least_added_gain(candidates))
         width = self.columns.width(effect)
         least_saving = max(LEAST_SAVING, _SAVING_A_COLUMN * width)
-        if not trial or trial.z < LEAST_Z or trial.saving < least_saving:
+        # The bar for z keeps a few outliers from deciding, and a yes or no has none.
+        least_z = LEAST_Z if np.isfinite(fit.limit) else 0.0
+        if not trial or trial.z < least_z or trial.saving < least_saving:
             return None
         if effect.curves and not effect.k and trial.edf > _REFINE_SHARE * width:
             per_curve = effect.shape[0]
