@@ -45,7 +45,7 @@ def independent(problem: Problem, partialled: Partialled, free: Array, pieces: A
     remainders = partialled.cross[np.ix_(free, free)] - along @ along.T
     # Centring can cancel a column entirely, so its size is taken from the B-splines that it sums.
     basis = partialled.basis[:, free]
-    sizes = basis.power(2).T @ problem.gram.cross[0].diagonal()[: basis.shape[0]]
+    sizes = (basis**2).T @ problem.gram.cross[0].diagonal()[: basis.shape[0]]
     lower = np.zeros_like(remainders)
     for i, size in enumerate(sizes):
         column = remainders[i:, i] - lower[i:, :i] @ lower[i, :i]

@@ -21,6 +21,8 @@ from lsqformula.linalg.precise import Array
 from lsqformula.linalg.solve import Regression
 from lsqformula.solving.problem import Problem
 
+_DENSE_SHARE = 0.05  # with more entries than this, BLAS multiplies faster than a sparse kernel
+
 
 @dataclass(frozen=True, eq=False)
 class Partialled:
@@ -30,7 +32,7 @@ class Partialled:
     """
 
     free: Regression
-    basis: sparse.csc_array  # (block columns, q): the further columns, as combinations
+    basis: sparse.csc_array | Array  # (block columns, q): the further columns, as combinations
     squares: Array  # (q,) each one's sum of squares, before anything is taken out
     cross: Array  # (q, q) with each other
     along: Array  # (q, rank) with the orthonormal basis of the free columns
@@ -44,6 +46,8 @@ class Partialled:
         `free` is the regression on the free columns, and `basis` defines the further ones.
         """
         size = problem.shape.columns
+        if basis.nnz > _DENSE_SHARE * size * basis.shape[1]:
+            basis = basis.toarray()
         with_columns = basis.T @ problem.gram.cross[0, :size, :size]
         cross = basis.T @ with_columns.T
         squares = cross.diagonal().copy()
