@@ -135,13 +135,17 @@ class Grid:
             averaged.insert(0, the_rows(model))
         else:
             averaged += [effect.name for effect in model.estimate.design.effects]
+        at_zero = len(counted) < len(design.pieces)
+        if at_zero and self.over_rows and model.estimate.family is not None:
+            averaged[0] += " and the random effects"
+            at_zero = False
         fixed = [f"{name} = {short(v[0])}" for name, v in others.items() if len(v) == 1]
         clauses = []
         if averaged:
             clauses.append(f"averaged over {_first_few(averaged)}")
         if fixed:
             clauses.append(f"at {_first_few(fixed)}")
-        if len(counted) < len(design.pieces):
+        if at_zero:
             clauses.append("with random effects at 0")
         text = "; ".join(clauses)
         return text and f"{text[0].upper()}{text[1:]}."

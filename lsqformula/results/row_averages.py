@@ -6,6 +6,7 @@ design matrix with η = zᵀθ, and the inverse link μ, these are the quantitie
     prediction    μ(η)          μ′(η)·z
     slope in x    μ′(η)·∂η/∂x   μ′(η)·∂z/∂x + μ″(η)·(∂η/∂x)·z
 
+Beside random effects, μ stands for its mean over their distribution, which `population` finds.
 Without a family μ(η) = η, and the averages are linear in θ. Under sampling weights the rows stand
 for a population, so an average also varies with which rows were drawn. That variance is added, as
 in `svypredmeans` of R's survey package.
@@ -17,7 +18,7 @@ of the result, averages over some settings.
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,14 +29,15 @@ from lsqformula import limits
 from lsqformula.errors import DataError, check_limit
 from lsqformula.formula.design import Design
 from lsqformula.formula.evaluate import Batch, Table
-from lsqformula.formula.expression import Node, column_names
+from lsqformula.formula.expression import Column, Node, column_names
 from lsqformula.formula.fill import Filler
 from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.gram import block_rows
 from lsqformula.linalg.precise import Array
-from lsqformula.results import grid
+from lsqformula.results import grid, population
 from lsqformula.results.mean_rows import LinearFunctions, MeanRows, stays_at_zero
 from lsqformula.results.model import Model
+from lsqformula.results.population import Population
 from lsqformula.results.random_effects import refuse_absorbed_groups
 from lsqformula.rows.labels import Labels
 from lsqformula.rows.rows import Rows
@@ -60,8 +62,12 @@ class Summand(NamedTuple):
         return self._replace(block=self.block._replace(weights=weights))
 
 
-# Gives summands that add up to ∂z/∂x in each row of a batch.
-Derivative = Callable[[Design, Batch], list[Summand]]
+class Derivative(NamedTuple):
+    """How to differentiate with respect to a column x of the data."""
+
+    column: str
+    step: float  # a small move of x
+    summands: Callable[[Design, Batch], list[Summand]]  # which add up to ∂z/∂x in each row
 
 
 def average(
@@ -78,7 +84,7 @@ def average(
     """Average the prediction, or with a `derivative` its slope, in one pass over the rows.
 
     There is a result for each cell within each group, and groups vary fastest. A cell averages over
-    its settings. Random effects stay at 0 unless their groups are `named`.
+    its settings. Random effects are averaged out, unless their groups are `named`.
     """
     estimate = model.estimate
     group_count = groups.count if groups else 1
@@ -105,6 +111,7 @@ def average(
         uses_levels=not drops_levels,
         cells=cells,
         link=link,
+        population=Population() if link is None else Population.of(model, named),
         derivative=derivative,
         groups=groups,
         weights=rows.selection.weights if grid.has_weighted_rows(model) else None,
@@ -123,9 +130,10 @@ def average(
         functions = functions._replace(values=sums.totals[:, :-1].T.ravel() / totals)
     if not np.isfinite(functions.values).all():
         raise DataError(grid.UNDEFINED)
+    further = [sums.moves.reshape(count, -1) / (population.STEP * totals[:, None])]
     if model.sampled:
-        functions = functions._replace(sampling=_sampling_loadings(sums, clusters, model))
-    return functions
+        further.append(_sampling_loadings(sums, clusters, model))
+    return functions._replace(sampling=np.hstack(further))
 
 
 def _clusters(model: Model, rows: Rows) -> Labels | None:
@@ -140,10 +148,11 @@ class _Sums(NamedTuple):
     gradients: list[MeanRows]  # for each cell, with a row for each group
     totals: Array  # Σv, with the axes (groups, cells + 1)
     spread: Array  # under sampling weights: Σvvᵀ by group, or else Σv by group and cluster
+    moves: Array  # (cells, groups, variants): what other variances of random effects add to Σv
 
     def plus(self, other: "_Sums") -> "_Sums":
         gradients = list(map(MeanRows.plus, self.gradients, other.gradients))
-        return _Sums(gradients, self.totals + other.totals, self.spread + other.spread)
+        return _Sums(gradients, *map(np.add, self[1:], other[1:]))
 
 
 @dataclass(frozen=True)
@@ -155,6 +164,7 @@ class _Pass:
     uses_levels: bool  # whether a row's own absorbed levels count
     cells: Sequence[Sequence[Setting]]
     link: Link | None
+    population: Population
     derivative: Derivative | None
     groups: Labels | None
     weights: Node | None
@@ -164,7 +174,7 @@ class _Pass:
     def run(self, batches: Iterator[Batch]) -> _Sums:
         count = self.groups.count if self.groups else 1
         nothing = MeanRows(np.zeros((count, self.design.layout.size)), np.zeros(count))
-        start = _Sums([nothing] * len(self.cells), np.zeros(()), np.zeros(()))
+        start = _Sums([nothing] * len(self.cells), np.zeros(()), np.zeros(()), np.zeros(()))
         return reduce(_Sums.plus, (self._sum(batch) for batch in batches if batch.size), start)
 
     @np.errstate(all="ignore")  # what is not finite is reported afterwards
@@ -175,18 +185,21 @@ class _Pass:
         weights = np.ones(batch.size) if self.weights is None else batch.evaluate(self.weights)
         vectors = np.zeros((batch.size, len(self.cells) + 1))
         vectors[:, -1] = weights
-        gradients = []
+        gradients, moves = [], []
         for k, settings in enumerate(self.cells):
             shares = weights / len(settings)
             of_summands = []
+            by_variant = np.zeros(())
             for setting in settings:
                 values, summands = self._evaluate(self._with_setting(batch, setting))
-                vectors[:, k] += shares * values
+                by_variant = by_variant + shares * np.atleast_2d(values)
                 for rows, block, offset in (summand.times(shares) for summand in summands):
                     of_summands.append(
                         MeanRows.summed(self.design, block, offset, groups[rows], count)
                     )
             gradients.append(reduce(MeanRows.plus, of_summands))
+            vectors[:, k] = by_variant[0]
+            moves.append(_sum_by(groups, count, (by_variant[1:] - by_variant[0]).T))
 
         spread = np.zeros(())
         if self.clusters is not None:
@@ -194,7 +207,7 @@ class _Pass:
             spread = _sum_by(keys, count * self.clusters.count, vectors)
         elif self.sampled:
             spread = np.stack([_sum_by(groups, count, vectors * v[:, None]) for v in vectors.T], 1)
-        return _Sums(gradients, _sum_by(groups, count, vectors), spread)
+        return _Sums(gradients, _sum_by(groups, count, vectors), spread, np.stack(moves))
 
     def _with_setting(self, batch: Batch, setting: Setting) -> Batch:
         """Return a batch with some columns set to one value in every row."""
@@ -206,22 +219,48 @@ class _Pass:
         return changed
 
     def _evaluate(self, batch: Batch) -> tuple[Array | float, list[Summand]]:
-        """Return each row's prediction or slope, and the summands of its gradient in θ."""
+        """Return each row's prediction or slope, and the summands of its gradient in θ.
+
+        Under a link, the values have a row for each of the population's variants.
+        """
         link = self.link
-        summands = self.derivative(self.design, batch) if self.derivative else [self._rows(batch)]
+        summands = (
+            self.derivative.summands(self.design, batch) if self.derivative else [self._rows(batch)]
+        )
         if link is None and not self.sampled:  # the summed gradient gives the average
             return 0.0, summands
         linear = self._linear(summands, batch.size)
         if link is None:
             return linear, summands
+        variances = self.population.variances(batch)
+        expected = self.population.expected
         if self.derivative is None:
-            return link.mean(linear), [summands[0].times(link.derivative(linear))]
+            slope = expected(link.derivative, linear, variances[:1])[0]
+            return expected(link.mean, linear, variances), [summands[0].times(slope)]
+        growth = self._growth_of_variances(batch, self.derivative)
+
+        def effects(eta: Array, variants: slice) -> Array:
+            """Return ∂E[μ]/∂x, in which a random slope in x adds E[μ″]/2 times ∂v/∂x."""
+            slope = partial(expected, link.derivative, variances=variances[variants])
+            through_eta = slope(eta) * linear
+            if not growth.any():
+                return through_eta
+            return through_eta + _differenced(slope, eta) * growth[variants] / 2
+
         z = self._rows(batch)
         eta = self._linear([z], batch.size)
-        slope = link.derivative(eta)
-        curvature = link.derivative(eta + _LINK_STEP) - link.derivative(eta - _LINK_STEP)
-        curvature /= 2 * _LINK_STEP
-        return slope * linear, [*(s.times(slope) for s in summands), z.times(curvature * linear)]
+        slope = expected(link.derivative, eta, variances[:1])[0]
+        on_eta = _differenced(partial(effects, variants=slice(1)), eta)[0]
+        return effects(eta, slice(None)), [*(s.times(slope) for s in summands), z.times(on_eta)]
+
+    def _growth_of_variances(self, batch: Batch, derivative: Derivative) -> Array:
+        """Return ∂v/∂x, for the variance v of each row's random part."""
+        if not self.population.terms:
+            return np.zeros(())
+        name, step, _ = derivative
+        x = batch.evaluate(Column(name))
+        high, low = (ChangedTable(batch, {name: x + move}).rows() for move in (step, -step))
+        return (self.population.variances(high) - self.population.variances(low)) / (2 * step)
 
     def _rows(self, batch: Batch) -> Summand:
         """Return a batch's rows of the design matrix."""
@@ -239,6 +278,11 @@ class _Pass:
             values = shift * block.dense[0] - self.residual.of(block)[0] + offset
             total[rows] += values if block.weights is None else block.weights * values
         return total
+
+
+def _differenced(function: Callable[[Array], Array], eta: Array) -> Array:
+    """Return a function's derivative in η, by a central difference."""
+    return (function(eta + _LINK_STEP) - function(eta - _LINK_STEP)) / (2 * _LINK_STEP)
 
 
 def _keys(labels: Labels | None, batch: Batch) -> Array:

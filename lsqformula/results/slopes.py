@@ -82,7 +82,8 @@ def slopes(
     weak = weak_first_stage.replace_tests(model, table, alpha, involved)
     named = [*keys, *(at or ())]
     at_zero = any(mean_rows.stays_at_zero(p, named) for p in model.estimate.design.pieces)
-    averaged = f"Averaged over {the_rows(model)}{'; with random effects at 0' * at_zero}."
+    random = "; with random effects at 0" if link is None else " and the random effects"
+    averaged = f"Averaged over {the_rows(model)}{random * at_zero}."
     errors = Estimates.concatenated([estimates for estimates, _ in results]).note(model)
     return noted(table, averaged, mean_rows.scale_note(model, link), errors, weak)
 
@@ -104,7 +105,7 @@ def _of_column(
         [[{}]] if grid is None else grid.settings(),
         named=keys if grid is None else [*keys, *grid.named],
         link=link,
-        derivative=partial(_derivative, name, steps),
+        derivative=row_averages.Derivative(name, steps[1], partial(_derivative, name, steps)),
         groups=groups,
     )
     labels = [cells.index for cells in (grid, groups) if cells is not None]
