@@ -30,7 +30,7 @@ from lsqformula.linalg.block import Block, Combination
 from lsqformula.linalg.precise import Array
 from lsqformula.results import prediction, wald, weak_first_stage
 from lsqformula.results.model import Model
-from lsqformula.solving import degrees, weak_functions
+from lsqformula.solving import degrees, effect_errors, weak_functions
 from lsqformula.solving.covariance import Meat
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.links import Link
@@ -231,10 +231,7 @@ def _root_without_pinned(estimate: Estimate) -> Combination:
 
 def _at_shares_of_rows(model: Model, constant: Array) -> LevelWeights:
     """Weight each level of the effects by its rows. A family's absorber has working weights."""
-    design = model.estimate.design
-    counts = {id(c.levels): count for c, count in zip(design.categories, model.level_counts)}
-    shares = [counts[id(c.levels)] / counts[id(c.levels)].sum() for c in design.effects]
-    mixture = sparse.csr_array(np.concatenate(shares)[None])
+    mixture = sparse.csr_array(model.effect_shares[None])
     return LevelWeights(sparse.csr_array(constant[:, None]), mixture)
 
 
@@ -253,8 +250,8 @@ class Estimates(NamedTuple):
     def of(cls, model: Model, functions: LinearFunctions, are_means: bool = False) -> "Estimates":
         """Find which functions are estimable, and their standard errors if the model has any.
 
-        Effects after `|` have no robust variance. Without it, functions that `are_means` have no
-        errors. Differences and slopes, in which the effects mostly cancel, take them as known.
+        Under robust errors, functions that `are_means` have none beside effects after `|`: the
+        residuals of a cluster that holds whole levels say nothing of those levels' error.
         """
         estimate = model.estimate
         covariance = model.covariance
@@ -272,6 +269,8 @@ class Estimates(NamedTuple):
             if estimate.design.effects and multiple is not None:
                 added[None] = _variances_of_effects(model, functions)
                 variances += multiple * added[None]
+            elif estimate.design.effects:
+                variances = np.maximum(variances + _robust_part_of_effects(model, functions), 0)
             if functions.sampling is not None:
                 variances += np.square(functions.sampling).sum(axis=1)
             if are_means or not model.untestable:  # a mean is a prediction, and keeps its interval
@@ -348,11 +347,22 @@ def _variances_of_effects(model: Model, functions: LinearFunctions) -> Array:
     absorber = model.estimate.regression.absorber
     assert absorber is not None
     mixtures = levels.mixtures.T.toarray()
-    # `project` subtracts gᵀ(DᵀWD)⁻g from a matrix, whose diagonal sets the accuracy that it seeks.
-    sizes = np.diag(np.einsum("ij,ij->j", mixtures, absorber.effects(mixtures)))
-    remainder = sizes.copy()
-    absorber.project(remainder, mixtures)
-    return np.maximum(levels.shares.multiply(levels.shares @ (sizes - remainder)).sum(axis=1), 0)
+    products = mixtures.T @ effect_errors.solved(absorber, mixtures)
+    return np.maximum(levels.shares.multiply(levels.shares @ products).sum(axis=1), 0)
+
+
+def _robust_part_of_effects(model: Model, functions: LinearFunctions) -> Array | float:
+    """Return what the effects add to each robust variance. Without a family they cancel."""
+    levels = functions.levels
+    if levels is None or model.estimate.family is None or not levels.shares.count_nonzero():
+        return 0.0
+    if levels.mixtures.shape[0] == 1 and (levels.mixtures.toarray() == model.effect_shares).all():
+        meat = model.meat_of_mean_effect
+    else:
+        meat = model.meat_of_effects(levels.mixtures.T.toarray())
+    if not meat.size:
+        return 0.0
+    return Meat(meat).variances(np.hstack([functions.loadings, levels.shares.toarray()]))
 
 
 def _variances(model: Model, loadings: Array, levels: LevelWeights | None) -> Array:

@@ -30,7 +30,7 @@ from lsqformula.results.likelihood import criteria, likelihood, log_weights
 from lsqformula.results.nesting import Nest, find_nests
 from lsqformula.results.validation import Validation
 from lsqformula.rows.selection import Tally
-from lsqformula.solving import degrees, unchanged, weak_functions
+from lsqformula.solving import degrees, effect_errors, unchanged, weak_functions
 from lsqformula.solving.anderson_rubin import with_pvalue
 from lsqformula.solving.covariance import Covariance, root_loadings, t_quantile, two_sided
 from lsqformula.solving.estimate import Estimate
@@ -46,6 +46,7 @@ _FACTS_OF_VALUES = {
     "null_deviance",
     "residual_quadrature",
     "explained_variances",
+    "meat_of_mean_effect",
 }
 
 
@@ -193,6 +194,10 @@ class Model:
             _ = self.null_deviance, self._log_likelihood
         if self.has_mixed_rsquared:
             _ = self._marginal_likelihood, self.mixed_rsquared("R²")
+        covariance = self.covariance
+        is_robust = covariance is not None and covariance.classical_multiple is None
+        if is_robust and self.estimate.family is not None and self.estimate.design.effects:
+            _ = self.meat_of_mean_effect
         _ = self.calibration, self.residual_quadrature
         validation = self.validation and self.validation.detached()
         return replace(
@@ -261,6 +266,29 @@ class Model:
         """The categories that are nested in others."""
         design = self.estimate.design
         return self._fact_if_known("nests", lambda problem: find_nests(design, problem.rows))
+
+    @property
+    def effect_shares(self) -> Array:
+        """The share of the rows in each level of each effect after `|`."""
+        design = self.estimate.design
+        counts = {id(c.levels): count for c, count in zip(design.categories, self.level_counts)}
+        by_effect = (counts[id(effect.levels)] for effect in design.effects)
+        return np.concatenate([count / count.sum() for count in by_effect])
+
+    def meat_of_effects(self, mixtures: Array) -> Array:
+        """Return `effect_errors.meat` under the fit's own kind of errors."""
+        problem = self.require_problem("A robust error beside absorbed effects")
+        assert self.recipe is not None
+        return effect_errors.meat(problem, self.estimate, self.recipe[1].errors, mixtures)
+
+    @property
+    def meat_of_mean_effect(self) -> Array:
+        """That meat for `effect_shares`, which a file keeps. It is empty in an older one."""
+
+        def find(_: Problem) -> list[Any]:
+            return [self.meat_of_effects(self.effect_shares[:, None])]
+
+        return next(iter(self._fact_if_known("meat_of_mean_effect", find)), np.zeros(0))
 
     def _fact_if_known(self, name: str, compute: Callable[[Problem], list[Any]]) -> list[Any]:
         """Return a fact that is a list, or an empty one for a saved file that lacks it."""

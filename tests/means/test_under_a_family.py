@@ -105,11 +105,13 @@ def test_absorbed_effects_answer_as_terms_do(counts, effects):
     close(absorbed.means("g", at=at, scale="link"), linear, 1e-6)
 
 
-def test_robust_errors_take_absorbed_effects_as_known(counts):
+def test_robust_errors_of_a_slope_include_that_of_absorbed_effects(counts):
     fit = counts.lsq.fit("y ~ g + x | firm", family="poisson")
     assert list(fit.means("g")) == ["estimate"]
     slope = fit.slopes("x").iloc[0]
-    close(slope.iloc[:2], counts["y"].mean() * fit.table().loc["x"].iloc[:2], 1e-6)
+    close(slope["estimate"], counts["y"].mean() * fit.theta["x"], 1e-6)
+    listed = counts.lsq.fit("y ~ g + x + C(firm)", family="poisson", cov_type="HC1")
+    close(slope["std_err"], listed.slopes("x")["std_err"].item(), 1e-6)
 
 
 def test_a_slope_through_a_smooth_on_a_lazy_source(counts):
