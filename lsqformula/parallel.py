@@ -16,8 +16,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _blas_lock = threading.Lock()
-_blas_holders = 0
-_blas_limiter: Any = None
 _local = threading.local()  # `working` is true in a thread that is running one of many tasks
 
 
@@ -37,19 +35,18 @@ def _controller() -> ThreadpoolController:
 
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
-    """Hold BLAS to one thread. The setting is process-wide, so the last holder restores it."""
-    global _blas_holders, _blas_limiter
-    with _blas_lock:
-        if not _blas_holders:
-            _blas_limiter = _controller().limit(limits=1, user_api="blas")
-        _blas_holders += 1
-    try:
+    """Hold BLAS to one thread, unless a caller or another thread does so already.
+
+    The setting is process-wide, and only the thread that changed it can restore it.
+    """
+    if not _blas_lock.acquire(blocking=False):
         yield
+        return
+    try:
+        with _controller().limit(limits=1, user_api="blas"):
+            yield
     finally:
-        with _blas_lock:
-            _blas_holders -= 1
-            if not _blas_holders:
-                _blas_limiter.restore_original_limits()
+        _blas_lock.release()
 
 
 @contextmanager

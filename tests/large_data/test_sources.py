@@ -18,6 +18,7 @@ from references import close, same_fit
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import lsqformula as lsq
+from lsqformula import parallel
 from lsqformula.data import progress, quantiles
 
 CUTS = [0, 0, 90, 90, 91, 260, 400]
@@ -235,6 +236,24 @@ def test_fits_from_several_threads(data, small_blocks):
     assert threadpool_info() == before
     for formula, fit in zip(formulas, fits):
         same_fit(fit, data.lsq.fit(formula, cv=3))
+
+
+def test_blas_gets_its_threads_back_when_another_thread_finishes_last():
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def hold():
+        with parallel.single_threaded_blas():
+            entered.set()
+            may_leave.wait()
+
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        before = threadpool_info()
+        with parallel.single_threaded_blas():
+            held = pool.submit(hold)
+            entered.wait()
+        may_leave.set()
+        held.result()
+        assert threadpool_info() == before
 
 
 def test_a_cluster_that_loses_a_worker(data, tmp_path):
