@@ -82,7 +82,8 @@ class Reml(Penalty):
 
         Overdispersion would pass for bends in a curve. So where errors are robust to it, REML
         estimates the dispersion, as under mgcv's quasi families. Beside random effects, which
-        model that spread themselves, it stays at 1, as in glmer, unless there is an `ss`.
+        model some of that spread, it stays at 1, as in glmer, unless there are curves as well and
+        the counts clearly vary more than the effects explain.
         """
         family = estimate.family
         if self.log_weights is not None or estimate.reml is None or family is None:
@@ -96,7 +97,9 @@ class Reml(Penalty):
         has_random = any(coding.shrunk for coding in design.codings)
         has_levels = has_random or design.effects
         weighted = problem.rows.selection.weights is not None
-        quasi = family.may_be_overdispersed(weighted) and not (self.trusts_family or has_random)
+        quasi = family.may_be_overdispersed(weighted) and not self.trusts_family
+        if has_random:
+            quasi = quasi and not is_plain and _is_overdispersed(estimate)
         if family.known_dispersion and (has_levels or estimate.sums.rows < _MANY_ROWS):
             laplace = Laplace.near(problem, estimate)
         # Curves' weights are found only roughly, and from a warm start they would never settle.
@@ -163,6 +166,18 @@ class Reml(Penalty):
         return reml_covariance.of(
             problem, estimate, asked, lambda: mixed_model(problem, constraints)
         )
+
+
+def _is_overdispersed(estimate: Estimate) -> bool:
+    """Tell whether Pearson's χ² is three standard deviations above its degrees of freedom.
+
+    Effects with a level for each row would take up any such spread, and cannot be told from it.
+    """
+    sums = estimate.linear_sums
+    if any(term.width * term.levels >= sums.rows for term in estimate.design.random_terms):
+        return False
+    df = max(sums.rows - estimate.parameters, 0)
+    return bool(sums.ssr > df + 3 * np.sqrt(2 * df))
 
 
 def mixed_model(

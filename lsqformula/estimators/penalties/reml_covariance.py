@@ -60,7 +60,9 @@ def of(
     bias = _penalty_meat(model(), estimate, nested).times(dispersion)
     # A sum has the parts of its second operand, which must be the one that covers any levels.
     meat = meat.plus(bias) if estimate.design.absorbed_terms else bias.plus(meat)
-    return replace(robust, meat=meat)
+    # The random effects' variances are multiples of the dispersion that REML used.
+    sigma2 = dispersion if estimate.design.random_terms else robust.sigma2
+    return replace(robust, meat=meat, sigma2=sigma2)
 
 
 def _clusterings(problem: Problem, estimate: Estimate, asked: StandardErrors) -> list[_Clustering]:
