@@ -8,7 +8,8 @@ step, the loop's fixed point is the approximation's optimum.
 
 Beside smooths the fixed effects are integrated out too, as in mgcv (Wood, 2011). Otherwise they are
 parameters, as in lme4's glmer: the determinant is the random effects' alone, and its slope pulls on
-the fixed effects.
+the fixed effects. Where the dispersion φ is unknown, REML on the working problem still chooses the
+variances, and only that pull is added, times φ. Without it a gamma's intercept would be too low.
 
 Λ is the diagonal penalty. The *working problem* is the weighted least squares problem that
 approximates the deviance near an estimate. A *block* is some rows of [1 X y] as arrays, and *block
@@ -43,8 +44,13 @@ def is_unrestricted(family: Family, design: Design) -> bool:
     They do where the family fixes the dispersion, only random effects are penalised, and no fixed
     effects are absorbed.
     """
+    return bool(family.known_dispersion) and pulls_on_fixed_effects(design)
+
+
+def pulls_on_fixed_effects(design: Design) -> bool:
+    """Return whether the fixed effects are parameters, and not integrated out with the rest."""
     only_random = design.penalised and all(is_random(p) for p in design.pieces if p.penalised)
-    return bool(family.known_dispersion) and only_random and not design.absorbs_constant
+    return only_random and not design.absorbs_constant
 
 
 class Laplace(NamedTuple):
@@ -55,6 +61,7 @@ class Laplace(NamedTuple):
     # Its slope in the fixed effects as the random ones follow them, unless they are integrated out.
     pull: Array | None
     integrated: Integrated  # for the determinant's slope in a parameter of the family
+    only_pulls: bool = False  # whether the variances are left to the working problem
 
     @classmethod
     def near(cls, problem: Problem, estimate: Estimate) -> Self:
@@ -66,7 +73,7 @@ class Laplace(NamedTuple):
         family, root = estimate.family, estimate.regression.root
         assert family is not None
         size, levels = problem.shape.columns, problem.shape.levels
-        restricted = not is_unrestricted(family, estimate.design)
+        restricted = not pulls_on_fixed_effects(estimate.design)
         fixed = np.zeros(0, int) if restricted else ordinary_columns(estimate.design)
         norms = np.abs(root.matrix[fixed]).max(axis=1, initial=1e-300)
         of_fixed = (root.matrix[fixed] / norms[:, None]).T
@@ -99,7 +106,10 @@ class Laplace(NamedTuple):
         on_root = on_columns @ root.matrix - (on_levels @ root.offsets if levels else 0.0)
         pull = np.zeros(size)
         pull[fixed] = np.linalg.lstsq(of_fixed, on_root)[0] / norms
-        return cls(on_columns, on_levels, pull, integrated)
+        if family.known_dispersion:
+            return cls(on_columns, on_levels, pull, integrated)
+        pearson = estimate.linear_sums.ssr / max(estimate.sums.rows - estimate.parameters, 1)
+        return cls(0 * on_columns, 0 * on_levels, pearson * pull, Integrated(), only_pulls=True)
 
     def system(self, model: MixedModel) -> MixedSystem:
         """Return the working problem's system, with the terms that make it the approximation."""
@@ -108,7 +118,7 @@ class Laplace(NamedTuple):
             return replace(model.system, tilt=tilt)
         # The pull is part of what θ minimises: θᵀXᵀXθ − 2θᵀ(Xᵀy − pull/2).
         pull = model.linear_term(self.pull, np.zeros_like(self.on_levels))
-        system = model.unrestricted()
+        system = model.system if self.only_pulls else model.unrestricted()
         cross = system.cross.copy()
         cross[-1, :-1] = cross[:-1, -1] = cross[-1, :-1] - pull[: len(cross) - 1] / 2
         return replace(system, cross=cross, tilt=tilt - pull)

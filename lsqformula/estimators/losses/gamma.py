@@ -40,6 +40,10 @@ class Gamma(Family):
         """Return the expected curvature, which is E[y/μ] = 1."""
         return np.ones(len(rows.weights))
 
+    def weight_growth(self, rows: FittedRows) -> Array:
+        """Return −1, for the curvature y/μ: the Laplace approximation needs the observed one."""
+        return -np.ones(len(rows.weights))
+
     def log_likelihood(self, rows: FittedRows, dispersion: float) -> Array:
         """Return w times each row's log-density, for a gamma of mean μ and shape 1/φ."""
         shape = 1 / dispersion

@@ -27,7 +27,7 @@ from lsqformula.solving import variance_components, working
 from lsqformula.solving.covariance import Covariance, StandardErrors
 from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.family import Integrated
-from lsqformula.solving.laplace import Laplace, best_dispersion
+from lsqformula.solving.laplace import Laplace, best_dispersion, pulls_on_fixed_effects
 from lsqformula.solving.mixed import MixedModel, ordinary_fit
 from lsqformula.solving.mixed_basis import PenalisedBasis
 from lsqformula.solving.penalty_results import RemlResult
@@ -100,7 +100,8 @@ class Reml(Penalty):
         quasi = family.may_be_overdispersed(weighted) and not self.trusts_family
         if has_random:
             quasi = quasi and not is_plain and _is_overdispersed(estimate)
-        if family.known_dispersion and (has_levels or estimate.sums.rows < _MANY_ROWS):
+        is_worthwhile = has_levels or estimate.sums.rows < _MANY_ROWS
+        if (family.known_dispersion and is_worthwhile) or pulls_on_fixed_effects(design):
             laplace = Laplace.near(problem, estimate)
         # Curves' weights are found only roughly, and from a warm start they would never settle.
         return replace(
@@ -208,7 +209,10 @@ def marginal_likelihood(problem: Problem, estimate: Estimate, constraints: Const
     """
     result, family = estimate.reml, estimate.family
     assert result is not None
-    if family is not None:
+    if family is not None and not family.known_dispersion:
+        # A gamma's expected curvature is 1 in every row, and too far from the observed one.
+        problem = working.working_problem(problem, estimate, family, family.curvature)
+    elif family is not None:
         problem = working.pseudo_data(problem, estimate, family)
     model = mixed_model(problem, constraints)
     system = model.unrestricted()
