@@ -49,7 +49,7 @@ def test_an_unbounded_interval_runs_to_the_edge_of_the_plot(frame):
     assert fit.conf_int().loc["x"].abs().max() == float("inf")
     assert "Anderson and Rubin" in text_of(fit.summary())
     ax = fit.plot.coefficients()
-    (bar,) = ax.collections[-1].get_segments()
+    bar = ax.collections[-1].get_segments()[-1]  # the others are unbounded through it
     assert set(bar[:, 0]) & set(ax.get_xlim())
     plt.close("all")
 
