@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy  # loads scipy.sparse.csgraph on first use
 from scipy import sparse
+from scipy.linalg import lapack
 
 from lsqformula import parallel
 from lsqformula.linalg.precise import Array
@@ -21,7 +22,7 @@ from lsqformula.parallel import cached_property
 
 # So few equations are solved exactly, which takes a few milliseconds.
 DIRECT_LEVELS = 250
-# A pivot or eigenvalue below this share of the levels' weight is the rounding of zero.
+# A pivot below this share of the levels' weight is the rounding of zero.
 _SPANNED = 1e-12
 # An effect with no more levels than this, such as the year, is not worth merging or sparse storage.
 _FEW = 32
@@ -41,6 +42,7 @@ class Schur:
     unformed: sparse.csr_array  # (some eliminated levels, levels)
     weights: Array  # the total weight of each level's rows
     effect: Array  # which effect each level belongs to, numbered from the largest
+    finest_entries: int = 0  # of the matrix that this one was coarsened from, if any
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -64,10 +66,13 @@ class Schur:
         """Apply the preconditioner M⁻¹ = diag(S)⁻¹ + P·Mc⁻¹·Pᵀ, which suits any graph.
 
         P holds the indicators of the aggregates, and Mc⁻¹ is this preconditioner for PᵀSP. The
-        recursion ends at a graph that is small enough to invert.
+        recursion ends at a graph that is small enough to invert. Each grid that it spares saves
+        many steps, so that graph's inverse may have as many entries as the finest one has.
         """
         if len(self) <= DIRECT_LEVELS:
             return self.inverse_root @ (residual @ self.inverse_root)
+        if len(self) ** 2 <= min(self.finest_entries, _DENSE_CELLS):
+            return self._inverse @ residual
         restrict, prolong, coarse = self._coarsened
         return self.jacobi(residual) + prolong @ coarse.multigrid(restrict @ residual)
 
@@ -76,9 +81,16 @@ class Schur:
         """A dense (levels, rank) matrix R for which R @ R.T is a generalised inverse of S."""
         scale = 1 / np.sqrt(np.where(self.weights > 0, self.weights, np.inf))[:, None]
         dense = self.formed.toarray() - _dense_cross(self.unformed)
-        values, vectors = np.linalg.eigh(scale * dense * scale.T)
-        kept = values > _SPANNED
-        return scale * vectors[:, kept] / np.sqrt(values[kept])
+        # Cholesky with pivoting stops at the rank, and the remaining levels get zeros.
+        upper, order, rank, _ = lapack.dpstrf((scale * dense * scale.T).T, tol=_SPANNED)
+        root = np.zeros((len(self), rank))
+        if rank:
+            root[order[:rank] - 1] = np.triu(lapack.dtrtri(upper[:rank, :rank])[0])
+        return scale * root
+
+    @cached_property
+    def _inverse(self) -> Array:
+        return self.inverse_root @ self.inverse_root.T
 
     def neighbours(self, effect: int) -> sparse.csr_array:
         """Return the graph of one effect's levels, with a negative entry for each edge."""
@@ -129,6 +141,7 @@ class Schur:
             unformed=(self.unformed @ prolong).sorted_indices(),
             weights=restrict @ self.weights,
             effect=effects.repeat([part.shape[0] for part in parts]),
+            finest_entries=self.finest_entries or self.formed.nnz,
         )
         return restrict, prolong, coarse
 
