@@ -19,6 +19,7 @@ from lsqformula.estimators import glm, majorising, newton
 from lsqformula.estimators.base import estimate_of
 from lsqformula.estimators.constraints import Constraints
 from lsqformula.estimators.penalties.base import Penalty, Solution
+from lsqformula.formula.terms.smooths import is_cautious
 from lsqformula.linalg.precise import Array
 from lsqformula.solving import fitted_rows, working
 from lsqformula.solving.estimate import Estimate
@@ -112,6 +113,8 @@ class Loop:
     def _newton_tolerance(self, start: Estimate) -> float:
         if self.rough:
             return _ROUGH_NEWTON_STEP
+        if any(map(is_cautious, self.problem.design.pieces)):  # `ss` serves only to predict
+            return _LONGEST_NEWTON_STEP
         rows = start.sums.rows if self.problem.rows.lazy else self.problem.rows.size_hint
         return min(max(_NEWTON_STEP_A_ROW * rows, _SHORTEST_NEWTON_STEP), _LONGEST_NEWTON_STEP)
 

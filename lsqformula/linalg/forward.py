@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lsqformula import parallel
 from lsqformula.linalg import reml
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
@@ -28,6 +29,7 @@ LEAST_ROOM = 0.05
 _JITTER = 1e-5
 # The prior variances that screening tries, as multiples of the best-known column's error variance.
 _VARIANCES = np.geomspace(0.03, 3_000, 8)
+_ROWS_A_THREAD, _THREADED = 2_500, 50_000_000
 
 
 class Addition(NamedTuple):
@@ -98,9 +100,9 @@ class PenalisedFit:
         penalties, whose weights REML chooses. The Gram for that is of what Q leaves of the columns.
         """
         columns = columns * self.root_weights
-        overlaps = columns @ self.basis.T
+        overlaps = crossed(columns, self.basis)
         along = columns @ self.residuals.astype(np.float32)
-        gram = columns @ columns.T
+        gram = crossed(columns, columns)
         cross = np.empty((len(columns) + 1,) * 2)
         cross[:-1, :-1] = gram - overlaps @ overlaps.T + np.diag(_JITTER * gram.diagonal())
         cross[-1, :-1] = cross[:-1, -1] = along
@@ -114,7 +116,7 @@ class PenalisedFit:
         live = chosen.root[:, chosen.live(LIVE)]
         mixes = np.column_stack([chosen.theta, live]).T.astype(np.float32)
         overlap = mixes @ overlaps
-        fitted, added = np.split(mixes @ columns - overlap @ self.basis, [1])
+        fitted, added = np.split(combined(mixes, columns) - combined(overlap, self.basis), [1])
         after = self.extended(Extension(added, overlap[1:], fitted[0], chosen))
         return Addition(*self.saving_by(after), chosen.edf.sum(), after)
 
@@ -183,6 +185,25 @@ class PenalisedFit:
         priors = (multiple / np.where(largest > 0, largest, 1.0) for multiple in _VARIANCES)
         gains = (_gain(squares, variances, prior) for prior in priors)
         return np.max([by_pair(np.add, gain) for gain in gains], axis=0)
+
+
+def crossed(left: Array, right: Array) -> Array:
+    """Return the cross-products of two sets of columns, `left @ right.T`, in threads."""
+    parts = _spans(left.size * len(right), left.shape[1])
+    return parallel.map_reduce(lambda rows: left[:, rows] @ right[:, rows].T, parts, np.add)
+
+
+def combined(weights: Array, columns: Array) -> Array:
+    """Return weighted sums of some columns, `weights @ columns`, in threads."""
+    out = np.empty((len(weights), columns.shape[1]), np.result_type(weights, columns))
+    parts = _spans(len(weights) * columns.size, columns.shape[1])
+    parallel.each(lambda rows: np.matmul(weights, columns[:, rows], out=out[:, rows]), parts)
+    return out
+
+
+def _spans(multiplications: int, rows: int) -> list[slice]:
+    """Cut the rows of data among threads, if there is enough work to pay for starting them."""
+    return parallel.slices(rows, _ROWS_A_THREAD if multiplications > _THREADED else rows)
 
 
 def z_score(savings: Array) -> float:

@@ -105,12 +105,14 @@ class Problem:
     # Passes over the rows
 
     def limit_blas_threads(self) -> AbstractContextManager[None]:
-        """Hold BLAS to one thread, if the passes over the rows are most of the work.
+        """Hold BLAS to one thread, if the passes over the rows are most of the work, or REML is.
 
         After each call of BLAS, its idle threads would spin on the cores that the next pass needs.
+        REML takes turns between NumPy's BLAS and SciPy's, whose idle threads stall each other.
         """
         tall = self.rows.size_hint >= _TALL and self.shape.columns < _MANY_COLUMNS
-        return parallel.single_threaded_blas() if tall else nullcontext()
+        by_reml = self.design.penalised and self.shape.dense < grams.WIDE
+        return parallel.single_threaded_blas() if tall or by_reml else nullcontext()
 
     def reduce(
         self, task: Callable[[Iterator[Block]], T], merge: Callable[[T, T], T], extra: int = 0
@@ -144,7 +146,7 @@ class Problem:
         size = grams.block_rows(
             design.layout.numbers_per_row + extra, self.rows.size_hint, shape.keys
         )
-        span = max(span, _shortest_run(shape))
+        span = max(span, _shortest_run(shape, design.layout.numbers_per_row))
         serial = shape.dense >= grams.WIDE  # then BLAS has the threads
         return self.rows.reduce(lambda batches: task(pairs(batches)), merge, size, span, serial)
 
@@ -409,7 +411,7 @@ def _cells(shape: Shape) -> int:
     return shape.keys * shape.columns * (shape.columns + shape.levels)
 
 
-def _shortest_run(shape: Shape) -> int:
+def _shortest_run(shape: Shape, numbers_per_row: int) -> int:
     """Return how many rows a run of blocks needs to pay for allocating and merging its Gram."""
-    nanoseconds_a_row = 10 + 2 * shape.dense + shape.dense**2 / 25
+    nanoseconds_a_row = 10 + 2 * numbers_per_row + numbers_per_row**2 / 25
     return int(_MERGE_COST * _cells(shape) / nanoseconds_a_row)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import scipy  # loads scipy.special on first use
 
+from lsqformula import parallel
 from lsqformula.data.progress import with_progress
 from lsqformula.data.sources import Source
 from lsqformula.errors import DataError, OptionError
@@ -38,6 +39,7 @@ from lsqformula.solving.estimate import Estimate
 from lsqformula.solving.held_out import HeldOut
 
 
+@parallel.single_threaded_blas()  # its large products have threads of their own
 def auto(
     text: str,
     source: Source,

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg
 
-from lsqformula.linalg.forward import HUBER, LEAST_ROOM, Extension, PenalisedFit
+from lsqformula.linalg.forward import HUBER, LEAST_ROOM, Extension, PenalisedFit, combined, crossed
 from lsqformula.linalg.precise import Array
 from lsqformula.parallel import cached_property
 from lsqformula.solving.family import Family
@@ -26,6 +26,7 @@ _SETTLED, _MOST_STEPS, _MOST_HALVINGS = 1.0, 8, 12
 _LEAST_WEIGHT = 1e-6  # as a share of the mean weight, so that single precision holds their ratios
 _FARTHEST = 5.0  # how far leaving a row out may move its η
 _JITTER = 1e-5
+_DRIFT = 0.05  # Q is kept while the roots of the weights move by less than this share
 
 
 def fixes_dispersion(family: Family) -> bool:
@@ -124,48 +125,53 @@ class FamilyFit(PenalisedFit):
     def _converged(self, gradient: Array) -> "FamilyFit":
         """Take steps of Fisher scoring, each halved until it lowers the penalised deviance.
 
-        `gradient` is Pθ, for the present coefficients θ in the coordinates of Q. A step s raises
-        the penalty by s·(2Pθ + Ps). The fit that is returned has a Q for its new weights.
+        `gradient` is Pθ, for the present coefficients θ in the coordinates of Q. In those the
+        curvature is the identity, so a step needs no solving until the weights have drifted.
         """
-        family, rows = self.family, self.rows
-        gram = (self.basis @ self.basis.T).astype(float)
-        penalty = np.eye(len(gram)) * (1 + _JITTER) - gram
-        columns = self.basis / self.root_weights
-        deviance = rows.weights @ family.deviance(rows)
-        for count in range(_MOST_STEPS + 1):
-            weights, residuals = working_rows(family, rows)
-            root_weights = np.sqrt(weights).astype(np.float32)
-            weighted = columns * root_weights
-            lower = _cholesky((weighted @ weighted.T).astype(float) + penalty)
-            downhill = weighted @ (residuals * root_weights).astype(np.float32) - gradient
-            step = linalg.cho_solve((lower, True), downhill)
-            if count == _MOST_STEPS or (count and step @ downhill < _SETTLED * self.unit):
+        fit, gradient = self._reweighted(gradient)
+        for _ in range(_MOST_STEPS):
+            weights, residuals = working_rows(fit.family, fit.rows)
+            step = (
+                fit.basis @ (weights * residuals / fit.root_weights).astype(np.float32) - gradient
+            )
+            if step @ step < _SETTLED * self.unit:
                 break
-            change = step.astype(np.float32) @ columns
-            for share in 0.5 ** np.arange(_MOST_HALVINGS):
-                moved = rows.moved(share * change)
-                moved_deviance = rows.weights @ family.deviance(moved)
-                if (
-                    moved_deviance + share * step @ (2 * gradient + share * penalty @ step)
-                    <= deviance
-                ):
-                    rows, deviance = moved, moved_deviance
-                    gradient = gradient + share * penalty @ step
-                    break
+            fit, gradient = fit._stepped(step.astype(np.float32), gradient)
+            fit, gradient = fit._reweighted(gradient)
+        weights, residuals = working_rows(fit.family, fit.rows)
+        pearson = residuals * weights / fit.root_weights / np.sqrt(self.unit)
+        return replace(fit, residuals=pearson, squares=float(pearson @ pearson))
+
+    def _stepped(self, step: Array, gradient: Array) -> tuple["FamilyFit", Array]:
+        """Take a step s, or a share of it. It raises the penalty by s·(2Pθ + Ps)."""
+        weighted_change = step @ self.basis
+        pull = step - self.basis @ weighted_change  # Ps
+        deviance = self.rows.weights @ self.family.deviance(self.rows)
+        for share in 0.5 ** np.arange(_MOST_HALVINGS):
+            moved = self.rows.moved(share * weighted_change / self.root_weights)
+            rise = share * step @ (2 * gradient + share * pull)
+            if moved.weights @ self.family.deviance(moved) + rise <= deviance:
+                return replace(self, rows=moved), gradient + share * pull
+        return self, gradient
+
+    def _reweighted(self, gradient: Array) -> tuple["FamilyFit", Array]:
+        """Return the fit with a Q for its present weights, and the gradient in those coordinates.
+
+        Both stay as they are if the weights have hardly changed, as under the gamma they never do.
+        """
+        root_weights = np.sqrt(working_rows(self.family, self.rows)[0]).astype(np.float32)
+        ratios = root_weights / self.root_weights
+        if not self.leverage @ np.log(ratios) ** 2 > _DRIFT**2 * self.leverage.sum():
+            return self, gradient
+        weighted = self.basis * ratios
+        curvature = (crossed(weighted, weighted) - crossed(self.basis, self.basis)).astype(float)
+        lower = _cholesky(curvature + np.eye(len(curvature)) * (1 + _JITTER))
         inverse = linalg.solve_triangular(lower, np.eye(len(lower)), lower=True)
-        basis = inverse.astype(np.float32) @ weighted
+        basis = combined(inverse.astype(np.float32), weighted)
         # What Q lacks of the leverage is that of the absorbed levels, which is held.
         change = np.einsum("ij,ij->j", basis, basis) - np.einsum("ij,ij->j", self.basis, self.basis)
-        pearson = residuals * root_weights / np.sqrt(self.unit)
-        return replace(
-            self,
-            residuals=pearson,
-            basis=basis,
-            leverage=self.leverage + change,
-            root_weights=root_weights,
-            squares=float(pearson @ pearson),
-            rows=rows,
-        )
+        fit = replace(self, basis=basis, leverage=self.leverage + change, root_weights=root_weights)
+        return fit, inverse @ gradient
 
 
 def _cholesky(matrix: Array) -> Array:
