@@ -64,7 +64,7 @@ def with_strength(
     spare = count - width + 1
     estimate = form.estimate
     residual_df = estimate.sums.rows - estimate.parameters
-    bound = strong_from(spare)
+    bound = strong_from(spare, width)
     if residual_df <= 0:
         return of_fit
     loadings = np.eye(estimate.coordinates)[-count:]

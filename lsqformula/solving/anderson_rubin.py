@@ -13,13 +13,14 @@ import scipy  # loads scipy.special on first use
 from lsqformula.linalg.precise import Array
 
 
-def strong_from(instruments: int) -> int:
+def strong_from(instruments: int, endogenous: int = 1) -> int:
     """Return the first-stage F from which t is trusted.
 
     The usual 10 lets a 5% test reject 15% of the time with five instruments. The bias of two-stage
-    least squares grows with their number, and so does this bound.
+    least squares grows with their number, and so does this bound. With several endogenous columns
+    no other test takes over, so it is as low as keeps that share under 8%.
     """
-    return max(50, 12 * instruments)
+    return max(50 if endogenous == 1 else 20, 12 * instruments)
 
 
 @dataclass(frozen=True, eq=False)
