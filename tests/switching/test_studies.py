@@ -65,7 +65,7 @@ def test_a_panel_of_crime_rates_with_two_instruments(reopened):
 
     formula = f"{controls} | county + year | {police} ~ log(taxpc) + log(mix)"
     iv = crime.lsq.fit(formula, **by_county)
-    assert_allclose(errors(iv), np.array(r["iv"])[:, :2], DIRECT)
+    assert_allclose(errors(iv), [row[:2] for row in r["iv"]], DIRECT)
     # Each first stage looks strong, but the instruments cannot tell the two columns apart.
     assert iv.pvalues.isna().all() and "conditional F 0.3" in str(iv.summary())
     first = errors(iv.first_stage["log(polpc)"]).loc[["log(taxpc)", "log(mix)"]]
