@@ -267,7 +267,14 @@ class Table:
         return values.to_numpy(float).T if isinstance(values, pd.DataFrame) else values
 
     def matrices(self, columns: tuple[Node, ...]) -> list[Array]:
-        """Return the numbers of some columns as the rows of a few matrices, without a copy."""
+        """Return the numbers of some columns as the rows of a few matrices.
+
+        They are copied only if they outnumber the rows, when a call for each would cost more.
+        """
+        if self.size < len(columns):
+            return self.cached(
+                ("matrices", columns), lambda: [np.stack([*map(self.numbers, columns)])]
+            )
         if self.size < _SEVERAL_BLOCKS:
             return [self.numbers(column)[None] for column in columns]
         return self.cached(
