@@ -24,13 +24,11 @@ from scipy import sparse
 
 from lsqformula import parallel
 from lsqformula.errors import DataError
+from lsqformula.linalg import crosstabs
 from lsqformula.linalg.conjugate import NotConverged, Operator, conjugate_gradients
 from lsqformula.linalg.precise import Array
-from lsqformula.linalg.schur import DIRECT_LEVELS, Schur, connected_sets
+from lsqformula.linalg.schur import DIRECT_LEVELS, Schur
 from lsqformula.parallel import cached_property
-
-# The weight of the rows in each pair of levels of two effects, as a dense or a CSR array.
-Crosstab = Any
 
 # The error left in a column's fitted effects, as a share of the column's norm. The error in θ is
 # of the order of its square.
@@ -39,8 +37,6 @@ _TOLERANCE = 1e-11
 _TRIAL_SHARE, _TRIAL_STEPS = 1e-5, 6
 # An eliminated level that meets more levels than this has too many pairs of them to form.
 _MOST_PARTNERS = 12
-# A crosstab with no more cells than this for each row of data is held dense.
-_CELLS_A_ROW = 2
 # Fewer rows than this do not pay for threads.
 _THREADED_ROWS = 100_000
 # Leverages are found for so many values at a time.
@@ -66,13 +62,12 @@ class Crossed:
         self._solved: dict[int, Array] = {}  # α₂ for each column of the last one
         self._graph: dict[Any, Any] = {}  # what follows from the rows' levels, under any weights
         self._rows = None if weights is None else (codes, sizes)
-
-        def crosstab(pair: tuple[int, int]) -> Crosstab:
-            a, b = pair
-            return _crosstab(codes[a], codes[b], (sizes[a], sizes[b]), weights)
-
-        pairs = list(combinations(by_size, 2))
-        self._eliminate(dict(zip(pairs, parallel.each(crosstab, pairs, serial=self._serial))))
+        cells = {
+            (a, b): crosstabs.Cells(codes[a], codes[b], (sizes[a], sizes[b]))
+            for a, b in combinations(by_size, 2)
+        }
+        self._cells = {} if weights is None else cells  # kept only if they may be reweighted
+        self._eliminate(cells, weights)
 
     def reweighted(self, weights: Array, tolerance: float = 0.0) -> "Crossed":
         """Return the equations of the same weighted rows under other weights, as IRLS needs them.
@@ -80,32 +75,23 @@ class Crossed:
         The rows need no sorting into cells again, and each solve starts from the last one. A step
         that is not the last may allow it a looser `tolerance`.
         """
-        assert self._rows is not None
-        codes, _ = self._rows
-
-        def crosstab(pair: tuple[int, int]) -> Crosstab:
-            a, b = pair
-            table = self._tables[pair]
-            if not sparse.issparse(table):
-                return _crosstab(codes[a], codes[b], table.shape, weights)
-            if pair not in self._graph:
-                self._graph[pair] = _cell_of_each_row(table, codes[a], codes[b])
-            sums = np.bincount(self._graph[pair], weights, table.nnz)
-            return sparse.csr_array((sums, table.indices, table.indptr), table.shape)
-
         other = copy.copy(self)
         for name in ("_random_problem", "_preconditioner", "_pair_graphs"):
             vars(other).pop(name, None)
         other._tolerance = max(tolerance, _TOLERANCE)
         other._guesses = self._solved
         other._solved = {}
-        pairs = list(self._tables)
-        other._eliminate(dict(zip(pairs, parallel.each(crosstab, pairs, serial=self._serial))))
+        other._eliminate(self._cells, weights)
         return other
 
-    def _eliminate(self, tables: dict[tuple[int, int], Crosstab]) -> None:
-        """Eliminate the largest effect, given the crosstab of each pair of effects."""
-        self._tables = tables
+    def _eliminate(
+        self, cells: dict[tuple[int, int], crosstabs.Cells], weights: Array | None
+    ) -> None:
+        """Eliminate the largest effect, given the cells of each pair of effects."""
+        summed = parallel.each(
+            lambda c: c.crosstab(weights), [*cells.values()], serial=self._serial
+        )
+        tables = dict(zip(cells, summed))
         self.links = [tables[self.largest, j] for j in self.others]  # B, in a block for each other
         self._among_others = {pair: tables[pair] for pair in combinations(self.others, 2)}
         diagonal = self.links[0] @ np.ones(self.links[0].shape[1])
@@ -121,7 +107,7 @@ class Crossed:
         root = np.sqrt(self._inverse)
         ones = np.ones(len(root))
         totals = [ones @ link for link in self.links]  # the diagonal of C
-        scaled = [_scale_rows(link, root) for link in self.links]
+        scaled = [crosstabs.scale_rows(link, root) for link in self.links]
         large = [link for link in scaled if sparse.issparse(link)]  # which come first
         partners = sum((np.diff(link.indptr) for link in large), np.zeros(len(root)))
         busy = partners > _MOST_PARTNERS
@@ -141,7 +127,7 @@ class Crossed:
         blocks = dict(zip(upper, parallel.each(block, upper, serial=self._serial)))
         blocks |= {(k, j): blocks[j, k].T.tocsr() for j, k in upper if j < k}
         formed = sparse.block_array([[blocks[j, k] for k in range(count)] for j in range(count)])
-        unformed = _joined_rows(large, busy, formed.shape[1])
+        unformed = crosstabs.joined_rows(large, busy, formed.shape[1])
         effect = np.arange(count).repeat([len(total) for total in totals])
         return Schur(formed.tocsr(), unformed, np.concatenate(totals), effect)
 
@@ -153,7 +139,8 @@ class Crossed:
         the error of α. Adding αᵀ(s − DᵀWD·α) gives them to second order.
         """
         effects = np.empty(sums.shape, order="F")
-        precondition = self._preconditioner  # chosen before the threads start
+        with parallel.single_threaded_blas():  # whose idle threads would spin beside ours
+            precondition = self._preconditioner  # chosen before the threads start
 
         def solve_column(column: int) -> Array:
             """Fill in one column's effects, and return the residual of its equations."""
@@ -270,11 +257,10 @@ class Crossed:
             j = self.others[place]
             other = effects[self.spans[j]]
             if ("sets", j) not in self._graph:
-                graph = self.schur.neighbours(place)
-                self._graph["sets", j] = connected_sets(graph, symmetric=True)
+                self._graph["sets", j] = self.schur.connected_sets(place)
             sets = self._graph["sets", j]
             no_rows = sets.max() + 1  # a set of their own for levels without rows
-            partners = _any_partner(self.links[place])
+            partners = crosstabs.any_partner(self.links[place])
             largest_sets = np.where(self._inverse > 0, sets[partners], no_rows)
             if j > 0:
                 shift = _first_in_each_set(other, sets, no_rows + 1)
@@ -302,57 +288,6 @@ class Crossed:
                 whitened -= inverse[:, None] * (link[eliminated] @ part)
             leverages.append(inverse + np.einsum("ij,ij->i", whitened, whitened))
         return np.concatenate(leverages)
-
-
-def _crosstab(a: Array, b: Array, shape: tuple[int, int], weights: Array | None) -> Crosstab:
-    """Sum the rows' weights by their pair of levels: densely if that is small, or else sparsely."""
-    if shape[0] * shape[1] <= _CELLS_A_ROW * len(a):
-        table = np.zeros(shape)
-        for rows in parallel.slices(len(a), _THREADED_ROWS):
-            cells = np.multiply(a[rows], shape[1], dtype=np.intp) + b[rows]
-            np.add.at(table.reshape(-1), cells, 1.0 if weights is None else weights[rows])
-        return table
-    # A panel repeats a pair in row after row, and summing those runs first leaves less to sort.
-    starts = np.flatnonzero(np.concatenate([[True], (a[1:] != a[:-1]) | (b[1:] != b[:-1])]))
-    runs = np.diff(starts, append=len(a)) if weights is None else np.add.reduceat(weights, starts)
-    where = a.take(starts).astype(np.int32), b.take(starts).astype(np.int32)
-    table = sparse.csr_array((runs.astype(float), where), shape)
-    table.sum_duplicates()  # which SciPy 1.13.0 leaves undone
-    return table
-
-
-def _cell_of_each_row(table: sparse.csr_array, a: Array, b: Array) -> Array:
-    """Return where each row's pair of levels lies among the entries of their sparse crosstab."""
-    positions = sparse.csr_array((np.arange(table.nnz), table.indices, table.indptr), table.shape)
-    runs = parallel.slices(len(a), 5 * _THREADED_ROWS)
-    return np.concatenate(parallel.each(lambda rows: positions[a[rows], b[rows]].ravel(), runs))
-
-
-def _scale_rows(table: Crosstab, factors: Array) -> Crosstab:
-    """Return a copy of a crosstab with each row multiplied by its factor."""
-    if not sparse.issparse(table):
-        return table * factors[:, None]
-    scaled = table.copy()
-    scaled.data *= factors.repeat(np.diff(table.indptr))
-    scaled.eliminate_zeros()
-    return scaled
-
-
-def _joined_rows(tables: list[sparse.csr_array], rows: Array, width: int) -> sparse.csr_array:
-    """Join the rows in a mask of some crosstabs, and pad them with empty columns to a width."""
-    if not rows.any():
-        return sparse.csr_array((0, width))
-    joined = tables[0] if len(tables) == 1 else sparse.hstack(tables, format="csr")
-    if not rows.all():
-        joined = joined[np.flatnonzero(rows)]
-    return sparse.csr_array((joined.data, joined.indices, joined.indptr), (joined.shape[0], width))
-
-
-def _any_partner(table: Crosstab) -> Array:
-    """Return, for each row of a crosstab, a column in which it has weight, if there is one."""
-    if sparse.issparse(table):
-        return table.indices.take(table.indptr[:-1], mode="clip")
-    return table.argmax(axis=1)
 
 
 def _first_in_each_set(values: Array, sets: Array, count: int) -> Array:

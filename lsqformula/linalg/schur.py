@@ -9,7 +9,7 @@ workers who move between them. Conjugate gradients solve them, with one of two p
   each coarser graph adds its own correction.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy  # loads scipy.sparse.csgraph on first use
@@ -26,6 +26,7 @@ DIRECT_LEVELS = 250
 _SPANNED = 1e-12
 # An effect with no more levels than this, such as the year, is not worth merging or sparse storage.
 _FEW = 32
+_FEW_BUSY = 1_000
 # A sparse matrix that is fuller than this is multiplied by BLAS, so many cells at a time.
 _FULL, _DENSE_CELLS = 1 / 16, 1_000_000
 
@@ -92,6 +93,15 @@ class Schur:
     def _inverse(self) -> Array:
         return self.inverse_root @ self.inverse_root.T
 
+    def connected_sets(self, effect: int) -> Array:
+        """Number the connected sets of one effect's levels, and return each level's number."""
+        # Where eliminated levels are busy, a few of them usually connect all the rest.
+        if self.unformed.shape[0] > 4 * _FEW_BUSY:
+            sets = replace(self, unformed=self.unformed[:_FEW_BUSY]).connected_sets(effect)
+            if not sets.any():
+                return sets
+        return _components(self.neighbours(effect), symmetric=True)
+
     def neighbours(self, effect: int) -> sparse.csr_array:
         """Return the graph of one effect's levels, with a negative entry for each edge."""
         levels = slice(*self.effect.searchsorted([effect, effect + 1]))
@@ -146,7 +156,7 @@ class Schur:
         return restrict, prolong, coarse
 
 
-def connected_sets(graph: sparse.csr_array, *, symmetric: bool = False) -> Array:
+def _components(graph: sparse.csr_array, *, symmetric: bool = False) -> Array:
     """Number the connected components of a graph, and return each node's number."""
     # In a symmetric graph the two kinds agree, and "strong" spares SciPy a transpose.
     kind = "strong" if symmetric else "weak"
@@ -170,7 +180,7 @@ def _aggregate(graph: sparse.csr_array, scale: Array) -> sparse.csr_array:
     chosen = np.flatnonzero((strength == strongest.repeat(degrees)) & (strength > 0))
     joined = nodes[chosen]
     ones = np.ones(len(chosen))
-    sets = connected_sets(sparse.csr_array((ones, (joined, graph.indices[chosen])), graph.shape))
+    sets = _components(sparse.csr_array((ones, (joined, graph.indices[chosen])), graph.shape))
     distinct, aggregate = np.unique(sets[joined], return_inverse=True)
     return sparse.csr_array((ones, (aggregate.astype(np.int32), joined)), (len(distinct), size))
 

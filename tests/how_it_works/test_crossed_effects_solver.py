@@ -43,3 +43,15 @@ def test_equals_least_squares_on_indicators(shape, direct, partners, monkeypatch
     np.testing.assert_allclose(D @ solver.null(), 0, atol=1e-7)
     levels = np.array([own + where.start for own, where in zip(codes, solver.spans)])
     np.testing.assert_allclose(weights * solver.leverage(levels), (span**2).sum(axis=1), atol=1e-9)
+
+
+@pytest.mark.parametrize("islands", [1, 2])
+def test_busy_levels_past_the_first_few_still_decide_what_is_connected(islands, monkeypatch):
+    monkeypatch.setattr(schur, "_FEW_BUSY", 2)
+    random = np.random.default_rng(0)
+    a = np.arange(200).repeat(15)
+    island = a * islands // 200
+    b = island * 50 + random.integers(0, 50, len(a))
+    solver = Crossed([a, b], [200, 50 * islands], None)
+    effects = solver.normalise(random.normal(size=200 + 50 * islands))
+    assert np.flatnonzero(effects[200:] == 0).tolist() == [0, 50][:islands]
