@@ -17,7 +17,7 @@ from lsqformula.data.sources import Source
 from lsqformula.data.time.calendar import Calendar
 from lsqformula.data.time.order import Timing
 from lsqformula.errors import DataError, OptionError, check_limit, warn, whole_number
-from lsqformula.fitting.forecaster import backtest, reading
+from lsqformula.fitting.forecaster import backtest, local_time, reading
 from lsqformula.fitting.forecaster.backtest import Backtest
 from lsqformula.fitting.options import Options
 from lsqformula.linalg.forecasting import seasons
@@ -144,5 +144,8 @@ def table(model: ForecasterModel, calendar: Calendar, ends: Ragged, alpha: float
     model.ensemble.run(ends, fill)
     if np.isnan(band[:, 0, 1]).any():
         warn("An interval needs two values of a series, or others to learn from. Some are NaN.")
-    index = Future(History(calendar, 0, {}), horizon, 0, None, {}).index()
-    return pd.DataFrame(band.reshape(-1, len(BAND)), index, pd.Index(BAND))
+    future = Future(History(calendar, 0, {}), horizon, 0, None, {})
+    if local_time.has_zone(calendar):
+        places = local_time.places_ahead(calendar, future.times, horizon)
+        band = np.take_along_axis(band, places[..., None], axis=1)
+    return pd.DataFrame(band.reshape(-1, len(BAND)), future.index(), pd.Index(BAND))

@@ -14,6 +14,7 @@ from lsqformula.data.time.order import BAD_SERIES, Timing, in_time_order
 from lsqformula.data.time.spans import MONTH
 from lsqformula.data.time.stamps import DAY
 from lsqformula.errors import DataError, listing, warn
+from lsqformula.fitting.forecaster import local_time
 from lsqformula.linalg.forecasting.series import Ragged
 from lsqformula.linalg.precise import Array
 from lsqformula.results.forecast.history import last_rows
@@ -30,7 +31,7 @@ class Observations(NamedTuple):
 
     calendar: Calendar  # in which each series ends at its last value
     series: Array
-    steps: Array
+    steps: Array  # on the local clock
     values: Array
     unplaced: Array  # for each series, whether its distance from a fit's rows is unknown
 
@@ -53,9 +54,9 @@ class Observations(NamedTuple):
         edges = segments.from_lengths(kept.lengths)
         back = segments.by_row(kept.lengths, edges) - segments.rows_within(edges)
         series = segments.by_row(continued, edges)
-        steps = segments.by_row(calendar.counts[in_fit[continued]], edges) - back
+        steps = segments.by_row(self._local_counts(calendar)[in_fit[continued]], edges) - back
         values = kept.values[segments.by_row(kept.stops, edges) - back]
-        wanted = ~np.isnan(values) & (steps < self.calendar.counts[series])
+        wanted = ~np.isnan(values) & (steps < self._local_counts(self.calendar)[series])
         series = np.append(self.series, series[wanted])
         steps = np.append(self.steps, steps[wanted])
         values = np.append(self.values, values[wanted])
@@ -63,6 +64,10 @@ class Observations(NamedTuple):
         is_first = np.append(True, (np.diff(series[order]) != 0) | (np.diff(steps[order]) != 0))
         order = order[is_first]
         return self._replace(series=series[order], steps=steps[order], values=values[order])
+
+    def _local_counts(self, calendar: Calendar) -> Array:
+        """Return the step after the end of each series of a calendar, on these rows' clock."""
+        return calendar.counts + local_time.shifts(self.calendar, calendar.last)
 
 
 def read(source: Source, response: str, timing: Timing) -> Observations | None:
@@ -120,7 +125,12 @@ def _known(
         warn(f"No row of {listing(empty.tolist())} has {response!r}, so there is no forecast.")
     unplaced = np.zeros(len(ends), bool) if clock.unplaced is None else clock.unplaced[present]
     numbers = present.searchsorted(series) if len(present) < len(clock.edges) - 1 else series
-    return Observations(calendar, numbers, clock.steps[rows], values[rows], unplaced)
+    steps = clock.steps[rows]
+    if local_time.has_zone(calendar):
+        steps = steps + local_time.shifts(calendar, clock.times[rows])
+        kept = local_time.not_repeated(numbers, steps)
+        rows, numbers, steps = rows[kept], numbers[kept], steps[kept]
+    return Observations(calendar, numbers, steps, values[rows], unplaced)
 
 
 def calendar_periods(calendar: Calendar, horizon: int) -> tuple[float, ...] | None:
