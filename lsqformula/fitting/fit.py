@@ -29,7 +29,7 @@ from lsqformula.results.cautions import cautions
 from lsqformula.results.model import Model
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import LeaveOneOut, Scheme, Split
-from lsqformula.rows.totals import warn_of_totals
+from lsqformula.rows.totals import check_for_totals
 from lsqformula.solving import sampling_weights
 from lsqformula.solving.estimate import Estimate, misplaces_powers
 from lsqformula.solving.problem import FoldPlan, Problem, with_origin
@@ -47,7 +47,7 @@ def fit(text: str, source: Source, options: Options, scope: Mapping[str, Any]) -
     with problem.limit_blas_threads():
         estimate = options.estimator.fit(problem)
         model = complete(formula, options, problem, estimate)  # the covariance and the folds
-        warn_of_totals(rows, formula.responses[0].node)
+        check_for_totals(rows, formula)
         return with_warnings(model)
 
 

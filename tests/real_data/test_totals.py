@@ -20,9 +20,20 @@ def sheet():
 
 
 @pytest.mark.parametrize(("call", "text"), [(lsq.fit, "log(y) ~ x"), (lsq.auto, "y ~ x")])
-def test_a_row_of_totals_is_named(sheet, call, text):
-    with pytest.warns(lsq.LsqWarning, match="last row's 'y' is the sum of all the others"):
+def test_a_row_of_totals_is_refused(sheet, call, text):
+    with pytest.raises(lsq.DataError, match="'y' is the sum of all the others, and so is its 'x'"):
         call(text, sheet)
+
+
+def test_both_remedies_work(sheet):
+    for rows in (sheet[:-1], sheet[::-1]):
+        slope, intercept = np.polyfit(rows["x"], rows["y"], 1)
+        assert rows.lsq.fit("y ~ x").theta.tolist() == pytest.approx([intercept, slope])
+
+
+def test_a_total_of_the_response_alone_is_named(sheet):
+    with pytest.warns(lsq.LsqWarning, match="last row's 'y' is the sum of all the others"):
+        assert sheet.assign(x=sheet["x"] % 9).lsq.fit("y ~ x").nobs == 41
 
 
 def test_other_large_last_rows_are_not(sheet):
