@@ -53,6 +53,8 @@ def million_levels(variant):
             fixef_rm="none",
         )
         figures["pyfixest seconds"] = time.perf_counter() - began
+        if options:  # pyfixest has no CR2, which is our default
+            options["cov_type"] = "CR1"
         ours = data.lsq.fit(f"y ~ {plus(5)} + C(id)", **options).table().loc[theirs.coef().index]
         gaps = ours[["theta", "std_err"]].to_numpy().T / [theirs.coef(), theirs.se()] - 1
         figures["largest relative gap"] = abs(gaps).max()
