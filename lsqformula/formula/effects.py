@@ -85,7 +85,7 @@ def learn_for(
             for c, all_levels, mask_kept in zip(codings, levels, kept)
         ]
         before = int(_count(codings[:1], scan)[0].sum())
-        scan = scan.fitting_only_where(partial(_has_levels, varied))
+        scan = scan.fitting_only_where(partial(_has_levels, varied), for_response=True)
         after = int(_count(codings[:1], scan)[0].sum())
         if not after:
             raise DataError(

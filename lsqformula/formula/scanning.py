@@ -43,8 +43,10 @@ class Scan(Protocol):
     def requiring(self, nodes: Sequence[Node]) -> Self:
         """Leave out the rows that lack any of these inputs. With no new input, return self."""
 
-    def fitting_only_where(self, keep: Callable[[Table], Array]) -> Self:
-        """Leave out the rows that `keep` does not mark in their table."""
+    def fitting_only_where(
+        self, keep: Callable[[Table], Array], for_response: bool = False
+    ) -> Self:
+        """Leave out the rows that `keep` does not mark, and say if their response is the reason."""
 
     def first_partition(self) -> Self:
         """Leave out every partition but the first."""

@@ -133,8 +133,6 @@ class Grid:
         averaged = [self._averaged(name) for name, values in others.items() if len(values) > 1]
         if self.over_rows:
             averaged.insert(0, the_rows(model))
-        else:
-            averaged += [effect.name for effect in model.estimate.design.effects]
         at_zero = len(counted) < len(design.pieces)
         if at_zero and self.over_rows and model.estimate.family is not None:
             averaged[0] += " and the random effects"
@@ -145,6 +143,13 @@ class Grid:
             clauses.append(f"averaged over {_first_few(averaged)}")
         if fixed:
             clauses.append(f"at {_first_few(fixed)}")
+        fitted = model.estimate.design
+        if fitted.effects and not self.over_rows:
+            rows = (
+                "the rows of levels whose response varies" if fitted.constant_rows else "the rows"
+            )
+            names = _first_few([effect.name for effect in fitted.effects])
+            clauses.append(f"with the effects of {names} at their mean over {rows}")
         if at_zero:
             clauses.append("with random effects at 0")
         text = "; ".join(clauses)

@@ -42,6 +42,10 @@ class Population(NamedTuple):
         sigma2 = model.require_variances("A mean over random effects")
         return cls(terms, tuple(sigma2 * _variants(model, term.numbers[0]) for term in terms))
 
+    @property
+    def variant_count(self) -> int:
+        return len(self.covariances[0]) if self.terms else 1
+
     def variances(self, batch: Batch) -> Array:
         """Return v, with the axes (variants, rows)."""
         total = np.zeros((1, batch.size))

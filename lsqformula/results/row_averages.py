@@ -17,7 +17,7 @@ of the result, averages over some settings.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -84,7 +84,8 @@ def average(
     """Average the prediction, or with a `derivative` its slope, in one pass over the rows.
 
     There is a result for each cell within each group, and groups vary fastest. A cell averages over
-    its settings. Random effects are averaged out, unless their groups are `named`.
+    its settings. Random effects are averaged out, unless their groups are `named`. Rows dropped for
+    a level of all zeros or all ones count too, or else the outcome would pick the rows.
     """
     estimate = model.estimate
     group_count = groups.count if groups else 1
@@ -94,7 +95,8 @@ def average(
     predictions = sum(map(len, cells)) * estimate.sums.rows
     if len(cells) > 1:
         check_limit(predictions, _MOST_PREDICTIONS, "The averages need {} predictions", remedy)
-    clusters = _clusters(model, rows)
+    has_constant_levels = link is not None and estimate.design.constant_rows > 0
+    clusters = _clusters(model, rows.for_testing if has_constant_levels else rows)
     if clusters is not None:
         size = (count + group_count) * clusters.count
         check_limit(size, limits.MEAN_CELLS, "The clusters' sums need {} values", remedy)
@@ -118,7 +120,11 @@ def average(
         sampled=model.sampled,
         clusters=clusters,
     )
-    sums = rows.reduce(task.run, _Sums.plus, block_rows(4 * design.layout.dense, rows.size_hint))
+    size = block_rows(4 * design.layout.dense, rows.size_hint)
+    sums = rows.reduce(task.run, _Sums.plus, size)
+    if has_constant_levels:
+        at_bounds = replace(task, known=estimate.design.responses[0].node)
+        sums = sums.plus(rows.in_constant_levels.reduce(at_bounds.run, _Sums.plus, size))
 
     totals = np.tile(sums.totals[:, -1], len(cells))
     mean = MeanRows.stacked(sums.gradients).times(1 / totals)
@@ -170,12 +176,19 @@ class _Pass:
     weights: Node | None
     sampled: bool  # whether those are sampling weights
     clusters: Labels | None
+    # The response, in rows whose level's effect is infinite. It is their prediction at any setting.
+    known: Node | None = None
 
     def run(self, batches: Iterator[Batch]) -> _Sums:
-        count = self.groups.count if self.groups else 1
-        nothing = MeanRows(np.zeros((count, self.design.layout.size)), np.zeros(count))
-        start = _Sums([nothing] * len(self.cells), np.zeros(()), np.zeros(()), np.zeros(()))
+        if self.known is not None:  # a group with no fitted rows has no result
+            batches = (batch.where(_keys(self.groups, batch) >= 0) for batch in batches)
+        start = _Sums([self._no_gradient] * len(self.cells), *np.zeros(3))
         return reduce(_Sums.plus, (self._sum(batch) for batch in batches if batch.size), start)
+
+    @property
+    def _no_gradient(self) -> MeanRows:
+        count = self.groups.count if self.groups else 1
+        return MeanRows(np.zeros((count, self.design.layout.size)), np.zeros(count))
 
     @np.errstate(all="ignore")  # what is not finite is reported afterwards
     def _sum(self, batch: Batch) -> _Sums:
@@ -191,13 +204,13 @@ class _Pass:
             of_summands = []
             by_variant = np.zeros(())
             for setting in settings:
-                values, summands = self._evaluate(self._with_setting(batch, setting))
+                values, summands = self._evaluate(batch, setting)
                 by_variant = by_variant + shares * np.atleast_2d(values)
                 for rows, block, offset in (summand.times(shares) for summand in summands):
                     of_summands.append(
                         MeanRows.summed(self.design, block, offset, groups[rows], count)
                     )
-            gradients.append(reduce(MeanRows.plus, of_summands))
+            gradients.append(reduce(MeanRows.plus, of_summands, self._no_gradient))
             vectors[:, k] = by_variant[0]
             moves.append(_sum_by(groups, count, (by_variant[1:] - by_variant[0]).T))
 
@@ -218,11 +231,15 @@ class _Pass:
         grid.check_levels(self.design, changed)
         return changed
 
-    def _evaluate(self, batch: Batch) -> tuple[Array | float, list[Summand]]:
+    def _evaluate(self, batch: Batch, setting: Setting) -> tuple[Array | float, list[Summand]]:
         """Return each row's prediction or slope, and the summands of its gradient in θ.
 
         Under a link, the values have a row for each of the population's variants.
         """
+        if self.known is not None:
+            values = np.zeros(batch.size) if self.derivative else batch.evaluate(self.known)
+            return np.tile(values, (self.population.variant_count, 1)), []
+        batch = self._with_setting(batch, setting)
         link = self.link
         summands = (
             self.derivative.summands(self.design, batch) if self.derivative else [self._rows(batch)]

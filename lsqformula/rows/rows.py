@@ -24,7 +24,14 @@ from lsqformula.formula.expression import Node, describe
 from lsqformula.formula.scope import Schema
 from lsqformula.parallel import cached_property
 from lsqformula.rows import checks, not_finite, passes
-from lsqformula.rows.selection import Filter, FittingFilter, Selection, Tally, missing_values_error
+from lsqformula.rows.selection import (
+    DroppedForResponse,
+    Filter,
+    FittingFilter,
+    Selection,
+    Tally,
+    missing_values_error,
+)
 
 T = TypeVar("T")
 _BATCHES_A_RUN = 4
@@ -102,9 +109,10 @@ class Rows:
         """Return the rows that a filter keeps, such as those of a fold."""
         return self._selecting(filters=(*self.selection.filters, keep), already_checked=True)
 
-    def fitting_only_where(self, keep: Filter) -> "Rows":
+    def fitting_only_where(self, keep: Filter, for_response: bool = False) -> "Rows":
         """Leave rows such as singletons out of fitting. Folds may still test on them."""
-        return self._selecting(filters=(*self.selection.filters, FittingFilter(keep)))
+        fitting = FittingFilter(keep, for_response)
+        return self._selecting(filters=(*self.selection.filters, fitting))
 
     @property
     def for_testing(self) -> "Rows":
@@ -112,6 +120,12 @@ class Rows:
         all_filters = self.selection.filters
         filters = tuple(keep for keep in all_filters if not isinstance(keep, FittingFilter))
         return self if len(filters) == len(all_filters) else self._selecting(filters=filters)
+
+    @property
+    def in_constant_levels(self) -> "Rows":
+        """The rows left out of fitting since their level's response is always at one bound."""
+        fitting = tuple(keep for keep in self.selection.filters if isinstance(keep, FittingFilter))
+        return self.for_testing.where(DroppedForResponse(fitting))
 
     def assuming_complete(self, columns: Sequence[Node]) -> "Rows | None":
         """Return rows that skip the search of these columns for NaN, if all seem to be in use.

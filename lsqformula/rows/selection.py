@@ -40,9 +40,26 @@ class FittingFilter:
     """A filter that keeps rows out of fitting, though a fold may still be tested on them."""
 
     keep: Filter
+    for_response: bool = False  # whether it drops the levels whose response is always at one bound
 
     def __call__(self, table: Table) -> Array:
         return self.keep(table)
+
+
+@dataclass(frozen=True, eq=False)
+class DroppedForResponse:
+    """A filter for the rows that some fitting filters, taken in turn, drop for their response."""
+
+    filters: tuple[FittingFilter, ...]
+
+    def __call__(self, table: Table) -> Array:
+        left, dropped = np.ones(table.size, bool), np.zeros(table.size, bool)
+        for keep in self.filters:
+            kept = keep(table)
+            if keep.for_response:
+                dropped |= left & ~kept
+            left &= kept
+        return dropped
 
 
 @dataclass(frozen=True, eq=False)
