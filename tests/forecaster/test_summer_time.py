@@ -55,3 +55,37 @@ def test_a_zone_without_summer_time_changes_nothing():
     naive = df.assign(t=df["t"].dt.tz_localize(None))
     zoned, plain = (d.lsq.forecaster("y", 24, time="t").forecast() for d in (df, naive))
     assert_allclose(zoned, plain, rtol=1e-12)
+
+
+@pytest.mark.parametrize(("freq", "horizon"), [("h", 8), ("15min", 32)])
+def test_steps_that_the_skipped_hour_moves_past_the_horizon(freq, horizon):
+    df = observed(SPRING, -2, freq)
+    ahead = df.lsq.forecaster("y", horizon, time="t").forecast()
+    assert ahead.index[-1].hour == 9
+    assert_allclose(ahead["prediction"], office_load(ahead.index), atol=4)
+
+
+def test_a_horizon_shorter_than_the_skipped_hour():
+    df = observed(SPRING, -0.25, "15min")
+    df["y"] += 30 * (df["t"].dt.hour == 3)
+    assert_allclose(df.lsq.forecaster("y", 2, time="t").forecast()["prediction"], 50, atol=4)
+
+
+@pytest.mark.parametrize("last_hour", [9, 17])
+def test_a_last_value_at_the_edge_of_office_hours_is_no_outlier(last_hour):
+    df = observed(SPRING, -48 + last_hour - 2)
+    assert df["t"].iloc[-1].hour == last_hour
+    ahead = df.lsq.forecaster("y", 24, time="t").forecast()
+    assert_allclose(ahead["prediction"], office_load(ahead.index), atol=4)
+
+
+def test_text_with_two_offsets_is_refused_with_both_readings():
+    df = observed(SPRING, 46)
+    as_saved = df.assign(t=df["t"].astype(str))
+    for call in (
+        lambda: as_saved.lsq.forecaster("y", 24, time="t"),
+        lambda: as_saved.lsq.fit("y ~ season()", time="t"),
+    ):
+        with pytest.raises(lsq.DataError, match=r"several offsets.*utc=True.*tz_convert"):
+            call()
+    assert as_saved[:500].lsq.fit("y ~ season()", time="t").rms < 1

@@ -7,9 +7,10 @@ import pandas as pd
 
 from lsqformula.data import dtypes
 from lsqformula.data.dtypes import Array
-from lsqformula.errors import DataError
+from lsqformula.errors import DataError, listing
 
 DAY = 86_400_000_000  # in microseconds, the unit in which dates are counted
+_OFFSET = r":\d\d(?:\.\d+)?\s?(Z|[-+]\d\d:?\d\d)$"  # from UTC, at the end of a time in text
 
 
 def as_times(series: pd.Series, name: str, gaps_matter: bool = True) -> pd.Index:
@@ -31,7 +32,7 @@ def as_times(series: pd.Series, name: str, gaps_matter: bool = True) -> pd.Index
     # Text is read in UTC if it has zones. Any layout but ISO 8601 could be read in two ways.
     text = series.astype(object).where(series.notna(), None)
     sample = str(text.dropna().iloc[0]) if text.notna().any() else ""
-    zoned = re.search(r":\d\d(\.\d+)?\s?(Z|[-+]\d\d:?\d\d)$", sample) is not None
+    zoned = re.search(_OFFSET, sample) is not None
     try:
         times = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=zoned)
     except ValueError as error:
@@ -48,7 +49,22 @@ def as_times(series: pd.Series, name: str, gaps_matter: bool = True) -> pd.Index
             f"The time column {name!r} holds text that is not an ISO 8601 date, such as "
             f"{example!r}. Convert it with {remedy}."
         )
+    if zoned:
+        _check_one_offset(text, name)
     return pd.DatetimeIndex(times)
+
+
+def _check_one_offset(text: pd.Series, name: str) -> None:
+    """Refuse text that changes its offset, since in UTC its days and hours would shift."""
+    offsets = text.dropna().astype(str).str.extract(_OFFSET)[0].dropna()
+    distinct = {re.sub(r"Z|[-+]00:?00", "+00:00", offset) for offset in offsets.unique()}
+    if len(distinct) > 1:
+        raise DataError(
+            f"The times in {name!r} have several offsets from UTC, as in summer time: "
+            f"{listing(sorted(distinct), 3)}. To count hours and days in UTC, convert them with "
+            f"pd.to_datetime(df[{name!r}], utc=True). For the local clock, follow that with "
+            ".dt.tz_convert() and the zone's name, such as 'Europe/Paris'."
+        )
 
 
 def _check_numbers(values: Array, name: str, gaps_matter: bool) -> None:

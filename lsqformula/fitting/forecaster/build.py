@@ -126,9 +126,24 @@ def forecast(model: ForecasterModel, alpha: float, history: Source | None) -> pd
 def table(model: ForecasterModel, calendar: Calendar, ends: Ragged, alpha: float) -> pd.DataFrame:
     """Return the forecasts of some series with their intervals, on the times that follow them."""
     horizon = model.ensemble.horizon
-    calibration = model.backtest.calibration
-    multiples = calibration.multiples(alpha)
-    band = np.empty((len(ends), horizon, len(BAND)))
+    future = Future(History(calendar, 0, {}), horizon, 0, None, {})
+    band = _band(model, ends, alpha)
+    if local_time.has_zone(calendar):
+        places = local_time.places_ahead(calendar, future.times, horizon)
+        while (lacking := min(places.max() + 1 - band.shape[1], horizon)) > 0:
+            # Steps past the horizon are forecast from a later origin, with forecasts as the values.
+            later = ends.followed_by(band[:, : band.shape[1] + lacking - horizon, 0])
+            band = np.hstack([band, _band(model, later, alpha)[:, -lacking:]])
+        band = np.take_along_axis(band, places[..., None], axis=1)
+    if np.isnan(band[:, 0, 1]).any():
+        warn("An interval needs two values of a series, or others to learn from. Some are NaN.")
+    return pd.DataFrame(band.reshape(-1, len(BAND)), future.index(), pd.Index(BAND))
+
+
+def _band(model: ForecasterModel, ends: Ragged, alpha: float) -> Array:
+    """Return the predictions and their two bounds, with the axes (series, step, 3)."""
+    multiples = model.backtest.calibration.multiples(alpha)
+    band = np.empty((len(ends), model.ensemble.horizon, len(BAND)))
 
     def fill(block: Array, forecasts: Forecasts) -> None:
         """Average the members for the series at the positions `block`, and write their bounds."""
@@ -142,10 +157,4 @@ def table(model: ForecasterModel, calendar: Calendar, ends: Ragged, alpha: float
         band[block] = np.stack([prediction, lower, upper], axis=2)
 
     model.ensemble.run(ends, fill)
-    if np.isnan(band[:, 0, 1]).any():
-        warn("An interval needs two values of a series, or others to learn from. Some are NaN.")
-    future = Future(History(calendar, 0, {}), horizon, 0, None, {})
-    if local_time.has_zone(calendar):
-        places = local_time.places_ahead(calendar, future.times, horizon)
-        band = np.take_along_axis(band, places[..., None], axis=1)
-    return pd.DataFrame(band.reshape(-1, len(BAND)), future.index(), pd.Index(BAND))
+    return band

@@ -41,10 +41,10 @@ def not_repeated(series: Array, local_steps: Array) -> Array:
 def places_ahead(calendar: Calendar, times: pd.Index, horizon: int) -> Array:
     """Return where each of the next times lies among its series' forecasts, which count locally.
 
-    `times` has `horizon` of them for each series in turn. One that a change of the clock moves
-    outside the forecasts takes the nearest.
+    `times` has `horizon` of them for each series in turn. After a skipped hour, the last lie
+    past the horizon. A time that repeats one already observed takes the first forecast.
     """
     changes = (
         shifts(calendar, times).reshape(-1, horizon) - shifts(calendar, calendar.last)[:, None]
     )
-    return (np.arange(horizon) + changes).clip(0, horizon - 1)
+    return (np.arange(horizon) + changes).clip(0)

@@ -92,7 +92,8 @@ def adjust(y: Array, periods: Sequence[float], horizon: int) -> Adjusted:
 def _winsorised(z: Array, periods: Sequence[float]) -> Array:
     """Pull in the values that lie very far from the median of the five around them.
 
-    A spike that recurs a cycle earlier or later is seasonal, and stays. So does a change of level.
+    A spike that recurs a cycle earlier or later is seasonal, and stays. So does a change of level,
+    and a last value that is like the one a cycle earlier, as in the first of a day's office hours.
     """
     if z.shape[1] < 5:
         return z
@@ -104,12 +105,16 @@ def _winsorised(z: Array, periods: Sequence[float]) -> Array:
     medians = e.clip(np.minimum(low, high), np.maximum(low, high))
     spikes = z - medians
     usual = row_medians(np.abs(z - lagged(z, 1)))
-    least = most = np.zeros_like(z)
+    least, most = np.zeros_like(z), np.zeros_like(z)
     for period in periods:
         usual = np.fmin(usual, row_medians(np.abs(z - lagged(z, round(period)))))
         for steps in {int(period), int(np.ceil(period))}:
             for other in (lagged(spikes, steps), lagged(spikes, -steps)):
                 least = np.fmin(least, other)
                 most = np.fmax(most, other)
+            if steps < z.shape[1]:
+                earlier = z[:, -1 - steps] - medians[:, -1]
+                least[:, -1] = np.fmin(least[:, -1], earlier)
+                most[:, -1] = np.fmax(most[:, -1], earlier)
     margin = np.where(usual > 0, _OUTLIER * usual, np.inf)[:, None]
     return z.clip(medians + least - margin, medians + most + margin)

@@ -52,6 +52,12 @@ class Ragged:
         """Return the series as they were so many steps ago. Each must be longer than that."""
         return Ragged(self.values, self.stops - steps, self.lengths - steps)
 
+    def followed_by(self, values: Array) -> "Ragged":
+        """Return the series, each with its row of a matrix as further steps."""
+        joined = np.hstack([self.matrix(self.lengths.max()), values])
+        stops = np.arange(1, len(self) + 1) * joined.shape[1]
+        return Ragged(joined.ravel(), stops, self.lengths + values.shape[1])
+
     def sample(self, most: int) -> Array:
         """Return the positions of all the series, or of a seeded sample of `most` of them."""
         if len(self) <= most:
