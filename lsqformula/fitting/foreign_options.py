@@ -42,7 +42,7 @@ _ADVICE = (
     ),
     ("id ids clusters cluster_var", "cluster", "Write cluster='g'."),
     (
-        "vcov se_type cov_kwds robust",
+        "vcov se se_type cov_kwds robust",
         "cov_type",
         "Write cov_type='HC3', cluster='g', or cov_type='HAC' with maxlags=.",
     ),
@@ -69,6 +69,8 @@ _ADVICE = (
         "The formula and family= decide the method. Variances are by REML, and llf, aic and "
         "anova by maximum likelihood.",
     ),
+    ("nAGQ", "family", "Leave it out: random effects under a family use Laplace's approximation."),
+    ("hasconst", "family", "Leave it out: the formula says whether there is an intercept."),
     ("use_t", "cov_type", "Leave it out: least squares always has t tests."),
     ("control maxiter maxit max_iter tol", "family", "Leave it out: fits run to convergence."),
     ("n_jobs nthreads", None, "Set the environment variable LSQFORMULA_THREADS."),
@@ -82,7 +84,7 @@ _ADVICE = (
     # These are for other calls than a fit.
     ("newdata exog", "data", "Pass the rows first, as in fit.predict(new)."),
     ("type which linear", "scale", "Write scale='response' or 'link'. For terms, call explain."),
-    ("se_fit se.fit", "std_err", "Write std_err=True."),
+    ("se se_fit se.fit", "std_err", "Write std_err=True."),
     ("level", "alpha", "Write alpha=0.1 for 90% intervals."),
     ("type", "typ", "Write typ=3."),
     ("h n_ahead n.ahead horizon periods", "steps", "Write the steps first, as in forecast(12)."),

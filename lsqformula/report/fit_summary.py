@@ -14,7 +14,14 @@ from lsqformula.report import event_plot, goodness
 from lsqformula.report.coefficients import summary_lines
 from lsqformula.report.document import Summary, TextTable, number, p_value
 from lsqformula.report.summaries import brief, of_validation
-from lsqformula.results import coefficients, main_effects, random_effects, smooth_tests, staggered
+from lsqformula.results import (
+    coefficients,
+    main_effects,
+    random_effects,
+    short_panels,
+    smooth_tests,
+    staggered,
+)
 from lsqformula.results.cautions import cautions
 from lsqformula.results.forecast import stability
 from lsqformula.results.forecast.history import is_timed
@@ -45,7 +52,7 @@ def of_fit(model: Model) -> Summary:
     if model.calendar is not None and is_timed(model):
         parts.append(str(model.calendar))
     parts += [*model.estimate.notes, *model.notes, staggered.caution(model)]
-    parts += [*cautions(model), *stability.notes([model])]
+    parts += [*cautions(model), *short_panels.cautions(model), *stability.notes([model])]
     if model.validation is not None:
         folds = of_validation(model.validation, model.estimate, model.kept)
         parts += [folds.title, *folds.parts]

@@ -60,7 +60,7 @@ def by_term(model: Model, typ: int | str) -> pd.DataFrame:
     rows = [(test.df_num, test.df_denom, test.fvalue, test.pvalue) for test in tests]
     table = pd.DataFrame(rows, names, ["df", "df_denom", "F", "PR(>F)"], float)
     untested = [name for name, (df, _, f, _) in zip(names, rows) if df and np.isnan(f)]
-    if untested and not _is_classical(model):
+    if untested and not (_is_classical(model) or covariance.weak):
         warn(f"F is NaN for {listing(untested)}: errors {covariance.kind} cannot support the test.")
     if design.penalised:
         table = _with_smooths(model, table)
