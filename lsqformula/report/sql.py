@@ -20,6 +20,7 @@ from lsqformula.errors import UnavailableError, one_of
 from lsqformula.formula.coding import Coding, Piece
 from lsqformula.formula.design import Design
 from lsqformula.formula.expression import Call, Column
+from lsqformula.formula.levels import MISSING_LEVEL
 from lsqformula.linalg.absorb import CrossedAbsorber
 from lsqformula.linalg.block import Combination
 from lsqformula.linalg.solve import SLACK_OF_ROW
@@ -191,7 +192,9 @@ def _spellings(estimate: Estimate, writer: Writer) -> Iterator[str]:
             node = node.args[0]
         if coding.shrunk and isinstance(node, Column) and coding.by_normalised_spelling:
             assert coding.levels is not None
-            tests[node.name] = writer.respells_none(node, list(map(str, coding.levels)))
+            texts = [v for v in coding.levels if isinstance(v, str) and v != MISSING_LEVEL]
+            if texts:  # unlike True and False, which each database spells in its own way
+                tests[node.name] = writer.respells_none(node, texts)
     yield from tests.values()
 
 

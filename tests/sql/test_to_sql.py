@@ -258,6 +258,13 @@ def test_any_formula(run, terms, missing, as_if_long):
         check(run, fit)
 
 
+@pytest.mark.parametrize("dtype", [object, "boolean"])
+def test_true_and_false_beside_a_blank(run, dtype):
+    rows = TRAIN.assign(y=TRAIN["y"] + 3 * TRAIN["b"], b=TRAIN["b"].astype(dtype))
+    rows.loc[0, "b"] = None
+    assert check(run, rows.lsq.fit("y ~ x + shrink(b)", missing="impute"), None).notna().all()
+
+
 def test_what_has_no_sql_is_refused_by_name():
     timed = TRAIN.assign(n=range(300))
     for formula, options, message in (
