@@ -40,7 +40,10 @@ class Calibration(NamedTuple):
     never_negative: bool
     later: "Calibration | None" = None  # for the rows whose `dates` are after `last_day`
     dates: Node | None = None
-    last_day: float | None = None  # in days since 1970
+    last_day: float | None = None  # in days since 1970, or else a year
+    # Many responses may tie at one value, which a bound must not miss by a hair.
+    whole: bool = False  # whether all are whole numbers
+    zeros: Array | None = None  # the share that are 0, in each wide bin
 
     @classmethod
     def of(
@@ -53,7 +56,8 @@ class Calibration(NamedTuple):
         """
         order = predictions.argsort(kind="stable")
         predictions = predictions[order]
-        errors = (responses[order] - predictions) * np.sqrt(weights[order])
+        responses = responses[order]
+        errors = (responses - predictions) * np.sqrt(weights[order])
         size_knots, narrow = _bins(predictions, _ROWS_FOR_A_SIZE)
         # The mean of the roots is swayed by one large error far less than that of the squares.
         sizes = np.array([np.sqrt(np.abs(errors[rows])).mean() ** 2 for rows in narrow])
@@ -70,7 +74,11 @@ class Calibration(NamedTuple):
             np.column_stack([np.quantile(binned, levels, method="weibull") for binned in by_bin])
             for levels in (tails, 1 - tails)
         )
-        return cls(size_knots, sizes, knots, tails, lower, upper, bool(responses.min() >= 0))
+        never_negative, whole = bool(responses.min() >= 0), not (responses % 1).any()
+        zeros = np.array([np.mean(responses[rows] == 0) for rows in wide])
+        return cls(
+            size_knots, sizes, knots, tails, lower, upper, never_negative, whole=whole, zeros=zeros
+        )
 
     def check(self, alpha: float) -> None:
         """Refuse a level that lies beyond the errors seen."""
@@ -102,7 +110,12 @@ class Calibration(NamedTuple):
             at_knots = [np.interp(score, scores, column) for column in quantiles.T]
             bound = predictions + sizes * np.interp(predictions, self.knots, at_knots)
             bounds.append(np.maximum(bound, 0.0) if self.never_negative else bound)
-        return bounds
+        lower, upper = bounds
+        if self.whole:
+            lower, upper = np.minimum(lower, lower.round()), np.maximum(upper, upper.round())
+        if self.never_negative and self.zeros is not None:
+            lower = lower * (np.interp(predictions, self.knots, self.zeros) <= alpha / 2)
+        return [lower, upper]
 
 
 def _bins(predictions: Array, least_rows: int) -> tuple[Array, list[slice]]:

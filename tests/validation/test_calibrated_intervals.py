@@ -153,3 +153,17 @@ def test_auto_covers_rows_among_its_dates_and_widens_after_them(cv, tmp_path):
         covered = new["y"].between(band["lower"], band["upper"])
         fifths = covered.groupby(pd.qcut(band["prediction"], 5), observed=True).mean()
         assert fifths.between(low, high).all(), fifths
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["counts", "costs", "ratings"])
+def test_a_value_that_many_rows_share_is_not_missed_by_a_hair(kind, seed):
+    random = np.random.default_rng(seed)
+    d = pd.DataFrame({"k": random.integers(0, 4, 6_000), "g": random.choice(["a", "b"], 6_000)})
+    counts = random.poisson(np.exp(-2 + 0.5 * d["k"] + 0.4 * (d["g"] == "a")))
+    costs = counts * random.gamma(3, 10, len(d))
+    d["y"] = {"counts": counts, "costs": costs, "ratings": 5 - counts.clip(0, 4)}[kind]
+    band = d[:3_000].lsq.auto("y").predict(d[3_000:], interval="prediction")
+    covered = d["y"][3_000:].between(band["lower"], band["upper"])
+    assert covered.mean() > 0.94
+    assert covered.groupby([d["k"], d["g"]]).mean().min() > 0.88
