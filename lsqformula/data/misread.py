@@ -29,11 +29,13 @@ _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
 _DATE = re.compile(
     rf"(?:[a-z]{{3,9}},?\s)?(?:\d{{1,4}}[-/.]\s?\d{{1,2}}[-/.]\s?\d{{1,4}}"
     rf"|(?:19|20)\d\d[-/](?:0?[1-9]|1[0-2])|\d{{1,2}}/\d{{4}}"
-    rf"|(?:{_DAY}[-/. ]+)?{_MONTH}[-/. ]*(?:{_DAY},?[-/ ]+)?\d{{2,4}})"
+    rf"|(?:{_DAY}[-/. ]*)?{_MONTH}[-/. ]*(?:{_DAY},?[-/ ]+)?\d{{2,4}})"
     r"(?:,?[t ]\s?\d{1,2}:\d\d.*)?|\d{1,2}:\d\d(?::\d\d)?(?:\s?[ap]m)?"
     rf"|\d{{1,2}}-{_MONTH}|[a-z]{{3}} {_MONTH} \d{{1,2}} \d\d:\d\d.* \d{{4}}"
 )
-_WITH_UNIT = re.compile(r"[-+−~<>]?\d[\d.,'’ ]*(\D[^\d]{0,11}[23]?)")
+_QUARTER = re.compile(r"\d{4}[- ]?q[1-4]")
+_MOST_UNITS = 3  # in one column, as with kg and lb. More would be the letters of codes.
+_WITH_UNIT = re.compile(rf"[-+−~<>]?{_CURRENCY}?\d[\d.,'’ ]*(\D[^\d]{{0,11}}[23]?)")
 _CODE = re.compile(r"\d+(-\d+)?")
 _SAMPLE_VALUES = 500
 _ENOUGH_ROWS = 30  # to tell an identifier from a category
@@ -136,15 +138,26 @@ def _numbers_or_dates_message(
 
 
 def units_message(levels: pd.Index, name: str) -> str | None:
-    """Return a message if nearly all of a column's levels are numbers with one unit, as 12 kg."""
+    """Return a message if nearly all of a column's levels are numbers with a unit, as 12 kg."""
     values = _some_levels(levels)
     matches = [match for value in values if (match := _WITH_UNIT.fullmatch(_folded(value)))]
     units = Counter(match[1] for match in matches)
-    if max(units.values(), default=0) <= 0.9 * len(values):
+    if sum(count for _, count in units.most_common(_MOST_UNITS)) <= 0.9 * len(values):
         return None
+    rescale = ", and bring the values to one scale" * (len(units) > 1)
     return (
         f"Column {name!r} holds numbers as text with a unit, such as {matches[0][0]!r}. Convert it "
-        f"with pd.to_numeric(df[{name!r}].str.replace(...)) to remove the unit."
+        f"with pd.to_numeric(df[{name!r}].str.replace(...)) to remove the unit{rescale}."
+    )
+
+
+def quarters_message(levels: pd.Index, name: str) -> str | None:
+    """Return a message if all of a column's levels are quarters of years, as 1950Q1 is."""
+    if not all(_QUARTER.fullmatch(_folded(value)) for value in _some_levels(levels)):
+        return None
+    return (
+        f"Column {name!r} holds quarters as text, such as {levels[0]!r}. Convert it with "
+        f"pd.PeriodIndex(df[{name!r}].str.replace(' ', ''), freq='Q').to_timestamp()."
     )
 
 

@@ -274,7 +274,8 @@ class Options:
     def needed(self, formulas: Sequence[Formula]) -> list[str]:
         """Return the columns that must be read, for these formulas and the options."""
         used = (name for formula in formulas for name in formula.columns)
-        return list(dict.fromkeys((*used, *self.columns)))
+        for_folds = self.cv.optional_columns if isinstance(self.cv, Scheme) else ()
+        return list(dict.fromkeys((*used, *self.columns, *for_folds)))
 
     def rows(
         self,

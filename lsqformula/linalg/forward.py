@@ -82,6 +82,11 @@ class PenalisedFit:
         return self.errors * np.sqrt(self.unit)
 
     @property
+    def misses_in_fit(self) -> Array:
+        """The same as `misses`, for the fit that has every row."""
+        return self.residuals * np.sqrt(self.unit)
+
+    @property
     def criterion(self) -> float:
         """n·log of the leave-one-out squared error, which is on the scale of a gain."""
         squares = self.unit * np.mean(self.errors**2)

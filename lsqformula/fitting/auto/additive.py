@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lsqformula.errors import DataError
 from lsqformula.fitting.auto.family_fit import FamilyFit, fixes_dispersion, working_rows
 from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.formula.coding import Piece
@@ -45,7 +46,13 @@ class WorkingPoint:
     @classmethod
     def start(cls, family: Family, response: Array, weights: Array) -> "WorkingPoint":
         """Start where each mean lies halfway from its response to the mean of all."""
-        eta = family.link.of((response + np.average(response, weights=weights)) / 2)
+        mean = np.average(response, weights=weights)
+        if mean in family.bounds:
+            raise DataError(
+                f"The response is {mean:.0f} in all {len(response):,} rows of the search, so "
+                f"family={family.name!r} has nothing to fit. Use rows in which it varies."
+            )
+        eta = family.link.of((response + mean) / 2)
         return cls(family, FittedRows(response, eta, response - eta, weights), is_fit=False)
 
     @cached_property

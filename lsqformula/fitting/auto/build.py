@@ -51,15 +51,16 @@ def auto(
     if isinstance(options.cv, LeaveOneOut):
         raise OptionError("auto would repeat its search for every row left out. Use cv=10.")
     task = Task.read(text, source, options, scope, monotone)
-    built = choose.formula_for(task, ())
-    model = fit(built.text, task.source, replace(built.options, cv=None), task.scope)
-    formula, fitted_options = model.recipe
-    rows = fitted_options.rows(task.source, formula)
     later = task.later_dates()
     cv = task.options.cv
     if later is not None and isinstance(cv, int):
         cv = replace(later, k=cv)
+        task = replace(task, options=replace(task.options, cv=cv))
+    built = choose.formula_for(task, ())
+    model = fit(built.text, task.source, replace(built.options, cv=None), task.scope)
+    formula, fitted_options = model.recipe
     fitted_options = replace(fitted_options, cv=cv)
+    rows = fitted_options.rows(task.source, formula)
     estimate = _limited(model.estimate, built, rows)
     model = replace(
         model,

@@ -60,10 +60,10 @@ def formula_for(task: Task, filters: Sequence[Filter]) -> Built:
         lines: list[str] = []
         tested = None
         if dynamics is None or dynamics.has_intercept:
-            log_family = response.log_family(sample.response, least)
-            chosen, mains = _best_link(chosen, in_sample, usable, log_family)
+            times = [] if dynamics else _times_among(usable, task, batch)
+            chosen, mains = _best_link(chosen, in_sample, usable, sample.response, least, times)
             effects, tested = search.choose_terms(mains)
-            lines = [] if dynamics else _trend_lines(task, batch, effects, mains)
+            lines = _trend_lines(times, effects, mains)
             if len(task.offered) > 1 and not time_terms:
                 giveaways = search.giveaways(mains)
         used = {x.column for effect in effects for x in effect.inputs}
@@ -108,9 +108,17 @@ def _sampled(task: Task, filters: Sequence[Filter], count: int) -> tuple[Task, S
 
 
 def _best_link(
-    task: Task, filters: Sequence[Filter], usable: list[Input], log_family: str | None
+    task: Task,
+    filters: Sequence[Filter],
+    usable: list[Input],
+    responses: Array,
+    least: float,
+    times: Sequence[Input],
 ) -> tuple[Task, MainEffects]:
-    """Return the task and its search, under `log_family` if that predicts clearly better."""
+    """Return the task and its search, under the log link if that predicts clearly better.
+
+    `responses` is a sample, `least` is the least of all, and a trend may run along `times`.
+    """
 
     def search_under(linked: Task) -> MainEffects:
         family = linked.options.estimator.family
@@ -120,12 +128,17 @@ def _best_link(
         return MainEffects(scaled, partial(linked.bind, filters), linked.options)
 
     plain = search_under(task)
+    log_family = response.log_family(responses, least)
     # An offset or a term in time would mean something else on the scale of logarithms.
-    if not (log_family and task.picks_family) or task.timed or task.offer.offsets:
+    if not (log_family and task.picks_link) or task.timed or task.offer.offsets:
+        return task, plain
+    is_varied = response.varies_widely(responses)
+    if not (is_varied or times):
         return task, plain
     log_task = replace(task, options=task.options.estimating({"family": log_family}))
     logged = search_under(log_task)
-    return (log_task, logged) if logged.beats(plain) else (task, plain)
+    grows = any(search.grows_by_a_share(plain, logged, time) for time in times)
+    return (log_task, logged) if grows or (is_varied and logged.beats(plain)) else (task, plain)
 
 
 def _with_time(
@@ -180,19 +193,24 @@ def _inputs_of_time(name: str | None, batch: Batch) -> tuple[list[Input], list[I
     return [time], date_parts
 
 
+def _times_among(usable: Sequence[Input], task: Task, batch: Batch) -> list[Input]:
+    """Return the curves that say when a row happened, along which a trend may go on."""
+    when = inputs.when(task.offered, batch)
+    columns = [quoted(task.options.time or ""), *([when.name] if when else [])]
+    texts = {text for name in columns for text in (name, f"as_date({name})")}
+    return [x for x in usable if x.curve and x.text in texts and not x.direction]
+
+
 def _trend_lines(
-    task: Task, batch: Batch, effects: Sequence[Effect | Slopes], mains: MainEffects
+    times: Sequence[Input], effects: Sequence[Effect | Slopes], mains: MainEffects
 ) -> list[str]:
     """Return a straight line to go beside the curve along the rows' dates, if its trend is steady.
 
     Past its last date, the curve stays level, and the line goes on at the mean slope of the past.
+    It is centred, or else its part of a prediction would cancel the intercept's.
     """
-    latest = inputs.latest_dates(task.offered, batch)
-    columns = [quoted(task.options.time or ""), *([latest.name] if latest else [])]
-    texts = {text for name in columns for text in (name, f"as_date({name})")}
-    kept = (effect.inputs[0] for effect in effects if len(effect.inputs) == 1)
-    times = [x for x in kept if x.dated and x.text in texts and not x.direction]
-    return [time.text for time in times if search.is_steady(mains, time)]
+    kept = {effect.inputs[0] for effect in effects if len(effect.inputs) == 1}
+    return [f"center({x.text})" for x in times if x in kept and search.is_steady(mains, x)]
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,13 @@ class FamilyFit(PenalisedFit):
     @property
     def misses(self) -> Array:
         """Each response less its leave-one-out mean, times the root of the user's weight."""
-        rows = self._left_out
+        return self._misses_of(self._left_out)
+
+    @property
+    def misses_in_fit(self) -> Array:
+        return self._misses_of(self.rows)
+
+    def _misses_of(self, rows: FittedRows) -> Array:
         return (rows.response - self.family.mean(rows.linear_predictor)) * np.sqrt(rows.weights)
 
     @property

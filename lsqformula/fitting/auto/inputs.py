@@ -32,10 +32,11 @@ _IDENTIFIER_ROWS = 1.15
 IDENTIFIER_NAME = re.compile(
     r"(^|[\W_])(?i:id|key|index|row(names?|id)?|unnamed: \d+)$|[a-z]I[Dd]$"
 )
-_TIME_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|period|step|age|^[tx]$")
+TIME_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|period|step|age|^[tx]$")
 # The most levels of the largest category, which is absorbed, of the next, and of any other.
 _MOST_LEVELS = 60_000, 1_000, 300
 _MOST_DATE_LEVELS = 10  # so few dates in text serve better as levels than as a calendar
+_YEARS, _FEWEST_YEARS = np.arange(1800, 2200), 5
 # Missing rows whose mean response differs by this many standard errors are worth an indicator.
 _TELLING = 3.0
 
@@ -262,7 +263,7 @@ def _numbers(
     whole = not (finite % 1).any()
     if whole and len(counts) == len(values) and not named:
         # Row numbers, unless they count time. A fold leaves gaps in them.
-        dense = high - low < 2 * sample.rows and not _TIME_NAME.search(name)
+        dense = high - low < 2 * sample.rows and not TIME_NAME.search(name)
         if dense or IDENTIFIER_NAME.search(name):
             raise _LeftOut("identifier")
     codes = None
@@ -303,6 +304,18 @@ def latest_dates(offered: Sequence[tuple[str, Node]], batch: Batch) -> Named | N
                 if np.isfinite(days).mean() > 0.5:
                     medians[Named(text, dates.node)] = np.nanmedian(days)
     return max(medians, key=medians.__getitem__, default=None)
+
+
+def when(offered: Sequence[tuple[str, Node]], batch: Batch) -> Named | None:
+    """Return what says when a row happened: its latest dates, or else a column named year."""
+    if dates := latest_dates(offered, batch):
+        return dates
+    for text, node in offered:
+        if text.lower() == "year" and batch.table.kind(node) == "number":
+            years = np.unique(batch.evaluate(node))
+            if np.isin(years, _YEARS).sum() >= _FEWEST_YEARS:
+                return Named(text, node)
+    return None
 
 
 def shared_days(offered: Sequence[tuple[str, Node]], sample: Sample) -> list[Input]:

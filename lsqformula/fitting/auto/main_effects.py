@@ -17,7 +17,7 @@ import numpy as np
 from lsqformula.data.progress import with_progress
 from lsqformula.fitting.auto.additive import Additive, WorkingPoint
 from lsqformula.fitting.auto.family_fit import FamilyFit
-from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
+from lsqformula.fitting.auto.inputs import TIME_NAME, Effect, Input, Slopes
 from lsqformula.fitting.auto.term_columns import TermColumns
 from lsqformula.fitting.auto.trials import (
     FEW_ROWS,
@@ -48,6 +48,8 @@ _MOST_LEVERAGE = 0.8  # on average; a fit that nearly interpolates has no tellin
 # A number whose curve has a clear effect is probably a measurement. Hundreds of levels for it are
 # slow and hard to read, and leave no room for its interactions, so they must save this much.
 _MEASUREMENT_SAVING = 0.05
+# A curve is rough if its edf is over this share of its input's values, and over this number.
+_ROUGH_SHARE, _LEAST_ROUGH_EDF = 0.6, 5
 # The log link must save this many standard errors of squared error. Least squares is simpler, and
 # will gain more from interactions.
 _LINK_Z = 1.0
@@ -72,10 +74,11 @@ class MainEffects:
         self._options = options
         formula, rows = bind([Effect.of(x) for x in inputs])
         self.columns = TermColumns(inputs, formula, rows)
-        self.trials = Trials(self.columns)
+        family = options.estimator.family
+        self.trials = Trials(self.columns, family is not None and family.is_probability)
         self._needed = rows.selection.inputs
         self._point: WorkingPoint | None = None
-        if (family := options.estimator.family) is not None:
+        if family is not None:
             self._point = WorkingPoint.start(family, self.columns.response, self.columns.weights)
 
     @cached_property
@@ -102,7 +105,8 @@ class MainEffects:
     @cached_property
     def best_fit(self) -> Additive:
         """The fit of the main effects, with pooled slopes and codes where they help."""
-        return self._with_codes(self._pooled_if_better(self._settled(self.first_fit)))
+        pooled = self._pooled_if_better(self._settled(self.first_fit))
+        return self._with_codes(self._with_codes_for_rough_curves(pooled))
 
     def fit(self, mains: list[Effect], slopes: Sequence[Slopes] = ()) -> Additive:
         """Fit some main effects and pooled slopes together, with penalties chosen by REML."""
@@ -219,6 +223,22 @@ class MainEffects:
         return self.fit(others, [Slopes(in_doubt)]).slopes_gain < reml.LEAST_GAIN
 
     # Codes
+
+    def _with_codes_for_rough_curves(self, additive: Additive) -> Additive:
+        """Replace each curve that jumps from value to value by levels, if those fit as well.
+
+        Such a curve follows a few ids closely, but gives a new id the effect of its neighbours.
+        """
+        for effect, edf in list(zip(additive.mains, additive.edf)):
+            x = effect.inputs[0]
+            if x.codes is None or x.dated or x.direction or TIME_NAME.search(x.column):
+                continue
+            if edf > max(_ROUGH_SHARE * self.columns.distinct(x), _LEAST_ROUGH_EDF):
+                mains = [Effect.of(x.codes) if main == effect else main for main in additive.mains]
+                levels = self.fit(mains, additive.slopes)
+                if additive.fit.saving_by(levels.fit)[0] > -LEAST_SAVING:
+                    additive = levels
+        return additive
 
     def _with_codes(self, additive: Additive) -> Additive:
         """Add the categories that say more than the rest: codes, and those of very many levels.

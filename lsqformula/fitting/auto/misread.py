@@ -49,7 +49,9 @@ def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
         codes = batch.of(codes)
         message = misread.misread_message(levels, levels[codes[codes >= 0]].tolist(), node.name)
         if message is None and len(levels) > _FEW_LEVELS:
-            message = misread.units_message(levels, node.name)
+            message = misread.quarters_message(levels, node.name)
+            if not IDENTIFIER_NAME.search(node.name):
+                message = message or misread.units_message(levels, node.name)
         if message is None:
             continue
         otherwise = "If each value really is a category, give the column the category dtype."

@@ -40,12 +40,17 @@ def least_value(rows: Rows, node: Node) -> float:
     return -largest(rows, lambda batch: -batch.evaluate(node))
 
 
+def varies_widely(values: Array) -> bool:
+    """Return whether some responses vary enough for the log link to fit them differently."""
+    return bool(values.std() > _LEAST_VARIATION * values.mean())
+
+
 def log_family(values: Array, least: float) -> str | None:
     """Return the family to try for costs or counts, on which effects often multiply.
 
     `values` is a sample of the responses, and `least` is the least of them all.
     """
-    if least < 0 or not values.std() > _LEAST_VARIATION * values.mean():
+    if least < 0:
         return None
     if least > 0:
         return "gamma"

@@ -13,6 +13,7 @@ from lsqformula.fitting.auto import interactions
 from lsqformula.fitting.auto.additive import Additive
 from lsqformula.fitting.auto.inputs import Effect, Input, Slopes
 from lsqformula.fitting.auto.main_effects import MainEffects
+from lsqformula.fitting.auto.term_columns import TermColumns
 from lsqformula.fitting.auto.trials import MOST_COLUMNS, Trials, least_gain
 from lsqformula.linalg import reml
 from lsqformula.linalg.forward import PenalisedFit
@@ -24,7 +25,11 @@ _LEAST_MAIN_SAVING = 5e-4  # the share of the loss that a main effect must save
 _LARGE, _PLAIN = 300, 5
 _GIVEAWAY = 0.01  # the share of the variance that a column leaves, if it gives the response away
 _SUSPECTS = 3  # so many of the strongest inputs are checked for that
+_SLIGHT_LEVERAGE = 0.02
+_SAME_PREDICTION = 1e-3  # as a share of the median error
 _PERIODS, _STEADY_Z = 8, 2.0
+_STRAIGHT_Z = 20.0  # a trend as steady as this is straight already
+_STEADIER = 3.0  # the log link must multiply a lower z by this
 
 
 class Found(NamedTuple):
@@ -57,9 +62,20 @@ def choose_terms(search: MainEffects) -> Found:
         if x not in main_of or main_of[x].k in (2, _PLAIN):
             main_of[x] = Effect.of(x)
     mains = [main_of[x] for x in ranked if x in kept]
-    predictions = columns.response - fit.misses / np.sqrt(columns.weights)
-    tested = predictions, columns.response, columns.weights
+    tested = _test_predictions(fit, columns), columns.response, columns.weights
     return Found([*additive.slopes, *mains, *crossed], tested)
+
+
+def _test_predictions(fit: PenalisedFit, columns: TermColumns) -> Array:
+    """Return each row's leave-one-out prediction, or its fitted value if it has little leverage.
+
+    Among rows with equal inputs, leaving one out moves its prediction away from its response, so
+    bins of the predictions would sort them by response. Even rounding errors would do that.
+    """
+    misses = np.where(fit.leverage < _SLIGHT_LEVERAGE, fit.misses_in_fit, fit.misses)
+    predictions = columns.response - misses / np.sqrt(columns.weights)
+    unit = _SAME_PREDICTION * np.median(np.abs(columns.response - predictions))
+    return np.round(predictions / unit) * unit if unit > 0 else predictions
 
 
 def _least_main_gain(additive: Additive) -> float:
@@ -94,15 +110,31 @@ def _resize_curves(trials: Trials, additive: Additive) -> tuple[dict[Input, Effe
 def is_steady(search: MainEffects, time: Input) -> bool:
     """Return whether the curve along time has kept to one direction, and so may be carried on.
 
-    It is taken as a random walk over some equal periods, whose mean step must be clear of zero.
     Part of a season, or a level that wanders, has a mean slope too, but one that will not last.
     """
+    return _steadiness(search, time) > _STEADY_Z
+
+
+def grows_by_a_share(plain: MainEffects, logged: MainEffects, time: Input) -> bool:
+    """Return whether a steady trend is much steadier under the log link, which fits as well.
+
+    A curve can follow such growth among the fitted dates, but a line cannot carry it on.
+    """
+    steadiness = _steadiness(plain, time)
+    if not _STEADY_Z < steadiness < _STRAIGHT_Z:
+        return False
+    return _steadiness(logged, time) > _STEADIER * steadiness and not plain.beats(logged)
+
+
+def _steadiness(search: MainEffects, time: Input) -> float:
+    """Return the z of the mean step of the curve along time, as a random walk over some periods."""
     additive = search.best_fit
     if all(effect.inputs[0] != time for effect in additive.mains):
-        return False
+        return 0.0
     times = search.columns.values[time]
     steps = np.diff(additive.curve_at(time, np.linspace(times.min(), times.max(), _PERIODS + 1)))
-    return bool(abs(steps.mean()) > _STEADY_Z * steps.std(ddof=1) / math.sqrt(_PERIODS))
+    error = steps.std(ddof=1) / math.sqrt(_PERIODS)
+    return float(abs(steps.mean()) / max(error, np.finfo(float).tiny ** 0.5))
 
 
 def giveaways(search: MainEffects) -> dict[str, float]:

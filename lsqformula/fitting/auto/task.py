@@ -17,7 +17,7 @@ from lsqformula.data.time.stamps import date_index
 from lsqformula.errors import DataError, FormulaError
 from lsqformula.fitting.auto import directions, inputs, misread, response, series
 from lsqformula.fitting.options import Options
-from lsqformula.formula.expression import Column, Node, is_basis, learns, term_of
+from lsqformula.formula.expression import Column, Node, calls, is_basis, learns, term_of
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import as_text
 from lsqformula.formula.terms import TYPED, categories
@@ -27,6 +27,7 @@ from lsqformula.rows.rows import Rows
 from lsqformula.rows.selection import Filter
 
 _FEWEST_ROWS, _CHECKED_ROWS = 10, 2_000
+_SCALES = {"log", "log1p", "log2", "log10", "sqrt", "arcsinh"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +107,11 @@ class Task:
         return self.options.keywords.get("family") is None
 
     @property
+    def picks_link(self) -> bool:
+        """Whether the log link may be tried. One who transformed the response chose a scale."""
+        return self.picks_family and not calls(self.response_node, _SCALES)
+
+    @property
     def response_text(self) -> str:
         return self.offer.text.partition("~")[0].strip()
 
@@ -143,10 +149,10 @@ class Task:
         return self._of_formula(self.offer.text, source, replace(options, weights=name), self.scope)
 
     def later_dates(self) -> LaterDates | None:
-        """Return the folds that go forward by a column of dates, if there is one and no `time=`."""
+        """Return the folds that go forward by a column of dates or years, unless `time=` does."""
         if self.timed:
             return None
-        dates = inputs.latest_dates(self.offered, self.rows.sample_rows(_CHECKED_ROWS))
+        dates = inputs.when(self.offered, self.rows.sample_rows(_CHECKED_ROWS))
         scheme = dates and LaterDates(5, *dates)
         return scheme if scheme and len(scheme.starts(self.rows)) else None
 

@@ -43,11 +43,16 @@ class Trials:
     """Tries terms on the rows of the search, with the penalties of the earlier terms held."""
 
     columns: TermColumns
+    is_probability: bool = False  # if so, only the rows of the rarer outcome count as evidence
 
     @property
     def caution(self) -> float:
         """The factor by which few rows raise the bar, since noise can pass for a bend in them."""
-        return max(FEW_ROWS / self.columns.batch.size, 1) ** 0.5
+        rows: float = self.columns.batch.size
+        if self.is_probability:
+            share = self.columns.response.mean()
+            rows *= min(share, 1 - share)
+        return max(FEW_ROWS / max(rows, 1), 1) ** 0.5
 
     def least_added_gain(self, candidates: int) -> float:
         """Return what a bend or an interaction must gain, if it is one of so many candidates."""
