@@ -13,7 +13,7 @@ combination of earlier ones, so the data do not determine its coefficient.
 A `Problem` is a design on some rows. A design's pieces are the groups of columns of its terms.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -129,38 +129,51 @@ class Constraints:
         or a group. What those leave undetermined could meet any constraint, so a statement that
         rests on it is dropped.
         """
-        design = unconstrained.design
-        known, statements = self._read(design)
-        width = len(design.names)
+        known, statements = self._read(unconstrained.design)
+        is_determined = self._test_of_determined(unconstrained, known, is_subset)
+        width = len(unconstrained.design.names)
+        applicable = {}
+        for number, statement in enumerate(statements):
+            if self.active is not None:  # a binding inequality is an equality, and others are out
+                if not (statement.equality or number in self.active):
+                    continue
+                statement = statement._replace(equality=True)
+            if is_determined(statement.weights):
+                weights_here = {i: weight for i, weight in statement.weights.items() if i < width}
+                applicable[number] = statement._replace(weights=weights_here)
+        return applicable
+
+    def _test_of_determined(
+        self, estimate: Estimate, known: list[str], is_subset: bool
+    ) -> Callable[[dict[int, float]], bool]:
+        """Return the test of whether a fit determines Σ weights·θ, with weights by `known` name.
+
+        It does not determine a level that its rows lack, nor in a subset an aliased coefficient.
+        A category that lacks the usual baseline has another, and determines only differences.
+        """
+        design = estimate.design
         term_of = dict(self.related)
         categorical = {
             piece.term
             for piece in design.pieces
             if any(coding.levels is not None for coding in piece.codings)
         }
-        # A category that lacks the usual baseline has its own, and determines only differences.
-        rebased = {name: term_of[name] for name in design.baselines if name in term_of}
-        absent = [  # for each coefficient that only related fits have, whether it is a level's
-            term_of.get(name) in categorical and name not in rebased for name in known[width:]
+        new_baselines = {name: term_of[name] for name in design.baselines if name in term_of}
+        is_absent_level = [
+            term_of.get(name) in categorical and name not in new_baselines
+            for name in known[len(design.names) :]
         ]
-        undetermined = [*(unconstrained.aliased & is_subset), *absent]
+        undetermined = [*(estimate.aliased & is_subset), *is_absent_level]
 
         def is_determined(weights: dict[int, float]) -> bool:
-            """Return whether this fit determines Σ weights·θ, whichever baselines it has."""
-            constant = weights.get(0, 0.0) if design.intercept else 0.0
-            for term in rebased.values():
-                total = sum(w for i, w in weights.items() if term_of.get(known[i]) == term)
-                if not np.isclose(total, constant):
+            on_intercept = weights.get(0, 0.0) if design.intercept else 0.0
+            for term in new_baselines.values():
+                on_levels = sum(w for i, w in weights.items() if term_of.get(known[i]) == term)
+                if not np.isclose(on_levels, on_intercept):  # so a change of baseline would move it
                     return False
             return not any(undetermined[i] for i in weights)
 
-        applicable = {}
-        for number, statement in enumerate(statements):
-            equality = statement.equality or number in (self.active or ())
-            if is_determined(statement.weights) and (equality or self.active is None):
-                weights_here = {i: weight for i, weight in statement.weights.items() if i < width}
-                applicable[number] = statement._replace(weights=weights_here, equality=equality)
-        return applicable
+        return is_determined
 
 
 def _refuse_beside_reml(design: Design, known: list[str], statements: list[Statement]) -> None:

@@ -426,7 +426,7 @@ class Batch(NamedTuple):
         if isinstance(node, Column) or not term.compute:
             return self.of(self.table.numbers(node))
         if isinstance(term, Arithmetic) and term.compared:
-            args = term.compared(self, node)
+            args = term.compared(self, node)  # a comparison prepares its own two sides
         else:
             args = [self.evaluate(arg) for arg in node.args]
         return self.apply(node, args, **options)

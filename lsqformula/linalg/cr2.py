@@ -113,22 +113,28 @@ class ClusterMoments:
     def total_variance(self, loadings: Array) -> float:
         """Return the summed variances of the entries of some functions' estimated covariance.
 
-        With Pgh now that of the functions, this is Σgh tr(Pgh·Pgh) + tr(Pgh)² (Tipton and
-        Pustejovsky 2015).
+        `loadings` has a row for each function. Let Pgh be the covariance of their adjusted scores
+        in clusters g and h. The result is Σgh tr(Pgh·Pgh) + tr(Pgh)² (Tipton and Pustejovsky 2015).
+        The factors Fg give the right Pgh only for g ≠ h, so the terms with g = h are replaced.
         """
-        within, doubled = (
+        same_cluster, same_cluster_by_factors = (
             wishart_variance(loadings @ stack @ loadings.T) for stack in (self.own, self.doubled)
         )
+        return self._total_by_factors(loadings) - same_cluster_by_factors + same_cluster
+
+    def _total_by_factors(self, loadings: Array) -> float:
+        """Return the sum of `total_variance` with Pgh = Fgᵀ·diag(signs)·Fh for every g and h."""
         height = len(self.signs)
-        across = _times_each(self.across, loadings).mT.reshape(len(loadings) * height, -1)
-        pairs = 0.0
-        for start in range(0, len(across), height):  # one function, with itself and each later one
-            products = (across[start:] @ across[start : start + height].T).reshape(
-                -1, height, height
-            )
-            sums = (products * (products + products.mT)) @ self.signs @ self.signs
-            pairs += 2 * sums.sum() - sums[0]
-        return float(within + pairs - doubled)
+        # Each function has `height` rows here, and each cluster a column.
+        factors = _times_each(self.across, loadings).mT.reshape(len(loadings) * height, -1)
+        total = 0.0
+        for start in range(0, len(factors), height):
+            # The products of one function with itself and each later one, summed over the clusters.
+            products = factors[start:] @ factors[start : start + height].T
+            products = products.reshape(-1, height, height)
+            by_partner = (products * (products + products.mT)) @ self.signs @ self.signs
+            total += by_partner[0] + 2 * by_partner[1:].sum()
+        return float(total)
 
 
 def _without_rounded_asymmetry(stack: Array) -> Array:

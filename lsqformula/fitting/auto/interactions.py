@@ -58,14 +58,22 @@ def search(
                 effect, fit = accepted
                 kept.append(effect)
                 room -= columns.width(effect)
-                sketches = [bases[x,][: 2 if x.curve else None] for x in effect.inputs]
-                if len(sketches) == 2 and math.prod(map(len, sketches)) <= _WIDEST_BASE:
-                    bases[effect.inputs] = tensor_product(sketches)
+                _add_base(bases, effect)
             if len(tried) >= most_tried:
                 break
         if len(kept) == kept_before:
             break
     return kept, fit
+
+
+def _add_base(bases: dict[tuple[Input, ...], Array], kept: Effect) -> None:
+    """Let a pair that was kept be crossed with a third input, unless its sketch is too wide.
+
+    That sketch is the product of each curve's two smoothest columns, and of all of any levels.
+    """
+    sketches = [bases[(x,)][:2] if x.curve else bases[(x,)] for x in kept.inputs]
+    if len(sketches) == 2 and math.prod(map(len, sketches)) <= _WIDEST_BASE:
+        bases[kept.inputs] = tensor_product(sketches)
 
 
 def _shortlist(trials: Trials, fit: PenalisedFit, ranked: list[Input]) -> list[Input]:

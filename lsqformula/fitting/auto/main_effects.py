@@ -156,10 +156,11 @@ class MainEffects:
         """Return a fit's main effects, and those of some inputs that stand out in its residuals."""
         fit = additive.fit
         mains = {effect.inputs[0]: effect for effect in additive.mains}
-        least = (self.trials.least_added_gain if additive.slopes else least_gain)(len(self.inputs))
-        # Lines leave outliers that a curve can reach, so there it must help many rows.
-        least_z = LEAST_Z if additive.slopes else -np.inf
-        room = MOST_COLUMNS - additive.slope_count - WIDEST
+        least, least_z = least_gain(len(self.inputs)), -np.inf
+        if additive.slopes:
+            # Lines leave outliers that a curve can reach, so there it must help many rows.
+            least, least_z = self.trials.least_added_gain(len(self.inputs)), LEAST_Z
+        room = MOST_COLUMNS - additive.slope_count - WIDEST  # which leaves one interaction its own
         for _ in with_progress(range(_SCREENING_ROUNDS), None, "Screening", " rounds"):
             candidates = [x for x in inputs if mains.get(x) != Effect.of(x)]
             before = fit

@@ -22,6 +22,7 @@ from lsqformula.solving.problem import Problem, with_origin
 from lsqformula.solving.unseen import keeps_coding
 
 # A stepwise search asks about each formula for one step, and would otherwise keep them all.
+_LACKING = -1  # in place of a column that the union does not have
 _REMEMBERED = 2_000
 
 
@@ -72,12 +73,15 @@ class Union:
         positions = [0] if design.intercept and not design.absorbs_constant else []
         for piece in _own_pieces(design):
             positions += self._columns_of_piece(piece)
-        return None if -1 in positions else np.array(list(dict.fromkeys(positions)), np.intp)
+        if _LACKING in positions:
+            return None
+        # Two terms may share a column, which is solved for once.
+        return np.array(list(dict.fromkeys(positions)), np.intp)
 
     def _columns_of_piece(self, piece: Piece) -> list[int]:
-        """Return the union's block column for each of a piece's, or -1 where it has none."""
+        """Return the union's block column for each of a piece's, or else `_LACKING`."""
         if piece not in self._columns:
-            self._columns[piece] = [self._column_of.get(key, -1) for key in piece.identities]
+            self._columns[piece] = [self._column_of.get(key, _LACKING) for key in piece.identities]
         return self._columns[piece]
 
     def keeps_codings(self, formulas: Sequence[Formula], train: Problem) -> bool:

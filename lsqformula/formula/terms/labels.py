@@ -56,8 +56,9 @@ def as_fitted(data: Preview, node: Node) -> Node:
     if dtype is None:
         return dates.as_times(data, short_floats.as_argument(data, node))
     levels = dtype.categories.tolist()
-    held = Const(expression.Foreign(None, levels, identity=hash(tuple(levels))))
-    return call("as_category", node, held, bool(dtype.ordered))
+    # A node must be hashable, so the list is wrapped, and equal lists make equal nodes.
+    wrapped = Const(expression.Foreign(None, levels, identity=hash(tuple(levels))))
+    return call("as_category", node, wrapped, bool(dtype.ordered))
 
 
 def _as_category(series: pd.Series, levels: Sequence[object], ordered: bool) -> pd.Series:

@@ -41,18 +41,18 @@ def are_own_rows(model: Model, table: Table) -> Array:
     starts = clock.counted[clock.edges[:-1]]
     overlaps = (np.minimum(clock.calendar.counts, lengths) - starts).clip(0)
     is_whole = (starts == 0) & (overlaps == lengths)
-    if FILE_TEST in model.facts:
+    if FILE_TEST in model.facts:  # loaded from a file that is too old to have hashes
         return is_whole & model.facts[FILE_TEST](table, series, overlaps)
 
     names = _response_columns(model)
     responses = _comparable(table, names)
     parts = [responses[row : row + count] for row, count in zip(clock.edges, overlaps)]
-    if model.problem is None:
+    if model.problem is None:  # loaded, so only whole series can be compared, by their hashes
         hashes = np.array([_hash(part) for part in parts])
         saved = model.facts.get("response_hashes", np.full(len(model.calendar.labels), _NO_HASH))
         return is_whole & (hashes != _NO_HASH) & (hashes == saved[series])
 
-    training = model.problem.rows.head
+    training = model.problem.rows.head  # the fit still has its rows, so part of a series will do
     fitted = _comparable(training, names)
     first_rows = clock_of(training).edges[series] + starts
     is_own = np.zeros(len(parts), bool)
