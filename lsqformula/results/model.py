@@ -45,6 +45,7 @@ _FACTS_OF_VALUES = {
     "log_likelihood",
     "null_deviance",
     "residual_quadrature",
+    "calibration",
     "explained_variances",
     "meat_of_mean_effect",
 }
@@ -75,6 +76,7 @@ class Model:
     calibrated: bool = False  # whether its prediction intervals are the calibrated ones
     imputed: dict[str, int] = field(default_factory=dict)  # how many values, by column
     facts: dict[str, Any] = field(default_factory=dict)  # what was derived from the rows
+    calibrate: Callable[[Problem], Calibration] | None = None  # a costly one, put off until use
 
     @cached_property
     def validation(self) -> Validation | None:
@@ -200,9 +202,8 @@ class Model:
             _ = self.meat_of_mean_effect
         _ = self.calibration, self.residual_quadrature
         validation = self.validation and self.validation.detached()
-        return replace(
-            self, estimate=self.estimate.detached(), problem=None, recipe=None, validate=validation
-        )
+        model = replace(self, problem=None, recipe=None, calibrate=None)
+        return replace(model, estimate=self.estimate.detached(), validate=validation)
 
     @property
     def has_constant(self) -> bool:
@@ -300,6 +301,8 @@ class Model:
 
         It is None without enough such errors, and for a yes-or-no response.
         """
+        if self.calibrate is not None:
+            return self.fact("calibration", self.calibrate)
         validation = self.validation
         if validation is None or validation.sample is None or self.yes_or_no:
             return self.facts.get("calibration")

@@ -1,5 +1,7 @@
 """`auto` on frames with dates, years, ids and few events, against known truths."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,6 +72,20 @@ def test_a_column_of_years_is_tested_forward_and_its_trend_goes_on():
     )
     assert "forward folds by Year" in str(fit.summary())
     assert_allclose(fit.predict(d[600:]), truth[600:], atol=1)
+
+
+def test_intervals_for_later_dates_are_the_same_however_the_fit_travels(tmp_path):
+    d, years, noise = days(800)
+    d["y"] = 100 + 40 * years + noise.cumsum()
+    rows = d[:700].copy()
+    at_once = rows.lsq.auto("y").predict(d[690:], interval="prediction")
+    pickled, saved, kept = (rows.lsq.auto("y") for _ in range(3))
+    rows["y"] = 0.0
+    saved.save(tmp_path / "fit.json")
+    for fit in pickle.loads(pickle.dumps(pickled)), lsq.load(tmp_path / "fit.json"), kept:
+        assert_allclose(fit.predict(d[690:], interval="prediction"), at_once, rtol=1e-9)
+    widths = at_once["upper"] - at_once["lower"]
+    assert widths.iloc[10:].min() > 2 * widths.iloc[:10].max()
 
 
 def test_a_few_numbered_subjects_are_levels():
