@@ -137,12 +137,16 @@ def _numbers_or_dates_message(
     return _misread_message(name, values) or _misread_message(name, some_rows, 0.9)
 
 
-def units_message(levels: pd.Index, name: str) -> str | None:
-    """Return a message if nearly all of a column's levels are numbers with a unit, as 12 kg."""
+def units_message(levels: pd.Index, name: str, repeats: bool) -> str | None:
+    """Return a message if nearly all of a column's levels are numbers with a unit, as 12 kg.
+
+    Several units are suspected only if the text hardly `repeats`, unlike codes such as 1A and 1B.
+    """
     values = _some_levels(levels)
     matches = [match for value in values if (match := _WITH_UNIT.fullmatch(_folded(value)))]
     units = Counter(match[1] for match in matches)
-    if sum(count for _, count in units.most_common(_MOST_UNITS)) <= 0.9 * len(values):
+    commonest = units.most_common(1 if repeats else _MOST_UNITS)
+    if sum(count for _, count in commonest) <= 0.9 * len(values):
         return None
     rescale = ", and bring the values to one scale" * (len(units) > 1)
     return (

@@ -108,6 +108,7 @@ class Options:
     cv: Scheme | int | None = None  # a number of folds, whose kind depends on the formula
     groups: tuple[str, ...] = ()  # the keys of `fit_by`
     cv_columns: tuple[str, ...] = ()
+    date_columns: tuple[str, ...] = ()  # that auto's folds go by; a row may lack their values
     index: tuple[str, ...] = ()  # its named levels, which stand as columns but are no part of `.`
     lazy: bool = False  # whether the rows are read in passes
     dated: bool = False  # whether an index of dates makes the default folds go forward
@@ -274,8 +275,7 @@ class Options:
     def needed(self, formulas: Sequence[Formula]) -> list[str]:
         """Return the columns that must be read, for these formulas and the options."""
         used = (name for formula in formulas for name in formula.columns)
-        for_folds = self.cv.optional_columns if isinstance(self.cv, Scheme) else ()
-        return list(dict.fromkeys((*used, *self.columns, *for_folds)))
+        return list(dict.fromkeys((*used, *self.columns, *self.date_columns)))
 
     def rows(
         self,

@@ -80,6 +80,14 @@ class Calibration(NamedTuple):
             size_knots, sizes, knots, tails, lower, upper, never_negative, whole=whole, zeros=zeros
         )
 
+    @classmethod
+    def of_few(cls, predictions: Array, responses: Array, weights: Array) -> "Calibration":
+        """Take the errors as Student's t times their RMS, if they are too few to show a shape."""
+        size = np.sqrt(np.mean(weights * (responses - predictions) ** 2, keepdims=True))
+        knots = np.median(predictions, keepdims=True)
+        lower = scipy.special.stdtrit(len(predictions), _TAILS)[:, None]
+        return cls(knots, size, knots, _TAILS, lower, -lower, bool(responses.min() >= 0))
+
     def check(self, alpha: float) -> None:
         """Refuse a level that lies beyond the errors seen."""
         if alpha / 2 < self.tails[0]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lsqformula.data.dtypes import Array
 from lsqformula.formula.evaluate import Table
-from lsqformula.formula.expression import Node, column_names
+from lsqformula.formula.expression import Node
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, Scheme, Split, check_enough, check_folds
 
@@ -49,10 +49,6 @@ class LaterDates(Scheme):
     k: int
     name: str
     dates: Node
-
-    @property
-    def optional_columns(self) -> list[str]:
-        return column_names(self.dates)
 
     def starts(self, rows: Rows) -> Array:
         """Return the first day of each test set. Tied dates may leave fewer than k."""

@@ -198,11 +198,6 @@ class Scheme(ABC):
         """Whether test errors are other than residuals, and so need a pass over the rows."""
         return bool(self.horizons or self.original)
 
-    @property
-    def optional_columns(self) -> list[str]:
-        """The columns that it reads, but in which a row need not have a value."""
-        return []
-
     def for_formulas(self, formulas: Sequence[Formula]) -> "Scheme":
         """Return the scheme adapted to these formulas, such as to their lags and leads."""
         return self

@@ -272,7 +272,8 @@ class MixedModel:
             if line in curved and has_one_penalty[line]:
                 squares = self._partialled.squares[line - self._rank]
                 most = _HEAVIEST_LINE * squares / patterns[penalty, line]
-                logs[penalty] = min(logs[penalty], np.log(most))
+                if most > 0:  # a fold may have just one value of the input
+                    logs[penalty] = min(logs[penalty], np.log(most))
         return (
             trial if np.array_equal(logs, trial.logs) else RemlFit(trial.system, logs, trial.axes)
         )

@@ -32,6 +32,8 @@ def test_folds_go_by_a_date_that_the_formula_leaves_out(as_text):
     assert fit.nobs == 300
     assert "forward folds by date" in str(fit.summary())
     assert fit.cv.rms == pytest.approx(rms(noise[150:]), rel=0.05)
+    rise = rms(d["y"][150:]) - rms(noise[150:])
+    assert fit.importance()["ss(x)"] == pytest.approx(rise, abs=0.05)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -86,6 +88,41 @@ def test_intervals_for_later_dates_are_the_same_however_the_fit_travels(tmp_path
         assert_allclose(fit.predict(d[690:], interval="prediction"), at_once, rtol=1e-9)
     widths = at_once["upper"] - at_once["lower"]
     assert widths.iloc[10:].min() > 2 * widths.iloc[:10].max()
+
+
+def test_later_intervals_do_not_need_the_file_again(tmp_path):
+    d, years, noise = days(800)
+    d["y"] = 100 + 40 * years + noise.cumsum()
+    d[:700].to_parquet(tmp_path / "rows.parquet")
+    fit = lsq.auto("y", tmp_path / "rows.parquet")
+    (tmp_path / "rows.parquet").unlink()
+    expected = d[:700].lsq.auto("y").predict(d[690:], interval="prediction")
+    assert_allclose(fit.predict(d[690:], interval="prediction"), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [25, 60])
+def test_intervals_after_a_few_years_allow_for_a_level_that_wanders(count):
+    covered = []
+    for seed in range(20):
+        walk = np.random.default_rng(seed).normal(size=count + 6).cumsum()
+        d = pd.DataFrame({"year": 1950 + np.arange(len(walk)), "y": walk - 100})
+        band = d[:count].lsq.auto("y").predict(d[count:], interval="prediction")
+        covered.append(d["y"][count:].between(band["lower"], band["upper"]).mean())
+    assert np.mean(covered) > 0.8
+
+
+def test_a_column_with_a_code_such_as_9999_is_no_year_in_any_fold():
+    d = pd.DataFrame({"year": np.arange(2000, 2020).repeat(20)})
+    d["y"] = 2 * (d["year"] - 2000) + np.random.default_rng(0).normal(size=len(d))
+    d.loc[390, "year"] = 9999
+    assert d.lsq.auto("y", cv=5).cv.rms < 1.3
+
+
+def test_classes_such_as_1a_are_levels_and_no_units():
+    classes = [f"{grade}{letter}" for grade in range(1, 9) for letter in "AB"]
+    d = pd.DataFrame({"g": classes * 10, "y": np.tile(np.arange(16.0), 10)})
+    d["y"] += np.random.default_rng(0).normal(0, 0.3, len(d))
+    assert_allclose(d.lsq.auto("y").predict(d[:16]), np.arange(16), atol=0.4)
 
 
 def test_a_few_numbered_subjects_are_levels():

@@ -41,7 +41,8 @@ def auto(
     cv = task.options.cv
     if later is not None and isinstance(cv, int):
         cv = replace(later, k=cv)
-        task = replace(task, options=replace(task.options, cv=cv))
+        dates = tuple(column_names(later.dates))
+        task = replace(task, options=replace(task.options, date_columns=dates))
     built = choose.formula_for(task, ())
     model = fit(built.text, task.source, replace(built.options, cv=None), task.scope)
     formula, fitted_options = model.recipe

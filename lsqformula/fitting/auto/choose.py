@@ -60,7 +60,7 @@ def formula_for(task: Task, filters: Sequence[Filter]) -> Built:
         lines: list[str] = []
         tested = None
         if dynamics is None or dynamics.has_intercept:
-            times = [] if dynamics else _times_among(usable, task, batch)
+            times = [] if dynamics else _times_among(usable, task)
             chosen, mains = _best_link(chosen, in_sample, usable, sample.response, least, times)
             effects, tested = search.choose_terms(mains)
             lines = _trend_lines(times, effects, mains)
@@ -193,9 +193,9 @@ def _inputs_of_time(name: str | None, batch: Batch) -> tuple[list[Input], list[I
     return [time], date_parts
 
 
-def _times_among(usable: Sequence[Input], task: Task, batch: Batch) -> list[Input]:
+def _times_among(usable: Sequence[Input], task: Task) -> list[Input]:
     """Return the curves that say when a row happened, along which a trend may go on."""
-    when = inputs.when(task.offered, batch)
+    when = task.when
     columns = [quoted(task.options.time or ""), *([when.name] if when else [])]
     texts = {text for name in columns for text in (name, f"as_date({name})")}
     return [x for x in usable if x.curve and x.text in texts and not x.direction]

@@ -36,7 +36,7 @@ TIME_NAME = re.compile(r"(?i)year|month|week|day|date|hour|time|period|step|age|
 # The most levels of the largest category, which is absorbed, of the next, and of any other.
 _MOST_LEVELS = 60_000, 1_000, 300
 _MOST_DATE_LEVELS = 10  # so few dates in text serve better as levels than as a calendar
-_YEARS, _FEWEST_YEARS = np.arange(1800, 2200), 5
+_YEARS, _FEWEST_YEARS = np.arange(1500, 2200), 5
 # Missing rows whose mean response differs by this many standard errors are worth an indicator.
 _TELLING = 3.0
 
@@ -312,8 +312,9 @@ def when(offered: Sequence[tuple[str, Node]], batch: Batch) -> Named | None:
         return dates
     for text, node in offered:
         if text.lower() == "year" and batch.table.kind(node) == "number":
-            years = np.unique(batch.evaluate(node))
-            if np.isin(years, _YEARS).sum() >= _FEWEST_YEARS:
+            values = batch.evaluate(node)
+            years = np.unique(values[~np.isnan(values)])
+            if len(years) >= _FEWEST_YEARS and np.isin(years, _YEARS).all():
                 return Named(text, node)
     return None
 

@@ -29,25 +29,27 @@ def with_calibration(model: Model, built: Built, later: LaterDates | None) -> Mo
     family = model.estimate.family
     if not model.calibrated or built.tested is None or (family and family.is_probability):
         return model
-    calibration = _learned(model, built, built.tested, drifting=False)
-    if calibration is None:
+    if later is None and len(built.tested[0]) < FEWEST_ROWS:  # so the classical interval serves
         return model
-    if later is None:
-        return replace(model, facts=model.facts | {"calibration": calibration})
-    return replace(model, calibrate=partial(_with_later_dates, calibration, model, built, later))
+    calibration = _learned(model, built, built.tested, drifting=False)
+    if later is not None:
+        assert model.problem is not None
+        calibrate = partial(_with_later_dates, calibration, model, built, later)
+        if not model.problem.rows.lazy:  # a lazy source's files might be gone by then
+            return replace(model, calibrate=calibrate)
+        calibration = calibrate(model.problem)
+    return replace(model, facts=model.facts | {"calibration": calibration})
 
 
-def _learned(
-    model: Model, built: Built, tested: Iterable[Array], drifting: bool
-) -> Calibration | None:
-    """Return the calibration for some predictions, responses and weights, unless they are few."""
+def _learned(model: Model, built: Built, tested: Iterable[Array], drifting: bool) -> Calibration:
+    """Return the calibration for some predictions, responses and weights."""
     predictions, responses, weights = tested
-    if len(predictions) < FEWEST_ROWS:
-        return None
     if built.floored:
         predictions = np.maximum(predictions, 0.0)
     if model.sampled:  # a new row then has the mean weight, whatever its own
         weights = np.full(len(weights), weights.mean())
+    if len(predictions) < FEWEST_ROWS:
+        return Calibration.of_few(predictions, responses, weights)
     return Calibration.of(predictions, responses, weights, drifting)
 
 
@@ -59,9 +61,11 @@ def _with_later_dates(
         tested = _predict_later_dates(model, built, later, problem.rows)
     except DataError:  # the earlier rows are too few for this formula
         return calibration
+    if not tested.size:
+        return calibration
     on_later = _learned(model, built, tested, drifting=True)
     return calibration._replace(
-        later=on_later and on_later._replace(never_negative=calibration.never_negative),
+        later=on_later._replace(never_negative=calibration.never_negative),
         dates=later.dates,
         last_day=largest(problem.rows, lambda batch: batch.evaluate(later.dates)),
     )

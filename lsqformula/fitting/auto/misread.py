@@ -41,7 +41,7 @@ def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
         # Among many levels, such as job titles, some always differ only by case, at little cost.
         if len(levels) <= _FEW_LEVELS:
             misread.check_spellings(levels, node.name, text)
-        repeats = np.count_nonzero(codes >= 0) >= _ROWS_A_CODE * len(levels)
+        repeats = int(np.count_nonzero(codes >= 0)) >= _ROWS_A_CODE * len(levels)
         if _are_numbered(list(map(str, levels.tolist()))) and (
             repeats or IDENTIFIER_NAME.search(node.name)
         ):
@@ -51,7 +51,7 @@ def check_text(offered: Sequence[tuple[str, Node]], batch: Batch) -> None:
         if message is None and len(levels) > _FEW_LEVELS:
             message = misread.quarters_message(levels, node.name)
             if not IDENTIFIER_NAME.search(node.name):
-                message = message or misread.units_message(levels, node.name)
+                message = message or misread.units_message(levels, node.name, repeats)
         if message is None:
             continue
         otherwise = "If each value really is a category, give the column the category dtype."

@@ -17,7 +17,7 @@ from lsqformula.data.time.stamps import date_index
 from lsqformula.errors import DataError, FormulaError
 from lsqformula.fitting.auto import directions, inputs, misread, response, series
 from lsqformula.fitting.options import Options
-from lsqformula.formula.expression import Column, Node, calls, is_basis, learns, term_of
+from lsqformula.formula.expression import Column, Named, Node, calls, is_basis, learns, term_of
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import as_text
 from lsqformula.formula.terms import TYPED, categories
@@ -148,11 +148,16 @@ class Task:
         source, name = attach(self.source, in_order, "weights")
         return self._of_formula(self.offer.text, source, replace(options, weights=name), self.scope)
 
+    @property
+    def when(self) -> Named | None:
+        """What says when a row happened. Every fold goes by the same."""
+        return inputs.when(self.offered, self.rows.sample_rows(_CHECKED_ROWS))
+
     def later_dates(self) -> LaterDates | None:
         """Return the folds that go forward by a column of dates or years, unless `time=` does."""
         if self.timed:
             return None
-        dates = inputs.when(self.offered, self.rows.sample_rows(_CHECKED_ROWS))
+        dates = self.when
         scheme = dates and LaterDates(5, *dates)
         return scheme if scheme and len(scheme.starts(self.rows)) else None
 
