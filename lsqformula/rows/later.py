@@ -10,7 +10,8 @@ import numpy as np
 
 from lsqformula.data.dtypes import Array
 from lsqformula.formula.evaluate import Table
-from lsqformula.formula.expression import Node
+from lsqformula.formula.expression import Node, column_names
+from lsqformula.formula.formula import Formula
 from lsqformula.rows.rows import Rows
 from lsqformula.rows.splits import Fold, Scheme, Split, check_enough, check_folds
 
@@ -49,6 +50,10 @@ class LaterDates(Scheme):
     k: int
     name: str
     dates: Node
+
+    def is_read_by(self, formula: Formula) -> bool:
+        """Return whether a formula has the dates, so that new rows must have them too."""
+        return set(column_names(self.dates)) <= set(formula.columns)
 
     def starts(self, rows: Rows) -> Array:
         """Return the first day of each test set. Tied dates may leave fewer than k."""

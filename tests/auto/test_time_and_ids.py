@@ -111,6 +111,25 @@ def test_intervals_after_a_few_years_allow_for_a_level_that_wanders(count):
     assert np.mean(covered) > 0.8
 
 
+def test_intervals_allow_for_an_input_that_drifts_though_the_date_is_left_out():
+    d, years, noise = days(400)
+    d["x"] += 20 * years
+    d["y"] = d["x"] + 0.1 * noise - 100
+    fit = d[:340].lsq.auto("y")
+    assert "date" not in fit.formula
+    band = fit.predict(d[["x"]][340:], interval="prediction")
+    assert d["y"][340:].between(band["lower"], band["upper"]).mean() > 0.9
+
+
+def test_a_date_that_does_not_matter_leaves_the_intervals_alone():
+    d, _, noise = days(400, seed=2)
+    d["y"] = d["x"] + noise
+    bands = [
+        rows.lsq.auto("y").predict(d, interval="prediction") for rows in (d, d.drop(columns="date"))
+    ]
+    assert_allclose(*bands, atol=0.15)
+
+
 def test_a_column_with_a_code_such_as_9999_is_no_year_in_any_fold():
     d = pd.DataFrame({"year": np.arange(2000, 2020).repeat(20)})
     d["y"] = 2 * (d["year"] - 2000) + np.random.default_rng(0).normal(size=len(d))

@@ -39,8 +39,8 @@ def auto(
     task = Task.read(text, source, options, scope, monotone)
     later = task.later_dates()
     cv = task.options.cv
-    if later is not None and isinstance(cv, int):
-        cv = replace(later, k=cv)
+    if later is not None:
+        cv = replace(later, k=cv) if isinstance(cv, int) else cv
         dates = tuple(column_names(later.dates))
         task = replace(task, options=replace(task.options, date_columns=dates))
     built = choose.formula_for(task, ())
@@ -61,8 +61,6 @@ def auto(
         model = with_spread(model)
     notes.warn_of_columns(built)
     scheme = fitted_options.scheme([formula])
-    if later and not set(column_names(later.dates)) & set(formula.columns):
-        later = None  # the formula does not follow the dates
     if scheme is None:
         return with_calibration(model, built, later)
     folds = [(split, fold) for split in scheme.splits(rows) for fold in split.folds]
@@ -73,7 +71,8 @@ def auto(
             fits.append((split, fold, _fit_in_fold(task, searched, split, fold, scheme)))
     nested = validate.validation_of(f"{scheme}, nested", fits, task.rows, model.estimate.design)
     model = replace(model, validate=nested)
-    goes_forward = later is not None and isinstance(cv, LaterDates)
+    # Without the dates in the formula, the forward folds' own errors serve every row.
+    goes_forward = isinstance(cv, LaterDates) and cv.is_read_by(formula)
     return with_calibration(model, built, later) if goes_forward else model
 
 

@@ -19,12 +19,15 @@ from lsqformula.rows.later import LaterDates
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.problem import Problem
 
+_MUCH_WORSE = 2.0
+
 
 def with_calibration(model: Model, built: Built, later: LaterDates | None) -> Model:
     """Return a model with intervals that are calibrated on the search's leave-one-out errors.
 
     A formula that follows the dates predicts the next ones far worse than that. So rows after its
-    last date use the errors of refits on `later` dates, which wait until an interval is wanted.
+    last date use the errors of refits on `later` dates, which wait until an interval is wanted. If
+    the formula lacks the dates, but other inputs drift so that those are much worse, all rows do.
     """
     family = model.estimate.family
     if not model.calibrated or built.tested is None or (family and family.is_probability):
@@ -64,11 +67,20 @@ def _with_later_dates(
     if not tested.size:
         return calibration
     on_later = _learned(model, built, tested, drifting=True)
+    on_later = on_later._replace(never_negative=calibration.never_negative)
+    if not later.is_read_by(model.recipe[0]):  # so no row can be told to be a later one
+        assert built.tested is not None
+        drifts = _typical_error(*tested) > _MUCH_WORSE * _typical_error(*built.tested)
+        return on_later if drifts else calibration
     return calibration._replace(
-        later=on_later._replace(never_negative=calibration.never_negative),
+        later=on_later,
         dates=later.dates,
         last_day=largest(problem.rows, lambda batch: batch.evaluate(later.dates)),
     )
+
+
+def _typical_error(predictions: Array, responses: Array, weights: Array) -> float:
+    return float(np.mean(np.abs(responses - predictions) * np.sqrt(weights)))
 
 
 def _predict_later_dates(model: Model, built: Built, later: LaterDates, rows: Rows) -> Array:
