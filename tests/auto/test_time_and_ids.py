@@ -121,13 +121,12 @@ def test_intervals_allow_for_an_input_that_drifts_though_the_date_is_left_out():
     assert d["y"][340:].between(band["lower"], band["upper"]).mean() > 0.9
 
 
-def test_a_date_that_does_not_matter_leaves_the_intervals_alone():
-    d, _, noise = days(400, seed=2)
-    d["y"] = d["x"] + noise
-    bands = [
-        rows.lsq.auto("y").predict(d, interval="prediction") for rows in (d, d.drop(columns="date"))
-    ]
-    assert_allclose(*bands, atol=0.15)
+def test_a_date_that_does_not_matter_leaves_intervals_their_skew():
+    d = days(3_000, seed=2)[0]
+    d["y"] = d["x"] + np.random.default_rng(0).exponential(size=len(d))
+    band = d.lsq.auto("y").predict(d, interval="prediction")
+    ends = band[["lower", "upper"]].sub(d["x"], axis=0).mean()
+    assert_allclose(ends, -np.log([0.975, 0.025]), atol=0.15)
 
 
 def test_a_column_with_a_code_such_as_9999_is_no_year_in_any_fold():
