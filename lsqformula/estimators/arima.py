@@ -159,7 +159,8 @@ class Arima(Estimator):
                 f"The fit did not converge: it had not settled at {where}. Use lower orders, or "
                 "difference a series that drifts."
             )
-        _, ma, _, sma = self.orders.split(np.abs(minimum.point) >= likelihood.bounds)
+        bounds = likelihood.bounds
+        _, ma, _, sma = self.orders.split((np.abs(minimum.point) >= bounds) & (bounds > 0))
         at_edge = ma.any() or sma.any()
         # The edge is a true maximum of the exact likelihood, but only a bound on the squares.
         root = None if at_edge and not self.exact else likelihood.root(minimum)
@@ -313,12 +314,13 @@ class _Series:
         """
         by_stack = []
         squares = 0.0
+        free = self.likelihood.bounds > 0  # any other gets a column of zeros, and so is aliased
         for error_filter, stack in replace(self.likelihood, stacks=self.stacks).filters(process):
             columns = stack.differences[:-1]
             errors = stack.differences[-1] - np.tensordot(beta, columns, 1)
             errors *= not self.is_fitted_exactly
             by_process = [
-                error_filter.derivative(errors, k) for k in range(len(process.coefficients))
+                error_filter.derivative(errors, k) * is_free for k, is_free in enumerate(free)
             ]
             matrix = np.array(
                 [*map(error_filter.errors, columns), *by_process, error_filter.errors(errors)]
@@ -340,7 +342,7 @@ class _Series:
         rows = len(self.response)
         positions = linear.design.positions
         regression = _regress(np.vstack([np.ones(rows), matrix, self.response]), positions)
-        if root is not None and len(root) == regression.rank:
+        if root is not None and root.shape[1] == regression.rank:
             count = len(profile.beta)
             whole = np.zeros_like(regression.root.matrix)
             whole[positions] = np.vstack([to_beta @ root[:count], root[count:]])

@@ -105,9 +105,17 @@ class Likelihood:
 
     @property
     def bounds(self) -> Array:
-        """The largest size of each entry of a point."""
+        """The largest size of each entry of a point.
+
+        It is 0 for a seasonal lag that no series spans, along which the likelihood is flat.
+        """
         autoregressive = np.arctanh(_STATIONARY) if self.exact else np.inf
-        return np.repeat([autoregressive, _INVERTIBLE] * 2, self.orders.counts)
+        bounds = np.repeat([autoregressive, _INVERTIBLE] * 2, self.orders.counts)
+        longest = max(stack.differences.shape[2] for stack in self.stacks)
+        for places in self._places[2:]:
+            lags = self.orders.period * np.arange(1, len(places) + 1)
+            bounds[places[lags >= longest]] = 0.0
+        return bounds
 
     def process_at(self, point: Array) -> tuple[Process, Array]:
         """Return the process at a point of the search, and the Jacobian of its coefficients."""
@@ -139,7 +147,7 @@ class Likelihood:
                 start[places] = 0.0 if reflections is None else np.arctanh(-reflections)
         elif first_part is not self:
             start = first_part._search(start, _ROUGH).point
-        inside = np.where(self.bounds < 1, _INSIDE, self.bounds)
+        inside = np.where(self.bounds < 1, np.minimum(self.bounds, _INSIDE), self.bounds)
         last_step = 0.0 if first_part is self else _LAST_STEP
         return self._search(start.clip(-inside, inside), _CONVERGED, last_step)
 
@@ -198,7 +206,9 @@ class Likelihood:
             profile = self.profile(process)
             count = len(profile.beta)
             hessian = minimum.hessian / 2 * profile.ssr / minimum.value
-            of_point = np.linalg.inv(np.linalg.cholesky(hessian)).T
+            free = self.bounds > 0
+            of_point = np.zeros((len(free), free.sum()))
+            of_point[free] = np.linalg.inv(np.linalg.cholesky(hessian[np.ix_(free, free)])).T
             slopes = np.zeros((count, len(hessian)))
             for k, move in enumerate(newton.INCREMENT * np.eye(len(hessian)) if count else ()):
                 above, below = (self.process_at(minimum.point + m)[0] for m in (move, -move))

@@ -198,3 +198,16 @@ def test_a_prediction_after_a_hole_is_a_forecast_over_it():
     fit = data[:95].lsq.fit("y ~ 1", time="t", errors=lsq.arima(1, 0, 1))
     for rows in data[98:], data[95:].assign(y=np.nan):
         close(fit.predict(rows, interval="prediction").loc[98], fit.forecast(4).iloc[-1], 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("months", [24, 25])
+def test_a_seasonal_lag_that_the_series_does_not_span_counts_as_zero(months, seed):
+    t = np.arange(months)
+    noise = np.random.default_rng(seed).normal(0, 2, months)
+    d = pd.DataFrame({"y": 100 + t + 10 * np.sin(t * np.pi / 6) + noise})
+    with pytest.warns(lsq.LsqWarning, match="coefficients are NaN: 'sma1'"):
+        fit = d.lsq.fit("y ~ 1", errors=AIRLINE)
+    without = d.lsq.fit("y ~ 1", errors=lsq.arima(0, 1, 1, seasonal=(0, 1, 0, 12)))
+    close(fit.theta["ma1"], without.theta["ma1"], 1e-4)
+    close(fit.forecast(6), without.forecast(6), 1e-4)
