@@ -159,8 +159,8 @@ class Arima(Estimator):
                 f"The fit did not converge: it had not settled at {where}. Use lower orders, or "
                 "difference a series that drifts."
             )
-        bounds = likelihood.bounds
-        _, ma, _, sma = self.orders.split((np.abs(minimum.point) >= bounds) & (bounds > 0))
+        at_bound = (np.abs(minimum.point) >= likelihood.bounds) & likelihood.identified
+        _, ma, _, sma = self.orders.split(at_bound)
         at_edge = ma.any() or sma.any()
         # The edge is a true maximum of the exact likelihood, but only a bound on the squares.
         root = None if at_edge and not self.exact else likelihood.root(minimum)
@@ -314,7 +314,7 @@ class _Series:
         """
         by_stack = []
         squares = 0.0
-        free = self.likelihood.bounds > 0  # any other gets a column of zeros, and so is aliased
+        free = self.likelihood.identified  # any other gets a column of zeros, and so is aliased
         for error_filter, stack in replace(self.likelihood, stacks=self.stacks).filters(process):
             columns = stack.differences[:-1]
             errors = stack.differences[-1] - np.tensordot(beta, columns, 1)

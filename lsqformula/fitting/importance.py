@@ -59,33 +59,35 @@ def importance(model: Model) -> pd.Series:
             rows = Rows.open(rows.source, rows.source.columns, rows.selection, timing)
     design = model.estimate.design
     terms = list(dict.fromkeys(piece.term for piece in design.pieces))
-    partners = _lines_and_curves(terms)
+    lines = _lines_of_curves(terms)
     rises: dict[str, float] = {}
     if design.penalised and block_columns_by_term(design):
         error, rises = _rises_with_penalties_held(model, options, rows)
-        rises = {term: rise for term, rise in rises.items() if term not in partners}
+        paired = {*lines, *lines.values()}
+        rises = {term: rise for term, rise in rises.items() if term not in paired}
         room = max(_MOST_REFITS - (len(terms) - len(rises)), 0)  # an absorbed term must be refitted
         for term in _most_in_doubt(model, rises, _SLIGHT * error)[:room]:
             del rises[term]
-    remaining = [term for term in terms if term not in rises]
+    remaining = [term for term in terms if term not in rises and term not in lines.values()]
     if remaining:
         options = replace(options, estimator=options.estimator.among(lambda: [design]))
-        rises |= _rises_by_refitting(model, options, rows, remaining, partners)
+        rises |= _rises_by_refitting(model, options, rows, remaining, lines)
+    rises |= {line: rises[curve] for curve, line in lines.items()}
     by_term = pd.Series({term: rises[term] for term in terms}, dtype=float, name="importance")
     return by_term.sort_values(ascending=False, kind="stable")
 
 
-def _lines_and_curves(terms: list[str]) -> dict[str, str]:
-    """Map each of `center(x)` and `ss(x)` to the other, where both are terms, as in auto's trend.
+def _lines_of_curves(terms: list[str]) -> dict[str, str]:
+    """Map each `ss(x)` to its `center(x)`, where both are terms, as in auto's trend.
 
     Either would take the other's place, so they are removed together.
     """
-    partners: dict[str, str] = {}
+    lines = {}
     for curve in terms:
         match = re.fullmatch(r"ss\((.+?)(, k=\d+)?\)", curve)
         if match and (line := f"center({match[1]})") in terms:
-            partners |= {curve: line, line: curve}
-    return partners
+            lines[curve] = line
+    return lines
 
 
 def _errors(model: Model, scores: scoring.ScoreTable) -> Array:
@@ -94,13 +96,13 @@ def _errors(model: Model, scores: scoring.ScoreTable) -> Array:
 
 
 def _rises_by_refitting(
-    model: Model, options: Options, rows: Rows, terms: list[str], partners: dict[str, str]
+    model: Model, options: Options, rows: Rows, terms: list[str], lines: dict[str, str]
 ) -> dict[str, float]:
     """Return the rises of some terms, by scoring the formulas that lack each on shared Grams."""
     formula: Formula = model.recipe[0]
     names = {term: formula.name_of(term) for term in formula.terms}
     lacking = [
-        formula.with_terms([t for t in names if names[t] not in (term, partners.get(term))], term)
+        formula.with_terms([t for t in names if names[t] not in (term, lines.get(term))], term)
         for term in terms
     ]
     candidates = [Candidate(other, options.estimator) for other in (formula, *lacking)]

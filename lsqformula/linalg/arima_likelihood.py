@@ -105,17 +105,20 @@ class Likelihood:
 
     @property
     def bounds(self) -> Array:
-        """The largest size of each entry of a point.
-
-        It is 0 for a seasonal lag that no series spans, along which the likelihood is flat.
-        """
+        """The largest size of each entry of a point, which is 0 unless it is `identified`."""
         autoregressive = np.arctanh(_STATIONARY) if self.exact else np.inf
         bounds = np.repeat([autoregressive, _INVERTIBLE] * 2, self.orders.counts)
+        return np.where(self.identified, bounds, 0.0)
+
+    @cached_property
+    def identified(self) -> Array:
+        """A mask of the coefficients, without any seasonal one whose lag no series spans."""
+        identified = np.ones(sum(self.orders.counts), bool)
         longest = max(stack.differences.shape[2] for stack in self.stacks)
-        for places in self._places[2:]:
-            lags = self.orders.period * np.arange(1, len(places) + 1)
-            bounds[places[lags >= longest]] = 0.0
-        return bounds
+        _, _, sar, sma = self._places
+        for places in sar, sma:
+            identified[places] = self.orders.period * np.arange(1, len(places) + 1) < longest
+        return identified
 
     def process_at(self, point: Array) -> tuple[Process, Array]:
         """Return the process at a point of the search, and the Jacobian of its coefficients."""
@@ -206,7 +209,7 @@ class Likelihood:
             profile = self.profile(process)
             count = len(profile.beta)
             hessian = minimum.hessian / 2 * profile.ssr / minimum.value
-            free = self.bounds > 0
+            free = self.identified
             of_point = np.zeros((len(free), free.sum()))
             of_point[free] = np.linalg.inv(np.linalg.cholesky(hessian[np.ix_(free, free)])).T
             slopes = np.zeros((count, len(hessian)))

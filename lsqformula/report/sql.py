@@ -190,7 +190,7 @@ def _spellings(estimate: Estimate, writer: Writer) -> Iterator[str]:
         node = coding.node
         if isinstance(node, Call) and node.function == "missing.level":
             node = node.args[0]
-        if coding.shrunk and isinstance(node, Column) and coding.by_normalised_spelling:
+        if coding.shrunk and isinstance(node, Column):
             assert coding.levels is not None
             texts = [v for v in coding.levels if isinstance(v, str) and v != MISSING_LEVEL]
             if texts:  # unlike True and False, which each database spells in its own way

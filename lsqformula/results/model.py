@@ -45,7 +45,6 @@ _FACTS_OF_VALUES = {
     "log_likelihood",
     "null_deviance",
     "residual_quadrature",
-    "calibration",
     "explained_variances",
     "meat_of_mean_effect",
 }
@@ -301,8 +300,10 @@ class Model:
 
         It is None without enough such errors, and for a yes-or-no response.
         """
-        if self.calibrate is not None:
-            return self.fact("calibration", self.calibrate)
+        if (calibrate := self.calibrate) is not None:  # It refits, so edited rows must be noticed.
+            return self.fact(
+                "calibration", lambda _: calibrate(self.require_problem("calibration"))
+            )
         validation = self.validation
         if validation is None or validation.sample is None or self.yes_or_no:
             return self.facts.get("calibration")

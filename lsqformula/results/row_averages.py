@@ -210,7 +210,7 @@ class _Pass:
                     of_summands.append(
                         MeanRows.summed(self.design, block, offset, groups[rows], count)
                     )
-            gradients.append(reduce(MeanRows.plus, of_summands, self._no_gradient))
+            gradients.append(reduce(MeanRows.plus, of_summands or [self._no_gradient]))
             vectors[:, k] = by_variant[0]
             moves.append(_sum_by(groups, count, (by_variant[1:] - by_variant[0]).T))
 

@@ -19,7 +19,7 @@ from lsqformula.rows.later import LaterDates
 from lsqformula.rows.rows import Rows
 from lsqformula.solving.problem import Problem
 
-_MUCH_WORSE = 2.0
+_MUCH_WORSE = 2.0  # later dates' errors over the others, past which the inputs are taken to drift
 
 
 def with_calibration(model: Model, built: Built, later: LaterDates | None) -> Model:

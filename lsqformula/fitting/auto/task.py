@@ -21,6 +21,7 @@ from lsqformula.formula.expression import Column, Named, Node, calls, is_basis, 
 from lsqformula.formula.formula import Formula
 from lsqformula.formula.parse import as_text
 from lsqformula.formula.terms import TYPED, categories
+from lsqformula.parallel import cached_property
 from lsqformula.rows.columns import attach
 from lsqformula.rows.later import LaterDates
 from lsqformula.rows.rows import Rows
@@ -148,7 +149,7 @@ class Task:
         source, name = attach(self.source, in_order, "weights")
         return self._of_formula(self.offer.text, source, replace(options, weights=name), self.scope)
 
-    @property
+    @cached_property
     def when(self) -> Named | None:
         """What says when a row happened. Every fold goes by the same."""
         return inputs.when(self.offered, self.rows.sample_rows(_CHECKED_ROWS))

@@ -22,8 +22,8 @@ from lsqformula.solving.problem import Problem, with_origin
 from lsqformula.solving.unseen import keeps_coding
 
 # A stepwise search asks about each formula for one step, and would otherwise keep them all.
-_LACKING = -1  # in place of a column that the union does not have
 _REMEMBERED = 2_000
+_LACKING = -1  # in place of a column that the union does not have
 
 
 class Union:
